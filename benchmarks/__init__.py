@@ -1,0 +1,1 @@
+"""Benchmarks against other optimisation libraries. Run ``python -m benchmarks --help``."""
