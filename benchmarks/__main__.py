@@ -1,0 +1,46 @@
+"""Compare jaxopt_lite with its peers. Time nothing while the machine is busy."""
+
+import argparse
+import json
+from importlib import import_module
+from pathlib import Path
+
+import jax
+
+from benchmarks.data import DEFAULT_FOLDER
+from benchmarks.report import Options, Report
+from benchmarks.timing import warm_up_process
+
+SUITES = ("smooth", "overhead", "robustness", "bootstrap", "derivatives")
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("suite", choices=SUITES)
+    add("--json", type=Path, metavar="FILE", help="also save the results here")
+    add("--data", type=Path, metavar="DIR", default=DEFAULT_FOLDER, help="holds a9a.bz2 and nist/")
+    add("--only", nargs="+", metavar="SUBSTRING", default=(), help="keep the problems whose names match")
+    add("--solvers", nargs="+", metavar="NAME", default=(), help="keep the solvers whose names contain one")
+    add("--all-solvers", action="store_true", help="smooth: run more than L-BFGS")
+    add("--float32", action="store_true", help="robustness: run ours in float32, with a looser threshold")
+    add("--verbose", action="store_true", help="robustness: list our unsolved, unrecognised and false runs")
+    add("--plot", type=Path, metavar="FILE", help="robustness: draw performance profiles")
+    return parser
+
+
+def main() -> None:
+    arguments = vars(parser().parse_args())
+    suite, json_file = arguments.pop("suite"), arguments.pop("json")
+    jax.config.update("jax_enable_x64", True)
+    warm_up_process()
+    report = Report()
+    report.fact("suite", suite)
+    report.environment()
+    import_module(f"benchmarks.{suite}").run(Options(**arguments), report)
+    if json_file:
+        json_file.write_text(json.dumps(report.content, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
