@@ -1,0 +1,41 @@
+"""Fast, truthful, differentiable optimisation for JAX."""
+
+from . import kernels, line_search, svm, terms
+from ._core.derivative import Implicit, Unrolled
+from ._core.failure import ConvergenceError, ConvergenceWarning
+from ._core.result import Result, Status
+from ._covariance import covariance
+from ._minimize import least_squares, minimize
+from ._solvers.bfgs import BFGS
+from ._solvers.gradient_descent import GradientDescent
+from ._solvers.lbfgs import LBFGS
+from ._solvers.levenberg_marquardt import LevenbergMarquardt
+from ._solvers.newton import Newton
+from ._solvers.newton_cg import NewtonCG
+from ._solvers.proximal_gradient import ProximalGradient
+
+ProjectedGradient = ProximalGradient
+
+__all__ = [
+    "BFGS",
+    "LBFGS",
+    "ConvergenceError",
+    "ConvergenceWarning",
+    "GradientDescent",
+    "Implicit",
+    "LevenbergMarquardt",
+    "Newton",
+    "NewtonCG",
+    "ProjectedGradient",
+    "ProximalGradient",
+    "Result",
+    "Status",
+    "Unrolled",
+    "covariance",
+    "kernels",
+    "least_squares",
+    "line_search",
+    "minimize",
+    "svm",
+    "terms",
+]

@@ -1,0 +1,98 @@
+"""A while loop that reverse mode can differentiate."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .arrays import select
+
+T = TypeVar("T")
+
+
+@jax.custom_batching.custom_vmap
+def anywhere(flag: Array) -> Array:
+    """Whether the flag is set in any member of the enclosing ``vmap``s, so that a ``cond`` on it can skip."""
+    return flag
+
+
+@anywhere.def_vmap
+def _anywhere_in_batch(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
+    return anywhere(flag.any()), False
+
+
+def when(flag: Array, update: Callable[[T], T], state: T) -> T:
+    """``update(state)`` where the flag is set. Under ``vmap`` the work is skipped if no member needs it."""
+    return lax.cond(anywhere(flag), lambda s: select(flag, update(s), s), lambda s: s, state)
+
+
+def while_loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bound: int | None) -> T:
+    """``lax.while_loop``; given a bound on the trips, two checkpointed scans that store O(√bound) states."""
+    if bound is None:
+        return lax.while_loop(going, body, state)
+
+    def repeat(update: Callable[[T], T]) -> Callable[[T], T]:
+        trip = jax.checkpoint(lambda s, _: (when(going(s), update, s), None), prevent_cse=False)
+        return lambda s: lax.scan(trip, s, length=math.isqrt(bound) + 1)[0]
+
+    return repeat(repeat(body))(state)
+
+
+def branching_loop(
+    going: Callable[[T], Array],
+    probe: Callable[[T], tuple[Array, Any]],
+    on_true: Callable[[T, Any], T],
+    on_false: Callable[[T, Any], T],
+    state: T,
+    bound: int | None,
+) -> T:
+    """A `while_loop` in which ``probe`` picks the update for each trip, and hands it what it found."""
+    pack, unpack = _packing(state)
+
+    def trip(packed: Any) -> Any:
+        flag, found = probe(unpack(packed))
+        return lax.cond(
+            flag, *(lambda p, f=f: pack(f(unpack(p), found)) for f in (on_true, on_false)), packed
+        )
+
+    return unpack(while_loop(lambda packed: going(unpack(packed)), trip, pack(state), bound))
+
+
+def _packing(state: T) -> tuple[Callable[[T], Any], Callable[[Any], T]]:
+    """Carry a state's scalars as one vector for each dtype.
+
+    XLA compiles and launches a kernel for every array in the carry, each with its own copy of the logic that
+    they share. Packed, they take one.
+    """
+    leaves, treedef = jax.tree.flatten(state)
+    dtypes = [jnp.result_type(leaf) for leaf in leaves]
+    groups: dict[Any, list[int]] = {}
+    for i, (leaf, dtype) in enumerate(zip(leaves, dtypes, strict=True)):
+        if jnp.ndim(leaf) == 0:
+            groups.setdefault(jnp.dtype("int32") if dtype == bool else dtype, []).append(i)
+
+    def pack(state: T) -> Any:
+        leaves, vectors = list(map(lax.convert_element_type, jax.tree.leaves(state), dtypes)), []
+        for dtype, members in groups.items():
+            # Selects fuse with the logic before them. A concatenation of this many parts would not.
+            vector = lax.full((len(members),), 0, dtype)
+            for place, i in enumerate(members):
+                entry = lax.broadcast(lax.convert_element_type(leaves[i], dtype), vector.shape)
+                vector, leaves[i] = lax.select(np.arange(len(members)) == place, entry, vector), None
+            vectors.append(vector)
+        return leaves, vectors
+
+    def unpack(packed: Any) -> T:
+        leaves = list(packed[0])
+        for members, vector in zip(groups.values(), packed[1], strict=True):
+            for place, i in enumerate(members):
+                leaves[i] = lax.convert_element_type(
+                    lax.index_in_dim(vector, place, keepdims=False), dtypes[i]
+                )
+        return treedef.unflatten(leaves)
+
+    return pack, unpack

@@ -1,0 +1,146 @@
+"""The one derivative rule: the implicit function theorem on ``x = prox(x − s∇fun(x), s)``."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from . import checks
+from .arrays import inner
+from .face import Face
+from .module import Module, PyTree, Skeleton, split
+from .problem import Problem
+
+DIRECT_SIZE = 256  # up to this many variables the backward solve forms its matrix
+
+
+class Implicit(Module):
+    """Differentiate the solution through its optimality condition. This is the default.
+
+    Memory does not grow with the steps, and the solve must have converged. Up to 256 variables the linear
+    system is solved directly, and beyond by conjugate gradients. A solve that fails its check gives NaN.
+
+    Args:
+        tol: The relative residual that conjugate gradients aim for. None means ``eps^(2/3)``.
+        max_steps: Their budget. None means ten times the number of variables, up to 100,000.
+
+    >>> def solution(weight):
+    ...     fun = lambda x: (x - 3) ** 2 / 2
+    ...     return jl.minimize(fun, 0.0, term=jl.terms.L1(weight), diff=jl.Implicit()).x
+    >>> round(float(jax.grad(solution)(1.0)), 3)
+    -1.0
+    """
+
+    tol: Any = None
+    max_steps: Any = None
+
+    def __post_init__(self) -> None:
+        if self.tol is not None:
+            checks.assign(self, tol=checks.positive("Implicit's tol", self.tol))
+        if self.max_steps is not None:
+            checks.assign(self, max_steps=checks.positive("Implicit's max_steps", self.max_steps))
+
+
+class Unrolled(Module):
+    """Differentiate the steps themselves, which also reaches ``x0`` and step sizes.
+
+    It needs a concrete ``max_steps`` and is valid for any finite run, converged or not. Checkpoints keep the
+    memory to O(√max_steps) states.
+
+    >>> def after_one_step(step):
+    ...     solver = jl.GradientDescent(step)
+    ...     return jl.minimize(jnp.square, 1.0, solver=solver, tol=0, max_steps=1, diff=jl.Unrolled()).x
+    >>> float(jax.grad(after_one_step)(0.1))
+    -2.0
+    """
+
+
+def differentiable(
+    problem: Problem, settings: Implicit, x: Array, value: Array, extras: PyTree, valid: Array
+) -> tuple[Array, Array, PyTree, PyTree]:
+    """``(x, value, aux, extras)``, with the derivatives of the first three as the problem's solution.
+
+    The derivatives of ``extras``, and all derivatives where ``valid`` is false, are NaN.
+    """
+    parameters, skeleton = split(problem)
+    return _solution(skeleton, parameters, *lax.stop_gradient((settings, x, value, extras)), valid)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _solution(
+    skeleton: Skeleton,
+    parameters: list[Array],
+    settings: Implicit,
+    x: Array,
+    value: Array,
+    extras: Any,
+    valid: Array,
+) -> tuple[Array, Array, PyTree, PyTree]:
+    return x, value, skeleton.fill(parameters).aux(x), extras
+
+
+def _solution_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    parameters, settings, *_, valid = primals
+    # Everything below is a function of this x, so differentiating the rule again gives the higher orders.
+    outputs = x, _, _, extras = _solution(skeleton, *primals)
+    moving = {i: t for i, t in enumerate(tangents[0]) if not isinstance(t, SymbolicZero)}
+    # A failed member may hold NaN. The select keeps that from reaching parameters shared across a vmap.
+    gated = {i: jnp.where(valid, t, 0) for i, t in moving.items()}
+
+    def derivative(function: Callable[[Problem, Array], PyTree], dx: Array | None = None) -> PyTree:
+        def call(moved: dict[int, Array], x: Array) -> PyTree:
+            return function(skeleton.fill([moved.get(i, p) for i, p in enumerate(parameters)]), x)
+
+        start = {i: parameters[i] for i in moving}
+        if dx is None:
+            return jax.jvp(lambda moved: call(moved, x), (start,), (gated,))[1]
+        return jax.jvp(call, (start, x), (gated, dx))[1]
+
+    problem = skeleton.fill(parameters)
+    point = problem.evaluate(x)
+    step = problem.mapping_step(point)
+
+    def fixed_point_map(problem: Problem, x: Array) -> Array:
+        return problem.prox(x - step * jax.grad(problem.smooth)(x), step)
+
+    def envelope(problem: Problem, x: Array) -> Array:
+        # The envelope theorem, with x carried along by the term's parameters: a moving bound moves the value.
+        if problem.term is None:
+            return problem.smooth(x)
+        carried = problem.prox(x - step * point.gradient, step)
+        return problem.smooth(x) + inner(point.gradient, carried) + problem.penalty(carried)
+
+    face = Face(problem, point, step, problem.hessian_product(x))
+    direct = x.size <= DIRECT_SIZE
+    dx = face.solve(
+        derivative(fixed_point_map), direct=direct, tol=settings.tol, max_steps=settings.max_steps
+    )
+    taint = sum(
+        (jnp.sum(_nan_unless_zero(t)).real.astype(x.dtype) for t in moving.values()), jnp.zeros((), x.dtype)
+    )
+
+    def spoil(output: Array, tangent: Any, keep: Any) -> Any:
+        if not jnp.issubdtype(output.dtype, jnp.inexact):
+            return tangent
+        spoiled = _nan_unless_zero(jnp.broadcast_to(taint, output.shape)).astype(output.dtype)
+        return spoiled if keep is None else jnp.where(keep, tangent, spoiled)
+
+    found = dx, derivative(envelope), derivative(Problem.aux, dx)
+    return outputs, (
+        *jax.tree.map(lambda output, tangent: spoil(output, tangent, valid), outputs[:3], found),
+        jax.tree.map(lambda output: spoil(output, None, None), extras),
+    )
+
+
+_solution.defjvp(_solution_jvp, symbolic_zeros=True)
+
+
+def _nan_unless_zero(tangent: Array) -> Array:
+    """The linear map ``NaN·tangent``, except that zero stays zero, in forward and in reverse mode."""
+    return lax.custom_linear_solve(
+        lambda t: t, tangent, lambda _, t: jnp.where(t == 0, t, jnp.nan), symmetric=True
+    )

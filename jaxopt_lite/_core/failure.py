@@ -1,0 +1,91 @@
+"""Telling the user that a solve failed, why, and what to try."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from .checks import known
+from .result import Result, Status
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class ConvergenceWarning(UserWarning):
+    """An eager solve did not converge, under ``on_failure="warn"``.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     result = jl.minimize(lambda x: -x, 0.0)
+    >>> caught[0].category is jl.ConvergenceWarning
+    True
+    """
+
+
+class ConvergenceError(RuntimeError):
+    """A solve did not converge, under ``on_failure="raise"``. ``.result`` holds what it reached.
+
+    >>> try:
+    ...     jl.minimize(lambda x: -x, 0.0, on_failure="raise")
+    ... except jl.ConvergenceError as error:
+    ...     print(error.result.status == jl.Status.UNBOUNDED)
+    True
+    """
+
+    def __init__(self, message: str, result: Result | None = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+def explain(status: Status, result: Result) -> str:
+    """The cause of a failure, and a remedy."""
+    value, optimality = (float(known(a)) for a in (result.value, result.optimality))  # type: ignore[arg-type]
+    if status == Status.MAX_STEPS:
+        return "The budget ran out. Raise max_steps, loosen tol, rescale the variables or try another solver."
+    if status == Status.UNBOUNDED:
+        return "The objective keeps falling and seems to have no minimum. Check its sign, or add a penalty or bounds."
+    if status == Status.STALLED and optimality == 0:
+        return "The gradient is zero, but this is a maximum or a saddle. Start elsewhere, or use Newton."
+    if status == Status.STALLED:
+        return (
+            "No step makes progress. If rounding is the limit, loosen tol, rescale the variables or use float64; "
+            "otherwise check that fun is smooth and that its gradient is right."
+        )
+    if not all(np.isfinite(known(leaf)).all() for leaf in jax.tree.leaves(result.x)):  # type: ignore[arg-type]
+        return "x0 is not finite, or the constraint set is empty. Check x0 and the term's parameters."
+    if not np.isfinite(value):
+        return f"The value of fun is {value} at x0. Start inside its domain, and check the data for NaN."
+    if not np.isfinite(optimality):
+        return "The gradient of fun is not finite at x0. Start elsewhere, or look for a sqrt, norm or where at 0."
+    return "A step led to NaN or inf. Use a smaller step size, or let the solver choose it."
+
+
+def report(
+    result: Result, on_failure: str, tol: object, explain: Callable[[Status, Result], str] = explain
+) -> None:
+    """Act on ``on_failure``. Only ``"raise"`` calls the host from compiled code."""
+
+    def act(result: Result, tol: object) -> None:
+        status = Status(int(known(result.status)))  # type: ignore[arg-type]
+        if status == Status.CONVERGED or (status <= Status.STALLED and tol is not None and known(tol) == 0):
+            return
+        reached = (
+            f"{status.name} after {known(result.steps)} steps, at optimality {known(result.optimality):.3g}."
+        )
+        message = f"{reached} {explain(status, result)}"
+        if on_failure == "raise":
+            raise ConvergenceError(message, result)
+        warnings.warn(message, ConvergenceWarning, stacklevel=_first_frame_outside())
+
+    if on_failure != "ignore" and known(result.status) is not None:
+        act(result, tol)
+    elif on_failure == "raise":
+        jax.debug.callback(act, result, tol)
+
+
+def _first_frame_outside() -> int:
+    frames = inspect.stack(0)
+    return next((level for level, frame in enumerate(frames) if not frame.filename.startswith(_PACKAGE)), 1)

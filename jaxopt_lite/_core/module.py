@@ -1,0 +1,87 @@
+"""Immutable pytrees of settings, and the split of a pytree into traced and static leaves."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, dataclass_transform
+
+import jax
+import numpy as np
+
+PyTree = Any
+
+_STATIC_TYPES = (int, bool, str, "int", "bool", "str", int | None, "int | None")
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+class Module:
+    """Subclassing makes a frozen dataclass and a pytree.
+
+    Fields annotated ``int``, ``bool`` or ``str``, or declared with ``metadata={"static": True}``, are
+    part of the tree's structure. The others are its children.
+    """
+
+    def __init_subclass__(cls) -> None:
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
+        static = [f.name for f in fields if f.metadata.get("static", f.type in _STATIC_TYPES)]
+        children = [f.name for f in fields if f.name not in static]
+
+        def flatten(self: Module) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(self, name) for name in children], tuple(getattr(self, name) for name in static)
+
+        def flatten_with_keys(self: Module) -> tuple[Any, tuple[Any, ...]]:
+            values, structure = flatten(self)
+            return list(zip(map(jax.tree_util.GetAttrKey, children), values, strict=True)), structure
+
+        def unflatten(structure: tuple[Any, ...], values: Any) -> Module:
+            # JAX rebuilds trees around placeholders, so the checks in __post_init__ must not run.
+            self = object.__new__(cls)
+            vars(self).update(zip(static + children, (*structure, *values), strict=True))
+            return self
+
+        # register_dataclass would give classes with the same fields equal structures, and jit would mix them up.
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+
+class Skeleton(NamedTuple):
+    """What remains of a pytree once some of its leaves are taken out."""
+
+    treedef: Any
+    rest: tuple[Any, ...]  # None marks a leaf that was taken
+    types: tuple[type, ...]  # 1 == True, but they must not share a compilation
+
+    def fill(self, leaves: Any) -> PyTree:
+        taken = iter(leaves)
+        return self.treedef.unflatten([next(taken) if leaf is None else leaf for leaf in self.rest])
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def split(tree: PyTree, take: Callable[[Any], bool] = is_array) -> tuple[list[Any], Skeleton]:
+    """Take out the leaves that JAX can trace."""
+    leaves, treedef = jax.tree.flatten(tree)
+    rest = tuple(None if take(leaf) else leaf for leaf in leaves)
+    taken = [leaf for leaf, kept in zip(leaves, rest, strict=True) if kept is None]
+    return taken, Skeleton(treedef, rest, tuple(map(type, rest)))
+
+
+def compiled(function: Callable[..., Any], *args: Any) -> Any:
+    """``function(*args)`` under ``jit``, with the arrays in ``args`` traced and all other leaves static."""
+    arrays, skeleton = split(args)
+    return _jitted(function, skeleton)(arrays)
+
+
+@functools.lru_cache(maxsize=256)  # bounded, because it keeps users' functions and all they close over alive
+def _jitted(function: Callable[..., Any], skeleton: Skeleton) -> Callable[[list[Any]], Any]:
+    def jaxopt_lite(arrays: list[Any]) -> Any:
+        return function(*skeleton.fill(arrays))
+
+    return jax.jit(jaxopt_lite)
+
+
+def frozen(tree: PyTree) -> PyTree:
+    """``stop_gradient`` for a tree that may hold static leaves."""
+    arrays, skeleton = split(tree)
+    return skeleton.fill(jax.lax.stop_gradient(arrays))

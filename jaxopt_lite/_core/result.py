@@ -1,0 +1,94 @@
+"""What a solve returns."""
+
+import enum
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from .checks import known
+from .module import Module, PyTree
+
+RUNNING = -1  # the status inside the loop, before there is a reason to stop
+
+
+class Status(enum.IntEnum):
+    """Why a solve stopped. ``result.status`` is an integer array that compares with these.
+
+    >>> result = jl.minimize(lambda x: -x, 0.0, on_failure="ignore")
+    >>> jl.Status(int(result.status)).name
+    'UNBOUNDED'
+    """
+
+    CONVERGED = 0
+    MAX_STEPS = 1
+    STALLED = 2
+    NONFINITE = 3
+    UNBOUNDED = 4
+
+
+class History(Module):
+    """One row per step: index 0 is the start, and the rows after the last step are NaN."""
+
+    value: Array
+    optimality: Array
+    step_size: Array
+    evaluations: Array
+    recorded: PyTree = None
+
+
+class Result(Module):
+    """The outcome of a solve.
+
+    Attributes:
+        x: The solution, shaped like ``x0``. On failure, the best finite point seen; with ``tol=0``, the last.
+        value: ``fun + term`` at ``x``.
+        aux: ``fun``'s second output at ``x``, or None.
+        optimality: The largest entry of the gradient mapping; with no term, of the gradient.
+        steps: Accepted steps.
+        evaluations: Passes over the objective: a value with its gradient, or a Hessian-vector product.
+        status: Why it stopped, as an integer that compares with `Status`.
+        history: None, or the ``value``, ``optimality``, ``step_size`` and ``evaluations`` of every step.
+
+    >>> result = jl.minimize(lambda x: (x - 3) ** 2, 0.0)
+    >>> print(result.converged, round(float(result.x), 3))
+    True 3.0
+    """
+
+    x: PyTree
+    value: Array
+    aux: PyTree
+    optimality: Array
+    steps: Array
+    evaluations: Array
+    status: Array
+    history: History | None
+
+    @property
+    def converged(self) -> Array:
+        return self.status == Status.CONVERGED
+
+    def __repr__(self) -> str:
+        codes = known(self.status) if isinstance(self.status, jax.Array | np.ndarray) else None
+        if codes is None:
+            status = _brief(self.status)
+        elif codes.ndim == 0:
+            status = Status(int(codes)).name
+        else:
+            status = ", ".join(f"{(codes == s).sum()} {s.name}" for s in Status if s in codes)
+        names = ["x", "value", "optimality", "steps", "evaluations"]
+        return "\n".join([f"Result: {status}", *(f"  {n:<12}{_brief(getattr(self, n))}" for n in names)])
+
+
+def _brief(tree: PyTree) -> str:
+    def text(leaf: Any) -> str:
+        array = known(leaf)
+        if array is None:
+            return str(jax.typeof(leaf))
+        if array.size > 8:
+            return f"{array.dtype}{list(array.shape)}"
+        return " ".join(np.array2string(array, precision=6).split())
+
+    line = str(jax.tree.map(text, tree)).replace("'", "")
+    return line if len(line) <= 200 else f"{len(jax.tree.leaves(tree))} arrays"

@@ -1,0 +1,108 @@
+"""The uncertainty of a solution."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from . import _inputs
+from ._core import checks
+from ._core.arrays import columns, divide, dot, inner, norm, or_one
+from ._core.face import Face
+from ._core.layout import Layout
+from ._core.linear import FLAT
+from ._core.module import Module, PyTree, compiled
+from ._core.problem import LinearMap, Problem
+from ._core.result import Result
+
+
+class Covariance(Module):
+    """What `covariance` returns.
+
+    Attributes:
+        matrix: n × n, in the order of ``jax.flatten_util.ravel_pytree``, and zero on the rows that a term pins.
+        standard_errors: The square roots of its diagonal, shaped like ``x``, and NaN where a term pins ``x``.
+    """
+
+    matrix: Array
+    standard_errors: PyTree
+
+
+def covariance(
+    fun: Callable[..., Any], result: Result, args: tuple[Any, ...] = (), *, term: PyTree = None
+) -> Covariance:
+    """The inverse Hessian at a solution, on the variables that the term leaves free.
+
+    For a negative log-likelihood this is the covariance of the estimate. After `least_squares`, pass the
+    residual as ``fun``: the matrix is then ``s²(JᵀJ)⁻¹``, with ``s² = ‖residual‖² / (residuals − free variables)``.
+    It is NaN if the solve did not converge, or if the matrix to invert is singular or indefinite.
+
+    Args:
+        fun: The function that was minimised, or the residual.
+        result: What the solve returned.
+        args: The same ``args``.
+        term: The same term.
+
+    >>> fun = lambda mean: jnp.sum((jnp.array([1.0, 2.0, 3.0, 6.0]) - mean) ** 2) / 2
+    >>> round(float(jl.covariance(fun, jl.minimize(fun, 0.0)).standard_errors), 3)
+    0.5
+    """
+    if not isinstance(result, Result):
+        raise TypeError(
+            f"result must be what minimize or least_squares returned, but got {type(result).__name__}."
+        )
+    if jnp.ndim(result.status):
+        raise ValueError("result holds a batch of solves. Call covariance under vmap too.")
+    x, dtype = _inputs.variables(result.x)
+    objective = _inputs.Objective.checked(
+        fun, args, dtype, has_aux=result.aux is not None, least_squares=False
+    )
+    return compiled(_covariance, objective, x, _inputs.settings(term, dtype), result.converged)
+
+
+def _covariance(objective: _inputs.Objective, x: PyTree, term: PyTree, converged: Array) -> Covariance:
+    layout = Layout.of(x)
+    output = jax.eval_shape(lambda: objective.fun(x, *objective.args))
+    is_scalar = getattr(output[0] if objective.has_aux else output, "shape", None) == ()
+    problem = objective._replace(least_squares=not is_scalar).problem(x, term)
+    point = problem.evaluate(layout.ravel(x))
+    checks.room_for(
+        "covariance",
+        (point.x.size,) * 2,
+        layout.dtype,
+        "Use Hessian-vector products for the entries you need.",
+    )
+
+    face = Face(problem, point, problem.mapping_step(point), problem.hessian_product(point.x))
+    projector = columns(face.project, point.x)
+    if is_scalar:
+        matrix = jax.vmap(lambda column: face.solve(face.step * column, direct=True))(projector)
+        converged &= face.is_strict_minimum()
+    else:
+        matrix = _from_jacobian(problem, point.x, face.project, projector)
+    pinned = jnp.diagonal(projector) <= FLAT * problem.eps
+    # A factor of NaN, unlike a select, makes the derivatives NaN too.
+    matrix = jnp.where(pinned | pinned[:, None], 0, (matrix + matrix.T) / 2) * jnp.where(
+        converged, 1, jnp.nan
+    )
+    errors = jnp.sqrt(jnp.where(pinned, 1, jnp.diagonal(matrix)))
+    return Covariance(matrix, layout.unravel(jnp.where(pinned, jnp.nan, errors)))
+
+
+def _from_jacobian(problem: Problem, x: Array, project: LinearMap, projector: Array) -> Array:
+    """``s²(JᵀJ)⁻¹`` on the face, from a QR factorisation, which does not square the condition number."""
+    residual, product = problem.residual_product(x)
+    jacobian = columns(lambda v: product(project(v)), x)
+    identity = jnp.eye(x.size, dtype=x.dtype)
+    # Rows that hold the directions off the face make the factor regular, and the projector removes them again.
+    stacked = jnp.concatenate(
+        [jacobian, jax.lax.stop_gradient(or_one(norm(jacobian))) * (identity - projector)]
+    )
+    scale = or_one(norm(stacked, axis=0))
+    factor = jnp.linalg.qr(stacked / scale)[1]
+    root = dot(projector / scale, jax.scipy.linalg.solve_triangular(factor, identity))
+    freedom = residual.size - jnp.trace(projector)
+    regular = (jnp.min(jnp.abs(jnp.diagonal(factor))) > 2 * FLAT * problem.eps) & (freedom > 0.5)
+    return dot(root, root.T) * divide(inner(residual, residual), freedom) * jnp.where(regular, 1, jnp.nan)

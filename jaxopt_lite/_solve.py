@@ -1,0 +1,100 @@
+"""The solve behind every entry point: the loop, then the derivative rule."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ._core import checks
+from ._core.derivative import Implicit, Unrolled, differentiable
+from ._core.layout import Layout
+from ._core.loop import Loop
+from ._core.module import PyTree, frozen
+from ._core.record import ProgressBar, Recorder
+from ._core.result import Result, Status
+from ._core.solver import Solver
+from ._core.stopping import Rule
+from ._inputs import Objective
+from ._solvers.choice import check_solver, default_solver
+
+
+class Options(NamedTuple):
+    """The keywords that all entry points share."""
+
+    solver: Solver | None
+    max_steps: (
+        Any  # a Python int where it fixes a shape; otherwise an array, in which -1 asks for the default
+    )
+    history: bool | Callable[[PyTree], PyTree]
+    progress: bool
+    on_failure: str
+    diff: Implicit | Unrolled
+
+    @staticmethod
+    def checked(
+        solver: Any, max_steps: Any, history: Any, progress: Any, on_failure: Any, diff: Any
+    ) -> "Options":
+        if on_failure not in ("warn", "raise", "ignore"):
+            raise ValueError(f'on_failure must be "warn", "raise" or "ignore", but got {on_failure!r}.')
+        if not isinstance(solver, Solver | None):
+            raise TypeError(
+                f"solver must be a solver object, such as jl.LBFGS(), or None, but got {solver!r}."
+            )
+        if not isinstance(diff, Implicit | Unrolled | None):
+            raise TypeError(f"diff must be jl.Implicit(), jl.Unrolled() or None, but got {diff!r}.")
+        if not (isinstance(history, bool) or callable(history)):
+            raise TypeError(f"history must be True, False or a function of x, but got {history!r}.")
+        if isinstance(diff, Unrolled) and max_steps is None:
+            raise ValueError("Unrolled needs max_steps, since it sets aside room for every step.")
+        budget = _budget(max_steps, fixes_shape=bool(history) or isinstance(diff, Unrolled))
+        return Options(solver, budget, history, bool(progress), on_failure, diff or Implicit())
+
+
+def _budget(max_steps: Any, fixes_shape: bool) -> Any:
+    if max_steps is None:
+        return -1 if fixes_shape else np.int32(-1)
+    whole = checks.scalar(
+        "max_steps", max_steps, lambda m: m >= 0 and m == np.floor(m), "a whole number, at least 0"
+    )
+    known = checks.known(whole)
+    if known is not None:
+        return (int if fixes_shape else np.int32)(min(float(known), 2**31 - 1))
+    if fixes_shape:
+        raise ValueError(
+            "history and Unrolled need a concrete max_steps. Make it a static argument of your jit."
+        )
+    return jnp.maximum(max_steps, 0).astype(jnp.int32)
+
+
+def checked_tol(tol: Any) -> Any:
+    return None if tol is None else checks.scalar("tol", tol, lambda t: t >= 0, "at least 0, or None")
+
+
+def solve(objective: Objective, x0: PyTree, term: PyTree, rule: Rule, options: Options) -> Result:
+    """Solve, from checked inputs and under ``jit``."""
+    layout, diff, keep = Layout.of(x0), options.diff, options.history
+    problem, x = objective.problem(x0, term, unrolled=isinstance(diff, Unrolled)), layout.ravel(x0)
+    solver = options.solver or default_solver(problem, x)
+    check_solver(solver, problem, x)
+
+    max_steps = options.max_steps + (options.max_steps < 0) * (solver._max_steps + 1)
+    recorder = Recorder(
+        max_steps + 1 if keep else None, (lambda x: keep(layout.unravel(x))) if callable(keep) else None
+    )
+    bar = ProgressBar(type(solver).__name__) if options.progress else None
+
+    inputs = problem, x, solver, rule
+    searched, x, solver, rule = inputs if problem.unrolled else frozen(inputs)
+    searched, start = searched.starting_at(x)
+    run = Loop(searched, solver, rule, max_steps, recorder, bar).run(start)
+
+    x, value, history = run.at.point.x, run.at.point.value, run.history
+    if isinstance(diff, Unrolled):
+        aux = problem.aux(x)
+    else:
+        valid = (run.status == Status.CONVERGED) | (options.on_failure == "ignore")
+        x, value, aux, history = differentiable(problem, diff, x, value, history, valid)
+    return Result(
+        layout.unravel(x), value, aux, run.at.optimality, run.at.steps, run.evaluations, run.status, history
+    )

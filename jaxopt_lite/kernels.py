@@ -1,0 +1,120 @@
+"""Kernels for the SVM. Any JAX function ``k(x, z)`` of two rows serves as one too."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ._core import checks
+from ._core.arrays import dot
+from ._core.module import Module
+
+__all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed"]
+
+_FEW_FEATURES = 16
+
+
+class Kernel(Module):
+    """A symmetric, positive semidefinite function of two rows.
+
+    A subclass declares its parameters as annotated fields and defines ``__call__``. New values of those
+    parameters then compile nothing, and can be differentiated.
+
+    >>> class Laplace(jl.kernels.Kernel):
+    ...     gamma: float
+    ...     def __call__(self, x, z):
+    ...         return jnp.exp(-self.gamma * jnp.sum(jnp.abs(x - z)))
+    >>> print(jl.svm.fit([[0], [1], [2]], [0, 1, 0], C=10, kernel=Laplace(1.0)).predict([[0.9]]))
+    [1]
+    """
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x, z).")
+
+    def _matrix(self, X: Array, Z: Array) -> Array:
+        """The kernel between each row of ``X`` and each row of ``Z``."""
+        matrix = jax.vmap(lambda x: jax.vmap(lambda z: self(x, z))(Z))(X)
+        if matrix.ndim != 2:
+            raise TypeError(
+                f"A kernel must return a scalar for two rows, but returned shape {matrix.shape[2:]}."
+            )
+        return matrix.astype(X.dtype)
+
+
+class Linear(Kernel):
+    """``x·z``.
+
+    >>> print(jl.kernels.Linear()(jnp.array([1.0, 2.0]), jnp.array([3.0, 4.0])))
+    11.0
+    """
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return dot(x, z)
+
+
+class Polynomial(Kernel):
+    """``(gamma·x·z + coef0)^degree``.
+
+    >>> print(jl.kernels.Polynomial(2, gamma=1, coef0=1)(jnp.ones(2), jnp.ones(2)))
+    9.0
+    """
+
+    degree: int = 3
+    gamma: Any = 1.0
+    coef0: Any = 0.0
+
+    def __post_init__(self) -> None:
+        checks.assign(
+            self,
+            degree=checks.count("degree", self.degree, 1),
+            gamma=checks.positive("gamma", self.gamma),
+            coef0=checks.scalar("coef0", self.coef0, np.isfinite, "finite"),
+        )
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return (self.gamma * dot(x, z) + self.coef0) ** self.degree
+
+
+class RBF(Kernel):
+    """``exp(−gamma·‖x − z‖²)``.
+
+    >>> print(jl.kernels.RBF(0.5)(jnp.ones(2), jnp.ones(2)))
+    1.0
+    """
+
+    gamma: Any = 1.0
+
+    def __post_init__(self) -> None:
+        checks.assign(self, gamma=checks.positive("gamma", self.gamma))
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return jnp.exp(-self.gamma * jnp.sum((x - z) ** 2))
+
+    def _matrix(self, X: Array, Z: Array) -> Array:
+        if X.shape[1] <= _FEW_FEATURES:  # then differences cost no more than a product, and cannot cancel
+            squares: Any = sum((x[:, None] - z) ** 2 for x, z in zip(X.T, Z.T, strict=True))
+        else:  # centring keeps the cancellation in ‖x‖² + ‖z‖² − 2x·z small
+            centre = jax.lax.stop_gradient(jnp.mean(Z, axis=0))
+            X, Z = X - centre, Z - centre
+            squares = jnp.sum(X * X, axis=1)[:, None] + jnp.sum(Z * Z, axis=1) - 2 * dot(X, Z.T)
+        return jnp.exp(-self.gamma * squares)
+
+
+class Precomputed(Kernel):
+    """``X`` is the kernel matrix itself: n × n to fit, and new rows × n to predict.
+
+    >>> model = jl.svm.fit(jnp.eye(2), [0, 1], kernel=jl.kernels.Precomputed())
+    >>> print(model.predict([[0.1, 0.9]]))
+    [1]
+    """
+
+
+class _Function(Kernel):
+    function: Callable[[Array, Array], Array] = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return self.function(x, z)

@@ -1,0 +1,94 @@
+"""A fitted SVM."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+
+from .._core.arrays import dot
+from .._core.module import Module, compiled
+from .._core.result import Result
+from ..kernels import Kernel, Linear, Precomputed
+from ._data import rows
+
+
+class Model(Module):
+    """What `fit` returns: a pytree that can be pickled, passed through ``jit`` and stacked by ``vmap``.
+
+    Attributes:
+        alpha: The dual variables, at least 0.
+        dual_coef: ``y·alpha``, with the labels as ±1.
+        intercept: The ``b`` of the decision function.
+        dual_value: The maximised ``Σα − ½αᵀQα``.
+        gap: The duality gap, which bounds how far ``dual_value`` is from the optimum.
+        result: The solver's `Result`. Its ``x`` is alpha, and its ``optimality`` is the largest KKT violation.
+        classes: The two labels, the negative class first.
+        kernel: The kernel.
+
+    >>> model = jl.svm.fit([[0], [2], [3]], [0, 1, 1], C=10)
+    >>> print(model.support, model.predict([[0.5], [1.5]]))
+    [ True  True False] [0 1]
+    """
+
+    alpha: Array
+    dual_coef: Array
+    intercept: Array
+    dual_value: Array
+    gap: Array
+    result: Result
+    classes: Array
+    kernel: Kernel
+    _rows: Array | None  # the training rows, where the kernel needs them to predict
+    _coef: Array | None
+
+    @property
+    def support(self) -> Array:
+        """Which training rows are support vectors."""
+        return self.alpha > 0
+
+    @property
+    def coef(self) -> Array:
+        """The weights ``Σ dual_coef·x`` of a linear model."""
+        if self._coef is None:
+            raise AttributeError(
+                f"coef needs the Linear kernel, not {type(self.kernel).__name__}. Use dual_coef."
+            )
+        return self._coef
+
+    def decision_function(self, X: Any) -> Array:
+        """``Σ dual_coef·k(row, x) + intercept`` for each row ``x`` of ``X``. It is positive for the larger label."""
+        if self.alpha.ndim != 1:
+            raise ValueError(
+                "This is a stack of models. Predict under vmap: jax.vmap(lambda m: m.predict(X))(models)."
+            )
+        X, linear = rows(X), isinstance(self.kernel, Linear)
+        width = len(self.coef) if linear else len(self.alpha) if self._rows is None else self._rows.shape[1]
+        if X.shape[1] != width:
+            raise ValueError(f"The model was fitted on {width} features, but X has {X.shape[1]} columns.")
+        if linear:
+            return dot(X, self.coef) + self.intercept
+        kept = None  # while the model is traced its support is unknown, and zeros in dual_coef mask the rest
+        if not isinstance(self.dual_coef, Tracer):
+            kept = np.flatnonzero(np.asarray(self.dual_coef))
+        return compiled(_expansion, self.kernel, X, self._rows, self.dual_coef, kept) + self.intercept
+
+    def predict(self, X: Any) -> Array:
+        """The label of each row of ``X``, as it was given to `fit`."""
+        positive = self.decision_function(X) > 0
+        return jnp.where(positive, self.classes[1], self.classes[0])
+
+    def __repr__(self) -> str:
+        if isinstance(self.alpha, Tracer) or np.ndim(self.alpha) != 1:
+            return f"svm.Model({type(self.kernel).__name__} kernel, alpha of shape {np.shape(self.alpha)})"
+        return (
+            f"svm.Model({type(self.kernel).__name__} kernel, {self.support.sum()} support vectors of {len(self.alpha)} "
+            f"rows, dual value {self.dual_value:.6g}, gap {self.gap:.1e}, converged={self.result.converged})"
+        )
+
+
+def _expansion(kernel: Kernel, X: Array, Z: Any, dual_coef: Array, kept: Array | None) -> Array:
+    index = slice(None) if kept is None else kept
+    matrix = X[:, index] if isinstance(kernel, Precomputed) else kernel._matrix(X, Z[index])
+    return dot(matrix, dual_coef[index])

@@ -1,0 +1,231 @@
+"""Constraint sets."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from .._core import checks
+from .._core.arrays import clip, inner
+from .._core.term import Term, as_array, like
+from . import _knapsack
+
+
+class _Set(Term):
+    """The indicator of a convex set. A set that is empty projects to NaN."""
+
+    def project(self, x: Array) -> Array:
+        """The point of the set that is nearest to ``x``."""
+        raise NotImplementedError
+
+    def _contains(self, x: Array, slack: Any) -> Array:
+        """Whether ``x`` is inside, up to the relative error ``slack``."""
+        raise NotImplementedError
+
+    def value(self, x: Array) -> Array:
+        x = as_array(x)
+        return like(x, jnp.where(self._contains(x, 64 * jnp.finfo(x.dtype).eps), 0, jnp.inf))
+
+    def prox(self, x: Array, step: ArrayLike) -> Array:
+        return self.project(x)
+
+    def _check(self, x: Array) -> None:
+        if jnp.iscomplexobj(x):
+            raise TypeError(
+                f"{type(self).__name__} needs real variables. Split x into real and imaginary parts."
+            )
+        self._check_shapes(x)
+
+    def _enter(self, x: Array) -> Array:
+        return self.project(x)
+
+    def _penalty(self, x: Array) -> Array:
+        return like(x, 0)
+
+
+class _Bounds(_Set):
+    def _bounds(self, x: Array) -> tuple[Array, Array]:
+        raise NotImplementedError
+
+    def project(self, x: Array) -> Array:
+        x = as_array(x)
+        lower, upper = self._bounds(x)
+        return jnp.where(lower <= upper, clip(x, lower, upper), jnp.nan)
+
+    def _contains(self, x: Array, slack: Any) -> Array:
+        return _within(x, *self._bounds(x), slack)
+
+    def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
+        lower, upper = self._bounds(x)
+        return clip(gradient, (x - upper) / step, (x - lower) / step)
+
+
+class Box(_Bounds):
+    """The set ``lower <= x <= upper``.
+
+    >>> print(jl.terms.Box(0, 1).project(jnp.array([-1.0, 0.5, 2.0])))
+    [0.  0.5 1. ]
+    """
+
+    lower: Any = -math.inf
+    upper: Any = math.inf
+
+    def __post_init__(self) -> None:
+        _assign_bounds(self)
+
+    def _bounds(self, x: Array) -> tuple[Array, Array]:
+        return jnp.full_like(x, self.lower), jnp.full_like(x, self.upper)
+
+
+class NonNegative(_Bounds):
+    """The set ``x >= 0``.
+
+    >>> print(jl.terms.NonNegative().project(jnp.array([-1.0, 2.0])))
+    [0. 2.]
+    """
+
+    def _bounds(self, x: Array) -> tuple[Array, Array]:
+        return jnp.zeros_like(x), jnp.full_like(x, jnp.inf)
+
+
+class Simplex(_Set):
+    """The set ``x >= 0`` with ``x.sum(axis) == total``. With an axis it is a product of simplices.
+
+    ``total`` broadcasts against ``x.sum(axis)``.
+
+    >>> print(jl.terms.Simplex().project(jnp.array([1.0, 1.0, -5.0])))
+    [0.5 0.5 0. ]
+    """
+
+    total: Any = 1.0
+    axis: int | None = None
+
+    def __post_init__(self) -> None:
+        wanted = "finite and at least 0, or the set is empty"
+        checks.assign(
+            self,
+            total=checks.require("Simplex's total", self.total, lambda t: (t >= 0) & (t < np.inf), wanted),
+        )
+
+    def project(self, x: Array) -> Array:
+        def one(total: Array, x: Array) -> Array:
+            x = x - jax.lax.stop_gradient(jnp.max(x))
+            return jnp.where(total >= 0, _knapsack.project(x, 0, jnp.inf, 1, total), jnp.nan)
+
+        return self._each(one, as_array(x))
+
+    def _contains(self, x: Array, slack: Any) -> Array:
+        total = like(x, self.total)
+        return jnp.all(jnp.abs(jnp.sum(x, self.axis) - total) <= slack * total) & jnp.all(
+            jnp.min(x, self.axis) >= -slack * total
+        )
+
+    def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
+        return self._each(
+            lambda _, x, g: _knapsack.project(g, -jnp.inf, x / step, 1, like(x, 0)), x, gradient
+        )
+
+    def _each(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        """``function(total, *arrays)`` on each simplex."""
+        total = like(arrays[0], self.total)
+        if self.axis is None:
+            return function(total.reshape(()), *arrays)
+        vectorised = jnp.vectorize(function, signature="()" + ",(n)" * len(arrays) + "->(n)")
+        return jnp.moveaxis(
+            vectorised(total, *(jnp.moveaxis(a, self.axis, -1) for a in arrays)), -1, self.axis
+        )
+
+    def _check(self, x: Array) -> None:
+        if self.axis is not None and not -x.ndim <= self.axis < x.ndim:
+            raise ValueError(f"Simplex's axis is {self.axis}, but the variables have shape {x.shape}.")
+        super()._check(jnp.sum(x, self.axis))
+
+
+class BoxHyperplane(_Set):
+    """The set ``lower <= x <= upper`` with ``Σ normal·x == offset``, on which the SVM's dual lives.
+
+    >>> term = jl.terms.BoxHyperplane(0, 1, normal=[1, -1], offset=0)
+    >>> print(term.project(jnp.array([0.0, 1.0])))
+    [0.5 0.5]
+    """
+
+    lower: Any
+    upper: Any
+    normal: Any
+    offset: Any
+
+    def __post_init__(self) -> None:
+        _assign_bounds(self)
+        normal = checks.require("BoxHyperplane's normal", self.normal, np.isfinite, "finite")
+        checks.assign(
+            self,
+            normal=normal,
+            offset=checks.scalar("BoxHyperplane's offset", self.offset, np.isfinite, "finite"),
+        )
+        shape = np.broadcast_shapes(*map(np.shape, (self.lower, self.upper, normal)))
+        if math.prod(shape) > 1:  # scalars alone do not say how many variables there are
+            self._refuse_if_empty(shape)
+
+    def _refuse_if_empty(self, shape: tuple[int, ...]) -> None:
+        parameters = [checks.known(p) for p in (self.lower, self.upper, self.normal, self.offset)]
+        if all(p is not None for p in parameters) and not _meets(np, shape, *parameters):
+            raise ValueError(
+                f"The BoxHyperplane is empty: no point of the box has normal·x = {parameters[3]}. "
+                "Widen the bounds or change the offset."
+            )
+
+    def _check(self, x: Array) -> None:
+        super()._check(x)
+        self._refuse_if_empty(x.shape)
+
+    def project(self, x: Array) -> Array:
+        x = as_array(x)
+        self._check(x)
+        parameters = [like(x, p) for p in (self.lower, self.upper, self.normal, self.offset)]
+        return jnp.where(_meets(jnp, x.shape, *parameters), _knapsack.project(x, *parameters), jnp.nan)
+
+    def _contains(self, x: Array, slack: Any) -> Array:
+        normal = like(x, self.normal)
+        on_plane = jnp.abs(inner(normal, x) - self.offset) <= slack * jnp.sum(jnp.abs(normal * x))
+        return on_plane & _within(x, like(x, self.lower), like(x, self.upper), slack)
+
+    def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
+        return _knapsack.project(
+            gradient, (x - self.upper) / step, (x - self.lower) / step, self.normal, like(x, 0)
+        )
+
+
+def _assign_bounds(term: Box | BoxHyperplane) -> None:
+    name = type(term).__name__
+    lower = checks.require(
+        f"{name}'s lower", term.lower, lambda v: v < np.inf, "below inf, or the set is empty"
+    )
+    upper = checks.require(
+        f"{name}'s upper", term.upper, lambda v: v > -np.inf, "above -inf, or the set is empty"
+    )
+    checks.assign(term, lower=lower, upper=upper)
+    low, high = checks.known(lower), checks.known(upper)
+    if low is not None and high is not None and np.any(low > high):
+        raise ValueError(
+            f"The {name} is empty: lower={low} exceeds upper={high}. Swap them, or widen the bounds."
+        )
+
+
+def _within(x: Array, lower: Array, upper: Array, slack: Any) -> Array:
+    margin = slack * jnp.abs(x)
+    return jnp.all((lower <= x + margin) & (x - margin <= upper))
+
+
+def _meets(xp: Any, shape: tuple[int, ...], *parameters: Any) -> Any:
+    """Whether the hyperplane meets the box, in NumPy or in JAX."""
+    lower, upper, normal, offset = parameters
+    ends = [xp.broadcast_to(normal * xp.where(normal == 0, 0, bound), shape) for bound in (lower, upper)]
+    least, most = xp.minimum(*ends), xp.maximum(*ends)
+    slack = 4 * xp.finfo(least.dtype).eps
+    reaches = (xp.sum(least - slack * abs(least)) <= offset) & (offset <= xp.sum(most + slack * abs(most)))
+    return reaches & xp.all(lower <= upper)

@@ -1,0 +1,110 @@
+"""A pytree of terms as one term on the flat vector."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from .._core.layout import Layout
+from .._core.module import PyTree
+from .._core.term import Term
+from ._sets import Box
+
+
+class _Free(Box):
+    """Stands in for None."""
+
+
+class Blocks(Term):
+    """Terms on consecutive blocks of the vector. Each sees its block through a layout of one array."""
+
+    terms: list[Term]
+    views: tuple[Layout, ...] = dataclasses.field(metadata={"static": True})
+
+    def __str__(self) -> str:
+        return " and ".join(
+            dict.fromkeys(type(term).__name__ for term in self.terms if not isinstance(term, _Free))
+        )
+
+    def _parts(self, *vectors: Array) -> Iterator[Any]:
+        sizes = [view.sizes[0] for view in self.views]
+        blocks = [map(Layout.unravel, self.views, jax.lax.split(vector, sizes)) for vector in vectors]
+        return zip(self.terms, *blocks, strict=True)
+
+    def _join(self, arrays: Any) -> Array:
+        return jnp.concatenate(list(map(Layout.ravel, self.views, arrays)))
+
+    def prox(self, x: Array, step: ArrayLike) -> Array:
+        return self._join(term.prox(block, step) for term, block in self._parts(x))
+
+    def _enter(self, x: Array) -> Array:
+        return self._join(term._enter(block) for term, block in self._parts(x))
+
+    def _penalty(self, x: Array) -> Array:
+        return functools.reduce(jnp.add, (term._penalty(block) for term, block in self._parts(x))).astype(
+            x.dtype
+        )
+
+    def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
+        return self._join(term._gradient_mapping(*blocks, step) for term, *blocks in self._parts(x, gradient))
+
+    def _optimality(self, x: Array, gradient: Array, step: Array) -> Array:
+        each = (term._optimality(*blocks, step) for term, *blocks in self._parts(x, gradient))
+        return functools.reduce(jnp.maximum, each).astype(x.dtype)
+
+    def _bounds(self, x: Array) -> tuple[Array, Array] | None:
+        bounds = [term._bounds(block) for term, block in self._parts(x)]
+        if any(pair is None for pair in bounds):
+            return None
+        return self._join(pair[0] for pair in bounds), self._join(pair[1] for pair in bounds)
+
+
+def blocks(term: PyTree, x: PyTree) -> Blocks | None:
+    """Match a tree of terms to the variables. None if they are all free."""
+    terms, treedef = jax.tree.flatten(term, is_leaf=lambda node: node is None or isinstance(node, Term))
+    for node in terms:
+        if node is not None and not isinstance(node, Term):
+            hint = f" Write {node.__name__}(), with brackets." if isinstance(node, type) else ""
+            raise TypeError(
+                f"term must be a jl.terms.Term, None, or a pytree of them, but holds {node!r}.{hint}"
+            )
+    try:
+        subtrees = treedef.flatten_up_to(x)
+    except (ValueError, TypeError):
+        raise ValueError(
+            f"The term tree does not match x0: term has the structure {treedef}, and x0 has "
+            f"{jax.tree.structure(x)}. Give every branch of x0 a term, or None to leave it free."
+        ) from None
+
+    dtype = Layout.of(x).dtype
+    pairs = [(t, Layout.of(subtree)) for t, subtree in zip(terms, subtrees, strict=True)]
+    pairs = [(t, _view(t, layout, dtype)) for t, layout in pairs if sum(layout.sizes)]
+    if all(t is None for t, _ in pairs):
+        return None
+    return Blocks([_Free() if t is None else t for t, _ in pairs], tuple(view for _, view in pairs))
+
+
+def _view(term: Term | None, layout: Layout, dtype: Any) -> Layout:
+    """One array keeps its shape. Several are ravelled and joined."""
+    size, name = sum(layout.sizes), type(term).__name__
+    if term is None:
+        return Layout.of(jax.ShapeDtypeStruct((size,), dtype))
+    several, is_complex = len(layout.shapes) > 1, {d.kind == "c" for d in layout.dtypes}
+    if several and getattr(term, "axis", None) is not None:
+        raise ValueError(
+            f"{name} has an axis, so it acts on one array, not several. Give each array its own term."
+        )
+    if len(is_complex) > 1:
+        raise TypeError(
+            f"{name} cannot act on real and complex arrays jointly. Give each array its own term."
+        )
+    if is_complex.pop():
+        size, dtype = size // 2, jnp.result_type(dtype, jnp.complex64)
+    array = jax.ShapeDtypeStruct((size,) if several else layout.shapes[0], dtype)
+    jax.eval_shape(lambda x: term._check(x), array)
+    return Layout.of(array)
