@@ -44,9 +44,7 @@ def ours(samples: Sample) -> Contender:
     def fit(sample: Sample) -> Parameters:
         term = {"beta": None, "tau": jl.terms.NonNegative()}
         start = parameters(0, 1)
-        return jl.minimize(
-            negative_log_likelihood, start, sample, solver=jl.LBFGS(), term=term, tol=ACCURACY
-        ).x
+        return jl.minimize(negative_log_likelihood, start, sample, solver=jl.LBFGS(), term=term, tol=ACCURACY).x
 
     fit_all = jax.jit(jax.vmap(fit))
     return Contender("jaxopt_lite.LBFGS", lambda tol: fit_all(samples), (ACCURACY,))

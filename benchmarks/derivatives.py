@@ -28,18 +28,14 @@ Inner = Callable[[Problem, Array, tuple[Array, ...], Any], Array]
 
 def ours(problem: Problem, weight: Array, train: tuple[Array, ...], tol: Any, **settings: Any) -> Array:
     term = jl.terms.L1(weight) if problem.lasso else None
-    return jl.minimize(
-        problem.fun, jnp.zeros(problem.size), (weight, *train), term=term, tol=tol, **settings
-    ).x
+    return jl.minimize(problem.fun, jnp.zeros(problem.size), (weight, *train), term=term, tol=tol, **settings).x
 
 
 def our_lbfgs(problem: Problem, weight: Array, train: tuple[Array, ...], tol: Any) -> Array:
     return ours(problem, weight, train, tol, solver=jl.LBFGS())
 
 
-def with_jaxopt(
-    problem: Problem, weight: Array, train: tuple[Array, ...], tol: Any, cg: bool = False
-) -> Array:
+def with_jaxopt(problem: Problem, weight: Array, train: tuple[Array, ...], tol: Any, cg: bool = False) -> Array:
     import jaxopt
 
     settings: dict[str, Any] = {} if tol is None else {"tol": tol, "maxiter": PEER_STEPS}
@@ -141,9 +137,7 @@ def measure(problem: Problem, options: Options) -> list[Row]:
 
 def memory(problem: Problem) -> list[Row]:
     def megabytes(max_steps: int) -> float | None:
-        return compiled_megabytes(
-            derivative(problem, partial(ours, max_steps=max_steps)), *inputs(problem), None
-        )
+        return compiled_megabytes(derivative(problem, partial(ours, max_steps=max_steps)), *inputs(problem), None)
 
     return [{"max_steps": max_steps, "MB": megabytes(max_steps)} for max_steps in (100, 10_000)]
 

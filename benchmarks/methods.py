@@ -49,11 +49,7 @@ def bind(name: str, fun: Function, max_steps: int | None = None) -> Solve:
     """
     solver = name.partition(".")[2]
     if library(name) == "scipy":
-        return (
-            _scipy_least_squares(fun, max_steps)
-            if solver == "least_squares"
-            else _scipy(solver, fun, max_steps)
-        )
+        return _scipy_least_squares(fun, max_steps) if solver == "least_squares" else _scipy(solver, fun, max_steps)
     adapters = {OURS: _ours, "optax": _optax, "jaxopt": _jaxopt, "optimistix": _optimistix}
     if not is_ours(name):
         import_module(library(name))  # Now, so that the first call is not charged for it.
@@ -61,9 +57,7 @@ def bind(name: str, fun: Function, max_steps: int | None = None) -> Solve:
 
 
 def _ours(solver: str, fun: Function, max_steps: int | None, task: Task) -> Outcome:
-    entry = (
-        jl.least_squares if solver == "least_squares" else partial(jl.minimize, solver=getattr(jl, solver)())
-    )
+    entry = jl.least_squares if solver == "least_squares" else partial(jl.minimize, solver=getattr(jl, solver)())
     term = None if task.bounds is None else jl.terms.Box(*task.bounds)
     result = entry(fun, task.x0, task.args, term=term, tol=task.tol, max_steps=max_steps, on_failure="ignore")
     return Outcome(result.x, result.converged, result.evaluations, result.steps, result.status)
@@ -104,9 +98,7 @@ def _optax(solver: str, fun: Function, max_steps: int | None, task: Task) -> Out
         return _OptaxState(state.x + update, search.grad, search.value, inner, evaluations, state.steps + 1)
 
     value, gradient = jax.value_and_grad(objective)(task.x0)
-    end = jax.lax.while_loop(
-        unfinished, step, _OptaxState(task.x0, gradient, value, optimiser.init(task.x0), 1, 0)
-    )
+    end = jax.lax.while_loop(unfinished, step, _OptaxState(task.x0, gradient, value, optimiser.init(task.x0), 1, 0))
     return Outcome(end.x, jnp.max(jnp.abs(end.gradient)) <= task.tol, end.evaluations, end.steps)
 
 
@@ -114,9 +106,7 @@ def _jaxopt(solver: str, fun: Function, max_steps: int | None, task: Task) -> Ou
     import jaxopt
 
     memory = {"history_size": MEMORY} if solver.startswith("LBFGS") else {}
-    method = getattr(jaxopt, solver)(
-        fun, maxiter=max_steps, tol=task.tol, implicit_diff=False, unroll=False, **memory
-    )
+    method = getattr(jaxopt, solver)(fun, maxiter=max_steps, tol=task.tol, implicit_diff=False, unroll=False, **memory)
     bounds = (task.bounds,) if solver == "LBFGSB" else ()
     x, state = method.run(task.x0, *bounds, *task.args)
     return Outcome(x, state.error <= task.tol, state.num_fun_eval, state.iter_num)

@@ -24,14 +24,10 @@ def draw(groups: Mapping[str, Sequence[Run]], file: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4.5 * len(groups)), layout="constrained")
-    for axes, (title, runs) in zip(
-        figure.subplots(len(groups), squeeze=False).flat, groups.items(), strict=True
-    ):
+    for axes, (title, runs) in zip(figure.subplots(len(groups), squeeze=False).flat, groups.items(), strict=True):
         for i, (solver, shares) in enumerate(profile(runs).items()):
             style = "-" if is_ours(solver) else "--" if i < 10 else ":"  # The colours repeat after ten.
             axes.step(FACTORS, shares, style, where="post", label=solver)
-        axes.set(
-            title=title, xscale="log", ylim=(0, 1.02), xlabel="evaluations over the fewest", ylabel="solved"
-        )
+        axes.set(title=title, xscale="log", ylim=(0, 1.02), xlabel="evaluations over the fewest", ylabel="solved")
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize="small")
     figure.savefig(file)

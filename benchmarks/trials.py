@@ -55,9 +55,7 @@ class Run(NamedTuple):
 def from_mgh(problem: mgh.Problem) -> Case:
     """A start of zero is replaced by 10 or 100 in every entry, as in the paper."""
     direction = problem.x0 if problem.x0.any() else np.ones_like(problem.x0)
-    return Case(
-        problem.name, problem.residual, {"1x": problem.x0, "10x": 10 * direction, "100x": 100 * direction}
-    )
+    return Case(problem.name, problem.residual, {"1x": problem.x0, "10x": 10 * direction, "100x": 100 * direction})
 
 
 def with_bounds(problem: mgh.Problem) -> Case:

@@ -50,15 +50,11 @@ def covariance(
     0.5
     """
     if not isinstance(result, Result):
-        raise TypeError(
-            f"result must be what minimize or least_squares returned, but got {type(result).__name__}."
-        )
+        raise TypeError(f"result must be what minimize or least_squares returned, but got {type(result).__name__}.")
     if jnp.ndim(result.status):
         raise ValueError("result holds a batch of solves. Call covariance under vmap too.")
     x, dtype = _inputs.variables(result.x)
-    objective = _inputs.Objective.checked(
-        fun, args, dtype, has_aux=result.aux is not None, least_squares=False
-    )
+    objective = _inputs.Objective.checked(fun, args, dtype, has_aux=result.aux is not None, least_squares=False)
     return compiled(_covariance, objective, x, _inputs.settings(term, dtype), result.converged)
 
 
@@ -84,9 +80,7 @@ def _covariance(objective: _inputs.Objective, x: PyTree, term: PyTree, converged
         matrix = _from_jacobian(problem, point.x, face.project, projector)
     pinned = jnp.diagonal(projector) <= FLAT * problem.eps
     # A factor of NaN, unlike a select, makes the derivatives NaN too.
-    matrix = jnp.where(pinned | pinned[:, None], 0, (matrix + matrix.T) / 2) * jnp.where(
-        converged, 1, jnp.nan
-    )
+    matrix = jnp.where(pinned | pinned[:, None], 0, (matrix + matrix.T) / 2) * jnp.where(converged, 1, jnp.nan)
     errors = jnp.sqrt(jnp.where(pinned, 1, jnp.diagonal(matrix)))
     return Covariance(matrix, layout.unravel(jnp.where(pinned, jnp.nan, errors)))
 
@@ -97,9 +91,7 @@ def _from_jacobian(problem: Problem, x: Array, project: LinearMap, projector: Ar
     jacobian = columns(lambda v: product(project(v)), x)
     identity = jnp.eye(x.size, dtype=x.dtype)
     # Rows that hold the directions off the face make the factor regular, and the projector removes them again.
-    stacked = jnp.concatenate(
-        [jacobian, jax.lax.stop_gradient(or_one(norm(jacobian))) * (identity - projector)]
-    )
+    stacked = jnp.concatenate([jacobian, jax.lax.stop_gradient(or_one(norm(jacobian))) * (identity - projector)])
     scale = or_one(norm(stacked, axis=0))
     factor = jnp.linalg.qr(stacked / scale)[1]
     root = dot(projector / scale, jax.scipy.linalg.solve_triangular(factor, identity))

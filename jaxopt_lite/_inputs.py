@@ -128,7 +128,5 @@ def _scalar(output: Any) -> Array:
 def _residuals(output: Any) -> list[Array]:
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(output)]
     if not any(leaf.size for leaf in leaves) or not all(jnp.issubdtype(a.dtype, jnp.inexact) for a in leaves):
-        raise TypeError(
-            f"residual must return floating-point arrays with at least one entry, but returned {output}."
-        )
+        raise TypeError(f"residual must return floating-point arrays with at least one entry, but returned {output}.")
     return leaves

@@ -23,24 +23,18 @@ class Options(NamedTuple):
     """The keywords that all entry points share."""
 
     solver: Solver | None
-    max_steps: (
-        Any  # a Python int where it fixes a shape; otherwise an array, in which -1 asks for the default
-    )
+    max_steps: Any  # a Python int where it fixes a shape; otherwise an array, in which -1 asks for the default
     history: bool | Callable[[PyTree], PyTree]
     progress: bool
     on_failure: str
     diff: Implicit | Unrolled
 
     @staticmethod
-    def checked(
-        solver: Any, max_steps: Any, history: Any, progress: Any, on_failure: Any, diff: Any
-    ) -> "Options":
+    def checked(solver: Any, max_steps: Any, history: Any, progress: Any, on_failure: Any, diff: Any) -> "Options":
         if on_failure not in ("warn", "raise", "ignore"):
             raise ValueError(f'on_failure must be "warn", "raise" or "ignore", but got {on_failure!r}.')
         if not isinstance(solver, Solver | None):
-            raise TypeError(
-                f"solver must be a solver object, such as jl.LBFGS(), or None, but got {solver!r}."
-            )
+            raise TypeError(f"solver must be a solver object, such as jl.LBFGS(), or None, but got {solver!r}.")
         if not isinstance(diff, Implicit | Unrolled | None):
             raise TypeError(f"diff must be jl.Implicit(), jl.Unrolled() or None, but got {diff!r}.")
         if not (isinstance(history, bool) or callable(history)):
@@ -54,16 +48,12 @@ class Options(NamedTuple):
 def _budget(max_steps: Any, fixes_shape: bool) -> Any:
     if max_steps is None:
         return -1 if fixes_shape else np.int32(-1)
-    whole = checks.scalar(
-        "max_steps", max_steps, lambda m: m >= 0 and m == np.floor(m), "a whole number, at least 0"
-    )
+    whole = checks.scalar("max_steps", max_steps, lambda m: m >= 0 and m == np.floor(m), "a whole number, at least 0")
     known = checks.known(whole)
     if known is not None:
         return (int if fixes_shape else np.int32)(min(float(known), 2**31 - 1))
     if fixes_shape:
-        raise ValueError(
-            "history and Unrolled need a concrete max_steps. Make it a static argument of your jit."
-        )
+        raise ValueError("history and Unrolled need a concrete max_steps. Make it a static argument of your jit.")
     return jnp.maximum(max_steps, 0).astype(jnp.int32)
 
 
@@ -95,6 +85,4 @@ def solve(objective: Objective, x0: PyTree, term: PyTree, rule: Rule, options: O
     else:
         valid = (run.status == Status.CONVERGED) | (options.on_failure == "ignore")
         x, value, aux, history = differentiable(problem, diff, x, value, history, valid)
-    return Result(
-        layout.unravel(x), value, aux, run.at.optimality, run.at.steps, run.evaluations, run.status, history
-    )
+    return Result(layout.unravel(x), value, aux, run.at.optimality, run.at.steps, run.evaluations, run.status, history)

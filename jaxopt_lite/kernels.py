@@ -39,9 +39,7 @@ class Kernel(Module):
         """The kernel between each row of ``X`` and each row of ``Z``."""
         matrix = jax.vmap(lambda x: jax.vmap(lambda z: self(x, z))(Z))(X)
         if matrix.ndim != 2:
-            raise TypeError(
-                f"A kernel must return a scalar for two rows, but returned shape {matrix.shape[2:]}."
-            )
+            raise TypeError(f"A kernel must return a scalar for two rows, but returned shape {matrix.shape[2:]}.")
         return matrix.astype(X.dtype)
 
 

@@ -43,9 +43,7 @@ class _Bracket(NamedTuple):
 
     def repeats(self, trial: _Sample) -> Array:
         """Whether the trial is the very point of one of the ends, so that rounding allows no narrower interval."""
-        low, high = (
-            (trial.change == end.change) & (jnp.abs(end.change) < jnp.inf) & (end.step > 0) for end in self
-        )
+        low, high = ((trial.change == end.change) & (jnp.abs(end.change) < jnp.inf) & (end.step > 0) for end in self)
         return low | high
 
 
@@ -98,15 +96,11 @@ class Wolfe(_LineSearch):
     strong: bool = True
 
     def __post_init__(self) -> None:
-        c1, c2 = (
-            checks.scalar(n, getattr(self, n), lambda c: 0 < c < 1, "between 0 and 1") for n in ("c1", "c2")
-        )
+        c1, c2 = (checks.scalar(n, getattr(self, n), lambda c: 0 < c < 1, "between 0 and 1") for n in ("c1", "c2"))
         checks.assign(self, c1=c1, c2=c2)
         gap = checks.known(c2 - c1)
         if gap is not None and gap <= 0:
-            raise ValueError(
-                f"Wolfe needs c1 < c2, but got c1={c1} and c2={c2}. The usual pair is 1e-4 and 0.9."
-            )
+            raise ValueError(f"Wolfe needs c1 < c2, but got c1={c1} and c2={c2}. The usual pair is 1e-4 and 0.9.")
 
     def _decreases(self, trial: _Sample, slope: Array) -> Array:
         return trial.change <= self.c1 * trial.step * slope

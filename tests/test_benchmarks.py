@@ -53,8 +53,6 @@ def test_the_parser_reads_each_column():
     assert problem.x.shape == problem.y.shape == (14,)
 
 
-@pytest.mark.parametrize(
-    ("estimate", "digits"), [([1, 2.002], 3), ([1, 2], 11), ([1, np.nan], 0), ([9, 2], 0)]
-)
+@pytest.mark.parametrize(("estimate", "digits"), [([1, 2.002], 3), ([1, 2], 11), ([1, np.nan], 0), ([9, 2], 0)])
 def test_digits_are_those_of_the_worst_entry(estimate, digits):
     assert nist.digits(estimate, [1, 2]) == pytest.approx(digits)

@@ -30,9 +30,7 @@ def largest(x: Array) -> Array:
 def reductions(sums: list[Array], magnitudes: list[Array]) -> list[Array]:
     """The sum of each of ``sums``, then the largest absolute entry of each of ``magnitudes``, in one operation."""
     vectors = sums + [jnp.abs(m) for m in magnitudes]
-    if (
-        vectors[0].size * jnp.finfo(vectors[0].dtype).eps > 2**-12
-    ):  # a CPU adds in sequence, which would lose digits
+    if vectors[0].size * jnp.finfo(vectors[0].dtype).eps > 2**-12:  # a CPU adds in sequence, which would lose digits
         return _separately(sums, magnitudes)
     operations = [jax.lax.add] * len(sums) + [jax.lax.max] * len(magnitudes)
     zeros = [np.zeros((), vectors[0].dtype)] * len(vectors)

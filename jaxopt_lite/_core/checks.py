@@ -45,9 +45,7 @@ def require(name: str, value: Any, holds: Callable[[np.ndarray], Any], wanted: s
 def scalar(name: str, value: Any, holds: Callable[[np.ndarray], Any], wanted: str) -> Any:
     value = require(name, value, holds, wanted)
     if np.ndim(value):
-        raise ValueError(
-            f"{name} must be a single number, but has shape {value.shape}. Use vmap for several."
-        )
+        raise ValueError(f"{name} must be a single number, but has shape {value.shape}. Use vmap for several.")
     return value
 
 

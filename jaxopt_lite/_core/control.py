@@ -55,9 +55,7 @@ def branching_loop(
 
     def trip(packed: Any) -> Any:
         flag, found = probe(unpack(packed))
-        return lax.cond(
-            flag, *(lambda p, f=f: pack(f(unpack(p), found)) for f in (on_true, on_false)), packed
-        )
+        return lax.cond(flag, *(lambda p, f=f: pack(f(unpack(p), found)) for f in (on_true, on_false)), packed)
 
     return unpack(while_loop(lambda packed: going(unpack(packed)), trip, pack(state), bound))
 
@@ -90,9 +88,7 @@ def _packing(state: T) -> tuple[Callable[[T], Any], Callable[[Any], T]]:
         leaves = list(packed[0])
         for members, vector in zip(groups.values(), packed[1], strict=True):
             for place, i in enumerate(members):
-                leaves[i] = lax.convert_element_type(
-                    lax.index_in_dim(vector, place, keepdims=False), dtypes[i]
-                )
+                leaves[i] = lax.convert_element_type(lax.index_in_dim(vector, place, keepdims=False), dtypes[i])
         return treedef.unflatten(leaves)
 
     return pack, unpack

@@ -116,12 +116,8 @@ def _solution_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Any,
 
     face = Face(problem, point, step, problem.hessian_product(x))
     direct = x.size <= DIRECT_SIZE
-    dx = face.solve(
-        derivative(fixed_point_map), direct=direct, tol=settings.tol, max_steps=settings.max_steps
-    )
-    taint = sum(
-        (jnp.sum(_nan_unless_zero(t)).real.astype(x.dtype) for t in moving.values()), jnp.zeros((), x.dtype)
-    )
+    dx = face.solve(derivative(fixed_point_map), direct=direct, tol=settings.tol, max_steps=settings.max_steps)
+    taint = sum((jnp.sum(_nan_unless_zero(t)).real.astype(x.dtype) for t in moving.values()), jnp.zeros((), x.dtype))
 
     def spoil(output: Array, tangent: Any, keep: Any) -> Any:
         if not jnp.issubdtype(output.dtype, jnp.inexact):
@@ -141,6 +137,4 @@ _solution.defjvp(_solution_jvp, symbolic_zeros=True)
 
 def _nan_unless_zero(tangent: Array) -> Array:
     """The linear map ``NaN·tangent``, except that zero stays zero, in forward and in reverse mode."""
-    return lax.custom_linear_solve(
-        lambda t: t, tangent, lambda _, t: jnp.where(t == 0, t, jnp.nan), symmetric=True
-    )
+    return lax.custom_linear_solve(lambda t: t, tangent, lambda _, t: jnp.where(t == 0, t, jnp.nan), symmetric=True)

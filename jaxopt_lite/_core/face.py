@@ -29,9 +29,7 @@ class Face:
     def __init__(self, problem: Problem, point: Point, step: Array, hessian: LinearMap) -> None:
         self.problem, self.point, self.step, self.hessian = problem, point, step, hessian
         self.free = problem.term is None
-        self.project: LinearMap = jax.linearize(
-            lambda z: problem.prox(z, step), point.x - step * point.gradient
-        )[1]
+        self.project: LinearMap = jax.linearize(lambda z: problem.prox(z, step), point.x - step * point.gradient)[1]
 
     def operator(self, v: Array) -> Array:
         """``A v``."""
@@ -84,9 +82,7 @@ class Face:
             # Zero maps to zero even if the matrix is not finite, so that an unused output costs no NaN.
             return lambda _, v: jnp.where(largest(v) == 0, 0, through(v, checked))
 
-        return lax.custom_linear_solve(
-            self.operator, b, sparing(self._through), sparing(self._through_transposed)
-        )
+        return lax.custom_linear_solve(self.operator, b, sparing(self._through), sparing(self._through_transposed))
 
     def is_strict_minimum(self) -> Array:
         """Whether the curvature is positive in every direction along the face."""
@@ -101,9 +97,7 @@ class Face:
         """How far the solution still is. Negative curvature counts by its size."""
         problem, point, eps = self.problem, self.point, self.problem.eps
         term = problem.term
-        mapping = (
-            point.gradient if term is None else term._gradient_mapping(point.x, point.gradient, self.step)
-        )
+        mapping = point.gradient if term is None else term._gradient_mapping(point.x, point.gradient, self.step)
         found: dict[str, Any] = {}
 
         def by_spectrum(c: Array) -> Array:

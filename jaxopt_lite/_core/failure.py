@@ -63,18 +63,14 @@ def explain(status: Status, result: Result) -> str:
     return "A step led to NaN or inf. Use a smaller step size, or let the solver choose it."
 
 
-def report(
-    result: Result, on_failure: str, tol: object, explain: Callable[[Status, Result], str] = explain
-) -> None:
+def report(result: Result, on_failure: str, tol: object, explain: Callable[[Status, Result], str] = explain) -> None:
     """Act on ``on_failure``. Only ``"raise"`` calls the host from compiled code."""
 
     def act(result: Result, tol: object) -> None:
         status = Status(int(known(result.status)))  # type: ignore[arg-type]
         if status == Status.CONVERGED or (status <= Status.STALLED and tol is not None and known(tol) == 0):
             return
-        reached = (
-            f"{status.name} after {known(result.steps)} steps, at optimality {known(result.optimality):.3g}."
-        )
+        reached = f"{status.name} after {known(result.steps)} steps, at optimality {known(result.optimality):.3g}."
         message = f"{reached} {explain(status, result)}"
         if on_failure == "raise":
             raise ConvergenceError(message, result)

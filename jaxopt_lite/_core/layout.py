@@ -29,9 +29,7 @@ class Layout(NamedTuple):
 
     @property
     def sizes(self) -> list[int]:
-        return [
-            math.prod(s) * (2 if d.kind == "c" else 1) for s, d in zip(self.shapes, self.dtypes, strict=True)
-        ]
+        return [math.prod(s) * (2 if d.kind == "c" else 1) for s, d in zip(self.shapes, self.dtypes, strict=True)]
 
     def ravel(self, tree: PyTree) -> Array:
         def piece(leaf: Array, dtype: Any) -> Array:

@@ -77,9 +77,7 @@ def conjugate_gradients(
         length = divide(state.squares, jnp.where(flat, 0, energy))
         residual = state.residual - length * product
         new_squares = inner(residual, residual)
-        direction = select(
-            flat, state.direction, residual + divide(new_squares, state.squares) * state.direction
-        )
+        direction = select(flat, state.direction, residual + divide(new_squares, state.squares) * state.direction)
         x = state.x + length * state.direction
         return Krylov(x, residual, new_squares, direction, curvature, steepest, flat, state.steps + 1)
 

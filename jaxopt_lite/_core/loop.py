@@ -97,9 +97,7 @@ class Loop:
 
     def _retry(self, run: Run, trial: Trial) -> Run:
         update = self.solver._retry(self.problem, run.at.point, run.state, trial)
-        return run._replace(
-            state=update.state, halt=update.halt, evaluations=run.evaluations + 1 + update.evaluations
-        )
+        return run._replace(state=update.state, halt=update.halt, evaluations=run.evaluations + 1 + update.evaluations)
 
     def _advance(self, run: Run, trial: Trial) -> Run:
         problem, point, old = self.problem, trial.point, run.at
@@ -136,14 +134,10 @@ class Loop:
 
     def _judge(self, run: Run) -> Run:
         problem, at = self.problem, run.at
-        halt = jnp.where(
-            (run.halt == RUNNING) & (at.steps >= self.max_steps), Status.MAX_STEPS.value, run.halt
-        )
+        halt = jnp.where((run.halt == RUNNING) & (at.steps >= self.max_steps), Status.MAX_STEPS.value, run.halt)
         last = (halt == RUNNING) | self._due(run) | self.rule.exhaustive
         point = select(last, at.point, run.best)
-        step = problem.mapping_step(
-            point
-        )  # the curvature may have changed beyond recognition since the start
+        step = problem.mapping_step(point)  # the curvature may have changed beyond recognition since the start
         at = at._replace(point=point, optimality=problem.optimality(point, step), mapping_step=step)
 
         stalled = halt == Status.STALLED

@@ -121,9 +121,7 @@ class Problem(Module):
         # 2005). So take the change from the trapezoid rule wherever the values agree with it.
         difference, trapezoid = value - current.value, (before + after) / 2
         change = jnp.where(jnp.abs(difference - trapezoid) <= rounding, trapezoid, difference)
-        return Trial(
-            point, distance, before, after, short, rounding, jnp.where(point.finite, change, jnp.inf)
-        )
+        return Trial(point, distance, before, after, short, rounding, jnp.where(point.finite, change, jnp.inf))
 
     def residual_product(self, x: Array) -> tuple[Array, LinearMap]:
         """The residual, and products with its Jacobian. These too use reverse mode alone."""

@@ -71,9 +71,7 @@ class ProgressBar:
 
         if self.bar is None:
             self.bar = tqdm(desc=self.label, unit=" steps")
-        self.bar.set_postfix(
-            value=f"{float(value):.8g}", optimality=f"{float(optimality):.1e}", refresh=False
-        )
+        self.bar.set_postfix(value=f"{float(value):.8g}", optimality=f"{float(optimality):.1e}", refresh=False)
         self.bar.update(int(steps) - self.bar.n)
         if last:
             self.bar.close()

@@ -66,9 +66,7 @@ class Term(Module):
     def _check_shapes(self, x: Array, *names: str) -> None:
         for name in names or [field.name for field in dataclasses.fields(self)]:  # type: ignore[arg-type]
             shape = np.shape(getattr(self, name))
-            if len(shape) > x.ndim or any(
-                a not in (1, b) for a, b in zip(shape[::-1], x.shape[::-1], strict=False)
-            ):
+            if len(shape) > x.ndim or any(a not in (1, b) for a, b in zip(shape[::-1], x.shape[::-1], strict=False)):
                 raise ValueError(
                     f"{type(self).__name__}'s {name} has shape {shape}, which does not broadcast to the "
                     f"shape {x.shape} of the variables it acts on."

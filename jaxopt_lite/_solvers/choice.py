@@ -19,11 +19,7 @@ _JACOBIAN_SIZE = 2000
 def default_solver(problem: Problem, x: Array) -> Solver:
     if problem.term is not None and problem.bounds(x) is None:
         return ProximalGradient()
-    if (
-        problem.least_squares
-        and x.size <= _JACOBIAN_SIZE
-        and fits(math.prod(jacobian_shape(problem, x)), x.dtype)
-    ):
+    if problem.least_squares and x.size <= _JACOBIAN_SIZE and fits(math.prod(jacobian_shape(problem, x)), x.dtype):
         return LevenbergMarquardt()
     return Newton() if problem.term is None and x.size <= _NEWTON_SIZE else LBFGS()
 

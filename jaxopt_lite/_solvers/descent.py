@@ -83,17 +83,13 @@ class Descent(Solver):
     def _retry(self, problem: Problem, point: Point, state: tuple[Search, Any], trial: Trial) -> Update:
         search, memory = state
         sample, slope, decreased, last = self._read(problem, search, trial)
-        bracket = search.bracket.narrowed(
-            sample, slope, (decreased & (sample.slope < 0)) | (trial.distance == 0)
-        )
+        bracket = search.bracket.narrowed(sample, slope, (decreased & (sample.slope < 0)) | (trial.distance == 0))
         # A search that fails settles for its best step if that is a real gain, or else starts again downhill.
         settle = last & ~search.settling & (bracket.low.change < -trial.rounding)
         failed = (last | search.settling) & ~settle
         going_on = search._replace(
             bracket=bracket,
-            step=jnp.where(
-                settle, bracket.low.step, self._line_search._next_step(bracket, slope, search.trials)
-            ),
+            step=jnp.where(settle, bracket.low.step, self._line_search._next_step(bracket, slope, search.trials)),
             trials=jnp.where(settle, -1, search.trials + 1),
         )
         following = select(failed, Search.along(problem, point, *_steepest(problem, point), True), going_on)
@@ -106,20 +102,14 @@ class Descent(Solver):
         slope, sample = trial.before * reach, _Sample(search.step, trial.change, trial.after * reach)
         decreased = self._line_search._decreases(sample, slope) & (sample.change < 0) & (slope <= 0)
         in_vain = search.bracket.closed & ((trial.distance == 0) | search.bracket.repeats(sample))
-        in_vain |= (slope > 0) & (
-            problem.term is None
-        )  # uphill, though a projected path may turn so further out
+        in_vain |= (slope > 0) & (problem.term is None)  # uphill, though a projected path may turn so further out
         return sample, slope, decreased, in_vain | (search.trials >= MAX_TRIALS // 2 - 2)
 
 
 def without_blocked(problem: Problem, x: Array, direction: Array, vector: Array) -> Array:
     """``vector``, with zeros where a bound keeps ``x`` from moving in the direction."""
     bounds = problem.bounds(x)
-    return (
-        vector
-        if bounds is None
-        else jnp.where(jnp.where(direction < 0, x <= bounds[0], x >= bounds[1]), 0, vector)
-    )
+    return vector if bounds is None else jnp.where(jnp.where(direction < 0, x <= bounds[0], x >= bounds[1]), 0, vector)
 
 
 def free_gradient(problem: Problem, point: Point) -> Array:
@@ -136,7 +126,5 @@ def secant(old: Point, trial: Trial) -> tuple[Array, Array, Array]:
 def _steepest(problem: Problem, point: Point) -> tuple[Array, Array]:
     """The gradient step that moves ``x`` by 1, or by its own size if that is larger, and its step size."""
     gradient = free_gradient(problem, point)
-    scale = divide(
-        jnp.maximum(point.extent, 1), point.steepness if problem.term is None else largest(gradient)
-    )
+    scale = divide(jnp.maximum(point.extent, 1), point.steepness if problem.term is None else largest(gradient))
     return -scale * gradient, scale

@@ -33,9 +33,7 @@ class GradientDescent(Descent):
 
     def __post_init__(self) -> None:
         if isinstance(self.step, type):
-            raise TypeError(
-                f"step must be a number or a line search: write {self.step.__name__}(), with brackets."
-            )
+            raise TypeError(f"step must be a number or a line search: write {self.step.__name__}(), with brackets.")
         if not self._searches:
             checks.assign(self, step=checks.positive("step", self.step))
 
@@ -60,11 +58,7 @@ class GradientDescent(Descent):
         return super()._advance(problem, point, state, trial) if self._searches else Update(None, self.step)
 
     def _retry(self, problem: Problem, point: Point, state: Any, trial: Trial) -> Update:
-        return (
-            super()._retry(problem, point, state, trial)
-            if self._searches
-            else Update(None, halt=cannot_move(trial))
-        )
+        return super()._retry(problem, point, state, trial) if self._searches else Update(None, halt=cannot_move(trial))
 
     def _advise(self, problem: Problem, memory: None, old: Point, trial: Trial) -> Advice:
         _, y, sy = secant(old, trial)

@@ -86,9 +86,7 @@ class LBFGS(Descent):
         first = _times(inverse, overlaps)
         middle = base * (_combination(first, changes) - gradient)
         second = _times(inverse.T, products * first + dot(changes, middle))
-        direction = without_blocked(
-            problem, trial.point.x, -trial.point.gradient, middle - _combination(second, steps)
-        )
+        direction = without_blocked(problem, trial.point.x, -trial.point.gradient, middle - _combination(second, steps))
         slot = (memory.slot + (sy > 0)) % len(steps)
         return Advice(Memory(steps, changes, inverse, products, overlaps, base, slot), direction)
 
@@ -100,9 +98,7 @@ def _updated(base: Array, s: Array, y: Array, sy: Array) -> Array:
     """
     along_s, along_y = s / base * s, base * y * y
     total_s, total_y = reductions([along_s, along_y], [])
-    shrink = (
-        total_y * (1 - _LEARNING_RATE * along_s * divide(1, total_s)) + _LEARNING_RATE * along_y
-    ) * divide(1, sy)
+    shrink = (total_y * (1 - _LEARNING_RATE * along_s * divide(1, total_s)) + _LEARNING_RATE * along_y) * divide(1, sy)
     return base / jnp.where(shrink > 0, shrink, 1)
 
 
@@ -113,6 +109,4 @@ def _times(matrix: Array, vector: Array) -> Array:
 
 def _combination(weights: Array, rows: Array) -> Array:
     """``weights @ rows`` as one elementwise pass."""
-    return functools.reduce(
-        lax.add, (w * row for w, row in zip(jnp.unstack(weights), jnp.unstack(rows), strict=True))
-    )
+    return functools.reduce(lax.add, (w * row for w, row in zip(jnp.unstack(weights), jnp.unstack(rows), strict=True)))

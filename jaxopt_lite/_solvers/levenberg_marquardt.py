@@ -27,9 +27,7 @@ class LevenbergMarquardt(TrustRegion):
 
     def _check(self, problem: Problem, x: Array) -> None:
         if not problem.least_squares:
-            raise ValueError(
-                "LevenbergMarquardt needs residuals. Use it with least_squares, or use Newton or LBFGS."
-            )
+            raise ValueError("LevenbergMarquardt needs residuals. Use it with least_squares, or use Newton or LBFGS.")
         checks.room_for("LevenbergMarquardt", jacobian_shape(problem, x), x.dtype, "Use LBFGS or NewtonCG.")
 
     def _model(self, problem: Problem, point: Point, scale: Array | None) -> Model:
@@ -39,11 +37,7 @@ class LevenbergMarquardt(TrustRegion):
         free = without_blocked(problem, point.x, -point.gradient, jnp.ones_like(scale))
         jacobian *= free / scale
         left, singular, right = jnp.linalg.svd(lax.stop_gradient(jacobian), full_matrices=False)
-        exact = (
-            (dot(jacobian.T, jacobian) + jnp.diag(1 - free), dot(residual, jacobian))
-            if problem.unrolled
-            else None
-        )
+        exact = (dot(jacobian.T, jacobian) + jnp.diag(1 - free), dot(residual, jacobian)) if problem.unrolled else None
         # Rounding alone gives such singular values, and their vectors are arbitrary.
         singular = jnp.where(singular > FLAT * problem.eps * singular[0], singular, 0)
         slopes = singular * dot(residual, left)

@@ -27,9 +27,7 @@ class NewtonCG(Descent):
 
     def _advise(self, problem: Problem, memory: Array, old: Point, trial: Trial) -> Advice:
         point, steepest = trial.point, jnp.maximum(memory, trial.point.steepness)
-        rtol = lax.stop_gradient(
-            jnp.clip(jnp.sqrt(divide(point.steepness, steepest)), problem.eps**0.5, 0.25)
-        )
+        rtol = lax.stop_gradient(jnp.clip(jnp.sqrt(divide(point.steepness, steepest)), problem.eps**0.5, 0.25))
         budget = min(3 * point.x.size, _MAX_PRODUCTS)
         product, bound = problem.curvature_product(point), budget if problem.unrolled else None
         krylov = conjugate_gradients(product, -point.gradient, rtol, budget, problem.eps, bound)

@@ -27,9 +27,7 @@ class Momentum(NamedTuple):
 
     @staticmethod
     def at_rest(point: Point, step: Array, trials: Any = 0) -> "Momentum":
-        return Momentum(
-            point.x, point.gradient, jnp.bool_(True), jnp.ones_like(point.value), step, jnp.int32(trials)
-        )
+        return Momentum(point.x, point.gradient, jnp.bool_(True), jnp.ones_like(point.value), step, jnp.int32(trials))
 
 
 class ProximalGradient(Solver):
@@ -66,9 +64,7 @@ class ProximalGradient(Solver):
     def _accepts(self, problem: Problem, state: Momentum, trial: Trial) -> Array:
         if self.step is not None:
             return moves(problem, trial) | (trial.point.finite & ~state.plain)
-        return (
-            (trial.distance > 0) & (trial.change <= trial.rounding) & (_strain(state, trial) <= _SAFE_STRAIN)
-        )
+        return (trial.distance > 0) & (trial.change <= trial.rounding) & (_strain(state, trial) <= _SAFE_STRAIN)
 
     def _advance(self, problem: Problem, point: Point, state: Momentum, trial: Trial) -> Update:
         new, step = trial.point, state.step
@@ -94,9 +90,7 @@ class ProximalGradient(Solver):
 
     def _retry(self, problem: Problem, point: Point, state: Momentum, trial: Trial) -> Update:
         if self.step is not None:
-            return Update(
-                Momentum.at_rest(point, state.step), halt=jnp.where(state.plain, cannot_move(trial), RUNNING)
-            )
+            return Update(Momentum.at_rest(point, state.step), halt=jnp.where(state.plain, cannot_move(trial), RUNNING))
         strain = _strain(state, trial)
         # With momentum, try one shorter step before blaming the momentum.
         keep = ~state.plain & (strain > _SAFE_STRAIN) & (state.trials == 0)
@@ -105,9 +99,7 @@ class ProximalGradient(Solver):
         shrink = jnp.where(trial.point.finite, 1 / jnp.clip(strain, 2, 100), 0.1)
         step = state.step * jnp.where(state.plain, jnp.where(lost, 4, shrink), jnp.where(keep, 0.5, 1))
         trials = state.trials + jnp.where(lost, MAX_TRIALS // 12, 1)
-        following = select(
-            keep, state._replace(step=step, trials=trials), Momentum.at_rest(point, step, trials)
-        )
+        following = select(keep, state._replace(step=step, trials=trials), Momentum.at_rest(point, step, trials))
         return Update(following, halt=stalled_if(trials >= MAX_TRIALS))
 
 
@@ -115,7 +107,5 @@ def _strain(state: Momentum, trial: Trial) -> Array:
     """The step size times the curvature from ``y`` to the trial. Gradients show it long after values cannot."""
     correction = trial.point.x - state.y
     unit = correction * divide(1, trial.distance)  # keeps the squares in range
-    bend, squares = reductions(
-        [(finite_part(trial.point.gradient) - state.slope) * unit, correction * unit], []
-    )
+    bend, squares = reductions([(finite_part(trial.point.gradient) - state.slope) * unit, correction * unit], [])
     return state.step * divide(bend, squares)

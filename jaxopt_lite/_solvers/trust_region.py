@@ -19,9 +19,7 @@ class Model(NamedTuple):
     vectors: Array  # a column for each
     slopes: Array  # the gradient along each
     floor: Array  # the curvature that rounding cannot tell from zero
-    exact: (
-        tuple[Array, Array] | None
-    )  # the scaled Hessian and gradient, where the steps will be differentiated
+    exact: tuple[Array, Array] | None  # the scaled Hessian and gradient, where the steps will be differentiated
 
 
 class Region(NamedTuple):
@@ -58,9 +56,7 @@ class TrustRegion(Solver):
         radius = jnp.where(
             agreement < 0.25, length / 2, jnp.where(agreement > 0.75, jnp.maximum(radius, 2 * length), radius)
         )
-        return Update(
-            Region(model, radius, trial.point.x, jnp.int32(0)), trial.distance, evaluations=move.size
-        )
+        return Update(Region(model, radius, trial.point.x, jnp.int32(0)), trial.distance, evaluations=move.size)
 
     def _retry(self, problem: Problem, point: Point, state: Region, trial: Trial) -> Update:
         lost, length = trial.distance == 0, norm(state.model.scale * (trial.point.x - point.x))
@@ -111,13 +107,9 @@ def _step(state: Region) -> Array:
     along = -divide(slopes, curvatures + shift)
     # At a saddle the gradient says nothing of the way down, so spend the rest of the radius on it.
     spare = radius * jnp.sqrt(jnp.maximum(1 - inner(along / radius, along / radius), 0))
-    step = dot(
-        model.vectors, along + jnp.where((least < 0) & (shift == 0) & (jnp.arange(along.size) == 0), spare, 0)
-    )
+    step = dot(model.vectors, along + jnp.where((least < 0) & (shift == 0) & (jnp.arange(along.size) == 0), spare, 0))
     return (
-        step
-        if state.model.exact is None
-        else _with_derivative(step, shift - least, *state.model.exact, state.radius)
+        step if state.model.exact is None else _with_derivative(step, shift - least, *state.model.exact, state.radius)
     )
 
 

@@ -20,19 +20,13 @@ from ._data import Data
 
 def signed_kernel(data: Data) -> Array:
     """``Q = yyᵀ∘K``."""
-    matrix = (
-        (data.X + data.X.T) / 2
-        if isinstance(data.kernel, Precomputed)
-        else data.kernel._matrix(data.X, data.X)
-    )
+    matrix = (data.X + data.X.T) / 2 if isinstance(data.kernel, Precomputed) else data.kernel._matrix(data.X, data.X)
     return matrix * jnp.outer(data.signs, data.signs)
 
 
 def centred(data: Data) -> tuple[Data, Array]:
     """With a linear kernel, moving the origin changes only the intercept, and keeps the digits of ``Q``."""
-    origin = jax.lax.stop_gradient(jnp.average(data.X, axis=0, weights=data.weights)) * isinstance(
-        data.kernel, Linear
-    )
+    origin = jax.lax.stop_gradient(jnp.average(data.X, axis=0, weights=data.weights)) * isinstance(data.kernel, Linear)
     return data._replace(X=data.X - origin), origin
 
 
@@ -88,9 +82,7 @@ class Hulls(Term):
 
     def prox(self, x: Array, step: ArrayLike) -> Array:
         def one(sign: Array) -> Array:
-            return _knapsack.project(
-                x, 0, jnp.where(self.signs == sign, self.upper, 0), 1, jnp.ones_like(sign)
-            )
+            return _knapsack.project(x, 0, jnp.where(self.signs == sign, self.upper, 0), 1, jnp.ones_like(sign))
 
         return jax.vmap(one)(jnp.array([-1, 1], x.dtype)).sum(axis=0)
 
@@ -124,16 +116,10 @@ class KKT(Tolerance):
         rounding = jnp.minimum(4 * problem.eps * jnp.max(norms) * inner(alpha, norms), 0.05) * self.floored
         allowed = jnp.where(stalled, jnp.maximum(self.enough, rounding), self.tol)
         touching = self._touching(problem, at, jnp.where(stalled, 256, 4))
-        return Verdict(
-            jnp.where(touching, jnp.int32(Status.UNBOUNDED), converged_if(at.optimality <= allowed))
-        )
+        return Verdict(jnp.where(touching, jnp.int32(Status.UNBOUNDED), converged_if(at.optimality <= allowed)))
 
     def _touching(self, problem: Problem, at: Standing, roundings: Any) -> Array:
         """Whether the squared distance between the hulls is within so many rounding errors of zero."""
         total = jnp.sum(at.point.x)
         energy = inner(at.point.x, at.point.gradient + (not self.on_hulls))  # xᵀQx, which is d²·(total/2)²
-        return (
-            self.hard
-            & (total > 0)
-            & (4 * energy <= roundings * problem.eps * largest(self.diagonal) * total**2)
-        )
+        return self.hard & (total > 0) & (4 * energy <= roundings * problem.eps * largest(self.diagonal) * total**2)

@@ -40,9 +40,7 @@ def dual(
     [0.5 0.5]
     """
     data = _data.checked(X, y, None, C, kernel)
-    Q, signs = compiled(
-        _matrix_and_signs, _inputs.settings(data._replace(y=None), data.X.dtype)._replace(y=data.y)
-    )
+    Q, signs = compiled(_matrix_and_signs, _inputs.settings(data._replace(y=None), data.X.dtype)._replace(y=data.y))
     return (
         jax.tree_util.Partial(_dual.negated_dual, Q),
         jnp.zeros_like(signs),
@@ -137,9 +135,7 @@ def _solve_on_hulls(Q: Array, start: Array, hulls: _dual.Hulls, rule: _dual.KKT,
     keep = options.history
     if callable(keep):
         options = options._replace(history=lambda u: keep(u * _dual.stretch(2 * _dual.quadratic(u, Q))))
-    result = solve(
-        _inputs.Objective(_dual.quadratic, (Q,)), divide(2 * start, jnp.sum(start)), hulls, rule, options
-    )
+    result = solve(_inputs.Objective(_dual.quadratic, (Q,)), divide(2 * start, jnp.sum(start)), hulls, rule, options)
     # The value there is d²/2, and the dual value of the stretched point is the stretch itself.
     stretch, history = _dual.stretch(2 * result.value), result.history
     history = history and dataclasses.replace(history, value=-_dual.stretch(2 * history.value))
@@ -150,15 +146,11 @@ def _read_off(alpha: Array, Q: Array, signs: Array, upper: Array) -> tuple[Array
     """Alpha without rounding dust, the intercept, and the duality gap."""
     dust = jnp.minimum(4 * jnp.finfo(alpha.dtype).eps * jnp.sum(alpha), upper / 4)
     free = (alpha > dust) & (alpha < upper - dust)
-    alpha = jnp.where(
-        jnp.any(free) | jnp.isnan(alpha), alpha, jnp.where(alpha >= upper - dust, upper, 0 * alpha)
-    )
+    alpha = jnp.where(jnp.any(free) | jnp.isnan(alpha), alpha, jnp.where(alpha >= upper - dust, upper, 0 * alpha))
     product = dot(Q, alpha)
     gradient = product - 1
     middle = sum(_dual.intercept_range(alpha, gradient, signs, upper)) / 2
-    intercept = jnp.where(
-        jnp.any(free), divide(jnp.sum(-signs * gradient, where=free), jnp.sum(free)), middle
-    )
+    intercept = jnp.where(jnp.any(free), divide(jnp.sum(-signs * gradient, where=free), jnp.sum(free)), middle)
 
     # The primal point is (w, b) itself. For a hard margin it is stretched until every row is outside the margin.
     slack, hard = gradient + signs * intercept, jnp.any(upper == jnp.inf)

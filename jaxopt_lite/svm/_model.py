@@ -52,17 +52,13 @@ class Model(Module):
     def coef(self) -> Array:
         """The weights ``Σ dual_coef·x`` of a linear model."""
         if self._coef is None:
-            raise AttributeError(
-                f"coef needs the Linear kernel, not {type(self.kernel).__name__}. Use dual_coef."
-            )
+            raise AttributeError(f"coef needs the Linear kernel, not {type(self.kernel).__name__}. Use dual_coef.")
         return self._coef
 
     def decision_function(self, X: Any) -> Array:
         """``Σ dual_coef·k(row, x) + intercept`` for each row ``x`` of ``X``. It is positive for the larger label."""
         if self.alpha.ndim != 1:
-            raise ValueError(
-                "This is a stack of models. Predict under vmap: jax.vmap(lambda m: m.predict(X))(models)."
-            )
+            raise ValueError("This is a stack of models. Predict under vmap: jax.vmap(lambda m: m.predict(X))(models).")
         X, linear = rows(X), isinstance(self.kernel, Linear)
         width = len(self.coef) if linear else len(self.alpha) if self._rows is None else self._rows.shape[1]
         if X.shape[1] != width:

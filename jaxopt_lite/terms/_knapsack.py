@@ -35,9 +35,7 @@ def project(x: Array, lower: Any, upper: Any, normal: Any, offset: Any) -> Array
     shifted += moved - lax.stop_gradient(moved)
     inside = (lower < shifted) & (shifted < upper)
     # At a vertex, entries that just touch a bound take up a change in the offset.
-    free = jnp.where(
-        jnp.any(inside & (normal != 0)), inside, (lower <= shifted) & (shifted <= upper) & (lower < upper)
-    )
+    free = jnp.where(jnp.any(inside & (normal != 0)), inside, (lower <= shifted) & (shifted <= upper) & (lower < upper))
     point = jnp.where(free, shifted, clip(shifted, lower, upper))
     direction = jnp.where(free, normal, 0)
     point -= direction * divide(inner(normal, point) - offset, inner(direction, direction))
@@ -63,9 +61,7 @@ def _multiplier(x: Array, lower: Array, upper: Array, normal: Array, offset: Arr
         free = jnp.where(up, (enters <= mu) & (mu < leaves), (enters < mu) & (mu <= leaves))
         slope = jnp.sum(jnp.where(free, normal * normal, 0))
         # On a flat piece, go to the next entry that comes free.
-        ahead = jnp.where(
-            up, jnp.where(enters > mu, enters, jnp.inf), jnp.where(leaves < mu, -leaves, jnp.inf)
-        )
+        ahead = jnp.where(up, jnp.where(enters > mu, enters, jnp.inf), jnp.where(leaves < mu, -leaves, jnp.inf))
         newton = jnp.where(slope > 0, mu + excess / slope, jnp.where(up, 1, -1) * jnp.min(ahead))
         following = jnp.where((low < newton) & (newton < high), newton, low / 2 + high / 2)
         solved = (jnp.abs(excess) <= 2 * eps * jnp.sum(jnp.abs(parts))) | (newton == mu)

@@ -36,9 +36,7 @@ class _Set(Term):
 
     def _check(self, x: Array) -> None:
         if jnp.iscomplexobj(x):
-            raise TypeError(
-                f"{type(self).__name__} needs real variables. Split x into real and imaginary parts."
-            )
+            raise TypeError(f"{type(self).__name__} needs real variables. Split x into real and imaginary parts.")
         self._check_shapes(x)
 
     def _enter(self, x: Array) -> Array:
@@ -126,9 +124,7 @@ class Simplex(_Set):
         )
 
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
-        return self._each(
-            lambda _, x, g: _knapsack.project(g, -jnp.inf, x / step, 1, like(x, 0)), x, gradient
-        )
+        return self._each(lambda _, x, g: _knapsack.project(g, -jnp.inf, x / step, 1, like(x, 0)), x, gradient)
 
     def _each(self, function: Callable[..., Array], *arrays: Array) -> Array:
         """``function(total, *arrays)`` on each simplex."""
@@ -136,9 +132,7 @@ class Simplex(_Set):
         if self.axis is None:
             return function(total.reshape(()), *arrays)
         vectorised = jnp.vectorize(function, signature="()" + ",(n)" * len(arrays) + "->(n)")
-        return jnp.moveaxis(
-            vectorised(total, *(jnp.moveaxis(a, self.axis, -1) for a in arrays)), -1, self.axis
-        )
+        return jnp.moveaxis(vectorised(total, *(jnp.moveaxis(a, self.axis, -1) for a in arrays)), -1, self.axis)
 
     def _check(self, x: Array) -> None:
         if self.axis is not None and not -x.ndim <= self.axis < x.ndim:
@@ -195,25 +189,17 @@ class BoxHyperplane(_Set):
         return on_plane & _within(x, like(x, self.lower), like(x, self.upper), slack)
 
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
-        return _knapsack.project(
-            gradient, (x - self.upper) / step, (x - self.lower) / step, self.normal, like(x, 0)
-        )
+        return _knapsack.project(gradient, (x - self.upper) / step, (x - self.lower) / step, self.normal, like(x, 0))
 
 
 def _assign_bounds(term: Box | BoxHyperplane) -> None:
     name = type(term).__name__
-    lower = checks.require(
-        f"{name}'s lower", term.lower, lambda v: v < np.inf, "below inf, or the set is empty"
-    )
-    upper = checks.require(
-        f"{name}'s upper", term.upper, lambda v: v > -np.inf, "above -inf, or the set is empty"
-    )
+    lower = checks.require(f"{name}'s lower", term.lower, lambda v: v < np.inf, "below inf, or the set is empty")
+    upper = checks.require(f"{name}'s upper", term.upper, lambda v: v > -np.inf, "above -inf, or the set is empty")
     checks.assign(term, lower=lower, upper=upper)
     low, high = checks.known(lower), checks.known(upper)
     if low is not None and high is not None and np.any(low > high):
-        raise ValueError(
-            f"The {name} is empty: lower={low} exceeds upper={high}. Swap them, or widen the bounds."
-        )
+        raise ValueError(f"The {name} is empty: lower={low} exceeds upper={high}. Swap them, or widen the bounds.")
 
 
 def _within(x: Array, lower: Array, upper: Array, slack: Any) -> Array:

@@ -27,9 +27,7 @@ class Blocks(Term):
     views: tuple[Layout, ...] = dataclasses.field(metadata={"static": True})
 
     def __str__(self) -> str:
-        return " and ".join(
-            dict.fromkeys(type(term).__name__ for term in self.terms if not isinstance(term, _Free))
-        )
+        return " and ".join(dict.fromkeys(type(term).__name__ for term in self.terms if not isinstance(term, _Free)))
 
     def _parts(self, *vectors: Array) -> Iterator[Any]:
         sizes = [view.sizes[0] for view in self.views]
@@ -46,9 +44,7 @@ class Blocks(Term):
         return self._join(term._enter(block) for term, block in self._parts(x))
 
     def _penalty(self, x: Array) -> Array:
-        return functools.reduce(jnp.add, (term._penalty(block) for term, block in self._parts(x))).astype(
-            x.dtype
-        )
+        return functools.reduce(jnp.add, (term._penalty(block) for term, block in self._parts(x))).astype(x.dtype)
 
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
         return self._join(term._gradient_mapping(*blocks, step) for term, *blocks in self._parts(x, gradient))
@@ -70,9 +66,7 @@ def blocks(term: PyTree, x: PyTree) -> Blocks | None:
     for node in terms:
         if node is not None and not isinstance(node, Term):
             hint = f" Write {node.__name__}(), with brackets." if isinstance(node, type) else ""
-            raise TypeError(
-                f"term must be a jl.terms.Term, None, or a pytree of them, but holds {node!r}.{hint}"
-            )
+            raise TypeError(f"term must be a jl.terms.Term, None, or a pytree of them, but holds {node!r}.{hint}")
     try:
         subtrees = treedef.flatten_up_to(x)
     except (ValueError, TypeError):
@@ -96,13 +90,9 @@ def _view(term: Term | None, layout: Layout, dtype: Any) -> Layout:
         return Layout.of(jax.ShapeDtypeStruct((size,), dtype))
     several, is_complex = len(layout.shapes) > 1, {d.kind == "c" for d in layout.dtypes}
     if several and getattr(term, "axis", None) is not None:
-        raise ValueError(
-            f"{name} has an axis, so it acts on one array, not several. Give each array its own term."
-        )
+        raise ValueError(f"{name} has an axis, so it acts on one array, not several. Give each array its own term.")
     if len(is_complex) > 1:
-        raise TypeError(
-            f"{name} cannot act on real and complex arrays jointly. Give each array its own term."
-        )
+        raise TypeError(f"{name} cannot act on real and complex arrays jointly. Give each array its own term.")
     if is_complex.pop():
         size, dtype = size // 2, jnp.result_type(dtype, jnp.complex64)
     array = jax.ShapeDtypeStruct((size,) if several else layout.shapes[0], dtype)
