@@ -1,5 +1,6 @@
 """From what the user passed to a `Problem`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,7 +28,9 @@ def variables(x0: PyTree) -> tuple[PyTree, Any]:
 
     inexact = [jnp.issubdtype(array.dtype, jnp.inexact) for array in arrays]
     typed = [a.dtype for a, floats, free in zip(arrays, inexact, untyped, strict=True) if floats and not free]
-    dtype = jnp.finfo(jnp.result_type(jnp.float32, *typed) if typed else jnp.result_type(float)).dtype
+    dtype = jnp.finfo(
+        jax.dtypes.canonicalize_dtype(functools.reduce(jnp.promote_types, typed, jnp.float32) if typed else float)
+    ).dtype
 
     def convert(array: Any, floats: bool, free: bool) -> Any:
         if floats and not free:

@@ -43,7 +43,11 @@ class _Bracket(NamedTuple):
 
     def repeats(self, trial: _Sample) -> Array:
         """Whether the trial is the very point of one of the ends, so that rounding allows no narrower interval."""
-        low, high = ((trial.change == end.change) & (jnp.abs(end.change) < jnp.inf) & (end.step > 0) for end in self)
+        rise, eps = trial.slope * trial.step, jnp.finfo(trial.step.dtype).eps
+        low, high = (
+            (trial.change == end.change) & (jnp.abs(rise - end.slope * end.step) < 8 * eps * jnp.abs(rise))
+            for end in self
+        )
         return low | high
 
 
@@ -59,22 +63,25 @@ class _LineSearch(Module):
     def _next_step(self, bracket: _Bracket, slope: Array, trials: Array) -> Array:
         low, high = bracket
         width = high.step - low.step
-        boldness = jnp.left_shift(4, 2 * jnp.minimum(trials, 8)).astype(slope.dtype)
+        caution = jnp.right_shift(2**16, 2 * jnp.clip(trials, 0, 8)).astype(slope.dtype) * 2.0**-18  # 1/4, 1/16, …
 
         # With no upper end, go to where the slope would reach zero, in ever bolder leaps.
         flattened = 1 - divide(low.slope, slope)
-        beyond = low.step / jnp.clip(flattened, 1 / boldness, 0.9)
+        beyond = low.step / jnp.clip(flattened, caution, 0.9)
 
         # Otherwise fit φ − tangent = c·ηᵖ. Unlike a cubic, that also follows the steep wall of an overshoot.
         finite = high.change < jnp.inf
         above = jnp.where(finite, high.change, 0) - low.change - low.slope * width
         bend = jnp.where(finite, high.slope, 0) - low.slope
-        power = divide(bend * width, above)
+        # Within the dip itself values differ too little to show p, and 2 is right: that is the secant method.
+        dip = (high.change < 0) & (high.slope > 0)
+        power = jnp.where(dip, 2, divide(bend * width, above))
         fits = (high.slope > 0) & (power > 1.1) & (low.slope < 0)
         by_power = jnp.where(fits, divide(-low.slope, bend), 1) ** (1 / jnp.where(fits, power - 1, 1))
         fraction = jnp.where(fits, by_power, divide(-low.slope * width, 2 * above))
-        fraction = jnp.where(finite, fraction, jnp.where(low.step > 0, 0.5, 1 / boldness))
-        fraction = jnp.fmin(jnp.fmax(fraction, jnp.where(low.step > 0, 0.1, 0.01 / boldness)), 0.9)
+        fraction = jnp.where(finite, fraction, jnp.where(low.step > 0, 0.5, caution))
+        margin = jnp.where(dip, 0.01, 0.1)
+        fraction = jnp.fmin(jnp.fmax(fraction, jnp.where(low.step > 0, margin, 0.01 * caution)), 1 - margin)
         return jnp.where(bracket.closed, low.step + fraction * width, beyond)
 
 
@@ -110,7 +117,7 @@ class Wolfe(_LineSearch):
 
 
 class Backtracking(_LineSearch):
-    """Halve the step until ``φ(η) ≤ φ(0) + η·φ′(0)/4`` (Armijo's rule).
+    """Shorten the step until ``φ(η) ≤ φ(0) + η·φ′(0)/4`` (Armijo's rule).
 
     >>> solver = jl.GradientDescent(step=jl.line_search.Backtracking())
     >>> print(jl.minimize(jnp.cosh, 2.0, solver=solver).converged)
@@ -124,7 +131,9 @@ class Backtracking(_LineSearch):
         return True
 
     def _next_step(self, bracket: _Bracket, slope: Array, trials: Array) -> Array:
-        return jnp.where(bracket.closed, bracket.high.step / 2, 16 * bracket.low.step)
+        # Halving alone would take too long to come back from a step that is wrong by orders of magnitude.
+        shrink = jnp.where((bracket.high.change < jnp.inf) & (trials < 4), 0.5, 0.1)
+        return jnp.where(bracket.closed, shrink * bracket.high.step, 16 * bracket.low.step)
 
 
 class Exact(_LineSearch):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 T = TypeVar("T")
 
@@ -19,28 +19,31 @@ def dot(a: Array, b: Array) -> Array:
 
 
 def inner(a: Array, b: Array) -> Array:
-    return jnp.sum(a * b)
+    return reductions([a * b], [])[0]
 
 
 def largest(x: Array) -> Array:
-    return jnp.max(jnp.abs(x))
+    return reductions([], [jnp.abs(x)])[0]
 
 
 @jax.custom_jvp
-def reductions(sums: list[Array], magnitudes: list[Array]) -> list[Array]:
-    """The sum of each of ``sums``, then the largest absolute entry of each of ``magnitudes``, in one operation."""
-    vectors = sums + [jnp.abs(m) for m in magnitudes]
-    if vectors[0].size * jnp.finfo(vectors[0].dtype).eps > 2**-12:  # a CPU adds in sequence, which would lose digits
-        return _separately(sums, magnitudes)
-    operations = [jax.lax.add] * len(sums) + [jax.lax.max] * len(magnitudes)
-    zeros = [np.zeros((), vectors[0].dtype)] * len(vectors)
-    return jax.lax.reduce(
-        vectors, zeros, lambda a, b: [op(u, v) for op, u, v in zip(operations, a, b, strict=True)], [0]
-    )
+def reductions(sums: list[Array], maxima: list[Array]) -> list[Array]:
+    """The sum of each array of ``sums``, then the maximum of each of ``maxima``, in one pass."""
+    arrays = sums + maxima
+    dtype = arrays[0].dtype
+    if arrays[0].size * jnp.finfo(dtype).eps > 2**-12:  # in one pass a CPU adds in sequence, which loses digits
+        return _separately(sums, maxima)
+    operations = [lax.add] * len(sums) + [lax.max] * len(maxima)
+    identities = [dtype.type(0)] * len(sums) + [dtype.type(-np.inf)] * len(maxima)
+
+    def combine(a: Any, b: Any) -> list[Array]:
+        return [operation(u, v) for operation, u, v in zip(operations, a, b, strict=True)]
+
+    return lax.reduce(arrays, identities, combine, range(arrays[0].ndim))
 
 
-def _separately(sums: list[Array], magnitudes: list[Array]) -> list[Array]:
-    return [*map(jnp.sum, sums), *map(largest, magnitudes)]
+def _separately(sums: list[Array], maxima: list[Array]) -> list[Array]:
+    return [*map(jnp.sum, sums), *map(jnp.max, maxima)]
 
 
 reductions.defjvp(lambda primals, tangents: jax.jvp(_separately, primals, tangents))
@@ -48,7 +51,7 @@ reductions.defjvp(lambda primals, tangents: jax.jvp(_separately, primals, tangen
 
 def norm(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
     """The Euclidean norm, safe from overflow and underflow, and with a zero derivative at zero."""
-    scale = jax.lax.stop_gradient(jnp.max(jnp.abs(x), axis, keepdims=True))
+    scale = lax.stop_gradient(jnp.max(jnp.abs(x), axis, keepdims=True))
     squares = jnp.sum(jnp.square(jnp.abs(divide(x, scale))), axis, keepdims=True)
     length = scale * jnp.sqrt(jnp.where(scale == 0, 1, squares))
     return length if keepdims else jnp.squeeze(length, axis)
@@ -74,7 +77,7 @@ def finite_part(x: Array) -> Array:
 
 
 def select(condition: Any, a: T, b: T) -> T:
-    return jax.tree.map(lambda u, v: jnp.where(condition, u, v), a, b)
+    return jax.tree.map(lambda u, v: u if u is v else jnp.where(condition, u, v), a, b)
 
 
 def signs(like: Array, seed: Any = 0) -> Array:
@@ -93,4 +96,4 @@ def columns(matvec: Callable[[Array], Array], like: Array) -> Array:
     block = jax.vmap(lambda i: matvec((jnp.arange(n) == i).astype(like.dtype)))
     if blocks == 1:
         return block(indices[0]).T
-    return jax.lax.map(block, indices).reshape(indices.size, -1)[:n].T
+    return lax.map(block, indices).reshape(indices.size, -1)[:n].T

@@ -30,16 +30,10 @@ def when(flag: Array, update: Callable[[T], T], state: T) -> T:
     return lax.cond(anywhere(flag), lambda s: select(flag, update(s), s), lambda s: s, state)
 
 
-def while_loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bound: int | None) -> T:
+def while_loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bound: int | None = None) -> T:
     """``lax.while_loop``; given a bound on the trips, two checkpointed scans that store O(√bound) states."""
-    if bound is None:
-        return lax.while_loop(going, body, state)
-
-    def repeat(update: Callable[[T], T]) -> Callable[[T], T]:
-        trip = jax.checkpoint(lambda s, _: (when(going(s), update, s), None), prevent_cse=False)
-        return lambda s: lax.scan(trip, s, length=math.isqrt(bound) + 1)[0]
-
-    return repeat(repeat(body))(state)
+    pack, unpack = _packing(state)
+    return unpack(_loop(lambda p: going(unpack(p)), lambda p: pack(body(unpack(p))), pack(state), bound))
 
 
 def branching_loop(
@@ -57,7 +51,18 @@ def branching_loop(
         flag, found = probe(unpack(packed))
         return lax.cond(flag, *(lambda p, f=f: pack(f(unpack(p), found)) for f in (on_true, on_false)), packed)
 
-    return unpack(while_loop(lambda packed: going(unpack(packed)), trip, pack(state), bound))
+    return unpack(_loop(lambda packed: going(unpack(packed)), trip, pack(state), bound))
+
+
+def _loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bound: int | None) -> T:
+    if bound is None:
+        return lax.while_loop(going, body, state)
+
+    def repeat(update: Callable[[T], T]) -> Callable[[T], T]:
+        trip = jax.checkpoint(lambda s, _: (when(going(s), update, s), None), prevent_cse=False)
+        return lambda s: lax.scan(trip, s, length=math.isqrt(bound) + 1)[0]
+
+    return repeat(repeat(body))(state)
 
 
 def _packing(state: T) -> tuple[Callable[[T], Any], Callable[[Any], T]]:
@@ -71,7 +76,7 @@ def _packing(state: T) -> tuple[Callable[[T], Any], Callable[[Any], T]]:
     groups: dict[Any, list[int]] = {}
     for i, (leaf, dtype) in enumerate(zip(leaves, dtypes, strict=True)):
         if jnp.ndim(leaf) == 0:
-            groups.setdefault(jnp.dtype("int32") if dtype == bool else dtype, []).append(i)
+            groups.setdefault(jnp.dtype("int32") if dtype.kind == "b" else dtype, []).append(i)
 
     def pack(state: T) -> Any:
         leaves, vectors = list(map(lax.convert_element_type, jax.tree.leaves(state), dtypes)), []

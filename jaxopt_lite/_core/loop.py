@@ -21,9 +21,9 @@ _UNROLLED_VERDICTS = 35
 class Run(NamedTuple):
     at: Standing
     state: Any  # the solver's
-    best: Point
-    best_optimality: Array
-    lowest: Array  # value so far
+    best: Point | None  # kept only for a solver that may raise the value
+    least_value: Array
+    least_optimality: Array
     progressed_at: Array  # the step that last showed a sign of progress
     target: Array  # the optimality below which the rule is asked again
     rescued_at: Array  # the value at which the solver was last helped out of a stall
@@ -67,9 +67,9 @@ class Loop:
         return Run(
             at=at,
             state=self.solver._start(self.problem, point),
-            best=point,
-            best_optimality=at.optimality,
-            lowest=point.value,
+            best=None if self.solver._descends else point,
+            least_value=point.value,
+            least_optimality=at.optimality,
             progressed_at=zero,
             target=inf,
             rescued_at=inf,
@@ -110,21 +110,21 @@ class Loop:
         if self.bar is not None:
             self.bar.update(at)
 
-        # Between values that tie within rounding, the better point is the one nearer to optimal.
-        rise, record = point.value - run.best.value, point.value < run.lowest
-        better = (rise < -trial.rounding) | ((rise <= trial.rounding) & (optimality < run.best_optimality))
-        depth = jnp.finfo(rise.dtype).max ** 0.5 * jnp.maximum(jnp.abs(problem.start_value), 1)
+        record = point.value < run.least_value
+        depth = jnp.finfo(point.value.dtype).max ** 0.5 * jnp.maximum(jnp.abs(problem.start_value), 1)
         escaped = record & ((point.extent > problem.horizon) | (point.value < -depth))
 
         # Momentum and curvature estimates make progress in bursts, which lengthen with the run.
-        progressed_at = jnp.where(better | record | ~trial.short, at.steps, run.progressed_at)
+        progressed_at = jnp.where(
+            record | (optimality < run.least_optimality) | ~trial.short, at.steps, run.progressed_at
+        )
         idle = (at.steps - progressed_at > 20 + (at.steps >> 2)) & ~jnp.bool_(self.rule.exhaustive)
         return run._replace(
             at=at,
             state=update.state,
-            best=select(better, point, run.best),
-            best_optimality=jnp.where(better, optimality, run.best_optimality),
-            lowest=jnp.minimum(run.lowest, point.value),
+            best=None if run.best is None else select(record, point, run.best),
+            least_value=jnp.minimum(run.least_value, point.value),
+            least_optimality=jnp.minimum(run.least_optimality, optimality),
             progressed_at=progressed_at,
             target=jnp.where(trial.short, run.target, jnp.inf),
             evaluations=evaluations,
@@ -135,8 +135,13 @@ class Loop:
     def _judge(self, run: Run) -> Run:
         problem, at = self.problem, run.at
         halt = jnp.where((run.halt == RUNNING) & (at.steps >= self.max_steps), Status.MAX_STEPS.value, run.halt)
-        last = (halt == RUNNING) | self._due(run) | self.rule.exhaustive
-        point = select(last, at.point, run.best)
+        point, last = at.point, jnp.bool_(True)
+        if run.best is not None:
+            as_good = point.value <= run.best.value + problem.rounding(
+                point.value, problem.is_short(at.distance, point)
+            )
+            last = (halt == RUNNING) | self._due(run) | self.rule.exhaustive | as_good
+            point = select(last, point, run.best)
         step = problem.mapping_step(point)  # the curvature may have changed beyond recognition since the start
         at = at._replace(point=point, optimality=problem.optimality(point, step), mapping_step=step)
 

@@ -51,7 +51,7 @@ class Trial(NamedTuple):
     distance: Array  # the largest entry of s
     before: Array  # ∇fun·s at the current point
     after: Array  # ∇fun·s at this one
-    short: Array  # whether s is so short that a cubic term in it is lost in rounding
+    short: Array
     rounding: Array  # how much of the change in value may be rounding error
     change: Array  # in value; inf if the point is not finite
 
@@ -106,21 +106,22 @@ class Problem(Module):
 
     def evaluate(self, x: Array, fallback: Array | None = None) -> Point:
         value, gradient = self.sample(x, fallback)
-        return Point(x, value, gradient, *reductions([], [x, gradient]))
+        return Point(x, value, gradient, *reductions([], [abs(x), abs(gradient)]))
 
     def attempt(self, x: Array, current: Point) -> Trial:
         value, gradient = self.sample(x, current.x)
         s = x - current.x
-        before, after, distance, *sizes = reductions([current.gradient * s, gradient * s], [s, x, gradient])
+        before, after, distance, *sizes = reductions(
+            [current.gradient * s, gradient * s], [abs(s), abs(x), abs(gradient)]
+        )
         point = Point(x, value, gradient, *sizes)
-        short = distance <= self.eps ** (1 / 3) * self.size(current)
-        # A small value may be the difference of large ones. The start's value stands in for those, but only
-        # over a short step, on which slopes can be trusted in its place.
-        rounding = 16 * self.eps * (jnp.abs(current.value) + jnp.where(short, jnp.abs(self.start_value), 0))
+        short = self.is_short(distance, current)
+        rounding = self.rounding(current.value, short)
         # Near a solution values differ by rounding alone, and only slopes carry information (Hager and Zhang,
         # 2005). So take the change from the trapezoid rule wherever the values agree with it.
         difference, trapezoid = value - current.value, (before + after) / 2
-        change = jnp.where(jnp.abs(difference - trapezoid) <= rounding, trapezoid, difference)
+        agrees = (abs(difference - trapezoid) <= rounding) & (value <= self.start_value + rounding)
+        change = jnp.where(agrees, trapezoid, difference)
         return Trial(point, distance, before, after, short, rounding, jnp.where(point.finite, change, jnp.inf))
 
     def residual_product(self, x: Array) -> tuple[Array, LinearMap]:
@@ -160,6 +161,19 @@ class Problem(Module):
         if self.term is None:
             return point.steepness
         return self.term._optimality(point.x, point.gradient, step)
+
+    def is_short(self, distance: Array, point: Point) -> Array:
+        """Whether a step is so short that a cubic term in it is lost in rounding."""
+        return distance <= self.eps ** (1 / 3) * self.size(point)
+
+    def rounding(self, value: Array, short: Array) -> Array:
+        """How much of a change in value over one step may be rounding error.
+
+        Cancellation inside ``fun`` can make that far more than the value's last digit. That is allowed for only
+        over a short step, on which slopes can be trusted in its place.
+        """
+        cancellation = self.eps**0.6 * abs(value) + 16 * self.eps * abs(self.start_value)
+        return 16 * self.eps * abs(value) + jnp.where(short, cancellation, 0)
 
     def size(self, point: Point) -> Array:
         """What a change in ``x`` is small or large beside. The start keeps it from vanishing with ``x``."""

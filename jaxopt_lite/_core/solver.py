@@ -25,6 +25,11 @@ class Solver(Module):
     _max_steps: ClassVar[int] = 10_000  # the default budget
     _takes: ClassVar[str] = "none"  # which terms: "none", "box" or "all"
 
+    @property
+    def _descends(self) -> bool:
+        """Whether every step lowers the value, up to rounding, so that the last point is the best."""
+        return True
+
     def _check(self, problem: Problem, x: Array) -> None:
         """Refuse a problem that this solver cannot solve."""
 

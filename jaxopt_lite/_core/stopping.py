@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .arrays import divide, inner, largest, or_one, signs
+from .arrays import divide, finite_part, largest, or_one, signs
 from .face import Face
 from .module import Module
 from .problem import Point, Problem
@@ -76,36 +76,41 @@ class Automatic(Module):
         face = Face(problem, point, at.mapping_step, problem.curvature_product(point))
         newton = face.newton_step(direct=point.x.size <= _DIRECT_SIZE, max_steps=20 + at.steps // 2)
 
-        # Measure what the value does when x is nudged: by rounding, by the accuracy asked for, and downhill
-        # along the weakest curvature. Nudges relative to each variable make the test blind to their units.
-        units = jnp.abs(point.x) + 1e-3 * jnp.minimum(problem.start_size, 1) * (jnp.abs(point.x) < accuracy)
-        downhill = jnp.where(inner(newton.weakest, point.gradient) > 0, -newton.weakest, newton.weakest)
-        reach = problem.eps**0.2 * or_one(problem.size(point))
-        escape = reach * divide(downhill, largest(downhill))
-
-        def nudged(k: Array) -> Array:
-            radius = jnp.where(k < 4, (k + 1) * problem.eps * jnp.abs(point.x), accuracy * units)
-            x = problem.enter(point.x + jnp.where(k < 6, radius * face.project(signs(point.x, k)), escape))
-            return problem.smooth(x) + problem.penalty(x) - point.value
-
-        changes = lax.map(nudged, jnp.arange(7, dtype=jnp.int32))
-        sizes = jnp.where(jnp.isfinite(changes), jnp.abs(changes), 0)
-        rounding = 4 * (problem.eps * jnp.abs(point.value) + jnp.max(sizes[:4]))
-        negligible = rounding + jnp.max(sizes[4:6])
-        saddle = changes[6] < -4 * (negligible + newton.decrease)
-
         excess = divide(largest(newton.move), _resolution(problem, point, accuracy))
+        near = excess <= accuracy**-0.5
+
+        # Measure what the value does when x is nudged. Nudges relative to each variable are blind to its units.
+        x, weakest = point.x, divide(newton.weakest, largest(newton.weakest))
+        vanishing = x * newton.move < -0.05 * x * x  # these have no size of their own to be relative to
+        units = jnp.abs(x) + 1e-3 * jnp.minimum(problem.start_size, 1) * vanishing
+        stride = jnp.where(near, 0, divide(newton.move, largest(divide(newton.move, x))))
+        noise = face.project(signs(x)), face.project(signs(x, seed=1))
+        by_rounding = [k * problem.eps * jnp.abs(x) * noise[k % 2] for k in (1, 2, -3)]
+        by_accuracy = [accuracy * units * pattern for pattern in noise]
+        # The local model misses the way off a saddle or an inflection, and the edge of a plateau.
+        escapes = [sign * problem.eps**0.2 * or_one(problem.size(point)) * weakest for sign in (1, -1)]
+        escapes += [share * stride for share in (0.3, 0.6, 0.9)]
+
+        def change(nudge: Array) -> Array:
+            nudged = problem.enter(x + nudge)
+            return finite_part(problem.smooth(nudged) + problem.penalty(nudged) - point.value)
+
+        nudges = jnp.stack(by_rounding + by_accuracy + escapes)
+        changes = lax.map(change, nudges)
+        rounding = 4 * (problem.eps * jnp.abs(point.value) + largest(changes[:3]))
+        negligible = rounding + largest(changes[3:5])
+        escape = 5 + jnp.argmin(changes[5:])
+        beaten = changes[escape] < -4 * (negligible + newton.decrease)
+
         solved = (excess <= 1) & (newton.decrease <= negligible)
         # A solver that can do no more is held to less, as it must be at a singular or noisy minimum.
-        near = (excess <= accuracy**-0.5) & (newton.decrease <= negligible)
-        solved |= stalled & ((newton.decrease <= rounding) | near)
-
+        solved |= stalled & (newton.decrease <= jnp.where(near, negligible, rounding))
         shortfall = jnp.maximum(excess, jnp.sqrt(newton.decrease / negligible))
         return Verdict(
-            status=converged_if(solved & ~saddle),
+            status=converged_if(solved & ~beaten),
             evaluations=newton.evaluations + changes.size,
             shortfall=jnp.fmin(jnp.fmax(2 * shortfall, 2), 1e3),
-            move=jnp.where(saddle, escape, newton.move),
+            move=jnp.where(beaten, nudges[escape], newton.move),
         )
 
 

@@ -124,7 +124,7 @@ def secant(old: Point, trial: Trial) -> tuple[Array, Array, Array]:
 
 
 def _steepest(problem: Problem, point: Point) -> tuple[Array, Array]:
-    """The gradient step that moves ``x`` by 1, or by its own size if that is larger, and its step size."""
-    gradient = free_gradient(problem, point)
-    scale = divide(jnp.maximum(point.extent, 1), point.steepness if problem.term is None else largest(gradient))
+    """A gradient step of about unit length, and its step size. A bolder one could land on a plateau."""
+    gradient, reach = free_gradient(problem, point), jnp.maximum(point.x.size**-0.5, 1e-3 * point.extent)
+    scale = divide(reach, point.steepness if problem.term is None else largest(gradient))
     return -scale * gradient, scale

@@ -42,6 +42,10 @@ class GradientDescent(Descent):
         return isinstance(self.step, _LineSearch)
 
     @property
+    def _descends(self) -> bool:
+        return self._searches
+
+    @property
     def _line_search(self) -> _LineSearch:
         return self.step
 

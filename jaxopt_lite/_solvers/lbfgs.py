@@ -87,7 +87,8 @@ class LBFGS(Descent):
         middle = base * (_combination(first, changes) - gradient)
         second = _times(inverse.T, products * first + dot(changes, middle))
         direction = without_blocked(problem, trial.point.x, -trial.point.gradient, middle - _combination(second, steps))
-        slot = (memory.slot + (sy > 0)) % len(steps)
+        slot = memory.slot + (sy > 0)
+        slot = jnp.where(slot < len(steps), slot, 0)
         return Advice(Memory(steps, changes, inverse, products, overlaps, base, slot), direction)
 
 

@@ -24,16 +24,17 @@ class LevenbergMarquardt(TrustRegion):
     """
 
     _takes = "box"
+    _caution = 0.03
 
     def _check(self, problem: Problem, x: Array) -> None:
         if not problem.least_squares:
             raise ValueError("LevenbergMarquardt needs residuals. Use it with least_squares, or use Newton or LBFGS.")
         checks.room_for("LevenbergMarquardt", jacobian_shape(problem, x), x.dtype, "Use LBFGS or NewtonCG.")
 
-    def _model(self, problem: Problem, point: Point, scale: Array | None) -> Model:
+    def _model(self, problem: Problem, point: Point, least: Array) -> Model:
         residual, product = problem.residual_product(point.x)
         jacobian = finite_part(columns(product, point.x))
-        scale = rescaled(norm(jacobian, axis=0), scale, 1.0, point)
+        scale = rescaled(norm(jacobian, axis=0), least, point)
         free = without_blocked(problem, point.x, -point.gradient, jnp.ones_like(scale))
         jacobian *= free / scale
         left, singular, right = jnp.linalg.svd(lax.stop_gradient(jacobian), full_matrices=False)

@@ -21,12 +21,14 @@ class Newton(TrustRegion):
     -0.25
     """
 
+    _caution = 0.01
+
     def _check(self, problem: Problem, x: Array) -> None:
         checks.room_for("Newton", (x.size, x.size), x.dtype, "Use NewtonCG or LBFGS.")
 
-    def _model(self, problem: Problem, point: Point, scale: Array | None) -> Model:
+    def _model(self, problem: Problem, point: Point, least: Array) -> Model:
         hessian = columns(problem.curvature_product(point), point.x)
-        scale = rescaled(diagonal_sizes(hessian, problem.eps), scale, 0.6, point)
+        scale = rescaled(diagonal_sizes(hessian, problem.eps), least, point)
         hessian, gradient = hessian / scale / scale[:, None], point.gradient / scale
         curvatures, vectors = jnp.linalg.eigh(lax.stop_gradient(hessian))
         floor = FLAT * problem.eps * largest(curvatures)
@@ -41,4 +43,4 @@ class Newton(TrustRegion):
 
     def _first_radius(self, model: Model, point: Point) -> Array:
         """Try the whole Newton step if there is one."""
-        return jnp.where(model.curvatures[0] > model.floor, jnp.inf, super()._first_radius(model, point))
+        return jnp.where((model.curvatures[0] > model.floor), jnp.inf, super()._first_radius(model, point))

@@ -54,6 +54,10 @@ class ProximalGradient(Solver):
         if self.step is not None:
             checks.assign(self, step=checks.positive("step", self.step))
 
+    @property
+    def _descends(self) -> bool:
+        return self.step is None
+
     def _start(self, problem: Problem, point: Point) -> Momentum:
         step = jnp.maximum(point.extent, 1) / or_one(point.steepness) if self.step is None else self.step
         return Momentum.at_rest(point, step)
@@ -69,7 +73,8 @@ class ProximalGradient(Solver):
     def _advance(self, problem: Problem, point: Point, state: Momentum, trial: Trial) -> Update:
         new, step = trial.point, state.step
         if self.step is None:
-            step *= jnp.where(state.plain, 1 / jnp.clip(_strain(state, trial), 0.1, 1), _GROWTH)
+            strain = _strain(state, trial)
+            step *= jnp.where(state.plain, 1 / jnp.clip(strain, 0.1, 1), jnp.where(strain == 0, 2, _GROWTH))
         rest = Momentum.at_rest(new, step)
         if not self.accelerate:
             return Update(rest, state.step)

@@ -1,6 +1,6 @@
 """What Newton's method and Levenberg–Marquardt share: a scaled trust region (Moré, 1978), solved exactly."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,50 +26,68 @@ class Region(NamedTuple):
     model: Model
     radius: Array
     origin: Array
-    trials: Array  # rejected since the last step
+    detour: Array  # a move that the stopping rule has advised
+    trials: Array  # rejected since the last step; -1 while the detour is tried
+
+    @staticmethod
+    def around(point: Point, model: Model, radius: Array) -> "Region":
+        return Region(model, radius, point.x, jnp.zeros_like(point.x), jnp.int32(0))
+
+    @property
+    def detouring(self) -> Array:
+        return self.trials < 0
 
 
 class TrustRegion(Solver):
-    def _model(self, problem: Problem, point: Point, scale: Array | None) -> Model:
-        """The model at a point, given the scale at the one before."""
+    # The first radius, as a share of the size of x. Bolder first steps lose more of the standard problems.
+    _caution: ClassVar[float]
+
+    def _model(self, problem: Problem, point: Point, least: Array) -> Model:
+        """The model at a point, in which no variable has a scale below ``least``."""
         raise NotImplementedError
 
     def _first_radius(self, model: Model, point: Point) -> Array:
-        return _reach(model, point)
+        return self._caution * _reach(model, point)
 
     def _start(self, problem: Problem, point: Point) -> Region:
-        model = self._model(problem, point, None)
-        return Region(model, self._first_radius(model, point), point.x, jnp.int32(0))
+        model = self._model(problem, point, jnp.zeros_like(point.x))
+        return Region.around(point, model, self._first_radius(model, point))
+
+    def _redirect(self, problem: Problem, point: Point, state: Region, move: Array) -> Region:
+        return state._replace(detour=move, trials=jnp.int32(-1))
 
     def _ask(self, problem: Problem, point: Point, state: Region) -> Array:
-        x, bounds = point.x + _step(state) / state.model.scale, problem.bounds(point.x)
+        x = point.x + jnp.where(state.detouring, state.detour, _step(state) / state.model.scale)
+        bounds = problem.bounds(x)
         return x if bounds is None else clip(x, *bounds)
 
     def _accepts(self, problem: Problem, state: Region, trial: Trial) -> Array:
-        return _agreement(state, trial) > 1e-4
+        return jnp.where(state.detouring, trial.change < 0, _agreement(state, trial) > 1e-4)
 
     def _advance(self, problem: Problem, point: Point, state: Region, trial: Trial) -> Update:
-        agreement, move = _agreement(state, trial), trial.point.x - point.x
-        model = self._model(problem, trial.point, state.model.scale)
-        length, radius = norm(state.model.scale * move), state.radius
-        radius = jnp.where(radius < jnp.inf, radius, length)
-        radius = jnp.where(
-            agreement < 0.25, length / 2, jnp.where(agreement > 0.75, jnp.maximum(radius, 2 * length), radius)
-        )
-        return Update(Region(model, radius, trial.point.x, jnp.int32(0)), trial.distance, evaluations=move.size)
+        agreement, scale = jnp.where(state.detouring, 0.9, _agreement(state, trial)), state.model.scale
+        length = norm(scale * (trial.point.x - point.x))
+        # A good step that the region did not limit shows that its old shape is no longer needed.
+        outgrown = (agreement > 0.75) & (length < 0.9 * state.radius)
+        model = self._model(problem, trial.point, jnp.where(outgrown, 0, scale))
+        radius = jnp.where(state.radius < jnp.inf, state.radius, length)
+        growth = jnp.where(jnp.abs(agreement - 1) < 1e-4, 100, jnp.where(agreement > 0.75, 2, 0))
+        radius = jnp.where(agreement < 0.25, length / 2, jnp.maximum(radius, growth * length))
+        return Update(Region.around(trial.point, model, radius), trial.distance, evaluations=scale.size)
 
     def _retry(self, problem: Problem, point: Point, state: Region, trial: Trial) -> Update:
-        lost, length = trial.distance == 0, norm(state.model.scale * (trial.point.x - point.x))
+        length = norm(state.model.scale * (trial.point.x - point.x))
         shorter = jnp.fmin(jnp.fmin(length, state.radius) / 4, 10 * _reach(state.model, point))
-        following = state._replace(radius=shorter, trials=state.trials + 1)
-        return Update(following, halt=stalled_if(lost | (following.trials >= MAX_TRIALS)))
+        following = state._replace(radius=jnp.where(state.detouring, state.radius, shorter), trials=state.trials + 1)
+        stuck = ((trial.distance == 0) & ~state.detouring) | (following.trials >= MAX_TRIALS)
+        return Update(following, halt=stalled_if(stuck))
 
 
-def rescaled(sizes: Array, scale: Array | None, memory: float, point: Point) -> Array:
-    """The scale of each variable: its present size in the model, or a share of its last scale if that is larger."""
-    if scale is None:
-        return jnp.where(sizes > 0, sizes, jnp.sqrt(or_one(point.steepness) / or_one(point.extent)))
-    return jnp.where(sizes > 0, jnp.maximum(sizes, memory * scale), scale)
+def rescaled(sizes: Array, least: Array, point: Point) -> Array:
+    """The scale of each variable: its size in the model, but not so small that it could leap onto a plateau."""
+    relative = largest(sizes * point.x) / jnp.maximum(jnp.abs(point.x), 1)
+    scale = jnp.maximum(jnp.maximum(sizes, least), relative)
+    return jnp.where(scale > 0, scale, jnp.sqrt(or_one(point.steepness) / or_one(point.extent)))
 
 
 def _reach(model: Model, point: Point) -> Array:
@@ -88,7 +106,7 @@ def _agreement(state: Region, trial: Trial) -> Array:
 
 def _step(state: Region) -> Array:
     """The scaled step that minimises the model within the radius."""
-    model, radius, origin, _ = lax.stop_gradient(state)
+    model, radius, origin, *_ = lax.stop_gradient(state)
     flat = jnp.abs(model.curvatures) <= model.floor
     curvatures = jnp.where(flat, model.floor, model.curvatures)
     # A slope that is only rounding error would send x wandering along a valley of minimisers.

@@ -59,9 +59,8 @@ def rows(X: Any) -> Any:
     X = _array("X", X)
     if X.ndim != 2 or not X.shape[1]:
         raise ValueError(f"X must be rows × features, but has shape {X.shape}. For one feature use X.reshape(-1, 1).")
-    X = X.astype(
-        jnp.result_type(jnp.float32, X.dtype) if jnp.issubdtype(X.dtype, jnp.floating) else jnp.result_type(float)
-    )
+    floating = jnp.issubdtype(X.dtype, jnp.floating)
+    X = X.astype(jax.dtypes.canonicalize_dtype(jnp.promote_types(X.dtype, jnp.float32) if floating else float))
     known = checks.known(X)
     if known is not None and not np.isfinite(known).all():
         raise ValueError(

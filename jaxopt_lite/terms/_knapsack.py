@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arrays import clip, divide, inner
+from .._core.arrays import clip, divide, reductions, select
+from .._core.control import while_loop
 
 _MAX_STEPS = 200
 
@@ -38,7 +39,8 @@ def project(x: Array, lower: Any, upper: Any, normal: Any, offset: Any) -> Array
     free = jnp.where(jnp.any(inside & (normal != 0)), inside, (lower <= shifted) & (shifted <= upper) & (lower < upper))
     point = jnp.where(free, shifted, clip(shifted, lower, upper))
     direction = jnp.where(free, normal, 0)
-    point -= direction * divide(inner(normal, point) - offset, inner(direction, direction))
+    total, slope = reductions([normal * point, direction * direction], [])
+    point -= direction * divide(total - offset, slope)
     return lax.stop_gradient(clip(point, lower, upper)) + (point - lax.stop_gradient(point))
 
 
@@ -55,19 +57,20 @@ def _multiplier(x: Array, lower: Array, upper: Array, normal: Array, offset: Arr
     def step(search: _Search) -> _Search:
         mu = search.multiplier
         parts = normal * clip(x - mu * normal, lower, upper)
-        excess = jnp.sum(parts) - offset
-        up = excess > 0
-        low, high = jnp.where(up, mu, search.low), jnp.where(up, search.high, mu)
-        free = jnp.where(up, (enters <= mu) & (mu < leaves), (enters < mu) & (mu <= leaves))
-        slope = jnp.sum(jnp.where(free, normal * normal, 0))
-        # On a flat piece, go to the next entry that comes free.
-        ahead = jnp.where(up, jnp.where(enters > mu, enters, jnp.inf), jnp.where(leaves < mu, -leaves, jnp.inf))
-        newton = jnp.where(slope > 0, mu + excess / slope, jnp.where(up, 1, -1) * jnp.min(ahead))
+        weight = normal * normal
+        # The slope on either side of μ, and the next entry to come free on either side.
+        total, size, above, below, rise, fall = reductions(
+            [parts, abs(parts), weight * ((enters <= mu) & (mu < leaves)), weight * ((enters < mu) & (mu <= leaves))],
+            [jnp.where(enters > mu, -enters, -jnp.inf), jnp.where(leaves < mu, leaves, -jnp.inf)],
+        )
+        excess = total - offset
+        low, high, slope, edge = select(excess > 0, (mu, search.high, above, -rise), (search.low, mu, below, fall))
+        newton = jnp.where(slope > 0, mu + excess / slope, edge)
         following = jnp.where((low < newton) & (newton < high), newton, low / 2 + high / 2)
-        solved = (jnp.abs(excess) <= 2 * eps * jnp.sum(jnp.abs(parts))) | (newton == mu)
+        solved = (jnp.abs(excess) <= 2 * eps * size) | (newton == mu)
         done = solved | ~((low < following) & (following < high))
         return _Search(jnp.where(done, mu, following), low, high, done, search.steps + 1)
 
     inf = jnp.full((), jnp.inf, x.dtype)
     start = _Search(jnp.zeros_like(inf), -inf, inf, jnp.bool_(False), jnp.int32(0))
-    return lax.while_loop(lambda s: ~s.done & (s.steps < _MAX_STEPS), step, start).multiplier
+    return while_loop(lambda s: ~s.done & (s.steps < _MAX_STEPS), step, start).multiplier

@@ -1,0 +1,13 @@
+import hypothesis
+import jax
+import pytest
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _precision(request):
+    """Tests run with float64 enabled, unless they are marked to run at JAX's default."""
+    with jax.enable_x64(request.node.get_closest_marker("default_precision") is None):
+        yield

@@ -1,0 +1,88 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+
+import jaxopt_lite as jl
+from tests.common import Quadratic, quadratic
+
+
+def test_a_normal_likelihood_has_the_textbook_errors():
+    sample = np.random.default_rng(0).normal(3, 2, size=50)
+
+    def fun(p, sample):
+        return jnp.sum(jnp.log(p["sigma"]) + (sample - p["mu"]) ** 2 / (2 * p["sigma"] ** 2))
+
+    term = {"mu": None, "sigma": jl.terms.Box(1e-3)}
+    result = jl.minimize(fun, {"mu": 0, "sigma": 1}, (sample,), term=term)
+    errors = jl.covariance(fun, result, (sample,), term=term).standard_errors
+
+    assert errors == pytest.approx({"mu": sample.std() / np.sqrt(50), "sigma": sample.std() / np.sqrt(100)})
+
+
+def test_an_active_bound_has_zero_rows_and_no_standard_error():
+    H = Quadratic.random(0, n=3).H
+    args, term = (H, H @ [1, 0, 1] - [0, 1, 0]), jl.terms.NonNegative()
+    found = jl.covariance(quadratic, jl.minimize(quadratic, np.ones(3), args, term=term), args, term=term)
+
+    expected = np.zeros((3, 3))
+    expected[::2, ::2] = np.linalg.inv(H[::2, ::2])
+    np.testing.assert_allclose(found.matrix, expected, rtol=1e-10)
+    np.testing.assert_array_equal(np.isnan(found.standard_errors), [False, True, False])
+
+
+def test_on_the_simplex_it_is_the_multinomial_covariance():
+    counts = np.array([20, 30, 50])
+
+    def fun(p):
+        return -counts @ jnp.log(p)
+
+    term = jl.terms.Simplex()
+    matrix = jl.covariance(fun, jl.minimize(fun, np.ones(3), term=term), term=term).matrix
+
+    np.testing.assert_allclose(matrix, (np.diag(counts / 100) - np.outer(counts, counts) / 1e4) / 100, rtol=1e-6)
+
+
+@pytest.mark.parametrize("upper", [np.inf, -5.0], ids=["free", "bounded"])
+def test_least_squares_is_ordinary_regression_on_the_free_columns(upper):
+    rng = np.random.default_rng(0)
+    A, b = rng.normal(size=(20, 3)) * [1e-4, 1e4, 1], rng.normal(size=20)
+    term, free = jl.terms.Box(upper=[np.inf, np.inf, upper]), 3 if upper > 0 else 2
+    result = jl.least_squares(residual, np.zeros(3), (A, b), term=term)
+
+    matrix = jl.covariance(residual, result, (A, b), term=term).matrix
+
+    inverse = np.linalg.inv(A[:, :free].T @ A[:, :free]) * 2 * result.value / (20 - free)
+    np.testing.assert_allclose(matrix, scipy.linalg.block_diag(inverse, np.zeros((3 - free,) * 2)), rtol=1e-9)
+
+
+def residual(x, A, b):
+    return A @ x - b
+
+
+@pytest.mark.parametrize("H", [np.ones((2, 2)), np.diag([1.0, -1.0])], ids=["singular", "saddle"])
+def test_no_strict_minimum_gives_nan(H):
+    args = H, np.zeros(2)
+    result = jl.minimize(quadratic, np.zeros(2), args, tol=1e-8)
+
+    assert np.isnan(jl.covariance(quadratic, result, args).matrix).all()
+
+
+def test_collinear_columns_and_failed_solves_give_nan():
+    A, b = np.array([[1.0, 2], [2, 4], [3, 6]]), np.array([1.0, 0, 2])
+
+    for args, max_steps in ((A, b), 100), ((A + np.eye(3, 2), b), 0):
+        result = jl.least_squares(residual, np.zeros(2), args, max_steps=max_steps, on_failure="ignore")
+        assert result.converged == (max_steps > 0)
+        assert np.isnan(jl.covariance(residual, result, args).matrix).all()
+
+
+def test_it_is_differentiable_under_vmap():
+    def fun(x, t):
+        return jnp.exp(x) - t * x
+
+    def variance(t):
+        return jl.covariance(fun, jl.minimize(fun, 0.0, (t,)), (t,)).matrix[0, 0]
+
+    np.testing.assert_allclose(jax.jit(jax.vmap(jax.grad(variance)))(jnp.array([2.0, 4.0])), [-1 / 4, -1 / 16])
