@@ -28,16 +28,15 @@ def variables(x0: PyTree) -> tuple[PyTree, Any]:
 
     inexact = [jnp.issubdtype(array.dtype, jnp.inexact) for array in arrays]
     typed = [a.dtype for a, floats, free in zip(arrays, inexact, untyped, strict=True) if floats and not free]
-    dtype = jnp.finfo(
-        jax.dtypes.canonicalize_dtype(functools.reduce(jnp.promote_types, typed, jnp.float32) if typed else float)
-    ).dtype
+    widest = functools.reduce(jnp.promote_types, typed, np.dtype("float32")) if typed else float
+    dtype = jnp.finfo(jax.dtypes.canonicalize_dtype(widest)).dtype
 
     def convert(array: Any, floats: bool, free: bool) -> Any:
         if floats and not free:
             return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
         return array.astype(np.result_type(dtype, np.complex64) if array.dtype.kind == "c" else dtype)
 
-    return treedef.unflatten(map(convert, arrays, inexact, untyped)), dtype
+    return jax.tree.unflatten(treedef, map(convert, arrays, inexact, untyped)), dtype
 
 
 def arguments(tree: PyTree, dtype: Any) -> PyTree:
@@ -90,7 +89,7 @@ class Objective(NamedTuple):
             raise TypeError(
                 f"args must be a tuple, but got {type(args).__name__}. For one argument write args=(value,)."
             )
-        return Objective(*arguments((fun, args), dtype), bool(has_aux), least_squares)
+        return Objective(arguments(fun, dtype), arguments(args, dtype), bool(has_aux), least_squares)
 
     def problem(self, x0: PyTree, term: PyTree, unrolled: bool = False) -> Problem:
         """The problem on the vector ``Layout.of(x0).ravel(x0)``. ``fun`` is traced here, once."""

@@ -79,7 +79,8 @@ def _packing(state: T) -> tuple[Callable[[T], Any], Callable[[Any], T]]:
             groups.setdefault(jnp.dtype("int32") if dtype.kind == "b" else dtype, []).append(i)
 
     def pack(state: T) -> Any:
-        leaves, vectors = list(map(lax.convert_element_type, jax.tree.leaves(state), dtypes)), []
+        leaves: list[Any] = list(map(lax.convert_element_type, jax.tree.leaves(state), dtypes))
+        vectors = []
         for dtype, members in groups.items():
             # Selects fuse with the logic before them. A concatenation of this many parts would not.
             vector = lax.full((len(members),), 0, dtype)
@@ -94,6 +95,6 @@ def _packing(state: T) -> tuple[Callable[[T], Any], Callable[[Any], T]]:
         for members, vector in zip(groups.values(), packed[1], strict=True):
             for place, i in enumerate(members):
                 leaves[i] = lax.convert_element_type(lax.index_in_dim(vector, place, keepdims=False), dtypes[i])
-        return treedef.unflatten(leaves)
+        return jax.tree.unflatten(treedef, leaves)
 
     return pack, unpack

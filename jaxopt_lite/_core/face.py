@@ -68,7 +68,7 @@ class Face:
             noise = 0 if self.free else 16 * eps * largest(c)  # what projecting c may leave behind
             if direct:
                 spectrum = Spectrum.of(columns(self.reduced, c), eps)
-                w, scale, finished = spectrum.solve(rhs), spectrum.scale, True
+                w, scale, finished = spectrum.solve(rhs), spectrum.scale, jnp.bool_(True)
             else:
                 rtol = jnp.maximum(eps ** (2 / 3) if tol is None else tol, divide(noise, norm(rhs)))
                 budget = min(10 * c.size, 100_000) if max_steps is None else max_steps

@@ -64,7 +64,7 @@ class Term(Module):
         return largest(self._gradient_mapping(x, gradient, step))
 
     def _check_shapes(self, x: Array, *names: str) -> None:
-        for name in names or [field.name for field in dataclasses.fields(self)]:  # type: ignore[arg-type]
+        for name in names or [field.name for field in dataclasses.fields(self)]:
             shape = np.shape(getattr(self, name))
             if len(shape) > x.ndim or any(a not in (1, b) for a, b in zip(shape[::-1], x.shape[::-1], strict=False)):
                 raise ValueError(

@@ -120,7 +120,8 @@ def secant(old: Point, trial: Trial) -> tuple[Array, Array, Array]:
     """The step ``s``, the change ``y`` in the gradient, and ``s·y``. All are 0 unless they show positive curvature."""
     sy = trial.after - trial.before
     curved = (sy > jnp.finfo(sy.dtype).tiny) & (sy < jnp.inf)
-    return select(curved, (trial.point.x - old.x, trial.point.gradient - old.gradient, sy), (0, 0, 0))
+    s, y = trial.point.x - old.x, trial.point.gradient - old.gradient
+    return jnp.where(curved, s, 0), jnp.where(curved, y, 0), jnp.where(curved, sy, 0)
 
 
 def _steepest(problem: Problem, point: Point) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
+from .. import _inputs
 from .._core import checks
 from ..kernels import Kernel, Precomputed, _Function
 
@@ -88,7 +89,8 @@ def checked(X: Any, y: Any, sample_weight: Any, C: Any, kernel: Any) -> Data:
     if isinstance(kernel, Precomputed) and X.shape[0] != X.shape[1]:
         raise ValueError(f"With Precomputed, X must be the square kernel matrix, but has shape {X.shape}.")
     checks.room_for("The SVM's kernel", (len(X), len(X)), X.dtype, "Fit a subsample of the rows.")
-    return Data(X, y, weights, C, kernel if isinstance(kernel, Kernel) else _Function(kernel))
+    kernel = kernel if isinstance(kernel, Kernel) else _Function(kernel)
+    return Data(X, y, *_inputs.settings((weights, C, kernel), X.dtype))
 
 
 def _check_labels(y: np.ndarray | None, weights: np.ndarray | None) -> None:

@@ -36,7 +36,7 @@ def quadratic(alpha: Array, Q: Array) -> Array:
     return inner(alpha, dot(Q, alpha)) / 2
 
 
-def _quadratic_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+def _quadratic_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Any]:
     (alpha, Q), (d_alpha, d_Q) = primals, tangents
     product = dot(Q, alpha)
     by_alpha = 0 if isinstance(d_alpha, SymbolicZero) else inner(product, d_alpha)

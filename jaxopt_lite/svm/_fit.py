@@ -40,7 +40,7 @@ def dual(
     [0.5 0.5]
     """
     data = _data.checked(X, y, None, C, kernel)
-    Q, signs = compiled(_matrix_and_signs, _inputs.settings(data._replace(y=None), data.X.dtype)._replace(y=data.y))
+    Q, signs = compiled(_matrix_and_signs, data)
     return (
         jax.tree_util.Partial(_dual.negated_dual, Q),
         jnp.zeros_like(signs),
@@ -93,8 +93,7 @@ def fit(
     if init is not None and not (isinstance(init, Model) and init.alpha.shape == data.y.shape):
         raise ValueError(f"init must be a model that was fitted on the same {len(data.y)} rows.")
     on_hulls = bool(checks.known(data.C) == math.inf)
-    inputs = _inputs.settings((data._replace(y=None), init and init.alpha, tol, options), data.X.dtype)
-    model = compiled(_fit, inputs[0]._replace(y=data.y), *inputs[1:], on_hulls)
+    model = compiled(_fit, data, *_inputs.settings((init and init.alpha, tol, options), data.X.dtype), on_hulls)
     failure.report(model.result, on_failure, tol, _explain)
     return model
 

@@ -62,6 +62,7 @@ class Blocks(Term):
 
 def blocks(term: PyTree, x: PyTree) -> Blocks | None:
     """Match a tree of terms to the variables. None if they are all free."""
+    treedef: Any
     terms, treedef = jax.tree.flatten(term, is_leaf=lambda node: node is None or isinstance(node, Term))
     for node in terms:
         if node is not None and not isinstance(node, Term):

@@ -1,0 +1,44 @@
+"""What programs and stored files depend on."""
+
+import pickle
+
+import numpy as np
+
+import jaxopt_lite as jl
+
+# Pickles name these, so each must stay importable from here and keep its fields.
+STORED = {
+    "jaxopt_lite._core.result.Result": "x value aux optimality steps evaluations status history",
+    "jaxopt_lite._core.result.History": "value optimality step_size evaluations recorded",
+    "jaxopt_lite.svm._model.Model": "alpha dual_coef intercept dual_value gap result classes kernel _rows _coef",
+    "jaxopt_lite.kernels.RBF": "gamma",
+    "jaxopt_lite.kernels.Polynomial": "degree gamma coef0",
+    "jaxopt_lite.kernels._Function": "function",
+}
+
+
+def test_the_public_names():
+    assert {module.__name__.split(".")[-1]: " ".join(sorted(module.__all__)) for module in MODULES} == {
+        "jaxopt_lite": "BFGS ConvergenceError ConvergenceWarning GradientDescent Implicit LBFGS LevenbergMarquardt "
+        "Newton NewtonCG ProjectedGradient ProximalGradient Result Status Unrolled covariance kernels least_squares "
+        "line_search minimize svm terms",
+        "terms": "Box BoxHyperplane L1 NonNegative Simplex Term",
+        "line_search": "Backtracking Exact Wolfe",
+        "kernels": "Kernel Linear Polynomial Precomputed RBF",
+        "svm": "Model dual fit",
+    }
+
+
+MODULES = jl, jl.terms, jl.line_search, jl.kernels, jl.svm
+
+
+def test_stored_classes_keep_their_paths_and_fields():
+    for path, fields in STORED.items():
+        module, name = path.rsplit(".", 1)
+        assert list(pickle.loads(f"c{module}\n{name}\n.".encode()).__dataclass_fields__) == fields.split()
+
+
+def test_an_error_survives_pickling_with_its_result():
+    error = pickle.loads(pickle.dumps(jl.ConvergenceError("failed", jl.Result(np.ones(2), *[None] * 7))))
+
+    np.testing.assert_array_equal(error.result.x, 1)
