@@ -75,7 +75,7 @@ def _covariance(objective: _inputs.Objective, x: PyTree, term: PyTree, converged
     projector = columns(face.project, point.x)
     if is_scalar:
         matrix = jax.vmap(lambda column: face.solve(face.step * column, direct=True))(projector)
-        converged &= face.is_strict_minimum()
+        converged &= face.is_strict_minimum() & jnp.all(jnp.isfinite(matrix))
     else:
         matrix = _from_jacobian(problem, point.x, face.project, projector)
     pinned = jnp.diagonal(projector) <= FLAT * problem.eps
@@ -96,5 +96,7 @@ def _from_jacobian(problem: Problem, x: Array, project: LinearMap, projector: Ar
     factor = jnp.linalg.qr(stacked / scale)[1]
     root = dot(projector / scale, jax.scipy.linalg.solve_triangular(factor, identity))
     freedom = residual.size - jnp.trace(projector)
-    regular = (jnp.min(jnp.abs(jnp.diagonal(factor))) > 2 * FLAT * problem.eps) & (freedom > 0.5)
+    regular = (jnp.min(jnp.abs(jnp.diagonal(factor))) > (2 * FLAT + 2 * residual.size**0.5) * problem.eps) & (
+        freedom > 0.5
+    )
     return dot(root, root.T) * divide(inner(residual, residual), freedom) * jnp.where(regular, 1, jnp.nan)

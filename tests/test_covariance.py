@@ -86,3 +86,15 @@ def test_it_is_differentiable_under_vmap():
         return jl.covariance(fun, jl.minimize(fun, 0.0, (t,)), (t,)).matrix[0, 0]
 
     np.testing.assert_allclose(jax.jit(jax.vmap(jax.grad(variance)))(jnp.array([2.0, 4.0])), [-1 / 4, -1 / 16])
+
+
+def test_the_dummy_variable_trap_is_singular_with_many_rows_too():
+    rng = np.random.default_rng(0)
+    args = (
+        np.float32(np.column_stack([np.ones(10_000), np.eye(3)[rng.integers(3, size=10_000)]])),
+        rng.random(10_000, np.float32),
+    )
+
+    assert np.isnan(
+        jl.covariance(residual, jl.least_squares(residual, np.zeros(4, np.float32), args), args).matrix
+    ).all()

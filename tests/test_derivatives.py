@@ -140,7 +140,7 @@ def test_an_ill_conditioned_jacobian():
 )
 def test_closed_forms_for_x_and_for_the_value_twice(solve, at, expected):
     def slopes(t):
-        (x, _), pullback = jax.vjp(lambda t: (lambda r: (r.x, r.value))(solve(t)), t)
+        _, pullback = jax.vjp(lambda t: (lambda r: (r.x, r.value))(solve(t)), t)
         slope = pullback((0.0, 1.0))[0]
         return slope, (pullback((1.0, 0.0))[0], slope)
 
@@ -298,3 +298,24 @@ def test_a_simplex_layer_trains_in_float32():
 
     assert np.isfinite(weights).all()
     assert np.mean(losses[-10:]) < losses[0] / 5
+
+
+@pytest.mark.parametrize(
+    ("dtype", "origin", "within_reach"),
+    [(np.float32, 1000, True), (np.float32, 2e4, False), (np.float64, 1.7e9, False)],
+)
+def test_a_nearly_singular_system_is_right_or_nan_in_both_modes(dtype, origin, within_reach):
+    t = np.arange(31, dtype=dtype)
+
+    def slope(y):
+        return jl.least_squares(lambda p: p[0] + p[1] * (origin + t) - y, np.zeros(2, dtype), on_failure="ignore").x[1]
+
+    for found in jax.jit(lambda y: [mode(slope)(y)[:5] for mode in (jax.jacfwd, jax.jacrev)])(np.sin(t)):
+        np.testing.assert_allclose(found, (t[:5] - 15) / 2480 if within_reach else np.nan, rtol=0.02)
+
+
+def test_infinite_curvature_on_a_pinned_variable_spoils_nothing():
+    def solution(a):
+        return jl.minimize(lambda x: x[0] + x[0] ** 1.5 + (x[1] - a) ** 2, np.ones(2), term=NonNegative(), tol=1e-9).x
+
+    np.testing.assert_allclose(jax.jacfwd(solution)(2.0), [0, 1])

@@ -103,8 +103,8 @@ def test_new_settings_compile_nothing(settings, compilations):
 
     values = [1, 2.0, np.float64(1.5), jnp.asarray(3.0), jnp.ones(())]
     calls = [{"args": (1.0 * v,), "tol": v * 1e-6, "max_steps": 500 + i, **settings(v)} for i, v in enumerate(values)]
-    # The arrays among them are cast on entry, which compiles once for each dtype, not for each function.
-    jax.tree.map(lambda leaf: isinstance(leaf, jax.Array) and leaf.astype(float), calls)
+    for call in calls:  # Weakly typed arrays are cast on entry, which compiles once for the whole process.
+        jl.minimize(distance, np.zeros(2), **call)
     jl.minimize(fun, np.zeros(2), **calls[0])
     assert compilations
     compilations.clear()
@@ -140,7 +140,7 @@ def test_evaluations_are_counted():
     result = jl.minimize(fun, np.array([-1.2, 1]), solver=jl.LBFGS(), tol=1e-6)
     jax.effects_barrier()
 
-    assert result.steps < result.evaluations == len(calls) - 1  # one more call finds aux
+    assert result.steps < result.evaluations == len(calls)
 
 
 def test_progress_shows_a_bar_and_costs_nothing_when_off(capsys):

@@ -71,16 +71,31 @@ def differentiable(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _solution(
-    skeleton: Skeleton,
-    parameters: list[Array],
-    settings: Implicit,
-    x: Array,
-    value: Array,
-    extras: Any,
-    valid: Array,
+def _bare(
+    skeleton: Skeleton, parameters: Any, settings: Implicit, x: Array, value: Array, extras: Any, valid: Array
 ) -> tuple[Array, Array, PyTree, PyTree]:
     return x, value, skeleton.fill(parameters).aux(x), extras
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _solution(skeleton: Skeleton, *inputs: Any) -> tuple[Array, Array, PyTree, PyTree]:
+    """`_bare`, with a body whose derivative is right even without the rule.
+
+    In JAX 0.10, reverse mode through ``scan`` replaces a ``custom_jvp`` by its body, which would make second
+    derivatives zero. Rules inside a linear solve's matrix survive, so the body solves ``y − c·_bare = 0, c = 1``.
+    """
+    parameters, _, x, value, extras, _ = inputs
+
+    def shear(sign: int, v: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        x, value, *_ = _bare(skeleton, *inputs)
+        return v[0] + sign * v[2] * x, v[1] + sign * v[2] * value, v[2]
+
+    def solve_transposed(_: Any, v: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        return v[0], v[1], v[2] + jnp.sum(v[0] * x) + v[1] * value
+
+    b = jnp.zeros_like(x), jnp.zeros_like(value), jnp.ones_like(value)
+    y = lax.custom_linear_solve(functools.partial(shear, -1), b, lambda _, v: shear(1, v), solve_transposed)
+    return y[0], y[1], skeleton.fill(parameters).aux(y[0]), extras
 
 
 def _solution_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Any, Any]:
@@ -132,6 +147,7 @@ def _solution_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Any,
     )
 
 
+_bare.defjvp(_solution_jvp, symbolic_zeros=True)
 _solution.defjvp(_solution_jvp, symbolic_zeros=True)
 
 

@@ -7,21 +7,27 @@ polyhedral term it projects onto the active face), so ``A`` reduces to the symme
     A⁻¹ = (I − P) + P M⁺ P (I + (I − sH)(I − P))
 """
 
+import operator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .arrays import columns, divide, inner, largest, norm, signs
+from .arrays import columns, divide, finite_part, inner, largest, norm, signs
 from .linear import FLAT, Spectrum, conjugate_gradients
 from .problem import LinearMap, Point, Problem
+
+_MOST_DOUBT = 0.05  # the estimated relative error beyond which a solve gives NaN
+_SADDLE_STEPS = 30
 
 
 class NewtonStep(NamedTuple):
     move: Array  # to the minimiser of the local model, leaving out directions that have no curvature
+    unrest: Array  # how far each variable has to go: in that move, or on its own if that is further
     decrease: Array  # still to be had, those directions included
     weakest: Array  # the direction of least curvature found
+    flat: Array  # whether it has none
     evaluations: Any
 
 
@@ -42,15 +48,24 @@ class Face:
         tangent = self.project(w)
         return self.project(w - tangent + self.step * self.hessian(tangent))
 
+    def _filled(self, w: Array) -> Array:
+        """``M w`` with unit curvature off the face, so that only directions along it can be flat."""
+        return self.reduced(w) if self.free else self.reduced(w) + self._normal(self._normal(w))
+
     def _normal(self, v: Array) -> Array:
         return v - self.project(v)
 
+    def _split(self, b: Array) -> tuple[Any, Array]:
+        """The ``n`` and ``c`` for which ``A⁻¹ b = n + P M⁺ P c``."""
+        if self.free:
+            return 0, b
+        normal = self._normal(b)
+        return normal, b + normal - self.step * self.hessian(normal)
+
     def _through(self, b: Array, solve: LinearMap) -> Array:
         """``A⁻¹ b``, given a function that applies ``M⁺ P``."""
-        if self.free:
-            return solve(b)
-        normal = self._normal(b)
-        return normal + self.project(solve(b + normal - self.step * self.hessian(normal)))
+        normal, inside = self._split(b)
+        return normal + self.project(solve(inside))
 
     def _through_transposed(self, c: Array, solve: LinearMap) -> Array:
         if self.free:
@@ -61,21 +76,25 @@ class Face:
     def solve(self, b: Array, *, direct: bool, tol: Any = None, max_steps: Any = None) -> Array:
         """``A⁻¹ b``, differentiable and transposable. NaN unless the residual confirms it."""
         eps = self.problem.eps
-        accept = eps**0.4 if tol is None else jnp.maximum(10 * tol, 100 * eps)
 
         def checked(c: Array) -> Array:
             rhs = self.project(c)
-            noise = 0 if self.free else 16 * eps * largest(c)  # what projecting c may leave behind
+            noise = 0 if self.free else 16 * eps * largest(finite_part(c))  # what projecting c may leave behind
             if direct:
                 spectrum = Spectrum.of(columns(self.reduced, c), eps)
-                w, scale, finished = spectrum.solve(rhs), spectrum.scale, jnp.bool_(True)
+                (w, doubt), rtol = spectrum.solve(rhs), 0
+                scale, steepest = spectrum.scale, largest(spectrum.values)
             else:
-                rtol = jnp.maximum(eps ** (2 / 3) if tol is None else tol, divide(noise, norm(rhs)))
+                rtol = eps ** (2 / 3) if tol is None else tol
                 budget = min(10 * c.size, 100_000) if max_steps is None else max_steps
-                krylov = conjugate_gradients(self.reduced, rhs, rtol, budget, eps)
-                w, scale, finished = krylov.x, jnp.ones_like(c), krylov.steps < budget
-            allowed = accept * norm(rhs / scale) * scale + noise
-            confirmed = finished & jnp.all(jnp.abs(self.reduced(w) - rhs) <= allowed)
+                krylov = conjugate_gradients(
+                    self.reduced, rhs, jnp.maximum(rtol, divide(noise, norm(rhs))), budget, eps
+                )
+                w, scale, steepest = krylov.x, jnp.ones_like(c), krylov.steepest
+                doubt = divide(eps * steepest * norm(w), norm(rhs))
+            # The residual must be what rounding alone would leave, and rounding must not have swamped the answer.
+            allowed = (2 * rtol * norm(rhs / scale) + 32 * eps * steepest * norm(w * scale)) * scale + noise
+            confirmed = jnp.all(abs(self.reduced(w) - rhs) <= allowed) & (doubt <= _MOST_DOUBT)
             return jnp.where(confirmed, w, jnp.nan)
 
         def sparing(through: Any) -> Any:
@@ -86,45 +105,52 @@ class Face:
 
     def is_strict_minimum(self) -> Array:
         """Whether the curvature is positive in every direction along the face."""
-
-        def filled(v: Array) -> Array:
-            return self.reduced(v) + self._normal(v)
-
-        spectrum = Spectrum.of(lax.stop_gradient(columns(filled, self.point.x)), self.problem.eps)
+        spectrum = Spectrum.of(lax.stop_gradient(columns(self._filled, self.point.x)), self.problem.eps)
         return spectrum.values[0] > spectrum.floor
 
     def newton_step(self, *, direct: bool, max_steps: Array) -> NewtonStep:
         """How far the solution still is. Negative curvature counts by its size."""
-        problem, point, eps = self.problem, self.point, self.problem.eps
-        term = problem.term
+        point, term = self.point, self.problem.term
         mapping = point.gradient if term is None else term._gradient_mapping(point.x, point.gradient, self.step)
-        found: dict[str, Any] = {}
+        normal, inside = self._split(-self.step * mapping)
+        rhs = self.project(inside)
+        step = self._by_spectrum(rhs) if direct else self._by_krylov(rhs, max_steps)
+        move, weakest = normal + self.project(step.move), self.project(step.weakest)
+        return step._replace(
+            move=move,
+            unrest=jnp.maximum(abs(move), step.unrest),
+            decrease=abs(inner(mapping, move)) / 2 + step.decrease / self.step,
+            weakest=jnp.where(largest(weakest) > 1e-3 * largest(step.weakest), weakest, 0),
+        )
 
-        def by_spectrum(c: Array) -> Array:
-            spectrum = Spectrum.of(columns(self.reduced, c), eps)
-            along, sizes = spectrum.coordinates(self.project(c)), jnp.abs(spectrum.values)
-            flat = sizes <= spectrum.floor
-            found.update(
-                flat=jnp.sum(jnp.where(flat & (along != 0), along * (along / spectrum.floor), 0)),
-                weakest=spectrum.vectors[:, 0] / spectrum.scale,
-                evaluations=c.size,
-            )
-            return spectrum.combine(divide(along, jnp.where(flat, 0, sizes)))
+    # Both of these solve M w = rhs. The decrease that they report is that of the flat directions alone.
 
-        def by_krylov(c: Array) -> Array:
-            rhs = self.project(c)
-            stationary = largest(rhs) == 0  # then look for negative curvature from an arbitrary vector
-            start = jnp.where(stationary, self.project(signs(c)), rhs)
-            krylov = conjugate_gradients(self.reduced, start, eps ** (1 / 3), max_steps, eps)
-            along = divide(inner(krylov.residual, krylov.direction), norm(krylov.direction))
-            curvature = jnp.maximum(jnp.abs(krylov.curvature), FLAT * eps * krylov.steepest)
-            found.update(
-                flat=jnp.where(krylov.flat & ~stationary, along * (along / curvature), 0),
-                weakest=jnp.where(krylov.flat, krylov.direction, krylov.x),
-                evaluations=krylov.steps,
-            )
-            return jnp.where(stationary, 0, krylov.x)
+    def _by_spectrum(self, rhs: Array) -> NewtonStep:
+        spectrum = Spectrum.of(columns(self._filled, rhs), self.problem.eps)
+        along, sizes = spectrum.coordinates(rhs), abs(spectrum.values)
+        flat = sizes <= spectrum.floor
+        return NewtonStep(
+            move=spectrum.combine(divide(along, jnp.where(flat, 0, sizes))),
+            unrest=abs(rhs) / spectrum.scale**2,
+            decrease=jnp.sum(jnp.where(flat & (along != 0), along * (FLAT * along / spectrum.floor), 0)) / 2,
+            weakest=spectrum.vectors[:, 0] / spectrum.scale,
+            flat=flat[0],
+            evaluations=rhs.size,
+        )
 
-        move = -self._through(self.step * mapping, by_spectrum if direct else by_krylov)
-        decrease = (jnp.abs(inner(mapping, move)) + found["flat"] / self.step) / 2
-        return NewtonStep(move, decrease, self.project(found["weakest"]), found["evaluations"])
+    def _by_krylov(self, rhs: Array, max_steps: Array) -> NewtonStep:
+        eps = self.problem.eps
+        # A symmetry can hide negative curvature from the gradient, so look for it from an arbitrary vector too.
+        starts = jnp.stack([rhs, self.project(signs(rhs))]), jnp.stack([max_steps, _SADDLE_STEPS])
+        both = lax.map(lambda start: conjugate_gradients(self._filled, start[0], eps ** (1 / 3), start[1], eps), starts)
+        krylov, search = (jax.tree.map(operator.itemgetter(i), both) for i in (0, 1))
+        along = divide(inner(krylov.residual, krylov.direction), norm(krylov.direction))
+        curvature = jnp.maximum(abs(krylov.curvature), FLAT * eps * krylov.steepest)
+        return NewtonStep(
+            move=krylov.x,
+            unrest=jnp.zeros_like(rhs),
+            decrease=jnp.where(krylov.flat, along * (along / curvature), 0) / 2,
+            weakest=jnp.where(search.flat, search.direction, jnp.where(krylov.flat, krylov.direction, search.x)),
+            flat=krylov.flat | search.flat,
+            evaluations=krylov.steps + search.steps,
+        )

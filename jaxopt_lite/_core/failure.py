@@ -52,7 +52,7 @@ def explain(status: Status, result: Result) -> str:
     if status == Status.STALLED:
         return (
             "No step makes progress. If rounding is the limit, loosen tol, rescale the variables or use float64; "
-            "otherwise check that fun is smooth and that its gradient is right."
+            "otherwise check that fun is smooth, that its gradient is right, and that x is not on a plateau."
         )
     if not all(np.isfinite(known(leaf)).all() for leaf in jax.tree.leaves(result.x)):  # type: ignore[arg-type]
         return "x0 is not finite, or the constraint set is empty. Check x0 and the term's parameters."

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .arrays import divide, dot, inner, largest, or_one, select
+from .arrays import divide, dot, inner, largest, norm, or_one, select
 from .control import while_loop
 from .problem import LinearMap
 
@@ -38,10 +38,11 @@ class Spectrum(NamedTuple):
     def combine(self, coordinates: Array) -> Array:
         return dot(self.vectors, coordinates) / self.scale
 
-    def solve(self, b: Array) -> Array:
-        """The least-squares solution of least scaled norm."""
+    def solve(self, b: Array) -> tuple[Array, Array]:
+        """The least-squares solution of least scaled norm, and an estimate of its relative error."""
         kept = jnp.where(jnp.abs(self.values) > self.floor, self.values, 0)
-        return self.combine(divide(self.coordinates(b), kept))
+        along = divide(self.coordinates(b), kept)
+        return self.combine(along), divide(norm(along * divide(self.floor / FLAT, kept)), norm(along))
 
 
 class Krylov(NamedTuple):

@@ -15,7 +15,7 @@ from .result import RUNNING, History, Status
 from .solver import MAX_TRIALS, Solver, stalled_if
 from .stopping import Rule, Standing
 
-_UNROLLED_VERDICTS = 35
+_UNROLLED_VERDICTS = 63
 
 
 class Run(NamedTuple):
@@ -26,6 +26,7 @@ class Run(NamedTuple):
     least_optimality: Array
     progressed_at: Array  # the step that last showed a sign of progress
     target: Array  # the optimality below which the rule is asked again
+    next_look: Array  # the step at which it is asked whatever the optimality, in case its advice ends a crawl
     rescued_at: Array  # the value at which the solver was last helped out of a stall
     evaluations: Array
     halt: Array  # RUNNING, or why no more trips can be made
@@ -72,6 +73,7 @@ class Loop:
             least_optimality=at.optimality,
             progressed_at=zero,
             target=inf,
+            next_look=jnp.int32(512),
             rescued_at=inf,
             evaluations=evaluations,
             halt=jnp.where(point.finite, running, jnp.int32(Status.NONFINITE)),
@@ -80,8 +82,12 @@ class Loop:
         )
 
     def _round(self, run: Run) -> Run:
+        last = self.max_steps
+        if not self.rule.decides_at_once(self.problem):
+            last = jnp.minimum(last, run.next_look)
+
         def going(run: Run) -> Array:
-            return (run.halt == RUNNING) & (run.at.steps < self.max_steps) & ~self._due(run)
+            return (run.halt == RUNNING) & (run.at.steps < last) & ~self._due(run)
 
         bound = self.max_steps * MAX_TRIALS if self.problem.unrolled else None
         return self._judge(branching_loop(going, self._try, self._advance, self._retry, run, bound))
@@ -112,7 +118,7 @@ class Loop:
 
         record = point.value < run.least_value
         depth = jnp.finfo(point.value.dtype).max ** 0.5 * jnp.maximum(jnp.abs(problem.start_value), 1)
-        escaped = record & ((point.extent > problem.horizon) | (point.value < -depth))
+        escaped = (not problem.least_squares) & record & ((point.extent > problem.horizon) | (point.value < -depth))
 
         # Momentum and curvature estimates make progress in bursts, which lengthen with the run.
         progressed_at = jnp.where(
@@ -169,6 +175,7 @@ class Loop:
             state=state,
             progressed_at=jnp.where(rescued, at.steps, run.progressed_at),
             target=lax.stop_gradient(at.optimality / verdict.shortfall),
+            next_look=jnp.maximum(run.next_look, at.steps + jnp.minimum(at.steps, 4096)),
             rescued_at=jnp.where(rescued, point.value, run.rescued_at),
             evaluations=evaluations,
             halt=halt,

@@ -76,7 +76,8 @@ class Problem(Module):
         return self.function(x)[0]
 
     def aux(self, x: Array) -> PyTree:
-        return self.function(x)[1]
+        structure = self.function.outputs.children()[1]
+        return self.function(x)[1] if structure.num_leaves else structure.unflatten([])
 
     def smooth(self, x: Array) -> Array:
         output = self.function(x)[0]

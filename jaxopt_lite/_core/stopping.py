@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .arrays import divide, finite_part, largest, or_one, signs
-from .face import Face
+from .face import Face, NewtonStep
 from .module import Module
 from .problem import Point, Problem
 from .result import RUNNING, Status
@@ -76,42 +76,80 @@ class Automatic(Module):
         face = Face(problem, point, at.mapping_step, problem.curvature_product(point))
         newton = face.newton_step(direct=point.x.size <= _DIRECT_SIZE, max_steps=20 + at.steps // 2)
 
-        excess = divide(largest(newton.move), _resolution(problem, point, accuracy))
+        excess = divide(largest(newton.unrest), _resolution(problem, point, accuracy))
         near = excess <= accuracy**-0.5
 
-        # Measure what the value does when x is nudged. Nudges relative to each variable are blind to its units.
-        x, weakest = point.x, divide(newton.weakest, largest(newton.weakest))
-        vanishing = x * newton.move < -0.05 * x * x  # these have no size of their own to be relative to
-        units = jnp.abs(x) + 1e-3 * jnp.minimum(problem.start_size, 1) * vanishing
-        stride = jnp.where(near, 0, divide(newton.move, largest(divide(newton.move, x))))
-        noise = face.project(signs(x)), face.project(signs(x, seed=1))
-        by_rounding = [k * problem.eps * jnp.abs(x) * noise[k % 2] for k in (1, 2, -3)]
-        by_accuracy = [accuracy * units * pattern for pattern in noise]
-        # The local model misses the way off a saddle or an inflection, and the edge of a plateau.
-        escapes = [sign * problem.eps**0.2 * or_one(problem.size(point)) * weakest for sign in (1, -1)]
-        escapes += [share * stride for share in (0.3, 0.6, 0.9)]
-
-        def change(nudge: Array) -> Array:
-            nudged = problem.enter(x + nudge)
-            return finite_part(problem.smooth(nudged) + problem.penalty(nudged) - point.value)
-
-        nudges = jnp.stack(by_rounding + by_accuracy + escapes)
-        changes = lax.map(change, nudges)
-        rounding = 4 * (problem.eps * jnp.abs(point.value) + largest(changes[:3]))
-        negligible = rounding + largest(changes[3:5])
-        escape = 5 + jnp.argmin(changes[5:])
-        beaten = changes[escape] < -4 * (negligible + newton.decrease)
+        probes = _probe(face, newton, accuracy, near)
+        negligible = probes.rounding + probes.inaccuracy
+        beaten = probes.gain > 4 * (negligible + newton.decrease)
+        # A curved valley that has led x this far out is likelier to go on for ever than to be a set of minimisers.
+        beaten |= (point.extent > 1e3 * jnp.maximum(problem.start_size, 1)) & (probes.bend > 1e3 * negligible)
 
         solved = (excess <= 1) & (newton.decrease <= negligible)
-        # A solver that can do no more is held to less, as it must be at a singular or noisy minimum.
-        solved |= stalled & (newton.decrease <= jnp.where(near, negligible, rounding))
+        # A solver that can do no more is held to less, as it must be at a singular or noisy minimum. But where a
+        # variable is far from rest and has no effect on the value, this is a plateau.
+        noisy = (newton.decrease <= probes.rounding) & (probes.effect > 4 * probes.rounding)
+        solved |= stalled & jnp.where(near, newton.decrease <= negligible, noisy)
+
         shortfall = jnp.maximum(excess, jnp.sqrt(newton.decrease / negligible))
         return Verdict(
             status=converged_if(solved & ~beaten),
-            evaluations=newton.evaluations + changes.size,
+            evaluations=newton.evaluations + probes.evaluations,
             shortfall=jnp.fmin(jnp.fmax(2 * shortfall, 2), 1e3),
-            move=jnp.where(beaten, nudges[escape], newton.move),
+            move=jnp.where(beaten, probes.escape, newton.move),
         )
+
+
+class _Probes(NamedTuple):
+    """What the value really does when ``x`` is nudged."""
+
+    rounding: Array  # its change when each variable moves by its own rounding error
+    inaccuracy: Array  # its change when each moves by the accuracy asked for
+    effect: Array  # its change when the variable that is furthest from rest moves by 3%
+    escape: Array  # the best of the moves that the local model cannot judge
+    gain: Array  # the decrease from that move
+    bend: Array  # its least change far along a flat direction: next to nothing if the valley is straight
+    evaluations: int
+
+
+def _probe(face: Face, newton: NewtonStep, accuracy: float, near: Array) -> _Probes:
+    problem, point, x, move = face.problem, face.point, face.point.x, newton.move
+    # Nudges relative to each variable are blind to its units. One that is heading for zero has no size of its own.
+    units = abs(x) + 1e-3 * jnp.minimum(problem.start_size, 1) * (x * move < -0.05 * x * x)
+    patterns = face.project(signs(x)), face.project(signs(x, seed=1))
+    by_rounding = [k * problem.eps * abs(x) * patterns[k % 2] for k in (1, 2, -3)]
+    by_accuracy = [accuracy * units * pattern for pattern in patterns]
+
+    sizes = jnp.maximum(abs(x), 1)
+    unrest = newton.unrest / sizes
+    furthest = jnp.where(unrest == largest(unrest), 0.03 * sizes * jnp.where(move < 0, -1, 1), 0)
+
+    # The ways along a level valley, off a saddle or an inflection, into the set from a bound that exerts no
+    # force, and over the edge of a plateau.
+    size = or_one(problem.size(point))
+    weakest, reach = size * divide(newton.weakest, largest(newton.weakest)), problem.eps**0.2
+    lines = [0.5 * newton.flat * weakest, reach * weakest, reach**1.6 * weakest]
+    lines += [] if face.free else [reach * size * (point.gradient == 0)]
+    stride = jnp.where(near, 0, divide(move, largest(divide(move, x))))
+    escapes = [sign * line for line in lines for sign in (1, -1)] + [share * stride for share in (0.3, 0.6, 0.9)]
+
+    def change(nudge: Array) -> Array:
+        nudged = problem.enter(x + nudge)
+        return problem.smooth(nudged) + problem.penalty(nudged) - point.value
+
+    nudges = jnp.stack([*by_rounding, *by_accuracy, furthest, *escapes], dtype=x.dtype)
+    raw = lax.map(change, nudges)
+    changes = finite_part(raw)
+    best = 6 + jnp.argmin(changes[6:])
+    return _Probes(
+        rounding=4 * (problem.eps * abs(point.value) + largest(changes[:3])),
+        inaccuracy=largest(changes[3:5]),
+        effect=jnp.where(jnp.isnan(raw[5]), jnp.inf, abs(raw[5])),
+        escape=nudges[best],
+        gain=-changes[best],
+        bend=jnp.min(abs(changes[6:8])),
+        evaluations=len(nudges),
+    )
 
 
 def _accuracy(problem: Problem) -> float:

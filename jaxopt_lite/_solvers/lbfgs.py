@@ -93,9 +93,9 @@ class LBFGS(Descent):
 
 
 def _updated(base: Array, s: Array, y: Array, sy: Array) -> Array:
-    """Rescale the diagonal to fit the pair, then move towards the diagonal of its BFGS update (Gilbert and Lemaréchal, 1989).
+    """Rescale the diagonal to fit the pair, then move it towards the diagonal of its BFGS update.
 
-    Unlike a multiple of the identity, this learns the scale of each variable.
+    Unlike a multiple of the identity, this learns the scale of each variable (Gilbert and Lemaréchal, 1989).
     """
     along_s, along_y = s / base * s, base * y * y
     total_s, total_y = reductions([along_s, along_y], [])

@@ -62,6 +62,11 @@ class ProximalGradient(Solver):
         step = jnp.maximum(point.extent, 1) / or_one(point.steepness) if self.step is None else self.step
         return Momentum.at_rest(point, step)
 
+    def _redirect(self, problem: Problem, point: Point, state: Momentum, move: Array) -> Momentum | None:
+        if self.step is not None or not self.accelerate:
+            return None
+        return Momentum.at_rest(point, state.step, trials=1)._replace(y=point.x + move, plain=jnp.bool_(False))
+
     def _ask(self, problem: Problem, point: Point, state: Momentum) -> Array:
         return problem.prox(state.y - state.step * state.slope, state.step)
 

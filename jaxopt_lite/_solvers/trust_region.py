@@ -110,7 +110,7 @@ def _step(state: Region) -> Array:
     flat = jnp.abs(model.curvatures) <= model.floor
     curvatures = jnp.where(flat, model.floor, model.curvatures)
     # A slope that is only rounding error would send x wandering along a valley of minimisers.
-    noise = flat & (jnp.abs(model.slopes) <= model.floor * norm(model.scale * origin))
+    noise = flat & (jnp.abs(model.slopes) <= model.floor / 32 * norm(model.scale * origin))
     least = jnp.minimum(jnp.min(curvatures), 0)
     slopes, curvatures = jnp.where(noise, 0, model.slopes), curvatures - least
 

@@ -26,21 +26,22 @@ class Data(NamedTuple):
 
     @property
     def signs(self) -> Array:
-        """The labels as ±1. Traced data cannot be refused, so whatever is wrong with it shows as NaN here."""
+        """The labels as ±1."""
+        return jnp.where(self.y == self.classes[1], 1, -1).astype(self.X.dtype)
+
+    @property
+    def fault(self) -> Array:
+        """0, or NaN if something is wrong with data that was traced, and so could not be refused."""
         negative, positive = (self.y == label for label in self.classes)
         weighed = self.weights > 0
         sound = jnp.all(negative ^ positive) & jnp.any(negative & weighed) & jnp.any(positive & weighed)
-        sound &= jnp.all(self.weights >= 0) & (self.C > 0)
-        return jnp.where(sound, jnp.where(positive, 1, -1), jnp.nan).astype(self.X.dtype)
+        return jnp.where(sound & jnp.all(self.weights >= 0) & (self.C > 0), 0, jnp.nan).astype(self.X.dtype)
 
     @property
     def upper(self) -> Array:
         """The bound on each alpha."""
-        return jnp.where(
-            jnp.inf > self.C,
-            jnp.where(jnp.inf > self.C, self.C, 1) * self.weights,
-            jnp.where(self.weights > 0, jnp.inf, 0),
-        )
+        soft = jnp.isfinite(self.C)  # inf·0 must appear neither here nor in the derivative
+        return jnp.where(soft | (self.weights == 0), jnp.where(soft, self.C, 0) * self.weights, jnp.inf)
 
 
 def _array(name: str, value: Any) -> Any:

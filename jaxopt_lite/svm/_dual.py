@@ -38,17 +38,21 @@ def quadratic(alpha: Array, Q: Array) -> Array:
 
 def _quadratic_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Any]:
     (alpha, Q), (d_alpha, d_Q) = primals, tangents
-    product = dot(Q, alpha)
-    by_alpha = 0 if isinstance(d_alpha, SymbolicZero) else inner(product, d_alpha)
-    by_Q = 0 if isinstance(d_Q, SymbolicZero) else quadratic(alpha, d_Q)
+    product = dot(Q, alpha)  # the sums below must be transposed, which `inner` cannot be
+    by_alpha = 0 if isinstance(d_alpha, SymbolicZero) else jnp.sum(product * d_alpha)
+    by_Q = 0 if isinstance(d_Q, SymbolicZero) else jnp.sum(alpha * dot(d_Q, alpha)) / 2
     return inner(alpha, product) / 2, by_alpha + by_Q
 
 
 quadratic.defjvp(_quadratic_jvp, symbolic_zeros=True)
 
 
-def negated_dual(Q: Array, alpha: Array) -> Array:
-    return quadratic(alpha, Q) - jnp.sum(alpha)
+def negated_dual(Q: Array, fault: Array, alpha: Array) -> Array:
+    return quadratic(alpha, Q) - jnp.sum(alpha) + fault
+
+
+def half_squared_distance(Q: Array, fault: Array, u: Array) -> Array:
+    return quadratic(u, Q) + fault
 
 
 def intercept_range(alpha: Array, gradient: Array, signs: Array, upper: Array) -> tuple[Array, Array]:

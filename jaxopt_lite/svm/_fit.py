@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from .. import _inputs
 from .._core import checks, failure
@@ -40,16 +41,12 @@ def dual(
     [0.5 0.5]
     """
     data = _data.checked(X, y, None, C, kernel)
-    Q, signs = compiled(_matrix_and_signs, data)
-    return (
-        jax.tree_util.Partial(_dual.negated_dual, Q),
-        jnp.zeros_like(signs),
-        BoxHyperplane(0, data.C, signs, 0),
-    )
+    fun, signs = compiled(_dual_and_signs, data)
+    return fun, jnp.zeros_like(signs), BoxHyperplane(0, data.C, signs, 0)
 
 
-def _matrix_and_signs(data: Data) -> tuple[Array, Array]:
-    return _dual.signed_kernel(data), data.signs
+def _dual_and_signs(data: Data) -> tuple[Partial, Array]:
+    return Partial(_dual.negated_dual, _dual.signed_kernel(data), data.fault), data.signs
 
 
 def fit(
@@ -108,9 +105,9 @@ def _fit(given: Data, start: Array | None, tol: Array | None, options: Options, 
     aim = jnp.where(tight, jnp.minimum(enough, _TIGHT_TOL), enough)
     rule = _dual.KKT(aim, enough, jnp.diagonal(Q) * (upper > 0), jnp.inf == data.C, tol is None, on_hulls)
     if on_hulls:
-        result = _solve_on_hulls(Q, start, _dual.Hulls(signs, upper), rule, options)
+        result = _solve_on_hulls(Q, data.fault, start, _dual.Hulls(signs, upper), rule, options)
     else:
-        objective = _inputs.Objective(jax.tree_util.Partial(_dual.negated_dual, Q), ())
+        objective = _inputs.Objective(Partial(_dual.negated_dual, Q, data.fault), ())
         result = solve(objective, start, _dual.Alphas(0, upper, signs, 0), rule, options)
 
     alpha, intercept, gap = _read_off(result.x, Q, signs, upper)
@@ -129,12 +126,15 @@ def _fit(given: Data, start: Array | None, tol: Array | None, options: Options, 
     )
 
 
-def _solve_on_hulls(Q: Array, start: Array, hulls: _dual.Hulls, rule: _dual.KKT, options: Options) -> Result:
+def _solve_on_hulls(
+    Q: Array, fault: Array, start: Array, hulls: _dual.Hulls, rule: _dual.KKT, options: Options
+) -> Result:
     """Find the nearest points of the two convex hulls, and express the result in alpha."""
     keep = options.history
     if callable(keep):
         options = options._replace(history=lambda u: keep(u * _dual.stretch(2 * _dual.quadratic(u, Q))))
-    result = solve(_inputs.Objective(_dual.quadratic, (Q,)), divide(2 * start, jnp.sum(start)), hulls, rule, options)
+    objective = _inputs.Objective(Partial(_dual.half_squared_distance, Q, fault), ())
+    result = solve(objective, divide(2 * start, jnp.sum(start)), hulls, rule, options)
     # The value there is d²/2, and the dual value of the stretched point is the stretch itself.
     stretch, history = _dual.stretch(2 * result.value), result.history
     history = history and dataclasses.replace(history, value=-_dual.stretch(2 * history.value))

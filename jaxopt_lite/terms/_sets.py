@@ -194,8 +194,8 @@ class BoxHyperplane(_Set):
 
 def _assign_bounds(term: Box | BoxHyperplane) -> None:
     name = type(term).__name__
-    lower = checks.require(f"{name}'s lower", term.lower, lambda v: v < np.inf, "below inf, or the set is empty")
-    upper = checks.require(f"{name}'s upper", term.upper, lambda v: v > -np.inf, "above -inf, or the set is empty")
+    lower = checks.require(f"{name}'s lower", term.lower, lambda v: v < np.inf, "a number, or -inf for no bound")
+    upper = checks.require(f"{name}'s upper", term.upper, lambda v: v > -np.inf, "a number, or inf for no bound")
     checks.assign(term, lower=lower, upper=upper)
     low, high = checks.known(lower), checks.known(upper)
     if low is not None and high is not None and np.any(low > high):

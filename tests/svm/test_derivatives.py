@@ -57,3 +57,15 @@ def test_every_output_in_the_data_and_the_weights(C, apart):
 
     theta = np.array([0.1, 0.2])
     np.testing.assert_allclose(jax.jacfwd(outputs)(theta), central_difference(outputs, theta, 1e-5), atol=1e-5)
+
+
+def test_a_member_with_one_class_can_be_masked_out():
+    X, y = blobs()
+
+    @jax.jit
+    @jax.grad
+    def gradient(gamma, labels):
+        models = jax.vmap(lambda y: jl.svm.fit(X, y, kernel=jl.kernels.RBF(gamma)))(labels)
+        return jnp.sum(jnp.where(models.result.converged, models.dual_value, 0))
+
+    assert float(gradient(0.3, np.stack([y, 0 * y]))) == pytest.approx(float(gradient(0.3, np.stack([y, y]))) / 2)
