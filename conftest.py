@@ -1,6 +1,7 @@
 """Set-up shared by the tests and the examples in docstrings."""
 
 import math
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,16 @@ import jax.numpy as jnp
 import pytest
 
 import jaxopt_lite as jl
+
+# Nearly all of the tests' time is compilation, and this older code generator halves it.
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+@pytest.fixture(autouse=True)
+def _compile_quickly(request: pytest.FixtureRequest) -> None:
+    """Only the tests on real data run long enough to repay an optimising compiler."""
+    jax.config.update("jax_disable_most_optimizations", request.node.get_closest_marker("skipif") is None)
 
 
 @pytest.fixture(autouse=True)

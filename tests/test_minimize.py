@@ -104,7 +104,7 @@ def test_new_settings_compile_nothing(settings, compilations):
     values = [1, 2.0, np.float64(1.5), jnp.asarray(3.0), jnp.ones(())]
     calls = [{"args": (1.0 * v,), "tol": v * 1e-6, "max_steps": 500 + i, **settings(v)} for i, v in enumerate(values)]
     for call in calls:  # Weakly typed arrays are cast on entry, which compiles once for the whole process.
-        jl.minimize(distance, np.zeros(2), **call)
+        assert jl.minimize(distance, np.zeros(2), **call).converged
     jl.minimize(fun, np.zeros(2), **calls[0])
     assert compilations
     compilations.clear()

@@ -38,17 +38,20 @@ def while_loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bo
 
 def branching_loop(
     going: Callable[[T], Array],
-    probe: Callable[[T], tuple[Array, Any]],
+    probe: Callable[[T], tuple[Array, T, Any]],
     on_true: Callable[[T, Any], T],
     on_false: Callable[[T, Any], T],
     state: T,
     bound: int | None,
 ) -> T:
-    """A `while_loop` in which ``probe`` picks the update for each trip, and hands it what it found."""
+    """A `while_loop` in which ``probe`` picks the update for each trip, and hands it the state and a finding."""
     pack, unpack = _packing(state)
 
     def trip(packed: Any) -> Any:
-        flag, found = probe(unpack(packed))
+        state = unpack(packed)
+        flag, probed, found = probe(state)
+        if any(a is not b for a, b in zip(*map(jax.tree.leaves, (state, probed)), strict=True)):
+            packed = pack(probed)
         return lax.cond(flag, *(lambda p, f=f: pack(f(unpack(p), found)) for f in (on_true, on_false)), packed)
 
     return unpack(_loop(lambda packed: going(unpack(packed)), trip, pack(state), bound))

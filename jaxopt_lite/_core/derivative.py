@@ -86,16 +86,16 @@ def _solution(skeleton: Skeleton, *inputs: Any) -> tuple[Array, Array, PyTree, P
     """
     parameters, _, x, value, extras, _ = inputs
 
-    def shear(sign: int, v: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def shear(sign: int, v: Array) -> Array:
         x, value, *_ = _bare(skeleton, *inputs)
-        return v[0] + sign * v[2] * x, v[1] + sign * v[2] * value, v[2]
+        return v + sign * v[-1] * jnp.hstack([x, value, 0])
 
-    def solve_transposed(_: Any, v: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        return v[0], v[1], v[2] + jnp.sum(v[0] * x) + v[1] * value
+    def solve_transposed(_: Any, v: Array) -> Array:
+        return v.at[-1].add(jnp.sum(v[:-1] * jnp.append(x, value)))
 
-    b = jnp.zeros_like(x), jnp.zeros_like(value), jnp.ones_like(value)
+    b = jnp.zeros(x.size + 2, x.dtype).at[-1].set(1)
     y = lax.custom_linear_solve(functools.partial(shear, -1), b, lambda _, v: shear(1, v), solve_transposed)
-    return y[0], y[1], skeleton.fill(parameters).aux(y[0]), extras
+    return y[:-2], y[-2], skeleton.fill(parameters).aux(y[:-2]), extras
 
 
 def _solution_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Any, Any]:

@@ -25,7 +25,8 @@ _SADDLE_STEPS = 30
 class NewtonStep(NamedTuple):
     move: Array  # to the minimiser of the local model, leaving out directions that have no curvature
     unrest: Array  # how far each variable has to go: in that move, or on its own if that is further
-    decrease: Array  # still to be had, those directions included
+    decrease: Any  # that the move promises
+    beyond: Array  # at least this much more lies along the directions left out
     weakest: Array  # the direction of least curvature found
     flat: Array  # whether it has none
     evaluations: Any
@@ -119,11 +120,12 @@ class Face:
         return step._replace(
             move=move,
             unrest=jnp.maximum(abs(move), step.unrest),
-            decrease=abs(inner(mapping, move)) / 2 + step.decrease / self.step,
+            decrease=abs(inner(mapping, move)) / 2,
+            beyond=step.beyond / self.step,
             weakest=jnp.where(largest(weakest) > 1e-3 * largest(step.weakest), weakest, 0),
         )
 
-    # Both of these solve M w = rhs. The decrease that they report is that of the flat directions alone.
+    # Both of these solve M w = rhs, and leave the decrease to `newton_step`.
 
     def _by_spectrum(self, rhs: Array) -> NewtonStep:
         spectrum = Spectrum.of(columns(self._filled, rhs), self.problem.eps)
@@ -132,7 +134,8 @@ class Face:
         return NewtonStep(
             move=spectrum.combine(divide(along, jnp.where(flat, 0, sizes))),
             unrest=abs(rhs) / spectrum.scale**2,
-            decrease=jnp.sum(jnp.where(flat & (along != 0), along * (FLAT * along / spectrum.floor), 0)) / 2,
+            decrease=None,
+            beyond=jnp.sum(jnp.where(flat & (along != 0), along * (FLAT * along / spectrum.floor), 0)) / 2,
             weakest=spectrum.vectors[:, 0] / spectrum.scale,
             flat=flat[0],
             evaluations=rhs.size,
@@ -149,7 +152,8 @@ class Face:
         return NewtonStep(
             move=krylov.x,
             unrest=jnp.zeros_like(rhs),
-            decrease=jnp.where(krylov.flat, along * (along / curvature), 0) / 2,
+            decrease=None,
+            beyond=jnp.where(krylov.flat, along * (along / curvature), 0) / 2,
             weakest=jnp.where(search.flat, search.direction, jnp.where(krylov.flat, krylov.direction, search.x)),
             flat=krylov.flat | search.flat,
             evaluations=krylov.steps + search.steps,

@@ -96,10 +96,9 @@ class Loop:
         due = self.rule.due(self.problem, run.at)
         return due if self.rule.decides_at_once(self.problem) else due & (run.at.optimality < run.target)
 
-    def _try(self, run: Run) -> tuple[Array, Trial]:
-        problem, point = self.problem, run.at.point
-        trial = problem.attempt(self.solver._ask(problem, point, run.state), point)
-        return self.solver._accepts(problem, run.state, trial), trial
+    def _try(self, run: Run) -> tuple[Array, Run, Trial]:
+        trial, state = self.solver._try(self.problem, run.at.point, run.state)
+        return self.solver._accepts(self.problem, state, trial), run._replace(state=state), trial
 
     def _retry(self, run: Run, trial: Trial) -> Run:
         update = self.solver._retry(self.problem, run.at.point, run.state, trial)

@@ -110,7 +110,9 @@ class Problem(Module):
         return Point(x, value, gradient, *reductions([], [abs(x), abs(gradient)]))
 
     def attempt(self, x: Array, current: Point) -> Trial:
-        value, gradient = self.sample(x, current.x)
+        return self.compare(x, *self.sample(x, current.x), current)
+
+    def compare(self, x: Array, value: Array, gradient: Array, current: Point) -> Trial:
         s = x - current.x
         before, after, distance, *sizes = reductions(
             [current.gradient * s, gradient * s], [abs(s), abs(x), abs(gradient)]

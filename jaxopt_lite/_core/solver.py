@@ -37,6 +37,10 @@ class Solver(Module):
         """The first state."""
         raise NotImplementedError
 
+    def _try(self, problem: Problem, point: Point, state: Any) -> tuple[Trial, Any]:
+        """The next trial, and the state after making it. A solver whose trial is a long computation overrides this."""
+        return problem.attempt(self._ask(problem, point, state), point), state
+
     def _ask(self, problem: Problem, point: Point, state: Any) -> Array:
         """Where to evaluate next. With one trial a trip, no ``vmap`` member waits for another's line search."""
         raise NotImplementedError

@@ -80,18 +80,18 @@ class Automatic(Module):
         near = excess <= accuracy**-0.5
 
         probes = _probe(face, newton, accuracy, near)
-        negligible = probes.rounding + probes.inaccuracy
-        beaten = probes.gain > 4 * (negligible + newton.decrease)
+        negligible, decrease = probes.rounding + probes.inaccuracy, newton.decrease + newton.beyond
+        beaten = probes.gain > 4 * (probes.rounding + newton.decrease)
         # A curved valley that has led x this far out is likelier to go on for ever than to be a set of minimisers.
         beaten |= (point.extent > 1e3 * jnp.maximum(problem.start_size, 1)) & (probes.bend > 1e3 * negligible)
 
-        solved = (excess <= 1) & (newton.decrease <= negligible)
+        solved = (excess <= 1) & (decrease <= negligible)
         # A solver that can do no more is held to less, as it must be at a singular or noisy minimum. But where a
         # variable is far from rest and has no effect on the value, this is a plateau.
-        noisy = (newton.decrease <= probes.rounding) & (probes.effect > 4 * probes.rounding)
-        solved |= stalled & jnp.where(near, newton.decrease <= negligible, noisy)
+        noisy = (decrease <= probes.rounding) & (probes.effect > 4 * probes.rounding)
+        solved |= stalled & jnp.where(near, decrease <= negligible, noisy)
 
-        shortfall = jnp.maximum(excess, jnp.sqrt(newton.decrease / negligible))
+        shortfall = jnp.maximum(excess, jnp.sqrt(decrease / negligible))
         return Verdict(
             status=converged_if(solved & ~beaten),
             evaluations=newton.evaluations + probes.evaluations,
@@ -159,7 +159,7 @@ def _accuracy(problem: Problem) -> float:
 def _resolution(problem: Problem, point: Point, accuracy: float) -> Array:
     """The error in ``x`` that counts as solved: absolute above 1, relative below, and never under rounding."""
     size = problem.size(point)
-    return accuracy * jnp.minimum(or_one(size), 1) + 8 * problem.eps * size
+    return accuracy * jnp.minimum(or_one(size), 1) + 2 * problem.eps * size
 
 
 Rule = Tolerance | Automatic
