@@ -11,7 +11,7 @@ from benchmarks.data import DEFAULT_FOLDER
 from benchmarks.report import Options, Report
 from benchmarks.timing import warm_up_process
 
-SUITES = ("smooth", "overhead", "robustness", "bootstrap", "derivatives")
+SUITES = ("smooth", "overhead", "robustness", "bootstrap", "derivatives", "svm")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -19,7 +19,7 @@ def parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("suite", choices=SUITES)
     add("--json", type=Path, metavar="FILE", help="also save the results here")
-    add("--data", type=Path, metavar="DIR", default=DEFAULT_FOLDER, help="holds a9a.bz2 and nist/")
+    add("--data", type=Path, metavar="DIR", default=DEFAULT_FOLDER, help="holds the LIBSVM files and nist/")
     add("--only", nargs="+", metavar="SUBSTRING", default=(), help="keep the problems whose names match")
     add("--solvers", nargs="+", metavar="NAME", default=(), help="keep the solvers whose names contain one")
     add("--all-solvers", action="store_true", help="smooth: run more than L-BFGS")

@@ -1,5 +1,8 @@
 """Fast, truthful, differentiable optimisation for JAX."""
 
+import importlib
+from types import ModuleType
+
 from . import kernels, line_search, svm, terms
 from ._core.derivative import Implicit, Unrolled
 from ._core.failure import ConvergenceError, ConvergenceWarning
@@ -39,3 +42,10 @@ __all__ = [
     "svm",
     "terms",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import the parts that need an extra on first use."""
+    if name in ("estimators",):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from ._core import checks
-from ._core.derivative import Implicit, Unrolled, differentiable
+from ._core.derivative import Implicit, OnFace, Unrolled, differentiable
 from ._core.layout import Layout
 from ._core.loop import Loop
 from ._core.module import PyTree, frozen
+from ._core.problem import Problem
 from ._core.record import ProgressBar, Recorder
 from ._core.result import Result, Status
 from ._core.solver import Solver
@@ -44,6 +46,17 @@ class Options(NamedTuple):
         budget = _budget(max_steps, fixes_shape=bool(history) or isinstance(diff, Unrolled))
         return Options(solver, budget, history, bool(progress), on_failure, diff or Implicit())
 
+    def loop(self, problem: Problem, solver: Solver, rule: Rule, shown: Callable[[Array], PyTree]) -> Loop:
+        """``shown`` turns the solver's vector into what a ``history`` function expects."""
+        max_steps, keep = self.max_steps + (self.max_steps < 0) * (solver._max_steps + 1), self.history
+        recorder = Recorder(max_steps + 1 if keep else None, (lambda x: keep(shown(x))) if callable(keep) else None)
+        bar = ProgressBar(type(solver).__name__) if self.progress else None
+        return Loop(problem, solver, rule, max_steps, recorder, bar)
+
+    def trusts(self, status: Array) -> Array:
+        """Whether the point reached may be differentiated as a solution."""
+        return (status == Status.CONVERGED) | (self.on_failure == "ignore")
+
 
 def _budget(max_steps: Any, fixes_shape: bool) -> Any:
     if max_steps is None:
@@ -63,26 +76,19 @@ def checked_tol(tol: Any) -> Any:
 
 def solve(objective: Objective, x0: PyTree, term: PyTree, rule: Rule, options: Options) -> Result:
     """Solve, from checked inputs and under ``jit``."""
-    layout, diff, keep = Layout.of(x0), options.diff, options.history
+    layout, diff = Layout.of(x0), options.diff
     problem, x = objective.problem(x0, term, unrolled=isinstance(diff, Unrolled)), layout.ravel(x0)
     solver = options.solver or default_solver(problem, x)
     check_solver(solver, problem, x)
 
-    max_steps = options.max_steps + (options.max_steps < 0) * (solver._max_steps + 1)
-    recorder = Recorder(
-        max_steps + 1 if keep else None, (lambda x: keep(layout.unravel(x))) if callable(keep) else None
-    )
-    bar = ProgressBar(type(solver).__name__) if options.progress else None
-
     inputs = problem, x, solver, rule
     searched, x, solver, rule = inputs if problem.unrolled else frozen(inputs)
     searched, start = searched.starting_at(x)
-    run = Loop(searched, solver, rule, max_steps, recorder, bar).run(start)
+    run = options.loop(searched, solver, rule, layout.unravel).run(start)
 
     x, value, history = run.at.point.x, run.at.point.value, run.history
     if isinstance(diff, Unrolled):
         aux = problem.aux(x)
     else:
-        valid = (run.status == Status.CONVERGED) | (options.on_failure == "ignore")
-        x, value, aux, history = differentiable(problem, diff, x, value, history, valid)
+        x, value, aux, history = differentiable(OnFace(problem), diff, x, value, history, options.trusts(run.status))
     return Result(layout.unravel(x), value, aux, run.at.optimality, run.at.steps, run.evaluations, run.status, history)

@@ -7,15 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from ._core import checks
 from ._core.arrays import dot
+from ._core.control import anywhere
 from ._core.module import Module
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed"]
 
 _FEW_FEATURES = 16
+_MOST_CANCELLATION = 2e-5  # the error that the fast form of RBF may have
 
 
 class Kernel(Module):
@@ -35,12 +37,23 @@ class Kernel(Module):
     def __call__(self, x: Array, z: Array) -> Array:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x, z).")
 
-    def _matrix(self, X: Array, Z: Array) -> Array:
+    def _prepared(self, X: Array, training: Array) -> Any:
+        """The rows of ``X`` as the methods below take them: a pytree of arrays, rows first."""
+        return X
+
+    def _diagonal(self, X: Any) -> Array:
+        """The kernel between each row and itself."""
+        return jax.vmap(lambda x: self._matrix(x[None], x[None])[0, 0])(X)
+
+    def _matrix(self, X: Any, Z: Any) -> Array:
         """The kernel between each row of ``X`` and each row of ``Z``."""
         matrix = jax.vmap(lambda x: jax.vmap(lambda z: self(x, z))(Z))(X)
         if matrix.ndim != 2:
             raise TypeError(f"A kernel must return a scalar for two rows, but returned shape {matrix.shape[2:]}.")
         return matrix.astype(X.dtype)
+
+    def _times(self, X: Any, Z: Any, v: Array) -> Array:
+        return dot(self._matrix(X, Z), v)
 
 
 class Linear(Kernel):
@@ -92,14 +105,32 @@ class RBF(Kernel):
     def __call__(self, x: Array, z: Array) -> Array:
         return jnp.exp(-self.gamma * jnp.sum((x - z) ** 2))
 
-    def _matrix(self, X: Array, Z: Array) -> Array:
-        if X.shape[1] <= _FEW_FEATURES:  # then differences cost no more than a product, and cannot cancel
-            squares: Any = sum((x[:, None] - z) ** 2 for x, z in zip(X.T, Z.T, strict=True))
-        else:  # centring keeps the cancellation in ‖x‖² + ‖z‖² − 2x·z small
-            centre = jax.lax.stop_gradient(jnp.mean(Z, axis=0))
-            X, Z = X - centre, Z - centre
-            squares = jnp.sum(X * X, axis=1)[:, None] + jnp.sum(Z * Z, axis=1) - 2 * dot(X, Z.T)
-        return jnp.exp(-self.gamma * squares)
+    def _prepared(self, X: Array, training: Array) -> tuple[Array, Array]:
+        X = X - lax.stop_gradient(jnp.mean(training, axis=0)) * (X.shape[1] > _FEW_FEATURES)
+        return X, self.gamma * jnp.sum(X * X, axis=1)
+
+    def _diagonal(self, X: tuple[Array, Array]) -> Array:
+        return 1 + 0 * X[1]  # NaN where the row is
+
+    def _times(self, X: Any, Z: Any, v: Array) -> Array:
+        # X is the longer, and differences run quickest along it.
+        return dot(v.T, self._matrix(Z, X)).T if X[0].shape[1] <= _FEW_FEATURES else super()._times(X, Z, v)
+
+    def _matrix(self, X: Any, Z: Any) -> Array:
+        (X, left), (Z, right) = X, Z
+        if X.shape[1] <= _FEW_FEATURES:  # then differences cost no more than a product
+            features = lax.optimization_barrier(Z.T.ravel()).reshape(Z.T.shape)  # contiguous, so that it vectorises
+            return jnp.exp(-self.gamma * sum((x[:, None] - z) ** 2 for x, z in zip(X.T, features, strict=True)))
+
+        def by_product() -> Array:
+            return jnp.exp(2 * self.gamma * dot(X, Z.T) - left[:, None] - right)
+
+        def by_differences() -> Array:
+            return lax.map(jax.checkpoint(lambda z: jax.vmap(self, (0, None))(X, z)), Z).T
+
+        # ‖x‖² + ‖z‖² − 2x·z cancels between two rows that are both far from the centre, as in unscaled data.
+        cancellation = jnp.finfo(X.dtype).eps * jnp.minimum(jnp.max(left), jnp.max(right))
+        return lax.cond(anywhere(cancellation > _MOST_CANCELLATION), by_differences, by_product)
 
 
 class Precomputed(Kernel):

@@ -11,3 +11,15 @@ def _precision(request):
     """Tests run with float64 enabled, unless they are marked to run at JAX's default."""
     with jax.enable_x64(request.node.get_closest_marker("default_precision") is None):
         yield
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(name, *_, **__):
+        events.extend([name] * name.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

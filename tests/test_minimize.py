@@ -73,18 +73,6 @@ def test_an_objective_with_only_one_derivative():
     assert jl.minimize(lambda x: outside(x - 2), 0.0).x == pytest.approx(2, abs=1e-7)
 
 
-@pytest.fixture
-def compilations():
-    events = []
-
-    def listen(name, *_, **__):
-        events.extend([name] * name.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 SETTINGS = {
     "step": lambda v: {"solver": jl.GradientDescent(v / 10)},
     "wolfe": lambda v: {"solver": jl.GradientDescent(Wolfe(c1=v / 100, c2=v / 4))},

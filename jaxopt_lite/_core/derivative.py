@@ -1,8 +1,8 @@
-"""The one derivative rule: the implicit function theorem on ``x = prox(x − s∇fun(x), s)``."""
+"""The one derivative rule: the implicit function theorem on the optimality condition."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,14 +59,60 @@ class Unrolled(Module):
     """
 
 
+class Linearised(NamedTuple):
+    """An optimality condition near a solution. Both functions are differentiated in the parameters alone."""
+
+    condition: Callable[[Any, Array], PyTree]
+    solve: Callable[[PyTree], Array]  # from the condition's tangent to the solution's; linear and checked
+    envelope: Callable[[Any, Array], Array]  # has the derivative of the optimal value
+
+
+class Optimality(Module):
+    """What defines a solution. The leaves of this pytree are the parameters."""
+
+    def aux(self, x: Array) -> PyTree:
+        return None
+
+    def linearised(self, x: Array, settings: Implicit) -> Linearised:
+        raise NotImplementedError
+
+
+class OnFace(Optimality):
+    """``x = prox(x − s∇fun(x), s)``, the condition of every problem."""
+
+    problem: Problem
+
+    def aux(self, x: Array) -> PyTree:
+        return self.problem.aux(x)
+
+    def linearised(self, x: Array, settings: Implicit) -> Linearised:
+        point = self.problem.evaluate(x)
+        step = self.problem.mapping_step(point)
+
+        def fixed_point_map(moved: OnFace, x: Array) -> Array:
+            return moved.problem.prox(x - step * jax.grad(moved.problem.smooth)(x), step)
+
+        def envelope(moved: OnFace, x: Array) -> Array:
+            # x is carried along by the term's parameters: a moving bound moves the value.
+            problem = moved.problem
+            if problem.term is None:
+                return problem.smooth(x)
+            carried = problem.prox(x - step * point.gradient, step)
+            return problem.smooth(x) + inner(point.gradient, carried) + problem.penalty(carried)
+
+        face, direct = Face(self.problem, point, step, self.problem.hessian_product(x)), x.size <= DIRECT_SIZE
+        solve = functools.partial(face.solve, direct=direct, tol=settings.tol, max_steps=settings.max_steps)
+        return Linearised(fixed_point_map, solve, envelope)
+
+
 def differentiable(
-    problem: Problem, settings: Implicit, x: Array, value: Array, extras: PyTree, valid: Array
+    optimality: Optimality, settings: Implicit, x: Array, value: Array, extras: PyTree, valid: Array
 ) -> tuple[Array, Array, PyTree, PyTree]:
-    """``(x, value, aux, extras)``, with the derivatives of the first three as the problem's solution.
+    """``(x, value, aux, extras)``, with the derivatives of the first three as those of a solution.
 
     The derivatives of ``extras``, and all derivatives where ``valid`` is false, are NaN.
     """
-    parameters, skeleton = split(problem)
+    parameters, skeleton = split(optimality)
     return _solution(skeleton, parameters, *lax.stop_gradient((settings, x, value, extras)), valid)
 
 
@@ -106,7 +152,7 @@ def _solution_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Any,
     # A failed member may hold NaN. The select keeps that from reaching parameters shared across a vmap.
     gated = {i: jnp.where(valid, t, 0) for i, t in moving.items()}
 
-    def derivative(function: Callable[[Problem, Array], PyTree], dx: Array | None = None) -> PyTree:
+    def derivative(function: Callable[[Any, Array], PyTree], dx: Array | None = None) -> PyTree:
         def call(moved: dict[int, Array], x: Array) -> PyTree:
             return function(skeleton.fill([moved.get(i, p) for i, p in enumerate(parameters)]), x)
 
@@ -115,23 +161,8 @@ def _solution_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Any,
             return jax.jvp(lambda moved: call(moved, x), (start,), (gated,))[1]
         return jax.jvp(call, (start, x), (gated, dx))[1]
 
-    problem = skeleton.fill(parameters)
-    point = problem.evaluate(x)
-    step = problem.mapping_step(point)
-
-    def fixed_point_map(problem: Problem, x: Array) -> Array:
-        return problem.prox(x - step * jax.grad(problem.smooth)(x), step)
-
-    def envelope(problem: Problem, x: Array) -> Array:
-        # The envelope theorem, with x carried along by the term's parameters: a moving bound moves the value.
-        if problem.term is None:
-            return problem.smooth(x)
-        carried = problem.prox(x - step * point.gradient, step)
-        return problem.smooth(x) + inner(point.gradient, carried) + problem.penalty(carried)
-
-    face = Face(problem, point, step, problem.hessian_product(x))
-    direct = x.size <= DIRECT_SIZE
-    dx = face.solve(derivative(fixed_point_map), direct=direct, tol=settings.tol, max_steps=settings.max_steps)
+    linearised = skeleton.fill(parameters).linearised(x, settings)
+    dx = linearised.solve(derivative(linearised.condition))
     taint = sum((jnp.sum(_nan_unless_zero(t)).real.astype(x.dtype) for t in moving.values()), jnp.zeros((), x.dtype))
 
     def spoil(output: Array, tangent: Any, keep: Any) -> Any:
@@ -140,7 +171,7 @@ def _solution_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Any,
         spoiled = _nan_unless_zero(jnp.broadcast_to(taint, output.shape)).astype(output.dtype)
         return spoiled if keep is None else jnp.where(keep, tangent, spoiled)
 
-    found = dx, derivative(envelope), derivative(Problem.aux, dx)
+    found = dx, derivative(linearised.envelope), derivative(lambda moved, x: moved.aux(x), dx)
     return outputs, (
         *jax.tree.map(lambda output, tangent: spoil(output, tangent, valid), outputs[:3], found),
         jax.tree.map(lambda output: spoil(output, None, None), extras),

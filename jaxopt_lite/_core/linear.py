@@ -51,6 +51,7 @@ class Krylov(NamedTuple):
     x: Array
     residual: Array
     squares: Array  # of the residual
+    weight: Array  # the same in the preconditioner's norm
     direction: Array
     curvature: Array  # along the last direction tried, per unit length squared
     steepest: Array  # the largest curvature met
@@ -59,12 +60,24 @@ class Krylov(NamedTuple):
 
 
 def conjugate_gradients(
-    matvec: LinearMap, b: Array, rtol: Any, max_steps: Any, eps: float, bound: int | None = None
+    matvec: LinearMap,
+    b: Array,
+    rtol: Any,
+    max_steps: Any,
+    eps: float,
+    bound: int | None = None,
+    precondition: LinearMap | None = None,
 ) -> Krylov:
     """Solve until the residual is ``rtol·‖b‖``, or a direction has no positive curvature."""
     unit = largest(b)  # working in units of b keeps the squares from overflowing
     b = divide(b, unit)
-    squares = inner(b, b)
+
+    def measured(residual: Array) -> tuple[Array, Array, Array]:
+        squares = inner(residual, residual)
+        if precondition is None:
+            return residual, squares, squares
+        improved = precondition(residual)
+        return improved, squares, inner(residual, improved)
 
     def going(state: Krylov) -> Array:
         return (state.squares > rtol**2 * squares) & ~state.flat & (state.steps < max_steps)
@@ -75,14 +88,15 @@ def conjugate_gradients(
         curvature = divide(energy, inner(state.direction, state.direction))
         steepest = jnp.maximum(state.steepest, curvature)
         flat = ~(curvature > FLAT * eps * steepest)
-        length = divide(state.squares, jnp.where(flat, 0, energy))
+        length = divide(state.weight, jnp.where(flat, 0, energy))
         residual = state.residual - length * product
-        new_squares = inner(residual, residual)
-        direction = select(flat, state.direction, residual + divide(new_squares, state.squares) * state.direction)
+        improved, squares, weight = measured(residual)
+        direction = select(flat, state.direction, improved + divide(weight, state.weight) * state.direction)
         x = state.x + length * state.direction
-        return Krylov(x, residual, new_squares, direction, curvature, steepest, flat, state.steps + 1)
+        return Krylov(x, residual, squares, weight, direction, curvature, steepest, flat, state.steps + 1)
 
     zero = jnp.zeros_like(unit)
-    start = Krylov(jnp.zeros_like(b), b, squares, b, zero, zero, jnp.bool_(False), jnp.int32(0))
+    direction, squares, weight = measured(b)
+    start = Krylov(jnp.zeros_like(b), b, squares, weight, direction, zero, zero, jnp.bool_(False), jnp.int32(0))
     end = while_loop(going, step, start, bound)
     return end._replace(x=end.x * unit, residual=end.residual * unit)

@@ -50,7 +50,7 @@ class Loop:
     bar: ProgressBar | None
 
     def run(self, point: Point) -> Run:
-        run = self._start(point)
+        run = self.start(point)
         if self.rule.decides_at_once(self.problem):
             run = self._round(run)
         else:
@@ -60,7 +60,14 @@ class Loop:
             self.bar.close(run.at)
         return run._replace(status=jnp.where(run.status == RUNNING, jnp.int32(Status.MAX_STEPS), run.status))
 
-    def _start(self, point: Point) -> Run:
+    def step(self, run: Run) -> Run:
+        """One step and its verdict, for a caller that wants control back in between."""
+        run = self._round(run._replace(next_look=run.at.steps + 1))
+        if self.bar is not None:
+            self.bar.close(run.at, run.status != RUNNING)
+        return run
+
+    def start(self, point: Point) -> Run:
         step = self.problem.mapping_step(point)
         inf, zero, running = jnp.full_like(point.value, jnp.inf), jnp.int32(0), jnp.int32(RUNNING)
         at = Standing(point, self.problem.optimality(point, step), step, distance=inf, steps=zero)

@@ -24,12 +24,12 @@ class Traced(Module):
     outputs: Any = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def of(function: Callable[[Array], PyTree], x: jax.ShapeDtypeStruct) -> "Traced":
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(x)
+    def of(function: Callable[..., PyTree], *arrays: jax.ShapeDtypeStruct) -> "Traced":
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arrays)
         return Traced(list(closed.consts), closed.jaxpr, jax.tree.structure(shapes))
 
-    def __call__(self, x: Array) -> PyTree:
-        return self.outputs.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))(x))
+    def __call__(self, *arrays: Array) -> PyTree:
+        return self.outputs.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))(*arrays))
 
 
 class Point(NamedTuple):

@@ -60,16 +60,16 @@ class ProgressBar:
         due = at.steps % (1 + at.steps // 256 * 8) == 0
         lax.cond(due, lambda: self._send(at, False), lambda: None)
 
-    def close(self, at: Standing) -> None:
-        self._send(at, True)
+    def close(self, at: Standing, last: Any = True) -> None:
+        self._send(at, last)
 
-    def _send(self, at: Standing, last: bool) -> None:
+    def _send(self, at: Standing, last: Any) -> None:
         jax.debug.callback(self._show, at.steps, at.point.value, at.optimality, last)
 
     def _show(self, steps: Any, value: Any, optimality: Any, last: Any) -> None:
         from tqdm.auto import tqdm
 
-        if self.bar is None:
+        if self.bar is None or steps < self.bar.n:  # an interrupted run leaves its bar behind
             self.bar = tqdm(desc=self.label, unit=" steps")
         self.bar.set_postfix(value=f"{float(value):.8g}", optimality=f"{float(optimality):.1e}", refresh=False)
         self.bar.update(int(steps) - self.bar.n)

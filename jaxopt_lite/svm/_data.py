@@ -10,38 +10,61 @@ from jax import Array
 
 from .. import _inputs
 from .._core import checks
-from ..kernels import Kernel, Precomputed, _Function
+from .._sparse import Sparse
+from ..kernels import Kernel, Linear, Precomputed, _Function
 
 
 class Data(NamedTuple):
-    X: Array
+    """A training set with its settings. Regression has two variables a row: for a fit below ``y``, then above."""
+
+    X: Any
     y: Array
     weights: Array
     C: Any
     kernel: Kernel
+    epsilon: Any = None  # None for classification
 
     @property
-    def classes(self) -> Array:
-        return jnp.stack([jnp.min(self.y), jnp.max(self.y)])
+    def classes(self) -> Array | None:
+        return jnp.stack([jnp.min(self.y), jnp.max(self.y)]) if self.epsilon is None else None
 
     @property
     def signs(self) -> Array:
-        """The labels as ±1."""
-        return jnp.where(self.y == self.classes[1], 1, -1).astype(self.X.dtype)
+        """The ±1 of each variable."""
+        if self.epsilon is None:
+            return jnp.where(self.y == jnp.max(self.y), 1, -1).astype(self.X.dtype)
+        return jnp.repeat(jnp.array([1, -1], self.X.dtype), len(self.y))
 
     @property
-    def fault(self) -> Array:
-        """0, or NaN if something is wrong with data that was traced, and so could not be refused."""
-        negative, positive = (self.y == label for label in self.classes)
-        weighed = self.weights > 0
-        sound = jnp.all(negative ^ positive) & jnp.any(negative & weighed) & jnp.any(positive & weighed)
-        return jnp.where(sound & jnp.all(self.weights >= 0) & (self.C > 0), 0, jnp.nan).astype(self.X.dtype)
+    def linear(self) -> Array:
+        """The linear term of the negated dual. NaN if traced data, which could not be refused, is unsound."""
+        weighed, signs = self.weights > 0, self.signs
+        sound = jnp.all(self.weights >= 0) & jnp.any(weighed) & (self.C > 0)
+        if self.epsilon is None:
+            negative, positive = self.y == jnp.min(self.y), signs > 0
+            sound &= jnp.all(negative ^ positive) & jnp.any(negative & weighed) & jnp.any(positive & weighed)
+            linear = -jnp.ones_like(signs)
+        else:
+            sound &= (self.epsilon >= 0) & (jnp.inf > self.C)
+            linear = self.epsilon - signs * jnp.tile(self.y, 2)
+        return linear + jnp.where(sound, 0, jnp.nan).astype(signs.dtype)
 
     @property
     def upper(self) -> Array:
-        """The bound on each alpha."""
+        """The bound on each variable."""
         soft = jnp.isfinite(self.C)  # inf·0 must appear neither here nor in the derivative
-        return jnp.where(soft | (self.weights == 0), jnp.where(soft, self.C, 0) * self.weights, jnp.inf)
+        upper = jnp.where(soft | (self.weights == 0), jnp.where(soft, self.C, 0) * self.weights, jnp.inf)
+        return upper if self.epsilon is None else jnp.tile(upper, 2)
+
+    def centred(self) -> tuple["Data", Any, Any]:
+        """The data with the origins of ``X`` and ``y`` moved where that changes only the intercept, to keep digits."""
+
+        def mean(values: Array) -> Array:
+            return jax.lax.stop_gradient(jnp.average(values, axis=0, weights=self.weights))
+
+        origin = mean(self.X) if isinstance(self.kernel, Linear) and not isinstance(self.X, Sparse) else None
+        level = 0 if self.epsilon is None else mean(self.y)
+        return self._replace(X=self.X if origin is None else self.X - origin, y=self.y - level), origin, level
 
 
 def _array(name: str, value: Any) -> Any:
@@ -56,23 +79,37 @@ def _array(name: str, value: Any) -> Any:
         ) from None
 
 
-def rows(X: Any) -> Any:
+def rows(X: Any, keep_sparse: bool) -> Any:
     """A table as a matrix of floats."""
-    X = _array("X", X)
+    sparse = scipy.sparse.issparse(X) and X.ndim == 2
+    if sparse and not keep_sparse:
+        checks.room_for("A kernel other than Linear", X.shape, X.dtype, "Use Linear, or fewer features.")
+    X = X.tocoo() if sparse and keep_sparse else _array("X", X)
     if X.ndim != 2 or not X.shape[1]:
         raise ValueError(f"X must be rows × features, but has shape {X.shape}. For one feature use X.reshape(-1, 1).")
     floating = jnp.issubdtype(X.dtype, jnp.floating)
-    X = X.astype(jax.dtypes.canonicalize_dtype(jnp.promote_types(X.dtype, jnp.float32) if floating else float))
-    known = checks.known(X)
-    if known is not None and not np.isfinite(known).all():
-        raise ValueError(
-            f"X holds NaN or inf, first in row {np.argwhere(~np.isfinite(known))[0, 0]}. Drop or impute those."
-        )
+    dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(X.dtype, jnp.float32) if floating else float)
+    if scipy.sparse.issparse(X):
+        X = Sparse.of(X, dtype)
+        bad = X.rows[~np.isfinite(X.values)]
+    else:
+        X = X if X.dtype == dtype else X.astype(dtype)
+        known = checks.known(X)
+        bad = [] if known is None else np.flatnonzero(~np.isfinite(known).all(axis=1))
+    if len(bad):
+        raise ValueError(f"X holds NaN or inf, first in row {bad[0]}. Drop or impute those.")
     return X
 
 
-def checked(X: Any, y: Any, sample_weight: Any, C: Any, kernel: Any) -> Data:
-    X, y = rows(X), _array("y", y)
+def checked(X: Any, y: Any, sample_weight: Any, C: Any, kernel: Any, epsilon: Any = None) -> Data:
+    if isinstance(kernel, type) or not callable(kernel):
+        raise TypeError(
+            f"kernel must be a kernel object, such as jl.kernels.RBF(0.1), or a function, but got {kernel!r}."
+        )
+    kernel = kernel if isinstance(kernel, Kernel) else _Function(kernel)
+    X, y = rows(X, keep_sparse=isinstance(kernel, Linear)), _array("y", y)
+    if isinstance(kernel, Precomputed) and X.shape[0] != X.shape[1]:
+        raise ValueError(f"With Precomputed, X must be the square kernel matrix, but has shape {X.shape}.")
     weights = np.ones(len(X)) if sample_weight is None else _array("sample_weight", sample_weight)
     for name, column in ("y", y), ("sample_weight", weights):
         if column.shape != (len(X),):
@@ -80,25 +117,23 @@ def checked(X: Any, y: Any, sample_weight: Any, C: Any, kernel: Any) -> Data:
                 f"X has {len(X)} rows, so {name} must be a vector of that length, but has shape {column.shape}."
             )
     weights = checks.non_negative("sample_weight", weights)
-    _check_labels(checks.known(y), checks.known(weights))
-    C = checks.scalar("C", C, lambda c: c > 0, "positive (math.inf for a hard margin)")
-
-    if isinstance(kernel, type) or not callable(kernel):
-        raise TypeError(
-            f"kernel must be a kernel object, such as jl.kernels.RBF(0.1), or a function, but got {kernel!r}."
-        )
-    if isinstance(kernel, Precomputed) and X.shape[0] != X.shape[1]:
-        raise ValueError(f"With Precomputed, X must be the square kernel matrix, but has shape {X.shape}.")
-    checks.room_for("The SVM's kernel", (len(X), len(X)), X.dtype, "Fit a subsample of the rows.")
-    kernel = kernel if isinstance(kernel, Kernel) else _Function(kernel)
-    return Data(X, y, *_inputs.settings((weights, C, kernel), X.dtype))
+    known_y, known_weights = checks.known(y), checks.known(weights)
+    if known_y is not None and not np.isfinite(known_y).all():
+        raise ValueError("y holds NaN or inf. Drop those rows.")
+    if epsilon is None:
+        _check_labels(known_y, known_weights)
+        C = checks.scalar("C", C, lambda c: c > 0, "positive (math.inf for a hard margin)")
+    else:
+        if known_weights is not None and not known_weights.any():
+            raise ValueError("There is nothing to fit: X has no rows, or every sample_weight is zero.")
+        y, C = y.astype(X.dtype), checks.positive("C", C)
+        epsilon = checks.scalar("epsilon", epsilon, lambda e: (e >= 0) & (e < np.inf), "finite and at least 0")
+    return Data(X, y, *_inputs.settings((weights, C, kernel, epsilon), X.dtype))
 
 
 def _check_labels(y: np.ndarray | None, weights: np.ndarray | None) -> None:
     if y is None:
         return
-    if not np.isfinite(y).all():
-        raise ValueError("y holds NaN or inf. Drop those rows.")
     classes = np.unique(y)
     if len(classes) != 2:
         found = "only one class" if len(classes) == 1 else f"{len(classes)} classes"

@@ -1,105 +1,113 @@
-"""The dual problem, in alpha and on the product of two simplices, and what it means to have solved it."""
+"""The dual problem, and what it means to have solved it."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.custom_derivatives import SymbolicZero
-from jax.typing import ArrayLike
+from jax import Array, lax
 
-from .._core.arrays import dot, inner, largest
+from .._core.arrays import divide, inner, largest
+from .._core.module import Module, PyTree
 from .._core.problem import Problem
 from .._core.result import Status
 from .._core.stopping import Standing, Tolerance, Verdict, converged_if
-from .._core.term import Term
-from ..kernels import Linear, Precomputed
-from ..terms import BoxHyperplane, _knapsack
+from ..terms import BoxHyperplane
 from ._data import Data
+from ._gram import Gram, gram
+
+_DEFAULT_TOL = 1e-3
+_TIGHT_TOL = 1e-8  # at 1e-3 the set of free support vectors can be wrong, and the derivative with it
 
 
-def signed_kernel(data: Data) -> Array:
-    """``Q = yyᵀ∘K``."""
-    matrix = (data.X + data.X.T) / 2 if isinstance(data.kernel, Precomputed) else data.kernel._matrix(data.X, data.X)
-    return matrix * jnp.outer(data.signs, data.signs)
+class Dual(Module):
+    """Minimise ``½βᵀKβ + linear·α``, where ``β = signs·α``, with ``0 <= α <= upper`` and ``Σβ = 0``."""
+
+    gram: Gram
+    signs: Array
+    linear: Array
+    upper: Array
+    copies: int  # variables a row
+
+    @staticmethod
+    def of(data: Data) -> "Dual":
+        return Dual(gram(data.kernel, data.X), data.signs, data.linear, data.upper, len(data.signs) // len(data.y))
+
+    @property
+    def bounds(self) -> tuple[Array, Array]:
+        """On ``β``."""
+        return jnp.where(self.signs < 0, -self.upper, 0), jnp.where(self.signs > 0, self.upper, 0)
+
+    def by_row(self, v: Array) -> Array:
+        """The sum over each row's variables; of a mask, whether any is set."""
+        return v.reshape(self.copies, -1).sum(axis=0).astype(v.dtype)
+
+    def shown(self, alpha: Array) -> Array:
+        """The one alpha a row that users see."""
+        if self.copies == 1:
+            return alpha
+        dual_coef = self.by_row(self.signs * alpha)
+        return jnp.where(dual_coef < 0, -dual_coef, dual_coef)
+
+    def unfolded(self, dual_coef: Array) -> Array:
+        """The variables that give these coefficients."""
+        return jnp.maximum(self.signs * jnp.tile(dual_coef, self.copies), 0)
+
+    def diagonal(self) -> Array:
+        return jnp.tile(self.gram.diagonal(), self.copies)
+
+    def block(self, index: Array) -> Array:
+        return self.gram.block(index % (len(self.signs) // self.copies))
+
+    def times(self, v: Array, wanted: Array) -> Array:
+        return jnp.tile(self.gram.times(self.by_row(v), self.by_row(wanted)), self.copies)
+
+    def between(self, v: Array, wanted: Array, used: Array) -> Array:
+        return jnp.tile(self.gram.between(*map(self.by_row, (v, wanted, used))), self.copies)
+
+    def value(self, alpha: Array, gradient: Array) -> Array:
+        return jnp.sum(alpha * (gradient + self.linear)) / 2
+
+    def free(self, alpha: Array) -> tuple[Array, Array]:
+        """The variables strictly inside their bounds, and alpha. If all are there by rounding alone, none is."""
+        dust = jnp.minimum(4 * jnp.finfo(alpha.dtype).eps * jnp.sum(alpha), self.upper / 4)
+        some = jnp.any((alpha > dust) & (alpha < self.upper - dust)) | jnp.isnan(alpha)
+        alpha = jnp.where(some, alpha, jnp.where(alpha >= self.upper - dust, self.upper, 0 * alpha))
+        return (alpha > 0) & (alpha < self.upper), alpha
+
+    def witnesses(self, alpha: Array, gradient: Array, free: Array) -> Array:
+        """The variables whose mean pull is the intercept: the free ones, or else the two that limit it."""
+        ends = jnp.argmax(sides(self.signs * alpha, -self.signs * gradient, *self.bounds), axis=1)
+        return jnp.where(jnp.any(free), free, jnp.zeros_like(free).at[ends].set(True))
+
+    def intercept(self, gradient: Array, witnesses: Array) -> Array:
+        return -jnp.mean(self.signs * gradient, where=witnesses)
+
+    def gap(self, alpha: Array, gradient: Array, intercept: Array) -> Array:
+        """The primal point is ``(w, b)``. For a hard margin it is stretched until every row is outside the margin."""
+        slack, hard = gradient + self.signs * intercept, jnp.any(self.upper == jnp.inf)
+        soft_gap = inner(alpha, slack) + inner(jnp.where(hard, 0, self.upper), jnp.maximum(-slack, 0))
+        margin, energy = 1 + jnp.min(jnp.where(self.upper > 0, slack, jnp.inf)), inner(alpha, gradient + 1)
+        hard_gap = jnp.where(margin > 0, (energy + divide(energy, margin**2)) / 2 - jnp.sum(alpha), jnp.inf)
+        return jnp.maximum(jnp.where(hard, hard_gap, soft_gap), 0)
 
 
-def centred(data: Data) -> tuple[Data, Array]:
-    """With a linear kernel, moving the origin changes only the intercept, and keeps the digits of ``Q``."""
-    origin = jax.lax.stop_gradient(jnp.average(data.X, axis=0, weights=data.weights)) * isinstance(data.kernel, Linear)
-    return data._replace(X=data.X - origin), origin
+def sides(beta: Array, pull: Array, lower: Any, upper: Any) -> Array:
+    """The pull on each variable that can rise, and minus the pull on each that can fall; ``-inf`` for the others."""
+    return jnp.stack([jnp.where(beta < upper, pull, -jnp.inf), jnp.where(beta > lower, -pull, -jnp.inf)])
 
 
-@jax.custom_jvp
-def quadratic(alpha: Array, Q: Array) -> Array:
-    """``½αᵀQα`` for a symmetric ``Q``, whose value and gradient share one product where autodiff would take two."""
-    return inner(alpha, dot(Q, alpha)) / 2
-
-
-def _quadratic_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Any]:
-    (alpha, Q), (d_alpha, d_Q) = primals, tangents
-    product = dot(Q, alpha)  # the sums below must be transposed, which `inner` cannot be
-    by_alpha = 0 if isinstance(d_alpha, SymbolicZero) else jnp.sum(product * d_alpha)
-    by_Q = 0 if isinstance(d_Q, SymbolicZero) else jnp.sum(alpha * dot(d_Q, alpha)) / 2
-    return inner(alpha, product) / 2, by_alpha + by_Q
-
-
-quadratic.defjvp(_quadratic_jvp, symbolic_zeros=True)
-
-
-def negated_dual(Q: Array, fault: Array, alpha: Array) -> Array:
-    return quadratic(alpha, Q) - jnp.sum(alpha) + fault
-
-
-def half_squared_distance(Q: Array, fault: Array, u: Array) -> Array:
-    return quadratic(u, Q) + fault
-
-
-def intercept_range(alpha: Array, gradient: Array, signs: Array, upper: Array) -> tuple[Array, Array]:
-    """The least and the greatest intercept that the KKT conditions allow. Short of the solution they cross."""
-    can_rise, can_fall, wanted = alpha < upper, alpha > 0, -signs * gradient
-    least = jnp.max(jnp.where(jnp.where(signs > 0, can_rise, can_fall), wanted, -jnp.inf))
-    return least, jnp.min(jnp.where(jnp.where(signs > 0, can_fall, can_rise), wanted, jnp.inf))
-
-
-def _violation(alpha: Array, gradient: Array, signs: Array, upper: Array) -> Array:
+def violation(alpha: Array, gradient: Array, signs: Array, upper: Array) -> Array:
     """The largest KKT violation by a pair, LIBSVM's measure."""
-    least, greatest = intercept_range(alpha, gradient, signs, upper)
-    return jnp.maximum(least - greatest, 0 * largest(gradient))
+    bounds = jnp.where(signs < 0, -upper, 0), jnp.where(signs > 0, upper, 0)
+    worst = jnp.max(sides(signs * alpha, -signs * gradient, *bounds), axis=1)
+    return jnp.maximum(jnp.sum(worst), 0 * largest(gradient))
 
 
 class Alphas(BoxHyperplane):
     """The dual's feasible set."""
 
     def _optimality(self, x: Array, gradient: Array, step: Array) -> Array:
-        return _violation(x, gradient, self.normal, self.upper)
-
-
-class Hulls(Term):
-    """A simplex for each class: the weights of two points, one in each class's convex hull."""
-
-    signs: Array
-    upper: Array  # inf, or 0 for a row that is left out
-
-    def value(self, x: Array) -> Array:
-        return jnp.zeros((), x.dtype)  # only ever taken at a projection
-
-    def prox(self, x: Array, step: ArrayLike) -> Array:
-        def one(sign: Array) -> Array:
-            return _knapsack.project(x, 0, jnp.where(self.signs == sign, self.upper, 0), 1, jnp.ones_like(sign))
-
-        return jax.vmap(one)(jnp.array([-1, 1], x.dtype)).sum(axis=0)
-
-    def _enter(self, x: Array) -> Array:
-        return self.prox(x, 0)
-
-    def _optimality(self, x: Array, gradient: Array, step: Array) -> Array:
-        return _violation(x, stretch(inner(x, gradient)) * gradient - 1, self.signs, self.upper)
-
-
-def stretch(squared_distance: Array) -> Array:
-    """``2/d²``, which takes the weights on the hulls to alpha. It stays finite where the hulls touch."""
-    return 2 / jnp.maximum(squared_distance, jnp.finfo(squared_distance.dtype).tiny ** 0.25)
+        return violation(x, gradient, self.normal, self.upper)
 
 
 class KKT(Tolerance):
@@ -107,23 +115,64 @@ class KKT(Tolerance):
 
     enough: Array  # the violation to settle for if rounding keeps ``tol`` out of reach
     diagonal: Array  # of the kernel matrix
+    unit: Array  # the size of the linear term
     hard: Array  # whether C is infinite
-    floored: bool  # whether to settle for the rounding error of the gradient too
-    on_hulls: bool
+    floored: bool  # whether the rounding error of the gradient replaces an ``enough`` that is smaller
+
+    @classmethod
+    def of(cls, dual: Dual, tol: Array | None, implicit: bool) -> Any:
+        kept, dtype = dual.upper > 0, dual.signs.dtype
+        enough = jnp.asarray(_DEFAULT_TOL if tol is None else tol, dtype)
+        unit = largest(dual.linear * kept)
+        aim = jnp.where(is_differentiated(dual) & implicit, jnp.minimum(enough, _TIGHT_TOL * unit), enough)
+        return cls(aim, enough, jnp.abs(dual.diagonal()) * kept, unit, jnp.any(dual.upper == jnp.inf), tol is None)
+
+    def noise(self, squares: Array) -> Array:
+        """The rounding error to expect in ``Kv``, given ``Σvᵢ²Kᵢᵢ``."""
+        return 4 * jnp.finfo(squares.dtype).eps * jnp.sqrt(jnp.max(self.diagonal)) * jnp.sqrt(squares)
+
+    def floor(self, alpha: Array) -> Array:
+        """The rounding error to expect in the gradient."""
+        return self.noise(inner(alpha * alpha, self.diagonal)) + 4 * jnp.finfo(alpha.dtype).eps * self.unit
+
+    def allowed(self, alpha: Array, stalled: Any = False) -> Array:
+        floor = jnp.minimum(self.floor(alpha) * jnp.where(stalled, 4, 1), 0.05 * self.unit)
+        floor = floor if self.floored else jnp.minimum(floor, self.enough)
+        return jnp.maximum(jnp.where(stalled, self.enough, self.tol), floor)
+
+    def decides_at_once(self, problem: Problem) -> bool:
+        return False
 
     def due(self, problem: Problem, at: Standing) -> Array:
-        return super().due(problem, at) | self._touching(problem, at, 4)
+        solved = (at.optimality <= self.allowed(self._alpha(at))) & ~(self.exhaustive & problem.unrolled)
+        return solved | self._touching(problem, at, 4)
 
     def verdict(self, problem: Problem, at: Standing, stalled: Array) -> Verdict:
-        alpha = at.point.x * (stretch(2 * at.point.value) if self.on_hulls else 1)
-        norms = jnp.sqrt(jnp.abs(self.diagonal))
-        rounding = jnp.minimum(4 * problem.eps * jnp.max(norms) * inner(alpha, norms), 0.05) * self.floored
-        allowed = jnp.where(stalled, jnp.maximum(self.enough, rounding), self.tol)
+        solved = at.optimality <= self.allowed(self._alpha(at), stalled)
         touching = self._touching(problem, at, jnp.where(stalled, 256, 4))
-        return Verdict(jnp.where(touching, jnp.int32(Status.UNBOUNDED), converged_if(at.optimality <= allowed)))
+        return Verdict(jnp.where(touching, jnp.int32(Status.UNBOUNDED), converged_if(solved)))
+
+    def _alpha(self, at: Standing) -> Array:
+        return at.point.x
+
+    def _energy(self, at: Standing) -> Array:
+        """``xᵀQx``."""
+        return inner(at.point.x, at.point.gradient + 1)
 
     def _touching(self, problem: Problem, at: Standing, roundings: Any) -> Array:
-        """Whether the squared distance between the hulls is within so many rounding errors of zero."""
-        total = jnp.sum(at.point.x)
-        energy = inner(at.point.x, at.point.gradient + (not self.on_hulls))  # xᵀQx, which is d²·(total/2)²
-        return self.hard & (total > 0) & (4 * energy <= roundings * problem.eps * largest(self.diagonal) * total**2)
+        """Whether the squared distance between the hulls, ``4xᵀQx/(Σx)²``, is within so many rounding errors of 0."""
+        total, energy = jnp.sum(at.point.x), self._energy(at)
+        return self.hard & (total > 0) & (4 * energy <= roundings * problem.eps * jnp.max(self.diagonal) * total**2)
+
+
+@jax.custom_jvp
+def _probe(inputs: PyTree) -> Array:
+    return jnp.zeros(())
+
+
+_probe.defjvp(lambda primals, tangents: (jnp.ones(()), jnp.zeros(())), symbolic_zeros=True)
+
+
+def is_differentiated(inputs: PyTree) -> Array:
+    """Whether a derivative with respect to the inputs is being taken, which only a derivative rule can know."""
+    return lax.stop_gradient(_probe(inputs)) > 0

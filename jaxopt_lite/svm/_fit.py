@@ -5,28 +5,28 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from .. import _inputs
+from .. import _inputs, _sparse
 from .._core import checks, failure
-from .._core.arrays import divide, dot, inner
+from .._core.arrays import dot
 from .._core.derivative import Implicit, Unrolled
+from .._core.loop import Run
 from .._core.module import PyTree, compiled
 from .._core.result import Result, Status
 from .._core.solver import Solver
-from .._solve import Options, checked_tol, solve
+from .._solve import Options, checked_tol
 from ..kernels import Kernel, Linear, Precomputed
 from ..terms import BoxHyperplane
-from . import _data, _dual
+from . import _data, _dense, _tiled
 from ._data import Data
+from ._dual import Dual
 from ._model import Model
 
 _LINEAR = Linear()
-_DEFAULT_TOL = 1e-3
-_TIGHT_TOL = 1e-8  # at 1e-3 the set of free support vectors can be wrong, and the derivative with it
+_LARGEST_BLOCK = 2000  # whose factorisation takes under a tenth of a second
 
 
 def dual(
@@ -41,12 +41,18 @@ def dual(
     [0.5 0.5]
     """
     data = _data.checked(X, y, None, C, kernel)
+    _check_room(data)
     fun, signs = compiled(_dual_and_signs, data)
     return fun, jnp.zeros_like(signs), BoxHyperplane(0, data.C, signs, 0)
 
 
 def _dual_and_signs(data: Data) -> tuple[Partial, Array]:
-    return Partial(_dual.negated_dual, _dual.signed_kernel(data), data.fault), data.signs
+    return Partial(_dense.negated_dual, _dense.signed_kernel(Dual.of(data)), data.linear), data.signs
+
+
+def _check_room(data: Data) -> None:
+    size = len(data.y) * (1 if data.epsilon is None else 2)
+    checks.room_for("A general solver", (size, size), data.X.dtype, "Use jl.svm.fit with its default solver and diff.")
 
 
 def fit(
@@ -59,6 +65,7 @@ def fit(
     init: Model | None = None,
     solver: Solver | None = None,
     tol: Any = None,
+    cache_mb: float | None = None,
     max_steps: Any = None,
     history: bool | Callable[[PyTree], PyTree] = False,
     progress: bool = False,
@@ -67,8 +74,8 @@ def fit(
 ) -> Model:
     """Fit a two-class SVM: maximise ``Σα − ½ΣΣ yᵢyⱼαᵢαⱼk(xᵢ, xⱼ)`` with ``0 <= α <= C`` and ``y·α = 0``.
 
-    It forms the whole kernel matrix, so it suits up to some thousands of rows. When it is differentiated it
-    solves tightly, whatever ``tol`` says. The keywords that are not described here are those of `minimize`.
+    When it is differentiated it solves tightly, whatever ``tol`` says. The keywords that are not described here
+    are those of `minimize`.
 
     Args:
         X: Rows × features, as an array, a list, a DataFrame or a SciPy sparse matrix.
@@ -77,45 +84,93 @@ def fit(
         kernel: One of `jaxopt_lite.kernels`, or any JAX function of two rows.
         sample_weight: A factor on ``C`` for each row. 0 leaves the row out.
         init: An earlier model on the same rows, to start from.
-        solver: None means `ProjectedGradient`.
+        solver: None means a working-set method that never forms the kernel matrix. Any other solver needs it whole.
         tol: The largest KKT violation by a pair, as in LIBSVM. None means 1e-3, or the dtype's rounding floor
             if that is larger.
+        cache_mb: The most memory, in MB, for the dense blocks of the kernel matrix that the default solver holds.
 
     >>> model = jl.svm.fit([[3, 3], [4, 3], [1, 1]], [1, 1, -1], C=math.inf)
     >>> print(model.coef.round(2), round(float(model.intercept), 2))
     [0.5 0.5] -2.0
     """
-    data, tol = _data.checked(X, y, sample_weight, C, kernel), checked_tol(tol)
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
+    return _fit(_data.checked(X, y, sample_weight, C, kernel), init, tol, cache_mb, options)
+
+
+def fit_regression(
+    X: Any,
+    y: Any,
+    *,
+    epsilon: Any = 0.1,
+    C: Any = 1.0,
+    kernel: Kernel | Callable[[Array, Array], Array] = _LINEAR,
+    sample_weight: Any = None,
+    init: Model | None = None,
+    solver: Solver | None = None,
+    tol: Any = None,
+    cache_mb: float | None = None,
+    max_steps: Any = None,
+    history: bool | Callable[[PyTree], PyTree] = False,
+    progress: bool = False,
+    on_failure: Literal["warn", "raise", "ignore"] = "warn",
+    diff: Implicit | Unrolled | None = None,
+) -> Model:
+    """Fit epsilon-SVR: minimise ``½‖w‖² + C·Σ max(|f(xᵢ) − yᵢ| − epsilon, 0)``, through its dual.
+
+    The other arguments are those of `fit`, and ``C`` must be finite. The model's ``alpha`` is ``abs(dual_coef)``.
+
+    >>> model = jl.svm.fit_regression([[0], [1], [2]], [0, 2, 4], epsilon=0.5, C=10)
+    >>> print(model.predict([[0], [2]]).round(2))
+    [0.5 3.5]
+    """
+    options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
+    data = _data.checked(X, y, sample_weight, C, kernel, checks.real("epsilon", epsilon))
+    return _fit(data, init, tol, cache_mb, options)
+
+
+def _fit(data: Data, init: Model | None, tol: Any, cache_mb: float | None, options: Options) -> Model:
     if init is not None and not (isinstance(init, Model) and init.alpha.shape == data.y.shape):
         raise ValueError(f"init must be a model that was fitted on the same {len(data.y)} rows.")
-    on_hulls = bool(checks.known(data.C) == math.inf)
-    model = compiled(_fit, data, *_inputs.settings((init and init.alpha, tol, options), data.X.dtype), on_hulls)
-    failure.report(model.result, on_failure, tol, _explain)
+    start, tol, options = _inputs.settings((init and init.dual_coef, checked_tol(tol), options), data.X.dtype)
+    large_block = _large_block(cache_mb, data.X.dtype)
+    if options.solver is None and isinstance(options.diff, Implicit):
+        model = compiled(_by_working_set, data, _tiled.search(data, start, tol, options, large_block), options)
+    else:
+        _check_room(data)
+        model = compiled(_by_general_solver, data, start, tol, options, bool(checks.known(data.C) == math.inf))
+    failure.report(model.result, options.on_failure, tol, _explain)
     return model
 
 
-def _fit(given: Data, start: Array | None, tol: Array | None, options: Options, on_hulls: bool) -> Model:
-    data, origin = _dual.centred(given)
-    Q, signs, upper = _dual.signed_kernel(data), data.signs, data.upper
-    start = jnp.zeros_like(signs) if start is None else start
+def _large_block(cache_mb: float | None, dtype: Any) -> int:
+    """The side of the largest block of which the cache holds four copies."""
+    if cache_mb is None:
+        return _LARGEST_BLOCK
+    megabytes = checks.known(checks.positive("cache_mb", cache_mb))
+    if megabytes is None:
+        raise ValueError("cache_mb sets the size of arrays, so it must be concrete. Make it a static argument of jit.")
+    return min(_LARGEST_BLOCK, max(int((megabytes * 1e6 / 4 / dtype.itemsize) ** 0.5), 64))
 
-    enough = jnp.asarray(_DEFAULT_TOL if tol is None else tol, Q.dtype)
-    tight = _is_differentiated((Q, upper)) & isinstance(options.diff, Implicit)
-    aim = jnp.where(tight, jnp.minimum(enough, _TIGHT_TOL), enough)
-    rule = _dual.KKT(aim, enough, jnp.diagonal(Q) * (upper > 0), jnp.inf == data.C, tol is None, on_hulls)
-    if on_hulls:
-        result = _solve_on_hulls(Q, data.fault, start, _dual.Hulls(signs, upper), rule, options)
-    else:
-        objective = _inputs.Objective(Partial(_dual.negated_dual, Q, data.fault), ())
-        result = solve(objective, start, _dual.Alphas(0, upper, signs, 0), rule, options)
 
-    alpha, intercept, gap = _read_off(result.x, Q, signs, upper)
-    coef = dot(signs * alpha, data.X) if isinstance(data.kernel, Linear) else None
+def _by_working_set(data: Data, run: Run, options: Options) -> Model:
+    dual = Dual.of(data.centred()[0])
+    return _model(data, dual, *_tiled.solved(dual, run, options))
+
+
+def _by_general_solver(data: Data, start: Array | None, tol: Array | None, options: Options, on_hulls: bool) -> Model:
+    dual = Dual.of(data.centred()[0])
+    start = jnp.zeros_like(dual.signs) if start is None else dual.unfolded(start)
+    return _model(data, dual, *_dense.solved(dual, start, tol, options, on_hulls))
+
+
+def _model(given: Data, dual: Dual, result: Result, intercept: Array, gap: Array) -> Model:
+    data, origin, level = given.centred()
+    dual_coef, alpha = dual.by_row(dual.signs * result.x), dual.shown(result.x)
+    coef = _sparse.transposed_times(data.X, dual_coef) if isinstance(data.kernel, Linear) else None
     return Model(
         alpha=alpha,
-        dual_coef=signs * alpha,
-        intercept=intercept if coef is None else intercept - inner(coef, origin),
+        dual_coef=dual_coef,
+        intercept=intercept + level - (0 if origin is None or coef is None else dot(coef, origin)),
         dual_value=-result.value,
         gap=gap,
         result=dataclasses.replace(result, x=alpha),
@@ -124,52 +179,6 @@ def _fit(given: Data, start: Array | None, tol: Array | None, options: Options, 
         _rows=None if isinstance(data.kernel, Linear | Precomputed) else data.X,
         _coef=coef,
     )
-
-
-def _solve_on_hulls(
-    Q: Array, fault: Array, start: Array, hulls: _dual.Hulls, rule: _dual.KKT, options: Options
-) -> Result:
-    """Find the nearest points of the two convex hulls, and express the result in alpha."""
-    keep = options.history
-    if callable(keep):
-        options = options._replace(history=lambda u: keep(u * _dual.stretch(2 * _dual.quadratic(u, Q))))
-    objective = _inputs.Objective(Partial(_dual.half_squared_distance, Q, fault), ())
-    result = solve(objective, divide(2 * start, jnp.sum(start)), hulls, rule, options)
-    # The value there is d²/2, and the dual value of the stretched point is the stretch itself.
-    stretch, history = _dual.stretch(2 * result.value), result.history
-    history = history and dataclasses.replace(history, value=-_dual.stretch(2 * history.value))
-    return dataclasses.replace(result, x=stretch * result.x, value=-stretch, history=history)
-
-
-def _read_off(alpha: Array, Q: Array, signs: Array, upper: Array) -> tuple[Array, Array, Array]:
-    """Alpha without rounding dust, the intercept, and the duality gap."""
-    dust = jnp.minimum(4 * jnp.finfo(alpha.dtype).eps * jnp.sum(alpha), upper / 4)
-    free = (alpha > dust) & (alpha < upper - dust)
-    alpha = jnp.where(jnp.any(free) | jnp.isnan(alpha), alpha, jnp.where(alpha >= upper - dust, upper, 0 * alpha))
-    product = dot(Q, alpha)
-    gradient = product - 1
-    middle = sum(_dual.intercept_range(alpha, gradient, signs, upper)) / 2
-    intercept = jnp.where(jnp.any(free), divide(jnp.sum(-signs * gradient, where=free), jnp.sum(free)), middle)
-
-    # The primal point is (w, b) itself. For a hard margin it is stretched until every row is outside the margin.
-    slack, hard = gradient + signs * intercept, jnp.any(upper == jnp.inf)
-    soft_gap = inner(alpha, slack) + inner(jnp.where(hard, 0, upper), jnp.maximum(-slack, 0))
-    margin, energy = 1 + jnp.min(jnp.where(upper > 0, slack, jnp.inf)), inner(alpha, product)
-    hard_gap = jnp.where(margin > 0, (energy + divide(energy, margin**2)) / 2 - jnp.sum(alpha), jnp.inf)
-    return alpha, intercept.astype(alpha.dtype), jnp.maximum(jnp.where(hard, hard_gap, soft_gap), 0)
-
-
-@jax.custom_jvp
-def _probe(inputs: PyTree) -> Array:
-    return jnp.zeros(())
-
-
-_probe.defjvp(lambda primals, tangents: (jnp.ones(()), jnp.zeros(())), symbolic_zeros=True)
-
-
-def _is_differentiated(inputs: PyTree) -> Array:
-    """Whether a derivative with respect to the inputs is being taken, which only a derivative rule can know."""
-    return _probe(inputs) > 0
 
 
 def _explain(status: Status, result: Result) -> str:

@@ -10,8 +10,11 @@ from jax.core import Tracer
 from .._core.arrays import dot
 from .._core.module import Module, compiled
 from .._core.result import Result
-from ..kernels import Kernel, Linear, Precomputed
+from .._sparse import times
+from ..kernels import Kernel, Precomputed
 from ._data import rows
+from ._dual import is_differentiated
+from ._gram import scores
 
 
 class Model(Module):
@@ -24,7 +27,7 @@ class Model(Module):
         dual_value: The maximised ``Σα − ½αᵀQα``.
         gap: The duality gap, which bounds how far ``dual_value`` is from the optimum.
         result: The solver's `Result`. Its ``x`` is alpha, and its ``optimality`` is the largest KKT violation.
-        classes: The two labels, the negative class first.
+        classes: The two labels, the negative class first; None for regression.
         kernel: The kernel.
 
     >>> model = jl.svm.fit([[0], [2], [3]], [0, 1, 1], C=10)
@@ -38,7 +41,7 @@ class Model(Module):
     dual_value: Array
     gap: Array
     result: Result
-    classes: Array
+    classes: Array | None
     kernel: Kernel
     _rows: Array | None  # the training rows, where the kernel needs them to predict
     _coef: Array | None
@@ -59,21 +62,20 @@ class Model(Module):
         """``Σ dual_coef·k(row, x) + intercept`` for each row ``x`` of ``X``. It is positive for the larger label."""
         if self.alpha.ndim != 1:
             raise ValueError("This is a stack of models. Predict under vmap: jax.vmap(lambda m: m.predict(X))(models).")
-        X, linear = rows(X), isinstance(self.kernel, Linear)
-        width = len(self.coef) if linear else len(self.alpha) if self._rows is None else self._rows.shape[1]
+        X = rows(X, keep_sparse=self._coef is not None)
+        width = (
+            len(self.coef) if self._coef is not None else len(self.alpha) if self._rows is None else self._rows.shape[1]
+        )
         if X.shape[1] != width:
             raise ValueError(f"The model was fitted on {width} features, but X has {X.shape[1]} columns.")
-        if linear:
-            return dot(X, self.coef) + self.intercept
-        kept = None  # while the model is traced its support is unknown, and zeros in dual_coef mask the rest
-        if not isinstance(self.dual_coef, Tracer):
-            kept = np.flatnonzero(np.asarray(self.dual_coef))
-        return compiled(_expansion, self.kernel, X, self._rows, self.dual_coef, kept) + self.intercept
+        if self._coef is not None:
+            return compiled(times, X, self.coef) + self.intercept
+        return compiled(_scores, self.kernel, X, self._rows, self.dual_coef) + self.intercept
 
     def predict(self, X: Any) -> Array:
-        """The label of each row of ``X``, as it was given to `fit`."""
-        positive = self.decision_function(X) > 0
-        return jnp.where(positive, self.classes[1], self.classes[0])
+        """The label of each row of ``X``, as it was given to `fit`. After `fit_regression`, its predicted value."""
+        values = self.decision_function(X)
+        return values if self.classes is None else jnp.where(values > 0, self.classes[1], self.classes[0])
 
     def __repr__(self) -> str:
         if isinstance(self.alpha, Tracer) or np.ndim(self.alpha) != 1:
@@ -84,7 +86,9 @@ class Model(Module):
         )
 
 
-def _expansion(kernel: Kernel, X: Array, Z: Any, dual_coef: Array, kept: Array | None) -> Array:
-    index = slice(None) if kept is None else kept
-    matrix = X[:, index] if isinstance(kernel, Precomputed) else kernel._matrix(X, Z[index])
-    return dot(matrix, dual_coef[index])
+def _scores(kernel: Kernel, X: Array, Z: Any, dual_coef: Array) -> Array:
+    if isinstance(kernel, Precomputed):
+        return dot(X, dual_coef)
+    # A row of weight 0 is no support vector, but its coefficient can have a derivative.
+    used = (dual_coef != 0) | is_differentiated(dual_coef)
+    return scores(kernel, X, Z, dual_coef, jnp.ones(len(X), bool), used)

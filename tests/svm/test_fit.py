@@ -190,8 +190,10 @@ def test_a_grid_under_vmap_equals_eager_fits_which_trace_once():
     def dual_value(C, gamma):
         return jl.svm.fit(X, y, C=C, kernel=Counted(gamma)).dual_value
 
-    eager = [dual_value(1, 0.1), dual_value(5.0, 0.7)]
-    assert len(traces) == 1
+    eager = [dual_value(1, 0.1)]
+    traces.clear()
+    eager.append(dual_value(5.0, 0.7))
+    assert not traces
     np.testing.assert_allclose(jax.vmap(dual_value)(jnp.array([1.0, 5.0]), jnp.array([0.1, 0.7])), eager, rtol=1e-6)
 
 
@@ -238,7 +240,8 @@ def test_bad_traced_data_never_converges():
         ({"X": [0, 1, 2]}, "rows × features"),
         ({"C": 0}, "C must be positive"),
         ({"kernel": Precomputed()}, "square"),
-        ({"X": np.zeros((10**6, 1)), "y": np.arange(10**6) % 2}, "will not fit"),
+        ({"X": np.zeros((10**6, 1)), "y": np.arange(10**6) % 2, "solver": jl.ProjectedGradient()}, "will not fit"),
+        ({"cache_mb": 0}, "cache_mb must be positive"),
         ({"solver": jl.LBFGS()}, "Use ProximalGradient"),
     ],
 )

@@ -1,0 +1,8 @@
+"""The models as scikit-learn estimators."""
+
+try:
+    from ._svm import SVC, SVR
+except ModuleNotFoundError as error:
+    raise ImportError('jl.estimators needs scikit-learn: pip install "jaxopt-lite[estimators]".') from error
+
+__all__ = ["SVC", "SVR"]

@@ -1,0 +1,190 @@
+"""The kernel matrix as an operator, which computes only the entries that are asked for."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .. import _sparse
+from .._core.arrays import dot
+from .._core.control import anywhere
+from .._core.module import Module, PyTree
+from .._core.problem import Traced
+from .._sparse import Sparse
+from ..kernels import Kernel, Linear, Precomputed, _Function
+
+
+def _tile_shape() -> tuple[int, int]:
+    """A CPU wants a tile that stays in its cache; an accelerator, few and large ones."""
+    return (2048, 64) if jax.default_backend() == "cpu" else (32768, 1024)
+
+
+class Gram(Module):
+    """A kernel matrix ``K``."""
+
+    def diagonal(self) -> Array:
+        raise NotImplementedError
+
+    def block(self, index: Array) -> Array:
+        """``K[index][:, index]``."""
+        raise NotImplementedError
+
+    def times(self, v: Array, wanted: Array) -> Array:
+        """``K @ v``, at least in the wanted rows. It may skip the zeros of ``v``, and then has no derivative."""
+        return self.between(v, wanted, v != 0)
+
+    def between(self, v: Array, wanted: Array, used: Array) -> Array:
+        """``times`` with derivatives, for a ``v`` that is zero outside ``used``."""
+        raise NotImplementedError
+
+
+def gram(kernel: Kernel, X: Any) -> Gram:
+    if isinstance(kernel, Precomputed):
+        return _Stored((X + X.T) / 2)
+    if isinstance(kernel, _Function):  # what it closes over must be a leaf, to be differentiated or frozen
+        row = jax.ShapeDtypeStruct(X.shape[1:], X.dtype)
+        kernel = _Closed(Traced.of(kernel.function, row, row))
+    return _Factored(X) if isinstance(kernel, Linear) else _Tiled(kernel, kernel._prepared(X, X))
+
+
+class _Closed(Kernel):
+    function: Traced
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return self.function(x, z)
+
+
+class _Stored(Gram):
+    matrix: Array
+
+    def diagonal(self) -> Array:
+        return jnp.diagonal(self.matrix)
+
+    def block(self, index: Array) -> Array:
+        return self.matrix[index][:, index]
+
+    def times(self, v: Array, wanted: Array) -> Array:
+        columns, count = _tiles(v != 0, 32)
+
+        def add(j: Array, total: Array) -> Array:
+            return total + dot(_padded(v, columns[j]), _take(self.matrix, columns[j]))
+
+        return lax.fori_loop(0, count, add, jnp.zeros_like(v))
+
+    def between(self, v: Array, wanted: Array, used: Array) -> Array:
+        return dot(self.matrix, v)
+
+
+class _Factored(Gram):
+    """``XXᵀ``, whose products go through ``w = Xᵀv``."""
+
+    X: Any
+
+    def diagonal(self) -> Array:
+        squares = self.X.squared() if isinstance(self.X, Sparse) else self.X**2
+        return _sparse.times(squares, jnp.ones(self.X.shape[1], self.X.dtype))
+
+    def block(self, index: Array) -> Array:
+        if not isinstance(self.X, Sparse):
+            return dot(self.X[index], self.X[index].T)
+        return jnp.where(jnp.eye(len(index), dtype=bool), self.diagonal()[index], self.X.inner_products(index))
+
+    def between(self, v: Array, wanted: Array, used: Array) -> Array:
+        return _sparse.times(self.X, _sparse.transposed_times(self.X, v))
+
+
+class _Tiled(Gram):
+    kernel: Kernel
+    rows: PyTree  # as the kernel prepared them
+
+    def diagonal(self) -> Array:
+        return self.kernel._diagonal(self.rows)
+
+    def block(self, index: Array) -> Array:
+        rows = _take(self.rows, index)
+        return self.kernel._matrix(rows, rows)
+
+    def times(self, v: Array, wanted: Array) -> Array:
+        height, width = _tile_shape()
+        (rows, row_tiles), (columns, column_tiles) = _tiles(wanted, height), _tiles(v != 0, width)
+
+        def strip(i: Array, product: Array) -> Array:
+            left = _take(self.rows, rows[i])
+
+            def add(j: Array, sums: Array) -> Array:
+                # Kahan's summation: with a large C the partial sums are far larger than their total.
+                part = self.kernel._times(left, _take(self.rows, columns[j]), _padded(v, columns[j])) - sums[1]
+                return jnp.stack([sums[0] + part, (sums[0] + part - sums[0]) - part])
+
+            total = lax.fori_loop(0, column_tiles, add, jnp.zeros((2, rows.shape[1]), v.dtype))[0]
+            return product.at[rows[i]].set(total, mode="drop")
+
+        return lax.fori_loop(0, row_tiles, strip, jnp.zeros_like(v))
+
+    def between(self, v: Array, wanted: Array, used: Array) -> Array:
+        return _expansion(self.kernel, self.rows, self.rows, v, wanted, used)
+
+
+def scores(kernel: Kernel, X: Array, Z: Array, v: Array, wanted: Array, used: Array) -> Array:
+    """`_expansion` for new rows ``X`` and training rows ``Z``."""
+    X, Z = (a.astype(jnp.result_type(X, Z)) for a in (X, Z))
+    return _expansion(kernel, kernel._prepared(X, Z), kernel._prepared(Z, Z), v.astype(X.dtype), wanted, used)
+
+
+def _expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, used: Array) -> Array:
+    """``k(X[wanted], Z[used]) @ v[used]``, for rows that the kernel has prepared, and zero in the other rows.
+
+    Scans that skip the empty tiles can be differentiated in reverse, which loops of unknown length cannot.
+    """
+    height, width = _tile_shape()
+    (rows, row_tiles), (columns, column_tiles) = _tiles(wanted, height // 2), _tiles(used, 4 * width)
+    tiles, zeros = (_take(Z, columns), _padded(v, columns)), jnp.zeros((rows.shape[1], *v.shape[1:]), v.dtype)
+
+    def strip(left: PyTree) -> Array:
+        each = _first(column_tiles, lambda tile: kernel._times(left, *tile), tiles, zeros)
+        return jnp.sum(each, axis=0)
+
+    strips = _first(row_tiles, strip, _take(X, rows), zeros)
+    return jnp.zeros((len(wanted), *v.shape[1:]), v.dtype).at[rows].set(strips, mode="drop")
+
+
+def _first(count: Any, function: Callable[[PyTree], Array], items: PyTree, zeros: Array) -> Array:
+    """``lax.map`` over the first ``count`` items, and zeros for the rest. A derivative stores nothing of them."""
+    length = len(jax.tree.leaves(items)[0])
+    if length == 1:
+        return function(jax.tree.map(lambda a: a[0], items))[None]
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def one(pair: tuple[Array, PyTree]) -> Array:
+        return lax.cond(anywhere(pair[0]), function, lambda _: zeros, pair[1])
+
+    return lax.map(one, (jnp.arange(length) < count, items))
+
+
+def _tiles(mask: Array, size: int) -> tuple[Array, Array]:
+    """The indices at which the mask is set, a tile a row and padded with ``len(mask)``, and how many tiles hold any."""
+    n, size, side = len(mask), min(size, len(mask)), math.isqrt(len(mask)) + 1
+    # Two small products count the entries down the columns of a square, quicker than a cumsum would.
+    square = jnp.pad(mask, (0, side * side - n)).reshape(side, side)
+    within = dot(jnp.tri(side, dtype=jnp.float32), square.astype(jnp.float32))
+    before = jnp.sum(jnp.tri(side, k=-1, dtype=jnp.int32) * within[-1].astype(jnp.int32), axis=1, dtype=jnp.int32)
+    places = before + within.astype(jnp.int32)
+    index = jnp.full(-(-n // size) * size, n, jnp.int32)
+    spots = jnp.where(square, places - 1, len(index)).ravel()
+    index = index.at[spots].set(jnp.arange(side * side, dtype=jnp.int32), mode="drop").reshape(-1, size)
+    # A tile now holds rows from all over the data. Shuffle it too: if the data is sorted by class, long sums of
+    # one sign would lose the digits.
+    return index[:, np.random.default_rng(0).permutation(size)], -(-places[-1, -1] // size)
+
+
+def _take(rows: PyTree, index: Array) -> PyTree:
+    return jax.tree.map(lambda a: jnp.take(a, index, axis=0, mode="clip"), rows)
+
+
+def _padded(v: Array, index: Array) -> Array:
+    return jnp.take(v, index, axis=0, mode="fill", fill_value=0)

@@ -1,0 +1,120 @@
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import sklearn.svm
+from sklearn.datasets import load_diabetes, load_wine
+from sklearn.metrics.pairwise import laplacian_kernel
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler, scale
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from jaxopt_lite.estimators import SVC, SVR
+from tests.common import libsvm, needs_data
+
+pytestmark = pytest.mark.default_precision
+
+UNWEIGHTED = 'As in scikit-learn, gamma="scale" ignores the weights, and tol=1e-3 is coarser than this check.'
+EXCEPTIONS = {f"check_sample_weight_equivalence_on_{kind}_data": UNWEIGHTED for kind in ("dense", "sparse")}
+
+
+@parametrize_with_checks([SVC(), SVR()], expected_failed_checks=lambda _: EXCEPTIONS)
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+def wine(classes=3):
+    X, y = load_wine(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(y))
+    return scale(X)[order], np.array(["red", "white", "pink"])[np.minimum(y, classes - 1)][order]
+
+
+@pytest.mark.parametrize(
+    ("classes", "settings"),
+    [
+        (2, {"gamma": "auto"}),
+        (3, {"class_weight": "balanced"}),
+        (3, {"decision_function_shape": "ovo", "class_weight": {"red": 3}}),
+        (3, {"kernel": "linear", "C": 0.1}),
+        (3, {"kernel": "poly", "coef0": 1}),
+        (3, {"kernel": laplacian_kernel}),
+    ],
+    ids=str,
+)
+def test_svc_has_scikit_learns_attributes_and_scores(classes, settings):
+    (X, y), weights = wine(classes), np.linspace(0.5, 2, 120)
+    ours, theirs = (kind(tol=1e-7, **settings).fit(X[:120], y[:120], weights) for kind in (SVC, sklearn.svm.SVC))
+
+    for name in ["support_", "n_support_", "dual_coef_", "intercept_", *["coef_"] * hasattr(theirs, "coef_")]:
+        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-4, err_msg=name)
+    np.testing.assert_array_equal(ours.support_vectors_, X[theirs.support_])
+    restored = pickle.loads(pickle.dumps(ours))
+    np.testing.assert_allclose(restored.decision_function(X[120:]), theirs.decision_function(X[120:]), atol=1e-5)
+    np.testing.assert_array_equal(restored.predict(X[120:]), theirs.predict(X[120:]))
+
+
+@pytest.mark.parametrize("hold", [np.asarray, pd.DataFrame, scipy.sparse.csr_array])
+def test_svr_matches_scikit_learn(hold):
+    X, y = (a[:200] for a in load_diabetes(return_X_y=True))
+    ours, theirs = (
+        SVR(C=100, epsilon=5, tol=1e-6).fit(hold(X), y),
+        sklearn.svm.SVR(C=100, epsilon=5, tol=1e-6).fit(X, y),
+    )
+
+    np.testing.assert_array_equal(ours.support_, theirs.support_)
+    np.testing.assert_allclose(ours.predict(hold(-X)), theirs.predict(-X), atol=1e-3)
+
+
+def test_svr_with_no_support_vector_predicts_its_intercept():
+    assert SVR(epsilon=5).fit([[0], [1]], [0, 2]).predict([[7]]) == pytest.approx(1)
+
+
+def test_predict_follows_the_scores_where_the_votes_tie():
+    rng = np.random.default_rng(0)
+    X, new = rng.normal(size=(100, 2)), rng.normal(size=(200, 2))
+    model = SVC(C=10).fit(X, np.arange(100) % 4)
+
+    scores = model.decision_function(new)
+    assert (np.sort(scores.round())[:, -1] == np.sort(scores.round())[:, -2]).any()
+    np.testing.assert_array_equal(model.predict(new), scores.argmax(axis=1))
+
+
+def test_folds_and_pairs_of_other_sizes_compile_nothing(compilations):
+    X, y = wine()
+    SVC().fit(X, y).predict(X)
+    compilations.clear()
+
+    search = GridSearchCV(make_pipeline(StandardScaler(), SVC()), {"svc__C": [1, 3], "svc__gamma": [0.1, 0.3]})
+
+    assert search.fit(X[:151], y[:151]).best_score_ > 0.95
+    assert not compilations
+
+
+@needs_data
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_pendigits(dtype):
+    (X, y), (tests, labels) = libsvm("pendigits", 16), libsvm("pendigits.t", 16)
+
+    model = SVC(C=10, gamma=1).fit(dtype(X / 100), y)
+
+    assert abs(np.sum(model.predict(tests / 100) == labels) - 3442) <= 3
+
+
+@pytest.mark.parametrize(
+    "settings", [{"probability": True}, {"kernel": "sigmoid"}, {"gamma": -1}, {"C": 0}, {"cache_size": 0}], ids=str
+)
+def test_an_unsupported_parameter_is_refused_by_name(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        SVC(**settings).fit([[0], [1]], [0, 1])
+
+
+def test_without_scikit_learn_the_extra_is_named():
+    program = "import sys; sys.modules['sklearn'] = None; import jaxopt_lite as jl; print('imported'); jl.estimators"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+
+    assert "imported" in ended.stdout and "jaxopt-lite[estimators]" in ended.stderr
