@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from ._core.layout import Layout
 from ._core.module import PyTree, is_array
@@ -44,7 +45,10 @@ def arguments(tree: PyTree, dtype: Any) -> PyTree:
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):
-            return leaf.astype(dtype) if jax.typeof(leaf).weak_type and leaf.dtype.kind == "f" else leaf
+            if not (jax.typeof(leaf).weak_type and leaf.dtype.kind == "f"):
+                return leaf
+            # A cast on the device costs as much as a small solve.
+            return leaf.astype(dtype) if leaf.ndim or isinstance(leaf, Tracer) else np.asarray(leaf, dtype)
         if isinstance(leaf, float):
             return dtype.type(leaf)
         if hasattr(leaf, "__array__") and not isinstance(leaf, type | str):

@@ -25,11 +25,12 @@ def test_the_public_names():
         "terms": "Box BoxHyperplane L1 NonNegative Simplex Term",
         "line_search": "Backtracking Exact Wolfe",
         "kernels": "Kernel Linear Polynomial Precomputed RBF",
-        "svm": "Model dual fit",
+        "svm": "Model dual fit fit_regression",
+        "estimators": "SVC SVR",
     }
 
 
-MODULES = jl, jl.terms, jl.line_search, jl.kernels, jl.svm
+MODULES = jl, jl.terms, jl.line_search, jl.kernels, jl.svm, jl.estimators
 
 
 def test_stored_classes_keep_their_paths_and_fields():

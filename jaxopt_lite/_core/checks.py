@@ -37,14 +37,14 @@ def require(name: str, value: Any, holds: Callable[[np.ndarray], Any], wanted: s
     """``real(name, value)``, refused if it is known and any entry fails the test."""
     value = real(name, value)
     array = known(value)
-    if array is not None and not np.all(holds(array)):
+    if array is not None and not np.asarray(holds(array)).all():
         raise ValueError(f"{name} must be {wanted}, but got {array}.")
     return value
 
 
 def scalar(name: str, value: Any, holds: Callable[[np.ndarray], Any], wanted: str) -> Any:
     value = require(name, value, holds, wanted)
-    if np.ndim(value):
+    if getattr(value, "ndim", 0):
         raise ValueError(f"{name} must be a single number, but has shape {value.shape}. Use vmap for several.")
     return value
 

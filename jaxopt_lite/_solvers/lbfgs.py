@@ -71,8 +71,8 @@ class LBFGS(Descent):
         steps = lax.dynamic_update_index_in_dim(memory.steps, s, memory.slot, 0)
         changes = lax.dynamic_update_index_in_dim(memory.changes, y, memory.slot, 0)
 
-        overlaps = dot(steps, gradient)
-        along = overlaps - memory.overlaps if problem.term is None else dot(steps, y)  # S·y
+        overlaps = _times(steps, gradient)
+        along = overlaps - memory.overlaps if problem.term is None else _times(steps, y)  # S·y
 
         # Dropping the oldest pair drops a row and a column of R⁻¹, and the newest adds a column.
         here = jnp.arange(len(steps)) == memory.slot
@@ -85,7 +85,7 @@ class LBFGS(Descent):
         # The two-loop recursion, with each loop as a triangular product.
         first = _times(inverse, overlaps)
         middle = base * (_combination(first, changes) - gradient)
-        second = _times(inverse.T, products * first + dot(changes, middle))
+        second = _times(inverse.T, products * first + _times(changes, middle))
         direction = without_blocked(problem, trial.point.x, -trial.point.gradient, middle - _combination(second, steps))
         slot = memory.slot + (sy > 0)
         slot = jnp.where(slot < len(steps), slot, 0)
@@ -104,8 +104,8 @@ def _updated(base: Array, s: Array, y: Array, sy: Array) -> Array:
 
 
 def _times(matrix: Array, vector: Array) -> Array:
-    """A small product, written so that XLA fuses it with its inputs."""
-    return jnp.sum(matrix * vector, axis=1)
+    """A product. A small one is written so that XLA fuses it with its inputs."""
+    return jnp.sum(matrix * vector, axis=1) if matrix.shape[1] <= 32 else dot(matrix, vector)
 
 
 def _combination(weights: Array, rows: Array) -> Array:
