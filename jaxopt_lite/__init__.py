@@ -1,6 +1,7 @@
 """Fast, truthful, differentiable optimisation for JAX."""
 
-from . import kernels, line_search, svm, terms
+from . import kernels, line_search, mirror, svm, terms, theory
+from ._bregman import bregman
 from ._core.derivative import Implicit, Unrolled
 from ._core.failure import ConvergenceError, ConvergenceWarning
 from ._core.result import Result, Status
@@ -10,20 +11,27 @@ from ._solvers.bfgs import BFGS
 from ._solvers.gradient_descent import GradientDescent
 from ._solvers.lbfgs import LBFGS
 from ._solvers.levenberg_marquardt import LevenbergMarquardt
+from ._solvers.mirror_descent import MirrorDescent
 from ._solvers.newton import Newton
 from ._solvers.newton_cg import NewtonCG
 from ._solvers.proximal_gradient import ProximalGradient
+from ._solvers.sgd import SGD
+from ._solvers.svrg import SVRG
+from ._stochastic import minimize_stochastic
 
 ProjectedGradient = ProximalGradient
 
 __all__ = [
     "BFGS",
     "LBFGS",
+    "SGD",
+    "SVRG",
     "ConvergenceError",
     "ConvergenceWarning",
     "GradientDescent",
     "Implicit",
     "LevenbergMarquardt",
+    "MirrorDescent",
     "Newton",
     "NewtonCG",
     "ProjectedGradient",
@@ -31,11 +39,15 @@ __all__ = [
     "Result",
     "Status",
     "Unrolled",
+    "bregman",
     "covariance",
     "kernels",
     "least_squares",
     "line_search",
     "minimize",
+    "minimize_stochastic",
+    "mirror",
     "svm",
     "terms",
+    "theory",
 ]

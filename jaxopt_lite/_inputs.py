@@ -110,7 +110,7 @@ class Objective(NamedTuple):
 
         function = Traced.of(flat, jax.ShapeDtypeStruct((sum(layout.sizes),), layout.dtype))
         eps = max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
-        return Problem(function, blocks(term, x0), eps, self.least_squares, unrolled)
+        return Problem(function, blocks(term, x0), eps, self.least_squares, unrolled, layout)
 
 
 def _scalar(output: Any) -> Array:

@@ -100,6 +100,8 @@ def _solved(
     x0, dtype = _inputs.variables(x0)
     tol = checked_tol(tol)
     objective = _inputs.Objective.checked(fun, args, dtype, has_aux, least_squares)
+    if options.solver is not None:
+        options.solver._check_inputs(x0, term)
     rule = Automatic() if tol is None else Tolerance(tol)
     result = compiled(solve, objective, x0, *_inputs.settings((term, rule, options), dtype))
     report(result, options.on_failure, tol)

@@ -76,7 +76,7 @@ def solve(objective: Objective, x0: PyTree, term: PyTree, rule: Rule, options: O
 
     inputs = problem, x, solver, rule
     searched, x, solver, rule = inputs if problem.unrolled else frozen(inputs)
-    searched, start = searched.starting_at(x)
+    searched, start = searched.starting_at(solver._enter(searched, x))
     run = Loop(searched, solver, rule, max_steps, recorder, bar).run(start)
 
     x, value, history = run.at.point.x, run.at.point.value, run.history

@@ -62,6 +62,11 @@ def divide(a: Any, b: Any) -> Array:
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
 
 
+def log(x: Array) -> Array:
+    """The logarithm, and ``-inf`` from 0 down, with no NaN in its derivative."""
+    return jnp.where(x <= 0, -jnp.inf, jnp.log(jnp.where(x <= 0, 1, x)))
+
+
 def clip(x: Array, lower: Any, upper: Any) -> Array:
     """``jnp.clip`` with one-sided derivatives at the bounds, where JAX's averages the two sides."""
     return jnp.where(x <= lower, lower, jnp.where(x >= upper, upper, x))
@@ -83,9 +88,14 @@ def select(condition: Any, a: T, b: T) -> T:
 def signs(like: Array, seed: Any = 0) -> Array:
     """A fixed pattern of ±1 with no structure that a problem is likely to share."""
     # An integer hash compiles in a fraction of the time of jax.random.
-    bits = (jnp.arange(like.size, dtype=jnp.uint32) + jnp.uint32(1 + 7919 * seed)) * jnp.uint32(0x9E3779B1)
-    bits = (bits ^ (bits >> 15)) * jnp.uint32(0x85EBCA6B)
+    bits = scramble(jnp.arange(like.size, dtype=jnp.uint32) + jnp.uint32(1 + 7919 * seed))
     return jnp.where(bits >> 31, 1, -1).astype(like.dtype)
+
+
+def scramble(words: Array) -> Array:
+    """A hash of 32-bit words, whose top bits depend on all of theirs."""
+    words *= jnp.uint32(0x9E3779B1)
+    return (words ^ (words >> 15)) * jnp.uint32(0x85EBCA6B)
 
 
 def columns(matvec: Callable[[Array], Array], like: Array) -> Array:

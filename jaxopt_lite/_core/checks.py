@@ -57,6 +57,10 @@ def non_negative(name: str, value: Any) -> Any:
     return require(name, value, lambda v: (v >= 0) & (v < np.inf), "finite and at least 0")
 
 
+def size(name: str, value: Any) -> Any:
+    return scalar(name, value, lambda v: (v >= 0) & (v < np.inf), "finite and at least 0")
+
+
 def count(name: str, value: Any, least: int) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be a Python integer, but got {value!r}.")

@@ -1,5 +1,6 @@
 """Immutable pytrees of settings, and the split of a pytree into traced and static leaves."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -41,6 +42,13 @@ class Module:
 
         # register_dataclass would give classes with the same fields equal structures, and jit would mix them up.
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+
+def updated(module: Any, **fields: Any) -> Any:
+    """A copy with other fields, which may be private. They are not checked."""
+    new = copy.copy(module)
+    vars(new).update(fields)
+    return new
 
 
 class Skeleton(NamedTuple):

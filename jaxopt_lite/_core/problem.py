@@ -24,12 +24,12 @@ class Traced(Module):
     outputs: Any = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def of(function: Callable[[Array], PyTree], x: jax.ShapeDtypeStruct) -> "Traced":
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(x)
+    def of(function: Callable[..., PyTree], *inputs: jax.ShapeDtypeStruct) -> "Traced":
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*inputs)
         return Traced(list(closed.consts), closed.jaxpr, jax.tree.structure(shapes))
 
-    def __call__(self, x: Array) -> PyTree:
-        return self.outputs.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))(x))
+    def __call__(self, *inputs: Array) -> PyTree:
+        return self.outputs.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))(*inputs))
 
 
 class Point(NamedTuple):
@@ -64,12 +64,13 @@ class Problem(Module):
     eps: float = dataclasses.field(metadata={"static": True})  # of the coarsest dtype in x and the value
     least_squares: bool
     unrolled: bool  # whether the steps themselves will be differentiated
+    layout: Any = dataclasses.field(default=None, metadata={"static": True})  # of the pytree behind the vector
     # The only hints of scale that a problem gives. `starting_at` fills them in.
     start_size: Any = None
     start_value: Any = None
 
     def starting_at(self, x0: Array) -> tuple["Problem", Point]:
-        point = self.evaluate(self.enter(x0))
+        point = self.evaluate(x0)
         return dataclasses.replace(self, start_size=point.extent, start_value=point.value), point
 
     def residual(self, x: Array) -> Array:

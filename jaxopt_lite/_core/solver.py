@@ -5,7 +5,8 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .module import Module
+from . import checks
+from .module import Module, PyTree
 from .problem import Point, Problem, Trial
 from .result import RUNNING, Status
 
@@ -30,8 +31,15 @@ class Solver(Module):
         """Whether every step lowers the value, up to rounding, so that the last point is the best."""
         return True
 
+    def _check_inputs(self, x0: PyTree, term: PyTree) -> None:
+        """Refuse a start or a term by its values, which are known only before the solve is traced."""
+
     def _check(self, problem: Problem, x: Array) -> None:
         """Refuse a problem that this solver cannot solve."""
+
+    def _enter(self, problem: Problem, x: Array) -> Array:
+        """The start, moved into the term's domain."""
+        return problem.enter(x)
 
     def _start(self, problem: Problem, point: Point) -> Any:
         """The first state."""
@@ -60,6 +68,19 @@ class Solver(Module):
     def _redirect(self, problem: Problem, point: Point, state: Any, move: Array) -> Any:
         """The state that tries ``point.x + move`` next, or None if this method takes no such advice."""
         return None
+
+
+def checked_step(step: Any) -> Any:
+    """A step size, or a schedule of them."""
+    return step if callable(step) else checks.positive("step", step)
+
+
+def step_at(step: Any, count: Array, like: Array) -> Array:
+    """The step size after ``count`` steps. A schedule that turns negative gives NaN."""
+    size = jnp.asarray(step(count) if callable(step) else step, like.dtype)
+    if size.ndim:
+        raise ValueError(f"A schedule must return a single number, but returned shape {size.shape}.")
+    return jnp.where(size >= 0, size, jnp.nan) if callable(step) else size
 
 
 def stalled_if(stuck: Array) -> Array:

@@ -46,6 +46,14 @@ class Term(Module):
         """The lower and upper bounds, shaped like ``x``, if this term is a box."""
         return None
 
+    def _prepared(self, x: Array) -> "Term":
+        """This term, with any work that all proxes on arrays like ``x`` share already done."""
+        return self
+
+    def _entropic(self, logs: Array) -> tuple[Array, Array] | None:
+        """The projection of ``exp(logs)`` in relative entropy, and its logarithm, if this set has one."""
+        return None
+
     def _enter(self, x: Array) -> Array:
         """``x``, or its projection if it is outside the domain."""
         return jnp.where(jnp.isfinite(self.value(x)), x, self.prox(x, jnp.finfo(x.dtype).eps))
@@ -62,6 +70,10 @@ class Term(Module):
 
     def _optimality(self, x: Array, gradient: Array, step: Array) -> Array:
         return largest(self._gradient_mapping(x, gradient, step))
+
+    def _check_axis(self, x: Array, axis: int | None) -> None:
+        if axis is not None and not -x.ndim <= axis < x.ndim:
+            raise ValueError(f"{type(self).__name__}'s axis is {axis}, but the variables have shape {x.shape}.")
 
     def _check_shapes(self, x: Array, *names: str) -> None:
         for name in names or [field.name for field in dataclasses.fields(self)]:

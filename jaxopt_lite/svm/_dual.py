@@ -93,6 +93,13 @@ class Hulls(Term):
     def _enter(self, x: Array) -> Array:
         return self.prox(x, 0)
 
+    def _entropic(self, logs: Array) -> tuple[Array, Array]:
+        classes = (self.signs == jnp.array([[-1], [1]])) & (self.upper > 0)
+        each = jax.nn.log_softmax(jnp.where(classes, logs, -jnp.inf))
+        # Any positive weight counts as a support vector, so negligible ones show as 0. Their logs can bring them back.
+        shown = each > jnp.max(each, axis=1, keepdims=True) + 0.75 * jnp.log(jnp.finfo(logs.dtype).eps)
+        return jax.nn.softmax(jnp.where(shown, each, -jnp.inf)).sum(axis=0), jnp.max(each, axis=0)
+
     def _optimality(self, x: Array, gradient: Array, step: Array) -> Array:
         return _violation(x, stretch(inner(x, gradient)) * gradient - 1, self.signs, self.upper)
 

@@ -4,7 +4,23 @@ Each has ``value(x)`` and ``prox(x, step)``, and a set also has ``project(x)``. 
 """
 
 from .._core.term import Term
-from ._penalties import L1
+from ._affine import Affine
+from ._balls import L1Ball, L2Ball
+from ._penalties import L1, ElasticNet, GroupLasso, NuclearNorm, SquaredL2
 from ._sets import Box, BoxHyperplane, NonNegative, Simplex
 
-__all__ = ["L1", "Box", "BoxHyperplane", "NonNegative", "Simplex", "Term"]
+__all__ = [
+    "L1",
+    "Affine",
+    "Box",
+    "BoxHyperplane",
+    "ElasticNet",
+    "GroupLasso",
+    "L1Ball",
+    "L2Ball",
+    "NonNegative",
+    "NuclearNorm",
+    "Simplex",
+    "SquaredL2",
+    "Term",
+]

@@ -7,8 +7,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .._core import checks
-from .._core.arrays import clip, divide
+from .._core.arrays import clip, divide, norm
 from .._core.term import Term, as_array, like
+from . import _spectral
 
 
 class _Penalty(Term):
@@ -51,3 +52,125 @@ class L1(_Penalty):
         if jnp.iscomplexobj(x):
             return super()._gradient_mapping(x, gradient, step)
         return clip(x / step, gradient - self.weight, gradient + self.weight)
+
+
+class SquaredL2(_Penalty):
+    """The ridge penalty, ``½ Σ weight·|x|²``.
+
+    >>> print(jl.terms.SquaredL2(3).prox(jnp.array([4.0, -2.0]), step=1))
+    [ 1.  -0.5]
+    """
+
+    weight: Any = 1.0
+
+    def __post_init__(self) -> None:
+        checks.assign(self, weight=checks.non_negative("SquaredL2's weight", self.weight))
+
+    def value(self, x: Array) -> Array:
+        x = as_array(x)
+        return jnp.sum(like(x, self.weight) * jnp.real(x * jnp.conj(x))) / 2
+
+    def prox(self, x: Array, step: ArrayLike) -> Array:
+        x = as_array(x)
+        return x / like(x, 1 + step * self.weight)
+
+    def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
+        return (gradient + self.weight * x) / (1 + step * self.weight)
+
+
+class ElasticNet(_Penalty):
+    """The sum of `L1` and `SquaredL2`, ``Σ l1·|x| + ½ Σ l2·|x|²``.
+
+    >>> print(jl.terms.ElasticNet(l1=1, l2=3).prox(jnp.array([5.0, -0.5]), step=1))
+    [1. 0.]
+    """
+
+    l1: Any = 1.0
+    l2: Any = 1.0
+
+    def __post_init__(self) -> None:
+        l1, l2 = checks.non_negative("ElasticNet's l1", self.l1), checks.non_negative("ElasticNet's l2", self.l2)
+        checks.assign(self, l1=l1, l2=l2)
+
+    def value(self, x: Array) -> Array:
+        return L1(self.l1).value(x) + SquaredL2(self.l2).value(x)
+
+    def prox(self, x: Array, step: ArrayLike) -> Array:
+        return SquaredL2(self.l2).prox(L1(self.l1).prox(x, step), step)
+
+    def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
+        return SquaredL2(self.l2)._gradient_mapping(x, L1(self.l1)._gradient_mapping(x, gradient, step), step)
+
+
+class GroupLasso(_Penalty):
+    """``Σ weight·‖group‖₂``, where each group runs along ``axis``. ``weight`` broadcasts against ``x.sum(axis)``.
+
+    >>> print(jl.terms.GroupLasso(2.5).prox(jnp.array([[3.0, 4.0], [1.0, 1.0]]), step=1))
+    [[1.5 2. ]
+     [0.  0. ]]
+    """
+
+    weight: Any = 1.0
+    axis: int | None = -1
+
+    def __post_init__(self) -> None:
+        checks.assign(self, weight=checks.non_negative("GroupLasso's weight", self.weight))
+
+    def _check(self, x: Array) -> None:
+        self._check_axis(x, self.axis)
+        self._check_shapes(jnp.sum(x, self.axis))
+
+    def value(self, x: Array) -> Array:
+        x = as_array(x)
+        return jnp.sum(like(x, self.weight) * norm(x, self.axis))
+
+    def prox(self, x: Array, step: ArrayLike) -> Array:
+        x = as_array(x)
+        vanishes, pull = self._pull(x, step)
+        return jnp.where(vanishes, 0, x - like(x, step) * pull)
+
+    def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
+        vanishes, pull = self._pull(x - step * gradient, step)
+        return jnp.where(vanishes, x / step, gradient + pull)
+
+    def _pull(self, x: Array, step: ArrayLike) -> tuple[Array, Array]:
+        """Which groups the prox sets to zero, and the penalty's gradient on the others."""
+        self._check(x)
+        length = norm(x, self.axis, keepdims=True)
+        weight = jnp.broadcast_to(like(x, self.weight), jnp.squeeze(length, self.axis).shape).reshape(length.shape)
+        threshold = like(x, step) * weight
+        return (length <= threshold) & (threshold > 0), weight * divide(x, length)
+
+
+class NuclearNorm(_Penalty):
+    """``weight`` times the sum of the singular values of a real matrix, which favours low rank.
+
+    >>> print(jl.terms.NuclearNorm(2).prox(jnp.full((2, 2), 3.0), step=1).round(3))
+    [[2. 2.]
+     [2. 2.]]
+    """
+
+    weight: Any = 1.0
+
+    def __post_init__(self) -> None:
+        checks.assign(self, weight=checks.size("NuclearNorm's weight", self.weight))
+
+    def _check(self, x: Array) -> None:
+        if x.ndim != 2 or jnp.iscomplexobj(x):
+            raise ValueError(
+                f"NuclearNorm acts on one real matrix, but got {x.dtype}{list(x.shape)}. "
+                "In a pytree, give each matrix its own term."
+            )
+
+    def value(self, x: Array) -> Array:
+        x = as_array(x)
+        self._check(x)
+        return like(x, self.weight) * _spectral.nuclear_norm(x)
+
+    def prox(self, x: Array, step: ArrayLike) -> Array:
+        x = as_array(x)
+        self._check(x)
+        return _spectral.split(x, like(x, step * self.weight))[0]
+
+    def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
+        return gradient + _spectral.split(x - step * gradient, like(x, step * self.weight))[1] / step

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .._core import checks
-from .._core.arrays import clip, inner
+from .._core.arrays import clip, inner, log
 from .._core.term import Term, as_array, like
 from . import _knapsack
 
@@ -35,9 +35,12 @@ class _Set(Term):
         return self.project(x)
 
     def _check(self, x: Array) -> None:
+        self._check_real(x)
+        self._check_shapes(x)
+
+    def _check_real(self, x: Array) -> None:
         if jnp.iscomplexobj(x):
             raise TypeError(f"{type(self).__name__} needs real variables. Split x into real and imaginary parts.")
-        self._check_shapes(x)
 
     def _enter(self, x: Array) -> Array:
         return self.project(x)
@@ -61,6 +64,12 @@ class _Bounds(_Set):
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
         lower, upper = self._bounds(x)
         return clip(gradient, (x - upper) / step, (x - lower) / step)
+
+    def _entropic(self, logs: Array) -> tuple[Array, Array]:
+        lower, upper = self._bounds(logs)
+        low, high = log(lower), log(upper)
+        logs = jnp.where(jnp.maximum(lower, 0) <= upper, clip(logs, low, high), jnp.nan)
+        return jnp.where(logs == high, upper, jnp.where(logs == low, jnp.maximum(lower, 0), jnp.exp(logs))), logs
 
 
 class Box(_Bounds):
@@ -126,6 +135,11 @@ class Simplex(_Set):
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
         return self._each(lambda _, x, g: _knapsack.project(g, -jnp.inf, x / step, 1, like(x, 0)), x, gradient)
 
+    def _entropic(self, logs: Array) -> tuple[Array, Array]:
+        shares = self._each(lambda total, logs: jax.nn.log_softmax(jnp.where(total > 0, logs, 0)), logs)
+        x = self._each(lambda total, shares: jnp.where(total >= 0, total * jnp.exp(shares), jnp.nan), shares)
+        return x, self._each(lambda total, shares: shares + log(total), shares)
+
     def _each(self, function: Callable[..., Array], *arrays: Array) -> Array:
         """``function(total, *arrays)`` on each simplex."""
         total = like(arrays[0], self.total)
@@ -135,8 +149,7 @@ class Simplex(_Set):
         return jnp.moveaxis(vectorised(total, *(jnp.moveaxis(a, self.axis, -1) for a in arrays)), -1, self.axis)
 
     def _check(self, x: Array) -> None:
-        if self.axis is not None and not -x.ndim <= self.axis < x.ndim:
-            raise ValueError(f"Simplex's axis is {self.axis}, but the variables have shape {x.shape}.")
+        self._check_axis(x, self.axis)
         super()._check(jnp.sum(x, self.axis))
 
 

@@ -34,6 +34,10 @@ class Blocks(Term):
         blocks = [map(Layout.unravel, self.views, jax.lax.split(vector, sizes)) for vector in vectors]
         return zip(self.terms, *blocks, strict=True)
 
+    def _stated_parts(self, *vectors: Array) -> Iterator[Any]:
+        """`_parts`, with None for the term of a free block."""
+        return ((None if isinstance(term, _Free) else term, *rest) for term, *rest in self._parts(*vectors))
+
     def _join(self, arrays: Any) -> Array:
         return jnp.concatenate(list(map(Layout.ravel, self.views, arrays)))
 
@@ -81,7 +85,15 @@ def blocks(term: PyTree, x: PyTree) -> Blocks | None:
     pairs = [(t, _view(t, layout, dtype)) for t, layout in pairs if sum(layout.sizes)]
     if all(t is None for t, _ in pairs):
         return None
-    return Blocks([_Free() if t is None else t for t, _ in pairs], tuple(view for _, view in pairs))
+    terms = [_Free() if t is None else t._prepared(jnp.zeros(view.shapes[0], view.dtypes[0])) for t, view in pairs]
+    return Blocks(terms, tuple(view for _, view in pairs))
+
+
+def whole(layout: Layout) -> Blocks:
+    """Variables that have no term, as one block. A single real array keeps its shape."""
+    keeps_shape = len(layout.shapes) == 1 and layout.dtypes[0].kind != "c"
+    shape = layout.shapes[0] if keeps_shape else (sum(layout.sizes),)
+    return Blocks([_Free()], (Layout.of(jax.ShapeDtypeStruct(shape, layout.dtype)),))
 
 
 def _view(term: Term | None, layout: Layout, dtype: Any) -> Layout:

@@ -1,0 +1,31 @@
+"""The Bregman divergence."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from . import _inputs
+from ._core.layout import Layout
+from ._core.module import PyTree
+
+
+def bregman(f: Callable[[PyTree], Array], x: PyTree, z: PyTree) -> Array:
+    """``f(x) − f(z) − ⟨x − z, ∇f(z)⟩``: how far ``f`` at ``x`` lies above its tangent at ``z``.
+
+    ``f`` is any differentiable function with a real scalar value. ``x`` and ``z`` are pytrees of the same shapes.
+
+    >>> print(jl.bregman(lambda x: jnp.sum(x**2), jnp.array([1.0, 2.0]), jnp.array([4.0, 6.0])))
+    25.0
+    """
+    (x, z), _ = _inputs.variables((x, z))
+    layout, other = Layout.of(x), Layout.of(z)
+    if layout[:2] != other[:2]:
+        raise ValueError(f"x and z must have the same structure and shapes, but got {layout[:2]} and {other[:2]}.")
+    layout = layout._replace(dtypes=tuple(map(jnp.promote_types, layout.dtypes, other.dtypes)))
+    x, z = layout.ravel(x), layout.ravel(z)
+    value, gradient = jax.value_and_grad(lambda z: f(layout.unravel(z)))(z)
+    # An entry that does not move adds nothing, even on the edge of f's domain, where the slope is infinite.
+    gradient = jnp.where((x == z) & ~jnp.isfinite(gradient), 0, gradient)
+    return f(layout.unravel(x)) - value - jnp.sum((x - z) * gradient)

@@ -1,0 +1,73 @@
+"""Stochastic gradient descent, with the momentum and the averaging of Polyak."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._core import checks
+from .._core.arrays import divide
+from .._core.problem import Point, Problem
+from .._core.solver import checked_step, step_at
+from .epochs import Batch, Progress, Stochastic
+
+
+class Iterate(NamedTuple):
+    x: Array
+    velocity: Array | None
+    excess: Array | None  # the sum of this epoch's iterates, less the mean before it
+
+
+class SGD(Stochastic):
+    """``v ← momentum·v + ∇loss(x, batch)``, then ``x ← prox(x − η·v, η)``. It is for `minimize_stochastic`.
+
+    With a term, ``v`` then becomes the move that was really made, over ``η``, so that momentum does not outweigh it.
+
+    Args:
+        step: A fixed ``η``, or a schedule such as optax's: a function from the number of batches taken to ``η``.
+        momentum: The share of the velocity that is kept, from 0 up to but not including 1.
+        average: Whether to report the mean of all the iterates, in which their noise cancels, and not the last.
+
+    >>> loss = lambda x, rows: jnp.mean((x - rows) ** 2) / 2
+    >>> solver = jl.SGD(lambda t: 1 / (t + 1))
+    >>> result = jl.minimize_stochastic(loss, 0.0, jnp.arange(8.0), key=jax.random.key(0), solver=solver, batch_size=2)
+    >>> round(float(result.x), 3)
+    3.5
+    """
+
+    step: Any
+    momentum: Any = 0
+    average: bool = False
+
+    def __post_init__(self) -> None:
+        momentum = checks.scalar("momentum", self.momentum, lambda m: (m >= 0) & (m < 1), "at least 0 and below 1")
+        # The integer 0 is static, and so spares the velocity.
+        checks.assign(self, step=checked_step(self.step), momentum=0 if type(self.momentum) is int else momentum)
+
+    def _begin(self, problem: Problem, point: Point) -> Iterate:
+        return Iterate(point.x, None if isinstance(self.momentum, int) else jnp.zeros_like(point.x), None)
+
+    def _epoch(self, problem: Problem, point: Point, state: Progress, order: Array) -> tuple[Array, Any, Any, float]:
+        count = self._batches.count
+
+        def step_size(index: Any) -> Array:
+            return step_at(self.step, state.epochs * count + index, point.x)
+
+        def update(old: Iterate, batch: Batch) -> Iterate:
+            step, velocity = batch.share * step_size(batch.index), jax.grad(batch.loss)(old.x)
+            if old.velocity is not None:
+                velocity += self.momentum * old.velocity
+            x = problem.prox(old.x - step * velocity, step)
+            if problem.term is not None:
+                velocity = divide(old.x - x, step)
+            return Iterate(
+                x,
+                None if old.velocity is None else velocity,
+                None if old.excess is None else old.excess + (x - point.x),
+            )
+
+        start = state.method._replace(excess=jnp.zeros_like(point.x) if self.average else None)
+        end = self._batches.fold(order, update, start)
+        x = problem.enter(point.x + end.excess / count / (state.epochs + 1)) if self.average else end.x
+        return x, end._replace(excess=None), step_size(count - 1), 1

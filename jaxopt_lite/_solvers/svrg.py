@@ -1,0 +1,81 @@
+"""Stochastic variance-reduced gradient (Johnson and Zhang, 2013), with the prox of Xiao and Zhang (2014)."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._core import checks
+from .._core.problem import Point, Problem, Trial
+from .._core.solver import MAX_TRIALS, Update, stalled_if
+from .epochs import Batch, Progress, Stochastic
+
+_BOLDNESS = 1.0
+_TAPER = 0.5  # the share of an epoch over which an automatic step falls to zero
+_MAX_REJECTIONS = MAX_TRIALS // 4
+
+
+class Caution(NamedTuple):
+    factor: Array  # on the step that the curvature suggests
+    rejections: Array  # since the last accepted epoch
+
+
+class SVRG(Stochastic):
+    """``x ← prox(x − η·(∇loss(x, batch) − ∇loss(x̃, batch) + ∇loss(x̃, data)), η)``, for `minimize_stochastic`.
+
+    ``x̃`` is the point at which the epoch began. The noise vanishes at the solution, so a strongly convex problem
+    converges linearly. An epoch costs three passes over the data.
+
+    Args:
+        step: A fixed ``η``. None sets it for each epoch from the curvature of a few batches, and tapers it over the
+            epoch's second half. An epoch that raises the value is then done again with a shorter step.
+
+    >>> X, y = jnp.array([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]]), jnp.array([1.0, 2.0, 0.0])
+    >>> loss = lambda w, batch: jnp.mean((batch[0] @ w - batch[1]) ** 2)
+    >>> key = jax.random.key(0)
+    >>> result = jl.minimize_stochastic(loss, jnp.ones(2), (X, y), key=key, solver=jl.SVRG(), batch_size=1)
+    >>> print(abs(result.x).round(3))
+    [0. 1.]
+    """
+
+    step: Any = None
+
+    def __post_init__(self) -> None:
+        if self.step is not None:
+            checks.assign(self, step=checks.positive("step", self.step))
+
+    @property
+    def _descends(self) -> bool:
+        return self.step is None
+
+    def _begin(self, problem: Problem, point: Point) -> Caution:
+        return Caution(jnp.ones_like(point.value), jnp.int32(0))
+
+    def _epoch(self, problem: Problem, point: Point, state: Progress, order: Array) -> tuple[Array, Any, Any, float]:
+        batches, automatic = self._batches, self.step is None
+        longest = _BOLDNESS * state.method.factor * batches.safe_step(order, point) if automatic else self.step
+
+        def update(x: Array, batch: Batch) -> Array:
+            step = batch.share * longest
+            if automatic:  # long steps make the progress, and the short ones after them settle the noise
+                step *= jnp.minimum((batches.count - batch.index).astype(x.dtype) / (_TAPER * batches.count), 1)
+            gradient = jax.grad(batch.loss)
+            return problem.prox(x - step * (gradient(x) - gradient(point.x) + point.gradient), step)
+
+        return batches.fold(order, update, point.x), state.method, longest, 2 + automatic * batches.probing_passes
+
+    def _accepts(self, problem: Problem, state: Progress, trial: Trial) -> Array:
+        finite = super()._accepts(problem, state, trial)
+        return finite & (trial.change <= trial.rounding) if self.step is None else finite
+
+    def _advance(self, problem: Problem, point: Point, state: Progress, trial: Trial) -> Update:
+        caution = Caution(jnp.minimum(1.2 * state.method.factor, 1), jnp.int32(0))
+        update = super()._advance(problem, point, state._replace(method=caution), trial)
+        return update._replace(halt=stalled_if((trial.distance == 0) & (not problem.unrolled)))
+
+    def _retry(self, problem: Problem, point: Point, state: Progress, trial: Trial) -> Update:
+        factor, rejections = state.method
+        caution = Caution(factor * jnp.where(trial.point.finite & (rejections == 0), 0.5, 0.2), rejections + 1)
+        update = super()._retry(problem, point, state._replace(method=caution), trial)
+        return update._replace(halt=stalled_if(caution.rejections >= _MAX_REJECTIONS)) if self.step is None else update

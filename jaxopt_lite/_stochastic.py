@@ -1,0 +1,125 @@
+"""The entry point for objectives that are a mean over rows of data."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from . import _inputs, _rows
+from ._core import checks, failure
+from ._core.derivative import Implicit, Unrolled
+from ._core.layout import Layout
+from ._core.module import PyTree, compiled, updated
+from ._core.problem import Traced
+from ._core.result import Result, Status
+from ._core.stopping import Automatic, Rule, Tolerance
+from ._solve import Options, checked_tol, solve
+from ._solvers.epochs import Batches, Stochastic
+from ._solvers.optax_adapter import Optax
+from ._solvers.svrg import SVRG
+
+
+def minimize_stochastic(
+    loss: Callable[..., Any],
+    x0: PyTree,
+    data: PyTree,
+    args: tuple[Any, ...] = (),
+    *,
+    key: Array,
+    solver: Any = None,
+    batch_size: int = 32,
+    max_epochs: Any = 100,
+    tol: Any = 0,
+    term: PyTree = None,
+    has_aux: bool = False,
+    history: bool | Callable[[PyTree], PyTree] = False,
+    progress: bool = False,
+    on_failure: Literal["warn", "raise", "ignore"] = "warn",
+    diff: Implicit | Unrolled | None = None,
+) -> Result:
+    """Minimise ``loss(x, data, *args) + term(x)`` by steps on shuffled batches of rows, in one compiled loop.
+
+    A step of the result is an epoch. The value, the optimality and ``aux`` are those of the whole data, and so is
+    the derivative. The keywords that are not described here are those of `minimize`.
+
+    Args:
+        loss: ``loss(x, batch, *args)`` is the mean over a batch, which has the structure of ``data``.
+        data: A pytree of arrays or tables, all with the same number of rows. A list of numbers is an array.
+        key: A JAX random key, which decides the order of the rows in every epoch.
+        solver: `SGD`, `SVRG` or any optax optimiser. None means ``SVRG()``.
+        batch_size: The rows in a batch. Any that are left over make a last, smaller one.
+        max_epochs: The budget.
+        tol: As in `minimize`, but the default runs the whole budget. An implicit derivative needs another value.
+
+    >>> loss = lambda x, rows: jnp.mean((x - rows) ** 2)
+    >>> result = jl.minimize_stochastic(loss, 0.0, jnp.arange(101.0), key=jax.random.key(0), tol=1e-4)
+    >>> print(result.converged, round(float(result.x), 3))
+    True 50.0
+    """
+    max_epochs = checks.scalar("max_epochs", max_epochs, lambda m: m >= 0 and m == np.floor(m), "a whole number from 0")
+    options = Options.checked(_checked_solver(solver), max_epochs, history, progress, on_failure, diff)
+    (x0, dtype), tol = _inputs.variables(x0), checked_tol(tol)
+    objective = _inputs.Objective.checked(loss, args, dtype, has_aux, False)
+    data = _rows.checked(data, dtype)
+    size = min(checks.count("batch_size", batch_size, 1), _rows.count(data))
+    settings = _inputs.settings((term, Automatic() if tol is None else Tolerance(tol), options), dtype)
+    result = compiled(_solve, objective, data, size, _checked_key(key), x0, *settings)
+    failure.report(result, on_failure, tol, _explain)
+    return result
+
+
+def _checked_solver(solver: Any) -> Stochastic:
+    if solver is None or isinstance(solver, Stochastic):
+        return solver or SVRG()
+    if callable(getattr(solver, "init", None)) and callable(getattr(solver, "update", None)):
+        return Optax(solver)
+    raise TypeError(
+        f"solver must be jl.SGD(step), jl.SVRG() or an optax optimiser such as optax.adam(1e-3), but got {solver!r}."
+    )
+
+
+def _checked_key(key: Any) -> Array:
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and dtype == np.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key)
+    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or key.ndim:
+        raise TypeError(f"key must be one random key, such as jax.random.key(0), but got {key!r}.")
+    return key
+
+
+def _solve(
+    objective: _inputs.Objective,
+    data: PyTree,
+    size: int,
+    key: Array,
+    x0: PyTree,
+    term: PyTree,
+    rule: Rule,
+    options: Options,
+) -> Result:
+    layout, rows = Layout.of(x0), _rows.count(data)
+
+    def on(batch: PyTree) -> _inputs.Objective:
+        return objective._replace(args=(batch, *objective.args))
+
+    def batch_loss(x: Array, indices: Array) -> Array:
+        return on(_rows.take(data, indices)).problem(x0, None).smooth(x)
+
+    def traced(size: int) -> Traced:
+        x = jax.ShapeDtypeStruct((sum(layout.sizes),), layout.dtype)
+        return Traced.of(batch_loss, x, jax.ShapeDtypeStruct((size,), jnp.int32))
+
+    batches = Batches(traced(size), traced(rows % size) if rows % size else None, key, rows, size)
+    whole = _rows.within_memory(objective, x0, data, size)
+    return solve(whole, x0, term, rule, options._replace(solver=updated(options.solver, _batches=batches)))
+
+
+def _explain(status: Status, result: Result) -> str:
+    if status == Status.MAX_STEPS:
+        return "The budget ran out. Raise max_epochs or loosen tol. SGD's noise needs a decaying step; SVRG has none."
+    if status == Status.NONFINITE and checks.known(result.steps):
+        return "The steps diverged. Use a smaller step size, or SVRG(), which chooses its own."
+    return failure.explain(status, result)

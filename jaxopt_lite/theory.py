@@ -1,0 +1,158 @@
+"""Convergence guarantees as numbers, and the constants that they need.
+
+``J`` is the objective, ``J*`` its minimum and ``T`` the number of steps, which may be an array. ``gap`` is
+``J(x0) − J*``, and ``distance`` is from ``x0`` to a minimiser. Bounds are NumPy float64 unless an input is traced.
+"""
+
+import bisect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import Tracer
+
+from . import _inputs
+from ._core import checks
+from ._core.arrays import columns, divide, inner, norm
+from ._core.layout import Layout
+from ._core.module import PyTree, compiled
+from ._core.problem import LinearMap
+
+__all__ = [
+    "accelerated_bound",
+    "convex_bound",
+    "curvature",
+    "gradient_norm_bound",
+    "mirror_bound",
+    "steps_needed",
+    "strongly_convex_bound",
+]
+
+_PRODUCTS = 1024  # the most Hessian-vector products that `curvature` spends
+
+
+def curvature(fun: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = ()) -> tuple[Array, Array]:
+    """``(sigma, L)``: the least eigenvalue of the Hessian of ``fun(x, *args)``, and the largest in size.
+
+    These are local estimates: they are the constants of strong convexity and smoothness if ``fun`` is quadratic,
+    and otherwise describe it only near ``x``. A negative ``sigma`` shows that ``fun`` is not convex. Up to 1,024
+    variables they are exact to rounding. Beyond, they come from 1,024 Lanczos steps and err inwards, ``sigma``
+    by up to about ``1e-5·L``.
+
+    >>> sigma, L = jl.theory.curvature(lambda x: x[0] ** 2 + 5 * x[1] ** 2, jnp.zeros(2))
+    >>> print(sigma, L)
+    2.0 10.0
+    """
+    x, dtype = _inputs.variables(x)
+    return compiled(_curvature, _inputs.Objective.checked(fun, args, dtype, False, False), x)
+
+
+def _curvature(objective: _inputs.Objective, x: PyTree) -> tuple[Array, Array]:
+    problem, x = objective.problem(x, None), Layout.of(x).ravel(x)
+    values = jnp.linalg.eigvalsh((columns if x.size <= _PRODUCTS else _lanczos)(problem.hessian_product(x), x))
+    least, L = values[0], jnp.max(abs(values))
+    return jnp.where((least < 0) & (least >= -8 * problem.eps * L), 0, least), L
+
+
+def _lanczos(product: LinearMap, like: Array) -> Array:
+    """A tridiagonal matrix with nearly the same extreme eigenvalues. Those survive the loss of orthogonality."""
+    start = jax.random.normal(jax.random.key(0), like.shape, like.dtype)
+    start /= norm(start)
+
+    def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        v, behind = carry
+        w = product(v) - behind
+        alpha = inner(v, w)
+        beta = norm(w - alpha * v)
+        return (jnp.where(beta == 0, start, divide(w - alpha * v, beta)), beta * v), (alpha, beta)
+
+    alpha, beta = lax.scan(step, (start, jnp.zeros_like(start)), length=_PRODUCTS)[1]
+    return jnp.diag(alpha) + jnp.diag(beta[:-1], 1) + jnp.diag(beta[:-1], -1)
+
+
+def gradient_norm_bound(steps: Any, *, L: Any, gap: Any) -> Any:
+    """``√(2·L·gap / (T + 1))``, which bounds the least ``‖∇J‖`` in ``T`` gradient steps of ``1/L``, convex or not.
+
+    >>> print(jl.theory.gradient_norm_bound(3, L=2, gap=1))
+    1.0
+    """
+    xp, steps, L, gap = _checked(steps=steps, L=L, gap=gap)
+    return xp.sqrt(2 * L * gap / (steps + 1))
+
+
+def convex_bound(steps: Any, *, L: Any, distance: Any) -> Any:
+    """``L·distance² / 2T``, which bounds ``J − J*`` after ``T`` gradient steps of ``1/L`` on a convex ``J``.
+
+    >>> print(jl.theory.convex_bound([0, 1, 2], L=1, distance=2))
+    [inf  2.  1.]
+    """
+    _, distance = _checked(distance=distance)
+    return mirror_bound(steps, L=L, divergence=distance**2 / 2)
+
+
+def strongly_convex_bound(steps: Any, *, L: Any, sigma: Any, gap: Any) -> Any:
+    """``(1 − sigma/L)ᵀ·gap``, which bounds ``J − J*`` after ``T`` gradient steps of ``1/L`` on a strongly convex ``J``.
+
+    >>> print(jl.theory.strongly_convex_bound(3, L=2, sigma=1, gap=8))
+    1.0
+    """
+    xp, steps, L, sigma, gap = _checked(steps=steps, L=L, sigma=sigma, gap=gap)
+    ratio = checks.require("sigma / L", sigma / L, lambda r: r <= 1, "at most 1")
+    # The rounding of 1 − ratio would swamp a small ratio.
+    slow = xp.exp(steps * xp.log1p(-xp.minimum(ratio, 0.5)))
+    return gap * xp.where(ratio < 0.5, slow, (1 - ratio) ** steps)
+
+
+def accelerated_bound(steps: Any, *, L: Any, distance: Any) -> Any:
+    """``2·L·distance² / (T + 1)²``, which bounds ``J − J*`` after ``T`` accelerated steps of ``1/L`` on a convex ``J``.
+
+    >>> print(jl.theory.accelerated_bound(3, L=2, distance=2))
+    1.0
+    """
+    _, steps, L, distance = _checked(steps=steps, L=L, distance=distance)
+    return 2 * L * (distance / (steps + 1)) ** 2
+
+
+def mirror_bound(steps: Any, *, L: Any, divergence: Any) -> Any:
+    """``L·divergence / T``, which bounds ``J − J*`` after ``T`` mirror steps of ``1/L`` on a convex ``J``.
+
+    ``J`` must be ``L``-smooth relative to the map, and ``divergence`` is ``bregman(potential, minimiser, x0)``. For
+    `Entropy` from the centre of a simplex of ``n`` entries, that is at most ``log n``.
+
+    >>> print(jl.theory.mirror_bound(4, L=2, divergence=3))
+    1.5
+    """
+    xp, steps, L, divergence = _checked(steps=steps, L=L, divergence=divergence)
+    return L * divergence / xp.where(steps > 0, steps, 1) + xp.where((steps == 0) & (divergence > 0), np.inf, 0)
+
+
+def steps_needed(bound: Callable[..., Any], epsilon: Any, **constants: Any) -> int:
+    """The least ``T`` with ``bound(T, **constants) <= epsilon``, as a Python integer. ``bound`` must not rise.
+
+    >>> jl.theory.steps_needed(jl.theory.convex_bound, 0.01, L=1, distance=2)
+    200
+    """
+    epsilon = checks.positive("epsilon", epsilon)
+
+    def enough(steps: int) -> bool:
+        reached = checks.known(bound(steps, **constants) <= epsilon)
+        if reached is None or reached.ndim:
+            raise ValueError("steps_needed takes single, concrete numbers. Call it outside jit and vmap.")
+        return bool(reached)
+
+    most = 2**62
+    if not enough(most):
+        raise ValueError(f"The bound is still above {epsilon} after {most:.0e} steps. Raise epsilon, or check sigma.")
+    return bisect.bisect_left(range(most), True, key=enough)
+
+
+def _checked(**constants: Any) -> tuple[Any, ...]:
+    """The array library to compute with, and then the constants."""
+    values = [checks.non_negative(name, value) for name, value in constants.items()]
+    checks.require("L", constants.get("L", 1), lambda L: L > 0, "positive")
+    if any(isinstance(value, Tracer) for value in values):
+        return jnp, *values
+    return np, *(np.asarray(value, float) for value in values)
