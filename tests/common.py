@@ -21,6 +21,7 @@ SOLVERS = {
     "bfgs": jl.BFGS(),
     "newton": jl.Newton(),
     "newton_cg": jl.NewtonCG(),
+    "mirror": jl.MirrorDescent(jl.mirror.Euclidean()),
 }
 
 

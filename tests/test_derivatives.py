@@ -9,7 +9,7 @@ import pytest
 import jaxopt_lite as jl
 from benchmarks import bilevel
 from benchmarks.objectives import chained_rosenbrock
-from jaxopt_lite.terms import L1, Box, BoxHyperplane, NonNegative, Simplex
+from jaxopt_lite.terms import L1, Affine, Box, BoxHyperplane, GroupLasso, NonNegative, NuclearNorm, Simplex
 from tests.common import SOLVERS, Quadratic, central_difference, quadratic
 
 
@@ -33,6 +33,8 @@ TERMS = {
     "simplex": lambda p: Simplex(4 * p),
     "box_plane": lambda p: BoxHyperplane(-p, 3 * p, jnp.array([1, 2, -1, 0.5]) + p, p),
     "ball": lambda p: Ball(p),
+    "group": lambda p: GroupLasso(p),
+    "affine": lambda p: Affine(MIXING[:2] + p, [p, 1]),
 }
 ALL_SOLVERS = SOLVERS | {
     "fixed": jl.GradientDescent(0.2),
@@ -43,7 +45,9 @@ PAIRS = [
     *((solver, "free") for solver in ALL_SOLVERS),
     *((solver, term) for solver in ("lbfgs", "marquardt") for term in ("box", "non_negative")),
     *(("proximal", term) for term in TERMS if term != "free"),
+    ("entropy", "simplex"),
 ]
+ALL_SOLVERS["entropy"] = jl.MirrorDescent()
 THETA = np.array([0.9, 1.3, 0.6])
 MIXING = np.eye(4) + 0.2 * np.random.default_rng(0).normal(size=(4, 4))
 
@@ -119,6 +123,28 @@ def test_unrolled_ignores_rejected_trials_outside_the_domain():
         return jl.minimize(lambda x: a * x - jnp.sqrt(x), 1.0, solver=jl.LBFGS(), max_steps=50, diff=jl.Unrolled()).x
 
     np.testing.assert_allclose(jax.vmap(jax.grad(solution))(jnp.array([2.0, 4.0])), [-1 / 16, -1 / 128], rtol=1e-6)
+
+
+def test_a_low_rank_solution_at_second_order():
+    target = np.diag([3.0, 3, 0, 0]) @ np.linalg.qr(MIXING)[0]
+
+    def outputs(theta):
+        def fun(x):
+            return jnp.sum((1 + abs(MIXING)) * (x - target - theta[0] * MIXING) ** 2) / 2
+
+        result = jl.minimize(fun, jnp.zeros((4, 4)), term=NuclearNorm(theta[1]), tol=1e-12)
+        return jnp.append(result.x, result.value)
+
+    def first(theta):
+        value, tangent = jax.jvp(outputs, (theta,), (jnp.array([1.0, 0.5]),))
+        return jnp.stack([value, tangent])
+
+    derivatives, theta = jax.jit(lambda t: jax.jvp(first, (t,), (jnp.array([1.0, 0.5]),))), np.array([0.0, 1.5])
+    found, tangents = derivatives(theta)
+
+    assert np.linalg.matrix_rank(found[0, :-1].reshape(4, 4), tol=1e-10) == 2
+    expected = central_difference(lambda t: derivatives(t)[0], theta, 1e-5) @ [1, 0.5]
+    np.testing.assert_allclose([found[1], tangents[1]], expected, atol=2e-6)
 
 
 def test_an_ill_conditioned_jacobian():

@@ -20,16 +20,20 @@ STORED = {
 def test_the_public_names():
     assert {module.__name__.split(".")[-1]: " ".join(sorted(module.__all__)) for module in MODULES} == {
         "jaxopt_lite": "BFGS ConvergenceError ConvergenceWarning GradientDescent Implicit LBFGS LevenbergMarquardt "
-        "Newton NewtonCG ProjectedGradient ProximalGradient Result Status Unrolled covariance kernels least_squares "
-        "line_search minimize svm terms",
-        "terms": "Box BoxHyperplane L1 NonNegative Simplex Term",
+        "MirrorDescent Newton NewtonCG ProjectedGradient ProximalGradient Result SGD SVRG Status Unrolled bregman "
+        "covariance kernels least_squares line_search minimize minimize_stochastic mirror svm terms theory",
+        "terms": "Affine Box BoxHyperplane ElasticNet GroupLasso L1 L1Ball L2Ball NonNegative NuclearNorm Simplex "
+        "SquaredL2 Term",
+        "mirror": "Burg Entropy Euclidean Map PNorm",
+        "theory": "accelerated_bound convex_bound curvature gradient_norm_bound mirror_bound steps_needed "
+        "strongly_convex_bound",
         "line_search": "Backtracking Exact Wolfe",
         "kernels": "Kernel Linear Polynomial Precomputed RBF",
         "svm": "Model dual fit",
     }
 
 
-MODULES = jl, jl.terms, jl.line_search, jl.kernels, jl.svm
+MODULES = jl, jl.terms, jl.mirror, jl.theory, jl.line_search, jl.kernels, jl.svm
 
 
 def test_stored_classes_keep_their_paths_and_fields():

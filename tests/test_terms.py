@@ -10,10 +10,24 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import jaxopt_lite as jl
-from jaxopt_lite.terms import L1, Box, BoxHyperplane, NonNegative, Simplex
+from jaxopt_lite.terms import (
+    L1,
+    Affine,
+    Box,
+    BoxHyperplane,
+    ElasticNet,
+    GroupLasso,
+    L1Ball,
+    L2Ball,
+    NonNegative,
+    NuclearNorm,
+    Simplex,
+    SquaredL2,
+)
 from tests.common import central_difference, each
 
 ROW, NORMAL = np.array([0.5, 0, 2]), np.array([[1, -2, 0], [0.5, 1, -1]])
+EQUATIONS = np.array([[1, 2, 0, -1, 0, 1], [0, 1, 1, 0, 3, -1], [1, 3, 1, -1, 3, 0]])  # the last is the others' sum
 # Each term on a 2 × 3 array, with its penalty and its constraints for cvxpy.
 TERMS = {
     "l1": (L1(ROW), lambda z: (cp.sum(cp.abs(z) @ ROW), [])),
@@ -26,6 +40,17 @@ TERMS = {
         lambda z: (0, [z >= -1, z <= 2, cp.sum(cp.multiply(NORMAL, z)) == 3]),
     ),
     "cone": (BoxHyperplane(0, np.inf, NORMAL, 0), lambda z: (0, [z >= 0, cp.sum(cp.multiply(NORMAL, z)) == 0])),
+    "l1_ball": (L1Ball(3), lambda z: (0, [cp.sum(cp.abs(z)) <= 3])),
+    "affine": (Affine(EQUATIONS, [1, 2, 3]), lambda z: (0, [EQUATIONS[:2] @ cp.vec(z, order="C") == [1, 2]])),
+}
+POLYHEDRAL = list(TERMS)
+TERMS |= {
+    "ridge": (SquaredL2(ROW), lambda z: (cp.sum(cp.square(z) @ ROW) / 2, [])),
+    "elastic_net": (ElasticNet(ROW, 3), lambda z: (cp.sum(cp.abs(z) @ ROW) + 1.5 * cp.sum_squares(z), [])),
+    "group_rows": (GroupLasso(4), lambda z: (4 * cp.sum(cp.norm(z, axis=1)), [])),
+    "group_columns": (GroupLasso(ROW, axis=0), lambda z: (cp.norm(z, axis=0) @ ROW, [])),
+    "nuclear": (NuclearNorm(3), lambda z: (3 * cp.normNuc(z), [])),
+    "l2_ball": (L2Ball(4), lambda z: (0, [cp.norm(z, "fro") <= 4])),
 }
 points = arrays(float, (2, 3), elements=st.floats(-9, 9, allow_subnormal=False) | st.sampled_from([-1.0, 0.0, 2.0]))
 prox = jax.jit(lambda term, x, step: term.prox(x, step))
@@ -40,7 +65,7 @@ def test_prox_matches_cvxpy(case, dtype, atol):
         z = cp.Variable((2, 3))
         penalty, constraints = describe(z)
         problem = cp.Problem(cp.Minimize(0.7 * penalty + cp.sum_squares(z - x) / 2), constraints)
-        problem.solve(cp.OSQP, eps_abs=1e-10, eps_rel=1e-10)
+        problem.solve(cp.OSQP if problem.is_qp() else cp.SCS, eps_abs=1e-10, eps_rel=1e-10)
 
         ours = prox(term, x.astype(dtype), 0.7)
 
@@ -59,13 +84,33 @@ def test_prox_is_firmly_nonexpansive_and_lands_in_the_domain(case, x, y):
     assert np.isfinite(case[0].value(p))
 
 
-@each(TERMS)
+@each(TERMS, *POLYHEDRAL)
 @given(x=points)
 def test_the_jacobian_is_a_projector_at_kinks_too(case, x):
     forward, reverse = (np.reshape(j, (6, 6)) for j in jacobians(case[0], x))
 
     np.testing.assert_allclose(forward, reverse, atol=1e-12)
     np.testing.assert_allclose(forward @ forward.T, forward, atol=1e-12)
+
+
+@each(TERMS, *(name for name in TERMS if name not in POLYHEDRAL))
+@given(x=points)
+def test_the_jacobian_is_symmetric_and_between_zero_and_one_at_kinks_too(case, x):
+    forward, reverse = (np.reshape(j, (6, 6)) for j in jacobians(case[0], x))
+
+    np.testing.assert_allclose(forward, reverse, atol=1e-12)
+    np.testing.assert_allclose(forward, forward.T, atol=1e-12)
+    assert np.all(abs(np.linalg.eigvalsh(forward) - 0.5) <= 0.5 + 1e-12)
+
+
+@each(TERMS, "ridge", "elastic_net", "group_columns", "nuclear", "affine")
+def test_the_gradient_mapping_matches_its_definition(case):
+    term, mapping = case[0], jax.jit(case[0]._gradient_mapping)
+    for x, gradient in np.random.default_rng(0).normal(scale=2, size=(8, 2, 2, 3)):
+        x = prox(term, x, 0.7)
+
+        expected = (x - prox(term, x - 0.7 * gradient, 0.7)) / 0.7
+        np.testing.assert_allclose(mapping(x, gradient, 0.7), expected, atol=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +120,12 @@ def test_the_jacobian_is_a_projector_at_kinks_too(case, x):
         lambda p: Box(-p[0], p[1]),
         lambda p: Simplex(p[0] + p[1]),
         lambda p: BoxHyperplane(-p[0], p[1], NORMAL + p[2], p[0] * p[1]),
+        lambda p: ElasticNet(p[0], p[1]),
+        lambda p: GroupLasso(p * 2, axis=0),
+        lambda p: NuclearNorm(3 * p[1]),
+        lambda p: L1Ball(3 * p[0]),
+        lambda p: L2Ball(p[0]),
+        lambda p: Affine(EQUATIONS + p[2], p),
     ],
 )
 def test_derivatives_in_the_point_and_the_parameters(build):
@@ -88,6 +139,66 @@ def test_derivatives_in_the_point_and_the_parameters(build):
 @pytest.mark.parametrize("term", [Simplex(), BoxHyperplane(0, 1, 1, 1)], ids=["simplex", "box_plane"])
 def test_large_entries_keep_their_digits(term):
     np.testing.assert_array_equal(term.project([1e8, 1e8, 0]), [0.5, 0.5, 0])
+
+
+@pytest.mark.default_precision
+@pytest.mark.parametrize("scale", [1e20, 8e37])
+def test_a_ball_takes_entries_whose_squares_overflow(scale):
+    np.testing.assert_allclose(L2Ball(1).project([3 * scale, 4 * scale]), [0.6, 0.8], rtol=2e-7)
+    np.testing.assert_array_equal(L1Ball(1).project([-4 * scale, 4 * scale]), [-0.5, 0.5])
+
+
+@pytest.mark.parametrize("ball", [L1Ball, L2Ball])
+@given(x=points)
+def test_a_ball_of_radius_zero_is_a_point(ball, x):
+    np.testing.assert_array_equal(prox(ball(0), x, 0.7), 0)
+    np.testing.assert_array_equal(jacobians(ball(0), x), 0)
+
+
+@pytest.mark.parametrize(
+    ("term", "slope"),
+    [(L2Ball(1), 1), (L1Ball(1), 1), (GroupLasso(1), 0), (GroupLasso(0), 1), (NuclearNorm(1), 0), (NuclearNorm(0), 1)],
+)
+def test_the_jacobian_at_zero(term, slope):
+    for jacobian in jacobians(term, np.zeros((2, 3))):
+        np.testing.assert_array_equal(jacobian.reshape(6, 6), slope * np.eye(6))
+
+
+def test_the_nuclear_prox_has_two_derivatives_where_singular_values_tie():
+    rng = np.random.default_rng(0)
+    x, directions = np.eye(5, 4) * [3, 3, 0, 0], rng.normal(size=(5, 4, 2))
+
+    def along(t):
+        return NuclearNorm(1 + t[0]).prox(x + directions @ t, 1)
+
+    def reference(t):
+        u, values, vt = np.linalg.svd(x + directions @ t, full_matrices=False)
+        return u * np.maximum(values - 1 - t[0], 0) @ vt
+
+    second = central_difference(lambda t: central_difference(reference, t, 1e-4), [0, 0], 1e-4)
+    np.testing.assert_allclose(jax.jit(jax.hessian(along))(np.zeros(2)), second, atol=1e-6)
+
+
+def test_affine_does_not_mistake_a_small_equation_for_a_redundant_one():
+    term = Affine([[1e-9, 0], [1e9, 1e9]], [1e-9, 3e9])
+
+    np.testing.assert_allclose(prox(term, np.zeros(2, np.float32), 1), [1, 2], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda p: Box(p, 0),
+        lambda p: BoxHyperplane(0, 1, 1, 3 * p),
+        lambda p: L2Ball(-p),
+        lambda p: Affine(np.ones((2, 2)), [0, p]),
+    ],
+)
+def test_a_traced_set_that_is_empty_never_converges(build):
+    def status(p):
+        return jl.minimize(lambda x: x @ x, jnp.ones(2), term=build(p), tol=1e-3).status
+
+    assert jax.jit(status)(1.0) == jl.Status.NONFINITE
 
 
 @pytest.mark.parametrize(("dtype", "atol"), [(np.float64, 1e-12), (np.float32, 1e-5)])
@@ -140,6 +251,14 @@ def test_subclasses_with_the_same_fields_are_not_confused():
         (lambda: BoxHyperplane(0, 1, [1, 1], 3), "empty"),
         (lambda: BoxHyperplane(0, 1, 1, 3).project(np.zeros(2)), "empty"),
         (lambda: Simplex(-1), "empty"),
+        (lambda: Affine([[1, 1], [2, 2]], [1, 1]), "empty"),
+        (lambda: Affine([[1, 1]], [1, 1]), "one entry of b for each"),
+        (lambda: Affine([1, 1], 1).project(np.zeros(3)), "a column for each of 3"),
+        (lambda: L2Ball(-1), "radius must be"),
+        (lambda: L1Ball([1, 2]), "single number"),
+        (lambda: NuclearNorm().prox(np.zeros(3), 1), "one real matrix"),
+        (lambda: GroupLasso(axis=2).prox(np.zeros(3), 1), "axis is 2"),
+        (lambda: GroupLasso(ROW).prox(np.zeros((2, 3)), 1), "does not broadcast"),
         (lambda: L1(-1), "weight must be"),
         (lambda: Box({"a": 0}), "number or an array"),
     ],

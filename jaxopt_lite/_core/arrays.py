@@ -51,10 +51,21 @@ reductions.defjvp(lambda primals, tangents: jax.jvp(_separately, primals, tangen
 
 def norm(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
     """The Euclidean norm, safe from overflow and underflow, and with a zero derivative at zero."""
-    scale = lax.stop_gradient(jnp.max(jnp.abs(x), axis, keepdims=True))
+    scale = _scale(x, axis)
     squares = jnp.sum(jnp.square(jnp.abs(divide(x, scale))), axis, keepdims=True)
     length = scale * jnp.sqrt(jnp.where(scale == 0, 1, squares))
     return length if keepdims else jnp.squeeze(length, axis)
+
+
+def direction(x: Array, axis: Any = None) -> Array:
+    """``x / norm(x)``, and 0 at 0, with a finite derivative however large or small ``x`` is."""
+    x = divide(x, _scale(x, axis))
+    return divide(x, norm(x, axis, keepdims=True))
+
+
+def _scale(x: Array, axis: Any) -> Array:
+    # XLA divides by multiplying with the reciprocal, which must not underflow.
+    return lax.stop_gradient(jnp.minimum(jnp.max(jnp.abs(x), axis, keepdims=True), 1 / jnp.finfo(x.dtype).tiny))
 
 
 def divide(a: Any, b: Any) -> Array:

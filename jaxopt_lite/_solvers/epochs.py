@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arrays import divide, finite_part, norm, or_one, scramble, signs
+from .._core.arrays import direction, divide, finite_part, norm, or_one, scramble, signs
 from .._core.module import Module
 from .._core.problem import Point, Problem, Traced, Trial
 from .._core.result import Status
@@ -80,7 +80,7 @@ class Batches(Module):
         def steepest(indices: Array) -> Array:
             product = jax.vjp(jax.grad(lambda x: self.full(x, indices)), point.x)[1]
             start = signs(point.x) * (1 + signs(point.x, seed=1) / jnp.arange(2, point.x.size + 2, dtype=point.x.dtype))
-            return norm(lax.fori_loop(0, _POWER_STEPS, lambda _, v: product(divide(v, norm(v)))[0], start))
+            return norm(lax.fori_loop(0, _POWER_STEPS, lambda _, v: product(direction(v))[0], start))
 
         curvatures = finite_part(lax.map(steepest, order[: self._probed * self.size].reshape(-1, self.size)))
         # A batch adds noise in proportion to its curvature, so that is its weight in the mean.

@@ -11,7 +11,6 @@ from .._core.problem import Point, Problem, Trial
 from .._core.solver import MAX_TRIALS, Update, stalled_if
 from .epochs import Batch, Progress, Stochastic
 
-_BOLDNESS = 1.0
 _TAPER = 0.5  # the share of an epoch over which an automatic step falls to zero
 _MAX_REJECTIONS = MAX_TRIALS // 4
 
@@ -54,7 +53,7 @@ class SVRG(Stochastic):
 
     def _epoch(self, problem: Problem, point: Point, state: Progress, order: Array) -> tuple[Array, Any, Any, float]:
         batches, automatic = self._batches, self.step is None
-        longest = _BOLDNESS * state.method.factor * batches.safe_step(order, point) if automatic else self.step
+        longest = state.method.factor * batches.safe_step(order, point) if automatic else self.step
 
         def update(x: Array, batch: Batch) -> Array:
             step = batch.share * longest

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core import checks
-from .._core.arrays import divide, norm
+from .._core.arrays import direction, norm
 from .._core.term import as_array, like
 from ._sets import Simplex, _Set
 
@@ -59,5 +59,4 @@ class L2Ball(_Ball):
         return norm(x)
 
     def _to_surface(self, x: Array, radius: Array) -> Array:
-        x *= jnp.where(jnp.max(abs(x)) > 2.0**14, 2.0**-14, 1).astype(x.dtype)  # the norm itself may overflow
-        return radius * divide(x, norm(x))
+        return radius * direction(x)

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .._core import checks
-from .._core.arrays import clip, divide, norm
+from .._core.arrays import clip, direction, divide, norm
 from .._core.term import Term, as_array, like
 from . import _spectral
 
@@ -139,7 +139,7 @@ class GroupLasso(_Penalty):
         length = norm(x, self.axis, keepdims=True)
         weight = jnp.broadcast_to(like(x, self.weight), jnp.squeeze(length, self.axis).shape).reshape(length.shape)
         threshold = like(x, step) * weight
-        return (length <= threshold) & (threshold > 0), weight * divide(x, length)
+        return (length <= threshold) & (threshold > 0), weight * direction(x, self.axis)
 
 
 class NuclearNorm(_Penalty):

@@ -55,6 +55,8 @@ def nuclear_norm(x: Array) -> Array:
 @nuclear_norm.defjvp
 def _nuclear_norm_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
-    value = nuclear_norm(x)
-    noise = lax.stop_gradient(16 * jnp.finfo(x.dtype).eps * or_one(value))
-    return value, jnp.sum(split(x, noise, noise)[1] / noise * dx)
+    values = jnp.linalg.svd(finite_part(lax.stop_gradient(x)), compute_uv=False)
+    noise = 16 * jnp.finfo(x.dtype).eps * jnp.sum(values)
+    # Cut off below its least singular value, x is a multiple of its polar factor, which is the gradient.
+    cut = or_one(jnp.min(jnp.where(values > noise, values, values[0]))) / 2
+    return nuclear_norm(x), jnp.sum(split(x, cut, noise)[1] / cut * dx)
