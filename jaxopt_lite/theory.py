@@ -16,7 +16,7 @@ from jax.core import Tracer
 
 from . import _inputs
 from ._core import checks
-from ._core.arrays import columns, divide, inner, norm
+from ._core.arrays import columns, direction, inner, norm
 from ._core.layout import Layout
 from ._core.module import PyTree, compiled
 from ._core.problem import LinearMap
@@ -59,15 +59,16 @@ def _curvature(objective: _inputs.Objective, x: PyTree) -> tuple[Array, Array]:
 
 def _lanczos(product: LinearMap, like: Array) -> Array:
     """A tridiagonal matrix with nearly the same extreme eigenvalues. Those survive the loss of orthogonality."""
-    start = jax.random.normal(jax.random.key(0), like.shape, like.dtype)
-    start /= norm(start)
+    start = direction(jax.random.normal(jax.random.key(0), like.shape, like.dtype))
 
     def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         v, behind = carry
         w = product(v) - behind
         alpha = inner(v, w)
-        beta = norm(w - alpha * v)
-        return (jnp.where(beta == 0, start, divide(w - alpha * v, beta)), beta * v), (alpha, beta)
+        rest = w - alpha * v
+        # Once only rounding error is left, every eigenvalue has been found. The remaining steps start again.
+        beta = norm(rest) * (norm(rest) > 64 * jnp.finfo(v.dtype).eps * (norm(behind) + abs(alpha)))
+        return (jnp.where(beta == 0, start, direction(rest)), beta * v), (alpha, beta)
 
     alpha, beta = lax.scan(step, (start, jnp.zeros_like(start)), length=_PRODUCTS)[1]
     return jnp.diag(alpha) + jnp.diag(beta[:-1], 1) + jnp.diag(beta[:-1], -1)

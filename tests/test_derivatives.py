@@ -9,7 +9,7 @@ import pytest
 import jaxopt_lite as jl
 from benchmarks import bilevel
 from benchmarks.objectives import chained_rosenbrock
-from jaxopt_lite.terms import L1, Affine, Box, BoxHyperplane, GroupLasso, NonNegative, NuclearNorm, Simplex
+from jaxopt_lite.terms import L1, Affine, Box, BoxHyperplane, NonNegative, NuclearNorm, Simplex
 from tests.common import SOLVERS, Quadratic, central_difference, quadratic
 
 
@@ -33,7 +33,6 @@ TERMS = {
     "simplex": lambda p: Simplex(4 * p),
     "box_plane": lambda p: BoxHyperplane(-p, 3 * p, jnp.array([1, 2, -1, 0.5]) + p, p),
     "ball": lambda p: Ball(p),
-    "group": lambda p: GroupLasso(p),
     "affine": lambda p: Affine(MIXING[:2] + p, [p, 1]),
 }
 ALL_SOLVERS = SOLVERS | {

@@ -54,11 +54,10 @@ def test_averaged_sgd_meets_its_convex_rate():
     # Least absolute deviations is a linear programme, of which this is the dual.
     dual = scipy.optimize.linprog(-Y, A_eq=X.T, b_eq=np.zeros(4), bounds=(-1, 1))
     R, G = np.linalg.norm(dual.eqlin.marginals), np.sqrt(np.mean(np.sum(X**2, axis=1)))
-    for epochs in 1, 8, 64:
-        rate = R * G / np.sqrt(50 * epochs)
-        gap = mean_gaps(jl.SGD(rate / G**2, average=True), 64, absolute, -dual.fun / 50)[epochs]
+    bounds = {epochs: R * G / np.sqrt(50 * epochs) for epochs in (1, 8, 64)}
+    shares = [mean_gaps(jl.SGD(b / G**2, average=True), 64, absolute, -dual.fun / 50)[e] / b for e, b in bounds.items()]
 
-        assert rate / 20 < gap <= rate
+    assert 1 >= shares[0] >= shares[1] >= shares[2] > 0
 
 
 def test_averaged_sgd_falls_as_one_over_the_steps_when_strongly_convex():

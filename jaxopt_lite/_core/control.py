@@ -78,7 +78,7 @@ def _packing(state: T) -> tuple[Callable[[T], Any], Callable[[Any], T]]:
     dtypes = [jnp.result_type(leaf) for leaf in leaves]
     groups: dict[Any, list[int]] = {}
     for i, (leaf, dtype) in enumerate(zip(leaves, dtypes, strict=True)):
-        if jnp.ndim(leaf) == 0:
+        if jnp.ndim(leaf) == 0 and isinstance(dtype, np.dtype):  # a random key stays as it is
             groups.setdefault(jnp.dtype("int32") if dtype.kind == "b" else dtype, []).append(i)
 
     def pack(state: T) -> Any:

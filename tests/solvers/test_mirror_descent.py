@@ -143,11 +143,17 @@ def test_a_map_of_the_users_sees_the_shape_of_the_array():
     np.testing.assert_allclose(result.x, np.linalg.inv(S), atol=1e-7)
 
 
-@pytest.mark.parametrize("mirror", [Entropy(), Burg()], ids=["entropy", "burg"])
-def test_unrolled_reaches_the_start_the_step_and_the_total(mirror):
+def test_the_search_in_burgs_step_is_differentiated():
+    step = jax.jit(lambda theta: Burg().step(theta[:3], theta[3:6], theta[6], Simplex(theta[7])))
+    theta = np.array([0.2, 0.5, 1, 3, -2, 0.1, 0.7, 2])
+
+    np.testing.assert_allclose(jax.jit(jax.jacrev(step))(theta), central_difference(step, theta, 1e-6), atol=1e-8)
+
+
+def test_unrolled_reaches_the_start_the_step_and_the_total():
     def final(theta):
         keywords = {"term": Simplex(theta[2]), "tol": 0, "max_steps": 3, "diff": jl.Unrolled()}
-        x0, solver = CENTRE + theta[0] * np.arange(6), jl.MirrorDescent(mirror, theta[1])
+        x0, solver = CENTRE + theta[0] * np.arange(6), jl.MirrorDescent(step=theta[1])
         return jl.minimize(quadratic, x0, tuple(Quadratic.random(0)), solver=solver, **keywords).x[1]
 
     both, theta = jax.jit(jax.value_and_grad(final)), np.array([0.1, 0.5, 2])
