@@ -67,10 +67,16 @@ def passes(rows: data.Rows, report: Report) -> None:
     report.table(f"passes over the data until SVRG() has a gap of {GAP:g}, over {SEEDS} keys", table)
 
 
-def optax_step(state: Any, rows: Rows, indices: Array) -> Any:
+@jax.jit
+def step_on_batch(state: Any, batch: Rows) -> Any:
     w, inner = state
-    updates, inner = OPTIMISER.update(jax.grad(loss)(w, (rows[0][indices], rows[1][indices])), inner)
+    updates, inner = OPTIMISER.update(jax.grad(loss)(w, batch), inner)
     return optax.apply_updates(w, updates), inner
+
+
+@jax.jit
+def step_on_indices(state: Any, rows: Rows, indices: Array) -> Any:
+    return step_on_batch(state, (rows[0][indices], rows[1][indices]))
 
 
 def shuffled(key: Array, count: int) -> Array:
@@ -81,19 +87,17 @@ def shuffled(key: Array, count: int) -> Array:
 @jax.jit
 def scanned(w: Array, rows: Rows, key: Array) -> Array:
     def epoch(state: Any, key: Array) -> Any:
-        return jax.lax.scan(lambda s, i: (optax_step(s, rows, i), None), state, shuffled(key, len(rows[1])))
+        return jax.lax.scan(lambda s, i: (step_on_indices(s, rows, i), None), state, shuffled(key, len(rows[1])))
 
     return jax.lax.scan(epoch, (w, OPTIMISER.init(w)), jax.random.split(key, SGD_EPOCHS))[0][0]
 
 
-jitted_step = jax.jit(optax_step)
-
-
-def looped(w: Array, rows: Rows, key: Array) -> Array:
-    state = w, OPTIMISER.init(w)
+def looped(w: Array, rows: Rows, key: Array, *, on_host: bool) -> Array:
+    """The usual loop cuts its batches from NumPy arrays. The other leaves that to the compiled step."""
+    state, (X, y) = (w, OPTIMISER.init(w)), map(np.asarray, rows)
     for epoch_key in jax.random.split(key, SGD_EPOCHS):
         for indices in np.asarray(shuffled(epoch_key, len(rows[1]))):
-            state = jitted_step(state, rows, indices)
+            state = step_on_batch(state, (X[indices], y[indices])) if on_host else step_on_indices(state, rows, indices)
     return state[0]
 
 
@@ -106,7 +110,8 @@ def epoch_time(rows: data.Rows, report: Report) -> None:
         "jaxopt_lite.SGD": partial(ours, jl.SGD(SGD_STEP)),
         "jaxopt_lite with optax.sgd": partial(ours, OPTIMISER),
         "optax in lax.scan": scanned,
-        "optax in a Python loop": looped,
+        "Python loop, batches from NumPy": partial(looped, on_host=True),
+        "Python loop, indexing under jit": partial(looped, on_host=False),
     }
     least = minimum(rows)
     for dtype in np.float64, np.float32:

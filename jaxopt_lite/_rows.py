@@ -26,7 +26,10 @@ def checked(data: PyTree, dtype: Any) -> PyTree:
         if hasattr(leaf, "todense"):
             raise TypeError("data cannot hold a sparse matrix. Make it dense, or pass its rows' indices and values.")
         if isinstance(leaf, list):
-            leaf = np.asarray(leaf)
+            try:
+                leaf = np.asarray(leaf)
+            except ValueError:
+                raise ValueError("A list in data has rows of unequal lengths. Put its parts in a tuple.") from None
             leaf = leaf.astype(dtype) if leaf.dtype.kind == "f" else leaf
         leaf = _inputs.arguments(leaf, dtype)
         if not is_array(leaf) or not leaf.ndim or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SUMm"):
@@ -49,10 +52,10 @@ def count(data: PyTree) -> int:
 
 def take(data: PyTree, indices: Array) -> PyTree:
     def rows(array: Array) -> Array:
-        sharding, options = jax.typeof(array).sharding, {}
-        if any(sharding.spec):  # explicit sharding must be told that a batch is on every device
-            options["out_sharding"] = jax.NamedSharding(sharding.mesh, jax.P(None, *sharding.spec[1:]))
-        return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False, **options)
+        # Explicit sharding must be told that a batch is on every device.
+        given = jax.typeof(array).sharding
+        sharding = jax.NamedSharding(given.mesh, jax.P(None, *given.spec[1:])) if any(given.spec) else None
+        return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=sharding)
 
     return jax.tree.map(rows, data)
 

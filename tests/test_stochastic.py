@@ -105,6 +105,15 @@ def test_the_key_alone_decides_the_run_and_tables_are_arrays():
     assert not np.allclose(run(key=jax.random.key(1)), run())
 
 
+def test_a_new_step_key_budget_or_tolerance_compiles_nothing(caplog):
+    fit(solver=jl.SGD(0.05))
+    key = jax.random.key(2)
+    with jax.log_compiles():
+        fit(solver=jl.SGD(0.01), key=key, max_epochs=7, tol=10.0)
+
+    assert "Compiling" not in caplog.text
+
+
 def test_a_diverging_step_ends_at_a_finite_point_with_advice():
     with pytest.warns(jl.ConvergenceWarning, match="NONFINITE.*smaller step size"):
         result = fit(solver=jl.SGD(30.0))
@@ -218,6 +227,7 @@ def test_data_may_be_sharded_by_rows_and_optax_is_not_imported():
     ("keywords", "message"),
     [
         ({"data": (X, Y[1:])}, r"same number of rows, but data\[0\] has 50, data\[1\] has 49"),
+        ({"data": [X.tolist(), Y.tolist()]}, "unequal lengths"),
         ({"data": (X, 1.0)}, "rows first"),
         ({"data": (X[:0], Y[:0])}, "empty"),
         ({"data": (scipy.sparse.csr_array(X), Y)}, "sparse"),

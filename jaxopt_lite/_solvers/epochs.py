@@ -24,7 +24,7 @@ _POWER_STEPS = 4
 class Batch(NamedTuple):
     loss: Callable[[Array], Array]
     share: float  # of a full batch. Scaling by it gives the rows of a short last batch the same weight as the others
-    index: Array  # within the epoch
+    number: Array  # within the epoch
 
 
 class Batches(Module):
@@ -42,15 +42,15 @@ class Batches(Module):
 
     def order(self, epoch: Array) -> Array:
         """A random permutation of the rows, by swap-or-not (Hoang, Morris and Rogaway, 2012), which needs no sort."""
-        words = jax.random.bits(jax.random.fold_in(self.key, epoch), (_SHUFFLE_ROUNDS, 2), jnp.uint32)
+        words = jax.random.bits(jax.random.fold_in(self.key, epoch), (2, _SHUFFLE_ROUNDS), jnp.uint32)
         rows = jnp.uint32(self.rows)
 
-        def swap(places: Array, word: Array) -> tuple[Array, None]:
-            pivot = word[0] % rows
+        def swap(places: Array, secret: tuple[Array, Array]) -> tuple[Array, None]:
+            pivot, salt = secret
             partners = jnp.where(places <= pivot, pivot, pivot + rows) - places
-            return jnp.where(scramble(jnp.maximum(places, partners) ^ word[1]) >> 31, partners, places), None
+            return jnp.where(scramble(jnp.maximum(places, partners) ^ salt) >> 31, partners, places), None
 
-        return lax.scan(swap, jnp.arange(self.rows, dtype=jnp.uint32), words)[0].astype(jnp.int32)
+        return lax.scan(swap, jnp.arange(self.rows, dtype=jnp.uint32), (words[0] % rows, words[1]))[0].astype(jnp.int32)
 
     def fold(self, order: Array, update: Callable[[T, Batch], T], state: T) -> T:
         """``update`` on each batch in turn."""

@@ -80,7 +80,8 @@ class MirrorDescent(Solver):
         if not self.mirror._positive:
             return problem.enter(x)
         # A traced start cannot be refused, so its zeros are lifted just clear of the boundary.
-        x, terms = _admitted(_blocks(problem), x), _blocks(problem)
+        terms = _blocks(problem)
+        x = _admitted(terms, x)
         return _project(self.mirror, terms, jnp.where(x <= 0, problem.eps * or_one(largest(x)), x))
 
     def _start(self, problem: Problem, point: Point) -> Reflection:
@@ -128,7 +129,7 @@ def _dual(mirror: Map, terms: Blocks, x: Array) -> Array:
 
 
 def _move(mirror: Map, terms: Blocks, x: Array, dual: Array, gradient: Array, step: Array) -> tuple[Array, Array]:
-    moves = [mirror._move(*arrays, step, term) for term, *arrays in terms._stated_parts(x, dual, gradient)]
+    moves = [mirror._move(z, d, g, step, term) for term, z, d, g in terms._stated_parts(x, dual, gradient)]
     return terms._join(move[0] for move in moves), terms._join(move[1] for move in moves)
 
 

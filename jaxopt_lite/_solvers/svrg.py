@@ -58,7 +58,7 @@ class SVRG(Stochastic):
         def update(x: Array, batch: Batch) -> Array:
             step = batch.share * longest
             if automatic:  # long steps make the progress, and the short ones after them settle the noise
-                step *= jnp.minimum((batches.count - batch.index).astype(x.dtype) / (_TAPER * batches.count), 1)
+                step *= jnp.minimum((batches.count - batch.number).astype(x.dtype) / (_TAPER * batches.count), 1)
             gradient = jax.grad(batch.loss)
             return problem.prox(x - step * (gradient(x) - gradient(point.x) + point.gradient), step)
 

@@ -97,7 +97,7 @@ class Hulls(Term):
         classes = (self.signs == jnp.array([[-1], [1]])) & (self.upper > 0)
         each = jax.nn.log_softmax(jnp.where(classes, logs, -jnp.inf))
         # Any positive weight counts as a support vector, so negligible ones show as 0. Their logs can bring them back.
-        shown = each > jnp.max(each, axis=1, keepdims=True) + 0.75 * jnp.log(jnp.finfo(logs.dtype).eps)
+        shown = each > jnp.max(each, axis=1, keepdims=True) + jnp.log(4e-6)
         return jax.nn.softmax(jnp.where(shown, each, -jnp.inf)).sum(axis=0), jnp.max(each, axis=0)
 
     def _optimality(self, x: Array, gradient: Array, step: Array) -> Array:
