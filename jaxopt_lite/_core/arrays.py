@@ -51,15 +51,31 @@ reductions.defjvp(lambda primals, tangents: jax.jvp(_separately, primals, tangen
 
 def norm(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
     """The Euclidean norm, safe from overflow and underflow, and with a zero derivative at zero."""
-    scale = lax.stop_gradient(jnp.max(jnp.abs(x), axis, keepdims=True))
+    scale = _scale(x, axis)
     squares = jnp.sum(jnp.square(jnp.abs(divide(x, scale))), axis, keepdims=True)
     length = scale * jnp.sqrt(jnp.where(scale == 0, 1, squares))
     return length if keepdims else jnp.squeeze(length, axis)
 
 
+def direction(x: Array, axis: Any = None) -> Array:
+    """``x / norm(x)``, and 0 at 0, with a finite derivative however large or small ``x`` is."""
+    x = divide(x, _scale(x, axis))
+    return divide(x, norm(x, axis, keepdims=True))
+
+
+def _scale(x: Array, axis: Any) -> Array:
+    # XLA divides by multiplying with the reciprocal, which must not underflow.
+    return lax.stop_gradient(jnp.minimum(jnp.max(jnp.abs(x), axis, keepdims=True), 1 / jnp.finfo(x.dtype).tiny))
+
+
 def divide(a: Any, b: Any) -> Array:
     """``a / b``, and 0 where ``b`` is 0, with no NaN in its derivative."""
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+
+
+def log(x: Array) -> Array:
+    """The logarithm, and ``-inf`` from 0 down, with no NaN in its derivative."""
+    return jnp.where(x <= 0, -jnp.inf, jnp.log(jnp.where(x <= 0, 1, x)))
 
 
 def clip(x: Array, lower: Any, upper: Any) -> Array:
@@ -83,9 +99,14 @@ def select(condition: Any, a: T, b: T) -> T:
 def signs(like: Array, seed: Any = 0) -> Array:
     """A fixed pattern of ±1 with no structure that a problem is likely to share."""
     # An integer hash compiles in a fraction of the time of jax.random.
-    bits = (jnp.arange(like.size, dtype=jnp.uint32) + jnp.uint32(1 + 7919 * seed)) * jnp.uint32(0x9E3779B1)
-    bits = (bits ^ (bits >> 15)) * jnp.uint32(0x85EBCA6B)
+    bits = scramble(jnp.arange(like.size, dtype=jnp.uint32) + jnp.uint32(1 + 7919 * seed))
     return jnp.where(bits >> 31, 1, -1).astype(like.dtype)
+
+
+def scramble(words: Array) -> Array:
+    """A hash of 32-bit words, whose top bits depend on all of theirs."""
+    words *= jnp.uint32(0x9E3779B1)
+    return (words ^ (words >> 15)) * jnp.uint32(0x85EBCA6B)
 
 
 def columns(matvec: Callable[[Array], Array], like: Array) -> Array:
