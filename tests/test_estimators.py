@@ -44,7 +44,7 @@ def wine(classes=3):
         (3, {"kernel": "poly", "coef0": 1}),
         (3, {"kernel": laplacian_kernel}),
     ],
-    ids=str,
+    ids=["binary", "balanced", "ovo", "linear", "poly", "function"],
 )
 def test_svc_has_scikit_learns_attributes_and_scores(classes, settings):
     (X, y), weights = wine(classes), np.linspace(0.5, 2, 120)
