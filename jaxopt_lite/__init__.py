@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from . import kernels, line_search, mirror, svm, terms, theory
+from . import kernels, line_search, losses, mirror, risk, svm, terms, theory
 from ._bregman import bregman
 from ._core.derivative import Implicit, Unrolled
 from ._core.failure import ConvergenceError, ConvergenceWarning
@@ -47,9 +47,11 @@ __all__ = [
     "kernels",
     "least_squares",
     "line_search",
+    "losses",
     "minimize",
     "minimize_stochastic",
     "mirror",
+    "risk",
     "svm",
     "terms",
     "theory",

@@ -9,7 +9,6 @@ from jax import Array
 
 from ._core import checks
 from ._core.derivative import Implicit, OnFace, Unrolled, differentiable
-from ._core.layout import Layout
 from ._core.loop import Loop
 from ._core.module import PyTree, frozen
 from ._core.problem import Problem
@@ -76,8 +75,15 @@ def checked_tol(tol: Any) -> Any:
 
 def solve(objective: Objective, x0: PyTree, term: PyTree, rule: Rule, options: Options) -> Result:
     """Solve, from checked inputs and under ``jit``."""
-    layout, diff = Layout.of(x0), options.diff
-    problem, x = objective.problem(x0, term, unrolled=isinstance(diff, Unrolled)), layout.ravel(x0)
+    problem = objective.problem(x0, term, unrolled=isinstance(options.diff, Unrolled))
+    return solved(problem, problem.layout.ravel(x0), rule, options)
+
+
+def solved(
+    problem: Problem, x: Array, rule: Rule, options: Options, unbounded: Callable[[Array], Array] | None = None
+) -> Result:
+    """`solve`, on the vector. ``unbounded`` says whether the last point proves that there is no minimum."""
+    layout, diff = problem.layout, options.diff
     solver = options.solver or default_solver(problem, x)
     check_solver(solver, problem, x)
 
@@ -85,6 +91,8 @@ def solve(objective: Objective, x0: PyTree, term: PyTree, rule: Rule, options: O
     searched, x, solver, rule = inputs if problem.unrolled else frozen(inputs)
     searched, start = searched.starting_at(solver._enter(searched, x))
     run = options.loop(searched, solver, rule, layout.unravel).run(start)
+    if unbounded is not None:
+        run = run._replace(status=jnp.where(unbounded(frozen(run.at.point.x)), Status.UNBOUNDED.value, run.status))
 
     x, value, history = run.at.point.x, run.at.point.value, run.history
     if isinstance(diff, Unrolled):

@@ -28,8 +28,8 @@ class Sparse(Module):
     ndim = 2
 
     @staticmethod
-    def of(matrix: Any, dtype: Any) -> "Sparse":
-        csr = scipy.sparse.csr_array(matrix, dtype=dtype, copy=True)
+    def of(matrix: Any) -> "Sparse":
+        csr = scipy.sparse.csr_array(matrix, copy=True)
         csr.sum_duplicates()
         lengths, padding = np.diff(csr.indptr), (0, rounded_up(csr.nnz) - csr.nnz)
         rows = np.pad(np.repeat(np.arange(len(lengths)), lengths), padding, constant_values=len(lengths) - 1)
@@ -67,6 +67,37 @@ class Sparse(Module):
             return total + dot(dense, dense.T)
 
         return lax.fori_loop(0, jnp.max(slab) + 1, add, jnp.zeros((len(index), len(index)), self.dtype))
+
+
+def held(X: Any) -> Any:
+    """A matrix as a pytree."""
+    return Sparse.of(X) if scipy.sparse.issparse(X) else X
+
+
+def scaled(X: Any, factors: Array) -> Any:
+    """``X * factors``."""
+    return dataclasses.replace(X, values=X.values * factors[X.columns]) if isinstance(X, Sparse) else X * factors
+
+
+def mirrored(X: Any) -> Any:
+    """The rows of ``X``, then those of ``−X``."""
+    if not isinstance(X, Sparse):
+        return jnp.concatenate([X, -X])
+    # The padding moves from the middle to the end.
+    place, end = jnp.arange(2 * len(X.values)), X.starts[-1]
+    source, sign = jnp.where(place < end, place, place - end), jnp.where(place < end, 1, -1) * (place < 2 * end)
+    values, rows, columns = (a.at[source].get(mode="clip") for a in (X.values, X.rows, X.columns))
+    rows, starts = rows + len(X) * (place >= end), jnp.append(X.starts, X.starts[1:] + end)
+    return Sparse(sign * values, rows.astype(jnp.int32), columns, starts, X.width, X.longest)
+
+
+def rows_times(X: Any, index: Array, w: Array) -> Array:
+    """``X[index] @ w``."""
+    if not isinstance(X, Sparse):
+        return dot(X[index], w)
+    entries = X.starts[index, None] + jnp.arange(X.longest)
+    values = jnp.where(entries < X.starts[index + 1, None], X.values.at[entries].get(mode="clip"), 0)
+    return jnp.einsum("ij,ij...->i...", values, w[X.columns.at[entries].get(mode="clip")], precision="highest")
 
 
 def times(X: Array | Sparse, w: Array) -> Array:

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -13,12 +11,11 @@ from ._core import checks, failure
 from ._core.derivative import Implicit, Unrolled
 from ._core.layout import Layout
 from ._core.module import PyTree, compiled, updated
-from ._core.problem import Traced
 from ._core.result import Result, Status
 from ._core.stopping import Automatic, Rule, Tolerance
 from ._solve import Options, checked_tol, solve
-from ._solvers.epochs import Batches, Stochastic
-from ._solvers.optax_adapter import Optax
+from ._solvers.epochs import Batches, Stochastic, checked_key
+from ._solvers.optax_adapter import adapted
 from ._solvers.svrg import SVRG
 
 
@@ -66,28 +63,17 @@ def minimize_stochastic(
     data = _rows.checked(data, dtype)
     size = min(checks.count("batch_size", batch_size, 1), _rows.count(data))
     settings = _inputs.settings((term, Automatic() if tol is None else Tolerance(tol), options), dtype)
-    result = compiled(_solve, objective, data, size, _checked_key(key), x0, *settings)
+    result = compiled(_solve, objective, data, size, checked_key(key), x0, *settings)
     failure.report(result, on_failure, tol, _explain)
     return result
 
 
 def _checked_solver(solver: Any) -> Stochastic:
-    if solver is None or isinstance(solver, Stochastic):
-        return solver or SVRG()
-    if callable(getattr(solver, "init", None)) and callable(getattr(solver, "update", None)):
-        return Optax(solver)
+    if isinstance(solver := adapted(SVRG() if solver is None else solver), Stochastic):
+        return solver
     raise TypeError(
         f"solver must be jl.SGD(step), jl.SVRG() or an optax optimiser such as optax.adam(1e-3), but got {solver!r}."
     )
-
-
-def _checked_key(key: Any) -> Array:
-    dtype = getattr(key, "dtype", None)
-    if dtype is not None and dtype == np.uint32 and key.ndim == 1:
-        key = jax.random.wrap_key_data(key)
-    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or key.ndim:
-        raise TypeError(f"key must be one random key, such as jax.random.key(0), but got {key!r}.")
-    return key
 
 
 def _solve(
@@ -100,19 +86,13 @@ def _solve(
     rule: Rule,
     options: Options,
 ) -> Result:
-    layout, rows = Layout.of(x0), _rows.count(data)
-
     def on(batch: PyTree) -> _inputs.Objective:
         return objective._replace(args=(batch, *objective.args))
 
     def batch_loss(x: Array, indices: Array) -> Array:
         return on(_rows.take(data, indices)).problem(x0, None).smooth(x)
 
-    def traced(size: int) -> Traced:
-        x = jax.ShapeDtypeStruct((sum(layout.sizes),), layout.dtype)
-        return Traced.of(batch_loss, x, jax.ShapeDtypeStruct((size,), jnp.int32))
-
-    batches = Batches(traced(size), traced(rows % size) if rows % size else None, key, rows, size)
+    batches = Batches.of(batch_loss, Layout.of(x0).ravel(x0), key, _rows.count(data), size)
     whole = _rows.within_memory(objective, x0, data, size)
     return solve(whole, x0, term, rule, options._replace(solver=updated(options.solver, _batches=batches)))
 

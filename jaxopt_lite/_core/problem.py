@@ -184,6 +184,11 @@ class Problem(Module):
         return jnp.maximum(point.extent, jnp.minimum(self.start_size, 1))
 
     @property
+    def accuracy(self) -> float:
+        """What ``tol=None`` aims for."""
+        return 1e-8 if self.eps < 1e-10 else max(1e-5, self.eps)
+
+    @property
     def horizon(self) -> Array:
         """Iterates that descend further out than this are taken to be running off to infinity."""
         return jnp.maximum(self.start_size, 1) / self.eps**2

@@ -69,10 +69,10 @@ class Automatic(Module):
         return False
 
     def due(self, problem: Problem, at: Standing) -> Array:
-        return (at.distance <= _resolution(problem, at.point, _accuracy(problem))) | (at.optimality == 0)
+        return (at.distance <= _resolution(problem, at.point, problem.accuracy)) | (at.optimality == 0)
 
     def verdict(self, problem: Problem, at: Standing, stalled: Array) -> Verdict:
-        point, accuracy = at.point, _accuracy(problem)
+        point, accuracy = at.point, problem.accuracy
         face = Face(problem, point, at.mapping_step, problem.curvature_product(point))
         newton = face.newton_step(direct=point.x.size <= _DIRECT_SIZE, max_steps=20 + at.steps // 2)
 
@@ -150,10 +150,6 @@ def _probe(face: Face, newton: NewtonStep, accuracy: float, near: Array) -> _Pro
         bend=jnp.min(abs(changes[6:8])),
         evaluations=len(nudges),
     )
-
-
-def _accuracy(problem: Problem) -> float:
-    return 1e-8 if problem.eps < 1e-10 else max(1e-5, problem.eps)
 
 
 def _resolution(problem: Problem, point: Point, accuracy: float) -> Array:

@@ -36,6 +36,13 @@ class Batches(Module):
     rows: int
     size: int
 
+    @staticmethod
+    def of(loss: Callable[[Array, Array], Array], x: Array, key: Array, rows: int, size: int) -> "Batches":
+        def traced(size: int) -> Traced:
+            return Traced.of(loss, jax.ShapeDtypeStruct(x.shape, x.dtype), jax.ShapeDtypeStruct((size,), jnp.int32))
+
+        return Batches(traced(size), traced(rows % size) if rows % size else None, key, rows, size)
+
     @property
     def count(self) -> int:
         return -(-self.rows // self.size)
@@ -86,6 +93,15 @@ class Batches(Module):
         # A batch adds noise in proportion to its curvature, so that is its weight in the mean.
         typical = jnp.sum(divide(curvatures, jnp.sum(curvatures)) * curvatures)
         return 1 / or_one(jnp.maximum(typical, point.steepness / jnp.maximum(point.extent, 1)))
+
+
+def checked_key(key: Any) -> Array:
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and dtype == jnp.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key)
+    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or key.ndim:
+        raise TypeError(f"key must be one random key, such as jax.random.key(0), but got {key!r}.")
+    return key
 
 
 class Progress(NamedTuple):

@@ -17,6 +17,11 @@ class Walk(NamedTuple):
     optimiser: Any  # its state
 
 
+def adapted(solver: Any) -> Any:
+    """An optax optimiser as a solver; anything else as it is."""
+    return Optax(solver) if all(callable(getattr(solver, name, None)) for name in ("init", "update")) else solver
+
+
 class Optax(Stochastic):
     """Runs the optimiser on the user's own pytree.
 

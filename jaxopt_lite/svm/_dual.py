@@ -27,10 +27,12 @@ class Dual(Module):
     linear: Array
     upper: Array
     copies: int  # variables a row
+    tight: bool  # whether to solve as tightly as for a derivative
 
     @staticmethod
     def of(data: Data) -> "Dual":
-        return Dual(gram(data.kernel, data.X), data.signs, data.linear, data.upper, len(data.signs) // len(data.y))
+        copies = len(data.signs) // len(data.y)
+        return Dual(gram(data.kernel, data.X), data.signs, data.linear, data.upper, copies, data.tight)
 
     @property
     def bounds(self) -> tuple[Array, Array]:
@@ -124,7 +126,9 @@ class KKT(Tolerance):
         kept, dtype = dual.upper > 0, dual.signs.dtype
         enough = jnp.asarray(_DEFAULT_TOL if tol is None else tol, dtype)
         unit = largest(dual.linear * kept)
-        aim = jnp.where(is_differentiated(dual) & implicit, jnp.minimum(enough, _TIGHT_TOL * unit), enough)
+        aim = jnp.where(
+            (is_differentiated(dual) & implicit) | dual.tight, jnp.minimum(enough, _TIGHT_TOL * unit), enough
+        )
         return cls(aim, enough, jnp.abs(dual.diagonal()) * kept, unit, jnp.any(dual.upper == jnp.inf), tol is None)
 
     def noise(self, squares: Array) -> Array:

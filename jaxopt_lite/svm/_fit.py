@@ -132,14 +132,18 @@ def _fit(data: Data, init: Model | None, tol: Any, cache_mb: float | None, optio
     if init is not None and not (isinstance(init, Model) and init.alpha.shape == data.y.shape):
         raise ValueError(f"init must be a model that was fitted on the same {len(data.y)} rows.")
     start, tol, options = _inputs.settings((init and init.dual_coef, checked_tol(tol), options), data.X.dtype)
-    large_block = _large_block(cache_mb, data.X.dtype)
-    if options.solver is None and isinstance(options.diff, Implicit):
-        model = compiled(_by_working_set, data, _tiled.search(data, start, tol, options, large_block), options)
-    else:
-        _check_room(data)
-        model = compiled(_by_general_solver, data, start, tol, options, bool(checks.known(data.C) == math.inf))
+    model = solved(data, start, tol, cache_mb, options)
     failure.report(model.result, options.on_failure, tol, _explain)
     return model
+
+
+def solved(data: Data, start: Array | None, tol: Array | None, cache_mb: float | None, options: Options) -> Model:
+    """The model, from checked inputs. ``start`` is a ``dual_coef``."""
+    large_block = _large_block(cache_mb, data.X.dtype)
+    if options.solver is None and isinstance(options.diff, Implicit):
+        return compiled(_by_working_set, data, _tiled.search(data, start, tol, options, large_block), options)
+    _check_room(data)
+    return compiled(_by_general_solver, data, start, tol, options, bool(checks.known(data.C) == math.inf))
 
 
 def _large_block(cache_mb: float | None, dtype: Any) -> int:

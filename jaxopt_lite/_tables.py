@@ -1,0 +1,83 @@
+"""Tables as people hold them, checked and converted for the models."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from ._core import checks
+
+
+def numbers(name: str, value: Any) -> Any:
+    """A dense array of real numbers."""
+    if isinstance(value, jax.Array) and value.dtype.kind != "c":
+        return value
+    try:
+        array = np.asarray(value.toarray() if scipy.sparse.issparse(value) else value)
+        return array if array.dtype.kind in "biuf" else array.astype(object).astype(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must be a rectangular array of real numbers. Encode it as numbers first: {error}"
+        ) from None
+
+
+def features(X: Any) -> Any:
+    """A matrix of finite floats. A sparse one stays SciPy's, in compressed rows or columns."""
+    sparse = scipy.sparse.issparse(X) and X.ndim == 2 and X.dtype.kind != "c"
+    X = (X if X.format == "csc" else X.tocsr()) if sparse else numbers("X", X)
+    if X.ndim != 2 or not X.shape[1]:
+        raise ValueError(f"X must be rows × features, but has shape {X.shape}. For one feature use X.reshape(-1, 1).")
+    floating = jnp.issubdtype(X.dtype, jnp.floating)
+    dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(X.dtype, jnp.float32) if floating else float)
+    X = X if X.dtype == dtype else X.astype(dtype)
+    if sparse:
+        bad = [] if (finite := np.isfinite(X.data)).all() else X.tocoo().row[~finite]
+    else:
+        known = checks.known(X)
+        bad = [] if known is None else np.flatnonzero(~np.isfinite(known).all(axis=1))
+    if len(bad):
+        raise ValueError(f"X holds NaN or inf, first in row {bad[0]}. Drop or impute those.")
+    return X
+
+
+def targets(y: Any, rows: int, several: bool = False) -> Any:
+    """A finite number for each row, or with ``several`` a row of them."""
+    y = _by_row("y", y, rows, several)
+    if (known := checks.known(y)) is not None and not np.isfinite(known).all():
+        raise ValueError("y holds NaN or inf. Drop those rows.")
+    return y
+
+
+def weights(sample_weight: Any, rows: int) -> Any:
+    given = np.ones(rows) if sample_weight is None else _by_row("sample_weight", sample_weight, rows, False)
+    given = checks.non_negative("sample_weight", given)
+    if (known := checks.known(given)) is not None and not known.any():
+        raise ValueError("There is nothing to fit: X has no rows, or every sample_weight is zero.")
+    return given
+
+
+def two_classes(y: Any, weights: Any, who: str, remedy: str) -> None:
+    """Refuse labels that are not of exactly two classes, both with some weight."""
+    y, weights = checks.known(y), checks.known(weights)
+    if y is None:
+        return
+    members = y == y.min(), y == y.max()
+    if not np.all(members[0] ^ members[1]):
+        classes = np.unique(y)
+        found = "only one class" if len(classes) == 1 else f"{len(classes)} classes"
+        raise ValueError(f"{who} needs exactly two classes, but y has {found}: {classes[:5]}. {remedy}")
+    for member in members:
+        if weights is not None and not np.any(member.T & (weights > 0)):
+            raise ValueError(
+                f"Every sample_weight of class {y[member][0]} is 0, which leaves one class. Give both some weight."
+            )
+
+
+def _by_row(name: str, value: Any, rows: int, several: bool) -> Any:
+    value = numbers(name, value)
+    if value.shape[:1] != (rows,) or value.ndim > 1 + several or 0 in value.shape[1:]:
+        wanted = "a vector of that length" + several * ", or a matrix of that height"
+        raise ValueError(f"X has {rows} rows, so {name} must be {wanted}, but has shape {value.shape}.")
+    return value

@@ -1,0 +1,298 @@
+"""Losses for `jaxopt_lite.risk`. Each is called as ``loss(prediction, y)``, and gives a value for every row."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import xlog1py, xlogy
+
+from . import _tables
+from ._core import checks
+from ._core.arrays import divide
+from ._core.module import Module
+from ._core.term import as_array
+
+__all__ = ["Hinge", "Huber", "Logistic", "Loss", "Multinomial", "Poisson", "Squared", "SquaredHinge"]
+
+
+def _optax() -> Any:
+    import optax  # on first use, since it takes longer to import than all of this package
+
+    return optax.losses
+
+
+class Loss(Module):
+    """A smooth loss with parameters. Subclassing makes a frozen dataclass and a pytree; a plain function also does.
+
+    >>> class LogCosh(jl.losses.Loss):
+    ...     width: float
+    ...     def __call__(self, prediction, y):
+    ...         return jnp.log(jnp.cosh((prediction - y) / self.width))
+    >>> print(jl.risk.fit([[0], [1], [2]], [1, 3, 5], loss=LogCosh(2.0)).coef.round(3))
+    [2.]
+    """
+
+    _predicts: ClassVar[str] = "score"  # or "rate", "sign" or "largest"
+
+    def __call__(self, prediction: Any, y: Any) -> Array:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, prediction, y).")
+
+    def _checked(self, y: Any, weights: Any) -> tuple[Any, Any]:
+        """``y`` and its classes, if they are known before tracing. It refuses what is outside the domain."""
+        return y, None
+
+    def _encoded(self, y: Array, classes: Any, dtype: Any) -> tuple[Array, Any]:
+        """``y`` as floats shaped like the predictions, and its classes. NaN marks what could not be refused."""
+        return y.astype(dtype), classes
+
+    def _values(self, z: Array, y: Array) -> Array:
+        """The loss on an encoded ``y``."""
+        return self(z, y)
+
+    def _constant(self, mean: Array) -> Array:
+        """A good constant prediction, given the mean of the encoded ``y``."""
+        return jnp.zeros_like(mean)
+
+
+class _Convex(Loss):
+    """A convex loss that is bounded below, with all that Newton's method and the duality gap ask of it."""
+
+    def _constant(self, mean: Array) -> Array:
+        return mean
+
+    def _slopes(self, z: Array, y: Array) -> Array:
+        return jax.grad(lambda z: jnp.sum(self._values(z, y)))(z)
+
+    def _curvatures(self, z: Array, y: Array) -> Array:
+        """The second derivative in each prediction."""
+        return jax.jvp(lambda z: self._slopes(z, y), (z,), (jnp.ones_like(z),))[1]
+
+    def _conjugate(self, u: Array, y: Array) -> Array:
+        """``max over z of u·z − loss(z, y)``, where that is finite."""
+        raise NotImplementedError
+
+    def _balanced(self, u: Array, y: Array, weights: Array) -> Array:
+        """Slopes near ``u`` that sum to zero, as a free intercept demands. Shrinking keeps a conjugate finite."""
+        up, down = (jnp.sum(weights * jnp.maximum(sign * u, 0), axis=0) for sign in (1, -1))
+        return u * divide(jnp.minimum(up, down), jnp.where(u > 0, up, down))
+
+    def _rewards(self, move: Array, y: Array) -> Array | None:
+        """Numbers that are all at least 0 if the loss never rises along this move, and it then has no minimum."""
+        return None
+
+
+class Squared(_Convex):
+    """``½(prediction − y)²``.
+
+    >>> print(jl.losses.Squared()([3, 1], [1, 1]))
+    [2. 0.]
+    """
+
+    def __call__(self, prediction: Any, y: Any) -> Array:
+        return _optax().l2_loss(as_array(prediction) - as_array(y))
+
+    def _conjugate(self, u: Array, y: Array) -> Array:
+        return u * (u / 2 + y)
+
+
+class Huber(_Convex):
+    """``½r²`` up to ``|r| = delta`` and ``delta·(|r| − ½·delta)`` beyond, where ``r = prediction − y``.
+
+    >>> print(jl.losses.Huber(delta=1)([0.5, 3], [0, 0]))
+    [0.125 2.5  ]
+    """
+
+    delta: Any = 1.0
+
+    def __post_init__(self) -> None:
+        checks.assign(self, delta=checks.positive("Huber's delta", self.delta))
+
+    def __call__(self, prediction: Any, y: Any) -> Array:
+        return _optax().huber_loss(as_array(prediction) - as_array(y), delta=self.delta)
+
+    def _conjugate(self, u: Array, y: Array) -> Array:
+        return u * (u / 2 + y)
+
+
+class Poisson(_Convex):
+    """``exp(prediction) − y·prediction``, for counts or rates ``y >= 0``. The prediction is the mean's logarithm.
+
+    >>> print(jl.losses.Poisson()([0, 0], [2, 5]))
+    [1. 1.]
+    """
+
+    _predicts = "rate"
+
+    def __call__(self, prediction: Any, y: Any) -> Array:
+        prediction = as_array(prediction)
+        return jnp.exp(prediction) - as_array(y) * prediction
+
+    def _checked(self, y: Any, weights: Any) -> tuple[Any, Any]:
+        if (known := checks.known(y)) is not None and known.min() < 0:
+            raise ValueError(f"Poisson needs y >= 0, but y holds {known.min()}. For signed targets use Squared.")
+        return y, None
+
+    def _encoded(self, y: Array, classes: Any, dtype: Any) -> tuple[Array, Any]:
+        return jnp.where(y >= 0, y.astype(dtype), jnp.nan), None
+
+    def _constant(self, mean: Array) -> Array:
+        return _log_or_zero(mean)
+
+    def _conjugate(self, u: Array, y: Array) -> Array:
+        rate = jnp.maximum(u + y, 0)
+        return xlogy(rate, rate) - rate
+
+    def _rewards(self, move: Array, y: Array) -> Array:
+        return -jnp.where(y > 0, jnp.abs(move), move)
+
+
+class _TwoClass(_Convex):
+    """A function of the margin ``±prediction``. Called directly, it takes ``y > 0`` as the positive class."""
+
+    _predicts = "sign"
+
+    def __call__(self, prediction: Any, y: Any) -> Array:
+        prediction = as_array(prediction)
+        return self._values(prediction, jnp.where(jnp.asarray(y) > 0, 1, -1).astype(prediction.dtype))
+
+    def _checked(self, y: Any, weights: Any) -> tuple[Any, Any]:
+        _tables.two_classes(y, weights, type(self).__name__, "For more classes use Multinomial.")
+        return y, None
+
+    def _encoded(self, y: Array, classes: Any, dtype: Any) -> tuple[Array, Any]:
+        low, high = jax.lax.stop_gradient((jnp.min(y), jnp.max(y)))
+        signs = jnp.where((y == low) ^ (y == high), jnp.where(y == high, 1, -1).astype(dtype), jnp.nan)
+        return signs, jnp.stack([low, high])
+
+
+class Logistic(_TwoClass):
+    """``log(1 + exp(−y·prediction))`` with the labels as ±1. The prediction is the log-odds of the larger label.
+
+    >>> print(jl.losses.Logistic()([0, 2], [1, 0]).round(3))
+    [0.693 2.127]
+    """
+
+    def _values(self, z: Array, y: Array) -> Array:
+        return jax.nn.softplus(-y * z)
+
+    def _constant(self, mean: Array) -> Array:
+        return _log_or_zero(1 + mean) - _log_or_zero(1 - mean)
+
+    def _slopes(self, z: Array, y: Array) -> Array:
+        return -y * jax.nn.sigmoid(-y * z)
+
+    def _curvatures(self, z: Array, y: Array) -> Array:
+        doubt = jax.nn.sigmoid(-jnp.abs(z))
+        return doubt * (1 - doubt)
+
+    def _conjugate(self, u: Array, y: Array) -> Array:
+        doubt = jnp.clip(-y * u, 0, 1)
+        return xlogy(doubt, doubt) + xlog1py(1 - doubt, -doubt)
+
+    def _rewards(self, move: Array, y: Array) -> Array:
+        return y * move
+
+
+class Hinge(_TwoClass):
+    """``max(0, 1 − y·prediction)`` with the labels as ±1. With `SquaredL2` it is the linear SVM.
+
+    >>> print(jl.losses.Hinge()([2, 0.5], [1, -1]))
+    [0.  1.5]
+    """
+
+    def _values(self, z: Array, y: Array) -> Array:
+        return _optax().hinge_loss(z, y)
+
+    def _conjugate(self, u: Array, y: Array) -> Array:
+        return y * u
+
+
+class SquaredHinge(_TwoClass):
+    """``max(0, 1 − y·prediction)²`` with the labels as ±1. Unlike `Hinge` it takes any penalty.
+
+    >>> print(jl.losses.SquaredHinge()([2, 0.5], [1, -1]))
+    [0.   2.25]
+    """
+
+    def _values(self, z: Array, y: Array) -> Array:
+        return _optax().hinge_loss(z, y) ** 2
+
+    def _conjugate(self, u: Array, y: Array) -> Array:
+        return u * (u / 4 + y)
+
+
+class Multinomial(_Convex):
+    """``logsumexp(prediction) − prediction[y]``, with a column of predictions for each class.
+
+    Args:
+        n_classes: The labels run from 0 to ``n_classes − 1``. With None the classes are the labels that occur, in
+            order, so they must not be traced.
+
+    >>> print(jl.losses.Multinomial()([[0, 0, 0], [2, 0, 0]], [1, 0]).round(3))
+    [1.099 0.24 ]
+    """
+
+    n_classes: int | None = None
+
+    _predicts = "largest"
+
+    def __post_init__(self) -> None:
+        if self.n_classes is not None:
+            checks.assign(self, n_classes=checks.count("Multinomial's n_classes", self.n_classes, 2))
+
+    def __call__(self, prediction: Any, y: Any) -> Array:
+        prediction, y = as_array(prediction), jnp.asarray(y)
+        values = _optax().softmax_cross_entropy_with_integer_labels(prediction, y.astype(jnp.int32))
+        return jnp.where((y >= 0) & (y % 1 == 0), values, jnp.nan)
+
+    def _checked(self, y: Any, weights: Any) -> tuple[Any, Any]:
+        if y.ndim != 1:
+            raise ValueError(f"Multinomial needs one label a row, but y has shape {y.shape}. Use y.argmax(axis=1).")
+        if (known := checks.known(y)) is None:
+            if self.n_classes is None:
+                raise ValueError("The labels are traced, so they cannot be counted. Use Multinomial(n_classes=...).")
+            return y, np.arange(self.n_classes)
+        found = np.unique(known)
+        if len(bad := found[(found < 0) | (found % 1 != 0) | (found >= (self.n_classes or np.inf))]):
+            wanted = "0 up" if self.n_classes is None else f"0 to {self.n_classes - 1}"
+            raise ValueError(f"Multinomial's labels must be whole numbers from {wanted}, but y holds {bad[0]}.")
+        if len(found) < 2:
+            raise ValueError(f"Multinomial needs at least two classes, but y has only one class: {found}.")
+        return y, found if self.n_classes is None else np.arange(self.n_classes)
+
+    def _encoded(self, y: Array, classes: Any, dtype: Any) -> tuple[Array, Any]:
+        hot = y[:, None] == classes
+        return jnp.where(hot.any(axis=1, keepdims=True), hot.astype(dtype), jnp.nan), classes
+
+    def _values(self, z: Array, y: Array) -> Array:
+        return jax.nn.logsumexp(z - jnp.sum(y * z, axis=1, keepdims=True), axis=1, keepdims=True)
+
+    def _constant(self, mean: Array) -> Array:
+        return _log_or_zero(mean) - jnp.mean(_log_or_zero(mean))
+
+    def _slopes(self, z: Array, y: Array) -> Array:
+        # Summing the other classes keeps the digits that ``p − 1`` would lose.
+        wrong = jax.nn.softmax(z) * (1 - y)
+        return wrong - y * jnp.sum(wrong, axis=1, keepdims=True)
+
+    def _curvatures(self, z: Array, y: Array) -> Array:
+        doubt = jnp.abs(self._slopes(z, y))
+        return doubt * (1 - doubt)
+
+    def _conjugate(self, u: Array, y: Array) -> Array:
+        p = jnp.maximum(u + y, 0)
+        return jnp.sum(xlogy(p, p), axis=1, keepdims=True)
+
+    def _balanced(self, u: Array, y: Array, weights: Array) -> Array:
+        # Mix the probabilities with as little as possible of one that is the same for all rows.
+        excess, mean = jnp.sum(weights * u, axis=0), jnp.sum(weights * (u + y), axis=0)
+        return u - excess - jnp.max(divide(excess, mean)) * (u + y - mean)
+
+    def _rewards(self, move: Array, y: Array) -> Array:
+        return jnp.sum(y * move, axis=1, keepdims=True) - move
+
+
+def _log_or_zero(x: Array) -> Array:
+    return jnp.log(jnp.where(x > 0, x, 1))

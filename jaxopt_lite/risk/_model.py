@@ -1,0 +1,79 @@
+"""A fitted linear model."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .. import _sparse, _tables
+from .._core import checks
+from .._core.module import Module, compiled
+from .._core.result import Result
+
+
+class Model(Module):
+    """What `fit` returns: a pytree that can be pickled, passed through ``jit`` and stacked by ``vmap``.
+
+    In the stack that `path` returns, every field and every prediction has a first axis for the scales.
+
+    Attributes:
+        coef: A weight for each feature; with several outputs or classes, features × outputs.
+        intercept: One for each output.
+        gap: The duality gap, an upper bound on ``result.value`` less the optimum. NaN where there is no certificate.
+        result: The solver's `Result`, whose ``x`` is ``(coef, intercept)``.
+        classes: The labels, in order; None for regression.
+        scales: After `path`, the multiple of the penalty; otherwise None.
+
+    >>> model = jl.risk.fit([[0], [1], [2]], [1, 3, 5])
+    >>> print(model.coef.round(3), model.predict([[1.5]]).round(3))
+    [2.] [4.]
+    """
+
+    coef: Array
+    intercept: Array
+    gap: Array
+    result: Result
+    classes: Array | None
+    scales: Array | None
+    _slopes: Array | None  # of the hinge loss in each row, which is the dual solution that a warm start needs
+    _predicts: str
+
+    def decision_function(self, X: Any) -> Array:
+        """``X @ coef + intercept``."""
+        return compiled(_scores, self, self._rows(X))
+
+    def predict(self, X: Any) -> Array:
+        """Labels, as they were given to `fit`; the mean for `Poisson`; otherwise the decision function."""
+        return compiled(_predictions, self, self._rows(X))
+
+    def _rows(self, X: Any) -> Any:
+        X, width = _sparse.held(_tables.features(X)), self.coef.shape[self.gap.ndim]
+        if X.shape[1] != width:
+            raise ValueError(f"The model was fitted on {width} features, but X has {X.shape[1]} columns.")
+        return X
+
+    def __repr__(self) -> str:
+        if np.ndim(self.gap) or (coef := checks.known(self.coef)) is None:
+            return f"risk.Model(coef of shape {np.shape(self.coef)})"
+        value, gap, converged = map(checks.known, (self.result.value, self.gap, self.result.converged))
+        return (
+            f"risk.Model({np.count_nonzero(coef)} of {coef.size} coefficients nonzero, value {value:.6g}, "
+            f"gap {gap:.1e}, converged={converged})"
+        )
+
+
+def _scores(model: Model, X: Any) -> Array:
+    if model.gap.ndim:
+        return jax.vmap(_scores, (0, None))(model, X)
+    return _sparse.times(X, model.coef) + model.intercept
+
+
+def _predictions(model: Model, X: Any) -> Array:
+    if model.gap.ndim:
+        return jax.vmap(_predictions, (0, None))(model, X)
+    scores = _scores(model, X)
+    if model.classes is None:
+        return jnp.exp(scores) if model._predicts == "rate" else scores
+    return model.classes[(scores > 0).astype(jnp.int32) if model._predicts == "sign" else jnp.argmax(scores, axis=1)]

@@ -1,0 +1,133 @@
+"""The mean loss as a function of the standardised variables, with its derivatives and its dual."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._core.arrays import dot
+from .._core.module import Module
+from ..losses import Multinomial
+from ._design import by_row
+
+
+class DualPoint(NamedTuple):
+    """Slopes ``u`` of the loss that are feasible in the dual, as are all the multiples ``c·u`` up to 1."""
+
+    gradient: Array  # Xᵀu
+    slack: Callable[[Array], Array]  # c -> the mean of loss(z) + conjugate(c·u) − c·u·z, which is at least 0
+    size: Array  # of the numbers that cancel in it and in the gradient
+
+
+class Risk(Module):
+    """A sum over the rows. ``scores`` is the costly part, and is linear."""
+
+    design: Any
+    y: Array
+    weights: Array  # which sum to 1
+    loss: Any
+
+    def scores(self, theta: Array) -> Array:
+        return self.design.times(theta)
+
+    def value(self, z: Array) -> Array:
+        return self.mean(self.loss._values(z, self.y))
+
+    def mean(self, values: Array) -> Array:
+        return jnp.sum(by_row(self.weights, values))
+
+    def gradient(self, z: Array) -> Array:
+        return self.design.transposed_times(by_row(self.weights, self.loss._slopes(z, self.y)))
+
+    def curvatures(self, z: Array) -> Array:
+        return by_row(self.weights, self.loss._curvatures(z, self.y))
+
+    def hessian(self, z: Array, dtype: Any) -> Array:
+        """Of a dense design, computed in ``dtype``."""
+        columns, outputs = self.design.columns.astype(dtype), z[0].size
+        if not isinstance(self.loss, Multinomial):
+            curvatures = self.curvatures(z).reshape(-1, outputs).T.astype(dtype)
+            return _block_diagonal(lax.map(lambda h: dot(columns * h, columns.T), curvatures)).astype(z.dtype)
+        factors = columns[:, None] * (jnp.sqrt(self.weights) * jax.nn.softmax(z).T).astype(dtype)
+        factors = factors.reshape(-1, len(z))
+        # Each row of diag(p) − ppᵀ sums to zero, which gives the blocks on the diagonal without cancellation.
+        between = dot(factors, factors.T).reshape(2 * (len(columns), outputs)).astype(z.dtype)
+        between *= 1 - jnp.eye(outputs, dtype=z.dtype)[:, None]
+        return _block_diagonal(between.sum(axis=3).transpose(1, 0, 2)) - between.reshape(len(factors), -1)
+
+    def hessian_product(self, z: Array, columns: Array) -> tuple[Callable[[Array], Array], Array]:
+        """Products with the Hessian, and its diagonal, both right only in the given columns."""
+        design, curvatures = self.design.restricted(columns), self.curvatures(z)
+        p = jax.nn.softmax(z) if isinstance(self.loss, Multinomial) else None
+
+        def product(theta: Array) -> Array:
+            v = design.times(theta)
+            u = curvatures * v if p is None else by_row(self.weights, p) * (v - jnp.sum(p * v, axis=1, keepdims=True))
+            return design.transposed_times(u)
+
+        return product, design.squares(curvatures)
+
+    def recedes(self, move: Array, slack: float) -> Array:
+        """Whether the loss falls for ever as the scores move this way, up to a relative ``slack``."""
+        if (rewards := self.loss._rewards(move, self.y)) is None:
+            return jnp.bool_(False)
+        rewards = by_row(self.weights > 0, rewards)
+        return (jnp.max(rewards) > 0) & (jnp.min(rewards) >= -slack * jnp.max(rewards))
+
+    def dual(self, theta: Array, z: Array, intercept: bool, slopes: Array | None = None) -> DualPoint:
+        u = self.loss._slopes(z, self.y) if slopes is None else slopes
+        u = self.loss._balanced(u, self.y, by_row(self.weights, jnp.ones_like(u))) if intercept else u
+        values = self.loss._values(z, self.y)
+
+        def slack(c: Array) -> Array:
+            return self.mean(values + self.loss._conjugate(c * u, self.y)) - c * self.mean(u * z)
+
+        size = self.mean(jnp.abs(values)) + self.mean(jnp.abs(u) * (jnp.abs(z) + jnp.sum(jnp.abs(theta), axis=0)))
+        return DualPoint(self.design.transposed_times(by_row(self.weights, u)), slack, size)
+
+
+class Moments(Module):
+    """The squared loss by its expansion about one point, which is exact. Nothing here visits the rows."""
+
+    origin: Array
+    level: Array
+    slopes: Array
+    gram: Array
+
+    @staticmethod
+    def of(risk: Risk, origin: Array) -> "Moments":
+        z, columns = risk.scores(origin), risk.design.columns
+        return Moments(origin, risk.value(z), risk.gradient(z), dot(columns * risk.weights, columns.T))
+
+    def scores(self, theta: Array) -> Array:
+        return theta - self.origin
+
+    def value(self, z: Array) -> Array:
+        return self.level + jnp.sum(z * (self.slopes + self.gradient(z))) / 2
+
+    def gradient(self, z: Array) -> Array:
+        return self.slopes + dot(self.gram, z)
+
+    def hessian(self, z: Array, dtype: Any) -> Array:
+        return _block_diagonal(jnp.broadcast_to(self.gram, (z[0].size, *self.gram.shape)))
+
+    def recedes(self, move: Array, slack: float) -> Array:
+        return jnp.bool_(False)
+
+    def dual(self, theta: Array, z: Array, intercept: bool, slopes: None = None) -> DualPoint:
+        gradient, value = self.gradient(z), self.value(z)
+        bias = gradient[-1] * intercept  # the mean residual, which the dual point leaves out
+        spread = jnp.sum(bias**2) / 2
+        lengths = jnp.sqrt(2 * self.level) + jnp.sum(by_row(jnp.sqrt(jnp.diagonal(self.gram)), jnp.abs(z)))
+        balanced = gradient - jnp.multiply.outer(self.gram[-1], bias)
+        return DualPoint(balanced, lambda c: (1 - c) ** 2 * (value - spread) + spread, lengths**2)
+
+
+def _block_diagonal(blocks: Array) -> Array:
+    """A matrix for each output, as one matrix on the ravelled variables."""
+    outputs, size, _ = blocks.shape
+    return (blocks.transpose(1, 0, 2)[..., None] * jnp.eye(outputs, dtype=blocks.dtype)[:, None]).reshape(
+        size * outputs, -1
+    )
