@@ -11,7 +11,7 @@ from benchmarks.data import DEFAULT_FOLDER
 from benchmarks.report import Options, Report
 from benchmarks.timing import warm_up_process
 
-SUITES = ("smooth", "overhead", "robustness", "bootstrap", "derivatives", "svm", "stochastic")
+SUITES = ("smooth", "overhead", "robustness", "bootstrap", "derivatives", "svm", "stochastic", "risk")
 
 
 def parser() -> argparse.ArgumentParser:

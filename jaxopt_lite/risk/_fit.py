@@ -240,7 +240,5 @@ def _explain(status: Status, result: Result) -> str:
     if status == Status.NONFINITE:
         return "The loss or its gradient is not finite. Scale the data, shorten a fixed step, or check the loss."
     if status == Status.STALLED:
-        return (
-            "No step makes progress. Loosen tol, raise the penalty or use float64; a loss of your own must be smooth."
-        )
+        return "No step makes progress. Loosen tol, raise the penalty or use float64. Your own loss must be smooth."
     return "The budget ran out. Raise max_steps, loosen tol, raise the penalty or leave the solver to fit."

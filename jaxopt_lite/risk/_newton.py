@@ -12,7 +12,7 @@ from .._core.problem import Point, Trial
 from .._core.result import Status
 from .._core.solver import Solver, Update, stalled_if
 from ._penalty import Penalty
-from ._quadratic import Curvature, Kinks, by_active_set, by_proximal_gradient
+from ._quadratic import Curvature, Kinks, by_conjugate_directions, by_proximal_gradient
 
 _COARSE_HESSIANS = 12  # a run that needs more is hard enough for full precision
 _MOST_SHORTENINGS = 40
@@ -88,9 +88,7 @@ class ProximalNewton(Solver):
         gain, left = point.value - value, problem.residual_size(trial.point)
         progress = (length > 0) & trial.point.finite & ((gain > problem.noise(point)) | (left < residual / 2))
         slack = problem.accuracy**0.5 / 10
-        receding = self.risk.recedes(scores - state.scores, slack) & (
-            gain <= problem.accuracy * abs(problem.start_value)
-        )
+        receding = self.risk.recedes(scores - state.scores, slack) & (gain <= problem.accuracy * problem.slope)
         receding &= self.penalty.resists(self._coef(move)) <= slack * largest(move)
         caution = jnp.maximum(state.caution, divide(-inner(point.gradient, move), 8 * length * inner(move, move)))
         new = state._replace(
@@ -134,9 +132,9 @@ class ProximalNewton(Solver):
             curvature = Curvature.implicit(
                 lambda v: product(v.reshape(self.shape)).ravel() + added * v, diagonal.ravel() + added
             )
-        if kinked:
-            return by_active_set(curvature, kinks, point, working, reduction * residual)
-        return point.x - curvature.solve(point.gradient, True, reduction * residual)
+        if curvature.exact and not kinked:
+            return point.x - curvature.inverse(point.gradient, True)
+        return by_conjugate_directions(curvature, kinks, point, working, reduction * residual)
 
     def _search(self, problem: Any, point: Point, here: Array, target: Array, there: Array) -> tuple[Array, Array]:
         """A step length that lowers the value enough, or 0, and the value there."""

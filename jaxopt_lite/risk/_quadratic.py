@@ -8,7 +8,6 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from .._core.arrays import clip, divide, dot, inner, largest, or_one, select
-from .._core.linear import conjugate_gradients
 from .._core.loop import Loop
 from .._core.problem import LinearMap, Point, Problem
 from .._core.record import Recorder
@@ -16,6 +15,7 @@ from .._core.stopping import Tolerance
 from .._solvers.proximal_gradient import ProximalGradient
 
 _FEWEST_ADMITTED = 32
+_MOST_FACES = 100
 _MOST_CG_STEPS = 1000
 _MOST_GRADIENT_STEPS = 5000
 
@@ -24,27 +24,20 @@ class Curvature(NamedTuple):
     """A positive definite matrix."""
 
     times: LinearMap
-    solve: Callable[[Array, Any, Array], Array]  # (b, mask, accuracy) -> the solution in the rows and columns of mask
-    rounds: int  # of the active-set method that are worth spending on one model
+    inverse: Callable[[Array, Any], Array]  # (b, mask) -> roughly the solution in the rows and columns of the mask
+    exact: bool  # whether that is the solution itself
 
     @staticmethod
     def explicit(matrix: Array) -> "Curvature":
-        def solve(b: Array, free: Any, accuracy: Array) -> Array:
+        def inverse(b: Array, free: Any) -> Array:
             face = matrix if free is True else jnp.where(free & free[:, None], matrix, jnp.eye(len(b), dtype=b.dtype))
             return cho_solve((lax.linalg.cholesky(face, symmetrize_input=False), True), b * free)
 
-        return Curvature(lambda v: dot(matrix, v), solve, 100)
+        return Curvature(lambda v: dot(matrix, v), inverse, True)
 
     @staticmethod
     def implicit(times: LinearMap, diagonal: Array) -> "Curvature":
-        def solve(b: Array, free: Any, accuracy: Array) -> Array:
-            # On a unit diagonal, so that a weak variable is not mistaken for a flat direction.
-            scale = free / jnp.sqrt(or_one(diagonal))
-            rtol = jnp.minimum(divide(accuracy, largest(b * free)), 0.5)
-            krylov = conjugate_gradients(lambda v: scale * times(scale * v), scale * b, rtol, _MOST_CG_STEPS, 0.0)
-            return scale * krylov.x
-
-        return Curvature(times, solve, 8)
+        return Curvature(times, lambda b, free: b * free / or_one(diagonal), False)
 
 
 class Kinks(NamedTuple):
@@ -83,44 +76,67 @@ class Kinks(NamedTuple):
         return inside | (urge > lax.fori_loop(0, 8, halve, jnp.zeros_like(top)))
 
 
-class _Face(NamedTuple):
+class _Descent(NamedTuple):
     x: Array
     gradient: Array
-    settled: Array  # whether the last move met no kink, so that x is the minimiser on its face
-    rounds: Array
+    residual: Array
+    direction: Array
+    improved: Array  # the preconditioned residual that gave the direction
+    weight: Array  # its product with the residual
+    blocked: Array  # whether the last move met a kink
+    size: Array  # of the residual; 0 to give up
+    steps: Array
 
 
-def by_active_set(curvature: Curvature, kinks: Kinks, start: Point, working: Array, accuracy: Array) -> Array:
-    """Newton steps on a face, each projected onto the piece on which the penalty is linear."""
+def by_conjugate_directions(curvature: Curvature, kinks: Kinks, start: Point, working: Array, accuracy: Array) -> Array:
+    """Preconditioned conjugate gradients, each step projected onto the piece on which the penalty is linear.
 
-    def going(face: _Face) -> Array:
-        return (largest(kinks.residual(face.x, face.gradient) * working) > accuracy) & (face.rounds < curvature.rounds)
+    With an exact inverse they are the Newton steps of an active-set method.
+    """
 
-    def step(face: _Face) -> _Face:
-        x, residual = face.x, kinks.residual(face.x, face.gradient) * working
-        # Variables are freed only once the face is solved. Otherwise the same ones would leave and return.
-        inside = kinks.inside(x)
-        admit = face.settled | (largest(residual * inside) <= accuracy)
-        move = curvature.solve(-residual, working & (inside | (admit & (residual != 0))), accuracy / 2)
+    def going(old: _Descent) -> Array:
+        return (old.size > accuracy) & (old.steps < (_MOST_FACES if curvature.exact else _MOST_CG_STEPS))
+
+    def step(old: _Descent) -> _Descent:
+        x, residual, inside = old.x, old.residual, kinks.inside(old.x)
+        # No variable is freed straight after another was stopped, or the same ones would leave and return.
+        admit = ~old.blocked | (largest(residual * inside) <= accuracy)
+        improved = curvature.inverse(residual, working & (inside | (admit & (residual != 0))))
+        direction, weight = -improved, old.weight
+        if not curvature.exact:
+            weight, change = inner(residual, improved), inner(residual, improved - old.improved)
+            conjugate = direction + jnp.maximum(divide(change, old.weight), 0) * old.direction * inside
+            direction = jnp.where(inner(conjugate, residual) < -weight / 10, conjugate, direction)
+
         lower, upper = kinks.piece(x, residual)
-        reach = jnp.where(move == 0, jnp.inf, (jnp.where(move > 0, upper, lower) - x) / move)
-        first = jnp.min(reach, where=reach > 0, initial=jnp.inf)
+        wall = jnp.where(direction > 0, upper, lower)
+        stuck = (wall == x) & (direction != 0)
+        direction = jnp.where(stuck, 0, direction)
+        reach = jnp.where(direction == 0, jnp.inf, (wall - x) / direction)
+        product, first = curvature.times(direction), jnp.min(reach)
+        slope, bend = inner(residual, direction), inner(direction, product)
+        length = jnp.maximum(divide(-slope, bend), 0)
 
-        def attempt(trial: Any) -> Any:
-            t, *_, tries = trial
-            y = jnp.where(t >= reach, jnp.where(move > 0, upper, lower), clip(x + t * move, lower, upper))
-            product = curvature.times(y - x)
-            falls = inner(y - x, 0.99 * residual + product / 2) < 0
-            shorter = jnp.where(t <= first, t / 4, jnp.where(tries < 3, jnp.maximum(t / 3, first), first))
-            return jnp.where(falls, t, shorter), y, product, falls, tries + 1
+        def moved(t: Array) -> Array:
+            return jnp.where(t >= reach, wall, clip(x + t * direction, lower, upper))
 
-        trial = jnp.ones_like(first), x, x, jnp.bool_(False), jnp.int32(0)
-        t, y, product, falls, _ = lax.while_loop(lambda trial: ~trial[3] & (trial[4] < 12), attempt, trial)
-        moved = _Face(y, face.gradient + product, (t == 1) & (jnp.min(reach) > 1), face.rounds + 1)
-        failed = face._replace(x=x + 0 * move, rounds=jnp.int32(curvature.rounds))  # NaN if the solve gave NaN
-        return select(falls, moved, failed)
+        def past_a_kink() -> tuple[Array, Array]:
+            """The projection of the whole step, or the step to the first kink if that is lower."""
+            far = moved(length)
+            change = curvature.times(far - x)
+            lower = inner(far - x, residual + change / 2) < first * (slope + first * bend / 2)
+            return select(lower, (far, change), (moved(first), first * product))
 
-    return lax.while_loop(going, step, _Face(start.x, start.gradient, jnp.bool_(True), jnp.int32(0))).x
+        y, change = lax.cond(length > first, past_a_kink, lambda: (moved(length), length * product))
+        gradient, blocked = old.gradient + change, (length > first) | jnp.any(stuck)
+        residual = kinks.residual(y, gradient) * working
+        size = jnp.where(length > 0, largest(residual), 0)
+        return _Descent(y, gradient, residual, direction, improved, weight, blocked, size, old.steps + 1)
+
+    residual, zeros = kinks.residual(start.x, start.gradient) * working, jnp.zeros_like(start.x)
+    size = largest(residual)
+    first = _Descent(start.x, start.gradient, residual, zeros, zeros, 0 * size, jnp.bool_(False), size, jnp.int32(0))
+    return lax.while_loop(going, step, first).x
 
 
 class _Model(Problem):

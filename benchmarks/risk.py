@@ -1,0 +1,175 @@
+"""Regularised risk, warm, to a duality gap of 1e-8 of the starting value, against scikit-learn and skglm."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from scipy.special import entr, expit, logsumexp, softmax
+from sklearn import datasets, linear_model
+
+import jaxopt_lite as jl
+from benchmarks.report import Options, Report, Row, library, version
+from benchmarks.timing import Contender, race, speedup
+
+ACCURACY = 1e-8
+TOLERANCES = tuple(10.0**-k for k in range(3, 15))
+POINTS = 50
+
+Answer = tuple[Any, Any]  # coef and intercept; for a path, stacked
+
+
+class Case(NamedTuple):
+    contenders: dict[str, Callable[[float], Answer]]
+    gap: Callable[[Answer], float]  # relative to the value at the best constant prediction
+
+
+def logistic_gap(X: Any, y: np.ndarray, l1: float, l2: float, answer: Answer) -> float:
+    """For labels ±1. The dual point is the probability of each row's wrong label, shrunk until it is feasible."""
+    coef, intercept = (np.asarray(part).ravel() for part in answer)
+    margins, share = y * (X @ coef + intercept), np.mean(y > 0)
+    primal = np.logaddexp(0, -margins).mean() + l1 * np.abs(coef).sum() + l2 * coef @ coef / 2
+    doubt = expit(-margins)
+    totals = np.where(y > 0, doubt[y > 0].sum(), doubt[y < 0].sum())
+    doubt *= totals.min() / totals
+    pull = X.T @ (y * doubt) / len(y)
+    doubt *= min(1, l1 / np.abs(pull).max()) if l1 else 1
+    dual = np.mean(entr(doubt) + entr(1 - doubt)) - (pull @ pull / (2 * l2) if l2 else 0)
+    return (primal - dual) / (entr(share) + entr(1 - share))
+
+
+def multinomial_gap(X: np.ndarray, y: np.ndarray, l2: float, answer: Answer) -> float:
+    coef, intercept = map(np.asarray, answer)
+    scores, hot = X @ coef + intercept, np.eye(len(intercept))[y]
+    primal = np.mean(logsumexp(scores, axis=1) - np.sum(hot * scores, axis=1)) + l2 * np.sum(coef**2) / 2
+    p, shares = softmax(scores, axis=1), hot.mean(axis=0)
+    p *= np.min(shares / p.mean(axis=0))
+    p += np.maximum(shares - p.mean(axis=0), 0)
+    dual = entr(p).sum(axis=1).mean() - np.sum((X.T @ (p - hot) / len(y)) ** 2) / (2 * l2)
+    return (primal - dual) / entr(shares).sum()
+
+
+def path_gap(X: Any, y: np.ndarray, scales: np.ndarray, answer: Answer) -> float:
+    """The largest along the path."""
+    coef, intercept = map(np.asarray, answer)
+    residual = y[:, None] - X @ coef.T - intercept
+    primal = np.mean(residual**2, axis=0) / 2 + scales * np.abs(coef).sum(axis=1)
+    residual -= residual.mean(axis=0)
+    residual /= np.maximum(np.abs(X.T @ residual).max(axis=0) / len(y) / scales, 1)
+    return np.max(primal - np.mean(residual * (y[:, None] - residual / 2), axis=0)) / (y.var() / 2)
+
+
+def _ours(function: Callable[..., Any], X: Any, y: np.ndarray, **settings: Any) -> dict[str, Callable[[float], Answer]]:
+    """A dense matrix starts on the device, where a user of JAX has it."""
+    X = X if scipy.sparse.issparse(X) else jnp.asarray(X)
+    return {"jaxopt_lite.risk": lambda tol: function(X, y, tol=tol, **settings).result.x}
+
+
+def _fitted(make: Callable[..., Any], X: Any, y: np.ndarray, tol: float) -> Answer:
+    model = make(tol=tol).fit(X, y)
+    return model.coef_.T, model.intercept_
+
+
+def _sklearn(X: Any, y: np.ndarray, solvers: list[str], **settings: Any) -> dict[str, Callable[[float], Answer]]:
+    make = partial(linear_model.LogisticRegression, max_iter=2000, **settings)
+    return {f"scikit-learn.{solver}": partial(_fitted, partial(make, solver=solver), X, y) for solver in solvers}
+
+
+def _skglm_logistic(X: Any, y: np.ndarray, l1: float, l2: float, tol: float) -> Answer:
+    from skglm import SparseLogisticRegression
+
+    return _fitted(partial(SparseLogisticRegression, l1 + l2, l1 / (l1 + l2), max_iter=200), X, y, tol)
+
+
+def _by_columns(X: Any) -> Any:
+    """The layout that coordinate descent wants."""
+    return X.tocsc() if scipy.sparse.issparse(X) else np.asfortranarray(X)
+
+
+def l2_logistic(X: np.ndarray, y: np.ndarray) -> Case:
+    l2 = 1 / len(y)
+    contenders = _ours(jl.risk.fit, X, y, loss=jl.losses.Logistic(), penalty=jl.terms.SquaredL2(l2))
+    contenders |= _sklearn(X, y, ["newton-cholesky", "newton-cg", "lbfgs"])
+    contenders["skglm.ProxNewton"] = partial(_skglm_logistic, _by_columns(X), y, 0, l2)
+    return Case(contenders, partial(logistic_gap, X, y, 0, l2))
+
+
+def multinomial(X: np.ndarray, y: np.ndarray) -> Case:
+    X, y, l2 = X / 100, y.astype(int), 1 / len(y)
+    contenders = _ours(jl.risk.fit, X, y, loss=jl.losses.Multinomial(), penalty=jl.terms.SquaredL2(l2))
+    contenders |= _sklearn(X, y, ["newton-cholesky", "newton-cg", "lbfgs"])
+    return Case(contenders, partial(multinomial_gap, X, y, l2))
+
+
+def l1_logistic(X: Any, y: np.ndarray) -> Case:
+    """Without an intercept's exemption from the penalty, liblinear needs it scaled up until it costs nothing."""
+    l1 = _lambda_max(X, y) / 2 / 100
+    contenders = _ours(jl.risk.fit, X, y, loss=jl.losses.Logistic(), penalty=jl.terms.L1(l1))
+    contenders |= _sklearn(X, y, ["liblinear"], C=1 / (l1 * len(y)), l1_ratio=1, intercept_scaling=1e7, random_state=0)
+    contenders["skglm.ProxNewton"] = partial(_skglm_logistic, _by_columns(X), y, l1, 0)
+    return Case(contenders, partial(logistic_gap, X, y, l1, 0))
+
+
+def lasso_path(X: Any, y: np.ndarray) -> Case:
+    scales, columns = _lambda_max(X, y) * np.geomspace(1, 1e-3, POINTS), _by_columns(X)
+
+    def sklearn(tol: float) -> Answer:
+        mean, sparse = np.asarray(columns.mean(axis=0)).ravel(), scipy.sparse.issparse(X)
+        implicit = {"X_offset": mean, "X_scale": np.ones_like(mean)} if sparse else {}
+        centred = columns if sparse else columns - mean
+        coef = linear_model.lasso_path(centred, y - y.mean(), alphas=scales, tol=tol, max_iter=10**5, **implicit)[1]
+        return coef.T, y.mean() - mean @ coef
+
+    def skglm(tol: float) -> Answer:
+        from skglm import Lasso
+
+        found = Lasso(tol=tol, max_iter=200).path(columns, y, scales)[1]
+        return found[:-1].T, found[-1]
+
+    contenders = _ours(jl.risk.path, X, y, penalty=jl.terms.L1(), scales=scales)
+    contenders |= {"scikit-learn.lasso_path": sklearn, "skglm.Lasso": skglm}
+    return Case(contenders, partial(path_gap, X, y, scales))
+
+
+def _lambda_max(X: Any, y: np.ndarray) -> float:
+    return np.abs(X.T @ (y - y.mean())).max() / len(y)
+
+
+GROUPS = {
+    "smooth": [(l2_logistic, "a9a"), (l2_logistic, "spambase"), (multinomial, "pendigits")],
+    "L1": [(make, data) for make in (lasso_path, l1_logistic) for data in ("a9a", "spambase", "reuters")],
+}
+
+
+def _cases(group: str, options: Options, report: Report) -> Iterator[tuple[str, Case]]:
+    for make, data in GROUPS[group]:
+        name, file = f"{make.__name__}_{data}", options.data / f"{data}.bz2"
+        if not options.wants_problem(name):
+            continue
+        if not file.exists():
+            report.absent(file.name)
+            continue
+        X, y = datasets.load_svmlight_file(str(file))
+        X.indices, X.indptr = X.indices.astype(np.int32), X.indptr.astype(np.int32)
+        labels = y if make is multinomial else np.where(y > 0, 1.0, -1.0)
+        yield name, make(X if data == "reuters" else X.toarray(), labels)
+
+
+def run(options: Options, report: Report) -> None:
+    for peer in "scikit-learn", "skglm":
+        report.fact(peer, version(peer) or "absent")
+    for group in GROUPS:
+        ratios: dict[str, Row] = {}
+        for name, case in _cases(group, options, report):
+            wanted = [Contender(*pair, TOLERANCES) for pair in case.contenders.items() if options.wants_solver(pair[0])]
+            with warnings.catch_warnings(action="ignore"):  # the gap decides who has converged
+                rows = race(wanted, case.gap, ACCURACY)
+            report.table(name, rows)
+            ratios[name] = {"best peer": speedup(rows)} | {
+                peer: speedup([row for row in rows if library(row["solver"]) in ("jaxopt_lite", peer)])
+                for peer in ("scikit-learn", "skglm")
+            }
+        report.speedups(ratios)
