@@ -10,6 +10,7 @@ from jax import Array
 from . import _inputs
 from ._core import checks
 from ._core.arrays import columns, divide, dot, inner, norm, or_one
+from ._core.explicit import as_written
 from ._core.face import Face
 from ._core.layout import Layout
 from ._core.linear import FLAT
@@ -60,8 +61,9 @@ def covariance(
 
 def _covariance(objective: _inputs.Objective, x: PyTree, term: PyTree, converged: Array) -> Covariance:
     layout = Layout.of(x)
-    output = jax.eval_shape(lambda: objective.fun(x, *objective.args))
-    is_scalar = getattr(output[0] if objective.has_aux else output, "shape", None) == ()
+    output = jax.eval_shape(lambda: as_written(objective.fun, x, *objective.args))
+    output = output[0] if objective.has_aux else output
+    is_scalar = getattr(output, "shape", None) == ()
     problem = objective._replace(least_squares=not is_scalar).problem(x, term)
     point = problem.evaluate(layout.ravel(x))
     checks.room_for(
@@ -77,7 +79,7 @@ def _covariance(objective: _inputs.Objective, x: PyTree, term: PyTree, converged
         matrix = jax.vmap(lambda column: face.solve(face.step * column, direct=True))(projector)
         converged &= face.is_strict_minimum() & jnp.all(jnp.isfinite(matrix))
     else:
-        matrix = _from_jacobian(problem, point.x, face.project, projector)
+        matrix = _from_jacobian(problem, point.x, face.project, projector, sum(Layout.of(output).sizes))
     pinned = jnp.diagonal(projector) <= FLAT * problem.eps
     # A factor of NaN, unlike a select, makes the derivatives NaN too.
     matrix = jnp.where(pinned | pinned[:, None], 0, (matrix + matrix.T) / 2) * jnp.where(converged, 1, jnp.nan)
@@ -85,7 +87,7 @@ def _covariance(objective: _inputs.Objective, x: PyTree, term: PyTree, converged
     return Covariance(matrix, layout.unravel(jnp.where(pinned, jnp.nan, errors)))
 
 
-def _from_jacobian(problem: Problem, x: Array, project: LinearMap, projector: Array) -> Array:
+def _from_jacobian(problem: Problem, x: Array, project: LinearMap, projector: Array, count: int) -> Array:
     """``s²(JᵀJ)⁻¹`` on the face, from a QR factorisation, which does not square the condition number."""
     residual, product = problem.residual_product(x)
     jacobian = columns(lambda v: product(project(v)), x)
@@ -95,8 +97,8 @@ def _from_jacobian(problem: Problem, x: Array, project: LinearMap, projector: Ar
     scale = or_one(norm(stacked, axis=0))
     factor = jnp.linalg.qr(stacked / scale)[1]
     root = dot(projector / scale, jax.scipy.linalg.solve_triangular(factor, identity))
-    freedom = residual.size - jnp.trace(projector)
-    regular = (jnp.min(jnp.abs(jnp.diagonal(factor))) > (2 * FLAT + 2 * residual.size**0.5) * problem.eps) & (
+    freedom = count - jnp.trace(projector)
+    regular = (jnp.min(jnp.abs(jnp.diagonal(factor))) > (2 * FLAT + 2 * count**0.5) * problem.eps) & (
         freedom > 0.5
     )
     return dot(root, root.T) * divide(inner(residual, residual), freedom) * jnp.where(regular, 1, jnp.nan)

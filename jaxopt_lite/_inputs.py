@@ -10,9 +10,11 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
+from ._core.explicit import as_written
 from ._core.layout import Layout
 from ._core.module import PyTree, is_array
 from ._core.problem import Problem, Traced
+from ._core.sharding import joined
 from .terms._tree import blocks
 
 
@@ -101,7 +103,7 @@ class Objective(NamedTuple):
         dtypes = list(layout.dtypes)
 
         def flat(vector: Array) -> tuple[Array, PyTree]:
-            output, aux = self.fun(layout.unravel(vector), *self.args), None
+            output, aux = as_written(self.fun, layout.unravel(vector), *self.args), None
             if self.has_aux:
                 if not isinstance(output, tuple | list) or len(output) != 2:
                     raise TypeError("With has_aux=True, fun must return a pair (value, aux).")
@@ -109,7 +111,7 @@ class Objective(NamedTuple):
             output = _residuals(output) if self.least_squares else _scalar(output)
             dtypes.extend(leaf.dtype for leaf in jax.tree.leaves(output))
             if self.least_squares:
-                output = Layout.of(output).ravel(output)
+                output = joined([Layout.of(leaf).ravel(leaf) for leaf in output])
             return output.astype(layout.dtype), aux
 
         function = Traced.of(flat, jax.ShapeDtypeStruct((sum(layout.sizes),), layout.dtype))

@@ -6,8 +6,9 @@ from typing import Any, Literal
 from . import _inputs
 from ._core.derivative import Implicit, Unrolled
 from ._core.failure import report
-from ._core.module import PyTree, compiled
+from ._core.module import PyTree, compiled, updated
 from ._core.result import Result
+from ._core.sharding import placed_like
 from ._core.solver import Solver
 from ._core.stopping import Automatic, Tolerance
 from ._solve import Options, checked_tol, solve
@@ -104,5 +105,7 @@ def _solved(
         options.solver._check_inputs(x0, term)
     rule = Automatic() if tol is None else Tolerance(tol)
     result = compiled(solve, objective, x0, *_inputs.settings((term, rule, options), dtype))
+    if (x := placed_like(x0, result.x)) is not result.x:
+        result = updated(result, x=x)
     report(result, options.on_failure, tol)
     return result

@@ -1,5 +1,6 @@
 """A pytree of data, rows first."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,9 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 from . import _inputs
+from ._core.explicit import as_written
 from ._core.module import PyTree, is_array
+from ._core.sharding import devices
 
-_WORKING_BYTES = 2**28  # what a gradient on the whole data may store, beyond a copy of the data
+_WORKING_BYTES = 2**28  # what a gradient on the whole data may store on a device, beyond a copy of the data
 
 
 def checked(data: PyTree, dtype: Any) -> PyTree:
@@ -51,13 +54,7 @@ def count(data: PyTree) -> int:
 
 
 def take(data: PyTree, indices: Array) -> PyTree:
-    def rows(array: Array) -> Array:
-        # Explicit sharding must be told that a batch is on every device.
-        given = jax.typeof(array).sharding
-        sharding = jax.NamedSharding(given.mesh, jax.P(None, *given.spec[1:])) if any(given.spec) else None
-        return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=sharding)
-
-    return jax.tree.map(rows, data)
+    return jax.tree.map(lambda a: a.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False), data)
 
 
 def within_memory(objective: _inputs.Objective, x0: PyTree, data: PyTree, least: int) -> _inputs.Objective:
@@ -65,22 +62,30 @@ def within_memory(objective: _inputs.Objective, x0: PyTree, data: PyTree, least:
     rows = count(data)
 
     def value(x: PyTree, batch: PyTree) -> Array:
-        output = objective.fun(x, batch, *objective.args)
+        output = as_written(objective.fun, x, batch, *objective.args)
         return output[0] if objective.has_aux else output
 
     def size_of(tree: PyTree) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
     stored = size_of(jax.eval_shape(lambda x: jax.vjp(lambda x: value(x, data), x)[1], x0)) - size_of(data)
-    size = max(least, rows * _WORKING_BYTES // max(stored, 1))
-    if size >= rows:
+    shards = math.gcd(rows, devices(data))
+    height, size = rows // shards, max(-(-least // shards), rows * _WORKING_BYTES // max(stored, 1))
+    if size >= height:
         return objective._replace(args=(data, *objective.args))
 
+    def part(x: PyTree, start: Any, length: int) -> Array:
+        def cut(array: Array) -> Array:
+            """The same rows of every device's shard, so that none has to move."""
+            each = lax.dynamic_slice_in_dim(array.reshape(shards, height, *array.shape[1:]), start, length, axis=1)
+            return each.reshape(shards * length, *array.shape[1:])
+
+        return value(x, jax.tree.map(cut, data)) * (length / height)
+
     def chunked(x: PyTree) -> Any:
-        part = jax.checkpoint(lambda indices: value(x, take(data, indices)) * (len(indices) / rows))
-        whole = rows - rows % size
-        total = jnp.sum(lax.map(part, jnp.arange(whole).reshape(-1, size)))
-        total += part(jnp.arange(whole, rows)) if whole < rows else 0
-        return (total, objective.fun(x, data, *objective.args)[1]) if objective.has_aux else total
+        left = height % size
+        total = jnp.sum(lax.map(jax.checkpoint(lambda i: part(x, i, size)), jnp.arange(0, height - left, size)))
+        total += jax.checkpoint(lambda: part(x, height - left, left))() if left else 0
+        return (total, as_written(objective.fun, x, data, *objective.args)[1]) if objective.has_aux else total
 
     return objective._replace(fun=chunked, args=())

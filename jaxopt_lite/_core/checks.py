@@ -5,15 +5,38 @@ from numbers import Integral
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from .module import compiled
+
 
 def known(value: Any) -> np.ndarray | None:
-    """The value, or None while it is only traced. Outside ``jit``, a value under ``grad`` is known."""
-    if isinstance(value, Tracer):
-        value = value.to_concrete_value()
-    return None if value is None else np.asarray(value)
+    """The value, or None while it is only traced or other processes hold part of it."""
+    value = concrete(value)
+    elsewhere = isinstance(value, jax.Array) and not (value.is_fully_addressable or value.is_fully_replicated)
+    return None if value is None or elsewhere else np.asarray(value)
+
+
+def concrete(value: Any) -> Any:
+    """The value, left where it is, or None while it is only traced. Outside ``jit``, ``grad`` hides nothing."""
+    return value.to_concrete_value() if isinstance(value, Tracer) else value
+
+
+def nonfinite_rows(X: Any) -> Any:
+    """The first row of a matrix that holds NaN or inf, as a list of at most one. Only that index leaves the device."""
+    X = concrete(X)
+    if X is None or not len(X):
+        return []
+    if not isinstance(X, jax.Array) or [device.platform for device in X.devices()] == ["cpu"]:
+        return np.flatnonzero(~np.isfinite(np.asarray(X)).all(axis=1))[:1]
+    first = known(compiled(_first_nonfinite, X))
+    return [] if first is None or first == len(X) else [int(first)]
+
+
+def _first_nonfinite(X: jax.Array) -> jax.Array:
+    return jnp.min(jnp.where(jnp.isfinite(X).all(axis=1), len(X), jnp.arange(len(X))))
 
 
 def real(name: str, value: Any) -> Any:
@@ -24,7 +47,7 @@ def real(name: str, value: Any) -> Any:
         if isinstance(value, jax.Array):
             return value if value.dtype.kind == "f" else value.astype(float)
         if isinstance(value, list | tuple) and any(isinstance(v, Tracer) for v in jax.tree.leaves(value)):
-            return jax.numpy.asarray(value, float)
+            return jnp.asarray(value, float)
         if value is None or isinstance(value, str):
             raise TypeError
         array = np.asarray(value, float)

@@ -132,14 +132,18 @@ def _solution(skeleton: Skeleton, *inputs: Any) -> tuple[Array, Array, PyTree, P
     """
     parameters, _, x, value, extras, _ = inputs
 
+    def joined(x: Array, value: Array) -> Array:
+        """``[x, value, 0]``. A concatenation would gather a sharded ``x``."""
+        return jnp.where(jnp.arange(x.size + 2) == x.size, value, jnp.pad(x, (0, 2)))
+
     def shear(sign: int, v: Array) -> Array:
         x, value, *_ = _bare(skeleton, *inputs)
-        return v + sign * v[-1] * jnp.hstack([x, value, 0])
+        return v + sign * v[-1] * joined(x, value)
 
     def solve_transposed(_: Any, v: Array) -> Array:
-        return v.at[-1].add(jnp.sum(v[:-1] * jnp.append(x, value)))
+        return v.at[-1].add(jnp.sum(v * joined(x, value)))
 
-    b = jnp.zeros(x.size + 2, x.dtype).at[-1].set(1)
+    b = (jnp.arange(x.size + 2) == x.size + 1).astype(x.dtype)
     y = lax.custom_linear_solve(functools.partial(shear, -1), b, lambda _, v: shear(1, v), solve_transposed)
     return y[:-2], y[-2], skeleton.fill(parameters).aux(y[:-2]), extras
 

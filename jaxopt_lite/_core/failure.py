@@ -54,7 +54,7 @@ def explain(status: Status, result: Result) -> str:
             "No step makes progress. If rounding is the limit, loosen tol, rescale the variables or use float64; "
             "otherwise check that fun is smooth, that its gradient is right, and that x is not on a plateau."
         )
-    if not all(np.isfinite(known(leaf)).all() for leaf in jax.tree.leaves(result.x)):  # type: ignore[arg-type]
+    if not all(leaf is None or np.isfinite(leaf).all() for leaf in map(known, jax.tree.leaves(result.x))):
         return "x0 is not finite, or the constraint set is empty. Check x0 and the term's parameters."
     if not np.isfinite(value):
         return f"The value of fun is {value} at x0. Start inside its domain, and check the data for NaN."

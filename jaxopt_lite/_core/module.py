@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, dataclass_transform
 import jax
 import numpy as np
 
+from .explicit import partitioned
+
 PyTree = Any
 
 _STATIC_TYPES = (int, bool, str, "int", "bool", "str", int | None, "int | None")
@@ -84,7 +86,7 @@ def compiled(function: Callable[..., Any], *args: Any) -> Any:
 @functools.lru_cache(maxsize=256)  # bounded, because it keeps users' functions and all they close over alive
 def _jitted(function: Callable[..., Any], skeleton: Skeleton) -> Callable[[list[Any]], Any]:
     def jaxopt_lite(arrays: list[Any]) -> Any:
-        return function(*skeleton.fill(arrays))
+        return partitioned(lambda arrays: function(*skeleton.fill(arrays)), arrays, skeleton.fill(arrays))
 
     return jax.jit(jaxopt_lite)
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from .arrays import divide, finite_part, inner, largest, norm, or_one, reductions, signs
+from .explicit import adopted
 from .module import Module, PyTree, frozen
 from .term import Term
 
@@ -26,7 +27,10 @@ class Traced(Module):
     @staticmethod
     def of(function: Callable[..., PyTree], *inputs: jax.ShapeDtypeStruct) -> "Traced":
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*inputs)
-        return Traced(list(closed.consts), closed.jaxpr, jax.tree.structure(shapes))
+        traced = Traced(list(closed.consts), closed.jaxpr, jax.tree.structure(shapes))
+        if (restored := adopted(traced.constants)) is None:
+            return traced
+        return Traced.of(lambda *inputs: dataclasses.replace(traced, constants=restored())(*inputs), *inputs)
 
     def __call__(self, *inputs: Array) -> PyTree:
         return self.outputs.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))(*inputs))

@@ -8,6 +8,7 @@ from .._core import checks
 from .._core.arrays import columns, dot, finite_part, norm
 from .._core.linear import FLAT
 from .._core.problem import Point, Problem
+from .._core.sharding import devices
 from .descent import without_blocked
 from .trust_region import Model, TrustRegion, rescaled
 
@@ -37,12 +38,23 @@ class LevenbergMarquardt(TrustRegion):
         scale = rescaled(norm(jacobian, axis=0), least, point)
         free = without_blocked(problem, point.x, -point.gradient, jnp.ones_like(scale))
         jacobian *= free / scale
-        left, singular, right = jnp.linalg.svd(lax.stop_gradient(jacobian), full_matrices=False)
         exact = (dot(jacobian.T, jacobian) + jnp.diag(1 - free), dot(residual, jacobian)) if problem.unrolled else None
+        jacobian, residual = _condensed(jacobian, residual, devices((problem, residual)))
+        left, singular, right = jnp.linalg.svd(lax.stop_gradient(jacobian), full_matrices=False)
         # Rounding alone gives such singular values, and their vectors are arbitrary.
         singular = jnp.where(singular > FLAT * problem.eps * singular[0], singular, 0)
         slopes = singular * dot(residual, left)
         return Model(scale, singular**2, free[:, None] * right.T, slopes, jnp.zeros_like(point.value), exact)
+
+
+def _condensed(jacobian: Array, residual: Array, shards: int) -> tuple[Array, Array]:
+    """The same linear least-squares problem in few rows: each device factors its own, and only triangles move."""
+    width = jacobian.shape[1] + 1
+    if shards == 1 or len(residual) % shards or len(residual) <= shards * width:
+        return jacobian, residual
+    both = lax.stop_gradient(jnp.column_stack([jacobian, residual])).reshape(shards, -1, width)
+    triangles = jnp.linalg.qr(both, mode="r").reshape(-1, width)
+    return triangles[:, :-1], triangles[:, -1]
 
 
 def jacobian_shape(problem: Problem, x: Array) -> tuple[int, int]:

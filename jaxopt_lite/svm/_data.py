@@ -94,8 +94,7 @@ def rows(X: Any, keep_sparse: bool) -> Any:
         bad = X.rows[~np.isfinite(X.values)]
     else:
         X = X if X.dtype == dtype else X.astype(dtype)
-        known = checks.known(X)
-        bad = [] if known is None else np.flatnonzero(~np.isfinite(known).all(axis=1))
+        bad = checks.nonfinite_rows(X)
     if len(bad):
         raise ValueError(f"X holds NaN or inf, first in row {bad[0]}. Drop or impute those.")
     return X

@@ -13,8 +13,10 @@ from jax import Array, lax
 from .. import _sparse
 from .._core.arrays import dot
 from .._core.control import anywhere
+from .._core.explicit import as_written
 from .._core.module import Module, PyTree
 from .._core.problem import Traced
+from .._core.sharding import devices
 from .._sparse import Sparse
 from ..kernels import Kernel, Linear, Precomputed, _Function
 
@@ -22,6 +24,12 @@ from ..kernels import Kernel, Linear, Precomputed, _Function
 def _tile_shape() -> tuple[int, int]:
     """A CPU wants a tile that stays in its cache; an accelerator, few and large ones."""
     return (2048, 64) if jax.default_backend() == "cpu" else (32768, 1024)
+
+
+def _sharded_width(rows: int, shards: int) -> int:
+    """The width of a tile that spans all the rows. Picking some would move them between devices."""
+    height, width = _tile_shape()
+    return min(max(height * width * shards // rows, 64), width)
 
 
 class Gram(Module):
@@ -48,7 +56,7 @@ def gram(kernel: Kernel, X: Any) -> Gram:
         return _Stored((X + X.T) / 2)
     if isinstance(kernel, _Function):  # what it closes over must be a leaf, to be differentiated or frozen
         row = jax.ShapeDtypeStruct(X.shape[1:], X.dtype)
-        kernel = _Closed(Traced.of(kernel.function, row, row))
+        kernel = _Closed(Traced.of(functools.partial(as_written, kernel.function), row, row))
     return _Factored(X) if isinstance(kernel, Linear) else _Tiled(kernel, kernel._prepared(X, X))
 
 
@@ -110,21 +118,25 @@ class _Tiled(Gram):
         return self.kernel._matrix(rows, rows)
 
     def times(self, v: Array, wanted: Array) -> Array:
-        height, width = _tile_shape()
-        (rows, row_tiles), (columns, column_tiles) = _tiles(wanted, height), _tiles(v != 0, width)
+        (height, width), shards = _tile_shape(), devices(self.rows)
+        columns, column_tiles = _tiles(v != 0, width if shards == 1 else _sharded_width(len(v), shards))
 
-        def strip(i: Array, product: Array) -> Array:
-            left = _take(self.rows, rows[i])
-
+        def strip(left: PyTree, length: int) -> Array:
             def add(j: Array, sums: Array) -> Array:
                 # Kahan's summation: with a large C the partial sums are far larger than their total.
                 part = self.kernel._times(left, _take(self.rows, columns[j]), _padded(v, columns[j])) - sums[1]
                 return jnp.stack([sums[0] + part, (sums[0] + part - sums[0]) - part])
 
-            total = lax.fori_loop(0, column_tiles, add, jnp.zeros((2, rows.shape[1]), v.dtype))[0]
-            return product.at[rows[i]].set(total, mode="drop")
+            return lax.fori_loop(0, column_tiles, add, jnp.zeros((2, length), v.dtype))[0]
 
-        return lax.fori_loop(0, row_tiles, strip, jnp.zeros_like(v))
+        if shards > 1:
+            return strip(self.rows, len(v))
+        rows, row_tiles = _tiles(wanted, height)
+
+        def write(i: Array, product: Array) -> Array:
+            return product.at[rows[i]].set(strip(_take(self.rows, rows[i]), rows.shape[1]), mode="drop")
+
+        return lax.fori_loop(0, row_tiles, write, jnp.zeros_like(v))
 
     def between(self, v: Array, wanted: Array, used: Array) -> Array:
         return _expansion(self.kernel, self.rows, self.rows, v, wanted, used)
@@ -141,6 +153,8 @@ def _expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, us
 
     Scans that skip the empty tiles can be differentiated in reverse, which loops of unknown length cannot.
     """
+    if (shards := devices((X, Z))) > 1:
+        return _sharded_expansion(kernel, X, Z, v, wanted, _tiles(used, _sharded_width(len(wanted), shards)))
     height, width = _tile_shape()
     (rows, row_tiles), (columns, column_tiles) = _tiles(wanted, height // 2), _tiles(used, 4 * width)
     tiles, zeros = (_take(Z, columns), _padded(v, columns)), jnp.zeros((rows.shape[1], *v.shape[1:]), v.dtype)
@@ -151,6 +165,18 @@ def _expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, us
 
     strips = _first(row_tiles, strip, _take(X, rows), zeros)
     return jnp.zeros((len(wanted), *v.shape[1:]), v.dtype).at[rows].set(strips, mode="drop")
+
+
+def _sharded_expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, tiles: Any) -> Array:
+    """Each device keeps its rows of ``X``, and the rows of ``Z`` visit them a tile at a time."""
+    (columns, count), zeros = tiles, jnp.zeros((len(wanted), *v.shape[1:]), v.dtype)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def part(needed: Array, tile: Array) -> Array:
+        return lax.cond(anywhere(needed), lambda: kernel._times(X, _take(Z, tile), _padded(v, tile)), lambda: zeros)
+
+    total = lax.scan(lambda t, item: (t + part(*item), None), zeros, (jnp.arange(len(columns)) < count, columns))[0]
+    return jnp.where(wanted, total.T, 0).T
 
 
 def _first(count: Any, function: Callable[[PyTree], Array], items: PyTree, zeros: Array) -> Array:
