@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.core import Tracer
 from jax.sharding import PartitionSpec, auto_axes, explicit_axes, get_abstract_mesh, reshard, use_abstract_mesh
 
 # While the axes are automatic: the caller's mesh, and the sharding that the caller gave to each form of pytree.
@@ -14,6 +15,13 @@ _caller: contextvars.ContextVar[tuple[Any, dict[Any, Any]] | None] = contextvars
 
 class _Sharded(Exception):
     """Carries an array that a function closes over, when it is the first sign that anything is sharded."""
+
+
+def on_mesh(arrays: list[Any]) -> list[Any]:
+    """Put tracers on the mesh in force. Otherwise an eager derivative would come back with automatic axes."""
+    if not get_abstract_mesh().explicit_axes:
+        return arrays
+    return [reshard(a, _spec(a)) if isinstance(a, Tracer) else a for a in arrays]
 
 
 def partitioned(function: Callable[[list[Array]], Any], arrays: list[Array], args: tuple[Any, ...]) -> Any:
@@ -32,7 +40,6 @@ def partitioned(function: Callable[[list[Array]], Any], arrays: list[Array], arg
     token = _caller.set((mesh, models))
     try:
         with use_abstract_mesh(mesh):
-            arrays = reshard(arrays, list(map(_spec, arrays)))  # or a cotangent would come back with automatic axes
             shapes = jax.eval_shape(auto_axes(traced, axes=mesh.explicit_axes, out_sharding=PartitionSpec()), arrays)
             return auto_axes(traced, axes=mesh.explicit_axes, out_sharding=_specs(shapes, models))(arrays)
     finally:

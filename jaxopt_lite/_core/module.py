@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, dataclass_transform
 import jax
 import numpy as np
 
-from .explicit import partitioned
+from .explicit import on_mesh, partitioned
 
 PyTree = Any
 
@@ -80,7 +80,7 @@ def split(tree: PyTree, take: Callable[[Any], bool] = is_array) -> tuple[list[An
 def compiled(function: Callable[..., Any], *args: Any) -> Any:
     """``function(*args)`` under ``jit``, with the arrays in ``args`` traced and all other leaves static."""
     arrays, skeleton = split(args)
-    return _jitted(function, skeleton)(arrays)
+    return _jitted(function, skeleton)(on_mesh(arrays))
 
 
 @functools.lru_cache(maxsize=256)  # bounded, because it keeps users' functions and all they close over alive
