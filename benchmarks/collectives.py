@@ -34,11 +34,15 @@ def collectives(hlo: str) -> list[Collective]:
     return list(walk(next(match[2] for match in found if match[1]), 0))
 
 
-def largest_array(hlo: str) -> int:
-    """The bytes of the largest array that one device ever holds."""
-    return max(map(_bytes, _ARRAY.findall(hlo)))
+def shapes(hlo: str) -> set[tuple[int, ...]]:
+    """The shapes of all the arrays that one device holds."""
+    return {_shape(shape) for _, shape in _ARRAY.findall(hlo)}
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(int(size) for size in text.split(",") if size)
 
 
 def _bytes(array: tuple[str, str]) -> int:
     bits, shape = array
-    return int(bits or 8) // 8 * math.prod(int(size) for size in shape.split(",") if size)
+    return int(bits or 8) // 8 * math.prod(_shape(shape))

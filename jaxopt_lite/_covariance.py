@@ -10,7 +10,6 @@ from jax import Array
 from . import _inputs
 from ._core import checks
 from ._core.arrays import columns, divide, dot, inner, norm, or_one
-from ._core.explicit import as_written
 from ._core.face import Face
 from ._core.layout import Layout
 from ._core.linear import FLAT
@@ -56,12 +55,12 @@ def covariance(
         raise ValueError("result holds a batch of solves. Call covariance under vmap too.")
     x, dtype = _inputs.variables(result.x)
     objective = _inputs.Objective.checked(fun, args, dtype, has_aux=result.aux is not None, least_squares=False)
-    return compiled(_covariance, objective, x, _inputs.settings(term, dtype), result.converged)
+    return compiled(_covariance, objective.called_on(x), x, _inputs.settings(term, dtype), result.converged)
 
 
 def _covariance(objective: _inputs.Objective, x: PyTree, term: PyTree, converged: Array) -> Covariance:
     layout = Layout.of(x)
-    output = jax.eval_shape(lambda: as_written(objective.fun, x, *objective.args))
+    output = jax.eval_shape(lambda: objective.fun(x, *objective.args))
     output = output[0] if objective.has_aux else output
     is_scalar = getattr(output, "shape", None) == ()
     problem = objective._replace(least_squares=not is_scalar).problem(x, term)

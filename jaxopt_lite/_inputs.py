@@ -10,11 +10,10 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-from ._core.explicit import as_written
 from ._core.layout import Layout
 from ._core.module import PyTree, is_array
 from ._core.problem import Problem, Traced
-from ._core.sharding import joined
+from ._core.sharding import as_given, joined
 from .terms._tree import blocks
 
 
@@ -97,13 +96,17 @@ class Objective(NamedTuple):
             )
         return Objective(arguments(fun, dtype), arguments(args, dtype), bool(has_aux), least_squares)
 
+    def called_on(self, *leading: PyTree) -> "Objective":
+        """The objective for calls on pytrees that are sharded as these are, followed by ``args``."""
+        return self._replace(fun=as_given(self.fun, *leading, *self.args))
+
     def problem(self, x0: PyTree, term: PyTree, unrolled: bool = False) -> Problem:
         """The problem on the vector ``Layout.of(x0).ravel(x0)``. ``fun`` is traced here, once."""
         layout = Layout.of(x0)
         dtypes = list(layout.dtypes)
 
         def flat(vector: Array) -> tuple[Array, PyTree]:
-            output, aux = as_written(self.fun, layout.unravel(vector), *self.args), None
+            output, aux = self.fun(layout.unravel(vector), *self.args), None
             if self.has_aux:
                 if not isinstance(output, tuple | list) or len(output) != 2:
                     raise TypeError("With has_aux=True, fun must return a pair (value, aux).")

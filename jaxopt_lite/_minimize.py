@@ -6,7 +6,7 @@ from typing import Any, Literal
 from . import _inputs
 from ._core.derivative import Implicit, Unrolled
 from ._core.failure import report
-from ._core.module import PyTree, compiled, updated
+from ._core.module import PyTree, compiled
 from ._core.result import Result
 from ._core.sharding import placed_like
 from ._core.solver import Solver
@@ -100,12 +100,11 @@ def _solved(
 ) -> Result:
     x0, dtype = _inputs.variables(x0)
     tol = checked_tol(tol)
-    objective = _inputs.Objective.checked(fun, args, dtype, has_aux, least_squares)
+    objective = _inputs.Objective.checked(fun, args, dtype, has_aux, least_squares).called_on(x0)
     if options.solver is not None:
         options.solver._check_inputs(x0, term)
     rule = Automatic() if tol is None else Tolerance(tol)
     result = compiled(solve, objective, x0, *_inputs.settings((term, rule, options), dtype))
-    if (x := placed_like(x0, result.x)) is not result.x:
-        result = updated(result, x=x)
+    result = placed_like(x0, result)
     report(result, options.on_failure, tol)
     return result

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array, lax
 
 from . import _inputs
-from ._core.explicit import as_written
 from ._core.module import PyTree, is_array
 from ._core.sharding import devices
 
@@ -62,7 +61,7 @@ def within_memory(objective: _inputs.Objective, x0: PyTree, data: PyTree, least:
     rows = count(data)
 
     def value(x: PyTree, batch: PyTree) -> Array:
-        output = as_written(objective.fun, x, batch, *objective.args)
+        output = objective.fun(x, batch, *objective.args)
         return output[0] if objective.has_aux else output
 
     def size_of(tree: PyTree) -> int:
@@ -86,6 +85,6 @@ def within_memory(objective: _inputs.Objective, x0: PyTree, data: PyTree, least:
         left = height % size
         total = jnp.sum(lax.map(jax.checkpoint(lambda i: part(x, i, size)), jnp.arange(0, height - left, size)))
         total += jax.checkpoint(lambda: part(x, height - left, left))() if left else 0
-        return (total, as_written(objective.fun, x, data, *objective.args)[1]) if objective.has_aux else total
+        return (total, objective.fun(x, data, *objective.args)[1]) if objective.has_aux else total
 
     return objective._replace(fun=chunked, args=())

@@ -66,7 +66,7 @@ def minimize_stochastic(
     data = _rows.checked(data, dtype)
     size = min(checks.count("batch_size", batch_size, 1), _rows.count(data))
     settings = _inputs.settings((term, Automatic() if tol is None else Tolerance(tol), options), dtype)
-    result = compiled(_solve, objective, data, size, _checked_key(key), x0, *settings)
+    result = compiled(_solve, objective.called_on(x0, data), data, size, _checked_key(key), x0, *settings)
     failure.report(result, on_failure, tol, _explain)
     return result
 

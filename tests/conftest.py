@@ -5,6 +5,8 @@ import pytest
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
 
+jax.config.update("jax_num_cpu_devices", 4)  # for tests/devices. Arrays go to the first unless they are sharded
+
 
 @pytest.fixture(autouse=True)
 def _precision(request):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, dataclass_transform
 import jax
 import numpy as np
 
-from .explicit import on_mesh, partitioned
+from .explicit import automatic, on_mesh
 
 PyTree = Any
 
@@ -86,7 +86,7 @@ def compiled(function: Callable[..., Any], *args: Any) -> Any:
 @functools.lru_cache(maxsize=256)  # bounded, because it keeps users' functions and all they close over alive
 def _jitted(function: Callable[..., Any], skeleton: Skeleton) -> Callable[[list[Any]], Any]:
     def jaxopt_lite(arrays: list[Any]) -> Any:
-        return partitioned(lambda arrays: function(*skeleton.fill(arrays)), arrays, skeleton.fill(arrays))
+        return automatic(lambda arrays: function(*skeleton.fill(arrays)), arrays, skeleton.fill(arrays))
 
     return jax.jit(jaxopt_lite)
 

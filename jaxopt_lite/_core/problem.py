@@ -10,7 +10,6 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from .arrays import divide, finite_part, inner, largest, norm, or_one, reductions, signs
-from .explicit import adopted
 from .module import Module, PyTree, frozen
 from .term import Term
 
@@ -27,10 +26,7 @@ class Traced(Module):
     @staticmethod
     def of(function: Callable[..., PyTree], *inputs: jax.ShapeDtypeStruct) -> "Traced":
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*inputs)
-        traced = Traced(list(closed.consts), closed.jaxpr, jax.tree.structure(shapes))
-        if (restored := adopted(traced.constants)) is None:
-            return traced
-        return Traced.of(lambda *inputs: dataclasses.replace(traced, constants=restored())(*inputs), *inputs)
+        return Traced(list(closed.consts), closed.jaxpr, jax.tree.structure(shapes))
 
     def __call__(self, *inputs: Array) -> PyTree:
         return self.outputs.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))(*inputs))
@@ -186,6 +182,11 @@ class Problem(Module):
     def size(self, point: Point) -> Array:
         """What a change in ``x`` is small or large beside. The start keeps it from vanishing with ``x``."""
         return jnp.maximum(point.extent, jnp.minimum(self.start_size, 1))
+
+    @property
+    def accuracy(self) -> float:
+        """What ``tol=None`` aims for."""
+        return 1e-8 if self.eps < 1e-10 else max(1e-5, self.eps)
 
     @property
     def horizon(self) -> Array:

@@ -1,16 +1,22 @@
 """Arrays on several devices. XLA's partitioner does all the communication; this only helps it to move less."""
 
+import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import Tracer
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec, explicit_axes
+
+from .explicit import spec
+from .module import Module, PyTree, split, updated
+from .result import Result
 
 
-def devices(tree: Any) -> int:
+def devices(tree: PyTree) -> int:
     """How many devices the compiler may split these arrays over."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree) if isinstance(leaf, Array))
     mesh = next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
@@ -25,12 +31,43 @@ def joined(vectors: list[Array]) -> Array:
     return jnp.hstack([jnp.pad(v, (0, -len(v) % shards)).reshape(shards, -1) for v in vectors]).ravel()
 
 
-def placed_like(x0: Any, x: Any) -> Any:
-    """``x`` on the devices of ``x0``. With automatic axes the compiler is free to have left it otherwise."""
+def placed_like(x0: PyTree, result: Result) -> Result:
+    """The result with ``x`` sharded as ``x0`` is. With automatic axes the compiler is free to leave it otherwise."""
 
     def is_on_mesh(leaf: Any) -> bool:
         return not isinstance(leaf, Tracer) and isinstance(getattr(leaf, "sharding", None), NamedSharding)
 
     if not any(map(is_on_mesh, jax.tree.leaves(x0))):
-        return x
-    return jax.tree.map(lambda old, new: jax.device_put(new, old.sharding) if is_on_mesh(old) else new, x0, x)
+        return result
+    x = jax.tree.map(lambda old, new: jax.device_put(new, old.sharding) if is_on_mesh(old) else new, x0, result.x)
+    return updated(result, x=x)
+
+
+def as_given(function: Callable[..., Any], *args: PyTree) -> Callable[..., Any]:
+    """A user's function, made to see its arguments with the explicit axes of these. It may then name those axes."""
+    arrays = split((function, args))[0]
+    mesh = next((jax.typeof(array).sharding.mesh for array in arrays if any(spec(array))), None)
+    return function if mesh is None else _WithAxes(function, mesh, tuple(map(spec, arrays)))
+
+
+class _WithAxes(Module):
+    function: Callable[..., Any]
+    mesh: Any = dataclasses.field(metadata={"static": True})
+    specs: tuple[PartitionSpec, ...] = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, *args: PyTree) -> Any:
+        arrays, skeleton = split((self.function, args))
+
+        def call(*arrays: Array) -> Any:
+            function, args = skeleton.fill(arrays)
+            return function(*args)
+
+        def fitting(given: PartitionSpec, array: Array) -> PartitionSpec:
+            """The rows of a batch may not divide among the devices."""
+            return PartitionSpec(None, *given[1:]) if any(given) and len(array) % self._shards(given[0]) else given
+
+        specs = tuple(map(fitting, self.specs, arrays))
+        return explicit_axes(call, axes=self.mesh.explicit_axes, in_sharding=specs)(*arrays)
+
+    def _shards(self, axes: Any) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in jax.tree.leaves(axes))

@@ -13,7 +13,6 @@ from jax import Array, lax
 from .. import _sparse
 from .._core.arrays import dot
 from .._core.control import anywhere
-from .._core.explicit import as_written
 from .._core.module import Module, PyTree
 from .._core.problem import Traced
 from .._core.sharding import devices
@@ -56,7 +55,7 @@ def gram(kernel: Kernel, X: Any) -> Gram:
         return _Stored((X + X.T) / 2)
     if isinstance(kernel, _Function):  # what it closes over must be a leaf, to be differentiated or frozen
         row = jax.ShapeDtypeStruct(X.shape[1:], X.dtype)
-        kernel = _Closed(Traced.of(functools.partial(as_written, kernel.function), row, row))
+        kernel = _Closed(Traced.of(kernel.function, row, row))
     return _Factored(X) if isinstance(kernel, Linear) else _Tiled(kernel, kernel._prepared(X, X))
 
 
