@@ -13,6 +13,7 @@ from jax.core import Tracer
 from ._core.layout import Layout
 from ._core.module import PyTree, is_array
 from ._core.problem import Problem, Traced
+from ._core.sharding import as_given, joined
 from .terms._tree import blocks
 
 
@@ -95,6 +96,10 @@ class Objective(NamedTuple):
             )
         return Objective(arguments(fun, dtype), arguments(args, dtype), bool(has_aux), least_squares)
 
+    def called_on(self, *leading: PyTree) -> "Objective":
+        """The objective for calls on pytrees that are sharded as these are, followed by ``args``."""
+        return self._replace(fun=as_given(self.fun, *leading, *self.args))
+
     def problem(self, x0: PyTree, term: PyTree, unrolled: bool = False) -> Problem:
         """The problem on the vector ``Layout.of(x0).ravel(x0)``. ``fun`` is traced here, once."""
         layout = Layout.of(x0)
@@ -109,7 +114,7 @@ class Objective(NamedTuple):
             output = _residuals(output) if self.least_squares else _scalar(output)
             dtypes.extend(leaf.dtype for leaf in jax.tree.leaves(output))
             if self.least_squares:
-                output = Layout.of(output).ravel(output)
+                output = joined([Layout.of(leaf).ravel(leaf) for leaf in output])
             return output.astype(layout.dtype), aux
 
         function = Traced.of(flat, jax.ShapeDtypeStruct((sum(layout.sizes),), layout.dtype))

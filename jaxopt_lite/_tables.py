@@ -35,8 +35,7 @@ def features(X: Any) -> Any:
     if sparse:
         bad = [] if (finite := np.isfinite(X.data)).all() else X.tocoo().row[~finite]
     else:
-        known = checks.known(X)
-        bad = [] if known is None else np.flatnonzero(~np.isfinite(known).all(axis=1))
+        bad = checks.nonfinite_rows(X)
     if len(bad):
         raise ValueError(f"X holds NaN or inf, first in row {bad[0]}. Drop or impute those.")
     return X

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, dataclass_transform
 import jax
 import numpy as np
 
+from .explicit import automatic, on_mesh
+
 PyTree = Any
 
 _STATIC_TYPES = (int, bool, str, "int", "bool", "str", int | None, "int | None")
@@ -78,13 +80,13 @@ def split(tree: PyTree, take: Callable[[Any], bool] = is_array) -> tuple[list[An
 def compiled(function: Callable[..., Any], *args: Any) -> Any:
     """``function(*args)`` under ``jit``, with the arrays in ``args`` traced and all other leaves static."""
     arrays, skeleton = split(args)
-    return _jitted(function, skeleton)(arrays)
+    return _jitted(function, skeleton)(on_mesh(arrays))
 
 
 @functools.lru_cache(maxsize=256)  # bounded, because it keeps users' functions and all they close over alive
 def _jitted(function: Callable[..., Any], skeleton: Skeleton) -> Callable[[list[Any]], Any]:
     def jaxopt_lite(arrays: list[Any]) -> Any:
-        return function(*skeleton.fill(arrays))
+        return automatic(lambda arrays: function(*skeleton.fill(arrays)), arrays, skeleton.fill(arrays))
 
     return jax.jit(jaxopt_lite)
 
