@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxopt_lite as jl
+
+os.environ["MPLBACKEND"] = "agg"  # so that no test opens a window
 
 # Nearly all of the tests' time is compilation, and this older code generator halves it.
 if jax.__version_info__ < (0, 11):
@@ -25,6 +28,13 @@ def _compile_quickly(request: pytest.FixtureRequest) -> None:
 @pytest.fixture(autouse=True)
 def _names_for_examples(doctest_namespace: dict[str, Any]) -> None:
     doctest_namespace.update(jax=jax, jnp=jnp, jl=jl, math=math)
+
+
+@pytest.fixture(autouse=True)
+def _close_figures() -> Iterator[None]:
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
 
 
 @pytest.fixture(autouse=True, scope="module")

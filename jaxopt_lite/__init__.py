@@ -58,6 +58,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """Import the parts that need an extra on first use."""
-    if name in ("estimators",):
+    if name in ("estimators", "plot"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
