@@ -177,7 +177,7 @@ def decision_boundary(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> 
             ax.plot([], [], color="black", linestyle=dash, linewidth=1, label=label)  # contours get no legend entry
     if support is not None:
         ax.scatter(*X[np.asarray(support)].T, 80, "none", edgecolors="black", linewidths=0.8, label="support vectors")
-    ax.legend(fontsize="small")
+    ax.legend(fontsize="small", loc="upper center", ncols=3, columnspacing=1)  # in the strip above the rows
     return ax
 
 
