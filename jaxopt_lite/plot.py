@@ -164,7 +164,7 @@ def decision_boundary(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> 
         raise ValueError("The model predicts values that are not in y. Pass a classifier, and its training labels.")
 
     ax = _axes(ax, *names)
-    grid = _grid(ax, X)
+    grid = _grid(ax, X, headroom=0.3)
     predicted = np.asarray(model.predict(grid.reshape(-1, 2))).reshape(_GRID, _GRID)
     for i, label in enumerate(classes):
         style = _style(i)
@@ -253,12 +253,12 @@ def _entries(name: str, shape: tuple[int, ...]) -> list[str]:
     return [f"{name}{list(index) if index else ''}" for index in np.ndindex(shape)]
 
 
-def _grid(ax: Axes, points: np.ndarray) -> np.ndarray:
+def _grid(ax: Axes, points: np.ndarray, headroom: float = 0.12) -> np.ndarray:
     """Points that cover the axes, after fitting to ``points`` any limits that the caller has not set."""
     low, high = np.nanmin(points, axis=0), np.nanmax(points, axis=0)
-    pad = 0.15 * np.where(high > low, high - low, np.maximum(abs(high), 1))
+    span = np.where(high > low, high - low, np.maximum(abs(high), 1))
     if ax.get_autoscalex_on():
-        ax.set_xlim(low[0] - pad[0], high[0] + pad[0])
+        ax.set_xlim(low[0] - 0.12 * span[0], high[0] + 0.12 * span[0])
     if ax.get_autoscaley_on():
-        ax.set_ylim(low[1] - pad[1], high[1] + pad[1])
+        ax.set_ylim(low[1] - 0.12 * span[1], high[1] + headroom * span[1])
     return np.stack(np.meshgrid(np.linspace(*ax.get_xlim(), _GRID), np.linspace(*ax.get_ylim(), _GRID)), axis=-1)
