@@ -1,0 +1,58 @@
+site_name: jaxopt_lite
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+strict: true
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+hooks: [docs/hooks.py]
+exclude_docs: |
+  *.py
+  __pycache__/
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/docstrings.py]
+            docstring_section_style: list
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+            filters: ["!^_"]
+
+nav:
+  - index.md
+  - Guide:
+      - solving.md
+      - stopping.md
+      - terms.md
+      - derivatives.md
+      - mirror.md
+      - stochastic.md
+      - theory.md
+      - plots.md
+      - migrating.md
+  - Models:
+      - svm.md
+      - estimators.md
+  - The project:
+      - architecture.md
+  - Reference:
+      - reference/solving.md
+      - reference/solvers.md
+      - reference/terms.md
+      - reference/models.md
+      - reference/tools.md
