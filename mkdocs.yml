@@ -1,8 +1,8 @@
 site_name: jaxopt_lite
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.sections]
+  name: readthedocs
+  highlightjs: false
+extra_css: [style.css]
 
 strict: true
 validation:
@@ -15,7 +15,7 @@ exclude_docs: |
   *.py
   __pycache__/
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: { noclasses: true }
   - pymdownx.superfences
   - toc: { permalink: true }
 plugins:

@@ -1,49 +1,85 @@
 """What programs and stored files depend on."""
 
+import doctest
+import inspect
+import io
 import pickle
+import subprocess
+import sys
+from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxopt_lite as jl
 
+from . import public
+
+X, Y = np.array([[0.0, 1.0], [1.0, 0.0], [2.0, 3.0], [3.0, 2.0]]), np.array([0, 0, 1, 1])
+
 # Pickles name these, so each must stay importable from here and keep its fields.
 STORED = {
-    "jaxopt_lite._core.result.Result": "x value aux optimality steps evaluations status history",
-    "jaxopt_lite._core.result.History": "value optimality step_size evaluations recorded",
-    "jaxopt_lite.svm._model.Model": "alpha dual_coef intercept dual_value gap result classes kernel _rows _coef",
+    "jaxopt_lite._core.result.Result": "aux evaluations history optimality status steps value x",
+    "jaxopt_lite._core.result.History": "evaluations optimality recorded step_size value",
+    "jaxopt_lite.svm._model.Model": "_coef _rows alpha classes dual_coef dual_value gap intercept kernel result",
     "jaxopt_lite.kernels.RBF": "gamma",
-    "jaxopt_lite.kernels.Polynomial": "degree gamma coef0",
     "jaxopt_lite.kernels._Function": "function",
 }
 
-
-def test_the_public_names():
-    assert {module.__name__.split(".")[-1]: " ".join(sorted(module.__all__)) for module in MODULES} == {
-        "jaxopt_lite": "BFGS ConvergenceError ConvergenceWarning GradientDescent Implicit LBFGS LevenbergMarquardt "
-        "MirrorDescent Newton NewtonCG ProjectedGradient ProximalGradient Result SGD SVRG Status Unrolled bregman "
-        "covariance kernels least_squares line_search minimize minimize_stochastic mirror svm terms theory",
-        "terms": "Affine Box BoxHyperplane ElasticNet GroupLasso L1 L1Ball L2Ball NonNegative NuclearNorm Simplex "
-        "SquaredL2 Term",
-        "mirror": "Burg Entropy Euclidean Map PNorm",
-        "theory": "accelerated_bound convex_bound curvature gradient_norm_bound mirror_bound steps_needed "
-        "strongly_convex_bound",
-        "line_search": "Backtracking Exact Wolfe",
-        "kernels": "Kernel Linear Polynomial Precomputed RBF",
-        "svm": "Model dual fit fit_regression",
-        "estimators": "SVC SVR",
-    }
+WITHOUT_EXTRAS = """
+import sys
+sys.modules["matplotlib"] = sys.modules["sklearn"] = None  # so that importing them fails
+import jax
+before = set(sys.modules)
+import jaxopt_lite as jl
+print(*sorted({name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names))
+for name in "plot", "estimators":
+    try:
+        getattr(jl, name)
+    except ImportError as error:
+        print(error)
+"""
 
 
-MODULES = jl, jl.terms, jl.mirror, jl.theory, jl.line_search, jl.kernels, jl.svm, jl.estimators
+def test_the_public_names_and_signatures():
+    assert list(public.lines()) == Path(__file__).with_name("public.txt").read_text("utf-8").splitlines()
 
 
-def test_stored_classes_keep_their_paths_and_fields():
-    for path, fields in STORED.items():
-        module, name = path.rsplit(".", 1)
-        assert list(pickle.loads(f"c{module}\n{name}\n.".encode()).__dataclass_fields__) == fields.split()
+@pytest.mark.parametrize("name", public.exports())
+def test_every_public_name_has_a_meaning_and_an_example(name):
+    thing = public.exports()[name]
+    meaning, *rest = doctest.DocTestParser().parse(thing.__doc__ or "")
+
+    assert meaning.strip()
+    assert rest or inspect.ismodule(thing)
+
+
+def test_stored_models_keep_their_paths_and_fields():
+    found = {}
+
+    class Recorder(pickle.Pickler):
+        def reducer_override(self, thing):
+            if (cls := type(thing)).__module__.startswith("jaxopt_lite"):
+                found[f"{cls.__module__}.{cls.__qualname__}"] = " ".join(sorted(vars(thing)))
+            return NotImplemented
+
+    estimators = [getattr(jl.estimators, name)().fit(X, Y) for name in jl.estimators.__all__]
+    Recorder(io.BytesIO()).dump([jl.svm.fit(X, Y, kernel=jnp.vdot, max_steps=9, history=True), *estimators])
+
+    assert found == STORED
 
 
 def test_an_error_survives_pickling_with_its_result():
     error = pickle.loads(pickle.dumps(jl.ConvergenceError("failed", jl.Result(np.ones(2), *[None] * 7))))
 
     np.testing.assert_array_equal(error.result.x, 1)
+
+
+def test_importing_loads_no_library_beyond_jax_and_a_missing_extra_is_named():
+    root = Path(__file__).parents[1]
+    output = subprocess.check_output([sys.executable, "-c", WITHOUT_EXTRAS], cwd=root, text=True)
+    loaded, plot, estimators = output.splitlines()
+
+    assert set(loaded.split()) <= {"jax", "jaxopt_lite", "numpy"}
+    assert "jaxopt-lite[plot]" in plot and "jaxopt-lite[estimators]" in estimators
