@@ -102,7 +102,8 @@ def trajectory(
     'x[0]'
     """
     runs = _histories(results, "history=lambda x: x")
-    leaves, treedef = jax.tree.flatten_with_path(next(iter(results.values())).x)
+    example = next(iter(results.values())).x
+    leaves = jax.tree.leaves_with_path(example)
     names = [name for keys, leaf in leaves for name in _entries("x" + jax.tree_util.keystr(keys), leaf.shape)]
     if len(names) != 2 or any(jnp.iscomplexobj(leaf) for _, leaf in leaves):
         raise ValueError(f"trajectory draws two real variables, but x has {len(names)} entries. Use convergence.")
@@ -115,7 +116,8 @@ def trajectory(
 
     def height(point: Any) -> Any:
         parts = zip(jnp.split(point, len(leaves)), leaves, strict=True)
-        x = treedef.unflatten([part.reshape(leaf.shape).astype(leaf.dtype) for part, (_, leaf) in parts])
+        shaped = [part.reshape(leaf.shape).astype(leaf.dtype) for part, (_, leaf) in parts]
+        x = jax.tree.unflatten(jax.tree.structure(example), shaped)
         out = jnp.concatenate([jnp.ravel(a) for a in jax.tree.leaves(fun(x, *args))])
         return out[0] if out.size == 1 else jnp.sum(abs(out) ** 2) / 2
 
@@ -123,13 +125,14 @@ def trajectory(
     grid = _grid(ax, np.concatenate(list(tracks.values())))
     heights = np.ma.masked_invalid(jax.jit(jax.vmap(jax.vmap(height)))(grid))
     # Quantiles space the lines evenly on the page, however steep the walls are.
-    levels = np.unique(np.quantile(heights.compressed(), np.linspace(0.05, 0.97, 14) ** 2)) if heights.count() else []
-    ax.contour(*grid.T, heights.T, levels, colors="0.75", linewidths=0.7, linestyles="solid")
+    if heights.count():
+        levels = np.unique(np.quantile(heights.compressed(), np.linspace(0.05, 0.97, 14) ** 2))
+        ax.contour(*grid.T, heights.T, levels, colors="0.75", linewidths=0.7, linestyles="solid")
     for name, track in tracks.items():
         ax.plot(
             *track.T, label=name, linewidth=1.2, markevery=None if len(track) <= 60 else 0.05, **_style(len(ax.lines))
         )
-    ax.scatter(*np.array([t[0] for t in tracks.values()]).T, 90, "black", marker="*", zorder=3, label="start")
+    _dots(ax, np.array([t[0] for t in tracks.values()]), s=90, c="black", marker="*", zorder=3, label="start")
     ax.legend(fontsize="small")
     return ax
 
@@ -156,7 +159,7 @@ def decision_boundary(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> 
     X, y = np.asarray(X.toarray() if hasattr(X, "toarray") else X, float), np.asarray(y)
     if y.ndim != 1 or X.shape != (len(y), 2):
         raise ValueError(f"X must have two columns and y a label for each row, but they are {X.shape} and {y.shape}.")
-    support = getattr(model, "support", getattr(model, "support_", None))
+    support: Any = getattr(model, "support", getattr(model, "support_", None))
     if hasattr(model, "alpha") and np.shape(support) != y.shape:
         raise ValueError(f"The model's support has shape {np.shape(support)}. Pass one model, and its training rows.")
     classes = np.unique(y)
@@ -169,14 +172,14 @@ def decision_boundary(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> 
     for i, label in enumerate(classes):
         style = _style(i)
         ax.contourf(*grid.T, (predicted == label).T, [0.5, 1.5], colors=[style["color"]], alpha=0.1)
-        ax.scatter(*X[y == label].T, 16, style["color"], marker=style["marker"], label=f"class {label}")
+        _dots(ax, X[y == label], s=16, c=style["color"], marker=style["marker"], label=f"class {label}")
     scores = np.asarray(model.decision_function(grid.reshape(-1, 2)))
     if scores.ndim == 1:
         for label, levels, dash in [("boundary", [0], "-"), ("margins", [-1, 1], "--")][: 1 if support is None else 2]:
             ax.contour(*grid.T, scores.reshape(_GRID, _GRID).T, levels, colors="black", linestyles=dash, linewidths=1)
             ax.plot([], [], color="black", linestyle=dash, linewidth=1, label=label)  # contours get no legend entry
     if support is not None:
-        ax.scatter(*X[np.asarray(support)].T, 80, "none", edgecolors="black", linewidths=0.8, label="support vectors")
+        _dots(ax, X[np.asarray(support)], s=80, c="none", edgecolors="black", linewidths=0.8, label="support vectors")
     ax.legend(fontsize="small", loc="upper center", ncols=3, columnspacing=1)  # in the strip above the rows
     return ax
 
@@ -238,6 +241,10 @@ def _axes(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
         ax = pyplot.subplots(figsize=(6, 4), layout="constrained")[1]
     ax.set(xlabel=xlabel, ylabel=ylabel)
     return ax
+
+
+def _dots(ax: Axes, points: np.ndarray, **style: Any) -> None:
+    ax.scatter(points[:, 0], points[:, 1], **style)
 
 
 def _style(i: int) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import sklearn.svm
+from sklearn import linear_model
 from sklearn.datasets import load_diabetes, load_wine
 from sklearn.metrics.pairwise import laplacian_kernel
 from sklearn.model_selection import GridSearchCV
@@ -14,7 +15,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from jaxopt_lite.estimators import SVC, SVR
+import jaxopt_lite as jl
+from jaxopt_lite.estimators import SVC, SVR, LinearClassifier, LinearRegressor
 from tests.common import libsvm, needs_data
 
 pytestmark = pytest.mark.default_precision
@@ -23,7 +25,10 @@ UNWEIGHTED = 'As in scikit-learn, gamma="scale" ignores the weights, and tol=1e-
 EXCEPTIONS = {f"check_sample_weight_equivalence_on_{kind}_data": UNWEIGHTED for kind in ("dense", "sparse")}
 
 
-@parametrize_with_checks([SVC(), SVR()], expected_failed_checks=lambda _: EXCEPTIONS)
+@parametrize_with_checks(
+    [SVC(), SVR(), LinearClassifier(), LinearRegressor()],
+    expected_failed_checks=lambda estimator: EXCEPTIONS if isinstance(estimator, SVC | SVR) else {},
+)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -48,7 +53,8 @@ def wine(classes=3):
 )
 def test_svc_has_scikit_learns_attributes_and_scores(classes, settings):
     (X, y), weights = wine(classes), np.linspace(0.5, 2, 120)
-    ours, theirs = (kind(tol=1e-7, **settings).fit(X[:120], y[:120], weights) for kind in (SVC, sklearn.svm.SVC))
+    settings = settings | {"tol": 1e-7, "break_ties": "decision_function_shape" not in settings}
+    ours, theirs = (kind(**settings).fit(X[:120], y[:120], weights) for kind in (SVC, sklearn.svm.SVC))
 
     for name in ["support_", "n_support_", "dual_coef_", "intercept_", *["coef_"] * hasattr(theirs, "coef_")]:
         np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-4, err_msg=name)
@@ -111,6 +117,54 @@ def test_pendigits(dtype):
 def test_an_unsupported_parameter_is_refused_by_name(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         SVC(**settings).fit([[0], [1]], [0, 1])
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_default_linear_classifier_is_scikit_learns_logistic_regression(classes):
+    (X, y), settings = wine(classes), {"class_weight": {"red": 3}}
+    theirs = linear_model.LogisticRegression(solver="newton-cg", tol=1e-12, **settings).fit(X, y)
+
+    ours = pickle.loads(pickle.dumps(LinearClassifier(**settings).fit(X, y)))
+
+    np.testing.assert_allclose(ours.coef_, theirs.coef_, atol=1e-7)
+    np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-7)
+    np.testing.assert_array_equal(ours.predict(X), theirs.predict(X))
+
+
+def test_hinge_is_one_linear_svm_against_the_rest_with_no_probabilities():
+    X, y = wine()
+
+    model = LinearClassifier(loss=jl.losses.Hinge()).fit(X, y)
+
+    theirs = [sklearn.svm.SVC(kernel="linear", tol=1e-9).fit(X, y == label) for label in model.classes_]
+    np.testing.assert_allclose(model.decision_function(X).T, [svm.decision_function(X) for svm in theirs], atol=1e-4)
+    assert not hasattr(model, "predict_proba")
+
+
+def test_a_search_over_penalties_finds_scikit_learns_lasso():
+    (X, y), weights = load_diabetes(return_X_y=True), [1, 0.1, 0.01]
+    theirs = GridSearchCV(linear_model.Lasso(tol=1e-12, max_iter=10**5), {"alpha": weights}).fit(X, y)
+
+    ours = GridSearchCV(LinearRegressor(), {"penalty": [jl.terms.L1(weight) for weight in weights]}).fit(X, y)
+
+    np.testing.assert_allclose(ours.cv_results_["mean_test_score"], theirs.cv_results_["mean_test_score"])
+    np.testing.assert_allclose(ours.best_estimator_.coef_, theirs.best_estimator_.coef_, rtol=1e-6)
+
+
+def test_poisson_predicts_the_mean():
+    X, y = load_diabetes(return_X_y=True)
+    theirs = linear_model.PoissonRegressor(alpha=0.1, solver="newton-cholesky", tol=1e-10).fit(X, y)
+
+    ours = LinearRegressor(loss=jl.losses.Poisson(), penalty=jl.terms.SquaredL2(0.1)).fit(X, y)
+
+    np.testing.assert_allclose(ours.predict(X), theirs.predict(X))
+
+
+def test_a_loss_of_the_wrong_kind_names_the_other_estimator():
+    with pytest.raises(ValueError, match="LinearClassifier"):
+        LinearRegressor(loss=jl.losses.Logistic()).fit([[0], [1]], [0, 1])
+    with pytest.raises(ValueError, match="LinearRegressor"):
+        LinearClassifier(loss=jl.losses.Poisson()).fit([[0], [1]], [0, 1])
 
 
 def test_without_scikit_learn_the_extra_is_named():

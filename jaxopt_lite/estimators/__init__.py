@@ -1,8 +1,9 @@
 """The models as scikit-learn estimators."""
 
 try:
+    from ._linear import LinearClassifier, LinearRegressor
     from ._svm import SVC, SVR
 except ModuleNotFoundError as error:
     raise ImportError('jl.estimators needs scikit-learn: pip install "jaxopt-lite[estimators]".') from error
 
-__all__ = ["SVC", "SVR"]
+__all__ = ["SVC", "SVR", "LinearClassifier", "LinearRegressor"]

@@ -9,14 +9,13 @@ import jax
 import numpy as np
 import scipy.sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils.class_weight import compute_class_weight
-from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import _inputs, kernels, svm
 from .._core import checks
 from .._core.module import compiled
 from ..svm._gram import scores
+from ._labels import encoded
 from ._padding import DENSE_OR_CSR, padded_rows, sample_weights, widened
 
 _DEFAULT_TOL = 1e-3
@@ -162,20 +161,14 @@ class SVC(ClassifierMixin, _Machine):
         if self.decision_function_shape not in ("ovr", "ovo"):
             raise ValueError(f'decision_function_shape must be "ovr" or "ovo", not {self.decision_function_shape!r}.')
         X, y = validate_data(self, X, y, **DENSE_OR_CSR)
-        check_classification_targets(y)
-        self.classes_, labels = np.unique(y, return_inverse=True)
-        self.class_weight_ = compute_class_weight(self.class_weight, classes=self.classes_, y=y)
-        weights = sample_weights(sample_weight, len(y)) * self.class_weight_[labels]
-        if len(self.classes_) < 2:
-            raise ValueError(f"SVC needs at least two classes, but y has one class: {self.classes_}.")
-        if not (totals := np.bincount(labels, weights)).all():
-            raise ValueError(f"Every weight of class {self.classes_[totals == 0][0]} is zero. Drop its rows.")
+        labels, weights = encoded(self, y, sample_weight)
+        count = len(self.classes_)
 
         # LIBSVM's layout: a row's coefficients against each of the other classes, in their order.
-        table, training, outcomes = np.zeros((len(totals) - 1, len(y))), self._training_rows(X), []
+        table, training, outcomes = np.zeros((count - 1, len(y))), self._training_rows(X), []
         for first, second in self._pairs:
             rows = np.flatnonzero((labels == first) | (labels == second))
-            positive = labels == (second if len(totals) == 2 else first)
+            positive = labels == (second if count == 2 else first)
             coefficients, *outcome = self._fit_rows(svm.fit, training, positive, weights, rows)
             table[np.where(labels[rows] == first, second - 1, first), rows] = coefficients
             outcomes.append(outcome)
@@ -183,7 +176,7 @@ class SVC(ClassifierMixin, _Machine):
         support = np.flatnonzero(table.any(axis=0))
         self._keep(X, support[np.argsort(labels[support], kind="stable")])
         self.dual_coef_ = table[:, self.support_]
-        self.n_support_ = np.bincount(labels[support], minlength=len(totals)).astype(np.int32)
+        self.n_support_ = np.bincount(labels[support], minlength=count).astype(np.int32)
         self.intercept_, self.n_iter_, converged = map(np.array, zip(*outcomes, strict=True))
         self.fit_status_ = int(not converged.all())
         return self

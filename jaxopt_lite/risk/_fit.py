@@ -172,7 +172,7 @@ def _start(init: Any, data: Data) -> Any:
         raise ValueError(
             f"init must be one risk model whose coef has shape {(data.width, *outputs)}, but got {init!r}."
         )
-    same_rows = isinstance(data.loss, Hinge) and np.shape(init._slopes) == data.y.shape
+    same_rows = isinstance(data.loss, Hinge) and init._slopes is not None and init._slopes.shape == data.y.shape
     return init.coef, init.intercept, init._slopes if same_rows else None
 
 
@@ -225,7 +225,7 @@ def _path(data: Data, scales: Array | None, init: Any, tol: Array | None, option
         start = (result.x, slopes) if isinstance(options.diff, Unrolled) else frozen((result.x, slopes))
         return (start, unit), model
 
-    factors = np.append(1, _DEFAULT_SHARES).astype(data.dtype) if scales is None else scales
+    factors: Any = np.append(1, _DEFAULT_SHARES).astype(data.dtype) if scales is None else scales
     models = lax.scan(fit_one, (_begin(task, init), data.dtype.type(-1 if automatic else 1)), factors)[1]
     models = jax.tree.map(lambda stack: stack[int(automatic) :], models)
     return models, jax.tree.map(operator.itemgetter(jnp.argmax(models.result.status)), models.result)

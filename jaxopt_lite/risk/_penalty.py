@@ -82,7 +82,8 @@ class Penalty(Module):
         """The ridge, the L1 weights and the bounds of a separable penalty, shaped like ``like``, a ``coef``."""
         zeros, bounds = jnp.zeros_like(like), None if self.term is None else self.term._bounds(like)
         l1 = zeros + self.term.weight if type(self.term) is L1 else zeros
-        return zeros if self.ridge is None else self.ridge, l1, *(bounds or (zeros - jnp.inf, zeros + jnp.inf))
+        lower, upper = bounds or (zeros - jnp.inf, zeros + jnp.inf)
+        return zeros if self.ridge is None else self.ridge, l1, lower, upper
 
     def resists(self, move: Array) -> Array:
         """The largest entry of a move of ``coef`` that cannot go on for ever at no cost."""

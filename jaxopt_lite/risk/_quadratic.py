@@ -140,20 +140,19 @@ def by_conjugate_directions(curvature: Curvature, kinks: Kinks, start: Point, wo
 
 
 class _Model(Problem):
-    """Its ``function`` holds the point about which it is expanded, and the matrix."""
+    function: Any  # the point about which it is expanded, and the matrix
 
     def sample(self, x: Array, fallback: Array | None = None) -> tuple[Array, Array]:
-        start, matrix = self.function  # type: ignore[misc]
+        start, matrix = self.function
         gradient = start.gradient + dot(matrix, x - start.x)
         return inner(x - start.x, start.gradient + gradient) / 2 + self.penalty(x), gradient
 
     def hessian_product(self, x: Array) -> LinearMap:
-        return lambda v: dot(self.function[1], v)  # type: ignore[index]
+        return lambda v: dot(self.function[1], v)
 
 
 def by_proximal_gradient(problem: Problem, matrix: Array, start: Point, reduction: Array) -> Array:
     """For any term. The steps cost no pass over the data."""
-    function: Any = start, matrix
-    model, point = _Model(function, problem.term, problem.eps, False, False).starting_at(start.x)
+    model, point = _Model((start, matrix), problem.term, problem.eps, False, False).starting_at(start.x)
     rule = Tolerance(reduction * model.optimality(point, model.mapping_step(point)))
     return Loop(model, ProximalGradient(), rule, _MOST_GRADIENT_STEPS, Recorder(None, None), None).run(point).at.point.x

@@ -1,0 +1,23 @@
+"""Labels of any type, as the classifiers take them."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+
+from ._padding import sample_weights
+
+
+def encoded(classifier: Any, y: np.ndarray, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The class number and the weight of each row. It sets ``classes_`` and ``class_weight_``."""
+    check_classification_targets(y)
+    classes, labels = np.unique(y, return_inverse=True)
+    if len(classes) < 2:
+        raise ValueError(f"{type(classifier).__name__} needs at least two classes, but y has one class: {classes}.")
+    by_class = compute_class_weight(classifier.class_weight, classes=classes, y=y)
+    weights = sample_weights(sample_weight, len(y)) * by_class[labels]
+    if not (totals := np.bincount(labels, weights)).all():
+        raise ValueError(f"Every weight of class {classes[totals == 0][0]} is zero. Drop its rows.")
+    classifier.classes_, classifier.class_weight_ = classes, by_class
+    return labels, weights

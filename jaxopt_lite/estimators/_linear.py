@@ -1,0 +1,142 @@
+"""`LinearClassifier` and `LinearRegressor`, on `jaxopt_lite.risk.fit`."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import numpy as np
+import scipy.sparse
+import scipy.special
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from .. import risk
+from ..losses import Logistic, Multinomial, Poisson, Squared, _TwoClass
+from ..terms import L1, ElasticNet, SquaredL2
+from ._labels import encoded
+from ._padding import DENSE_OR_CSR, padded_rows, sample_weights, widened
+
+_LOGISTIC, _SQUARED = Logistic(), Squared()
+
+
+@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
+class _Linear(BaseEstimator):
+    loss: Any
+    penalty: Any
+    fit_intercept: bool = True
+    solver: Any = None
+    tol: float | None = None
+    max_iter: int | None = None
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _fit_rows(self, X: Any, y: np.ndarray, weights: np.ndarray, loss: Any, penalty: Any) -> None:
+        (height, width), index = X.shape, padded_rows(np.arange(len(y)))
+        entrywise = penalty is None or type(penalty) in (L1, SquaredL2, ElasticNet)
+        any_width = entrywise and not any(map(np.ndim, jax.tree.leaves(penalty))) and not scipy.sparse.issparse(X)
+        with jax.enable_x64(X.dtype == np.float64):
+            model = risk.fit(
+                widened(X[index], height) if any_width else X[index],
+                y[index],
+                loss=loss,
+                penalty=penalty,
+                intercept=self.fit_intercept,
+                sample_weight=weights[index] * (np.arange(len(index)) < height),
+                solver=self.solver,
+                tol=self.tol,
+                max_steps=self.max_iter,
+            )
+        self.coef_, self.intercept_ = np.array(model.coef)[:width].T, np.array(model.intercept)[()]
+        self.dual_gap_, self.n_iter_ = float(model.gap), int(model.result.steps)
+
+    def _scores(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return validate_data(self, X, reset=False, **DENSE_OR_CSR) @ self.coef_.T + self.intercept_
+
+
+@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
+class LinearClassifier(ClassifierMixin, _Linear):
+    """A linear classifier with any loss and any penalty. By default it is scikit-learn's ``LogisticRegression()``.
+
+    With several classes `Logistic` becomes `Multinomial`, and any other loss is fitted one against the rest. Your own
+    loss sees the labels as ±1. ``penalty="auto"`` is ``SquaredL2(1 / rows)``, counting the rows by their weights.
+
+    >>> model = jl.estimators.LinearClassifier(penalty=jl.terms.L1(0.1)).fit([[0], [1], [2], [3]], list("aabb"))
+    >>> print(model.predict([[1.5], [3]])[1], model.predict_proba([[1.5]]).round(3))
+    b [[0.5 0.5]]
+    """
+
+    loss: Any = _LOGISTIC
+    penalty: Any = "auto"
+    class_weight: Any = None
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = validate_data(self, X, y, **DENSE_OR_CSR)
+        labels, weights = encoded(self, y, sample_weight)
+        if isinstance(self.loss, Poisson):
+            raise ValueError("Poisson is a loss for counts. Use LinearRegressor.")
+        penalty = SquaredL2(1 / weights.sum()) if self.penalty == "auto" else self.penalty
+        count = len(self.classes_)
+        if isinstance(self.loss, Multinomial) or (isinstance(self.loss, Logistic) and count > 2):
+            self._fit_rows(X, labels, weights, Multinomial(count), penalty)
+            if count == 2:
+                self.coef_, self.intercept_ = np.diff(self.coef_, axis=0), np.diff(self.intercept_)
+        else:
+            signs = 2 * np.eye(count)[labels] - 1
+            self._fit_rows(X, signs[:, 1] if count == 2 else signs, weights, self.loss, penalty)
+        self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """With two classes, a score that is positive for the second; otherwise a score for each class."""
+        scores = self._scores(X)
+        return scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def predict(self, X: Any) -> np.ndarray:
+        chosen = self._by_class(X).argmax(axis=1)
+        return self.classes_[chosen]
+
+    @available_if(lambda self: isinstance(self.loss, Logistic | Multinomial))
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """A probability for each class. It needs the loss `Logistic` or `Multinomial`."""
+        return scipy.special.softmax(self._by_class(X), axis=1)
+
+    def _by_class(self, X: Any) -> np.ndarray:
+        scores = self._scores(X)
+        return np.pad(scores, [(0, 0), (len(self.classes_) - scores.shape[1], 0)])
+
+
+@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
+class LinearRegressor(RegressorMixin, _Linear):
+    """A linear regression with any loss and any penalty, for one or several outputs. By default it is least squares.
+
+    >>> model = jl.estimators.LinearRegressor(penalty=jl.terms.L1(0.5)).fit([[1], [2], [3], [4]], [2, 4, 6, 8])
+    >>> print(model.coef_.round(3), model.intercept_.round(3))
+    [1.6] 1.0
+    """
+
+    loss: Any = _SQUARED
+    penalty: Any = None
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        tags.target_tags.positive_only = isinstance(self.loss, Poisson)
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        if isinstance(self.loss, _TwoClass | Multinomial):
+            raise ValueError(f"{type(self.loss).__name__} is a loss for classes. Use LinearClassifier.")
+        X, y = validate_data(self, X, y, y_numeric=True, multi_output=True, **DENSE_OR_CSR)
+        y = y.toarray() if scipy.sparse.issparse(y) else y
+        self._fit_rows(X, y.astype(X.dtype), sample_weights(sample_weight, len(y)), self.loss, self.penalty)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """For `Poisson`, the mean."""
+        scores = self._scores(X)
+        return np.exp(scores) if isinstance(self.loss, Poisson) else scores
