@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +20,20 @@ from .._sparse import Sparse
 from ..kernels import Kernel, Linear, Precomputed, _Function
 
 
-def _tile_shape() -> tuple[int, int]:
-    """A CPU wants a tile that stays in its cache; an accelerator, few and large ones."""
-    return (2048, 64) if jax.default_backend() == "cpu" else (32768, 1024)
+class Sizes(NamedTuple):
+    height: int  # of a tile
+    width: int
+    block: int  # the variables in a working set
+
+
+def sizes() -> Sizes:
+    """A CPU wants pieces that stay in its cache; an accelerator, few and large ones."""
+    return Sizes(2048, 64, 512) if jax.default_backend() == "cpu" else Sizes(32768, 1024, 1024)
 
 
 def _sharded_width(rows: int, shards: int) -> int:
     """The width of a tile that spans all the rows. Picking some would move them between devices."""
-    height, width = _tile_shape()
+    height, width, _ = sizes()
     return min(max(height * width * shards // rows, 64), width)
 
 
@@ -117,7 +123,7 @@ class _Tiled(Gram):
         return self.kernel._matrix(rows, rows)
 
     def times(self, v: Array, wanted: Array) -> Array:
-        (height, width), shards = _tile_shape(), devices(self.rows)
+        (height, width, _), shards = sizes(), devices(self.rows)
         columns, column_tiles = _tiles(v != 0, width if shards == 1 else _sharded_width(len(v), shards))
 
         def strip(left: PyTree, length: int) -> Array:
@@ -154,7 +160,7 @@ def _expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, us
     """
     if (shards := devices((X, Z))) > 1:
         return _sharded_expansion(kernel, X, Z, v, wanted, _tiles(used, _sharded_width(len(wanted), shards)))
-    height, width = _tile_shape()
+    height, width, _ = sizes()
     (rows, row_tiles), (columns, column_tiles) = _tiles(wanted, height // 2), _tiles(used, 4 * width)
     tiles, zeros = (_take(Z, columns), _padded(v, columns)), jnp.zeros((rows.shape[1], *v.shape[1:]), v.dtype)
 

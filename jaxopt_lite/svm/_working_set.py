@@ -13,9 +13,8 @@ from .._core.problem import Point, Trial
 from .._core.solver import Solver, Update, cannot_move, stalled_if
 from . import _block
 from ._dual import KKT, Dual, sides
+from ._gram import sizes
 
-_BLOCK = 512
-_FEWEST_ACTIVE = 2048  # a tile of rows, which costs the same whether or not it is full
 _ENTRIES_A_STEP = 2e9  # of the kernel matrix: a step takes seconds at most, so that Ctrl-C is heard
 
 _PAIRS, _CATCH_UP, _AFRESH, _DONE = range(4)  # the phases of a step
@@ -60,12 +59,12 @@ class WorkingSet(Solver):
     drastic: bool | None = dataclasses.field(default=None, metadata={"static": True})
 
     def _start(self, problem: Any, point: Point) -> Effort:
-        credit, zero = self._patience(point.x) + 4 * (point.x.size // _BLOCK), jnp.zeros_like(point.value)
+        credit, zero = self._patience(point.x) + 4 * (point.x.size // sizes().block), jnp.zeros_like(point.value)
         return Effort(zero, jnp.int32(credit), zero, jnp.int32(0))
 
     def _patience(self, x: Array) -> int:
         """About how many blocks cost as much as one interior-point solve."""
-        return 2 + int((min(self.large_block, x.size) / _BLOCK) ** 3)
+        return 2 + int((min(self.large_block, x.size) / sizes().block) ** 3)
 
     def _try(self, problem: Any, point: Point, state: Effort) -> tuple[Trial, Effort]:
         dual: Dual = problem.function
@@ -77,7 +76,8 @@ class WorkingSet(Solver):
 
         drastic = state.credit <= 0 if self.drastic is None else self.drastic
         sweep = _if(drastic, lambda: self._solve_large_block(dual, sweep, target), sweep)
-        active = (slack <= 0).at[_least(slack, _FEWEST_ACTIVE)].set(True) & ~jnp.bool_(drastic)
+        fewest = sizes().height  # a tile of rows costs the same whether or not it is full
+        active = (slack <= 0).at[_least(slack, fewest)].set(True) & ~jnp.bool_(drastic)
         count = jnp.sum(active)
         # The rows that were set aside may come back, so the others are not worth solving to the end at once.
         goal = jnp.maximum(target, sweep.violation / 100 * (count < len(start)))
@@ -97,7 +97,7 @@ class WorkingSet(Solver):
                 entries=old.entries + count * jnp.sum(move != 0, dtype=move.dtype),
                 fresh=afresh,
             )
-            shrunk = 2 * jnp.maximum(jnp.sum(new.slack <= 0), _FEWEST_ACTIVE // 2) < count
+            shrunk = 2 * jnp.maximum(jnp.sum(new.slack <= 0), fewest // 2) < count
             tired = (new.trips >= state.credit) | (new.entries > _ENTRIES_A_STEP)
             going = pairs & (new.violation > goal) & ~shrunk & ~tired
             # No claim may rest on a gradient that has drifted, or on the luck of one that is only rounding error.
@@ -142,19 +142,19 @@ def _if(flag: Any, update: Callable[[], Sweep], sweep: Sweep) -> Sweep:
 def _solve_block(dual: Dual, sweep: Sweep, active: Array, goal: Array) -> Sweep:
     index, recency = _choose(dual, sweep, active)
     block, tol = _cut(dual, sweep, index, active), jnp.maximum(goal / 2, sweep.violation / 32)
-    beta = _block.balanced(_block.pair_steps(block, tol, 4 * _BLOCK), block)
+    beta = _block.balanced(_block.pair_steps(block, tol, 4 * sizes().block), block)
     return sweep._replace(beta=sweep.beta.at[index].set(beta), recency=recency, trips=sweep.trips + 1)
 
 
 def _choose(dual: Dual, sweep: Sweep, active: Array) -> tuple[Array, Array]:
     """The worst violators on either side, then the free variables that were chosen last, then the other violators."""
-    if len(active) <= _BLOCK:
+    if len(active) <= (size := sizes().block):
         return jnp.arange(len(active)), sweep.recency
     both = _sides(dual, sweep.beta, sweep.pull, active)
     both -= jnp.max(both, axis=1, keepdims=True)  # so that float32 tells them apart
-    recency = sweep.recency.at[_least(-both, _BLOCK // 4)].set(sweep.trips.astype(jnp.float32) + 1)
+    recency = sweep.recency.at[_least(-both, size // 4)].set(sweep.trips.astype(jnp.float32) + 1)
     rank = jnp.where(_free(dual, sweep.beta) | (recency > sweep.trips), 2 + recency, 0)
-    return _least(sweep.slack / sweep.violation / 2 - rank, _BLOCK), recency
+    return _least(sweep.slack / sweep.violation / 2 - rank, size), recency
 
 
 def _cut(dual: Dual, sweep: Sweep, index: Array, active: Array) -> _block.Block:

@@ -63,6 +63,17 @@ def stochastic(weight, X, y, **options):
     return jl.minimize_stochastic(_batch_loss, x0, (X, y), (weight,), **options).x
 
 
+def risk(weight, X, y, term=jl.terms.SquaredL2, loss=None, **options):
+    model = jl.risk.fit(X, y, loss=loss or jl.losses.Logistic(), penalty=term(weight), **options)
+    return jnp.append(model.coef, model.intercept)
+
+
+def entropic(weight, X, y, **options):
+    """Mirror descent on the simplex."""
+    x0, term = jnp.full(FEATURES, 1 / FEATURES, X.dtype), jl.terms.Simplex()
+    return jl.minimize(logistic, x0, (X, y, 10 * weight), solver=jl.MirrorDescent(), term=term, **options).x
+
+
 def svm(weight, X, y, kernel=None, **options):
     """The scores of the training rows. The cache is small so that blocks are a small part of the data."""
     model = jl.svm.fit(X, y, C=weight, kernel=kernel or jl.kernels.RBF(0.05), cache_mb=1, **options)

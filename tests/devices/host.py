@@ -13,7 +13,9 @@ def models(X, y):
     """Every process has all of these numbers."""
     result = jl.minimize(logistic, np.zeros(FEATURES), (X, y, WEIGHT), solver=jl.LBFGS(), tol=1e-10)
     svm = jl.svm.fit(X, y, C=WEIGHT, kernel=jl.kernels.RBF(0.05), tol=1e-9)
-    return {"logistic": result.x, "svm": svm.decision_function(np.eye(FEATURES)), "dual": svm.dual_value}
+    risk = jl.risk.fit(X, y, loss=jl.losses.Logistic(), penalty=jl.terms.SquaredL2(WEIGHT), tol=1e-10)
+    scores = {name: model.decision_function(np.eye(FEATURES)) for name, model in [("svm", svm), ("risk", risk)]}
+    return {"logistic": result.x, "dual": svm.dual_value, **scores}
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxopt_lite as jl
-from jaxopt_lite.svm import _gram
+from benchmarks.collectives import shapes
 from tests.common import SOLVERS, each
 from tests.devices import common
 from tests.devices.common import WEIGHT, X, Y
@@ -21,6 +21,9 @@ SOLVES = {
     "sgd": partial(common.stochastic, solver=jl.SGD(0.1, momentum=0.5)),
     "svrg": common.stochastic,
     "optax": partial(common.stochastic, solver=optax.adam(1e-2)),
+    "entropy": common.entropic,
+    "ridge": common.risk,
+    "lasso": partial(common.risk, term=jl.terms.L1, loss=jl.losses.Squared()),
     "svm": common.svm,
 }
 INPUTS = np.float32(WEIGHT), X.astype(np.float32), Y.astype(np.float32)
@@ -58,3 +61,17 @@ def test_a_solve_makes_no_transfer(solve):
         x = jax.jit(solve)(*inputs)
 
     assert np.isfinite(x).all() and np.any(x)
+
+
+def test_the_svm_takes_larger_pieces_on_an_accelerator_and_finds_the_same_model(monkeypatch):
+    def fit_on(backend):
+        monkeypatch.setattr(jax, "default_backend", lambda: backend)
+        jax.clear_caches()
+        program = jax.jit(partial(common.svm, tol=1e-9)).lower(WEIGHT, X, Y).compile()
+        jax.clear_caches()
+        return program(WEIGHT, X, Y), shapes(program.as_text())
+
+    (expected, small), (scores, large) = fit_on("cpu"), fit_on("gpu")
+
+    assert (512, 512) in small - large and {(1024, 1024), (1024, len(X))} <= large - small
+    np.testing.assert_allclose(scores, expected, atol=1e-7, equal_nan=False)

@@ -19,6 +19,9 @@ ENTRY_POINTS = {
     "minimize": partial(common.minimize, tol=1e-11),
     "least_squares": partial(common.least_squares, tol=1e-9),
     "stochastic": partial(common.stochastic, tol=1e-11),
+    "entropy": partial(common.entropic, tol=1e-11),
+    "ridge": partial(common.risk, tol=1e-11),
+    "lasso": partial(common.risk, term=jl.terms.L1, loss=jl.losses.Squared(), tol=1e-11),
     "svm": common.svm,
 }
 
