@@ -11,7 +11,8 @@ from benchmarks.data import DEFAULT_FOLDER
 from benchmarks.report import Options, Report
 from benchmarks.timing import warm_up_process
 
-SUITES = ("smooth", "overhead", "robustness", "bootstrap", "derivatives", "svm", "stochastic", "risk")
+SUITES = ("smooth", "overhead", "robustness", "bootstrap", "derivatives", "svm", "stochastic", "risk", "scaling")
+LARGE = 25
 
 
 def parser() -> argparse.ArgumentParser:
@@ -22,6 +23,7 @@ def parser() -> argparse.ArgumentParser:
     add("--data", type=Path, metavar="DIR", default=DEFAULT_FOLDER, help="holds the LIBSVM files and nist/")
     add("--only", nargs="+", metavar="SUBSTRING", default=(), help="keep the problems whose names match")
     add("--solvers", nargs="+", metavar="NAME", default=(), help="keep the solvers whose names contain one")
+    add("--large", dest="scale", action="store_const", const=LARGE, default=1, help=f"{LARGE}× the work, for a GPU")
     add("--all-solvers", action="store_true", help="smooth: run more than L-BFGS")
     add("--float32", action="store_true", help="robustness: run ours in float32, with a looser threshold")
     add("--verbose", action="store_true", help="robustness: list our unsolved, unrecognised and false runs")
@@ -33,9 +35,12 @@ def main() -> None:
     arguments = vars(parser().parse_args())
     suite, json_file = arguments.pop("suite"), arguments.pop("json")
     jax.config.update("jax_enable_x64", True)
+    if suite == "scaling":
+        jax.config.update("jax_num_cpu_devices", 4)
     warm_up_process()
     report = Report()
     report.fact("suite", suite)
+    report.fact("scale", arguments["scale"])
     report.environment()
     import_module(f"benchmarks.{suite}").run(Options(**arguments), report)
     if json_file:

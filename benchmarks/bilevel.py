@@ -100,10 +100,10 @@ def denoising(size: int, weight: float) -> Problem:
     return Problem(fun, loss, size, weight, (noisy,), (clean,), reweighted_least_squares)
 
 
-LARGE = "denoising_100000"
-PROBLEMS: dict[str, Callable[[], Problem]] = {
-    "logistic_breast_cancer_1e-2": partial(logistic_regression, 1e-2),
-    "logistic_breast_cancer_1e-4": partial(logistic_regression, 1e-4),
-    "lasso_diabetes": partial(lasso, 0.02),
-    LARGE: partial(denoising, 100_000, 5.0),
-}
+def problems(scale: int = 1) -> dict[str, Callable[[], Problem]]:
+    return {
+        "logistic_breast_cancer_1e-2": partial(logistic_regression, 1e-2),
+        "logistic_breast_cancer_1e-4": partial(logistic_regression, 1e-4),
+        "lasso_diabetes": partial(lasso, 0.02),
+        f"denoising_{100_000 * scale}": partial(denoising, 100_000 * scale, 5.0),
+    }

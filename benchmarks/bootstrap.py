@@ -27,12 +27,12 @@ def negative_log_likelihood(parameters: Parameters, X: Array, y: Array, variance
     return jnp.mean(jnp.log(total) + (y - X @ parameters["beta"]) ** 2 / total) / 2
 
 
-def resample() -> Sample:
+def resample(count: int) -> Sample:
     rng = np.random.default_rng(0)
     X = rng.normal(size=(STUDIES, COVARIATES))
     variance = rng.uniform(0.2, 1.5, STUDIES)
     y = rng.normal(X @ rng.normal(size=COVARIATES), np.sqrt(variance + 0.1))
-    rows = rng.integers(STUDIES, size=(SAMPLES, STUDIES))
+    rows = rng.integers(STUDIES, size=(count, STUDIES))
     return jax.device_put((X[rows], y[rows], variance[rows]))
 
 
@@ -62,7 +62,7 @@ def peer(samples: Sample) -> Contender:
 
 
 def run(options: Options, report: Report) -> None:
-    samples = resample()
+    samples = resample(SAMPLES * options.scale)
     gradients = jax.jit(jax.vmap(jax.grad(negative_log_likelihood)))
 
     def largest_projected_gradient(fits: Parameters) -> float:
@@ -75,6 +75,6 @@ def run(options: Options, report: Report) -> None:
     rows = race(contenders, largest_projected_gradient, ACCURACY)
     for row in rows:
         row["compile ms"] = None if row["warm ms"] is None else row["first call ms"] - row["warm ms"]
-    report.table(f"{SAMPLES} bootstrap fits", rows)
+    report.table(f"{len(samples[0])} bootstrap fits", rows)
     report.fact("jaxopt's compile time over ours", speedup(rows, "compile ms"))
     report.fact("jaxopt's run time over ours", speedup(rows))

@@ -11,6 +11,12 @@ DEFAULT_FOLDER = Path(__file__).resolve().parents[2] / "shared" / "data"
 Rows = tuple[np.ndarray, np.ndarray]
 
 
+def repeated(rows: Rows, times: int) -> Rows:
+    """A larger data set, on which a mean loss has the same minimum. X may be sparse."""
+    index = np.tile(np.arange(len(rows[1])), times)
+    return rows if times == 1 else (rows[0][index], rows[1][index])
+
+
 def breast_cancer() -> Rows:
     """Standardised, with labels ±1."""
     X, y = datasets.load_breast_cancer(return_X_y=True)

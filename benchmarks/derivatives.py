@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 import jaxopt_lite as jl
-from benchmarks.bilevel import LARGE, PROBLEMS, Problem
+from benchmarks.bilevel import Problem, problems
 from benchmarks.methods import MEMORY
 from benchmarks.report import Options, Report, Row, is_ours, library
 from benchmarks.timing import Contender, compiled_megabytes, race, speedup
@@ -144,13 +144,13 @@ def memory(problem: Problem) -> list[Row]:
 
 def run(options: Options, report: Report) -> None:
     ratios = {}
-    for name, build in PROBLEMS.items():
+    for name, build in problems(options.scale).items():
         if not options.wants_problem(name):
             continue
         problem = build()
         rows = measure(problem, options)
         report.table(name, rows)
         ratios[name] = {"solve and gradient": speedup(rows)}
-        if name == LARGE and any(is_ours(row["solver"]) for row in rows):
+        if problem.size > DENSE_LIMIT and any(is_ours(row["solver"]) for row in rows):
             report.table(f"compiled memory of our gradient on {name}", memory(problem))
     report.speedups(ratios)

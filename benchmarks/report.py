@@ -24,6 +24,7 @@ class Options:
     data: Path
     only: Sequence[str] = ()
     solvers: Sequence[str] = ()
+    scale: int = 1  # the factor on the rows, the variables or the members of a batch
     all_solvers: bool = False
     float32: bool = False
     verbose: bool = False

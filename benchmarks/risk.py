@@ -12,6 +12,7 @@ from scipy.special import entr, expit, logsumexp, softmax
 from sklearn import datasets, linear_model
 
 import jaxopt_lite as jl
+from benchmarks.data import repeated
 from benchmarks.report import Options, Report, Row, library, version
 from benchmarks.timing import Contender, race, speedup
 
@@ -152,7 +153,8 @@ def _cases(group: str, options: Options, report: Report) -> Iterator[tuple[str, 
         if not file.exists():
             report.absent(file.name)
             continue
-        X, y = datasets.load_svmlight_file(str(file))
+        X: Any
+        X, y = repeated(datasets.load_svmlight_file(str(file)), options.scale)
         X.indices, X.indptr = X.indices.astype(np.int32), X.indptr.astype(np.int32)
         labels = y if make is multinomial else np.where(y > 0, 1.0, -1.0)
         yield name, make(X if data == "reuters" else X.toarray(), labels)

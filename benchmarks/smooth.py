@@ -65,15 +65,16 @@ def small_regressions(count: int, rows: int = 50, features: int = 5) -> Problem:
     return Problem(logistic, np.zeros((count, features)), (X, y, np.full(count, 1e-2)))
 
 
-def problems(folder: Path) -> dict[str, Callable[[], Problem]]:
+def problems(folder: Path, scale: int = 1) -> dict[str, Callable[[], Problem]]:
+    pairs, members = 100_000 * scale, 1000 * scale
     return {
         "rosenbrock_2": lambda: Problem(chained_rosenbrock, rosenbrock_start(2)),
         "chained_rosenbrock_100": lambda: Problem(chained_rosenbrock, rosenbrock_start(100)),
-        "rosenbrock_pairs_100000": lambda: Problem(rosenbrock_pairs, rosenbrock_start(100_000)),
+        f"rosenbrock_pairs_{pairs}": lambda: Problem(rosenbrock_pairs, rosenbrock_start(pairs)),
         "logistic_breast_cancer": lambda: logistic_regression(data.breast_cancer(), 1e-3),
-        "logistic_a9a": lambda: logistic_regression(data.a9a(folder), 1e-4),
-        "softmax_digits": lambda: Problem(softmax, np.zeros(640), (*data.digits(), 1e-3)),
-        "vmap_1000_logistic": lambda: small_regressions(1000),
+        "logistic_a9a": lambda: logistic_regression(data.repeated(data.a9a(folder), scale), 1e-4),
+        "softmax_digits": lambda: Problem(softmax, np.zeros(640), (*data.repeated(data.digits(), scale), 1e-3)),
+        f"vmap_{members}_logistic": lambda: small_regressions(members),
     }
 
 
@@ -121,7 +122,7 @@ def compare(rows: list[Row], all_solvers: bool) -> Row:
 
 def run(options: Options, report: Report) -> None:
     ratios = {}
-    for name, build in problems(options.data).items():
+    for name, build in problems(options.data, options.scale).items():
         if not options.wants_problem(name):
             continue
         try:

@@ -21,7 +21,7 @@ WEIGHT = 1e-4
 GAP = 1e-8
 SEEDS = 5
 SVRG_EPOCHS = {1: 20, 4: 60, 32: 400}  # the budget for each batch size
-SGD_EPOCHS, SGD_BATCH, SGD_STEP = 10, 32, 0.1
+SGD_EPOCHS, SGD_STEP = 10, 0.1
 OPTIMISER = optax.sgd(SGD_STEP)
 
 Rows = tuple[Any, Any]
@@ -29,6 +29,11 @@ Rows = tuple[Any, Any]
 
 def loss(w: Array, batch: Rows) -> Array:
     return logistic(w, *batch, WEIGHT)
+
+
+def sgd_batch(rows: int) -> int:
+    """32 for a9a."""
+    return rows // 1000
 
 
 def exact_value(w: Any, rows: data.Rows) -> float:
@@ -47,14 +52,14 @@ def minimum(rows: data.Rows) -> float:
     return exact_value(w, rows)
 
 
-def passes(rows: data.Rows, report: Report) -> None:
+def passes(rows: data.Rows, report: Report, scale: int) -> None:
     least, x0, on_device = minimum(rows), jnp.zeros(rows[0].shape[1]), jax.device_put(rows)
 
     def keep(w: Array) -> Array:
         return w
 
     def needed(size: int, seed: int) -> float:
-        solve = partial(jl.minimize_stochastic, solver=jl.SVRG(), batch_size=size, max_epochs=SVRG_EPOCHS[size])
+        solve = partial(jl.minimize_stochastic, solver=jl.SVRG(), batch_size=size * scale, max_epochs=SVRG_EPOCHS[size])
         history = solve(loss, x0, on_device, key=jax.random.key(seed), history=keep).history
         assert history is not None
         epochs = zip(np.asarray(history.recorded), np.asarray(history.evaluations), strict=True)
@@ -63,7 +68,9 @@ def passes(rows: data.Rows, report: Report) -> None:
     table: list[Row] = []
     for size in SVRG_EPOCHS:
         counts = [needed(size, seed) for seed in range(SEEDS)]
-        table.append({"batch size": str(size), "fewest": min(counts), "median": np.median(counts), "most": max(counts)})
+        table.append(
+            {"batch size": str(size * scale), "fewest": min(counts), "median": np.median(counts), "most": max(counts)}
+        )
     report.table(f"passes over the data until SVRG() has a gap of {GAP:g}, over {SEEDS} keys", table)
 
 
@@ -81,7 +88,7 @@ def step_on_indices(state: Any, rows: Rows, indices: Array) -> Any:
 
 def shuffled(key: Array, count: int) -> Array:
     """The batches of an epoch, less the rows that are left over."""
-    return jax.random.permutation(key, count)[: count - count % SGD_BATCH].reshape(-1, SGD_BATCH)
+    return jax.random.permutation(key, count)[: count - count % sgd_batch(count)].reshape(-1, sgd_batch(count))
 
 
 @jax.jit
@@ -102,7 +109,8 @@ def looped(w: Array, rows: Rows, key: Array, *, on_host: bool) -> Array:
 
 
 def ours(solver: Any, w: Array, rows: Rows, key: Array) -> Array:
-    return jl.minimize_stochastic(loss, w, rows, key=key, solver=solver, batch_size=SGD_BATCH, max_epochs=SGD_EPOCHS).x
+    size = sgd_batch(len(rows[1]))
+    return jl.minimize_stochastic(loss, w, rows, key=key, solver=solver, batch_size=size, max_epochs=SGD_EPOCHS).x
 
 
 def epoch_time(rows: data.Rows, report: Report) -> None:
@@ -129,14 +137,15 @@ def epoch_time(rows: data.Rows, report: Report) -> None:
             }
             for name, call in calls.items()
         ]
-        report.table(f"{SGD_EPOCHS} epochs of SGD in batches of {SGD_BATCH}, {dtype.__name__}", table)
+        report.table(f"{SGD_EPOCHS} epochs of SGD in batches of {sgd_batch(len(rows[1]))}, {dtype.__name__}", table)
 
 
 def run(options: Options, report: Report) -> None:
     if not (options.data / "a9a.bz2").is_file():
         report.absent("a9a")
         return
-    rows = data.a9a(options.data)
-    for name, part in {"passes": passes, "epoch_time": epoch_time}.items():
-        if options.wants_problem(name):
-            part(rows, report)
+    rows = data.repeated(data.a9a(options.data), options.scale)
+    if options.wants_problem("passes"):
+        passes(rows, report, options.scale)
+    if options.wants_problem("epoch_time"):
+        epoch_time(rows, report)

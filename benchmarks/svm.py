@@ -1,6 +1,7 @@
 """Kernel SVMs on public data: training, prediction, a grid search, tuning by gradient, and memory."""
 
 import itertools
+import math
 import resource
 import sys
 from collections.abc import Callable, Mapping
@@ -21,7 +22,7 @@ from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.preprocessing import scale
 
 import jaxopt_lite as jl
-from benchmarks.data import Rows
+from benchmarks.data import Rows, repeated
 from benchmarks.report import Options, Report, Row, is_ours, version
 from benchmarks.timing import seconds, speedup
 
@@ -111,7 +112,9 @@ def timed(calls: Mapping[str, Callable[[], Any]]) -> tuple[dict[str, Any], list[
 
 
 def train(name: str, case: Case, options: Options, report: Report) -> Row:
-    X, y = case.load(options.data)
+    # The work grows as the square of the rows. Copies of a row that share its C leave the optimum as it was.
+    copies = math.isqrt(options.scale)
+    (X, y), case = repeated(case.load(options.data), copies), case._replace(C=case.C / copies)
     contenders = {
         f"{library}.{dtype.__name__}": (library, dtype)
         for library, dtype in CONTENDERS
@@ -183,8 +186,9 @@ def _large_fit(rows: int) -> Row:
 
 
 def memory(options: Options, report: Report) -> None:
+    rows = 200_000 * math.isqrt(options.scale)
     with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
-        report.table("a large fit in a process of its own, float32", [pool.submit(_large_fit, 200_000).result()])
+        report.table("a large fit in a process of its own, float32", [pool.submit(_large_fit, rows).result()])
 
 
 def run(options: Options, report: Report) -> None:
