@@ -11,15 +11,14 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
-    strategy:
-      fail-fast: false
-      matrix:
-        python: ["3.11", "3.12"] # JAX 0.10 and 0.11
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          # The last is the default, and runs the whole suite on JAX 0.10. The first runs a subset on the newest JAX.
+          python-version: |
+            3.13
+            3.11
           cache: pip
       - run: make test

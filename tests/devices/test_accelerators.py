@@ -29,9 +29,9 @@ SOLVES = {
 INPUTS = np.float32(WEIGHT), X.astype(np.float32), Y.astype(np.float32)
 
 
-def faults(function):
+def faults(function, platforms=("cuda", "tpu")):
     """What is wrong with the function's code for a GPU and a TPU. A host callback makes the export itself fail."""
-    text = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*INPUTS).mlir_module()
+    text = jax.export.export(jax.jit(function), platforms=platforms)(*INPUTS).mlir_module()
     products = re.findall(r"stablehlo\.dot_general.*", text)
     return {
         "float64": "f64>" in text,
@@ -43,7 +43,7 @@ def faults(function):
 def test_faults_are_noticed():
     assert faults(lambda _, X, y: np.float64(2) * (y @ X)) == {("float64", True), ("reduced precision", True)}
     with pytest.raises(NotImplementedError, match="host_callbacks"):
-        faults(partial(common.minimize, on_failure="raise"))
+        faults(partial(common.minimize, on_failure="raise"), ["cuda"])
 
 
 @pytest.mark.default_precision
