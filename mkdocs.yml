@@ -42,6 +42,7 @@ nav:
       - derivatives.md
       - mirror.md
       - stochastic.md
+      - devices.md
       - theory.md
       - plots.md
       - migrating.md
