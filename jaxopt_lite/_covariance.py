@@ -97,7 +97,5 @@ def _from_jacobian(problem: Problem, x: Array, project: LinearMap, projector: Ar
     factor = jnp.linalg.qr(stacked / scale)[1]
     root = dot(projector / scale, jax.scipy.linalg.solve_triangular(factor, identity))
     freedom = count - jnp.trace(projector)
-    regular = (jnp.min(jnp.abs(jnp.diagonal(factor))) > (2 * FLAT + 2 * count**0.5) * problem.eps) & (
-        freedom > 0.5
-    )
+    regular = (jnp.min(jnp.abs(jnp.diagonal(factor))) > (2 * FLAT + 2 * count**0.5) * problem.eps) & (freedom > 0.5)
     return dot(root, root.T) * divide(inner(residual, residual), freedom) * jnp.where(regular, 1, jnp.nan)

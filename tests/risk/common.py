@@ -81,7 +81,9 @@ class Reference:
         self.coef, self.intercept = cp.Variable((X.shape[1], *outputs)), cp.Variable((1, *outputs))
         scores = X @ self.coef + intercept * np.ones((len(y), 1)) @ self.intercept
         cost, constraints = _penalty(penalty, self.coef)
-        self.problem = cp.Problem(cp.Minimize(cp.sum(weights / weights.sum() @ _loss(loss, scores, y)) + cost), constraints)
+        self.problem = cp.Problem(
+            cp.Minimize(cp.sum(weights / weights.sum() @ _loss(loss, scores, y)) + cost), constraints
+        )
 
     def at(self, coef, intercept):
         self.coef.value = np.asarray(coef, float)
