@@ -47,9 +47,11 @@ nav:
       - plots.md
       - migrating.md
   - Models:
+      - risk.md
       - svm.md
       - estimators.md
   - The project:
+      - benchmarks.md
       - architecture.md
   - Reference:
       - reference/solving.md

@@ -153,7 +153,10 @@ class Problem(Module):
         return lambda v: finite_part(product(v))
 
     def mapping_step(self, point: Point) -> Array:
-        """The ``s`` of the gradient mapping: one over a typical curvature, but moving ``x`` at most its length."""
+        """The ``s`` of the gradient mapping: one over a typical curvature, but moving ``x`` at most its length.
+
+        Without a term it must be 1, which `Face` relies on.
+        """
         if self.term is None:
             return jnp.ones_like(point.value)
         problem, point = frozen((self, point))

@@ -89,7 +89,7 @@ class Automatic(Module):
         # A solver that can do no more is held to less, as it must be at a singular or noisy minimum. But where a
         # variable is far from rest and has no effect on the value, this is a plateau.
         noisy = (decrease <= probes.rounding) & (probes.effect > 4 * probes.rounding)
-        solved |= stalled & jnp.where(near, decrease <= negligible, noisy)
+        solved |= stalled & jnp.where(near, decrease <= negligible + probes.rise, noisy)
 
         shortfall = jnp.maximum(excess, jnp.sqrt(decrease / negligible))
         return Verdict(
@@ -109,6 +109,7 @@ class _Probes(NamedTuple):
     escape: Array  # the best of the moves that the local model cannot judge
     gain: Array  # the decrease from that move
     bend: Array  # its least change far along a flat direction: next to nothing if the valley is straight
+    rise: Array  # its least change a short way along a flat direction, if both ways lead up, as at a quartic minimum
     evaluations: int
 
 
@@ -148,6 +149,7 @@ def _probe(face: Face, newton: NewtonStep, accuracy: float, near: Array) -> _Pro
         escape=nudges[best],
         gain=-changes[best],
         bend=jnp.min(abs(changes[6:8])),
+        rise=newton.flat * jnp.maximum(jnp.min(changes[10:12]), 0),
         evaluations=len(nudges),
     )
 

@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from .._core.arrays import dot
 from .._core.module import Module
+from .._core.tiles import tiles_of
 from .._sparse import rounded_up
-from ..svm._gram import _tiles
 
 _PIECE = 8  # entries of one sparse column
 
@@ -90,7 +90,7 @@ class Dense(Design):
         return Dense((columns - shift[:, None]) / factor[:, None]), units
 
     def restricted(self, columns: Array | None) -> Any:
-        return dataclasses.replace(self, tiles=None if columns is None else _tiles(columns, 64))
+        return dataclasses.replace(self, tiles=None if columns is None else tiles_of(columns, 64))
 
     def times(self, theta: Array) -> Array:
         zeros = jnp.zeros((self.columns.shape[1], *theta.shape[1:]), theta.dtype)
@@ -145,7 +145,9 @@ class Pieces(Design):
         return dataclasses.replace(self, values=self.values / units.scale[self.owners, None], shift=shift), units
 
     def restricted(self, columns: Array | None) -> Any:
-        return dataclasses.replace(self, tiles=None if columns is None else _tiles(_gather(columns, self.owners), 512))
+        return dataclasses.replace(
+            self, tiles=None if columns is None else tiles_of(_gather(columns, self.owners), 512)
+        )
 
     def times(self, theta: Array) -> Array:
         def add(z: Array, part: Any) -> Array:

@@ -90,7 +90,7 @@ class ProximalNewton(Solver):
         slack = problem.accuracy**0.5 / 10
         receding = self.risk.recedes(scores - state.scores, slack) & (gain <= problem.accuracy * problem.slope)
         receding &= self.penalty.resists(self._coef(move)) <= slack * largest(move)
-        caution = jnp.maximum(state.caution, divide(-inner(point.gradient, move), 8 * length * inner(move, move)))
+        caution = jnp.fmax(state.caution, divide(-inner(point.gradient, move), 8 * length * inner(move, move)))
         new = state._replace(
             scores=z,
             stale=~(left < residual / 4),

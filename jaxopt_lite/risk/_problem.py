@@ -22,7 +22,7 @@ class Standardised(Problem):
     step: Any = None
 
     def mapping_step(self, point: Point) -> Array:
-        return super().mapping_step(point) if self.step is None else self.step
+        return super().mapping_step(point) if self.step is None or self.term is None else self.step
 
     def _mapping(self, point: Point, step: Array) -> Array:
         return point.gradient if self.term is None else self.term._gradient_mapping(point.x, point.gradient, step)

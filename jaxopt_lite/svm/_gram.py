@@ -1,13 +1,11 @@
 """The kernel matrix as an operator, which computes only the entries that are asked for."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from .. import _sparse
@@ -16,6 +14,7 @@ from .._core.control import anywhere
 from .._core.module import Module, PyTree
 from .._core.problem import Traced
 from .._core.sharding import devices
+from .._core.tiles import tiles_of
 from .._sparse import Sparse
 from ..kernels import Kernel, Linear, Precomputed, _Function
 
@@ -82,7 +81,7 @@ class _Stored(Gram):
         return self.matrix[index][:, index]
 
     def times(self, v: Array, wanted: Array) -> Array:
-        columns, count = _tiles(v != 0, 32)
+        columns, count = tiles_of(v != 0, 32)
 
         def add(j: Array, total: Array) -> Array:
             return total + dot(_padded(v, columns[j]), _take(self.matrix, columns[j]))
@@ -124,7 +123,7 @@ class _Tiled(Gram):
 
     def times(self, v: Array, wanted: Array) -> Array:
         (height, width, _), shards = sizes(), devices(self.rows)
-        columns, column_tiles = _tiles(v != 0, width if shards == 1 else _sharded_width(len(v), shards))
+        columns, column_tiles = tiles_of(v != 0, width if shards == 1 else _sharded_width(len(v), shards))
 
         def strip(left: PyTree, length: int) -> Array:
             def add(j: Array, sums: Array) -> Array:
@@ -136,7 +135,7 @@ class _Tiled(Gram):
 
         if shards > 1:
             return strip(self.rows, len(v))
-        rows, row_tiles = _tiles(wanted, height)
+        rows, row_tiles = tiles_of(wanted, height)
 
         def write(i: Array, product: Array) -> Array:
             return product.at[rows[i]].set(strip(_take(self.rows, rows[i]), rows.shape[1]), mode="drop")
@@ -159,9 +158,9 @@ def _expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, us
     Scans that skip the empty tiles can be differentiated in reverse, which loops of unknown length cannot.
     """
     if (shards := devices((X, Z))) > 1:
-        return _sharded_expansion(kernel, X, Z, v, wanted, _tiles(used, _sharded_width(len(wanted), shards)))
+        return _sharded_expansion(kernel, X, Z, v, wanted, tiles_of(used, _sharded_width(len(wanted), shards)))
     height, width, _ = sizes()
-    (rows, row_tiles), (columns, column_tiles) = _tiles(wanted, height // 2), _tiles(used, 4 * width)
+    (rows, row_tiles), (columns, column_tiles) = tiles_of(wanted, height // 2), tiles_of(used, 4 * width)
     tiles, zeros = (_take(Z, columns), _padded(v, columns)), jnp.zeros((rows.shape[1], *v.shape[1:]), v.dtype)
 
     def strip(left: PyTree) -> Array:
@@ -195,22 +194,6 @@ def _first(count: Any, function: Callable[[PyTree], Array], items: PyTree, zeros
         return lax.cond(anywhere(pair[0]), function, lambda _: zeros, pair[1])
 
     return lax.map(one, (jnp.arange(length) < count, items))
-
-
-def _tiles(mask: Array, size: int) -> tuple[Array, Array]:
-    """The indices at which the mask is set, a tile a row and padded with ``len(mask)``, and how many tiles hold any."""
-    n, size, side = len(mask), min(size, len(mask)), math.isqrt(len(mask)) + 1
-    # Two small products count the entries down the columns of a square, quicker than a cumsum would.
-    square = jnp.pad(mask, (0, side * side - n)).reshape(side, side)
-    within = dot(jnp.tri(side, dtype=jnp.float32), square.astype(jnp.float32))
-    before = jnp.sum(jnp.tri(side, k=-1, dtype=jnp.int32) * within[-1].astype(jnp.int32), axis=1, dtype=jnp.int32)
-    places = before + within.astype(jnp.int32)
-    index = jnp.full(-(-n // size) * size, n, jnp.int32)
-    spots = jnp.where(square, places - 1, len(index)).ravel()
-    index = index.at[spots].set(jnp.arange(side * side, dtype=jnp.int32), mode="drop").reshape(-1, size)
-    # A tile now holds rows from all over the data. Shuffle it too: if the data is sorted by class, long sums of
-    # one sign would lose the digits.
-    return index[:, np.random.default_rng(0).permutation(size)], -(-places[-1, -1] // size)
 
 
 def _take(rows: PyTree, index: Array) -> PyTree:
