@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
+import scipy  # which loads scipy.sparse on first use; that takes longer than importing all of this package
 
 from ._core import checks
 

@@ -13,6 +13,7 @@ from ._core import checks
 from ._core.arrays import dot
 from ._core.control import anywhere
 from ._core.module import Module
+from ._core.sharding import devices
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed"]
 
@@ -119,7 +120,8 @@ class RBF(Kernel):
     def _matrix(self, X: Any, Z: Any) -> Array:
         (X, left), (Z, right) = X, Z
         if X.shape[1] <= _FEW_FEATURES:  # then differences cost no more than a product
-            features = lax.optimization_barrier(Z.T.ravel()).reshape(Z.T.shape)  # contiguous, so that it vectorises
+            # Contiguous features vectorise, but flattening would gather sharded rows.
+            features = Z.T if devices(Z) > 1 else lax.optimization_barrier(Z.T.ravel()).reshape(Z.T.shape)
             return jnp.exp(-self.gamma * sum((x[:, None] - z) ** 2 for x, z in zip(X.T, features, strict=True)))
 
         def by_product() -> Array:

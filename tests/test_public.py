@@ -3,12 +3,12 @@
 import doctest
 import inspect
 import io
+import operator
 import pickle
 import subprocess
 import sys
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -23,6 +23,7 @@ STORED = {
     "jaxopt_lite._core.result.Result": "aux evaluations history optimality status steps value x",
     "jaxopt_lite._core.result.History": "evaluations optimality recorded step_size value",
     "jaxopt_lite.svm._model.Model": "_coef _rows alpha classes dual_coef dual_value gap intercept kernel result",
+    "jaxopt_lite.risk._model.Model": "_predicts _slopes classes coef gap intercept result scales",
     "jaxopt_lite.kernels.RBF": "gamma",
     "jaxopt_lite.kernels._Function": "function",
 }
@@ -30,7 +31,7 @@ STORED = {
 WITHOUT_EXTRAS = """
 import sys
 sys.modules["matplotlib"] = sys.modules["sklearn"] = None  # so that importing them fails
-import jax
+import jax, scipy
 before = set(sys.modules)
 import jaxopt_lite as jl
 print(*sorted({name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names))
@@ -65,7 +66,8 @@ def test_stored_models_keep_their_paths_and_fields():
             return NotImplemented
 
     estimators = [getattr(jl.estimators, name)().fit(X, Y) for name in jl.estimators.__all__]
-    Recorder(io.BytesIO()).dump([jl.svm.fit(X, Y, kernel=jnp.vdot, max_steps=9, history=True), *estimators])
+    models = jl.svm.fit(X, Y, kernel=operator.matmul, max_steps=9, history=True), jl.risk.fit(X, Y)
+    Recorder(io.BytesIO()).dump([*models, *estimators])
 
     assert found == STORED
 

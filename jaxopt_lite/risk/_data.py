@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import scipy.sparse
+import scipy
 
 from .. import _inputs, _sparse, _tables
 from .._core import checks

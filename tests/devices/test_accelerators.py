@@ -43,7 +43,7 @@ def faults(function, platforms=("cuda", "tpu")):
 def test_faults_are_noticed():
     assert faults(lambda _, X, y: np.float64(2) * (y @ X)) == {("float64", True), ("reduced precision", True)}
     with pytest.raises(NotImplementedError, match="host_callbacks"):
-        faults(partial(common.minimize, on_failure="raise"), ["cuda"])
+        faults(partial(common.minimize, on_failure="raise"), ["cpu"])
 
 
 @pytest.mark.default_precision
