@@ -100,7 +100,8 @@ def signs(like: Array, seed: Any = 0) -> Array:
     """A fixed pattern of ±1 with no structure that a problem is likely to share."""
     # An integer hash compiles in a fraction of the time of jax.random.
     bits = scramble(jnp.arange(like.size, dtype=jnp.uint32) + jnp.uint32(1 + 7919 * seed))
-    return jnp.where(bits >> 31, 1, -1).astype(like.dtype)
+    # Reading the array makes the pattern share its sharding, where each device would otherwise hold all of it.
+    return jnp.where((bits >> 31 == 1) | jnp.isnan(like), 1, -1).astype(like.dtype)
 
 
 def scramble(words: Array) -> Array:

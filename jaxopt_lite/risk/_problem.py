@@ -55,4 +55,4 @@ class Settled(Automatic):
 
     def _balanced(self, problem: Any, point: Point, roundings: int) -> Array:
         rounding = problem.eps * (problem.slope + point.extent / problem.step)
-        return problem.residual_size(point) <= problem.accuracy / 10 * problem.slope + roundings * rounding
+        return problem.residual_size(point) <= problem.accuracy / 100 * problem.slope + roundings * rounding

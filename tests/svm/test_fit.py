@@ -190,8 +190,9 @@ def test_a_grid_under_vmap_equals_eager_fits_which_trace_once():
     def dual_value(C, gamma):
         return jl.svm.fit(X, y, C=C, kernel=Counted(gamma)).dual_value
 
-    eager = [dual_value(1, 0.1)]
+    dual_value(1e4, 0.01)  # hard enough to need both kinds of step
     traces.clear()
+    eager = [dual_value(1, 0.1)]
     eager.append(dual_value(5.0, 0.7))
     assert not traces
     np.testing.assert_allclose(jax.vmap(dual_value)(jnp.array([1.0, 5.0]), jnp.array([0.1, 0.7])), eager, rtol=1e-6)
