@@ -26,6 +26,24 @@ STORED = {
     "jaxopt_lite.risk._model.Model": "_predicts _slopes classes coef gap intercept result scales",
     "jaxopt_lite.kernels.RBF": "gamma",
     "jaxopt_lite.kernels._Function": "function",
+    "jaxopt_lite.losses.Logistic": "",
+    "jaxopt_lite.losses.Squared": "",
+    "jaxopt_lite.estimators._svm.SVC": (
+        "C _kernel break_ties cache_size class_weight class_weight_ classes_ coef0 decision_function_shape degree "
+        "dual_coef_ fit_status_ gamma intercept_ kernel max_iter n_features_in_ n_iter_ n_support_ probability "
+        "random_state shape_fit_ shrinking support_ support_vectors_ tol verbose"
+    ),
+    "jaxopt_lite.estimators._svm.SVR": (
+        "C _kernel cache_size coef0 degree dual_coef_ epsilon fit_status_ gamma intercept_ kernel max_iter "
+        "n_features_in_ n_iter_ n_support_ shape_fit_ shrinking support_ support_vectors_ tol verbose"
+    ),
+    "jaxopt_lite.estimators._linear.LinearClassifier": (
+        "class_weight class_weight_ classes_ coef_ dual_gap_ fit_intercept intercept_ loss max_iter n_features_in_ "
+        "n_iter_ penalty solver tol"
+    ),
+    "jaxopt_lite.estimators._linear.LinearRegressor": (
+        "coef_ dual_gap_ fit_intercept intercept_ loss max_iter n_features_in_ n_iter_ penalty solver tol"
+    ),
 }
 
 WITHOUT_EXTRAS = """
