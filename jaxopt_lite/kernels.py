@@ -18,7 +18,7 @@ from ._core.sharding import devices
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed"]
 
 _FEW_FEATURES = 16
-_MOST_CANCELLATION = 2e-5  # the error that the fast form of RBF may have
+_MOST_CANCELLATION = {4: 24, 8: 1000}  # the roundings of error that the fast form of RBF may have, by item size
 
 
 class Kernel(Module):
@@ -107,7 +107,8 @@ class RBF(Kernel):
         return jnp.exp(-self.gamma * jnp.sum((x - z) ** 2))
 
     def _prepared(self, X: Array, training: Array) -> tuple[Array, Array]:
-        X = X - lax.stop_gradient(jnp.mean(training, axis=0)) * (X.shape[1] > _FEW_FEATURES)
+        if X.shape[1] > _FEW_FEATURES:  # a median, since one outlier would drag a mean and cost every row its digits
+            X = X - jnp.median(lax.stop_gradient(training[:: len(training) // 32 + 1]), axis=0)
         return X, self.gamma * jnp.sum(X * X, axis=1)
 
     def _diagonal(self, X: tuple[Array, Array]) -> Array:
@@ -131,8 +132,8 @@ class RBF(Kernel):
             return lax.map(jax.checkpoint(lambda z: jax.vmap(self, (0, None))(X, z)), Z).T
 
         # ‖x‖² + ‖z‖² − 2x·z cancels between two rows that are both far from the centre, as in unscaled data.
-        cancellation = jnp.finfo(X.dtype).eps * jnp.minimum(jnp.max(left), jnp.max(right))
-        return lax.cond(anywhere(cancellation > _MOST_CANCELLATION), by_differences, by_product)
+        cancels = jnp.minimum(jnp.max(left), jnp.max(right)) > _MOST_CANCELLATION[X.dtype.itemsize]
+        return lax.cond(anywhere(cancels), by_differences, by_product)
 
 
 class Precomputed(Kernel):

@@ -172,3 +172,26 @@ def test_without_scikit_learn_the_extra_is_named():
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
 
     assert "imported" in ended.stdout and "jaxopt-lite[estimators]" in ended.stderr
+
+
+def test_an_outlier_and_an_offset_in_the_target_leave_float32_regression_right():
+    X = np.random.default_rng(0).normal(size=(120, 5))
+    y = np.sin(X[:, 0]) + 1e7 * (np.arange(120) == 0)
+
+    found = SVR().fit(np.float32(X), y + 1e8).predict(X) - 1e8
+
+    np.testing.assert_allclose(found, sklearn.svm.SVR(tol=1e-6).fit(X, y).predict(X), atol=3e-3)
+
+
+def test_balanced_classes_count_the_sample_weights_as_in_logistic_regression():
+    X, y = load_wine(return_X_y=True)
+    problem = scale(X), y == 0, 1 + np.arange(len(y)) / 20
+
+    expected = linear_model.LogisticRegression(class_weight="balanced", solver="newton-cg", tol=1e-10).fit(*problem)
+
+    np.testing.assert_allclose(LinearClassifier(class_weight="balanced").fit(*problem).coef_, expected.coef_, atol=1e-6)
+
+
+def test_a_kernel_function_must_take_matrices():
+    with pytest.raises(ValueError, match="takes two matrices"):
+        SVC(kernel=lambda x, z: np.sum(x * z)).fit(np.eye(4), [0, 0, 1, 1])

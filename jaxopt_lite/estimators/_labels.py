@@ -6,17 +6,23 @@ import numpy as np
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
+from .._core import checks
 from ._padding import sample_weights
 
 
-def encoded(classifier: Any, y: np.ndarray, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The class number and the weight of each row. It sets ``classes_`` and ``class_weight_``."""
+def encoded(classifier: Any, y: np.ndarray, sample_weight: Any, by_weight: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The class number and the weight of each row. It sets ``classes_`` and ``class_weight_``.
+
+    ``by_weight`` says whether "balanced" counts the sample weights, as scikit-learn's linear models do, or the rows.
+    """
     check_classification_targets(y)
     classes, labels = np.unique(y, return_inverse=True)
     if len(classes) < 2:
         raise ValueError(f"{type(classifier).__name__} needs at least two classes, but y has one class: {classes}.")
-    by_class = compute_class_weight(classifier.class_weight, classes=classes, y=y)
-    weights = sample_weights(sample_weight, len(y)) * by_class[labels]
+    weights = sample_weights(sample_weight, len(y))
+    counted = weights if by_weight and np.bincount(labels, weights).all() else None
+    by_class = compute_class_weight(classifier.class_weight, classes=classes, y=y, sample_weight=counted)
+    weights = weights * checks.non_negative("class_weight", by_class)[labels]
     if not (totals := np.bincount(labels, weights)).all():
         raise ValueError(f"Every weight of class {classes[totals == 0][0]} is zero. Drop its rows.")
     classifier.classes_, classifier.class_weight_ = classes, by_class

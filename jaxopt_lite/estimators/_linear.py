@@ -76,7 +76,7 @@ class LinearClassifier(ClassifierMixin, _Linear):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = validate_data(self, X, y, **DENSE_OR_CSR)
-        labels, weights = encoded(self, y, sample_weight)
+        labels, weights = encoded(self, y, sample_weight, by_weight=True)
         if isinstance(self.loss, Poisson):
             raise ValueError("Poisson is a loss for counts. Use LinearRegressor.")
         penalty = SquaredL2(1 / weights.sum()) if self.penalty == "auto" else self.penalty

@@ -11,7 +11,7 @@ import scipy.sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .. import _inputs, kernels, svm
+from .. import _inputs, _tables, kernels, svm
 from .._core import checks
 from .._core.module import compiled
 from ..svm._gram import scores
@@ -36,7 +36,7 @@ class _Machine(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.pairwise = self.kernel == "precomputed"
+        tags.input_tags.pairwise = self._precomputed
         tags.input_tags.sparse = not tags.input_tags.pairwise
         return tags
 
@@ -57,10 +57,23 @@ class _Machine(BaseEstimator):
         self.shape_fit_ = X.shape
         self._kernel = self._resolved_kernel(X)
         if self._takes_matrices:
-            X = np.asarray(self.kernel(X, X), X.dtype)
+            X = self._called(X, X)
         if isinstance(self._kernel, kernels.Precomputed) and (scipy.sparse.issparse(X) or X.shape[0] != X.shape[1]):
             raise ValueError(f"A precomputed kernel must be a dense, square matrix, but got shape {X.shape}.")
         return X
+
+    def _called(self, X: Any, Z: Any) -> np.ndarray:
+        matrix, shape = _tables.numbers("The kernel's result", self.kernel(X, Z)), (X.shape[0], Z.shape[0])
+        if matrix.shape != shape:
+            raise ValueError(
+                f"A kernel function here takes two matrices and must return shape {shape}, but returned "
+                f"{matrix.shape}. For a function of two rows, subclass jl.kernels.Kernel."
+            )
+        return np.asarray(matrix, X.dtype)
+
+    @property
+    def _precomputed(self) -> bool:
+        return self.kernel == "precomputed" or isinstance(self.kernel, kernels.Precomputed)
 
     @property
     def _takes_matrices(self) -> bool:
@@ -83,6 +96,8 @@ class _Machine(BaseEstimator):
             gamma = 1 / (X.shape[1] * variance) if variance > 0 else 1
         elif gamma == "auto":
             gamma = 1 / X.shape[1]
+        elif isinstance(gamma, str):
+            raise ValueError(f'gamma must be "scale", "auto" or a positive number, but got {gamma!r}.')
         return kernels.RBF(gamma) if self.kernel == "rbf" else kernels.Polynomial(self.degree, gamma, self.coef0)
 
     def _fit_rows(self, fit: Callable[..., svm.Model], X: Any, y: Any, weights: Any, rows: Any, **more: Any) -> Any:
@@ -113,7 +128,7 @@ class _Machine(BaseEstimator):
 
     def _keep(self, X: Any, support: np.ndarray) -> None:
         self.support_ = support.astype(np.int32)
-        self.support_vectors_ = np.empty((0, 0)) if self.kernel == "precomputed" else X[support]
+        self.support_vectors_ = np.empty((0, 0)) if self._precomputed else X[support]
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
@@ -124,7 +139,7 @@ class _Machine(BaseEstimator):
             found = X @ self.coef_.T
         elif isinstance(self._kernel, kernels.Precomputed):
             found = (
-                self.kernel(X, self.support_vectors_) if self._takes_matrices else X[:, self.support_]
+                self._called(X, self.support_vectors_) if self._takes_matrices else X[:, self.support_]
             ) @ coefficients
         else:
             rows, columns = (padded_rows(np.arange(size)) for size in (X.shape[0], len(self.support_)))
@@ -161,7 +176,7 @@ class SVC(ClassifierMixin, _Machine):
         if self.decision_function_shape not in ("ovr", "ovo"):
             raise ValueError(f'decision_function_shape must be "ovr" or "ovo", not {self.decision_function_shape!r}.')
         X, y = validate_data(self, X, y, **DENSE_OR_CSR)
-        labels, weights = encoded(self, y, sample_weight)
+        labels, weights = encoded(self, y, sample_weight, by_weight=False)
         count = len(self.classes_)
 
         # LIBSVM's layout: a row's coefficients against each of the other classes, in their order.
@@ -221,11 +236,12 @@ class SVR(RegressorMixin, _Machine):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = validate_data(self, X, y, y_numeric=True, **DENSE_OR_CSR)
-        problem = self._training_rows(X), y, sample_weights(sample_weight, len(y)), np.arange(len(y))
+        level = np.median(y)  # taken off before y is rounded to the dtype of X
+        problem = self._training_rows(X), y - level, sample_weights(sample_weight, len(y)), np.arange(len(y))
         found = self._fit_rows(svm.fit_regression, *problem, epsilon=self.epsilon)
         coefficients, intercept, self.n_iter_, converged = found
         self._keep(X, np.flatnonzero(coefficients))
-        self.dual_coef_, self.intercept_ = coefficients[None, self.support_], np.array([intercept])
+        self.dual_coef_, self.intercept_ = coefficients[None, self.support_], np.array([intercept + level])
         self.n_support_, self.fit_status_ = np.array([len(self.support_)], np.int32), int(not converged)
         return self
 

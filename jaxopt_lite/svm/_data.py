@@ -64,7 +64,9 @@ class Data(NamedTuple):
             return jax.lax.stop_gradient(jnp.average(values, axis=0, weights=self.weights))
 
         origin = mean(self.X) if isinstance(self.kernel, Linear) and not isinstance(self.X, Sparse) else None
-        level = 0 if self.epsilon is None else mean(self.y)
+        level: Any = 0
+        if self.epsilon is not None:  # a median, which an outlier cannot drag
+            level = jnp.nanmedian(jnp.where(self.weights > 0, jax.lax.stop_gradient(self.y), jnp.nan))
         return self._replace(X=self.X if origin is None else self.X - origin, y=self.y - level), origin, level
 
 

@@ -126,6 +126,9 @@ class KKT(Tolerance):
         kept, dtype = dual.upper > 0, dual.signs.dtype
         enough = jnp.asarray(_DEFAULT_TOL if tol is None else tol, dtype)
         unit = largest(dual.linear * kept)
+        if dual.copies > 1:  # an outlier in y sits at its bound, and must not loosen the test for the others
+            sizes = lax.stop_gradient(jnp.abs(dual.linear))
+            unit = jnp.fmin(unit, 8 * jnp.nanmedian(jnp.where(kept & (sizes > 0), sizes, jnp.nan)))
         aim = jnp.where(
             (is_differentiated(dual) & implicit) | dual.tight, jnp.minimum(enough, _TIGHT_TOL * unit), enough
         )

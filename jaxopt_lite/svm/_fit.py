@@ -187,7 +187,7 @@ def _model(given: Data, dual: Dual, result: Result, intercept: Array, gap: Array
 
 def _explain(status: Status, result: Result) -> str:
     if status == Status.UNBOUNDED:
-        return "The classes are not separable with this kernel, within rounding. Use a finite C."
+        return "The classes are not separable with this kernel, within rounding. Use a finite C, or scale X."
     if status == Status.NONFINITE:
         return "The kernel matrix holds inf or NaN. Scale the features, or lower gamma or the degree."
     if status == Status.STALLED:

@@ -73,7 +73,8 @@ def _all_steps(search: _Search, options: Options, run: Run) -> Run:
 def solved(dual: Dual, run: Run, options: Any) -> tuple[Result, Array, Array]:
     """The result in alpha, the intercept and the duality gap, with their derivatives."""
     fixed, (alpha, value, gradient, *_) = frozen((dual, run.at.point))
-    free, alpha = fixed.free(alpha)
+    # With epsilon = 0, both of a row's variables can be positive at no cost.
+    free, alpha = fixed.free(fixed.unfolded(fixed.by_row(fixed.signs * alpha)))
     witnesses = fixed.witnesses(alpha, gradient, free)
     intercept = fixed.intercept(gradient, witnesses)
     # A row of weight 0 inside the margin would follow its weight.

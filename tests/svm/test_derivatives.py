@@ -69,3 +69,13 @@ def test_a_member_with_one_class_can_be_masked_out():
         return jnp.sum(jnp.where(models.result.converged, models.dual_value, 0))
 
     assert float(gradient(0.3, np.stack([y, 0 * y]))) == pytest.approx(float(gradient(0.3, np.stack([y, y]))) / 2)
+
+
+def test_the_derivative_in_epsilon_at_zero_is_the_one_sided_one():
+    X, _ = blobs()
+
+    def value(epsilon):
+        y = np.sin(3 * X[:, 0]) + np.arange(len(X)) % 2
+        return jl.svm.fit_regression(X, y, epsilon=epsilon, C=100, kernel=jl.kernels.RBF(0.3), tol=1e-8).dual_value
+
+    np.testing.assert_allclose(jax.grad(value)(0.0), (value(1e-6) - value(0.0)) / 1e-6, rtol=1e-4)

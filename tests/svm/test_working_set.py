@@ -13,6 +13,7 @@ import pytest
 import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
 from sklearn.datasets import load_svmlight_file
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.preprocessing import scale
@@ -186,3 +187,16 @@ except KeyboardInterrupt:
             assert "interrupted" in child.communicate(timeout=120)[0]
         finally:
             child.kill()
+
+
+@pytest.mark.parametrize("fault", ["clusters", "sentinel"])
+def test_float32_rbf_keeps_its_digits_far_from_the_mean(fault):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 20)).astype(np.float32)
+    y, (C, gamma) = np.sign(X[:, 0] + rng.normal(size=600)), (100, 0.002) if fault == "clusters" else (1, 0.05)
+    X[:, 1] += 270 * rng.choice([-1, 1], 600) if fault == "clusters" else 1e10 * (np.arange(600) == 3)
+
+    model = jl.svm.fit(X, y, C=C, kernel=RBF(gamma))
+
+    scores = np.exp(-gamma * cdist(X, X, "sqeuclidean")) @ np.float64(model.dual_coef)
+    assert violation(model, scores, y, C) <= 1e-3 + 4 * np.finfo(np.float32).eps * np.linalg.norm(model.alpha)
