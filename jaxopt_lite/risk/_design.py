@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.arrays import dot
+from .._core.arrays import dot, scramble
 from .._core.module import Module
 from .._core.tiles import tiles_of
 from .._sparse import rounded_up
 
+_SAMPLE = 32
 _PIECE = 8  # entries of one sparse column
 
 
@@ -79,15 +80,10 @@ class Dense(Design):
 
     def standardised(self, weights: Array, intercept: bool, ridge: Any, centre: bool, scale: bool) -> Any:
         X, fixed = self.columns.T, lax.stop_gradient(self.columns.T)
-        # Measured from one of the rows, a constant column is exactly zero.
-        pivot = fixed[jnp.argmax(weights)[None]][0] * centre
-        columns = jnp.pad((X - pivot).T, [(0, int(intercept)), (0, 0)], constant_values=1)
-        fixed = lax.stop_gradient(columns)
-        mean = dot(fixed, weights)[: len(pivot)] * centre
-        variance = jnp.sum(fixed**2 * weights, axis=1)[: len(pivot)] - mean**2
-        units = Units(_power_of_two(variance + ridge, scale), pivot + mean if intercept else None)
-        shift, factor = (jnp.pad(a, (0, int(intercept)), constant_values=c) for a, c in [(mean, 0), (units.scale, 1)])
-        return Dense((columns - shift[:, None]) / factor[:, None]), units
+        origin = _centre(fixed, weights) if centre else jnp.zeros_like(fixed[0])
+        variance = jnp.sum((fixed - origin) ** 2 * weights[:, None], axis=0)
+        units = Units(_power_of_two(variance + ridge, scale), origin if intercept else None)
+        return Dense(jnp.pad(((X - origin) / units.scale).T, [(0, int(intercept)), (0, 0)], constant_values=1)), units
 
     def restricted(self, columns: Array | None) -> Any:
         return dataclasses.replace(self, tiles=None if columns is None else tiles_of(columns, 64))
@@ -182,6 +178,18 @@ def by_row(factors: Array, array: Array) -> Array:
 
 def _gather(array: Array, index: Array) -> Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _centre(X: Array, weights: Array) -> Array:
+    """The mean, kept within the range of each of two samples of rows.
+
+    A constant column then becomes exactly zero, and an outlier cannot cost the other rows their digits.
+    """
+    places = jnp.arange(len(X), dtype=jnp.uint32)
+    lots = jnp.where(weights > 0, (scramble(places + 1) >> 8).astype(jnp.float32), -1)
+    lots, rows = lax.top_k(lots, min(_SAMPLE, len(X)))
+    samples = jnp.resize(X[jnp.where(lots < 0, rows[0], rows)], (2, _SAMPLE // 2, X.shape[1]))
+    return jnp.clip(dot(weights, X), samples.min(axis=1).max(axis=0), samples.max(axis=1).min(axis=0))
 
 
 def _power_of_two(variance: Array, wanted: bool) -> Array:

@@ -117,6 +117,8 @@ def path(
         _check_zeroes(penalty, "Pass scales.")
     elif penalty is None or np.ndim(scales := checks.non_negative("scales", scales)) != 1 or not len(scales):
         raise ValueError(f"path needs a penalty and a list of scales, but got {penalty} and {scales}.")
+    elif isinstance(loss, Hinge):
+        checks.require("With Hinge, scales", scales, lambda scale: scale > 0, "positive")
     settings = _inputs.settings((scales, _start(init, data), checked_tol(tol), options), data.dtype)
     models, worst = compiled(_path, data, *settings)
     failure.report(worst, on_failure, tol, _explain)
@@ -235,10 +237,14 @@ def _explain(status: Status, result: Result) -> str:
     if status == Status.UNBOUNDED:
         return (
             "There is no finite solution: the loss falls for ever as the coefficients grow, as it does where the "
-            "classes are separable, even in part, or one is absent. Add a penalty, such as jl.terms.SquaredL2(1e-4)."
+            "classes are separable, even in part, or one is absent. Add a penalty, such as jl.terms.SquaredL2(1e-4). "
+            "An extreme outlier in X can look the same."
         )
     if status == Status.NONFINITE:
         return "The loss or its gradient is not finite. Scale the data, shorten a fixed step, or check the loss."
     if status == Status.STALLED:
-        return "No step makes progress. Loosen tol, raise the penalty or use float64. Your own loss must be smooth."
+        return (
+            "No step makes progress. Loosen tol, raise the penalty, use float64, or look for extreme outliers in X. "
+            "Hinge needs scaled columns, and your own loss must be smooth."
+        )
     return "The budget ran out. Raise max_steps, loosen tol, raise the penalty or leave the solver to fit."

@@ -87,9 +87,9 @@ class ProximalNewton(Solver):
 
         gain, left = point.value - value, problem.residual_size(trial.point)
         progress = (length > 0) & trial.point.finite & ((gain > problem.noise(point)) | (left < residual / 2))
-        slack = problem.accuracy**0.5 / 10
-        receding = self.risk.recedes(scores - state.scores, slack) & (gain <= problem.accuracy * problem.slope)
-        receding &= self.penalty.resists(self._coef(move)) <= slack * largest(move)
+        receding = self.risk.recedes(scores - state.scores, problem.accuracy)
+        receding &= gain <= problem.accuracy * problem.slope
+        receding &= self.penalty.resists(self._coef(move)) <= problem.accuracy**0.5 / 10 * largest(move)
         caution = jnp.fmax(state.caution, divide(-inner(point.gradient, move), 8 * length * inner(move, move)))
         new = state._replace(
             scores=z,

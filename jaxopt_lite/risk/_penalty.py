@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -37,6 +38,8 @@ class Penalty(Module):
 
     @staticmethod
     def of(term: Any, coef: Array) -> "Penalty":
+        if coef.ndim == 2 and type(term) in (L1, SquaredL2, ElasticNet, Box):  # a vector has an entry for each feature
+            term = jax.tree.map(lambda a: a[:, None] if jnp.ndim(a) == 1 else a, term)
         if term is not None:
             term._check(coef)
         if type(term) is SquaredL2:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from .._core.arrays import dot
 from .._core.module import Module
-from ..losses import Multinomial
+from ..losses import Multinomial, Poisson
 from ._design import by_row
 
 
@@ -30,7 +30,10 @@ class Risk(Module):
     loss: Any
 
     def scores(self, theta: Array) -> Array:
-        return self.design.times(theta)
+        z = self.design.times(theta)
+        if isinstance(self.loss, Poisson):  # a row that is left out must not overflow
+            return jnp.where(by_row(self.weights > 0, jnp.ones_like(z, bool)), z, jnp.minimum(z, 60))
+        return z
 
     def value(self, z: Array) -> Array:
         return self.mean(self.loss._values(z, self.y))

@@ -227,3 +227,32 @@ def test_separable_classes_without_a_penalty_are_unbounded(y):
 def test_bad_input_is_named(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jl.risk.fit(**{"X": [[0], [1], [2]], "y": [0, 1, 0]} | change)
+
+
+@pytest.mark.parametrize("penalty", [None, SquaredL2(1e-3)])
+def test_a_sentinel_in_one_cell_costs_float32_no_digits(penalty):
+    X, y, _ = random(Logistic(), 2)
+    fitted = jl.risk.fit(X, y, loss=Logistic(), penalty=penalty)
+    X[7, 0] = 1e4 * X[:, 0].std() * np.sign(fitted.coef[0]) * (2 * y[7] - 1)
+
+    model = jl.risk.fit(np.float32(X), y, loss=Logistic(), penalty=penalty)
+
+    reference = Reference(X, y, Logistic(), penalty)
+    assert reference.at(model.coef, model.intercept) == pytest.approx(reference.minimum(), abs=1e-6)
+
+
+def test_a_row_of_weight_zero_may_overflow():
+    X, y, weights = random(Poisson(), 0)
+    problem = {"loss": Poisson(), "penalty": SquaredL2(0.01), "sample_weight": weights}
+    expected = jl.risk.fit(X, y, **problem)
+    X[0] = 1e9 * expected.coef
+
+    np.testing.assert_allclose(jl.risk.fit(X, y, **problem).coef, expected.coef, atol=1e-8)
+
+
+def test_a_vector_of_weights_is_by_feature_even_with_as_many_outputs():
+    X, y = load_linnerud(return_X_y=True)
+
+    model = jl.risk.fit(X, y, penalty=L1([1e6, 0.01, 0.01]))
+
+    assert not model.coef[0].any() and model.coef[1:].all()
