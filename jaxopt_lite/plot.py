@@ -13,6 +13,7 @@ from ._core.result import History, Result
 try:
     from matplotlib import pyplot
     from matplotlib.axes import Axes
+    from matplotlib.patches import ConnectionPatch
     from matplotlib.ticker import MaxNLocator
 except ModuleNotFoundError as error:
     raise ImportError('jl.plot needs matplotlib: pip install "jaxopt-lite[plot]".') from error
@@ -35,7 +36,7 @@ def convergence(
     bounds: Mapping[str, Any] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw ``value − f_star``, or the optimality, of each run on a log scale. Points at or below 0 are left out.
+    """Draw ``value − f_star``, or the optimality, of each run on a log scale. A run that ends at 0 drops to the axis.
 
     Args:
         results: ``{name: result}``, each solved with ``history=True``.
@@ -71,9 +72,17 @@ def convergence(
     ax.set_yscale("log")
     for name, run in runs.items():
         along = np.arange(len(run.value)) if x == "steps" else run.evaluations
-        ax.plot(along, _positive(getattr(run, y) - floor), label=name, markevery=0.15, **_style(len(ax.lines)))
+        gaps, style = getattr(run, y) - floor, _style(len(ax.lines))
+        shown = np.flatnonzero(np.isfinite(_positive(gaps)))
+        ax.plot(along, _positive(gaps), label=name, markevery=0.15 if len(shown) > 1 else None, **style)
+        if len(shown) and gaps[-1] <= 0:  # or a run that lands on the minimum would seem to stop short of it
+            last = shown[-1]
+            start, end = (float(along[last]), gaps[last]), (float(along[last + 1]), 0)
+            ax.update_datalim([(end[0], start[1])])
+            ax.add_artist(ConnectionPatch(start, end, ax.transData, ax.get_xaxis_transform(), color=style["color"]))
     steps = np.arange(max(len(run.value) for run in runs.values()))
-    for i, (name, bound) in enumerate((bounds or {}).items()):
+    drawn = sum(line.get_color() == "black" for line in ax.lines)
+    for i, (name, bound) in enumerate((bounds or {}).items(), drawn):
         heights = _positive(bound(steps) if callable(bound) else bound)
         if heights.ndim != 1:
             raise ValueError(f"The bound {name!r} has shape {heights.shape}. Give it one entry for each step.")
@@ -155,25 +164,34 @@ def decision_boundary(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> 
     """
     if not hasattr(model, "decision_function"):
         raise TypeError(f"decision_boundary needs a fitted classifier, but got {type(model).__name__}.")
-    names = list(getattr(X, "columns", ("feature 0", "feature 1")))
+    names, table = list(getattr(X, "columns", ("feature 0", "feature 1"))), type(X)
+    named = hasattr(X, "columns") and hasattr(model, "feature_names_in_")
+
+    def rows(points: np.ndarray) -> Any:
+        """scikit-learn warns if a model that was fitted on named columns gets an array."""
+        return table(dict(zip(names, points.T, strict=True))) if named else points
+
     X, y = np.asarray(X.toarray() if hasattr(X, "toarray") else X, float), np.asarray(y)
     if y.ndim != 1 or X.shape != (len(y), 2):
         raise ValueError(f"X must have two columns and y a label for each row, but they are {X.shape} and {y.shape}.")
-    support: Any = getattr(model, "support", getattr(model, "support_", None))
+    final = model[-1] if hasattr(model, "named_steps") else model
+    support: Any = getattr(final, "support", getattr(final, "support_", None))
+    if (fitted := getattr(final, "shape_fit_", y.shape)[0]) != len(y):
+        raise ValueError(f"The model was fitted on {fitted} rows, but X has {len(y)}. Pass its training rows.")
     if hasattr(model, "alpha") and np.shape(support) != y.shape:
         raise ValueError(f"The model's support has shape {np.shape(support)}. Pass one model, and its training rows.")
     classes = np.unique(y)
-    if not np.isin(model.predict(X), classes).all():
+    if not np.isin(model.predict(rows(X)), classes).all():
         raise ValueError("The model predicts values that are not in y. Pass a classifier, and its training labels.")
 
     ax = _axes(ax, *names)
     grid = _grid(ax, X, headroom=0.3)
-    predicted = np.asarray(model.predict(grid.reshape(-1, 2))).reshape(_GRID, _GRID)
+    predicted = np.asarray(model.predict(rows(grid.reshape(-1, 2)))).reshape(_GRID, _GRID)
     for i, label in enumerate(classes):
         style = _style(i)
         ax.contourf(*grid.T, (predicted == label).T, [0.5, 1.5], colors=[style["color"]], alpha=0.1)
         _dots(ax, X[y == label], s=16, c=style["color"], marker=style["marker"], label=f"class {label}")
-    scores = np.asarray(model.decision_function(grid.reshape(-1, 2)))
+    scores = np.asarray(model.decision_function(rows(grid.reshape(-1, 2))))
     if scores.ndim == 1:
         for label, levels, dash in [("boundary", [0], "-"), ("margins", [-1, 1], "--")][: 1 if support is None else 2]:
             ax.contour(*grid.T, scores.reshape(_GRID, _GRID).T, levels, colors="black", linestyles=dash, linewidths=1)

@@ -12,6 +12,7 @@ from matplotlib import pyplot
 from matplotlib.contour import ContourSet
 from numpy.testing import assert_allclose
 from sklearn.linear_model import LogisticRegression
+from sklearn.svm import SVC
 
 import jaxopt_lite as jl
 
@@ -164,3 +165,16 @@ def test_bad_runs_are_refused(run, call, message):
 def test_rows_that_are_not_the_models_are_refused(svm, rows, labels, message):
     with pytest.raises(ValueError, match=message):
         jl.plot.decision_boundary(svm, rows, labels)
+
+
+def test_a_run_that_lands_on_the_minimum_drops_to_the_axis():
+    result = jl.minimize(lambda x: x**2, 1.0, solver=jl.GradientDescent(0.5), tol=0, max_steps=1, history=True)
+
+    (drop,) = jl.plot.convergence({"one step": result}, f_star=0).patches
+
+    assert (drop.xy1, drop.xy2) == ((0, 1), (1, 0))
+
+
+def test_an_estimators_support_is_not_drawn_on_other_rows():
+    with pytest.raises(ValueError, match="training rows"):
+        jl.plot.decision_boundary(SVC().fit(X, Y), X[1:], Y[1:])
