@@ -99,7 +99,7 @@ def _solve(
 
 def _explain(status: Status, result: Result) -> str:
     if status == Status.MAX_STEPS:
-        return "The budget ran out. Raise max_epochs or loosen tol. SGD's noise needs a decaying step; SVRG has none."
+        return "The budget ran out. Raise max_epochs or loosen tol. Solvers other than SVRG need a decaying step."
     if status == Status.NONFINITE and checks.known(result.steps):
         return "The steps diverged. Use a smaller step size, or SVRG(), which chooses its own."
     return failure.explain(status, result)

@@ -249,3 +249,11 @@ def test_bad_solvers_are_named():
         jl.minimize(jnp.square, 1.0, solver=jl.SVRG())
     with pytest.raises(ValueError, match="momentum must be"):
         jl.SGD(0.1, momentum=1)
+
+
+def test_one_row_left_over_does_not_steer_the_momentum():
+    solver = jl.SGD(0.02, momentum=0.9)
+
+    result = jl.minimize_stochastic(squares, np.zeros(4), (X, Y), key=KEY, solver=solver, batch_size=49)
+
+    assert result.value - squares(SOLUTION, (X, Y)) < 1e-5

@@ -266,3 +266,18 @@ def test_subclasses_with_the_same_fields_are_not_confused():
 def test_bad_parameters_are_named(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_float32_equations_keep_their_rank_for_a_float64_point():
+    A = np.float32([[0.1, 0.7], [0.3, 2.1]])
+
+    np.testing.assert_allclose(Affine(A, A[:, 0]).project(jnp.zeros(2)), [0.02, 0.14], atol=1e-7)
+
+
+def test_a_large_equation_does_not_hide_a_contradiction():
+    with pytest.raises(ValueError, match="contradict"):
+        Affine([[1, 0, 0], [0, 1, 0], [0, 1, 0]], [1e6, 1, 2])
+
+
+def test_a_masked_entry_gets_no_share_of_a_simplex():
+    np.testing.assert_allclose(Simplex().project(jnp.array([1, 0.5, -jnp.inf])), [0.75, 0.25, 0])

@@ -97,6 +97,8 @@ class MirrorDescent(Solver):
         ours, maps = finite_part(trial.point.gradient) - point.gradient, finite_part(dual - state.dual)
         bend, allowed, shift = reductions([ours * unit, maps * unit], [abs(maps)])
         moved = (trial.distance > 0) | (shift > 0)
+        if self.mirror._positive:  # an entry on its way back from near 0 is progress, however small it still is
+            trial = trial._replace(short=trial.short & ~jnp.any(dual - state.dual > 1e-4 * (abs(dual) + 1)))
         return trial, state._replace(tried=dual, moved=moved, strain=step * divide(bend, allowed), step=step)
 
     def _accepts(self, problem: Problem, state: Reflection, trial: Trial) -> Array:

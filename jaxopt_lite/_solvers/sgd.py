@@ -55,10 +55,10 @@ class SGD(Stochastic):
             return step_at(self.step, state.epochs * count + index, point.x)
 
         def update(old: Iterate, batch: Batch) -> Iterate:
-            step, velocity = batch.share * step_size(batch.number), jax.grad(batch.loss)(old.x)
+            step, velocity = step_size(batch.number), batch.share * jax.grad(batch.loss)(old.x)
             if old.velocity is not None:
                 velocity += self.momentum * old.velocity
-            x = problem.prox(old.x - step * velocity, step)
+            x = problem.prox(old.x - step * velocity, batch.share * step)
             if problem.term is not None:
                 velocity = divide(old.x - x, step)
             return Iterate(

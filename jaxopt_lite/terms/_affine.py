@@ -39,6 +39,7 @@ class Affine(_Set):
 
     A: Any
     b: Any
+    _single: bool = dataclasses.field(default=False, init=False, repr=False)  # float32 data has float32's rank
     _factored: _System | None = dataclasses.field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -50,7 +51,7 @@ class Affine(_Set):
                 f"Affine needs a matrix A and one entry of b for each of its rows, but got the shapes "
                 f"{np.shape(A)} and {np.shape(b)}."
             )
-        checks.assign(self, A=A, b=b)
+        checks.assign(self, A=A, b=b, _single=bool(getattr(self.A, "dtype", None) == np.float32))
         A, b = checks.known(A), checks.known(b)
         if A is not None and b is not None and _contradict(A.astype(float), b):
             raise ValueError("The Affine set is empty: the equations contradict each other. Drop or correct some.")
@@ -64,7 +65,7 @@ class Affine(_Set):
         if self._factored is not None:
             return self._factored
         self._check(x)
-        A, eps = like(x, self.A), jnp.finfo(x.dtype).eps
+        A, eps = like(x, self.A), jnp.finfo(jnp.float32 if self._single else x.dtype).eps
         lengths = or_one(norm(lax.stop_gradient(A), axis=1))
         rows = A / lengths[:, None]
         inverse = jnp.linalg.pinv(rows, rtol=4 * eps * sum(A.shape) ** 0.5)
@@ -93,4 +94,6 @@ def _contradict(A: np.ndarray, b: np.ndarray) -> bool:
     lengths[lengths == 0] = 1
     rows, target = A / lengths[:, None], b / lengths
     x = np.linalg.lstsq(rows, target, rcond=None)[0]
-    return bool(np.max(abs(rows @ x - target)) > 1e-5 * np.linalg.norm(x))
+    misses, sizes = abs(rows @ x - target), abs(rows) @ abs(x)
+    # Only the equations that miss count, so that a large one elsewhere cannot excuse them.
+    return bool(misses @ misses > 1e-5 * misses @ sizes and misses.max() > 1e-10 * np.linalg.norm(x))

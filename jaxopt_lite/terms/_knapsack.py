@@ -21,7 +21,7 @@ class _Search(NamedTuple):
 
 def project(x: Array, lower: Any, upper: Any, normal: Any, offset: Any) -> Array:
     """The nearest point with ``lower <= x <= upper`` and ``normal·x = offset``: ``clip(x − μ·normal)`` for some μ."""
-    lower, upper, normal = (jnp.broadcast_to(a, x.shape).astype(x.dtype) for a in (lower, upper, normal))
+    lower, upper, normal = (jnp.zeros_like(x) + jnp.asarray(a, x.dtype) for a in (lower, upper, normal))
     fixed = lax.stop_gradient((lower, upper, normal, offset))
 
     def shift(_: int, found: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -122,6 +122,7 @@ class Simplex(_Set):
     def project(self, x: Array) -> Array:
         def one(total: Array, x: Array) -> Array:
             x = x - jax.lax.stop_gradient(jnp.max(x))
+            x = jnp.where(x == -jnp.inf, -2 * total - 1, x)  # a masked entry
             return jnp.where(total >= 0, _knapsack.project(x, 0, jnp.inf, 1, total), jnp.nan)
 
         return self._each(one, as_array(x))
@@ -144,6 +145,8 @@ class Simplex(_Set):
         """``function(total, *arrays)`` on each simplex."""
         total = like(arrays[0], self.total)
         if self.axis is None:
+            if total.size > 1:
+                raise ValueError(f"Simplex has {total.size} totals but no axis. Name the axis that each sums over.")
             return function(total.reshape(()), *arrays)
         vectorised = jnp.vectorize(function, signature="()" + ",(n)" * len(arrays) + "->(n)")
         return jnp.moveaxis(vectorised(total, *(jnp.moveaxis(a, self.axis, -1) for a in arrays)), -1, self.axis)

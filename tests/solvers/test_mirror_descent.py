@@ -203,3 +203,11 @@ def test_the_hard_margin_classifier_is_the_default_solvers(dtype, tol, atol):
 def test_what_a_map_cannot_do_is_refused(mirror, x0, term, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jl.minimize(jnp.sum, np.array(x0), solver=jl.MirrorDescent(mirror), term=term)
+
+
+def test_an_entry_climbs_back_from_next_to_nothing():
+    target, x0 = jnp.array([1, 0.5, 0.6, 0.3]), jnp.array([0.7, 0.25, 1e-138, 0.05])
+
+    result = jl.minimize(lambda x: jnp.sum((x - target) ** 2), x0, solver=jl.MirrorDescent(), term=Simplex(), tol=1e-7)
+
+    np.testing.assert_allclose(result.x, Simplex().project(target), atol=1e-6)
