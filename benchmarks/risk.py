@@ -34,8 +34,9 @@ def logistic_gap(X: Any, y: np.ndarray, l1: float, l2: float, answer: Answer) ->
     margins, share = y * (X @ coef + intercept), np.mean(y > 0)
     primal = np.logaddexp(0, -margins).mean() + l1 * np.abs(coef).sum() + l2 * coef @ coef / 2
     doubt = expit(-margins)
-    totals = np.where(y > 0, doubt[y > 0].sum(), doubt[y < 0].sum())
-    doubt *= totals.min() / totals
+    if not l1:  # the intercept's constraint
+        totals = np.where(y > 0, doubt[y > 0].sum(), doubt[y < 0].sum())
+        doubt *= totals.min() / totals
     pull = X.T @ (y * doubt) / len(y)
     doubt *= min(1, l1 / np.abs(pull).max()) if l1 else 1
     dual = np.mean(entr(doubt) + entr(1 - doubt)) - (pull @ pull / (2 * l2) if l2 else 0)
@@ -82,7 +83,7 @@ def _sklearn(X: Any, y: np.ndarray, solvers: list[str], **settings: Any) -> dict
 def _skglm_logistic(X: Any, y: np.ndarray, l1: float, l2: float, tol: float) -> Answer:
     from skglm import SparseLogisticRegression
 
-    return _fitted(partial(SparseLogisticRegression, l1 + l2, l1 / (l1 + l2), max_iter=200), X, y, tol)
+    return _fitted(partial(SparseLogisticRegression, l1 + l2, l1 / (l1 + l2), max_iter=200, fit_intercept=not l1), X, y, tol)
 
 
 def _by_columns(X: Any) -> Any:
@@ -106,10 +107,10 @@ def multinomial(X: np.ndarray, y: np.ndarray) -> Case:
 
 
 def l1_logistic(X: Any, y: np.ndarray) -> Case:
-    """Without an intercept's exemption from the penalty, liblinear needs it scaled up until it costs nothing."""
-    l1 = _lambda_max(X, y) / 2 / 100
-    contenders = _ours(jl.risk.fit, X, y, loss=jl.losses.Logistic(), penalty=jl.terms.L1(l1))
-    contenders |= _sklearn(X, y, ["liblinear"], C=1 / (l1 * len(y)), l1_ratio=1, intercept_scaling=1e7, random_state=0)
+    """It has no intercept, since liblinear would penalise one."""
+    l1 = np.abs(X.T @ y).max() / len(y) / 2 / 100
+    contenders = _ours(jl.risk.fit, X, y, loss=jl.losses.Logistic(), penalty=jl.terms.L1(l1), intercept=False)
+    contenders |= _sklearn(X, y, ["liblinear"], C=1 / (l1 * len(y)), l1_ratio=1, fit_intercept=False, random_state=0)
     contenders["skglm.ProxNewton"] = partial(_skglm_logistic, _by_columns(X), y, l1, 0)
     return Case(contenders, partial(logistic_gap, X, y, l1, 0))
 

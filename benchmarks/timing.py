@@ -15,6 +15,7 @@ from benchmarks.report import Row, is_ours
 ROUNDS = 15
 FEWEST_ROUNDS = 3
 SAMPLE_SECONDS = 0.01  # A quicker call is repeated for this long, so that it runs with warm caches.
+SETTLE_SECONDS = 0.1  # The threads of the last contender spin for a while, and would slow the next.
 TIMING_SECONDS = 1.0  # A contender that has used this much sits out the rounds after FEWEST_ROUNDS.
 SEARCH_SECONDS = 30.0  # The search for a tolerance gives up after this long.
 
@@ -43,6 +44,7 @@ def medians(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
         for name, call in calls.items():
             if round_number >= FEWEST_ROUNDS and spent[name] > TIMING_SECONDS:
                 continue
+            time.sleep(SETTLE_SECONDS)
             burst = [seconds(call)]
             while sum(burst) < SAMPLE_SECONDS:
                 burst.append(seconds(call))

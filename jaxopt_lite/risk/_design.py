@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.arrays import dot, scramble
+from .._core.arrays import dot
 from .._core.module import Module
 from .._core.tiles import tiles_of
 from .._sparse import rounded_up
@@ -185,10 +185,8 @@ def _centre(X: Array, weights: Array) -> Array:
 
     A constant column then becomes exactly zero, and an outlier cannot cost the other rows their digits.
     """
-    places = jnp.arange(len(X), dtype=jnp.uint32)
-    lots = jnp.where(weights > 0, (scramble(places + 1) >> 8).astype(jnp.float32), -1)
-    lots, rows = lax.top_k(lots, min(_SAMPLE, len(X)))
-    samples = jnp.resize(X[jnp.where(lots < 0, rows[0], rows)], (2, _SAMPLE // 2, X.shape[1]))
+    rows = np.resize(np.random.default_rng(0).choice(len(X), min(_SAMPLE, len(X)), replace=False), (2, _SAMPLE // 2))
+    samples = X[jnp.where(weights[rows] > 0, rows, jnp.argmax(weights))]
     return jnp.clip(dot(weights, X), samples.min(axis=1).max(axis=0), samples.max(axis=1).min(axis=0))
 
 

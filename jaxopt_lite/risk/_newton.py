@@ -15,6 +15,7 @@ from ._penalty import Penalty
 from ._quadratic import Curvature, Kinks, by_conjugate_directions, by_proximal_gradient
 
 _COARSE_HESSIANS = 12  # a run that needs more is hard enough for full precision
+_CHEAP_HESSIAN = 64  # variables, beyond which it is worth a few more steps to form it less often
 _MOST_SHORTENINGS = 40
 
 
@@ -93,7 +94,7 @@ class ProximalNewton(Solver):
         caution = jnp.fmax(state.caution, divide(-inner(point.gradient, move), 8 * length * inner(move, move)))
         new = state._replace(
             scores=z,
-            stale=~(left < residual / 4),
+            stale=~(left < residual / (2 if x.size > _CHEAP_HESSIAN else 4)),
             coarse=jnp.where(progress, state.coarse, 0),
             damping=jnp.where(length > 0, jnp.maximum(state.damping / 10, 4 * problem.eps), 100 * state.damping),
             caution=jnp.where(length > 0.2, state.caution / 10, caution),

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._core.arrays import dot
 from .._core.module import Module
+from .._core.sharding import devices
 from ..losses import Multinomial, Poisson
 from ._design import by_row
 
@@ -49,16 +51,28 @@ class Risk(Module):
 
     def hessian(self, z: Array, dtype: Any) -> Array:
         """Of a dense design, computed in ``dtype``."""
-        columns, outputs = self.design.columns.astype(dtype), z[0].size
+        columns, outputs = self.design.columns, z[0].size
         if not isinstance(self.loss, Multinomial):
-            curvatures = self.curvatures(z).reshape(-1, outputs).T.astype(dtype)
-            return _block_diagonal(lax.map(lambda h: dot(columns * h, columns.T), curvatures)).astype(z.dtype)
-        factors = columns[:, None] * (jnp.sqrt(self.weights) * jax.nn.softmax(z).T).astype(dtype)
-        factors = factors.reshape(-1, len(z))
+
+            def gram(part: Array, roots: Array) -> Array:
+                factors = (part * roots).astype(dtype)
+                return dot(factors, factors.T).astype(z.dtype)
+
+            roots = jnp.sqrt(self.curvatures(z)).reshape(-1, outputs).T
+            return _block_diagonal(lax.map(lambda root: _over_rows(gram, columns, root, len(columns)), roots))
+
+        # An entry is a sum of x[i]·x[j]·p[a]·p[b], so only a quarter of them differ.
+        (i, j, by_features), (a, b, by_classes) = _pairs(len(columns)), _pairs(outputs)
+
+        def products(part: Array, p: Array) -> Array:
+            part, p = part.astype(dtype), p.astype(dtype)
+            return dot(part[i] * part[j], (p[a] * p[b]).T).astype(z.dtype)
+
+        sums = _over_rows(products, columns, jnp.sqrt(self.weights) * jax.nn.softmax(z).T, len(i) + len(a))
         # Each row of diag(p) − ppᵀ sums to zero, which gives the blocks on the diagonal without cancellation.
-        between = dot(factors, factors.T).reshape(2 * (len(columns), outputs)).astype(z.dtype)
-        between *= 1 - jnp.eye(outputs, dtype=z.dtype)[:, None]
-        return _block_diagonal(between.sum(axis=3).transpose(1, 0, 2)) - between.reshape(len(factors), -1)
+        between = sums[by_features][..., by_classes] * (1 - jnp.eye(outputs, dtype=z.dtype))
+        within = _block_diagonal(between.sum(axis=3).transpose(2, 0, 1))
+        return within - between.transpose(0, 2, 1, 3).reshape(within.shape)
 
     def hessian_product(self, z: Array, columns: Array) -> tuple[Callable[[Array], Array], Array]:
         """Products with the Hessian, and its diagonal, both right only in the given columns."""
@@ -102,7 +116,8 @@ class Moments(Module):
     @staticmethod
     def of(risk: Risk, origin: Array) -> "Moments":
         z, columns = risk.scores(origin), risk.design.columns
-        return Moments(origin, risk.value(z), risk.gradient(z), dot(columns * risk.weights, columns.T))
+        gram = _over_rows(lambda part, weights: dot(part * weights, part.T), columns, risk.weights, len(columns))
+        return Moments(origin, risk.value(z), risk.gradient(z), gram)
 
     def scores(self, theta: Array) -> Array:
         return theta - self.origin
@@ -126,6 +141,33 @@ class Moments(Module):
         lengths = jnp.sqrt(2 * self.level) + jnp.sum(by_row(jnp.sqrt(jnp.diagonal(self.gram)), jnp.abs(z)))
         balanced = gradient - jnp.multiply.outer(self.gram[-1], bias)
         return DualPoint(balanced, lambda c: (1 - c) ** 2 * (value - spread) + spread, lengths**2)
+
+
+def _over_rows(summed: Callable[[Array, Array], Array], columns: Array, factors: Array, width: int) -> Array:
+    """``summed(columns, factors)``, a sum along their last axis to which a zero factor adds nothing.
+
+    It goes in strips, so that the ``width`` numbers that it makes of each row stay in a CPU's cache.
+    """
+    rows, room = columns.shape[1], 2**18 if jax.default_backend() == "cpu" else 2**26
+    count = -(-rows // max(room // width, 256))
+    if count == 1 or devices(columns) > 1:
+        return summed(columns, factors)
+    size = -(-rows // count)
+
+    def add(i: Array, total: Array) -> Array:
+        start = jnp.minimum(i * size, rows - size)
+        part, own = (lax.dynamic_slice_in_dim(array, start, size, -1) for array in (columns, factors))
+        return total + summed(part, own * (start + jnp.arange(size) >= i * size))
+
+    like = jax.eval_shape(summed, columns, factors)
+    return lax.fori_loop(0, count, add, jnp.zeros(like.shape, like.dtype))
+
+
+def _pairs(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The two members of each unordered pair, and a table of the pairs' numbers."""
+    (first, second), table = np.triu_indices(size), np.zeros((size, size), int)
+    table[first, second] = table[second, first] = np.arange(len(first))
+    return first, second, table
 
 
 def _block_diagonal(blocks: Array) -> Array:

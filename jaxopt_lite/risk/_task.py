@@ -30,7 +30,7 @@ from ._risk import Moments, Risk
 
 # The most variables for which a Hessian is formed: to be factored once a step, or once for every face.
 _SMOOTH_SIZE, _KINKED_SIZE = 1024, 512
-_MOST_FACTORS = 2**27  # entries in the factor of a multinomial Hessian
+_MOST_PRODUCTS = 2**28  # of two features or two classes in a row, for a multinomial Hessian
 
 
 class Task(NamedTuple):
@@ -73,7 +73,8 @@ class Task(NamedTuple):
 
         most = _KINKED_SIZE if penalty.separable and penalty.term is not None else _SMOOTH_SIZE
         explicit = data.pieces is None and start.size <= most
-        explicit &= not isinstance(data.loss, Multinomial) or start.size * len(y) <= _MOST_FACTORS
+        if isinstance(data.loss, Multinomial):
+            explicit &= (len(start) ** 2 + y.shape[1] ** 2) // 2 * len(y) <= _MOST_PRODUCTS
         if path and explicit and type(data.loss) is Squared and len(y) > len(start) and options.solver is None:
             risk = Moments.of(risk, start)
         return Task(data, options, risk, units, penalty.in_units(units.scale), start, classes, slope, step, explicit)
