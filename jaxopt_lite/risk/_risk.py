@@ -55,8 +55,8 @@ class Risk(Module):
         if not isinstance(self.loss, Multinomial):
 
             def gram(part: Array, roots: Array) -> Array:
-                factors = (part * roots).astype(dtype)
-                return dot(factors, factors.T).astype(z.dtype)
+                factors = jnp.pad((part * roots).astype(dtype), [(0, -len(part) % 16), (0, 0)])  # whole vectors
+                return dot(factors, factors.T)[: len(part), : len(part)].astype(z.dtype)
 
             roots = jnp.sqrt(self.curvatures(z)).reshape(-1, outputs).T
             return _block_diagonal(lax.map(lambda root: _over_rows(gram, columns, root, len(columns)), roots))
