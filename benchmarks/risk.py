@@ -83,7 +83,9 @@ def _sklearn(X: Any, y: np.ndarray, solvers: list[str], **settings: Any) -> dict
 def _skglm_logistic(X: Any, y: np.ndarray, l1: float, l2: float, tol: float) -> Answer:
     from skglm import SparseLogisticRegression
 
-    return _fitted(partial(SparseLogisticRegression, l1 + l2, l1 / (l1 + l2), max_iter=200, fit_intercept=not l1), X, y, tol)
+    return _fitted(
+        partial(SparseLogisticRegression, l1 + l2, l1 / (l1 + l2), max_iter=200, fit_intercept=not l1), X, y, tol
+    )
 
 
 def _by_columns(X: Any) -> Any:

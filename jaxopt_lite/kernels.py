@@ -18,7 +18,7 @@ from ._core.sharding import devices
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed"]
 
 _FEW_FEATURES = 16
-_MOST_CANCELLATION = {4: 24, 8: 1000}  # the roundings of error that the fast form of RBF may have, by item size
+_MOST_CANCELLATION = {4: 8, 8: 500}  # the typical error, in roundings, that the fast form of RBF may have, by item size
 
 
 class Kernel(Module):
@@ -132,7 +132,7 @@ class RBF(Kernel):
             return lax.map(jax.checkpoint(lambda z: jax.vmap(self, (0, None))(X, z)), Z).T
 
         # ‖x‖² + ‖z‖² − 2x·z cancels between two rows that are both far from the centre, as in unscaled data.
-        cancels = jnp.minimum(jnp.max(left), jnp.max(right)) > _MOST_CANCELLATION[X.dtype.itemsize]
+        cancels = jnp.minimum(jnp.mean(left**2), jnp.mean(right**2)) > _MOST_CANCELLATION[X.dtype.itemsize] ** 2
         return lax.cond(anywhere(cancels), by_differences, by_product)
 
 

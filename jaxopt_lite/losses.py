@@ -91,7 +91,7 @@ class Squared(_Convex):
     """
 
     def __call__(self, prediction: Any, y: Any) -> Array:
-        return _optax().l2_loss(as_array(prediction) - as_array(y))
+        return _optax().l2_loss(as_array(prediction) - jnp.asarray(y))
 
     def _conjugate(self, u: Array, y: Array) -> Array:
         return u * (u / 2 + y)
@@ -110,7 +110,7 @@ class Huber(_Convex):
         checks.assign(self, delta=checks.positive("Huber's delta", self.delta))
 
     def __call__(self, prediction: Any, y: Any) -> Array:
-        return _optax().huber_loss(as_array(prediction) - as_array(y), delta=self.delta)
+        return _optax().huber_loss(as_array(prediction) - jnp.asarray(y), delta=self.delta)
 
     def _conjugate(self, u: Array, y: Array) -> Array:
         return u * (u / 2 + y)
@@ -127,7 +127,7 @@ class Poisson(_Convex):
 
     def __call__(self, prediction: Any, y: Any) -> Array:
         prediction = as_array(prediction)
-        return jnp.exp(prediction) - as_array(y) * prediction
+        return jnp.exp(prediction) - jnp.asarray(y) * prediction
 
     def _checked(self, y: Any, weights: Any) -> tuple[Any, Any]:
         if (known := checks.known(y)) is not None and known.min() < 0:
@@ -230,8 +230,8 @@ class Multinomial(_Convex):
         n_classes: The labels run from 0 to ``n_classes − 1``. With None the classes are the labels that occur, in
             order, so they must not be traced.
 
-    >>> print(jl.losses.Multinomial()([[0, 0, 0], [2, 0, 0]], [1, 0]).round(3))
-    [1.099 0.24 ]
+    >>> print(jl.losses.Multinomial()([[0, 0], [2, 0]], [1, 0]).round(3))
+    [0.693 0.127]
     """
 
     n_classes: int | None = None

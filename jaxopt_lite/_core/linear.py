@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .arrays import divide, dot, inner, largest, norm, or_one, select
 from .control import while_loop
@@ -14,7 +14,8 @@ FLAT = 8  # curvature below FLAT·eps times the largest is rounding error
 
 def diagonal_sizes(matrix: Array, eps: float) -> Array:
     """The scale of each variable in a symmetric matrix: ``√|diagonal|``, which is 0 only where its row is."""
-    squares = jnp.maximum(jnp.abs(jnp.diagonal(matrix)), eps * jnp.max(jnp.abs(matrix), axis=0))
+    # The derivative of a maximum is NaN if XLA computes the entries a second time, and rounds them differently.
+    squares = jnp.maximum(jnp.abs(jnp.diagonal(matrix)), eps * jnp.max(jnp.abs(lax.stop_gradient(matrix)), axis=0))
     return jnp.where(squares > 0, jnp.sqrt(or_one(squares)), 0)
 
 

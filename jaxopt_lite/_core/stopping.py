@@ -89,7 +89,7 @@ class Automatic(Module):
         # A solver that can do no more is held to less, as it must be at a singular or noisy minimum. But where a
         # variable is far from rest and has no effect on the value, this is a plateau.
         noisy = (decrease <= probes.rounding) & (probes.effect > 4 * probes.rounding)
-        solved |= stalled & jnp.where(near, decrease <= negligible + probes.rise, noisy)
+        solved |= stalled & jnp.where(near, decrease <= negligible + probes.rise / 1e3, noisy)
 
         shortfall = jnp.maximum(excess, jnp.sqrt(decrease / negligible))
         return Verdict(

@@ -181,13 +181,15 @@ def _gather(array: Array, index: Array) -> Array:
 
 
 def _centre(X: Array, weights: Array) -> Array:
-    """The mean, kept within the range of each of two samples of rows.
+    """The mean, kept near the range of each of two samples of rows.
 
     A constant column then becomes exactly zero, and an outlier cannot cost the other rows their digits.
     """
     rows = np.resize(np.random.default_rng(0).choice(len(X), min(_SAMPLE, len(X)), replace=False), (2, _SAMPLE // 2))
     samples = X[jnp.where(weights[rows] > 0, rows, jnp.argmax(weights))]
-    return jnp.clip(dot(weights, X), samples.min(axis=1).max(axis=0), samples.max(axis=1).min(axis=0))
+    lows, highs = samples.min(axis=1), samples.max(axis=1)
+    reach = 4 * jnp.min(highs - lows, axis=0)
+    return jnp.clip(dot(weights, X), lows.max(axis=0) - reach, highs.min(axis=0) + reach)
 
 
 def _power_of_two(variance: Array, wanted: bool) -> Array:
