@@ -3,9 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Python 3.11 gets JAX 0.10, and later ones the newest JAX. This is a Python of the kind that PYTHON is not.
 OTHER_PYTHON ?= $(shell bash .ci/other-python $(PYTHON) "$(CURDIR)/.venv-python")
-QUICK := jaxopt_lite
+QUICK := $(addprefix jaxopt_lite/,_minimize.py _stochastic.py _core _solvers/lbfgs.py risk/_fit.py svm/_fit.py)
+TESTS := --sample
 
-.PHONY: demo test test-other-jax quick benchmarks
+.PHONY: demo test test-all test-other-jax quick benchmarks
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -14,8 +15,11 @@ test: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal $(TESTS)
 	@$(MAKE) --no-print-directory test-other-jax
+
+test-all:
+	@$(MAKE) --no-print-directory test TESTS= QUICK=jaxopt_lite
 
 test-other-jax:
 	@other="$(OTHER_PYTHON)"; \

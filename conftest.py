@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from typing import Any
 
 # Tests run in parallel, and BLAS threads that wait for a busy core make a factorisation tens of times slower.
@@ -20,6 +21,20 @@ os.environ["MPLBACKEND"] = "agg"  # so that no test opens a window
 # Nearly all of the tests' time is compilation, and this older code generator halves it.
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--sample", action="store_true", help="of each slow test, run only the cases that it keeps")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    def kept(item: pytest.Item) -> bool:
+        slow, case = item.get_closest_marker("slow"), item.name.partition("[")[2].removesuffix("]")
+        return slow is None or any(fnmatchcase(case, pattern) for pattern in slow.kwargs.get("keep", ()))
+
+    if config.getoption("--sample"):
+        config.hook.pytest_deselected(items=[item for item in items if not kept(item)])
+        items[:] = filter(kept, items)
 
 
 @pytest.fixture(autouse=True)

@@ -32,6 +32,7 @@ def test_an_active_bound_has_zero_rows_and_no_standard_error():
     np.testing.assert_array_equal(np.isnan(found.standard_errors), [False, True, False])
 
 
+@pytest.mark.slow
 def test_on_the_simplex_it_is_the_multinomial_covariance():
     counts = np.array([20, 30, 50])
 

@@ -65,6 +65,7 @@ def outputs(theta, solver, term, x0=0.1, **keywords):
     return jnp.append(result.x, jnp.array([result.value, result.aux]))
 
 
+@pytest.mark.slow(keep=["lbfgs-free", "proximal-l1"])
 @pytest.mark.parametrize(("solver", "term"), PAIRS)
 def test_every_solver_and_term_in_both_modes_and_at_second_order(solver, term):
     def function(theta):
@@ -92,6 +93,7 @@ UNROLLED = [("fixed", "free"), ("wolfe", "free"), ("lbfgs", "box"), ("bfgs", "fr
 UNROLLED += [("newton_cg", "free"), ("marquardt", "box"), ("proximal", "l1"), ("fista", "simplex")]
 
 
+@pytest.mark.slow(keep=["wolfe-free"])
 @pytest.mark.parametrize(("solver", "term"), UNROLLED)
 def test_unrolled_is_the_derivative_of_the_finite_run(solver, term):
     def function(theta):
@@ -117,6 +119,7 @@ def test_unrolled_reaches_the_start_and_the_step_even_from_a_fixed_point(mode):
         np.testing.assert_allclose(jacobian(jnp.array([x0, 0.1, 2.0])), expected, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_unrolled_ignores_rejected_trials_outside_the_domain():
     def solution(a):
         return jl.minimize(lambda x: a * x - jnp.sqrt(x), 1.0, solver=jl.LBFGS(), max_steps=50, diff=jl.Unrolled()).x
@@ -124,6 +127,7 @@ def test_unrolled_ignores_rejected_trials_outside_the_domain():
     np.testing.assert_allclose(jax.vmap(jax.grad(solution))(jnp.array([2.0, 4.0])), [-1 / 16, -1 / 128], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_low_rank_solution_at_second_order():
     target = np.diag([3.0, 3, 0, 0]) @ np.linalg.qr(MIXING)[0]
 
@@ -153,6 +157,7 @@ def test_an_ill_conditioned_jacobian():
     np.testing.assert_allclose(jacobian, np.diag([1, 1e3, 1e6]), rtol=1e-10)
 
 
+@pytest.mark.slow(keep=["envelope", "lasso"])
 @pytest.mark.parametrize(
     ("solve", "at", "expected"),
     [
@@ -174,6 +179,7 @@ def test_closed_forms_for_x_and_for_the_value_twice(solve, at, expected):
     np.testing.assert_allclose([*firsts, curvature], expected, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_third_order_inside_scan():
     def nested_logs(t):
         return jax.lax.scan(lambda t, _: (jl.minimize(lambda x: jnp.exp(x) - t * x, 0.0).x, None), t, length=2)[0]
@@ -236,6 +242,7 @@ def batch_with_derivatives(curvatures, weight):
     return results, pullback(jnp.ones_like(x))[0], pullback(jnp.where(results.converged, 1.0, 0))[1]
 
 
+@pytest.mark.slow(keep=["direct"])
 @pytest.mark.parametrize("n", [4, 300], ids=["direct", "matrix_free"])
 def test_a_singular_system_works_if_it_is_consistent_and_is_nan_if_not(n):
     A = np.random.default_rng(0).normal(size=(2, n))
@@ -256,6 +263,7 @@ def test_a_backward_solve_that_runs_out_of_steps_is_nan():
     assert np.isnan(gradient(jl.Implicit(max_steps=5))).all()
 
 
+@pytest.mark.slow
 def test_a_cotangent_that_is_normal_to_the_face_gives_zero():
     target = np.random.default_rng(0).normal(size=300) / 100
 
@@ -280,6 +288,7 @@ def hyper_gradient(problem, dtype):
     return jax.jit(jax.grad(loss))
 
 
+@pytest.mark.slow(keep=["logistic", "lasso32"])
 @pytest.mark.parametrize(
     ("build", "dtype", "weights", "rtol"),
     [
@@ -298,6 +307,7 @@ def test_hyperparameter_gradients_at_default_settings(build, dtype, weights, rto
         assert gradient(dtype(np.log(weight))) == pytest.approx(build(weight).reference(), rel=rtol)
 
 
+@pytest.mark.slow
 @pytest.mark.default_precision
 def test_a_simplex_layer_trains_in_float32():
     rng = np.random.default_rng(0)
@@ -325,6 +335,7 @@ def test_a_simplex_layer_trains_in_float32():
     assert np.mean(losses[-10:]) < losses[0] / 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "origin", "within_reach"),
     [(np.float32, 1000, True), (np.float32, 2e4, False), (np.float64, 1.7e9, False)],

@@ -25,6 +25,7 @@ def test_the_demo_converges(capsys):
     assert capsys.readouterr().out.count("CONVERGED") == 2
 
 
+@pytest.mark.slow
 def test_the_readmes_figure_is_the_size_that_its_script_draws(tmp_path):
     runpy.run_path(str(ROOT / "examples" / "figure.py"))["draw"](tmp_path / "figure.png")
 

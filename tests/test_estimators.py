@@ -25,6 +25,7 @@ UNWEIGHTED = 'As in scikit-learn, gamma="scale" ignores the weights, and tol=1e-
 EXCEPTIONS = {f"check_sample_weight_equivalence_on_{kind}_data": UNWEIGHTED for kind in ("dense", "sparse")}
 
 
+@pytest.mark.slow(keep=["SVC*", "LinearRegressor*"])
 @parametrize_with_checks(
     [SVC(), SVR(), LinearClassifier(), LinearRegressor()],
     expected_failed_checks=lambda estimator: EXCEPTIONS if isinstance(estimator, SVC | SVR) else {},
@@ -39,6 +40,7 @@ def wine(classes=3):
     return scale(X)[order], np.array(["red", "white", "pink"])[np.minimum(y, classes - 1)][order]
 
 
+@pytest.mark.slow(keep=["binary", "balanced", "ovo"])
 @pytest.mark.parametrize(
     ("classes", "settings"),
     [
@@ -101,6 +103,7 @@ def test_folds_and_pairs_of_other_sizes_compile_nothing(compilations):
     assert not compilations
 
 
+@pytest.mark.slow
 @needs_data
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_pendigits(dtype):
@@ -131,6 +134,7 @@ def test_the_default_linear_classifier_is_scikit_learns_logistic_regression(clas
     np.testing.assert_array_equal(ours.predict(X), theirs.predict(X))
 
 
+@pytest.mark.slow
 def test_hinge_is_one_linear_svm_against_the_rest_with_no_probabilities():
     X, y = wine()
 
@@ -167,6 +171,7 @@ def test_a_loss_of_the_wrong_kind_names_the_other_estimator():
         LinearClassifier(loss=jl.losses.Poisson()).fit([[0], [1]], [0, 1])
 
 
+@pytest.mark.slow
 def test_without_scikit_learn_the_extra_is_named():
     program = "import sys; sys.modules['sklearn'] = None; import jaxopt_lite as jl; print('imported'); jl.estimators"
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

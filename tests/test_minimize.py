@@ -56,6 +56,7 @@ def test_aux_is_taken_at_the_solution():
     assert result.aux == {"twice": pytest.approx(6), "count": 7}
 
 
+@pytest.mark.slow
 def test_an_objective_with_only_a_reverse_rule():
     def fun(rate):
         return (odeint(lambda y, t, k: -k * y, 1.0, jnp.array([0.0, 1.0]), rate)[1] - 0.5) ** 2
@@ -81,6 +82,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow(keep=["step", "wolfe"])
 @each(SETTINGS)
 def test_new_settings_compile_nothing(settings, compilations):
     traces = []

@@ -14,6 +14,7 @@ from tests.common import DATA, needs_data
 SOLVERS = dict.fromkeys(["jaxopt_lite.Newton", "jaxopt_lite.LBFGS"])
 
 
+@pytest.mark.slow(keep=["powell_singular-float64"])
 @pytest.mark.parametrize("precision", [np.float64, np.float32])
 @pytest.mark.parametrize("name", ["brown_badly_scaled", "powell_singular", "wood", "linear_rank_1"])
 def test_badly_scaled_and_singular_problems_are_solved_and_recognised(name, precision):
@@ -24,6 +25,7 @@ def test_badly_scaled_and_singular_problems_are_solved_and_recognised(name, prec
     assert sum(run.success for run in runs) >= (6 if precision is np.float64 else 3)
 
 
+@pytest.mark.slow(keep=["MGH10-float32"])
 @needs_data
 @pytest.mark.parametrize("precision", [np.float64, np.float32])
 @pytest.mark.parametrize("name", ["Rat43", "MGH10"])

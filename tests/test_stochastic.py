@@ -151,6 +151,7 @@ def test_steps_are_those_of_a_loop_with_optax(solver, optimiser, average):
     assert result.aux == result.x["b"] + 6
 
 
+@pytest.mark.slow(keep=["svrg"])
 @pytest.mark.parametrize(
     ("solver", "atol"),
     [
@@ -195,6 +196,7 @@ def test_the_implicit_derivative_is_that_of_the_whole_data_in_chunks_too(monkeyp
     np.testing.assert_allclose(by_ridge, -inverse @ inverse @ X.T @ Y / 50, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_unrolled_reaches_the_step_the_momentum_and_the_term():
     def value(theta):
         keywords = {"term": jl.terms.L1(theta[2]), "batch_size": 10, "max_epochs": 2, "diff": jl.Unrolled()}
@@ -219,6 +221,7 @@ for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
 """
 
 
+@pytest.mark.slow
 def test_data_may_be_sharded_by_rows_and_optax_is_not_imported():
     subprocess.run([sys.executable, "-c", SHARDED], check=True)
 

@@ -185,6 +185,7 @@ def test_affine_does_not_mistake_a_small_equation_for_a_redundant_one():
     np.testing.assert_allclose(prox(term, np.zeros(2, np.float32), 1), [1, 2], rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [
@@ -218,6 +219,7 @@ def test_l1_shrinks_the_modulus_of_a_complex_number():
     np.testing.assert_allclose(result.x, [2.4 + 3.2j, 0], atol=1e-8)
 
 
+@pytest.mark.slow
 def test_one_term_acts_on_a_tree_jointly_and_a_tree_of_terms_on_its_branches():
     def fun(x):
         return sum(jnp.sum((leaf - 1) ** 2) for leaf in jax.tree.leaves(x))

@@ -16,7 +16,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          # The last is the default, and runs the whole suite on JAX 0.10. The first runs a subset on the newest JAX.
+          # The last is the default, and runs the tests on JAX 0.10. The first runs a few on the newest JAX.
           python-version: |
             3.13
             3.11

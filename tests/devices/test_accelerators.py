@@ -46,12 +46,14 @@ def test_faults_are_noticed():
         faults(partial(common.minimize, on_failure="raise"), ["cpu"])
 
 
+@pytest.mark.slow(keep=["lbfgs", "newton", "svrg", "lasso", "svm"])
 @pytest.mark.default_precision
 @each(SOLVES)
 def test_a_solve_and_its_derivative_lower_for_cuda_and_tpu(solve):
     assert not faults(jax.value_and_grad(lambda *inputs: jnp.sum(solve(*inputs))))
 
 
+@pytest.mark.slow(keep=["lbfgs", "sgd", "ridge"])
 @pytest.mark.default_precision
 @each(SOLVES)
 def test_a_solve_makes_no_transfer(solve):
@@ -63,6 +65,7 @@ def test_a_solve_makes_no_transfer(solve):
     assert np.isfinite(x).all() and np.any(x)
 
 
+@pytest.mark.slow
 def test_the_svm_takes_larger_pieces_on_an_accelerator_and_finds_the_same_model(monkeypatch):
     def fit_on(backend):
         monkeypatch.setattr(jax, "default_backend", lambda: backend)

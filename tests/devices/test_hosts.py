@@ -7,11 +7,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.devices.common import X, Y
 from tests.devices.host import models
 
 
+@pytest.mark.slow
 def test_two_processes_with_half_the_rows_each_get_the_models_of_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"

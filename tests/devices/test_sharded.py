@@ -40,6 +40,7 @@ def test_a_gather_is_noticed():
     assert gathers(jax.jit(jnp.linalg.qr).lower(rows).compile(), ROWS, X.size)
 
 
+@pytest.mark.slow(keep=["minimize"])
 @each(ENTRY_POINTS)
 def test_rows_stay_sharded_through_a_solve_and_its_derivative(solve):
     expected = with_derivative(solve)(WEIGHT, X, Y)
@@ -64,6 +65,7 @@ def coupled(x, target, weight):
     return jnp.sum(jnp.cosh(x - target)) + weight * (jnp.sum(x**2) + jnp.mean(x) ** 2)
 
 
+@pytest.mark.slow
 @each({"lbfgs": (jl.LBFGS(), None), "newton_cg": (jl.NewtonCG(), None), "prox": (jl.ProximalGradient(), jl.terms.L1())})
 def test_parameters_stay_sharded_through_a_solve_and_its_derivative(method):
     def solve(weight, x0, target):

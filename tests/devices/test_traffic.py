@@ -18,6 +18,7 @@ NUMBERS = {
 }
 
 
+@pytest.mark.slow(keep=["LBFGS"])
 @pytest.mark.parametrize("name", NUMBERS)
 def test_the_numbers_that_a_device_receives_in_a_step(name):
     case = CASES[name]._replace(rows=n, variables=d, steps=1) if CASES[name].rows else CASES[name]

@@ -23,6 +23,7 @@ def logistic(X, y, weights):
     return model.coef_[0] / weights**0.5, model.intercept_[0]
 
 
+@pytest.mark.slow(keep=["lasso-float64"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @each({"lasso": (Squared(), L1, lasso), "logistic": (Logistic(), SquaredL2, logistic)})
 def test_validation_loss_in_a_weight_for_each_feature(problem, dtype):
@@ -41,6 +42,7 @@ def test_validation_loss_in_a_weight_for_each_feature(problem, dtype):
     np.testing.assert_allclose(jax.grad(ours)(start), expected, atol=tolerance * np.abs(expected).max())
 
 
+@pytest.mark.slow
 @each(
     {
         "huber": lambda t: (Huber(t[3]), L1(t[4] / 20)),
@@ -64,6 +66,7 @@ def test_data_weights_and_parameters_in_both_modes(problem):
         np.testing.assert_allclose(mode(outputs)(start), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_second_order_along_a_sparse_ridge_path():
     X, y, _ = random(Squared(), 4)
     centred = X - X.mean(axis=0)
@@ -78,6 +81,7 @@ def test_second_order_along_a_sparse_ridge_path():
     np.testing.assert_allclose(jax.hessian(ours)(0.3), jax.hessian(exact)(0.3), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_failed_fit_has_no_derivative_unless_it_is_unrolled():
     X, y, _ = random(Logistic(), 5)
 

@@ -46,11 +46,13 @@ def assert_optimal(X, y, loss, penalty, held=None, tolerance=1e-8, solver=None, 
     return model
 
 
+@pytest.mark.slow(keep=["poisson", "multinomial"])
 @each(CERTIFIED)
 def test_the_value_is_cvxpys_and_is_certified(problem):
     assert 0 <= assert_optimal(*bundled(problem[0]), *problem).gap < 1e-8
 
 
+@pytest.mark.slow(keep=["logistic_l2"])
 @pytest.mark.default_precision
 @each(CERTIFIED, "lasso", "logistic_l2", "svm", "multinomial")
 def test_float32(problem):
@@ -59,6 +61,7 @@ def test_float32(problem):
     assert model.coef.dtype == np.float32 and model.gap < 1e-3
 
 
+@pytest.mark.slow(keep=["lasso"])
 @each(CERTIFIED, "lasso", "poisson", "svm", "multinomial")
 def test_sparse_rows_with_weights_and_no_intercept(problem):
     X, y, weights = random(problem[0], 0)
@@ -70,6 +73,7 @@ def test_sparse_rows_with_weights_and_no_intercept(problem):
     np.testing.assert_allclose(model.decision_function(scipy.sparse.csc_matrix(X)), X @ model.coef, atol=1e-12)
 
 
+@pytest.mark.slow(keep=["logistic_l1"])
 @each(CERTIFIED)
 @given(seed=st.integers(0, 10**6), steps=st.integers(0, 4), strength=st.floats(-2, 1))
 def test_the_gap_bounds_the_suboptimality_of_a_solve_cut_short(problem, seed, steps, strength):
@@ -81,11 +85,13 @@ def test_the_gap_bounds_the_suboptimality_of_a_solve_cut_short(problem, seed, st
     assert reference.at(model.coef, model.intercept) - reference.minimum() <= model.gap < np.inf
 
 
+@pytest.mark.slow
 @each({"box": Box(-0.1, 0.2), "simplex": Simplex(), "none": None})
 def test_other_terms_are_solved_but_not_certified(penalty):
     assert np.isnan(assert_optimal(*random(Logistic(), 1)[:2], Logistic(), penalty).gap)
 
 
+@pytest.mark.slow
 @each({"groups": GroupLasso(20.0), "nuclear": NuclearNorm(20.0)})
 def test_several_outputs_on_unscaled_columns(penalty):
     model = assert_optimal(*load_linnerud(return_X_y=True), Squared(), penalty, tolerance=1e-7)
@@ -120,6 +126,7 @@ def test_more_features_than_rows():
     assert np.count_nonzero(assert_optimal(X, X[:, :3].sum(axis=1), Squared(), L1(0.01)).coef) < 30
 
 
+@pytest.mark.slow
 @each({"lbfgs": jl.LBFGS(), "newton": jl.Newton(), "proximal": jl.ProximalGradient(), "svrg": jl.SVRG()})
 def test_any_solver_on_request(solver):
     assert_optimal(*bundled(Logistic()), Logistic(), SquaredL2(0.05), solver=solver)
@@ -144,6 +151,7 @@ def test_a_function_is_a_loss():
     np.testing.assert_allclose(model.coef, linear_model.Lasso(0.05, tol=1e-12).fit(X, y).coef_, atol=1e-7)
 
 
+@pytest.mark.slow
 @each(CERTIFIED, "logistic_l1", "svm")
 def test_a_warm_start_at_the_solution_ends_at_once(problem):
     X, y = bundled(problem[0])
@@ -170,6 +178,7 @@ def test_data_as_people_hold_it_and_new_settings_compile_nothing(compilations):
     np.testing.assert_array_equal(model.predict(X), np.where(X @ model.coef + model.intercept > 0, 7, 3))
 
 
+@pytest.mark.slow
 def test_jit_and_vmap_with_traced_labels():
     X, y = bundled(Multinomial())
 
@@ -229,6 +238,7 @@ def test_bad_input_is_named(change, message):
         jl.risk.fit(**{"X": [[0], [1], [2]], "y": [0, 1, 0]} | change)
 
 
+@pytest.mark.slow(keep=["None"])
 @pytest.mark.parametrize("penalty", [None, SquaredL2(1e-3)])
 def test_a_sentinel_in_one_cell_costs_float32_no_digits(penalty):
     X, y, _ = random(Logistic(), 2)

@@ -10,6 +10,7 @@ from tests.common import each
 from tests.risk.common import bundled
 
 
+@pytest.mark.slow(keep=["dense"])
 @each({"dense": np.asarray, "sparse": scipy.sparse.csr_array})
 def test_the_lasso_path_is_scikit_learns(hold):
     X, y = bundled(Squared())
@@ -23,6 +24,7 @@ def test_the_lasso_path_is_scikit_learns(hold):
     assert not models.coef[0].any() and models.gap.max() < 1e-8
 
 
+@pytest.mark.slow
 @each(
     {
         "logistic": (Logistic(), ElasticNet(2.0, 1.0)),

@@ -60,6 +60,7 @@ def load(name):
     return X if name == "reuters" else X.toarray(), 1.0 * (y > 0)
 
 
+@pytest.mark.slow(keep=["lasso-reuters", "logistic_l2-a9a", "logistic_l1-spambase"])
 @pytest.mark.parametrize("name", ["a9a", "reuters", "spambase"])
 @each(MODELS)
 def test_the_value_agrees(problem, name):
@@ -77,6 +78,7 @@ def test_the_value_agrees(problem, name):
     assert model.gap < 1e-8
 
 
+@pytest.mark.slow
 def test_multinomial_on_pendigits():
     X, y = libsvm("pendigits", 16)
     fitted = linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-10).fit(X, y)

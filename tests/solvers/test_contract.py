@@ -58,6 +58,7 @@ def test_the_answer_does_not_depend_on_the_scale(solver, shape, x0, solution, sc
     np.testing.assert_allclose(result.x, solution, atol=1e-7)
 
 
+@pytest.mark.slow(keep=["0.0-lbfgs", "10000.0-lbfgs", "100000000.0-lbfgs"])
 @pytest.mark.parametrize("shift", [0.0, 1e4, 1e8])
 def test_float32_follows_slopes_where_values_carry_nothing(solver, shift):
     result = solve(solver, "rosenbrock", [-1.2, 1], shift=shift, dtype=np.float32)
@@ -126,6 +127,7 @@ def test_the_value_is_never_above_the_start(solver, max_steps):
     assert result.value <= 24.2
 
 
+@pytest.mark.slow(keep=["lbfgs", "newton", "proximal"])
 def test_a_tolerance_is_absolute_and_one_out_of_reach_stalls(solver):
     args = tuple(a.astype(np.float32) for a in softplus_data(0))
 
@@ -139,6 +141,7 @@ def test_a_tolerance_is_absolute_and_one_out_of_reach_stalls(solver):
     assert result.optimality < 1e-5
 
 
+@pytest.mark.slow(keep=["lbfgs"])
 def test_eager_jit_and_vmap_agree_with_scipy(solver):
     A, b = map(np.stack, zip(*map(softplus_data, range(3)), strict=True))
 

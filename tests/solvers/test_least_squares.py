@@ -15,6 +15,7 @@ def linear(x, A, b):
     return A @ x - b
 
 
+@pytest.mark.slow(keep=["BoxBOD", "MGH09", "Thurber"])
 @needs_data
 @pytest.mark.parametrize("name", nist.MODELS)
 def test_nist_certified_values_from_both_starts(name):

@@ -100,6 +100,7 @@ def two_blocks(x, H, b, scale):
     return scale * (quadratic(x[0], H, b) + jnp.sum(x[1] * (jnp.log(x[1]) - b.reshape(2, 3))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "atol"), [(np.float64, 1e-7), (np.float32, 1e-4)])
 @given(seed=seeds, scale=st.sampled_from([1e-10, 1, 1e10]))
 def test_the_default_step_solves_on_a_simplex_and_the_orthant_at_any_scale(dtype, atol, seed, scale):
@@ -150,6 +151,7 @@ def test_the_search_in_burgs_step_is_differentiated():
     np.testing.assert_allclose(jax.jit(jax.jacrev(step))(theta), central_difference(step, theta, 1e-6), atol=1e-8)
 
 
+@pytest.mark.slow
 def test_unrolled_reaches_the_start_the_step_and_the_total():
     def final(theta):
         keywords = {"term": Simplex(theta[2]), "tol": 0, "max_steps": 3, "diff": jl.Unrolled()}
@@ -168,6 +170,7 @@ def test_a_diverging_step_ends_at_a_finite_point_with_advice():
     assert result.x == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tol", "atol"), [(np.float64, 1e-9, 1e-6), (np.float32, None, 1e-2)])
 def test_the_hard_margin_classifier_is_the_default_solvers(dtype, tol, atol):
     for seed in range(5):

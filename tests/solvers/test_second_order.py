@@ -69,6 +69,7 @@ def test_a_dense_matrix_that_cannot_fit_is_refused(solver):
         jl.minimize(jnp.sum, jnp.zeros(10**6), solver=solver)
 
 
+@pytest.mark.slow
 @each(SOLVERS, "lbfgs", "newton_cg")
 def test_large_problems_need_no_matrix(solver):
     weights = np.geomspace(1e-2, 1, 100_000)

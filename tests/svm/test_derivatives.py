@@ -27,6 +27,7 @@ def exact_scores(X, y, new, C, gamma):
     return rbf_kernel(new, rows, gamma=gamma) @ coef + intercept
 
 
+@pytest.mark.slow(keep=["duplicated"])
 @pytest.mark.parametrize("repeated", [0, 150], ids=["distinct", "duplicated"])
 def test_validation_loss_in_c_and_gamma_at_default_settings(repeated):
     (X, y), (new, labels) = bilevel.split(data.breast_cancer())
@@ -46,6 +47,7 @@ def test_validation_loss_in_c_and_gamma_at_default_settings(repeated):
         assert np.linalg.norm(gradient(logs) - expected) <= 1e-3 * np.linalg.norm(expected), np.exp(logs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("C", "apart"), [(0.5, 1.0), (math.inf, 3.5)], ids=["soft", "hard"])
 def test_every_output_in_the_data_and_the_weights(C, apart):
     X, y = blobs(apart=apart)
@@ -59,6 +61,7 @@ def test_every_output_in_the_data_and_the_weights(C, apart):
     np.testing.assert_allclose(jax.jacfwd(outputs)(theta), central_difference(outputs, theta, 1e-5), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_member_with_one_class_can_be_masked_out():
     X, y = blobs()
 
@@ -71,6 +74,7 @@ def test_a_member_with_one_class_can_be_masked_out():
     assert float(gradient(0.3, np.stack([y, 0 * y]))) == pytest.approx(float(gradient(0.3, np.stack([y, y]))) / 2)
 
 
+@pytest.mark.slow
 def test_the_derivative_in_epsilon_at_zero_is_the_one_sided_one():
     X, _ = blobs()
 

@@ -25,6 +25,7 @@ def blobs(seed=0, apart=1.0, features=3):
     return rng.normal(size=(40, features)) + apart * y[:, None] / 2, y
 
 
+@pytest.mark.slow(keep=["svmguide1-*-float32"])
 @needs_data
 @pytest.mark.parametrize("x64", [False, True], ids=["float32", "float64"])
 @pytest.mark.parametrize(
@@ -54,6 +55,7 @@ def laplace(x, z):
     return jnp.exp(-jnp.sum(jnp.abs(x - z)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "settings"),
     [
@@ -76,6 +78,7 @@ def test_kernels_match_libsvm(kernel, settings):
     np.testing.assert_allclose(traced, model.decision_function(new), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_precomputed_kernel_is_read_at_the_support_vectors_only():
     (X, y), new = blobs(), blobs(1)[0]
     model = jl.svm.fit(rbf_kernel(X, gamma=0.3), y, kernel=Precomputed(), tol=1e-8)
@@ -85,6 +88,7 @@ def test_a_precomputed_kernel_is_read_at_the_support_vectors_only():
     np.testing.assert_allclose(scores, SVC(gamma=0.3, tol=1e-8).fit(X, y).decision_function(new), atol=1e-5)
 
 
+@pytest.mark.slow
 @given(seed=st.integers(0, 10**6), C=st.sampled_from([0.01, 1.0, 100.0]), tol=st.sampled_from([0.5, 1e-3, 1e-8]))
 def test_the_gap_is_the_primal_less_the_dual_and_tol_is_the_pair_violation(seed, C, tol):
     X, y = blobs(seed)
@@ -135,6 +139,7 @@ def test_a_hard_margin_on_inseparable_data(X):
     assert model.result.steps < 500
 
 
+@pytest.mark.slow
 @pytest.mark.default_precision
 @pytest.mark.parametrize(("kernel", "features"), [(RBF(), 1), (RBF(0.05), 20), (Linear(), 1)])
 def test_float32_far_from_the_origin(kernel, features):
@@ -164,6 +169,7 @@ def test_rows_of_weight_zero_are_left_out(C, apart):
     assert set(np.flatnonzero(model.support)) == set(np.flatnonzero(kept)[reference.support_])
 
 
+@pytest.mark.slow(keep=["asarray", "tolist", "DataFrame"])
 @pytest.mark.parametrize("hold", [np.asarray, np.ndarray.tolist, pd.DataFrame, scipy.sparse.csr_matrix])
 def test_data_as_people_hold_it(hold):
     X, y = blobs()
@@ -176,6 +182,7 @@ def test_data_as_people_hold_it(hold):
     np.testing.assert_array_equal(model.predict(X), np.where(clean.predict(X) > 0, 7, 2))
 
 
+@pytest.mark.slow
 def test_a_grid_under_vmap_equals_eager_fits_which_trace_once():
     X, y = blobs()
     traces = []
@@ -204,6 +211,7 @@ def test_a_warm_start_at_the_solution_takes_no_step():
     assert jl.svm.fit(X, y, init=jl.svm.fit(X, y)).result.steps == 0
 
 
+@pytest.mark.slow
 def test_the_dual_goes_to_minimize():
     X, y = blobs()
     fun, alpha0, term = jl.svm.dual(X, y, C=2, kernel=RBF(0.3))

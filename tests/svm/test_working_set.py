@@ -37,6 +37,7 @@ def violation(model, scores, y, C):
     return pull[beta < np.maximum(y * C, 0)].max() - pull[beta > np.minimum(y * C, 0)].min()
 
 
+@pytest.mark.slow(keep=["spambase-float32"])
 @needs_data
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("case", svm.CASES.values(), ids=svm.CASES)
