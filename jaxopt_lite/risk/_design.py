@@ -185,8 +185,9 @@ def _centre(X: Array, weights: Array) -> Array:
 
     A constant column then becomes exactly zero, and an outlier cannot cost the other rows their digits.
     """
-    rows = np.resize(np.random.default_rng(0).choice(len(X), min(_SAMPLE, len(X)), replace=False), (2, _SAMPLE // 2))
-    samples = X[jnp.where(weights[rows] > 0, rows, jnp.argmax(weights))]
+    rows = jnp.append(np.random.default_rng(0).choice(len(X), min(8 * _SAMPLE, len(X)), False), jnp.argmax(weights))
+    counts, first = lax.top_k((weights[rows] > 0).astype(jnp.float32), min(_SAMPLE, len(rows)))
+    samples = X[rows[first[jnp.arange(_SAMPLE).reshape(2, -1) % jnp.count_nonzero(counts)]]]
     lows, highs = samples.min(axis=1), samples.max(axis=1)
     reach = 4 * jnp.min(highs - lows, axis=0)
     return jnp.clip(dot(weights, X), lows.max(axis=0) - reach, highs.min(axis=0) + reach)

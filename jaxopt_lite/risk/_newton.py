@@ -55,7 +55,8 @@ class ProximalNewton(Solver):
             hessian=jnp.zeros((x.size, x.size), x.dtype) if self.explicit else None,
             stale=jnp.bool_(True),
             coarse=jnp.int32(_COARSE_HESSIANS * self.coarse),
-            damping=zero + problem.eps**0.75,
+            # Where the solution is not unique, less would let rounding error choose among them.
+            damping=zero + max(problem.eps**0.75, 1e-6 * (self.penalty.ridge is None and self.penalty.term is None)),
             caution=problem.eps**0.75 / problem.step,
             length=zero,
             misses=jnp.int32(0),

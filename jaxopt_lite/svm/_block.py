@@ -113,10 +113,13 @@ def interior_point(block: Block, tol: Array) -> Array:
     def gap(at: _Interior) -> Array:
         return jnp.sum(movable * at.slacks * at.forces) / pairs
 
-    middle = clip(beta, low + (high - low) / 4, high - (high - low) / 4)
+    # A start far out in a box that only the reach closes would cost the residual its digits.
+    margin = (high - low) / jnp.where(high - low < upper - lower, 4e5, 4)
+    middle = clip(beta, low + margin, high - margin)
     slacks = jnp.where(movable, jnp.stack([middle - low, high - middle]), 1)
     push = dot(matrix, middle - beta) + damping * (middle - beta) - pull
     forces = jnp.maximum(sides * push, 0) + largest(push) / 10
+    forces *= jnp.where(movable, jnp.minimum(3 * margin / slacks, 1), 1)
     start = _Interior(middle - beta, -push + jnp.sum(sides * forces, axis=0), slacks, forces)
     end, *_ = while_loop(lambda s: s[1] & (s[2] < _NEWTON_STEPS), step, (start, jnp.bool_(True), jnp.int32(0)))
 

@@ -40,6 +40,7 @@ def solve(solver, shape, x0, scale=1.0, shift=0.0, dtype=np.float64, **keywords)
 pytestmark = pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS)
 
 
+@pytest.mark.slow(keep=["*-lbfgs", "*-newton"])
 @pytest.mark.parametrize("scale", [1e-10, 1.0, 1e10])
 @pytest.mark.parametrize(
     ("shape", "x0", "solution"),
