@@ -53,9 +53,10 @@ class Risk(Module):
         """Of a dense design, computed in ``dtype``."""
         columns, outputs = self.design.columns, z[0].size
         if not isinstance(self.loss, Multinomial):
+            filling = -len(columns) % 16 if devices(columns) == 1 else 0  # whole vector registers, unless they are sent
 
             def gram(part: Array, roots: Array) -> Array:
-                factors = jnp.pad((part * roots).astype(dtype), [(0, -len(part) % 16), (0, 0)])  # whole vectors
+                factors = jnp.pad((part * roots).astype(dtype), [(0, filling), (0, 0)])
                 return dot(factors, factors.T)[: len(part), : len(part)].astype(z.dtype)
 
             roots = jnp.sqrt(self.curvatures(z)).reshape(-1, outputs).T
