@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Python 3.11 gets JAX 0.10, and later ones the newest JAX. This is a Python of the kind that PYTHON is not.
 OTHER_PYTHON ?= $(shell bash .ci/other-python $(PYTHON) "$(CURDIR)/.venv-python")
-QUICK := $(addprefix jaxopt_lite/,_minimize.py _stochastic.py _core _solvers/lbfgs.py risk/_fit.py svm/_fit.py)
+QUICK := $(addprefix jaxopt_lite/,_api _core _solvers/lbfgs.py risk/_fit.py svm/_fit.py)
 TESTS := --sample
 
 .PHONY: demo test test-all test-other-jax quick benchmarks

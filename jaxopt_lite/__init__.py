@@ -1,15 +1,17 @@
 """Fast, truthful, differentiable optimisation for JAX."""
 
 import importlib
+import sys
 from types import ModuleType
 
 from . import kernels, line_search, losses, mirror, risk, svm, terms, theory
-from ._bregman import bregman
+from ._api.bregman import bregman
+from ._api.covariance import covariance
+from ._api.minimize import least_squares, minimize
+from ._api.stochastic import minimize_stochastic
 from ._core.derivative import Implicit, Unrolled
 from ._core.failure import ConvergenceError, ConvergenceWarning
 from ._core.result import Result, Status
-from ._covariance import covariance
-from ._minimize import least_squares, minimize
 from ._solvers.bfgs import BFGS
 from ._solvers.gradient_descent import GradientDescent
 from ._solvers.lbfgs import LBFGS
@@ -20,9 +22,16 @@ from ._solvers.newton_cg import NewtonCG
 from ._solvers.proximal_gradient import ProximalGradient
 from ._solvers.sgd import SGD
 from ._solvers.svrg import SVRG
-from ._stochastic import minimize_stochastic
 
 ProjectedGradient = ProximalGradient
+
+# Stored pickles name these modules by the paths on the left.
+sys.modules.update(
+    {
+        f"{__name__}._{name}": sys.modules[f"{__name__}._api.{name}"]
+        for name in ("bregman", "covariance", "minimize", "stochastic")
+    }
+)
 
 __all__ = [
     "BFGS",

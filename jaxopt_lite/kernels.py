@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._core import checks
-from ._core.arrays import dot
-from ._core.control import anywhere
-from ._core.module import Module
-from ._core.sharding import devices
+from ._data import checks
+from ._data.arrays import dot
+from ._jax.control import anywhere
+from ._jax.module import Module
+from ._jax.sharding import devices
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed"]
 

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ._core import checks
-from ._core.arrays import divide, select
-from ._core.module import Module
+from ._data import checks
+from ._data.arrays import divide
+from ._jax.control import select
+from ._jax.module import Module
+from ._jax.tracing import known_value
 
 __all__ = ["Backtracking", "Exact", "Wolfe"]
 
@@ -105,7 +107,7 @@ class Wolfe(_LineSearch):
     def __post_init__(self) -> None:
         c1, c2 = (checks.scalar(n, getattr(self, n), lambda c: 0 < c < 1, "between 0 and 1") for n in ("c1", "c2"))
         checks.assign(self, c1=c1, c2=c2)
-        gap = checks.known(c2 - c1)
+        gap = known_value(c2 - c1)
         if gap is not None and gap <= 0:
             raise ValueError(f"Wolfe needs c1 < c2, but got c1={c1} and c2={c2}. The usual pair is 1e-4 and 0.9.")
 

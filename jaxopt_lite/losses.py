@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import xlog1py, xlogy
 
-from . import _tables
-from ._core import checks
-from ._core.arrays import divide
-from ._core.module import Module
 from ._core.term import as_array
+from ._data import checks, tables
+from ._data.arrays import divide
+from ._jax.module import Module
+from ._jax.tracing import known_value
 
 __all__ = ["Hinge", "Huber", "Logistic", "Loss", "Multinomial", "Poisson", "Squared", "SquaredHinge"]
 
@@ -130,7 +130,7 @@ class Poisson(_Convex):
         return jnp.exp(prediction) - jnp.asarray(y) * prediction
 
     def _checked(self, y: Any, weights: Any) -> tuple[Any, Any]:
-        if (known := checks.known(y)) is not None and known.min() < 0:
+        if (known := known_value(y)) is not None and known.min() < 0:
             raise ValueError(f"Poisson needs y >= 0, but y holds {known.min()}. For signed targets use Squared.")
         return y, None
 
@@ -158,7 +158,7 @@ class _TwoClass(_Convex):
         return self._values(prediction, jnp.where(jnp.asarray(y) > 0, 1, -1).astype(prediction.dtype))
 
     def _checked(self, y: Any, weights: Any) -> tuple[Any, Any]:
-        _tables.two_classes(y, weights, type(self).__name__, "For more classes use Multinomial.")
+        tables.two_classes(y, weights, type(self).__name__, "For more classes use Multinomial.")
         return y, None
 
     def _encoded(self, y: Array, classes: Any, dtype: Any) -> tuple[Array, Any]:
@@ -250,7 +250,7 @@ class Multinomial(_Convex):
     def _checked(self, y: Any, weights: Any) -> tuple[Any, Any]:
         if y.ndim != 1:
             raise ValueError(f"Multinomial needs one label a row, but y has shape {y.shape}. Use y.argmax(axis=1).")
-        if (known := checks.known(y)) is None:
+        if (known := known_value(y)) is None:
             if self.n_classes is None:
                 raise ValueError("The labels are traced, so they cannot be counted. Use Multinomial(n_classes=...).")
             return y, np.arange(self.n_classes)

@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ._core import checks
-from ._core.arrays import clip, divide, log, or_one
-from ._core.control import while_loop
-from ._core.module import Module
 from ._core.term import Term, as_array, like
+from ._data import checks
+from ._data.arrays import clip, divide, log, or_one
+from ._jax.control import while_loop
+from ._jax.module import Module
 from .terms import L1, NonNegative, Simplex
 
 __all__ = ["Burg", "Entropy", "Euclidean", "Map", "PNorm"]

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._core import checks
 from ._core.result import History, Result
+from ._data import checks
 
 try:
     from matplotlib import pyplot

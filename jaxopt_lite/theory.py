@@ -14,12 +14,14 @@ import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 
-from . import _inputs
-from ._core import checks
-from ._core.arrays import columns, direction, inner, norm
-from ._core.layout import Layout
-from ._core.module import PyTree, compiled
-from ._core.problem import LinearMap
+from ._core.objective import Objective
+from ._data import checks, pytrees
+from ._data.arrays import direction, inner, norm
+from ._data.layout import Layout
+from ._jax.compilation import compiled
+from ._jax.module import PyTree
+from ._jax.tracing import known_value
+from ._linalg.operators import LinearMap, columns
 
 __all__ = [
     "accelerated_bound",
@@ -46,11 +48,11 @@ def curvature(fun: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = ()) ->
     >>> print(sigma, L)
     2.0 10.0
     """
-    x, dtype = _inputs.variables(x)
-    return compiled(_curvature, _inputs.Objective.checked(fun, args, dtype, False, False), x)
+    x, dtype = pytrees.variables(x)
+    return compiled(_curvature, Objective.checked(fun, args, dtype, False, False), x)
 
 
-def _curvature(objective: _inputs.Objective, x: PyTree) -> tuple[Array, Array]:
+def _curvature(objective: Objective, x: PyTree) -> tuple[Array, Array]:
     problem, x = objective.problem(x, None), Layout.of(x).ravel(x)
     values = jnp.linalg.eigvalsh((columns if x.size <= _PRODUCTS else _lanczos)(problem.hessian_product(x), x))
     least, L = values[0], jnp.max(abs(values))
@@ -139,7 +141,7 @@ def steps_needed(bound: Callable[..., Any], epsilon: Any, **constants: Any) -> i
     epsilon = checks.positive("epsilon", epsilon)
 
     def enough(steps: int) -> bool:
-        reached = checks.known(bound(steps, **constants) <= epsilon)
+        reached = known_value(bound(steps, **constants) <= epsilon)
         if reached is None or reached.ndim:
             raise ValueError("steps_needed takes single, concrete numbers. Call it outside jit and vmap.")
         return bool(reached)

@@ -15,7 +15,7 @@ import scipy.stats
 from sklearn.linear_model import Lasso
 
 import jaxopt_lite as jl
-from jaxopt_lite import _rows
+from jaxopt_lite._api import chunks
 from jaxopt_lite._solvers.epochs import Batches
 from tests.common import central_difference
 
@@ -188,7 +188,7 @@ def test_the_implicit_derivative_is_that_of_the_whole_data_in_chunks_too(monkeyp
     def solution(ridge, y):
         return jl.minimize_stochastic(loss, np.zeros(4), (X, y), (ridge,), key=KEY, batch_size=8, tol=1e-12).x
 
-    monkeypatch.setattr(_rows, "_WORKING_BYTES", 1)
+    monkeypatch.setattr(chunks, "_WORKING_BYTES", 1)
     by_ridge, by_y = jax.jit(jax.jacrev(solution, (0, 1)))(1.0, Y)
 
     inverse = np.linalg.inv(X.T @ X / 50 + np.eye(4))

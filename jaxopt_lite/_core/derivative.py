@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from . import checks
-from .arrays import inner
+from .._data import checks
+from .._data.arrays import inner
+from .._jax.module import Module, PyTree, Skeleton, split
 from .face import Face
-from .module import Module, PyTree, Skeleton, split
 from .problem import Problem
 
 DIRECT_SIZE = 256  # up to this many variables the backward solve forms its matrix

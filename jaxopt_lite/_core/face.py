@@ -14,9 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .arrays import columns, divide, finite_part, inner, largest, norm, signs
-from .linear import FLAT, Spectrum, conjugate_gradients
-from .problem import LinearMap, Point, Problem
+from .._data.arrays import divide, finite_part, inner, largest, norm, signs
+from .._linalg.krylov import conjugate_gradients
+from .._linalg.operators import LinearMap, columns
+from .._linalg.spectrum import FLAT, Spectrum
+from .problem import Point, Problem
 
 _MOST_DOUBT = 0.05  # the estimated relative error beyond which a solve gives NaN
 _SADDLE_STEPS = 30

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from .checks import known
+from .._jax.tracing import known_value
 from .result import Result, Status
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -42,7 +42,7 @@ class ConvergenceError(RuntimeError):
 
 def explain(status: Status, result: Result) -> str:
     """The cause of a failure, and a remedy."""
-    value, optimality = (float(known(a)) for a in (result.value, result.optimality))  # type: ignore[arg-type]
+    value, optimality = (float(known_value(a)) for a in (result.value, result.optimality))  # type: ignore[arg-type]
     if status == Status.MAX_STEPS:
         return "The budget ran out. Raise max_steps, loosen tol, rescale the variables or try another solver."
     if status == Status.UNBOUNDED:
@@ -54,7 +54,7 @@ def explain(status: Status, result: Result) -> str:
             "No step makes progress. If rounding is the limit, loosen tol, rescale the variables or use float64; "
             "otherwise check that fun is smooth, that its gradient is right, and that x is not on a plateau."
         )
-    if not all(leaf is None or np.isfinite(leaf).all() for leaf in map(known, jax.tree.leaves(result.x))):
+    if not all(leaf is None or np.isfinite(leaf).all() for leaf in map(known_value, jax.tree.leaves(result.x))):
         return "x0 is not finite, or the constraint set is empty. Check x0 and the term's parameters."
     if not np.isfinite(value):
         return f"The value of fun is {value} at x0. Start inside its domain, and check the data for NaN."
@@ -67,16 +67,16 @@ def report(result: Result, on_failure: str, tol: object, explain: Callable[[Stat
     """Act on ``on_failure``. Only ``"raise"`` calls the host from compiled code."""
 
     def act(result: Result, tol: object) -> None:
-        status = Status(int(known(result.status)))  # type: ignore[arg-type]
-        if status == Status.CONVERGED or (status <= Status.STALLED and tol is not None and known(tol) == 0):
+        status = Status(int(known_value(result.status)))  # type: ignore[arg-type]
+        if status == Status.CONVERGED or (status <= Status.STALLED and tol is not None and known_value(tol) == 0):
             return
-        reached = f"{status.name} after {known(result.steps)} steps, at optimality {known(result.optimality):.3g}."
+        reached = f"{status.name} after {known_value(result.steps)} steps, at optimality {known_value(result.optimality):.3g}."
         message = f"{reached} {explain(status, result)}"
         if on_failure == "raise":
             raise ConvergenceError(message, result)
         warnings.warn(message, ConvergenceWarning, stacklevel=_first_frame_outside())
 
-    if on_failure != "ignore" and known(result.status) is not None:
+    if on_failure != "ignore" and known_value(result.status) is not None:
         act(result, tol)
     elif on_failure == "raise":
         jax.debug.callback(act, result, tol)

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .arrays import select
-from .control import branching_loop, while_loop
-from .module import frozen
+from .._jax.control import branching_loop, select, while_loop
+from .._jax.module import frozen
 from .problem import Point, Problem, Trial
 from .record import ProgressBar, Recorder
 from .result import RUNNING, History, Status

@@ -1,35 +1,17 @@
 """The problem ``min fun(x) + term(x)`` on one real vector."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from .arrays import divide, finite_part, inner, largest, norm, or_one, reductions, signs
-from .module import Module, PyTree, frozen
+from .._data.arrays import divide, finite_part, inner, largest, norm, or_one, reductions, signs
+from .._jax.module import Module, PyTree, frozen
+from .._jax.tracing import Traced
+from .._linalg.operators import LinearMap
 from .term import Term
-
-LinearMap = Callable[[Array], Array]
-
-
-class Traced(Module):
-    """A function traced once, with every array that it closes over as a leaf of this pytree."""
-
-    constants: list[Array]
-    jaxpr: Any = dataclasses.field(metadata={"static": True})
-    outputs: Any = dataclasses.field(metadata={"static": True})
-
-    @staticmethod
-    def of(function: Callable[..., PyTree], *inputs: jax.ShapeDtypeStruct) -> "Traced":
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*inputs)
-        return Traced(list(closed.consts), closed.jaxpr, jax.tree.structure(shapes))
-
-    def __call__(self, *inputs: Array) -> PyTree:
-        return self.outputs.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))(*inputs))
 
 
 class Point(NamedTuple):

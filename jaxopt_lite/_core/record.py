@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .module import PyTree
+from .._jax.module import PyTree
 from .result import History
 from .stopping import Standing
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from .checks import known
-from .module import Module, PyTree
+from .._jax.module import Module, PyTree
+from .._jax.tracing import known_value
 
 RUNNING = -1  # the status inside the loop, before there is a reason to stop
 
@@ -70,7 +70,7 @@ class Result(Module):
         return self.status == Status.CONVERGED
 
     def __repr__(self) -> str:
-        codes = known(self.status) if isinstance(self.status, jax.Array | np.ndarray) else None
+        codes = known_value(self.status) if isinstance(self.status, jax.Array | np.ndarray) else None
         if codes is None:
             status = _brief(self.status)
         elif codes.ndim == 0:
@@ -83,7 +83,7 @@ class Result(Module):
 
 def _brief(tree: PyTree) -> str:
     def text(leaf: Any) -> str:
-        array = known(leaf)
+        array = known_value(leaf)
         if array is None:
             return str(jax.typeof(leaf))
         if array.size > 8:

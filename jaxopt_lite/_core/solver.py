@@ -5,8 +5,8 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from . import checks
-from .module import Module, PyTree
+from .._data import checks
+from .._jax.module import Module, PyTree
 from .problem import Point, Problem, Trial
 from .result import RUNNING, Status
 

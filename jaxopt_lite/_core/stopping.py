@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .arrays import divide, finite_part, largest, or_one, signs
+from .._data.arrays import divide, finite_part, largest, or_one, signs
+from .._jax.module import Module
 from .face import Face, NewtonStep
-from .module import Module
 from .problem import Point, Problem
 from .result import RUNNING, Status
 

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from .arrays import largest
-from .module import Module
+from .._data.arrays import largest
+from .._jax.module import Module
 
 
 class Term(Module):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._core import checks
-from .._core.arrays import divide, dot, inner, or_one
 from .._core.problem import Point, Problem, Trial
+from .._data import checks
+from .._data.arrays import divide, dot, inner, or_one
 from .descent import Advice, Descent, secant
 
 

@@ -4,9 +4,9 @@ import math
 
 from jax import Array
 
-from .._core.checks import fits
 from .._core.problem import Problem
 from .._core.solver import Solver
+from .._data.checks import fits
 from .lbfgs import LBFGS
 from .levenberg_marquardt import LevenbergMarquardt, jacobian_shape
 from .newton import Newton

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.arrays import clip, divide, largest, select
 from .._core.problem import Point, Problem, Trial
 from .._core.solver import MAX_TRIALS, Solver, Update, stalled_if
+from .._data.arrays import clip, divide, largest
+from .._jax.control import select
 from ..line_search import Wolfe, _Bracket, _LineSearch, _Sample
 
 

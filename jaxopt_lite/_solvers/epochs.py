@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arrays import direction, divide, finite_part, norm, or_one, scramble, signs
-from .._core.module import Module
-from .._core.problem import Point, Problem, Traced, Trial
+from .._core.problem import Point, Problem, Trial
 from .._core.result import Status
 from .._core.solver import Solver, Update
+from .._data.arrays import direction, divide, finite_part, norm, or_one, scramble, signs
+from .._jax.module import Module
+from .._jax.tracing import Traced
 
 T = TypeVar("T")
 

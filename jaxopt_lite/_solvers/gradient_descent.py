@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from .._core import checks
-from .._core.arrays import divide, reductions
 from .._core.problem import Point, Problem, Trial
 from .._core.solver import Update, cannot_move, moves
+from .._data import checks
+from .._data.arrays import divide, reductions
 from ..line_search import Wolfe, _LineSearch
 from .descent import Advice, Descent, secant
 

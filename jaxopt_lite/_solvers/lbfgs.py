@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core import checks
-from .._core.arrays import divide, dot, or_one, reductions
 from .._core.problem import Point, Problem, Trial
+from .._data import checks
+from .._data.arrays import divide, dot, or_one, reductions
 from .descent import Advice, Descent, free_gradient, secant, without_blocked
 
 # How far the diagonal follows each pair. The full update takes a third more steps where variables are strongly coupled.

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core import checks
-from .._core.arrays import columns, dot, finite_part, norm
-from .._core.linear import FLAT
 from .._core.problem import Point, Problem
-from .._core.sharding import devices
+from .._data import checks
+from .._data.arrays import dot, finite_part, norm
+from .._jax.sharding import devices
+from .._linalg.operators import columns
+from .._linalg.spectrum import FLAT
 from .descent import without_blocked
 from .trust_region import Model, TrustRegion, rescaled
 

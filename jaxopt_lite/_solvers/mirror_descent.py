@@ -7,16 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core import checks
-from .._core.arrays import divide, finite_part, largest, or_one, reductions
-from .._core.layout import Layout
-from .._core.module import PyTree, compiled
+from .._core.blocks import Blocks, blocks, whole
 from .._core.problem import Point, Problem, Trial
 from .._core.solver import MAX_TRIALS, Solver, Update, cannot_move, checked_step, stalled_if, step_at
 from .._core.term import Term
+from .._data import checks
+from .._data.arrays import divide, finite_part, largest, or_one, reductions
+from .._data.layout import Layout
+from .._jax.compilation import compiled
+from .._jax.module import PyTree
+from .._jax.tracing import known_value
 from ..mirror import Entropy, Map
 from ..terms import Box
-from ..terms._tree import Blocks, blocks, whole
 
 _ENTROPY = Entropy()
 
@@ -66,11 +68,11 @@ class MirrorDescent(Solver):
             return
         name = type(self.mirror).__name__
         for box in jax.tree.leaves(term, is_leaf=lambda node: isinstance(node, Term)):
-            if isinstance(box, Box) and (lower := checks.known(box.lower)) is not None and np.any(lower < 0):
+            if isinstance(box, Box) and (lower := known_value(box.lower)) is not None and np.any(lower < 0):
                 raise ValueError(f"The {name} map keeps x positive, but the Box goes below 0. Use mirror.Euclidean().")
-        starts = [checks.known(leaf) for leaf in jax.tree.leaves(x0)]
+        starts = [known_value(leaf) for leaf in jax.tree.leaves(x0)]
         doubtful = any(start is not None and np.any(start.real <= 0) for start in starts)
-        if doubtful and checks.known(compiled(_is_stuck, self.mirror, x0, term)):
+        if doubtful and known_value(compiled(_is_stuck, self.mirror, x0, term)):
             raise ValueError(
                 f"The {name} map cannot move an entry away from 0, and x0 has such an entry once it is in the set. "
                 "Start with every entry positive, for example at the centre of the simplex."

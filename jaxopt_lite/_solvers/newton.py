@@ -3,10 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core import checks
-from .._core.arrays import columns, dot, largest
-from .._core.linear import FLAT, diagonal_sizes
 from .._core.problem import Point, Problem
+from .._data import checks
+from .._data.arrays import dot, largest
+from .._linalg.operators import columns
+from .._linalg.spectrum import FLAT, diagonal_sizes
 from .trust_region import Model, TrustRegion, rescaled
 
 

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arrays import divide, inner, largest
-from .._core.linear import conjugate_gradients
 from .._core.problem import Point, Problem, Trial
+from .._data.arrays import divide, inner, largest
+from .._linalg.krylov import conjugate_gradients
 from .descent import Advice, Descent
 
 _MAX_PRODUCTS = 1000  # in one step

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.arrays import finite_part, largest
 from .._core.problem import Point, Problem
+from .._data.arrays import finite_part, largest
 from .epochs import Batch, Progress, Stochastic
 
 

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._core import checks
-from .._core.arrays import divide, finite_part, or_one, reductions, select
 from .._core.problem import Point, Problem, Trial
 from .._core.result import RUNNING
 from .._core.solver import MAX_TRIALS, Solver, Update, cannot_move, moves, stalled_if
+from .._data import checks
+from .._data.arrays import divide, finite_part, or_one, reductions
+from .._jax.control import select
 
 _SAFE_STRAIN = 1.3  # a quadratic's momentum iteration diverges from 4/3
 _GROWTH = 1.02  # of the step size in each step with momentum, to follow falling curvature

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core import checks
-from .._core.arrays import divide
 from .._core.problem import Point, Problem
 from .._core.solver import checked_step, step_at
+from .._data import checks
+from .._data.arrays import divide
 from .epochs import Batch, Progress, Stochastic
 
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core import checks
 from .._core.problem import Point, Problem, Trial
 from .._core.solver import MAX_TRIALS, Update, stalled_if
+from .._data import checks
 from .epochs import Batch, Progress, Stochastic
 
 _TAPER = 0.5  # the share of an epoch over which an automatic step falls to zero

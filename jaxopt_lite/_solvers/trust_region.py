@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arrays import clip, divide, dot, inner, largest, norm, or_one
 from .._core.problem import Point, Problem, Trial
 from .._core.solver import MAX_TRIALS, Solver, Update, stalled_if
+from .._data.arrays import clip, divide, dot, inner, largest, norm, or_one
 
 
 class Model(NamedTuple):

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core import checks
-from .._sparse import rounded_up
+from .._data import checks
+from .._data.sparse import rounded_up
 
 DENSE_OR_CSR: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
 

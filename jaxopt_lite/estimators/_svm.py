@@ -11,9 +11,9 @@ import scipy.sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .. import _inputs, _tables, kernels, svm
-from .._core import checks
-from .._core.module import compiled
+from .. import kernels, svm
+from .._data import checks, pytrees, tables
+from .._jax.compilation import compiled
 from ..svm._gram import scores
 from ._labels import encoded
 from ._padding import DENSE_OR_CSR, padded_rows, sample_weights, widened
@@ -63,7 +63,7 @@ class _Machine(BaseEstimator):
         return X
 
     def _called(self, X: Any, Z: Any) -> np.ndarray:
-        matrix, shape = _tables.numbers("The kernel's result", self.kernel(X, Z)), (X.shape[0], Z.shape[0])
+        matrix, shape = tables.numbers("The kernel's result", self.kernel(X, Z)), (X.shape[0], Z.shape[0])
         if matrix.shape != shape:
             raise ValueError(
                 f"A kernel function here takes two matrices and must return shape {shape}, but returned "
@@ -148,7 +148,7 @@ class _Machine(BaseEstimator):
             v = np.pad(coefficients.astype(dtype), [(0, len(columns) - len(coefficients)), (0, 0)])
             masks = np.arange(len(rows)) < X.shape[0], v.any(axis=1)
             with jax.enable_x64(dtype == np.float64):
-                found = np.asarray(compiled(scores, _inputs.settings(self._kernel, dtype), new, old, v, *masks))
+                found = np.asarray(compiled(scores, pytrees.settings(self._kernel, dtype), new, old, v, *masks))
         return found[: X.shape[0]] + self.intercept_
 
 

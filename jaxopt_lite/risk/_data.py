@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import scipy
 
-from .. import _inputs, _sparse, _tables
-from .._core import checks
 from .._core.term import Term
+from .._data import checks, pytrees, sparse, tables
+from .._jax.tracing import known_value
 from .._solvers.epochs import Stochastic, checked_key
 from ..losses import Hinge, Loss
 from ..terms import SquaredL2
@@ -70,17 +70,17 @@ def checked(
         raise TypeError(f"intercept must be True or False, but got {intercept!r}. Under jit, make it static.")
     if isinstance(loss, Hinge):
         _check_hinge(penalty, solver)
-    X = _tables.features(X)
-    y, weights = _tables.targets(y, X.shape[0], several=True), _tables.weights(sample_weight, X.shape[0])
-    loss = loss if type(loss).__module__ == Loss.__module__ else _Function(_inputs.arguments(loss, X.dtype))
+    X = tables.features(X)
+    y, weights = tables.targets(y, X.shape[0], several=True), tables.weights(sample_weight, X.shape[0])
+    loss = loss if type(loss).__module__ == Loss.__module__ else _Function(pytrees.arguments(loss, X.dtype))
     y, classes = loss._checked(y, weights)
-    sparse, stochastic = scipy.sparse.issparse(X), isinstance(solver, Stochastic)
+    is_sparse, stochastic = scipy.sparse.issparse(X), isinstance(solver, Stochastic)
     return Data(
-        _sparse.held(X) if not sparse or stochastic or isinstance(loss, Hinge) else None,
-        Pieces.of(X) if sparse else None,
+        sparse.held(X) if not is_sparse or stochastic or isinstance(loss, Hinge) else None,
+        Pieces.of(X) if is_sparse else None,
         y,
         classes,
-        *_inputs.settings((weights, loss, penalty), X.dtype),
+        *pytrees.settings((weights, loss, penalty), X.dtype),
         intercept=bool(intercept),
         key=checked_key(jax.random.key(0) if key is None else key) if stochastic else None,
         batch_size=min(checks.count("batch_size", batch_size, 1), X.shape[0]) if stochastic else 0,
@@ -88,7 +88,7 @@ def checked(
 
 
 def _check_hinge(penalty: Any, solver: Any) -> None:
-    weight = checks.known(penalty.weight) if type(penalty) is SquaredL2 else 0
+    weight = known_value(penalty.weight) if type(penalty) is SquaredL2 else 0
     if weight is not None and not np.all(weight):
         raise ValueError(
             f"Hinge is not smooth, so it needs SquaredL2 with positive weights, but the penalty is {penalty}. "

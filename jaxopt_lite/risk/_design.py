@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.arrays import dot
-from .._core.module import Module
-from .._core.tiles import tiles_of
-from .._sparse import rounded_up
+from .._data.arrays import dot
+from .._data.sparse import rounded_up
+from .._jax.module import Module
+from .._linalg.tiles import tiles_of
 
 _SAMPLE = 32
 _PIECE = 8  # entries of one sparse column

@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .. import _inputs
-from .._core import checks, failure
+from .._api.solve import Options, checked_tol
+from .._core import failure
 from .._core.derivative import Implicit, Unrolled
-from .._core.module import PyTree, compiled, frozen
 from .._core.result import Result, Status
 from .._core.term import Term
-from .._solve import Options, checked_tol
+from .._data import checks, pytrees
+from .._jax.compilation import compiled
+from .._jax.module import PyTree, frozen
+from .._jax.tracing import known_value
 from .._solvers.epochs import Stochastic
 from .._solvers.optax_adapter import adapted
 from .._solvers.svrg import SVRG
@@ -74,7 +76,7 @@ def fit(
     """
     options = _options(solver, max_steps, history, progress, on_failure, diff)
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight, options.solver, key, batch_size)
-    model = compiled(_fit, data, *_inputs.settings((_start(init, data), checked_tol(tol), options), data.dtype))
+    model = compiled(_fit, data, *pytrees.settings((_start(init, data), checked_tol(tol), options), data.dtype))
     failure.report(model.result, on_failure, tol, _explain)
     return model
 
@@ -119,7 +121,7 @@ def path(
         raise ValueError(f"path needs a penalty and a list of scales, but got {penalty} and {scales}.")
     elif isinstance(loss, Hinge):
         checks.require("With Hinge, scales", scales, lambda scale: scale > 0, "positive")
-    settings = _inputs.settings((scales, _start(init, data), checked_tol(tol), options), data.dtype)
+    settings = pytrees.settings((scales, _start(init, data), checked_tol(tol), options), data.dtype)
     models, worst = compiled(_path, data, *settings)
     failure.report(worst, on_failure, tol, _explain)
     return models
@@ -158,7 +160,7 @@ def _options(solver: Any, max_steps: Any, *others: Any) -> Options:
 
 def _check_zeroes(penalty: Any, remedy: str) -> None:
     kind = type(penalty)
-    weight = checks.known(penalty.l1 if kind is ElasticNet else penalty.weight) if kind in (ElasticNet, *NORMS) else 0
+    weight = known_value(penalty.l1 if kind is ElasticNet else penalty.weight) if kind in (ElasticNet, *NORMS) else 0
     if weight is not None and not np.any(weight):
         raise ValueError(
             f"Only L1, ElasticNet, GroupLasso and NuclearNorm have a known multiple that zeroes the coefficients, "

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .. import _sparse
-from .._core.arrays import divide
 from .._core.result import Result
+from .._data import sparse
+from .._data.arrays import divide
 from ..kernels import Linear
 from ..svm import _data, _fit
 from ._penalty import Penalty
@@ -22,10 +22,10 @@ def solve(task: Task, penalty: Penalty, slopes: Array | None, tol: Array | None)
 
     def one_output(y: Array, ridge: Any, slopes: Array | None) -> tuple[Result, Array]:
         unit = 1 / (jnp.sqrt(ridge) * task.units.scale)  # in which the ridge is ½‖w‖²
-        X, weights = _sparse.scaled(task.data.X, unit), risk.weights
+        X, weights = sparse.scaled(task.data.X, unit), risk.weights
         start = None if slopes is None else -weights * slopes
         if not task.data.intercept:  # with the mirror image of every row, the best intercept is 0
-            X, y, weights = _sparse.mirrored(X), jnp.append(y, -y), jnp.tile(weights / 2, 2)
+            X, y, weights = sparse.mirrored(X), jnp.append(y, -y), jnp.tile(weights / 2, 2)
             start = None if start is None else jnp.append(start, -start) / 2
         data = _data.Data(X, y, weights, jnp.ones((), y.dtype), Linear(), tight=tol is None)
         model = _fit.solved(data, start, tol, None, task.options)

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .. import _sparse, _tables
-from .._core import checks
-from .._core.module import Module, compiled
 from .._core.result import Result
+from .._data import sparse, tables
+from .._jax.compilation import compiled
+from .._jax.module import Module
+from .._jax.tracing import known_value
 
 
 class Model(Module):
@@ -49,15 +50,15 @@ class Model(Module):
         return compiled(_predictions, self, self._rows(X))
 
     def _rows(self, X: Any) -> Any:
-        X, width = _sparse.held(_tables.features(X)), self.coef.shape[self.gap.ndim]
+        X, width = sparse.held(tables.features(X)), self.coef.shape[self.gap.ndim]
         if X.shape[1] != width:
             raise ValueError(f"The model was fitted on {width} features, but X has {X.shape[1]} columns.")
         return X
 
     def __repr__(self) -> str:
-        if np.ndim(self.gap) or (coef := checks.known(self.coef)) is None:
+        if np.ndim(self.gap) or (coef := known_value(self.coef)) is None:
             return f"risk.Model(coef of shape {np.shape(self.coef)})"
-        value, gap, converged = map(checks.known, (self.result.value, self.gap, self.result.converged))
+        value, gap, converged = map(known_value, (self.result.value, self.gap, self.result.converged))
         return (
             f"risk.Model({np.count_nonzero(coef)} of {coef.size} coefficients nonzero, value {value:.6g}, "
             f"gap {gap:.1e}, converged={converged})"
@@ -67,7 +68,7 @@ class Model(Module):
 def _scores(model: Model, X: Any) -> Array:
     if model.gap.ndim:
         return jax.vmap(_scores, (0, None))(model, X)
-    return _sparse.times(X, model.coef) + model.intercept
+    return sparse.times(X, model.coef) + model.intercept
 
 
 def _predictions(model: Model, X: Any) -> Array:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arrays import divide, dot, inner, largest, select
-from .._core.control import anywhere
 from .._core.problem import Point, Trial
 from .._core.result import Status
 from .._core.solver import Solver, Update, stalled_if
+from .._data.arrays import divide, dot, inner, largest
+from .._jax.control import anywhere, select
 from ._penalty import Penalty
 from ._quadratic import Curvature, Kinks, by_conjugate_directions, by_proximal_gradient
 

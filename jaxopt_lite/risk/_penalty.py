@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._core.arrays import divide, largest, norm
-from .._core.module import Module, updated
 from .._core.term import Term
+from .._data.arrays import divide, largest, norm
+from .._jax.module import Module, updated
 from ..terms import L1, Box, ElasticNet, GroupLasso, NonNegative, NuclearNorm, SquaredL2
 from ..terms._sets import _Set
 from ._design import by_row

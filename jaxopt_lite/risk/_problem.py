@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.arrays import largest
 from .._core.problem import Point, Problem
 from .._core.stopping import Automatic, Standing, Verdict, converged_if
+from .._data.arrays import largest
 from ._design import Units
 
 

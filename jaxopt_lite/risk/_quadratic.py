@@ -7,11 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from .._core.arrays import clip, divide, dot, inner, largest, or_one, select
 from .._core.loop import Loop
-from .._core.problem import LinearMap, Point, Problem
+from .._core.problem import Point, Problem
 from .._core.record import Recorder
 from .._core.stopping import Tolerance
+from .._data.arrays import clip, divide, dot, inner, largest, or_one
+from .._jax.control import select
+from .._linalg.operators import LinearMap
 from .._solvers.proximal_gradient import ProximalGradient
 
 _FEWEST_ADMITTED = 32

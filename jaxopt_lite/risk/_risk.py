@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.arrays import dot
-from .._core.module import Module
-from .._core.sharding import devices
+from .._data.arrays import dot
+from .._jax.module import Module
+from .._jax.sharding import devices
 from ..losses import Multinomial, Poisson
 from ._design import by_row
 

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .. import _sparse
-from .._core.arrays import or_one
+from .._api.solve import Options, solved
 from .._core.derivative import Unrolled
-from .._core.module import frozen, updated
+from .._core.objective import Objective
 from .._core.result import Result
 from .._core.stopping import Automatic, Tolerance
-from .._inputs import Objective
-from .._solve import Options, solved
+from .._data import sparse
+from .._data.arrays import or_one
+from .._jax.module import frozen, updated
 from .._solvers.epochs import Batches, Stochastic
 from .._solvers.optax_adapter import Optax
 from ..line_search import _LineSearch
@@ -123,7 +123,7 @@ class Task(NamedTuple):
             theta = x.reshape(self.start.shape)
             coef, intercept = self.units.outward(theta)
             batch = Risk(None, risk.y[rows], risk.weights[rows] * (len(risk.y) / len(rows)), risk.loss)
-            return batch.value(_sparse.rows_times(data.X, rows, coef) + intercept) + penalty.smooth(theta[: data.width])
+            return batch.value(sparse.rows_times(data.X, rows, coef) + intercept) + penalty.smooth(theta[: data.width])
 
         return Batches.of(batch_loss, self.start.ravel(), data.key, len(risk.y), data.batch_size)
 

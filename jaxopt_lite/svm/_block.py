@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from .._core.arrays import clip, divide, dot, inner, largest, select
-from .._core.control import while_loop
+from .._data.arrays import clip, divide, dot, inner, largest
+from .._jax.control import select, while_loop
 
 _NEWTON_STEPS = 40
 

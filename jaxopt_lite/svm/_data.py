@@ -8,9 +8,8 @@ import numpy as np
 import scipy
 from jax import Array
 
-from .. import _inputs, _tables
-from .._core import checks
-from .._sparse import Sparse, held
+from .._data import checks, pytrees, tables
+from .._data.sparse import Sparse, held
 from ..kernels import Kernel, Linear, Precomputed, _Function
 
 
@@ -75,7 +74,7 @@ def rows(X: Any, keep_sparse: bool) -> Any:
     if scipy.sparse.issparse(X) and not keep_sparse:
         checks.room_for("A kernel other than Linear", X.shape, X.dtype, "Use Linear, or fewer features.")
         X = X.toarray()
-    return held(_tables.features(X))
+    return held(tables.features(X))
 
 
 def checked(X: Any, y: Any, sample_weight: Any, C: Any, kernel: Any, epsilon: Any = None) -> Data:
@@ -87,11 +86,11 @@ def checked(X: Any, y: Any, sample_weight: Any, C: Any, kernel: Any, epsilon: An
     X = rows(X, keep_sparse=isinstance(kernel, Linear))
     if isinstance(kernel, Precomputed) and X.shape[0] != X.shape[1]:
         raise ValueError(f"With Precomputed, X must be the square kernel matrix, but has shape {X.shape}.")
-    y, weights = _tables.targets(y, len(X)), _tables.weights(sample_weight, len(X))
+    y, weights = tables.targets(y, len(X)), tables.weights(sample_weight, len(X))
     if epsilon is None:
-        _tables.two_classes(y, weights, "The SVM", "Fit one pair at a time.")
+        tables.two_classes(y, weights, "The SVM", "Fit one pair at a time.")
         C = checks.scalar("C", C, lambda c: c > 0, "positive (math.inf for a hard margin)")
     else:
         y, C = y.astype(X.dtype), checks.positive("C", C)
         epsilon = checks.scalar("epsilon", epsilon, lambda e: (e >= 0) & (e < np.inf), "finite and at least 0")
-    return Data(X, y, *_inputs.settings((weights, C, kernel, epsilon), X.dtype))
+    return Data(X, y, *pytrees.settings((weights, C, kernel, epsilon), X.dtype))

@@ -10,13 +10,13 @@ from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from .._core.arrays import divide, dot, inner
+from .._api.solve import Options, solve
 from .._core.derivative import Implicit
+from .._core.objective import Objective
 from .._core.result import Result
 from .._core.stopping import Standing
 from .._core.term import Term
-from .._inputs import Objective
-from .._solve import Options, solve
+from .._data.arrays import divide, dot, inner
 from ..terms import _knapsack
 from ._dual import KKT, Alphas, Dual, violation
 

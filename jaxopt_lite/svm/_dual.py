@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arrays import divide, inner, largest
-from .._core.module import Module, PyTree
 from .._core.problem import Problem
 from .._core.result import Status
 from .._core.stopping import Standing, Tolerance, Verdict, converged_if
+from .._data.arrays import divide, inner, largest
+from .._jax.module import Module, PyTree
 from ..terms import BoxHyperplane
 from ._data import Data
 from ._gram import Gram, gram

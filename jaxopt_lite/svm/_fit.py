@@ -9,15 +9,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from .. import _inputs, _sparse
-from .._core import checks, failure
-from .._core.arrays import dot
+from .._api.solve import Options, checked_tol
+from .._core import failure
 from .._core.derivative import Implicit, Unrolled
 from .._core.loop import Run
-from .._core.module import PyTree, compiled
 from .._core.result import Result, Status
 from .._core.solver import Solver
-from .._solve import Options, checked_tol
+from .._data import checks, pytrees, sparse
+from .._data.arrays import dot
+from .._jax.compilation import compiled
+from .._jax.module import PyTree
+from .._jax.tracing import known_value
 from ..kernels import Kernel, Linear, Precomputed
 from ..terms import BoxHyperplane
 from . import _data, _dense, _tiled
@@ -131,7 +133,7 @@ def fit_regression(
 def _fit(data: Data, init: Model | None, tol: Any, cache_mb: float | None, options: Options) -> Model:
     if init is not None and not (isinstance(init, Model) and init.alpha.shape == data.y.shape):
         raise ValueError(f"init must be a model that was fitted on the same {len(data.y)} rows.")
-    start, tol, options = _inputs.settings((init and init.dual_coef, checked_tol(tol), options), data.X.dtype)
+    start, tol, options = pytrees.settings((init and init.dual_coef, checked_tol(tol), options), data.X.dtype)
     model = solved(data, start, tol, cache_mb, options)
     failure.report(model.result, options.on_failure, tol, _explain)
     return model
@@ -143,14 +145,14 @@ def solved(data: Data, start: Array | None, tol: Array | None, cache_mb: float |
     if options.solver is None and isinstance(options.diff, Implicit):
         return compiled(_by_working_set, data, _tiled.search(data, start, tol, options, large_block), options)
     _check_room(data)
-    return compiled(_by_general_solver, data, start, tol, options, bool(checks.known(data.C) == math.inf))
+    return compiled(_by_general_solver, data, start, tol, options, bool(known_value(data.C) == math.inf))
 
 
 def _large_block(cache_mb: float | None, dtype: Any) -> int:
     """The side of the largest block of which the cache holds four copies."""
     if cache_mb is None:
         return _LARGEST_BLOCK
-    megabytes = checks.known(checks.positive("cache_mb", cache_mb))
+    megabytes = known_value(checks.positive("cache_mb", cache_mb))
     if megabytes is None:
         raise ValueError("cache_mb sets the size of arrays, so it must be concrete. Make it a static argument of jit.")
     return min(_LARGEST_BLOCK, max(int((megabytes * 1e6 / 4 / dtype.itemsize) ** 0.5), 64))
@@ -170,7 +172,7 @@ def _by_general_solver(data: Data, start: Array | None, tol: Array | None, optio
 def _model(given: Data, dual: Dual, result: Result, intercept: Array, gap: Array) -> Model:
     data, origin, level = given.centred()
     dual_coef, alpha = dual.by_row(dual.signs * result.x), dual.shown(result.x)
-    coef = _sparse.transposed_times(data.X, dual_coef) if isinstance(data.kernel, Linear) else None
+    coef = sparse.transposed_times(data.X, dual_coef) if isinstance(data.kernel, Linear) else None
     return Model(
         alpha=alpha,
         dual_coef=dual_coef,

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .. import _sparse
-from .._core.arrays import dot
-from .._core.control import anywhere
-from .._core.module import Module, PyTree
-from .._core.problem import Traced
-from .._core.sharding import devices
-from .._core.tiles import tiles_of
-from .._sparse import Sparse
+from .._data import sparse
+from .._data.arrays import dot
+from .._data.sparse import Sparse
+from .._jax.control import anywhere
+from .._jax.module import Module, PyTree
+from .._jax.sharding import devices
+from .._jax.tracing import Traced
+from .._linalg.tiles import tiles_of
 from ..kernels import Kernel, Linear, Precomputed, _Function
 
 
@@ -99,7 +99,7 @@ class _Factored(Gram):
 
     def diagonal(self) -> Array:
         squares = self.X.squared() if isinstance(self.X, Sparse) else self.X**2
-        return _sparse.times(squares, jnp.ones(self.X.shape[1], self.X.dtype))
+        return sparse.times(squares, jnp.ones(self.X.shape[1], self.X.dtype))
 
     def block(self, index: Array) -> Array:
         if not isinstance(self.X, Sparse):
@@ -107,7 +107,7 @@ class _Factored(Gram):
         return jnp.where(jnp.eye(len(index), dtype=bool), self.diagonal()[index], self.X.inner_products(index))
 
     def between(self, v: Array, wanted: Array, used: Array) -> Array:
-        return _sparse.times(self.X, _sparse.transposed_times(self.X, v))
+        return sparse.times(self.X, sparse.transposed_times(self.X, v))
 
 
 class _Tiled(Gram):

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from .._core.arrays import divide, largest, norm
 from .._core.derivative import Implicit, Linearised, Optimality
-from .._core.linear import conjugate_gradients
-from .._core.module import frozen
+from .._data.arrays import divide, largest, norm
+from .._jax.module import frozen
+from .._linalg.krylov import conjugate_gradients
 from ._block import ridge
 from ._dual import Dual
 

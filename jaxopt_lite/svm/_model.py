@@ -7,10 +7,11 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-from .._core.arrays import dot
-from .._core.module import Module, compiled
 from .._core.result import Result
-from .._sparse import times
+from .._data.arrays import dot
+from .._data.sparse import times
+from .._jax.compilation import compiled
+from .._jax.module import Module
 from ..kernels import Kernel, Precomputed
 from ._data import rows
 from ._dual import is_differentiated

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import Tracer
 
-from .._core.control import while_loop
+from .._api.solve import Options
 from .._core.derivative import differentiable
 from .._core.loop import Loop, Run
-from .._core.module import compiled, frozen
 from .._core.problem import Point, Problem
 from .._core.result import RUNNING, Result
-from .._solve import Options
+from .._jax.compilation import compiled
+from .._jax.control import while_loop
+from .._jax.module import frozen
 from ._data import Data
 from ._dual import KKT, Alphas, Dual
 from ._margin import OnMargin

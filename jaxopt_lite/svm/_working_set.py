@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arrays import inner, select
-from .._core.control import when, while_loop
 from .._core.problem import Point, Trial
 from .._core.solver import Solver, Update, cannot_move, stalled_if
+from .._data.arrays import inner
+from .._jax.control import select, when, while_loop
 from . import _block
 from ._dual import KKT, Dual, sides
 from ._gram import sizes

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core import checks
-from .._core.arrays import dot, norm, or_one
-from .._core.module import updated
 from .._core.term import as_array, like
+from .._data import checks
+from .._data.arrays import dot, norm, or_one
+from .._jax.module import updated
+from .._jax.tracing import known_value
 from ._sets import _Set
 
 
@@ -52,7 +53,7 @@ class Affine(_Set):
                 f"{np.shape(A)} and {np.shape(b)}."
             )
         checks.assign(self, A=A, b=b, _single=bool(getattr(self.A, "dtype", None) == np.float32))
-        A, b = checks.known(A), checks.known(b)
+        A, b = known_value(A), known_value(b)
         if A is not None and b is not None and _contradict(A.astype(float), b):
             raise ValueError("The Affine set is empty: the equations contradict each other. Drop or correct some.")
 

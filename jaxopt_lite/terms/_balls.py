@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core import checks
-from .._core.arrays import direction, norm
 from .._core.term import as_array, like
+from .._data import checks
+from .._data.arrays import direction, norm
 from ._sets import Simplex, _Set
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arrays import clip, divide, reductions, select
-from .._core.control import while_loop
+from .._data.arrays import clip, divide, reductions
+from .._jax.control import select, while_loop
 
 _MAX_STEPS = 200
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._core import checks
-from .._core.arrays import clip, direction, divide, norm
 from .._core.term import Term, as_array, like
+from .._data import checks
+from .._data.arrays import clip, direction, divide, norm
 from . import _spectral
 
 

@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._core import checks
-from .._core.arrays import clip, inner, log
 from .._core.term import Term, as_array, like
+from .._data import checks
+from .._data.arrays import clip, inner, log
+from .._jax.tracing import known_value
 from . import _knapsack
 
 
@@ -182,7 +183,7 @@ class BoxHyperplane(_Set):
             self._refuse_if_empty(shape)
 
     def _refuse_if_empty(self, shape: tuple[int, ...]) -> None:
-        parameters = [checks.known(p) for p in (self.lower, self.upper, self.normal, self.offset)]
+        parameters = [known_value(p) for p in (self.lower, self.upper, self.normal, self.offset)]
         if all(p is not None for p in parameters) and not _meets(np, shape, *parameters):
             raise ValueError(
                 f"The BoxHyperplane is empty: no point of the box has normal·x = {parameters[3]}. "
@@ -213,7 +214,7 @@ def _assign_bounds(term: Box | BoxHyperplane) -> None:
     lower = checks.require(f"{name}'s lower", term.lower, lambda v: v < np.inf, "a number, or -inf for no bound")
     upper = checks.require(f"{name}'s upper", term.upper, lambda v: v > -np.inf, "a number, or inf for no bound")
     checks.assign(term, lower=lower, upper=upper)
-    low, high = checks.known(lower), checks.known(upper)
+    low, high = known_value(lower), known_value(upper)
     if low is not None and high is not None and np.any(low > high):
         raise ValueError(f"The {name} is empty: lower={low} exceeds upper={high}. Swap them, or widen the bounds.")
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.arrays import divide, dot, finite_part, or_one
+from .._data.arrays import divide, dot, finite_part, or_one
 
 
 def split(x: Array, cut: Array, noise: Array | float = 0) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxopt_lite as jl
-from jaxopt_lite import _rows
+from jaxopt_lite._api import chunks
 from tests.common import each
 from tests.devices import common
 from tests.devices.common import AXES, FEATURES, ROWS, WEIGHT, X, Y, gathers, mesh, sharded
@@ -126,7 +126,7 @@ def test_the_covariance_counts_only_real_residuals():
 
 @each(AXES)
 def test_a_full_gradient_in_chunks_leaves_the_rows_in_place(axes, monkeypatch):
-    monkeypatch.setattr(_rows, "_WORKING_BYTES", 4000)
+    monkeypatch.setattr(chunks, "_WORKING_BYTES", 4000)
 
     def value(X, y):
         def loss(w, batch):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .module import PyTree
+from .._jax.module import PyTree
 
 
 class Layout(NamedTuple):

@@ -9,8 +9,8 @@ import numpy as np
 import scipy
 from jax import Array, lax
 
-from ._core.arrays import dot
-from ._core.module import Module
+from .._jax.module import Module
+from .arrays import dot
 
 _COLUMNS_AT_ONCE = 1024
 

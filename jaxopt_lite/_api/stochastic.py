@@ -6,17 +6,22 @@ from typing import Any, Literal
 import numpy as np
 from jax import Array
 
-from . import _inputs, _rows
-from ._core import checks, failure
-from ._core.derivative import Implicit, Unrolled
-from ._core.layout import Layout
-from ._core.module import PyTree, compiled, updated
-from ._core.result import Result, Status
-from ._core.stopping import Automatic, Rule, Tolerance
-from ._solve import Options, checked_tol, solve
-from ._solvers.epochs import Batches, Stochastic, checked_key
-from ._solvers.optax_adapter import adapted
-from ._solvers.svrg import SVRG
+from .._core import failure
+from .._core.derivative import Implicit, Unrolled
+from .._core.objective import Objective
+from .._core.result import Result, Status
+from .._core.stopping import Automatic, Rule, Tolerance
+from .._data import checks, pytrees
+from .._data.layout import Layout
+from .._data.rows import checked_rows, count_rows, take_rows
+from .._jax.compilation import compiled
+from .._jax.module import PyTree, updated
+from .._jax.tracing import known_value
+from .._solvers.epochs import Batches, Stochastic, checked_key
+from .._solvers.optax_adapter import adapted
+from .._solvers.svrg import SVRG
+from .chunks import within_memory
+from .solve import Options, checked_tol, solve
 
 
 def minimize_stochastic(
@@ -58,11 +63,11 @@ def minimize_stochastic(
     """
     max_epochs = checks.scalar("max_epochs", max_epochs, lambda m: m >= 0 and m == np.floor(m), "a whole number from 0")
     options = Options.checked(_checked_solver(solver), max_epochs, history, progress, on_failure, diff)
-    (x0, dtype), tol = _inputs.variables(x0), checked_tol(tol)
-    objective = _inputs.Objective.checked(loss, args, dtype, has_aux, False)
-    data = _rows.checked(data, dtype)
-    size = min(checks.count("batch_size", batch_size, 1), _rows.count(data))
-    settings = _inputs.settings((term, Automatic() if tol is None else Tolerance(tol), options), dtype)
+    (x0, dtype), tol = pytrees.variables(x0), checked_tol(tol)
+    objective = Objective.checked(loss, args, dtype, has_aux, False)
+    data = checked_rows(data, dtype)
+    size = min(checks.count("batch_size", batch_size, 1), count_rows(data))
+    settings = pytrees.settings((term, Automatic() if tol is None else Tolerance(tol), options), dtype)
     result = compiled(_solve, objective.called_on(x0, data), data, size, checked_key(key), x0, *settings)
     failure.report(result, on_failure, tol, _explain)
     return result
@@ -77,7 +82,7 @@ def _checked_solver(solver: Any) -> Stochastic:
 
 
 def _solve(
-    objective: _inputs.Objective,
+    objective: Objective,
     data: PyTree,
     size: int,
     key: Array,
@@ -86,20 +91,20 @@ def _solve(
     rule: Rule,
     options: Options,
 ) -> Result:
-    def on(batch: PyTree) -> _inputs.Objective:
+    def on(batch: PyTree) -> Objective:
         return objective._replace(args=(batch, *objective.args))
 
     def batch_loss(x: Array, indices: Array) -> Array:
-        return on(_rows.take(data, indices)).problem(x0, None).smooth(x)
+        return on(take_rows(data, indices)).problem(x0, None).smooth(x)
 
-    batches = Batches.of(batch_loss, Layout.of(x0).ravel(x0), key, _rows.count(data), size)
-    whole = _rows.within_memory(objective, x0, data, size)
+    batches = Batches.of(batch_loss, Layout.of(x0).ravel(x0), key, count_rows(data), size)
+    whole = within_memory(objective, x0, data, size)
     return solve(whole, x0, term, rule, options._replace(solver=updated(options.solver, _batches=batches)))
 
 
 def _explain(status: Status, result: Result) -> str:
     if status == Status.MAX_STEPS:
         return "The budget ran out. Raise max_epochs or loosen tol. Solvers other than SVRG need a decaying step."
-    if status == Status.NONFINITE and checks.known(result.steps):
+    if status == Status.NONFINITE and known_value(result.steps):
         return "The steps diverged. Use a smaller step size, or SVRG(), which chooses its own."
     return failure.explain(status, result)

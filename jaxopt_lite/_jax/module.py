@@ -2,14 +2,11 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, dataclass_transform
 
 import jax
 import numpy as np
-
-from .explicit import automatic, on_mesh
 
 PyTree = Any
 
@@ -75,20 +72,6 @@ def split(tree: PyTree, take: Callable[[Any], bool] = is_array) -> tuple[list[An
     rest = tuple(None if take(leaf) else leaf for leaf in leaves)
     taken = [leaf for leaf, kept in zip(leaves, rest, strict=True) if kept is None]
     return taken, Skeleton(treedef, rest, tuple(map(type, rest)))
-
-
-def compiled(function: Callable[..., Any], *args: Any) -> Any:
-    """``function(*args)`` under ``jit``, with the arrays in ``args`` traced and all other leaves static."""
-    arrays, skeleton = split(args)
-    return _jitted(function, skeleton)(on_mesh(arrays))
-
-
-@functools.lru_cache(maxsize=256)  # bounded, because it keeps users' functions and all they close over alive
-def _jitted(function: Callable[..., Any], skeleton: Skeleton) -> Callable[[list[Any]], Any]:
-    def jaxopt_lite(arrays: list[Any]) -> Any:
-        return automatic(lambda arrays: function(*skeleton.fill(arrays)), arrays, skeleton.fill(arrays))
-
-    return jax.jit(jaxopt_lite)
 
 
 def frozen(tree: PyTree) -> PyTree:

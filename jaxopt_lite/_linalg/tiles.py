@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .arrays import dot
+from .._data.arrays import dot
 
 
 def tiles_of(mask: Array, size: int) -> tuple[Array, Array]:

@@ -3,47 +3,12 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from .arrays import divide, dot, inner, largest, norm, or_one, select
-from .control import while_loop
-from .problem import LinearMap
-
-FLAT = 8  # curvature below FLAT·eps times the largest is rounding error
-
-
-def diagonal_sizes(matrix: Array, eps: float) -> Array:
-    """The scale of each variable in a symmetric matrix: ``√|diagonal|``, which is 0 only where its row is."""
-    # The derivative of a maximum is NaN if XLA computes the entries a second time, and rounds them differently.
-    squares = jnp.maximum(jnp.abs(jnp.diagonal(matrix)), eps * jnp.max(jnp.abs(lax.stop_gradient(matrix)), axis=0))
-    return jnp.where(squares > 0, jnp.sqrt(or_one(squares)), 0)
-
-
-class Spectrum(NamedTuple):
-    """The eigendecomposition of a symmetric matrix scaled to a unit diagonal, so that units do not matter."""
-
-    scale: Array
-    values: Array
-    vectors: Array
-    floor: Array  # eigenvalues smaller than this count as zero
-
-    @staticmethod
-    def of(matrix: Array, eps: float) -> "Spectrum":
-        scale = or_one(diagonal_sizes(matrix, eps))
-        values, vectors = jnp.linalg.eigh(matrix / scale / scale[:, None])
-        return Spectrum(scale, values, vectors, FLAT * eps * largest(values))
-
-    def coordinates(self, b: Array) -> Array:
-        return dot(b / self.scale, self.vectors)
-
-    def combine(self, coordinates: Array) -> Array:
-        return dot(self.vectors, coordinates) / self.scale
-
-    def solve(self, b: Array) -> tuple[Array, Array]:
-        """The least-squares solution of least scaled norm, and an estimate of its relative error."""
-        kept = jnp.where(jnp.abs(self.values) > self.floor, self.values, 0)
-        along = divide(self.coordinates(b), kept)
-        return self.combine(along), divide(norm(along * divide(self.floor / FLAT, kept)), norm(along))
+from .._data.arrays import divide, inner, largest
+from .._jax.control import select, while_loop
+from .operators import LinearMap
+from .spectrum import FLAT
 
 
 class Krylov(NamedTuple):

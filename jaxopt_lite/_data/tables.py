@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy  # which loads scipy.sparse on first use; that takes longer than importing all of this package
 
-from ._core import checks
+from .._jax.tracing import known_value
+from . import checks
 
 
 def numbers(name: str, value: Any) -> Any:
@@ -44,7 +45,7 @@ def features(X: Any) -> Any:
 def targets(y: Any, rows: int, several: bool = False) -> Any:
     """A finite number for each row, or with ``several`` a row of them."""
     y = _by_row("y", y, rows, several)
-    if (known := checks.known(y)) is not None and not np.isfinite(known).all():
+    if (known := known_value(y)) is not None and not np.isfinite(known).all():
         raise ValueError("y holds NaN or inf. Drop those rows.")
     return y
 
@@ -52,14 +53,14 @@ def targets(y: Any, rows: int, several: bool = False) -> Any:
 def weights(sample_weight: Any, rows: int) -> Any:
     given = np.ones(rows) if sample_weight is None else _by_row("sample_weight", sample_weight, rows, False)
     given = checks.non_negative("sample_weight", given)
-    if (known := checks.known(given)) is not None and not known.any():
+    if (known := known_value(given)) is not None and not known.any():
         raise ValueError("There is nothing to fit: X has no rows, or every sample_weight is zero.")
     return given
 
 
 def two_classes(y: Any, weights: Any, who: str, remedy: str) -> None:
     """Refuse labels that are not of exactly two classes, both with some weight."""
-    y, weights = checks.known(y), checks.known(weights)
+    y, weights = known_value(y), known_value(weights)
     if y is None:
         return
     members = y == y.min(), y == y.max()

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._core.layout import Layout
-from .._core.module import PyTree
 from .._core.term import Term
-from ._sets import Box
+from .._data.layout import Layout
+from .._jax.module import PyTree
+from ..terms import Box
 
 
 class _Free(Box):

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from . import _inputs
-from ._core.layout import Layout
-from ._core.module import PyTree
+from .._data import pytrees
+from .._data.layout import Layout
+from .._jax.module import PyTree
 
 
 def bregman(f: Callable[[PyTree], Array], x: PyTree, z: PyTree) -> Array:
@@ -19,7 +19,7 @@ def bregman(f: Callable[[PyTree], Array], x: PyTree, z: PyTree) -> Array:
     >>> print(jl.bregman(lambda x: jnp.sum(x**2), jnp.array([1.0, 2.0]), jnp.array([4.0, 6.0])))
     25.0
     """
-    (x, z), _ = _inputs.variables((x, z))
+    (x, z), _ = pytrees.variables((x, z))
     layout, other = Layout.of(x), Layout.of(z)
     if layout[:2] != other[:2]:
         raise ValueError(f"x and z must have the same structure and shapes, but got {layout[:2]} and {other[:2]}.")

@@ -8,12 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.core import Tracer
-from jax.sharding import NamedSharding, PartitionSpec, explicit_axes
+from jax.sharding import PartitionSpec, explicit_axes
 
 from .explicit import spec
-from .module import Module, PyTree, split, updated
-from .result import Result
+from .module import Module, PyTree, split
 
 
 def devices(tree: PyTree) -> int:
@@ -29,18 +27,6 @@ def joined(vectors: list[Array]) -> Array:
     if shards == 1:
         return jnp.concatenate(vectors)
     return jnp.hstack([jnp.pad(v, (0, -len(v) % shards)).reshape(shards, -1) for v in vectors]).ravel()
-
-
-def placed_like(x0: PyTree, result: Result) -> Result:
-    """The result with ``x`` sharded as ``x0`` is. With automatic axes the compiler is free to leave it otherwise."""
-
-    def is_on_mesh(leaf: Any) -> bool:
-        return not isinstance(leaf, Tracer) and isinstance(getattr(leaf, "sharding", None), NamedSharding)
-
-    if not any(map(is_on_mesh, jax.tree.leaves(x0))):
-        return result
-    x = jax.tree.map(lambda old, new: jax.device_put(new, old.sharding) if is_on_mesh(old) else new, x0, result.x)
-    return updated(result, x=x)
 
 
 def as_given(function: Callable[..., Any], *args: PyTree) -> Callable[..., Any]:

@@ -9,19 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from .module import compiled
-
-
-def known(value: Any) -> np.ndarray | None:
-    """The value, or None while it is only traced or other processes hold part of it."""
-    value = concrete(value)
-    elsewhere = isinstance(value, jax.Array) and not (value.is_fully_addressable or value.is_fully_replicated)
-    return None if value is None or elsewhere else np.asarray(value)
-
-
-def concrete(value: Any) -> Any:
-    """The value, left where it is, or None while it is only traced. Outside ``jit``, ``grad`` hides nothing."""
-    return value.to_concrete_value() if isinstance(value, Tracer) else value
+from .._jax.compilation import compiled
+from .._jax.tracing import concrete, known_value
 
 
 def nonfinite_rows(X: Any) -> Any:
@@ -31,7 +20,7 @@ def nonfinite_rows(X: Any) -> Any:
         return []
     if not isinstance(X, jax.Array) or [device.platform for device in X.devices()] == ["cpu"]:
         return np.flatnonzero(~np.isfinite(np.asarray(X)).all(axis=1))[:1]
-    first = known(compiled(_first_nonfinite, X))
+    first = known_value(compiled(_first_nonfinite, X))
     return [] if first is None or first == len(X) else [int(first)]
 
 
@@ -59,7 +48,7 @@ def real(name: str, value: Any) -> Any:
 def require(name: str, value: Any, holds: Callable[[np.ndarray], Any], wanted: str) -> Any:
     """``real(name, value)``, refused if it is known and any entry fails the test."""
     value = real(name, value)
-    array = known(value)
+    array = known_value(value)
     if array is not None and not np.asarray(holds(array)).all():
         raise ValueError(f"{name} must be {wanted}, but got {array}.")
     return value

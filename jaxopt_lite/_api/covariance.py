@@ -7,15 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from . import _inputs
-from ._core import checks
-from ._core.arrays import columns, divide, dot, inner, norm, or_one
-from ._core.face import Face
-from ._core.layout import Layout
-from ._core.linear import FLAT
-from ._core.module import Module, PyTree, compiled
-from ._core.problem import LinearMap, Problem
-from ._core.result import Result
+from .._core.face import Face
+from .._core.objective import Objective
+from .._core.problem import Problem
+from .._core.result import Result
+from .._data import checks, pytrees
+from .._data.arrays import divide, dot, inner, norm, or_one
+from .._data.layout import Layout
+from .._jax.compilation import compiled
+from .._jax.module import Module, PyTree
+from .._linalg.operators import LinearMap, columns
+from .._linalg.spectrum import FLAT
 
 
 class Covariance(Module):
@@ -53,12 +55,12 @@ def covariance(
         raise TypeError(f"result must be what minimize or least_squares returned, but got {type(result).__name__}.")
     if jnp.ndim(result.status):
         raise ValueError("result holds a batch of solves. Call covariance under vmap too.")
-    x, dtype = _inputs.variables(result.x)
-    objective = _inputs.Objective.checked(fun, args, dtype, has_aux=result.aux is not None, least_squares=False)
-    return compiled(_covariance, objective.called_on(x), x, _inputs.settings(term, dtype), result.converged)
+    x, dtype = pytrees.variables(result.x)
+    objective = Objective.checked(fun, args, dtype, has_aux=result.aux is not None, least_squares=False)
+    return compiled(_covariance, objective.called_on(x), x, pytrees.settings(term, dtype), result.converged)
 
 
-def _covariance(objective: _inputs.Objective, x: PyTree, term: PyTree, converged: Array) -> Covariance:
+def _covariance(objective: Objective, x: PyTree, term: PyTree, converged: Array) -> Covariance:
     layout = Layout.of(x)
     output = jax.eval_shape(lambda: objective.fun(x, *objective.args))
     output = output[0] if objective.has_aux else output

@@ -3,15 +3,20 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from . import _inputs
-from ._core.derivative import Implicit, Unrolled
-from ._core.failure import report
-from ._core.module import PyTree, compiled
-from ._core.result import Result
-from ._core.sharding import placed_like
-from ._core.solver import Solver
-from ._core.stopping import Automatic, Tolerance
-from ._solve import Options, checked_tol, solve
+import jax
+from jax.core import Tracer
+from jax.sharding import NamedSharding
+
+from .._core.derivative import Implicit, Unrolled
+from .._core.failure import report
+from .._core.objective import Objective
+from .._core.result import Result
+from .._core.solver import Solver
+from .._core.stopping import Automatic, Tolerance
+from .._data import pytrees
+from .._jax.compilation import compiled
+from .._jax.module import PyTree, updated
+from .solve import Options, checked_tol, solve
 
 
 def minimize(
@@ -98,13 +103,25 @@ def _solved(
     has_aux: bool,
     least_squares: bool,
 ) -> Result:
-    x0, dtype = _inputs.variables(x0)
+    x0, dtype = pytrees.variables(x0)
     tol = checked_tol(tol)
-    objective = _inputs.Objective.checked(fun, args, dtype, has_aux, least_squares).called_on(x0)
+    objective = Objective.checked(fun, args, dtype, has_aux, least_squares).called_on(x0)
     if options.solver is not None:
         options.solver._check_inputs(x0, term)
     rule = Automatic() if tol is None else Tolerance(tol)
-    result = compiled(solve, objective, x0, *_inputs.settings((term, rule, options), dtype))
+    result = compiled(solve, objective, x0, *pytrees.settings((term, rule, options), dtype))
     result = placed_like(x0, result)
     report(result, options.on_failure, tol)
     return result
+
+
+def placed_like(x0: PyTree, result: Result) -> Result:
+    """The result with ``x`` sharded as ``x0`` is. With automatic axes the compiler is free to leave it otherwise."""
+
+    def is_on_mesh(leaf: Any) -> bool:
+        return not isinstance(leaf, Tracer) and isinstance(getattr(leaf, "sharding", None), NamedSharding)
+
+    if not any(map(is_on_mesh, jax.tree.leaves(x0))):
+        return result
+    x = jax.tree.map(lambda old, new: jax.device_put(new, old.sharding) if is_on_mesh(old) else new, x0, result.x)
+    return updated(result, x=x)

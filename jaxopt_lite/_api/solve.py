@@ -7,17 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._core import checks
-from ._core.derivative import Implicit, OnFace, Unrolled, differentiable
-from ._core.loop import Loop
-from ._core.module import PyTree, frozen
-from ._core.problem import Problem
-from ._core.record import ProgressBar, Recorder
-from ._core.result import Result, Status
-from ._core.solver import Solver
-from ._core.stopping import Rule
-from ._inputs import Objective
-from ._solvers.choice import check_solver, default_solver
+from .._core.derivative import Implicit, OnFace, Unrolled, differentiable
+from .._core.loop import Loop
+from .._core.objective import Objective
+from .._core.problem import Problem
+from .._core.record import ProgressBar, Recorder
+from .._core.result import Result, Status
+from .._core.solver import Solver
+from .._core.stopping import Rule
+from .._data import checks
+from .._jax.module import PyTree, frozen
+from .._jax.tracing import known_value
+from .._solvers.choice import check_solver, default_solver
 
 
 class Options(NamedTuple):
@@ -61,7 +62,7 @@ def _budget(max_steps: Any, fixes_shape: bool) -> Any:
     if max_steps is None:
         return -1 if fixes_shape else np.int32(-1)
     whole = checks.scalar("max_steps", max_steps, lambda m: m >= 0 and m == np.floor(m), "a whole number, at least 0")
-    known = checks.known(whole)
+    known = known_value(whole)
     if known is not None:
         return (int if fixes_shape else np.int32)(min(float(known), 2**31 - 1))
     if fixes_shape:

@@ -1,6 +1,5 @@
 """Small array helpers."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -9,8 +8,6 @@ import numpy as np
 from jax import Array, lax
 
 T = TypeVar("T")
-
-_COLUMNS_AT_ONCE = 128
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -92,10 +89,6 @@ def finite_part(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
-def select(condition: Any, a: T, b: T) -> T:
-    return jax.tree.map(lambda u, v: u if u is v else jnp.where(condition, u, v), a, b)
-
-
 def signs(like: Array, seed: Any = 0) -> Array:
     """A fixed pattern of ±1 with no structure that a problem is likely to share."""
     # An integer hash compiles in a fraction of the time of jax.random.
@@ -108,14 +101,3 @@ def scramble(words: Array) -> Array:
     """A hash of 32-bit words, whose top bits depend on all of theirs."""
     words *= jnp.uint32(0x9E3779B1)
     return (words ^ (words >> 15)) * jnp.uint32(0x85EBCA6B)
-
-
-def columns(matvec: Callable[[Array], Array], like: Array) -> Array:
-    """The matrix of a linear map, built a block of columns at a time to bound the memory."""
-    n = like.size
-    blocks = -(-n // _COLUMNS_AT_ONCE)
-    indices = jnp.arange(blocks * -(-n // blocks)).reshape(blocks, -1)
-    block = jax.vmap(lambda i: matvec((jnp.arange(n) == i).astype(like.dtype)))
-    if blocks == 1:
-        return block(indices[0]).T
-    return lax.map(block, indices).reshape(indices.size, -1)[:n].T

@@ -1,81 +1,19 @@
-"""From what the user passed to a `Problem`."""
+"""From the user's function to a problem."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.core import Tracer
 
-from ._core.layout import Layout
-from ._core.module import PyTree, is_array
-from ._core.problem import Problem, Traced
-from ._core.sharding import as_given, joined
-from .terms._tree import blocks
-
-
-def variables(x0: PyTree) -> tuple[PyTree, Any]:
-    """``x0`` as arrays of floats, and the real dtype that Python numbers take beside them."""
-    leaves, treedef = jax.tree.flatten(x0)
-    untyped = [isinstance(leaf, int | float | complex) and not is_array(leaf) for leaf in leaves]
-    arrays = [leaf if isinstance(leaf, jax.Array) else np.asarray(leaf) for leaf in leaves]
-    for array in arrays:
-        if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
-            raise TypeError(f"x0 must be a pytree of arrays or numbers, but holds {array!r}.")
-    if not any(array.size for array in arrays):
-        raise ValueError("x0 is empty. It needs at least one number to optimise.")
-
-    inexact = [jnp.issubdtype(array.dtype, jnp.inexact) for array in arrays]
-    typed = [a.dtype for a, floats, free in zip(arrays, inexact, untyped, strict=True) if floats and not free]
-    widest = functools.reduce(jnp.promote_types, typed, np.dtype("float32")) if typed else float
-    dtype = jnp.finfo(jax.dtypes.canonicalize_dtype(widest)).dtype
-
-    def convert(array: Any, floats: bool, free: bool) -> Any:
-        if floats and not free:
-            return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
-        return array.astype(np.result_type(dtype, np.complex64) if array.dtype.kind == "c" else dtype)
-
-    return jax.tree.unflatten(treedef, map(convert, arrays, inexact, untyped)), dtype
-
-
-def arguments(tree: PyTree, dtype: Any) -> PyTree:
-    """The tree with its floats and tables as arrays. A float and an array of the same value then compile once."""
-
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array):
-            if not (jax.typeof(leaf).weak_type and leaf.dtype.kind == "f"):
-                return leaf
-            # A cast on the device costs as much as a small solve.
-            return leaf.astype(dtype) if leaf.ndim or isinstance(leaf, Tracer) else np.asarray(leaf, dtype)
-        if isinstance(leaf, float):
-            return dtype.type(leaf)
-        if hasattr(leaf, "__array__") and not isinstance(leaf, type | str):
-            array = np.asarray(leaf)
-            return array.astype(float) if array.dtype == object else array
-        try:
-            hash(leaf)
-        except TypeError:
-            raise TypeError(
-                f"A {type(leaf).__name__} can be neither traced nor hashed, so it cannot be fun or be in args. "
-                "Pass arrays or a registered pytree (for sparse data, a jax.experimental.sparse.BCOO)."
-            ) from None
-        return leaf
-
-    return jax.tree.map(convert, tree)
-
-
-def settings(tree: PyTree, dtype: Any) -> PyTree:
-    """The floats of terms, solvers and rules, in the precision of the variables."""
-
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, float):
-            return dtype.type(leaf)
-        return leaf.astype(dtype) if is_array(leaf) and leaf.dtype.kind == "f" else leaf
-
-    return jax.tree.map(convert, tree)
+from .._data.layout import Layout
+from .._data.pytrees import arguments
+from .._jax.module import PyTree, is_array
+from .._jax.sharding import as_given, joined
+from .._jax.tracing import Traced
+from .blocks import blocks
+from .problem import Problem
 
 
 class Objective(NamedTuple):

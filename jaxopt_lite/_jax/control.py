@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .arrays import select
-
 T = TypeVar("T")
 
 
@@ -101,3 +99,7 @@ def _packing(state: T) -> tuple[Callable[[T], Any], Callable[[Any], T]]:
         return jax.tree.unflatten(treedef, leaves)
 
     return pack, unpack
+
+
+def select(condition: Any, a: T, b: T) -> T:
+    return jax.tree.map(lambda u, v: u if u is v else jnp.where(condition, u, v), a, b)

@@ -1,0 +1,49 @@
+"""The loss on all the rows of the data, within a bounded memory."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._core.objective import Objective
+from .._data.rows import count_rows
+from .._jax.module import PyTree
+from .._jax.sharding import devices
+
+_WORKING_BYTES = 2**28  # what a gradient on the whole data may store on a device, beyond a copy of the data
+
+
+def within_memory(objective: Objective, x0: PyTree, data: PyTree, least: int) -> Objective:
+    """The loss on all the rows. If its gradient would store too much, it is summed in chunks of ``least`` or more."""
+    rows = count_rows(data)
+
+    def value(x: PyTree, batch: PyTree) -> Array:
+        output = objective.fun(x, batch, *objective.args)
+        return output[0] if objective.has_aux else output
+
+    def size_of(tree: PyTree) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+    stored = size_of(jax.eval_shape(lambda x: jax.vjp(lambda x: value(x, data), x)[1], x0)) - size_of(data)
+    shards = math.gcd(rows, devices(data))
+    height, size = rows // shards, max(-(-least // shards), rows * _WORKING_BYTES // max(stored, 1))
+    if size >= height:
+        return objective._replace(args=(data, *objective.args))
+
+    def part(x: PyTree, start: Any, length: int) -> Array:
+        def cut(array: Array) -> Array:
+            """The same rows of every device's shard, so that none has to move."""
+            each = lax.dynamic_slice_in_dim(array.reshape(shards, height, *array.shape[1:]), start, length, axis=1)
+            return each.reshape(shards * length, *array.shape[1:])
+
+        return value(x, jax.tree.map(cut, data)) * (length / height)
+
+    def chunked(x: PyTree) -> Any:
+        left = height % size
+        total = jnp.sum(lax.map(jax.checkpoint(lambda i: part(x, i, size)), jnp.arange(0, height - left, size)))
+        total += jax.checkpoint(lambda: part(x, height - left, left))() if left else 0
+        return (total, objective.fun(x, data, *objective.args)[1]) if objective.has_aux else total
+
+    return objective._replace(fun=chunked, args=())

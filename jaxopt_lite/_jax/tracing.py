@@ -1,0 +1,41 @@
+"""What is known while JAX traces, and functions that are traced once."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from .module import Module, PyTree
+
+
+def known_value(value: Any) -> np.ndarray | None:
+    """The value, or None while it is only traced or other processes hold part of it."""
+    value = concrete(value)
+    elsewhere = isinstance(value, jax.Array) and not (value.is_fully_addressable or value.is_fully_replicated)
+    return None if value is None or elsewhere else np.asarray(value)
+
+
+def concrete(value: Any) -> Any:
+    """The value, left where it is, or None while it is only traced. Outside ``jit``, ``grad`` hides nothing."""
+    return value.to_concrete_value() if isinstance(value, Tracer) else value
+
+
+class Traced(Module):
+    """A function traced once, with every array that it closes over as a leaf of this pytree."""
+
+    constants: list[Array]
+    jaxpr: Any = dataclasses.field(metadata={"static": True})
+    outputs: Any = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def of(function: Callable[..., PyTree], *inputs: jax.ShapeDtypeStruct) -> "Traced":
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*inputs)
+        return Traced(list(closed.consts), closed.jaxpr, jax.tree.structure(shapes))
+
+    def __call__(self, *inputs: Array) -> PyTree:
+        return self.outputs.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))(*inputs))

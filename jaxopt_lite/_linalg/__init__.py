@@ -1,0 +1,1 @@
+"""Krylov methods, factorisations and the checked solve."""

@@ -1,0 +1,23 @@
+"""Linear maps that are known by their products."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+LinearMap = Callable[[Array], Array]
+
+
+_COLUMNS_AT_ONCE = 128
+
+
+def columns(matvec: Callable[[Array], Array], like: Array) -> Array:
+    """The matrix of a linear map, built a block of columns at a time to bound the memory."""
+    n = like.size
+    blocks = -(-n // _COLUMNS_AT_ONCE)
+    indices = jnp.arange(blocks * -(-n // blocks)).reshape(blocks, -1)
+    block = jax.vmap(lambda i: matvec((jnp.arange(n) == i).astype(like.dtype)))
+    if blocks == 1:
+        return block(indices[0]).T
+    return lax.map(block, indices).reshape(indices.size, -1)[:n].T
