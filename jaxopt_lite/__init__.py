@@ -8,6 +8,7 @@ from . import kernels, line_search, losses, mirror, risk, svm, terms, theory
 from ._api.bregman import bregman
 from ._api.covariance import covariance
 from ._api.minimize import least_squares, minimize
+from ._api.stepper import Stepper
 from ._api.stochastic import minimize_stochastic
 from ._core.derivative import Implicit, Unrolled
 from ._core.failure import ConvergenceError, ConvergenceWarning
@@ -50,6 +51,7 @@ __all__ = [
     "ProximalGradient",
     "Result",
     "Status",
+    "Stepper",
     "Unrolled",
     "bregman",
     "covariance",

@@ -1,8 +1,7 @@
 """Kernels for the SVM. Any JAX function ``k(x, z)`` of two rows serves as one too."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,9 @@ from jax import Array, lax
 
 from ._data import checks
 from ._data.arrays import dot
+from ._data.centring import centre
 from ._jax.control import anywhere
-from ._jax.module import Module
+from ._jax.module import Module, static
 from ._jax.sharding import devices
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed"]
@@ -91,6 +91,11 @@ class Polynomial(Kernel):
         return (self.gamma * dot(x, z) + self.coef0) ** self.degree
 
 
+class _Rows(NamedTuple):
+    features: Array
+    squares: Array  # gamma·‖x‖²
+
+
 class RBF(Kernel):
     """``exp(−gamma·‖x − z‖²)``.
 
@@ -106,17 +111,16 @@ class RBF(Kernel):
     def __call__(self, x: Array, z: Array) -> Array:
         return jnp.exp(-self.gamma * jnp.sum((x - z) ** 2))
 
-    def _prepared(self, X: Array, training: Array) -> tuple[Array, Array]:
-        if X.shape[1] > _FEW_FEATURES:  # a median, since one outlier would drag a mean and cost every row its digits
-            X = X - jnp.median(lax.stop_gradient(training[:: len(training) // 32 + 1]), axis=0)
-        return X, self.gamma * jnp.sum(X * X, axis=1)
+    def _prepared(self, X: Array, training: Array) -> _Rows:
+        X = X - centre(training) if X.shape[1] > _FEW_FEATURES else X
+        return _Rows(X, self.gamma * jnp.sum(X * X, axis=1))
 
-    def _diagonal(self, X: tuple[Array, Array]) -> Array:
-        return 1 + 0 * X[1]  # NaN where the row is
+    def _diagonal(self, X: _Rows) -> Array:
+        return 1 + 0 * X.squares  # NaN where the row is
 
     def _times(self, X: Any, Z: Any, v: Array) -> Array:
         # X is the longer, and differences run quickest along it.
-        return dot(v.T, self._matrix(Z, X)).T if X[0].shape[1] <= _FEW_FEATURES else super()._times(X, Z, v)
+        return dot(v.T, self._matrix(Z, X)).T if X.features.shape[1] <= _FEW_FEATURES else super()._times(X, Z, v)
 
     def _matrix(self, X: Any, Z: Any) -> Array:
         (X, left), (Z, right) = X, Z
@@ -146,7 +150,7 @@ class Precomputed(Kernel):
 
 
 class _Function(Kernel):
-    function: Callable[[Array, Array], Array] = dataclasses.field(metadata={"static": True})
+    function: Callable[[Array, Array], Array] = static()
 
     def __call__(self, x: Array, z: Array) -> Array:
         return self.function(x, z)

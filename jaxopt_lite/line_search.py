@@ -3,6 +3,7 @@
 A search is a state machine that is told of one trial at a time, so that it needs no loop of its own.
 """
 
+from abc import abstractmethod
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,6 +16,18 @@ from ._jax.module import Module
 from ._jax.tracing import known_value
 
 __all__ = ["Backtracking", "Exact", "Wolfe"]
+
+
+_MARGIN, _FINE_MARGIN = 0.1, 0.01  # the least share of the bracket that a trial keeps from its ends
+_MOST_BOLDNESS = 8  # trials over which the largest change in the step keeps growing
+_LEAST_POWER = 1.1  # a fitted power nearer to 1 says nothing of where the minimum is
+_SLOPE_ROUNDINGS = 8  # two slopes that differ by fewer are the same
+
+_ARMIJO = 0.25  # the share of the linear decrease that `Backtracking` asks for
+_HALVINGS, _FAST_SHRINK, _GROWTH = 4, 0.1, 16  # it halves so often, then shrinks faster; a step lost in rounding grows
+
+_EXACT_DIGITS = 0.75  # the share of the slope's digits that `Exact` cancels
+_INEXACT_SLOPE = 0.9  # the share of the slope that may remain if rounding allows no better
 
 
 class _Sample(NamedTuple):
@@ -39,52 +52,65 @@ class _Bracket(NamedTuple):
         """Whether the upper end has been found."""
         return self.high.step > 0
 
-    def narrowed(self, trial: _Sample, slope: Array, too_short: Array) -> "_Bracket":
-        low = self.low._replace(slope=jnp.where(self.low.slope == 0, slope, self.low.slope))
+    def narrowed(self, trial: _Sample, slope_init: Array, too_short: Array) -> "_Bracket":
+        low = self.low._replace(slope=jnp.where(self.low.slope == 0, slope_init, self.low.slope))
         return _Bracket(select(too_short, trial, low), select(too_short, self.high, trial))
 
     def repeats(self, trial: _Sample) -> Array:
         """Whether the trial is the very point of one of the ends, so that rounding allows no narrower interval."""
         rise, eps = trial.slope * trial.step, jnp.finfo(trial.step.dtype).eps
         low, high = (
-            (trial.change == end.change) & (jnp.abs(rise - end.slope * end.step) < 8 * eps * jnp.abs(rise))
+            (trial.change == end.change)
+            & (jnp.abs(rise - end.slope * end.step) < _SLOPE_ROUNDINGS * eps * jnp.abs(rise))
             for end in self
         )
         return low | high
 
 
 class _LineSearch(Module):
-    def _decreases(self, trial: _Sample, slope: Array) -> Array:
-        """Whether the trial lowers the value enough. ``slope`` is ``φ′(0)``."""
-        raise NotImplementedError
+    """Two conditions on a trial, and a way to choose the next one. ``slope_init`` is ``φ′(0)``."""
 
-    def _long_enough(self, trial: _Sample, slope: Array, last: Array) -> Any:
-        """The condition on the trial's slope. ``last`` says that rounding allows no closer trial."""
-        raise NotImplementedError
+    @abstractmethod
+    def _sufficient_decrease(self, trial: _Sample, slope_init: Array) -> Array: ...
 
-    def _next_step(self, bracket: _Bracket, slope: Array, trials: Array) -> Array:
+    @abstractmethod
+    def _curvature_condition(self, trial: _Sample, slope_init: Array, is_last: Array) -> Any:
+        """``is_last`` says that rounding allows no closer trial."""
+
+    def _next_step(self, bracket: _Bracket, slope_init: Array, trials: Array) -> Array:
+        # The most that one trial may grow or shrink the step by is 4, then 16, 64, and so on.
+        exponent = 2 * jnp.clip(trials, 0, _MOST_BOLDNESS)
+        least_ratio = 1 / jnp.left_shift(4, exponent).astype(slope_init.dtype)
         low, high = bracket
-        width = high.step - low.step
-        caution = jnp.right_shift(2**16, 2 * jnp.clip(trials, 0, 8)).astype(slope.dtype) * 2.0**-18  # 1/4, 1/16, …
 
-        # With no upper end, go to where the slope would reach zero, in ever bolder leaps.
-        flattened = 1 - divide(low.slope, slope)
-        beyond = low.step / jnp.clip(flattened, caution, 0.9)
+        # With no upper end, go to where the slope would reach zero.
+        flattening = 1 - divide(low.slope, slope_init)
+        extrapolated = low.step / jnp.clip(flattening, least_ratio, 1 - _MARGIN)
+        interpolated = low.step + _interpolate(bracket, least_ratio) * (high.step - low.step)
+        return jnp.where(bracket.closed, interpolated, extrapolated)
 
-        # Otherwise fit φ − tangent = c·ηᵖ. Unlike a cubic, that also follows the steep wall of an overshoot.
-        finite = high.change < jnp.inf
-        above = jnp.where(finite, high.change, 0) - low.change - low.slope * width
-        bend = jnp.where(finite, high.slope, 0) - low.slope
-        # Within the dip itself values differ too little to show p, and 2 is right: that is the secant method.
-        dip = (high.change < 0) & (high.slope > 0)
-        power = jnp.where(dip, 2, divide(bend * width, above))
-        fits = (high.slope > 0) & (power > 1.1) & (low.slope < 0)
-        by_power = jnp.where(fits, divide(-low.slope, bend), 1) ** (1 / jnp.where(fits, power - 1, 1))
-        fraction = jnp.where(fits, by_power, divide(-low.slope * width, 2 * above))
-        fraction = jnp.where(finite, fraction, jnp.where(low.step > 0, 0.5, caution))
-        margin = jnp.where(dip, 0.01, 0.1)
-        fraction = jnp.fmin(jnp.fmax(fraction, jnp.where(low.step > 0, margin, 0.01 * caution)), 1 - margin)
-        return jnp.where(bracket.closed, low.step + fraction * width, beyond)
+
+def _interpolate(bracket: _Bracket, least_ratio: Array) -> Array:
+    """Where the minimum seems to be, as a share of the way from the low end to the high one.
+
+    It fits ``φ − tangent = c·ηᵖ``. Unlike a cubic, that also follows the steep wall of an overshoot.
+    """
+    low, high = bracket
+    width, finite = high.step - low.step, high.change < jnp.inf
+    above_tangent = jnp.where(finite, high.change, 0) - low.change - low.slope * width
+    slope_change = jnp.where(finite, high.slope, 0) - low.slope
+
+    # Close to the minimum, values differ too little to show p, and 2 is right: that is the secant method.
+    is_close = (high.change < 0) & (high.slope > 0)
+    power = jnp.where(is_close, 2, divide(slope_change * width, above_tangent))
+    fits = (high.slope > 0) & (power > _LEAST_POWER) & (low.slope < 0)
+    by_power = jnp.where(fits, divide(-low.slope, slope_change), 1) ** (1 / jnp.where(fits, power - 1, 1))
+    by_parabola = divide(-low.slope * width, 2 * above_tangent)
+    blindly = jnp.where(low.step > 0, 0.5, least_ratio)
+    share = jnp.where(finite, jnp.where(fits, by_power, by_parabola), blindly)
+
+    margin = jnp.where(is_close, _FINE_MARGIN, _MARGIN)
+    return jnp.fmin(jnp.fmax(share, jnp.where(low.step > 0, margin, _FINE_MARGIN * least_ratio)), 1 - margin)
 
 
 class Wolfe(_LineSearch):
@@ -111,11 +137,11 @@ class Wolfe(_LineSearch):
         if gap is not None and gap <= 0:
             raise ValueError(f"Wolfe needs c1 < c2, but got c1={c1} and c2={c2}. The usual pair is 1e-4 and 0.9.")
 
-    def _decreases(self, trial: _Sample, slope: Array) -> Array:
-        return trial.change <= self.c1 * trial.step * slope
+    def _sufficient_decrease(self, trial: _Sample, slope_init: Array) -> Array:
+        return trial.change <= self.c1 * trial.step * slope_init
 
-    def _long_enough(self, trial: _Sample, slope: Array, last: Array) -> Array:
-        return (jnp.abs(trial.slope) if self.strong else -trial.slope) <= -self.c2 * slope
+    def _curvature_condition(self, trial: _Sample, slope_init: Array, is_last: Array) -> Array:
+        return (jnp.abs(trial.slope) if self.strong else -trial.slope) <= -self.c2 * slope_init
 
 
 class Backtracking(_LineSearch):
@@ -126,16 +152,16 @@ class Backtracking(_LineSearch):
     True
     """
 
-    def _decreases(self, trial: _Sample, slope: Array) -> Array:
-        return trial.change <= trial.step * slope / 4
+    def _sufficient_decrease(self, trial: _Sample, slope_init: Array) -> Array:
+        return trial.change <= _ARMIJO * trial.step * slope_init
 
-    def _long_enough(self, trial: _Sample, slope: Array, last: Array) -> bool:
+    def _curvature_condition(self, trial: _Sample, slope_init: Array, is_last: Array) -> bool:
         return True
 
-    def _next_step(self, bracket: _Bracket, slope: Array, trials: Array) -> Array:
+    def _next_step(self, bracket: _Bracket, slope_init: Array, trials: Array) -> Array:
         # Halving alone would take too long to come back from a step that is wrong by orders of magnitude.
-        shrink = jnp.where((bracket.high.change < jnp.inf) & (trials < 4), 0.5, 0.1)
-        return jnp.where(bracket.closed, shrink * bracket.high.step, 16 * bracket.low.step)
+        shrink = jnp.where((bracket.high.change < jnp.inf) & (trials < _HALVINGS), 0.5, _FAST_SHRINK)
+        return jnp.where(bracket.closed, shrink * bracket.high.step, _GROWTH * bracket.low.step)
 
 
 class Exact(_LineSearch):
@@ -149,8 +175,9 @@ class Exact(_LineSearch):
     1
     """
 
-    def _decreases(self, trial: _Sample, slope: Array) -> Array:
+    def _sufficient_decrease(self, trial: _Sample, slope_init: Array) -> Array:
         return trial.change < 0
 
-    def _long_enough(self, trial: _Sample, slope: Array, last: Array) -> Array:
-        return jnp.abs(trial.slope) <= -slope * jnp.where(last, 0.9, jnp.finfo(slope.dtype).eps ** 0.75)
+    def _curvature_condition(self, trial: _Sample, slope_init: Array, is_last: Array) -> Array:
+        exact = jnp.finfo(slope_init.dtype).eps ** _EXACT_DIGITS
+        return jnp.abs(trial.slope) <= -slope_init * jnp.where(is_last, _INEXACT_SLOPE, exact)

@@ -1,5 +1,6 @@
 """Losses for `jaxopt_lite.risk`. Each is called as ``loss(prediction, y)``, and gives a value for every row."""
 
+from abc import abstractmethod
 from typing import Any, ClassVar
 
 import jax
@@ -8,13 +9,15 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import xlog1py, xlogy
 
-from ._core.term import as_array
 from ._data import checks, tables
-from ._data.arrays import divide
-from ._jax.module import Module
-from ._jax.tracing import known_value
+from ._data.arrays import as_array, divide
+from ._jax.module import Module, redefines
+from ._jax.tracing import Traced, known_value
 
 __all__ = ["Hinge", "Huber", "Logistic", "Loss", "Multinomial", "Poisson", "Squared", "SquaredHinge"]
+
+
+_LARGEST_LOG_RATE = 60  # whose exponential float32 can still sum
 
 
 def _optax() -> Any:
@@ -34,10 +37,20 @@ class Loss(Module):
     [2.]
     """
 
-    _predicts: ClassVar[str] = "score"  # or "rate", "sign" or "largest"
+    _couples_outputs: ClassVar[bool] = False  # whether a row's Hessian is diag(p) − ppᵀ, and not diagonal
 
+    @abstractmethod
     def __call__(self, prediction: Any, y: Any) -> Array:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, prediction, y).")
+
+    @property
+    def _predicts(self) -> str:
+        """How a model turns scores into predictions: "score", "rate", "sign" or "largest"."""
+        return "score"
+
+    def _reliable(self) -> "Loss":
+        """This loss, without the closed forms that it inherits if it redefines what they were derived from."""
+        return _Function(self)
 
     def _checked(self, y: Any, weights: Any) -> tuple[Any, Any]:
         """``y`` and its classes, if they are known before tracing. It refuses what is outside the domain."""
@@ -55,6 +68,20 @@ class Loss(Module):
         """A good constant prediction, given the mean of the encoded ``y``."""
         return jnp.zeros_like(mean)
 
+    def _descents(self, move: Array, y: Array) -> Array | None:
+        """Numbers that are all at least 0 if the loss never rises along this move, and it then has no minimum."""
+        return None
+
+    def _capped(self, z: Array) -> Array:
+        """The scores, limited to where the loss cannot overflow. They stand in for those of rows with no weight."""
+        return z
+
+    def _traced(self, y: Array) -> "Loss":
+        """This loss on targets like ``y``, with every array that it closes over as a leaf."""
+        return _Traced(
+            Traced.of(lambda z, y: self._values(z, y).astype(z.dtype), *[jax.ShapeDtypeStruct(y.shape, y.dtype)] * 2)
+        )
+
 
 class _Convex(Loss):
     """A convex loss that is bounded below, with all that Newton's method and the duality gap ask of it."""
@@ -62,12 +89,19 @@ class _Convex(Loss):
     def _constant(self, mean: Array) -> Array:
         return mean
 
+    def _reliable(self) -> Loss:
+        return _Function(self, self) if redefines(self, "__call__") else self
+
+    def _traced(self, y: Array) -> Loss:
+        return self
+
     def _slopes(self, z: Array, y: Array) -> Array:
         return jax.grad(lambda z: jnp.sum(self._values(z, y)))(z)
 
     def _curvatures(self, z: Array, y: Array) -> Array:
         """The second derivative in each prediction."""
-        return jax.jvp(lambda z: self._slopes(z, y), (z,), (jnp.ones_like(z),))[1]
+        _, curvatures = jax.jvp(lambda z: self._slopes(z, y), (z,), (jnp.ones_like(z),))
+        return curvatures
 
     def _conjugate(self, u: Array, y: Array) -> Array:
         """``max over z of u·z − loss(z, y)``, where that is finite."""
@@ -77,10 +111,6 @@ class _Convex(Loss):
         """Slopes near ``u`` that sum to zero, as a free intercept demands. Shrinking keeps a conjugate finite."""
         up, down = (jnp.sum(weights * jnp.maximum(sign * u, 0), axis=0) for sign in (1, -1))
         return u * divide(jnp.minimum(up, down), jnp.where(u > 0, up, down))
-
-    def _rewards(self, move: Array, y: Array) -> Array | None:
-        """Numbers that are all at least 0 if the loss never rises along this move, and it then has no minimum."""
-        return None
 
 
 class Squared(_Convex):
@@ -140,11 +170,14 @@ class Poisson(_Convex):
     def _constant(self, mean: Array) -> Array:
         return _log_or_zero(mean)
 
+    def _capped(self, z: Array) -> Array:
+        return jnp.minimum(z, _LARGEST_LOG_RATE)
+
     def _conjugate(self, u: Array, y: Array) -> Array:
         rate = jnp.maximum(u + y, 0)
         return xlogy(rate, rate) - rate
 
-    def _rewards(self, move: Array, y: Array) -> Array:
+    def _descents(self, move: Array, y: Array) -> Array:
         return -jnp.where(y > 0, jnp.abs(move), move)
 
 
@@ -184,14 +217,14 @@ class Logistic(_TwoClass):
         return -y * jax.nn.sigmoid(-y * z)
 
     def _curvatures(self, z: Array, y: Array) -> Array:
-        doubt = jax.nn.sigmoid(-jnp.abs(z))
-        return doubt * (1 - doubt)
+        p_wrong = jax.nn.sigmoid(-jnp.abs(z))
+        return p_wrong * (1 - p_wrong)
 
     def _conjugate(self, u: Array, y: Array) -> Array:
-        doubt = jnp.clip(-y * u, 0, 1)
-        return xlogy(doubt, doubt) + xlog1py(1 - doubt, -doubt)
+        p_wrong = jnp.clip(-y * u, 0, 1)
+        return xlogy(p_wrong, p_wrong) + xlog1py(1 - p_wrong, -p_wrong)
 
-    def _rewards(self, move: Array, y: Array) -> Array:
+    def _descents(self, move: Array, y: Array) -> Array:
         return y * move
 
 
@@ -237,6 +270,7 @@ class Multinomial(_Convex):
     n_classes: int | None = None
 
     _predicts = "largest"
+    _couples_outputs = True
 
     def __post_init__(self) -> None:
         if self.n_classes is not None:
@@ -278,8 +312,8 @@ class Multinomial(_Convex):
         return wrong - y * jnp.sum(wrong, axis=1, keepdims=True)
 
     def _curvatures(self, z: Array, y: Array) -> Array:
-        doubt = jnp.abs(self._slopes(z, y))
-        return doubt * (1 - doubt)
+        p_wrong = jnp.abs(self._slopes(z, y))
+        return p_wrong * (1 - p_wrong)
 
     def _conjugate(self, u: Array, y: Array) -> Array:
         p = jnp.maximum(u + y, 0)
@@ -290,8 +324,50 @@ class Multinomial(_Convex):
         excess, mean = jnp.sum(weights * u, axis=0), jnp.sum(weights * (u + y), axis=0)
         return u - excess - jnp.max(divide(excess, mean)) * (u + y - mean)
 
-    def _rewards(self, move: Array, y: Array) -> Array:
+    def _descents(self, move: Array, y: Array) -> Array:
         return jnp.sum(y * move, axis=1, keepdims=True) - move
+
+
+class _Function(Loss):
+    """A user's loss, known only by its values. It takes the labels and makes the predictions that ``kind`` does."""
+
+    function: Any
+    kind: Loss = Squared()
+
+    def __call__(self, prediction: Any, y: Any) -> Array:
+        values = jnp.asarray(self.function(prediction, y))
+        if values.shape not in (prediction.shape, prediction.shape[:1]):
+            raise TypeError(
+                f"loss(prediction, y) must give a value for each of the {len(y)} rows, but gave shape {values.shape}. "
+                "Leave the mean to fit."
+            )
+        return values
+
+    @property
+    def _predicts(self) -> str:
+        return self.kind._predicts
+
+    def _checked(self, y: Any, weights: Any) -> tuple[Any, Any]:
+        return self.kind._checked(y, weights)
+
+    def _encoded(self, y: Array, classes: Any, dtype: Any) -> tuple[Array, Any]:
+        encoded, classes = self.kind._encoded(y, classes, dtype)
+        if self._predicts == "sign":  # labels stay as they are if ``y > 0`` tells them apart
+            low, high = classes
+            encoded = jnp.where((low <= 0) & (high > 0), y.astype(dtype) + 0 * encoded, encoded)
+        return encoded, classes
+
+    def _values(self, z: Array, y: Array) -> Array:
+        if self._predicts == "largest":
+            return self(z, y.argmax(axis=1)) + 0 * y.sum(axis=1)  # NaN where y is
+        return self(z, y)
+
+
+class _Traced(Loss):
+    function: Traced
+
+    def __call__(self, prediction: Any, y: Any) -> Array:
+        return self.function(prediction, y)
 
 
 def _log_or_zero(x: Array) -> Array:

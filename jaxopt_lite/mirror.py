@@ -1,6 +1,6 @@
 """Mirror maps, which give `MirrorDescent` its geometry."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ._core.term import Term, as_array, like
+from ._core.term import Term
 from ._data import checks
-from ._data.arrays import clip, divide, log, or_one
+from ._data.arrays import as_array, clip, divide, like, log, or_one
 from ._jax.control import while_loop
 from ._jax.module import Module
 from .terms import L1, NonNegative, Simplex
@@ -59,12 +59,13 @@ class _DualMap(Map):
 
     def step(self, x: Array, gradient: Array, step_size: ArrayLike, term: Term | None = None) -> Array:
         x = as_array(x)
-        return self._move(x, self._dual(x), jnp.asarray(gradient, x.dtype), like(x, step_size), term)[0]
+        moved, _ = self._move(x, self._dual(x), jnp.asarray(gradient, x.dtype), like(x, step_size), term)
+        return moved
 
     def _move(self, x: Array, dual: Array, gradient: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:
-        return self._land(dual - step_size * gradient, step_size, term)
+        return self._from_dual(dual - step_size * gradient, step_size, term)
 
-    def _land(self, dual: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:
+    def _from_dual(self, dual: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:
         """The ``z`` that minimises ``h(z) − dual·z + step_size·term(z)``, and its `_dual`."""
         raise NotImplementedError
 
@@ -89,7 +90,7 @@ class Euclidean(_DualMap):
     def _dual(self, x: Array) -> Array:
         return x
 
-    def _land(self, dual: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:
+    def _from_dual(self, dual: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:
         x = dual if term is None else term.prox(dual, step_size)
         return x, x
 
@@ -113,11 +114,11 @@ class Entropy(_DualMap):
     def _dual(self, x: Array) -> Array:
         return log(x)
 
-    def _land(self, dual: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:
-        landed = None if term is None else term._entropic(dual)
-        if landed is None:
+    def _from_dual(self, dual: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:
+        projected = None if term is None else term._entropic(dual)
+        if projected is None:
             raise self._refusal(term, "Simplex, NonNegative or Box on every variable")
-        return landed
+        return projected
 
 
 class Burg(_DualMap):
@@ -137,7 +138,7 @@ class Burg(_DualMap):
     def _dual(self, x: Array) -> Array:
         return jnp.where(x == 0, -jnp.inf, -divide(1, x))
 
-    def _land(self, dual: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:
+    def _from_dual(self, dual: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:
         if isinstance(term, Simplex):
             x = term._each(_reciprocals_with_total, -dual)
         elif term is not None and (bounds := term._bounds(dual)) is not None:
@@ -145,6 +146,11 @@ class Burg(_DualMap):
         else:
             raise self._refusal(term, "Simplex, NonNegative or Box on every variable")
         return x, self._dual(x)
+
+
+class _Iteration(NamedTuple):
+    previous: Array
+    mu: Array
 
 
 def _reciprocals_with_total(total: Array, costs: Array) -> Array:
@@ -158,7 +164,8 @@ def _reciprocals_with_total(total: Array, costs: Array) -> Array:
         return mu + (jnp.sum(shares) - 1) * jnp.sum(shares) / jnp.sum(shares**2)
 
     fixed, one = lax.stop_gradient(costs), jnp.ones((), costs.dtype)
-    mu, _ = while_loop(lambda m: m[1] > m[0], lambda m: (m[1], newton(m[1], fixed)), (0 * one, one))
+    start = _Iteration(previous=0 * one, mu=one)
+    mu = while_loop(lambda i: i.mu > i.previous, lambda i: _Iteration(i.mu, newton(i.mu, fixed)), start).previous
     return total / (costs + newton(newton(mu, costs), costs))  # these two steps carry the derivatives
 
 
@@ -184,7 +191,7 @@ class PNorm(_DualMap):
     def _dual(self, x: Array) -> Array:
         return _norm_gradient(x, like(x, self.p))
 
-    def _land(self, dual: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:
+    def _from_dual(self, dual: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:
         # ∇h keeps signs and zeros, so these two terms act on the dual point just as their prox does.
         if not isinstance(term, L1 | NonNegative | None):
             raise self._refusal(term, "L1, NonNegative or no term")

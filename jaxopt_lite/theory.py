@@ -12,15 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.core import Tracer
 
 from ._core.objective import Objective
 from ._data import checks, pytrees
-from ._data.arrays import direction, inner, norm
+from ._data.arrays import inner, norm, normalised
 from ._data.layout import Layout
 from ._jax.compilation import compiled
 from ._jax.module import PyTree
-from ._jax.tracing import known_value
+from ._jax.tracing import is_traced, known_value
 from ._linalg.operators import LinearMap, columns
 
 __all__ = [
@@ -61,7 +60,7 @@ def _curvature(objective: Objective, x: PyTree) -> tuple[Array, Array]:
 
 def _lanczos(product: LinearMap, like: Array) -> Array:
     """A tridiagonal matrix with nearly the same extreme eigenvalues. Those survive the loss of orthogonality."""
-    start = direction(jax.random.normal(jax.random.key(0), like.shape, like.dtype))
+    start = normalised(jax.random.normal(jax.random.key(0), like.shape, like.dtype))
 
     def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         v, behind = carry
@@ -70,7 +69,7 @@ def _lanczos(product: LinearMap, like: Array) -> Array:
         rest = w - alpha * v
         # Once only rounding error is left, every eigenvalue has been found. The remaining steps start again.
         beta = norm(rest) * (norm(rest) > 64 * jnp.finfo(v.dtype).eps * (norm(behind) + abs(alpha)))
-        return (jnp.where(beta == 0, start, direction(rest)), beta * v), (alpha, beta)
+        return (jnp.where(beta == 0, start, normalised(rest)), beta * v), (alpha, beta)
 
     alpha, beta = lax.scan(step, (start, jnp.zeros_like(start)), length=_PRODUCTS)[1]
     return jnp.diag(alpha) + jnp.diag(beta[:-1], 1) + jnp.diag(beta[:-1], -1)
@@ -156,6 +155,6 @@ def _checked(**constants: Any) -> tuple[Any, ...]:
     """The array library to compute with, and then the constants."""
     values = [checks.non_negative(name, value) for name, value in constants.items()]
     checks.require("L", constants.get("L", 1), lambda L: L > 0, "positive")
-    if any(isinstance(value, Tracer) for value in values):
+    if is_traced(values):
         return jnp, *values
     return np, *(np.asarray(value, float) for value in values)

@@ -21,8 +21,9 @@ def bregman(f: Callable[[PyTree], Array], x: PyTree, z: PyTree) -> Array:
     """
     (x, z), _ = pytrees.variables((x, z))
     layout, other = Layout.of(x), Layout.of(z)
-    if layout[:2] != other[:2]:
-        raise ValueError(f"x and z must have the same structure and shapes, but got {layout[:2]} and {other[:2]}.")
+    forms = [(each.treedef, each.shapes) for each in (layout, other)]
+    if len(set(forms)) > 1:
+        raise ValueError("x and z must have the same structure and shapes, but got {} and {}.".format(*forms))
     layout = layout._replace(dtypes=tuple(map(jnp.promote_types, layout.dtypes, other.dtypes)))
     x, z = layout.ravel(x), layout.ravel(z)
     value, gradient = jax.value_and_grad(lambda z: f(layout.unravel(z)))(z)

@@ -20,17 +20,18 @@ def within_memory(objective: Objective, x0: PyTree, data: PyTree, least: int) ->
     rows = count_rows(data)
 
     def value(x: PyTree, batch: PyTree) -> Array:
-        output = objective.fun(x, batch, *objective.args)
-        return output[0] if objective.has_aux else output
+        output, _ = objective.on_batch(batch).output_and_aux(x)
+        return output
 
     def size_of(tree: PyTree) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
-    stored = size_of(jax.eval_shape(lambda x: jax.vjp(lambda x: value(x, data), x)[1], x0)) - size_of(data)
+    _, pullback = jax.eval_shape(lambda x: jax.vjp(lambda x: value(x, data), x), x0)
+    stored = size_of(pullback) - size_of(data)
     shards = math.gcd(rows, devices(data))
     height, size = rows // shards, max(-(-least // shards), rows * _WORKING_BYTES // max(stored, 1))
     if size >= height:
-        return objective._replace(args=(data, *objective.args))
+        return objective.on_batch(data)
 
     def part(x: PyTree, start: Any, length: int) -> Array:
         def cut(array: Array) -> Array:
@@ -44,6 +45,9 @@ def within_memory(objective: Objective, x0: PyTree, data: PyTree, least: int) ->
         left = height % size
         total = jnp.sum(lax.map(jax.checkpoint(lambda i: part(x, i, size)), jnp.arange(0, height - left, size)))
         total += jax.checkpoint(lambda: part(x, height - left, left))() if left else 0
-        return (total, objective.fun(x, data, *objective.args)[1]) if objective.has_aux else total
+        if not objective.has_aux:
+            return total
+        _, aux = objective.on_batch(data).output_and_aux(x)
+        return total, aux
 
     return objective._replace(fun=chunked, args=())

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.face import Face
+from .._core.minimization import LeastSquares
 from .._core.objective import Objective
-from .._core.problem import Problem
 from .._core.result import Result
 from .._data import checks, pytrees
 from .._data.arrays import divide, dot, inner, norm, or_one
@@ -62,8 +61,7 @@ def covariance(
 
 def _covariance(objective: Objective, x: PyTree, term: PyTree, converged: Array) -> Covariance:
     layout = Layout.of(x)
-    output = jax.eval_shape(lambda: objective.fun(x, *objective.args))
-    output = output[0] if objective.has_aux else output
+    output, _ = jax.eval_shape(lambda: objective.output_and_aux(x))
     is_scalar = getattr(output, "shape", None) == ()
     problem = objective._replace(least_squares=not is_scalar).problem(x, term)
     point = problem.evaluate(layout.ravel(x))
@@ -74,13 +72,14 @@ def _covariance(objective: Objective, x: PyTree, term: PyTree, converged: Array)
         "Use Hessian-vector products for the entries you need.",
     )
 
-    face = Face(problem, point, problem.mapping_step(point), problem.hessian_product(point.x))
-    projector = columns(face.project, point.x)
-    if is_scalar:
-        matrix = jax.vmap(lambda column: face.solve(face.step * column, direct=True))(projector)
-        converged &= face.is_strict_minimum() & jnp.all(jnp.isfinite(matrix))
+    step, _ = problem.inverse_curvature(point)
+    face = problem.face(point, step, problem.hessian_product(point.x))
+    projector = columns(face.tangent, point.x)
+    if isinstance(problem, LeastSquares):
+        matrix = _from_jacobian(problem, point.x, face.tangent, projector, sum(Layout.of(output).sizes))
     else:
-        matrix = _from_jacobian(problem, point.x, face.project, projector, sum(Layout.of(output).sizes))
+        matrix = jax.vmap(lambda column: face.solve(face.step * column, direct=True))(projector)
+        converged &= face.is_positive_definite(point.x) & jnp.all(jnp.isfinite(matrix))
     pinned = jnp.diagonal(projector) <= FLAT * problem.eps
     # A factor of NaN, unlike a select, makes the derivatives NaN too.
     matrix = jnp.where(pinned | pinned[:, None], 0, (matrix + matrix.T) / 2) * jnp.where(converged, 1, jnp.nan)
@@ -88,16 +87,17 @@ def _covariance(objective: Objective, x: PyTree, term: PyTree, converged: Array)
     return Covariance(matrix, layout.unravel(jnp.where(pinned, jnp.nan, errors)))
 
 
-def _from_jacobian(problem: Problem, x: Array, project: LinearMap, projector: Array, count: int) -> Array:
+def _from_jacobian(problem: LeastSquares, x: Array, project: LinearMap, projector: Array, count: int) -> Array:
     """``s²(JᵀJ)⁻¹`` on the face, from a QR factorisation, which does not square the condition number."""
-    residual, product = problem.residual_product(x)
+    residual, product = problem.linearised_residual(x)
     jacobian = columns(lambda v: product(project(v)), x)
     identity = jnp.eye(x.size, dtype=x.dtype)
     # Rows that hold the directions off the face make the factor regular, and the projector removes them again.
     stacked = jnp.concatenate([jacobian, jax.lax.stop_gradient(or_one(norm(jacobian))) * (identity - projector)])
     scale = or_one(norm(stacked, axis=0))
-    factor = jnp.linalg.qr(stacked / scale)[1]
+    factor = jnp.linalg.qr(stacked / scale).R
     root = dot(projector / scale, jax.scipy.linalg.solve_triangular(factor, identity))
     freedom = count - jnp.trace(projector)
-    regular = (jnp.min(jnp.abs(jnp.diagonal(factor))) > (2 * FLAT + 2 * count**0.5) * problem.eps) & (freedom > 0.5)
+    rounding = 2 * (FLAT + count**0.5) * problem.eps  # of a pivot, which is a sum over the residuals
+    regular = (jnp.min(jnp.abs(jnp.diagonal(factor))) > rounding) & (jnp.round(freedom) >= 1)
     return dot(root, root.T) * divide(inner(residual, residual), freedom) * jnp.where(regular, 1, jnp.nan)

@@ -3,20 +3,17 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-import jax
-from jax.core import Tracer
-from jax.sharding import NamedSharding
-
 from .._core.derivative import Implicit, Unrolled
 from .._core.failure import report
 from .._core.objective import Objective
 from .._core.result import Result
-from .._core.solver import Solver
-from .._core.stopping import Automatic, Tolerance
-from .._data import pytrees
-from .._jax.compilation import compiled
+from .._core.stopping.automatic import stopping_rule
+from .._core.stopping.rules import Rule
+from .._data import checks, pytrees
 from .._jax.module import PyTree, updated
-from .solve import Options, checked_tol, solve
+from .._jax.sharding import placed_like
+from .options import Options
+from .solve import Solve, solve
 
 
 def minimize(
@@ -24,7 +21,7 @@ def minimize(
     x0: PyTree,
     args: tuple[Any, ...] = (),
     *,
-    solver: Solver | None = None,
+    solver: Any = None,
     term: PyTree = None,
     tol: Any = None,
     max_steps: Any = None,
@@ -42,7 +39,7 @@ def minimize(
         fun: A smooth JAX function that returns a real scalar.
         x0: The start: any pytree of arrays or numbers. One outside the term's set is projected onto it.
         args: A tuple of further arguments. Arrays and floats are traced; other leaves are static.
-        solver: The method. None picks one from the term and the number of variables.
+        solver: The method: a solver object or any optax optimiser. None picks one from the term and the size.
         term: A penalty or a set from `jaxopt_lite.terms`, or a pytree of them that matches ``x0``.
         tol: Converge exactly when ``optimality <= tol``. 0 runs the whole budget without a warning. None solves
             to about 1e-8 in float64 and 1e-5 in float32, whatever the scale of ``fun``.
@@ -61,7 +58,7 @@ def minimize(
     [1. 0.] True
     """
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
-    return _solved(fun, x0, args, term, tol, options, has_aux=has_aux, least_squares=False)
+    return _minimize(fun, x0, args, term, tol, options, has_aux=has_aux, least_squares=False)
 
 
 def least_squares(
@@ -69,7 +66,7 @@ def least_squares(
     x0: PyTree,
     args: tuple[Any, ...] = (),
     *,
-    solver: Solver | None = None,
+    solver: Any = None,
     term: PyTree = None,
     tol: Any = None,
     max_steps: Any = None,
@@ -89,39 +86,23 @@ def least_squares(
     [2.  0.5]
     """
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
-    return _solved(residual, x0, args, term, tol, options, has_aux=has_aux, least_squares=True)
+    return _minimize(residual, x0, args, term, tol, options, has_aux=has_aux, least_squares=True)
 
 
-def _solved(
-    fun: Any,
-    x0: PyTree,
-    args: Any,
-    term: PyTree,
-    tol: Any,
-    options: Options,
-    *,
-    has_aux: bool,
-    least_squares: bool,
+def _minimize(
+    fun: Any, x0: PyTree, args: Any, term: PyTree, tol: Any, options: Options, *, has_aux: bool, least_squares: bool
 ) -> Result:
-    x0, dtype = pytrees.variables(x0)
-    tol = checked_tol(tol)
+    (x0, dtype), tol = pytrees.variables(x0), checks.tolerance(tol)
     objective = Objective.checked(fun, args, dtype, has_aux, least_squares).called_on(x0)
     if options.solver is not None:
-        options.solver._check_inputs(x0, term)
-    rule = Automatic() if tol is None else Tolerance(tol)
-    result = compiled(solve, objective, x0, *pytrees.settings((term, rule, options), dtype))
-    result = placed_like(x0, result)
+        options.solver._check_start(x0, term)
+    settings = pytrees.settings((term, stopping_rule(tol), options), dtype)
+    result = solve(set_up, Solve.users_result, objective, x0, *settings)
+    result = updated(result, x=placed_like(x0, result.x))
     report(result, options.on_failure, tol)
     return result
 
 
-def placed_like(x0: PyTree, result: Result) -> Result:
-    """The result with ``x`` sharded as ``x0`` is. With automatic axes the compiler is free to leave it otherwise."""
-
-    def is_on_mesh(leaf: Any) -> bool:
-        return not isinstance(leaf, Tracer) and isinstance(getattr(leaf, "sharding", None), NamedSharding)
-
-    if not any(map(is_on_mesh, jax.tree.leaves(x0))):
-        return result
-    x = jax.tree.map(lambda old, new: jax.device_put(new, old.sharding) if is_on_mesh(old) else new, x0, result.x)
-    return updated(result, x=x)
+def set_up(objective: Objective, x0: PyTree, term: PyTree, rule: Rule[Any], options: Options) -> Solve:
+    problem = objective.problem(x0, term)
+    return Solve.of(problem, problem.layout.ravel(x0), rule, options)

@@ -1,103 +1,108 @@
-"""The solve behind every entry point: the loop, then the derivative rule."""
+"""The solve behind every entry point: set up, run the loop, differentiate.
 
+Each of the three is compiled by itself. An eager solve can then run the loop in short bursts, between which Python
+hears Ctrl-C.
+"""
+
+import functools
+import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._core.derivative import Implicit, OnFace, Unrolled, differentiable
-from .._core.loop import Loop
-from .._core.objective import Objective
-from .._core.problem import Problem
-from .._core.record import ProgressBar, Recorder
-from .._core.result import Result, Status
-from .._core.solver import Solver
-from .._core.stopping import Rule
+from .._core.loop import Loop, LoopState
+from .._core.minimization import Composite
+from .._core.result import Result
+from .._core.stopping.rules import Rule
 from .._data import checks
-from .._jax.module import PyTree, frozen
-from .._jax.tracing import known_value
-from .._solvers.choice import check_solver, default_solver
+from .._jax.compilation import compiled, compiled_setup
+from .._jax.control import anywhere
+from .._jax.module import updated
+from .._jax.sharding import is_distributed
+from .._jax.tracing import concrete, known_value
+from .._solvers.choice import choose_solver
+from .options import Options
+
+T = TypeVar("T")
+
+_BURST_SECONDS = 0.5
+_MOST_BURST_GROWTH = 8
 
 
-class Options(NamedTuple):
-    """The keywords that all entry points share."""
+class Pace:
+    """How many steps make a burst. It outlives a solve, so that a quick one is a single burst the next time."""
 
-    solver: Solver | None
-    max_steps: Any  # a Python int where it fixes a shape; otherwise an array, in which -1 asks for the default
-    history: bool | Callable[[PyTree], PyTree]
-    progress: bool
-    on_failure: str
-    diff: Implicit | Unrolled
+    def __init__(self) -> None:
+        self.steps = 1
+
+    def run(self, advance: Callable[[T, Any], tuple[T, Array]], state: T, steps: int = checks.MOST_STEPS) -> T:
+        """Take so many steps. ``advance(state, steps)`` returns the next state, and whether the run goes on."""
+        while True:
+            burst, start = min(self.steps, steps), time.perf_counter()
+            state, running = advance(state, np.int32(burst))
+            running, steps = known_value(running), steps - burst
+            if running is None:  # a value that fun closes over is traced
+                state, _ = advance(state, np.int32(steps)) if steps else (state, None)
+                return state
+            spare = _BURST_SECONDS / (time.perf_counter() - start)
+            if spare < 1 or (running and burst == self.steps):
+                self.steps = min(max(int(burst * min(spare, _MOST_BURST_GROWTH)), 1), checks.MOST_STEPS)
+            if not (running and steps):
+                return state
+
+
+class Solve(NamedTuple):
+    """A solve that is set up."""
+
+    loop: Loop
+    state: LoopState
+    options: Options
+    context: Any = None  # what the entry point needs to read its answer off the result
 
     @staticmethod
-    def checked(solver: Any, max_steps: Any, history: Any, progress: Any, on_failure: Any, diff: Any) -> "Options":
-        if on_failure not in ("warn", "raise", "ignore"):
-            raise ValueError(f'on_failure must be "warn", "raise" or "ignore", but got {on_failure!r}.')
-        if not isinstance(solver, Solver | None):
-            raise TypeError(f"solver must be a solver object, such as jl.LBFGS(), or None, but got {solver!r}.")
-        if not isinstance(diff, Implicit | Unrolled | None):
-            raise TypeError(f"diff must be jl.Implicit(), jl.Unrolled() or None, but got {diff!r}.")
-        if not (isinstance(history, bool) or callable(history)):
-            raise TypeError(f"history must be True, False or a function of x, but got {history!r}.")
-        if isinstance(diff, Unrolled) and max_steps is None:
-            raise ValueError("Unrolled needs max_steps, since it sets aside room for every step.")
-        budget = _budget(max_steps, fixes_shape=bool(history) or isinstance(diff, Unrolled))
-        return Options(solver, budget, history, bool(progress), on_failure, diff or Implicit())
+    def of(problem: Composite, x: Array, rule: Rule[Any], options: Options, context: Any = None) -> "Solve":
+        loop = options.loop(problem, choose_solver(options.solver, problem, x), rule)
+        return Solve(loop, loop.init(loop.start_point(x)), options, context)
 
-    def loop(self, problem: Problem, solver: Solver, rule: Rule, shown: Callable[[Array], PyTree]) -> Loop:
-        """``shown`` turns the solver's vector into what a ``history`` function expects."""
-        max_steps, keep = self.max_steps + (self.max_steps < 0) * (solver._max_steps + 1), self.history
-        recorder = Recorder(max_steps + 1 if keep else None, (lambda x: keep(shown(x))) if callable(keep) else None)
-        bar = ProgressBar(type(solver).__name__) if self.progress else None
-        return Loop(problem, solver, rule, max_steps, recorder, bar)
+    def run(self) -> "Solve":
+        return self._replace(state=self.loop.run(self.state))
 
-    def trusts(self, status: Array) -> Array:
-        """Whether the point reached may be differentiated as a solution."""
-        return (status == Status.CONVERGED) | (self.on_failure == "ignore")
+    def result(self) -> Result:
+        """With ``x`` as the unknowns of the problem's condition."""
+        return self.loop.result(self.state, self.options.diff, trust_failure=self.options.on_failure == "ignore")
+
+    def users_result(self) -> Result:
+        """With ``x`` as the user knows it."""
+        result = self.result()
+        return updated(result, x=self.loop.problem.solution(result.x))
 
 
-def _budget(max_steps: Any, fixes_shape: bool) -> Any:
-    if max_steps is None:
-        return -1 if fixes_shape else np.int32(-1)
-    whole = checks.scalar("max_steps", max_steps, lambda m: m >= 0 and m == np.floor(m), "a whole number, at least 0")
-    known = known_value(whole)
-    if known is not None:
-        return (int if fixes_shape else np.int32)(min(float(known), 2**31 - 1))
-    if fixes_shape:
-        raise ValueError("history and Unrolled need a concrete max_steps. Make it a static argument of your jit.")
-    return jnp.maximum(max_steps, 0).astype(jnp.int32)
-
-
-def checked_tol(tol: Any) -> Any:
-    return None if tol is None else checks.scalar("tol", tol, lambda t: t >= 0, "at least 0, or None")
-
-
-def solve(objective: Objective, x0: PyTree, term: PyTree, rule: Rule, options: Options) -> Result:
-    """Solve, from checked inputs and under ``jit``."""
-    problem = objective.problem(x0, term, unrolled=isinstance(options.diff, Unrolled))
-    return solved(problem, problem.layout.ravel(x0), rule, options)
-
-
-def solved(
-    problem: Problem, x: Array, rule: Rule, options: Options, unbounded: Callable[[Array], Array] | None = None
-) -> Result:
-    """`solve`, on the vector. ``unbounded`` says whether the last point proves that there is no minimum."""
-    layout, diff = problem.layout, options.diff
-    solver = options.solver or default_solver(problem, x)
-    check_solver(solver, problem, x)
-
-    inputs = problem, x, solver, rule
-    searched, x, solver, rule = inputs if problem.unrolled else frozen(inputs)
-    searched, start = searched.starting_at(solver._enter(searched, x))
-    run = options.loop(searched, solver, rule, layout.unravel).run(start)
-    if unbounded is not None:
-        run = run._replace(status=jnp.where(unbounded(frozen(run.at.point.x)), Status.UNBOUNDED.value, run.status))
-
-    x, value, history = run.at.point.x, run.at.point.value, run.history
-    if isinstance(diff, Unrolled):
-        aux = problem.aux(x)
+def solve(set_up: Callable[..., Solve], finish: Callable[[Solve], Any], *args: Any) -> Any:
+    """``finish(set_up(*args).run())``, compiled."""
+    # Devices must not lose step, and arrays must not be moved between them at the joins.
+    if is_distributed(args):
+        return compiled(_at_once, set_up, finish, *args)
+    ready, running, pace = compiled_setup(_set_up, set_up, *args)
+    if is_distributed(ready.loop):  # through what fun closes over
+        return compiled(_at_once, set_up, finish, *args)
+    if concrete(running) is None or ready.loop.unrolled:
+        state = compiled(Loop.run, ready.loop, ready.state)
     else:
-        x, value, aux, history = differentiable(OnFace(problem), diff, x, value, history, options.trusts(run.status))
-    return Result(layout.unravel(x), value, aux, run.at.optimality, run.at.steps, run.evaluations, run.status, history)
+        state = pace.run(functools.partial(compiled, burst, ready.loop), ready.state)
+    return compiled(finish, ready._replace(state=state))
+
+
+def _at_once(set_up: Callable[..., Solve], finish: Callable[[Solve], Any], *args: Any) -> Any:
+    return finish(set_up(*args).run())
+
+
+def _set_up(set_up: Callable[..., Solve], *args: Any) -> tuple[Solve, Array, Pace]:
+    ready = set_up(*args)
+    return ready, anywhere(ready.state.running), Pace()
+
+
+def burst(loop: Loop, state: LoopState, steps: Array) -> tuple[LoopState, Array]:
+    state = loop.run(state, steps)
+    return state, anywhere(state.running)

@@ -3,25 +3,27 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-import numpy as np
 from jax import Array
 
 from .._core import failure
 from .._core.derivative import Implicit, Unrolled
 from .._core.objective import Objective
 from .._core.result import Result, Status
-from .._core.stopping import Automatic, Rule, Tolerance
+from .._core.stopping.automatic import stopping_rule
+from .._core.stopping.rules import Rule
 from .._data import checks, pytrees
 from .._data.layout import Layout
 from .._data.rows import checked_rows, count_rows, take_rows
-from .._jax.compilation import compiled
 from .._jax.module import PyTree, updated
 from .._jax.tracing import known_value
-from .._solvers.epochs import Batches, Stochastic, checked_key
-from .._solvers.optax_adapter import adapted
+from .._solvers.batches import Batches
+from .._solvers.epochs import Stochastic
+from .._solvers.optax import StochasticOptax, is_optax
 from .._solvers.svrg import SVRG
 from .chunks import within_memory
-from .solve import Options, checked_tol, solve
+from .minimize import set_up
+from .options import Options
+from .solve import Solve, solve
 
 
 def minimize_stochastic(
@@ -61,45 +63,45 @@ def minimize_stochastic(
     >>> print(result.converged, round(float(result.x), 3))
     True 50.0
     """
-    max_epochs = checks.scalar("max_epochs", max_epochs, lambda m: m >= 0 and m == np.floor(m), "a whole number from 0")
+    max_epochs = checks.budget("max_epochs", max_epochs)
     options = Options.checked(_checked_solver(solver), max_epochs, history, progress, on_failure, diff)
-    (x0, dtype), tol = pytrees.variables(x0), checked_tol(tol)
+    (x0, dtype), tol = pytrees.variables(x0), checks.tolerance(tol)
     objective = Objective.checked(loss, args, dtype, has_aux, False)
     data = checked_rows(data, dtype)
     size = min(checks.count("batch_size", batch_size, 1), count_rows(data))
-    settings = pytrees.settings((term, Automatic() if tol is None else Tolerance(tol), options), dtype)
-    result = compiled(_solve, objective.called_on(x0, data), data, size, checked_key(key), x0, *settings)
+    settings = pytrees.settings((term, stopping_rule(tol), options), dtype)
+    objective, key = objective.called_on(x0, data), checks.random_key(key)
+    result = solve(_set_up, Solve.users_result, objective, data, size, key, x0, *settings)
     failure.report(result, on_failure, tol, _explain)
     return result
 
 
 def _checked_solver(solver: Any) -> Stochastic:
-    if isinstance(solver := adapted(SVRG() if solver is None else solver), Stochastic):
-        return solver
+    if is_optax(solver):
+        return StochasticOptax(solver)
+    if isinstance(solver, Stochastic | None):
+        return solver or SVRG()
     raise TypeError(
         f"solver must be jl.SGD(step), jl.SVRG() or an optax optimiser such as optax.adam(1e-3), but got {solver!r}."
     )
 
 
-def _solve(
+def _set_up(
     objective: Objective,
     data: PyTree,
     size: int,
     key: Array,
     x0: PyTree,
     term: PyTree,
-    rule: Rule,
+    rule: Rule[Any],
     options: Options,
-) -> Result:
-    def on(batch: PyTree) -> Objective:
-        return objective._replace(args=(batch, *objective.args))
-
+) -> Solve:
     def batch_loss(x: Array, indices: Array) -> Array:
-        return on(take_rows(data, indices)).problem(x0, None).smooth(x)
+        return objective.on_batch(take_rows(data, indices)).problem(x0, None).smooth(x)
 
     batches = Batches.of(batch_loss, Layout.of(x0).ravel(x0), key, count_rows(data), size)
     whole = within_memory(objective, x0, data, size)
-    return solve(whole, x0, term, rule, options._replace(solver=updated(options.solver, _batches=batches)))
+    return set_up(whole, x0, term, rule, options._replace(solver=updated(options.solver, _batches=batches)))
 
 
 def _explain(status: Status, result: Result) -> str:

@@ -1,6 +1,5 @@
 """A pytree of terms as one term on the flat vector."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -12,40 +11,61 @@ from jax.typing import ArrayLike
 
 from .._core.term import Term
 from .._data.layout import Layout
-from .._jax.module import PyTree
-from ..terms import Box
+from .._jax.module import PyTree, static
 
 
-class _Free(Box):
+class _Free(Term):
     """Stands in for None."""
+
+    def value(self, x: Array) -> Array:
+        return jnp.zeros((), x.dtype)
+
+    def prox(self, x: Array, step: ArrayLike) -> Array:
+        return x
+
+    def _feasible(self, x: Array) -> Array:
+        return x
+
+    def _bounds(self, x: Array) -> tuple[Array, Array]:
+        return jnp.full_like(x, -jnp.inf), jnp.full_like(x, jnp.inf)
+
+    def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
+        return gradient
+
+    def _as_given(self) -> None:
+        return None
 
 
 class Blocks(Term):
     """Terms on consecutive blocks of the vector. Each sees its block through a layout of one array."""
 
     terms: list[Term]
-    views: tuple[Layout, ...] = dataclasses.field(metadata={"static": True})
+    views: tuple[Layout, ...] = static()
 
     def __str__(self) -> str:
-        return " and ".join(dict.fromkeys(type(term).__name__ for term in self.terms if not isinstance(term, _Free)))
+        given = [term._as_given() for term in self.terms]
+        return " and ".join(dict.fromkeys(type(term).__name__ for term in given if term is not None))
 
     def _parts(self, *vectors: Array) -> Iterator[Any]:
-        sizes = [view.sizes[0] for view in self.views]
+        sizes = [sum(view.sizes) for view in self.views]
         blocks = [map(Layout.unravel, self.views, jax.lax.split(vector, sizes)) for vector in vectors]
         return zip(self.terms, *blocks, strict=True)
 
-    def _stated_parts(self, *vectors: Array) -> Iterator[Any]:
-        """`_parts`, with None for the term of a free block."""
-        return ((None if isinstance(term, _Free) else term, *rest) for term, *rest in self._parts(*vectors))
+    def _given_parts(self, *vectors: Array) -> Iterator[Any]:
+        """`_parts`, with each term as the user gave it, and so None for a free block."""
+        return ((term._as_given(), *rest) for term, *rest in self._parts(*vectors))
 
     def _join(self, arrays: Any) -> Array:
         return jnp.concatenate(list(map(Layout.ravel, self.views, arrays)))
 
+    def value(self, x: Array) -> Array:
+        return functools.reduce(jnp.add, (term.value(block) for term, block in self._parts(x)))
+
     def prox(self, x: Array, step: ArrayLike) -> Array:
         return self._join(term.prox(block, step) for term, block in self._parts(x))
 
-    def _enter(self, x: Array) -> Array:
-        return self._join(term._enter(block) for term, block in self._parts(x))
+    def _feasible(self, x: Array) -> Array:
+        return self._join(term._feasible(block) for term, block in self._parts(x))
 
     def _penalty(self, x: Array) -> Array:
         return functools.reduce(jnp.add, (term._penalty(block) for term, block in self._parts(x))).astype(x.dtype)
@@ -53,15 +73,12 @@ class Blocks(Term):
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
         return self._join(term._gradient_mapping(*blocks, step) for term, *blocks in self._parts(x, gradient))
 
-    def _optimality(self, x: Array, gradient: Array, step: Array) -> Array:
-        each = (term._optimality(*blocks, step) for term, *blocks in self._parts(x, gradient))
-        return functools.reduce(jnp.maximum, each).astype(x.dtype)
-
     def _bounds(self, x: Array) -> tuple[Array, Array] | None:
         bounds = [term._bounds(block) for term, block in self._parts(x)]
         if any(pair is None for pair in bounds):
             return None
-        return self._join(pair[0] for pair in bounds), self._join(pair[1] for pair in bounds)
+        lower, upper = zip(*bounds, strict=True)
+        return self._join(lower), self._join(upper)
 
 
 def blocks(term: PyTree, x: PyTree) -> Blocks | None:
@@ -85,7 +102,7 @@ def blocks(term: PyTree, x: PyTree) -> Blocks | None:
     pairs = [(t, _view(t, layout, dtype)) for t, layout in pairs if sum(layout.sizes)]
     if all(t is None for t, _ in pairs):
         return None
-    terms = [_Free() if t is None else t._prepared(jnp.zeros(view.shapes[0], view.dtypes[0])) for t, view in pairs]
+    terms = [_Free() if t is None else t._reliable()._prepared(view.zeros()) for t, view in pairs]
     return Blocks(terms, tuple(view for _, view in pairs))
 
 

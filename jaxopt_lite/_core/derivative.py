@@ -7,15 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
 from .._data import checks
-from .._data.arrays import inner
+from .._jax.autodiff import keeping_rule_in_scan, nonzero_tangents, partial_jvp
 from .._jax.module import Module, PyTree, Skeleton, split
-from .face import Face
-from .problem import Problem
-
-DIRECT_SIZE = 256  # up to this many variables the backward solve forms its matrix
+from .problem import Condition
 
 
 class Implicit(Module):
@@ -59,131 +55,79 @@ class Unrolled(Module):
     """
 
 
-class Linearised(NamedTuple):
-    """An optimality condition near a solution. Both functions are differentiated in the parameters alone."""
+class Solution(NamedTuple):
+    """What the rule differentiates."""
 
-    condition: Callable[[Any, Array], PyTree]
-    solve: Callable[[PyTree], Array]  # from the condition's tangent to the solution's; linear and checked
-    envelope: Callable[[Any, Array], Array]  # has the derivative of the optimal value
-
-
-class Optimality(Module):
-    """What defines a solution. The leaves of this pytree are the parameters."""
-
-    def aux(self, x: Array) -> PyTree:
-        return None
-
-    def linearised(self, x: Array, settings: Implicit) -> Linearised:
-        raise NotImplementedError
+    unknowns: Array
+    value: Array
+    aux: PyTree
+    history: PyTree  # which has no implicit derivative, and so gets NaN
 
 
-class OnFace(Optimality):
-    """``x = prox(x − s∇fun(x), s)``, the condition of every problem."""
+def differentiable(condition: Condition, settings: Implicit, found: Solution, valid: Array) -> Solution:
+    """What a solver found, with its ``aux``, and with the derivatives that the condition implies.
 
-    problem: Problem
-
-    def aux(self, x: Array) -> PyTree:
-        return self.problem.aux(x)
-
-    def linearised(self, x: Array, settings: Implicit) -> Linearised:
-        point = self.problem.evaluate(x)
-        step = self.problem.mapping_step(point)
-
-        def fixed_point_map(moved: OnFace, x: Array) -> Array:
-            return moved.problem.prox(x - step * jax.grad(moved.problem.smooth)(x), step)
-
-        def envelope(moved: OnFace, x: Array) -> Array:
-            # x is carried along by the term's parameters: a moving bound moves the value.
-            problem = moved.problem
-            if problem.term is None:
-                return problem.smooth(x)
-            carried = problem.prox(x - step * point.gradient, step)
-            return problem.smooth(x) + inner(point.gradient, carried) + problem.penalty(carried)
-
-        face, direct = Face(self.problem, point, step, self.problem.hessian_product(x)), x.size <= DIRECT_SIZE
-        solve = functools.partial(face.solve, direct=direct, tol=settings.tol, max_steps=settings.max_steps)
-        return Linearised(fixed_point_map, solve, envelope)
-
-
-def differentiable(
-    optimality: Optimality, settings: Implicit, x: Array, value: Array, extras: PyTree, valid: Array
-) -> tuple[Array, Array, PyTree, PyTree]:
-    """``(x, value, aux, extras)``, with the derivatives of the first three as those of a solution.
-
-    The derivatives of ``extras``, and all derivatives where ``valid`` is false, are NaN.
+    All derivatives are NaN where ``valid`` is false.
     """
-    parameters, skeleton = split(optimality)
-    return _solution(skeleton, parameters, *lax.stop_gradient((settings, x, value, extras)), valid)
+    parameters, skeleton = split(condition)
+    return _solution(skeleton, parameters, *lax.stop_gradient((settings, found)), valid)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _bare(
-    skeleton: Skeleton, parameters: Any, settings: Implicit, x: Array, value: Array, extras: Any, valid: Array
-) -> tuple[Array, Array, PyTree, PyTree]:
-    return x, value, skeleton.fill(parameters).aux(x), extras
+def _as_found(skeleton: Skeleton, parameters: Any, settings: Implicit, found: Solution, valid: Array) -> Solution:
+    return found._replace(aux=skeleton.fill(parameters).aux(found.unknowns))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _solution(skeleton: Skeleton, *inputs: Any) -> tuple[Array, Array, PyTree, PyTree]:
-    """`_bare`, with a body whose derivative is right even without the rule.
+def _solution(skeleton: Skeleton, parameters: Any, settings: Implicit, found: Solution, valid: Array) -> Solution:
+    """`_as_found`, with a body whose derivative is right even where JAX drops the rule."""
 
-    In JAX 0.10, reverse mode through ``scan`` replaces a ``custom_jvp`` by its body, which would make second
-    derivatives zero. Rules inside a linear solve's matrix survive, so the body solves ``y − c·_bare = 0, c = 1``.
-    """
-    parameters, _, x, value, extras, _ = inputs
+    def with_rule() -> tuple[Array, Array]:
+        solution = _as_found(skeleton, parameters, settings, found, valid)
+        return solution.unknowns, solution.value
 
-    def joined(x: Array, value: Array) -> Array:
-        """``[x, value, 0]``. A concatenation would gather a sharded ``x``."""
-        return jnp.where(jnp.arange(x.size + 2) == x.size, value, jnp.pad(x, (0, 2)))
-
-    def shear(sign: int, v: Array) -> Array:
-        x, value, *_ = _bare(skeleton, *inputs)
-        return v + sign * v[-1] * joined(x, value)
-
-    def solve_transposed(_: Any, v: Array) -> Array:
-        return v.at[-1].add(jnp.sum(v * joined(x, value)))
-
-    b = (jnp.arange(x.size + 2) == x.size + 1).astype(x.dtype)
-    y = lax.custom_linear_solve(functools.partial(shear, -1), b, lambda _, v: shear(1, v), solve_transposed)
-    return y[:-2], y[-2], skeleton.fill(parameters).aux(y[:-2]), extras
+    unknowns, value = keeping_rule_in_scan(with_rule, found.unknowns, found.value)
+    return Solution(unknowns, value, skeleton.fill(parameters).aux(unknowns), found.history)
 
 
-def _solution_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    parameters, settings, *_, valid = primals
-    # Everything below is a function of this x, so differentiating the rule again gives the higher orders.
-    outputs = x, _, _, extras = _solution(skeleton, *primals)
-    moving = {i: t for i, t in enumerate(tangents[0]) if not isinstance(t, SymbolicZero)}
+def _implicit_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
+    (parameters, settings, _, valid), (parameter_tangents, *_) = primals, tangents
+    # Everything below is a function of this solution, so differentiating the rule again gives the higher orders.
+    solution = _solution(skeleton, *primals)
+    x, moving = solution.unknowns, nonzero_tangents(parameter_tangents)
     # A failed member may hold NaN. The select keeps that from reaching parameters shared across a vmap.
-    gated = {i: jnp.where(valid, t, 0) for i, t in moving.items()}
+    gated = {i: jnp.where(valid, tangent, 0) for i, tangent in moving.items()}
 
     def derivative(function: Callable[[Any, Array], PyTree], dx: Array | None = None) -> PyTree:
-        def call(moved: dict[int, Array], x: Array) -> PyTree:
-            return function(skeleton.fill([moved.get(i, p) for i, p in enumerate(parameters)]), x)
+        """Of ``function(condition, x)``, as the parameters move, and ``x`` too if it has a tangent."""
 
-        start = {i: parameters[i] for i in moving}
-        if dx is None:
-            return jax.jvp(lambda moved: call(moved, x), (start,), (gated,))[1]
-        return jax.jvp(call, (start, x), (gated, dx))[1]
+        def call(inputs: list[Any]) -> PyTree:
+            *parameters, x = inputs
+            return function(skeleton.fill(parameters), x)
 
-    linearised = skeleton.fill(parameters).linearised(x, settings)
-    dx = linearised.solve(derivative(linearised.condition))
-    taint = sum((jnp.sum(_nan_unless_zero(t)).real.astype(x.dtype) for t in moving.values()), jnp.zeros((), x.dtype))
+        _, tangent = partial_jvp(call, [*parameters, x], gated if dx is None else gated | {len(parameters): dx})
+        return tangent
 
-    def spoil(output: Array, tangent: Any, keep: Any) -> Any:
-        if not jnp.issubdtype(output.dtype, jnp.inexact):
-            return tangent
-        spoiled = _nan_unless_zero(jnp.broadcast_to(taint, output.shape)).astype(output.dtype)
-        return spoiled if keep is None else jnp.where(keep, tangent, spoiled)
+    linearisation = skeleton.fill(parameters).linearise(x, settings.tol, settings.max_steps)
+    dx = linearisation.solve(derivative(linearisation.residual))
+    d_value = derivative(linearisation.envelope)
+    d_aux = derivative(lambda condition, x: condition.aux(x), dx)
 
-    found = dx, derivative(linearised.envelope), derivative(lambda moved, x: moved.aux(x), dx)
-    return outputs, (
-        *jax.tree.map(lambda output, tangent: spoil(output, tangent, valid), outputs[:3], found),
-        jax.tree.map(lambda output: spoil(output, None, None), extras),
-    )
+    # NaN if any parameter moves, and otherwise zero.
+    nan = sum((jnp.sum(_nan_unless_zero(t)).real.astype(x.dtype) for t in moving.values()), jnp.zeros((), x.dtype))
+
+    def undefined(output: Array) -> Array:
+        return _nan_unless_zero(jnp.broadcast_to(nan, output.shape)).astype(output.dtype)
+
+    def where_valid(output: Array, tangent: Any) -> Any:
+        return jnp.where(valid, tangent, undefined(output)) if jnp.issubdtype(output.dtype, jnp.inexact) else tangent
+
+    defined = jax.tree.map(where_valid, solution._replace(history=None), Solution(dx, d_value, d_aux, None))
+    return solution, defined._replace(history=jax.tree.map(undefined, solution.history))
 
 
-_bare.defjvp(_solution_jvp, symbolic_zeros=True)
-_solution.defjvp(_solution_jvp, symbolic_zeros=True)
+_as_found.defjvp(_implicit_jvp, symbolic_zeros=True)
+_solution.defjvp(_implicit_jvp, symbolic_zeros=True)
 
 
 def _nan_unless_zero(tangent: Array) -> Array:

@@ -42,7 +42,7 @@ class ConvergenceError(RuntimeError):
 
 def explain(status: Status, result: Result) -> str:
     """The cause of a failure, and a remedy."""
-    value, optimality = (float(known_value(a)) for a in (result.value, result.optimality))  # type: ignore[arg-type]
+    value, optimality = (float(known_value(a)) for a in (result.value, result.optimality))
     if status == Status.MAX_STEPS:
         return "The budget ran out. Raise max_steps, loosen tol, rescale the variables or try another solver."
     if status == Status.UNBOUNDED:
@@ -67,11 +67,12 @@ def report(result: Result, on_failure: str, tol: object, explain: Callable[[Stat
     """Act on ``on_failure``. Only ``"raise"`` calls the host from compiled code."""
 
     def act(result: Result, tol: object) -> None:
-        status = Status(int(known_value(result.status)))  # type: ignore[arg-type]
-        if status == Status.CONVERGED or (status <= Status.STALLED and tol is not None and known_value(tol) == 0):
+        status = Status(int(known_value(result.status)))
+        whole_budget_asked = tol is not None and known_value(tol) == 0
+        if status == Status.CONVERGED or (whole_budget_asked and status in (Status.MAX_STEPS, Status.STALLED)):
             return
-        reached = f"{status.name} after {known_value(result.steps)} steps, at optimality {known_value(result.optimality):.3g}."
-        message = f"{reached} {explain(status, result)}"
+        steps, optimality = known_value(result.steps), known_value(result.optimality)
+        message = f"{status.name} after {steps} steps, at optimality {optimality:.3g}. {explain(status, result)}"
         if on_failure == "raise":
             raise ConvergenceError(message, result)
         warnings.warn(message, ConvergenceWarning, stacklevel=_first_frame_outside())

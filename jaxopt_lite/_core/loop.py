@@ -1,189 +1,259 @@
-"""The one loop. It owns stopping, status, history and progress, for every solver."""
+"""The one loop. It owns stopping, status, history and progress, for every solver and every kind of problem."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from .._jax.control import branching_loop, select, while_loop
-from .._jax.module import frozen
-from .problem import Point, Problem, Trial
-from .record import ProgressBar, Recorder
-from .result import RUNNING, History, Status
-from .solver import MAX_TRIALS, Solver, stalled_if
-from .stopping import Rule, Standing
+from .._jax.control import branching_loop, select, strongly_typed, when, while_loop
+from .._jax.module import Module, frozen, updated
+from .derivative import Implicit, Solution, Unrolled, differentiable
+from .problem import Point, Problem, Scales, Trial
+from .record import ProgressBar, Recorder, revised
+from .result import RUNNING, History, Result, Status, status_if
+from .solver import MAX_TRIALS, Solver
+from .stopping.rules import Iterate, Rule
+from .stopping.schedule import Schedule
+from .stopping.stall import Progress
 
-_UNROLLED_VERDICTS = 63
+_UNROLLED_CHECKS = 63  # that an unrolled run sets aside room for
 
 
-class Run(NamedTuple):
-    at: Standing
-    state: Any  # the solver's
-    best: Point | None  # kept only for a solver that may raise the value
-    least_value: Array
-    least_optimality: Array
-    progressed_at: Array  # the step that last showed a sign of progress
-    target: Array  # the optimality below which the rule is asked again
-    next_look: Array  # the step at which it is asked whatever the optimality, in case its advice ends a crawl
-    rescued_at: Array  # the value at which the solver was last helped out of a stall
+class LoopState(NamedTuple):
+    iterate: Iterate
+    solver: Any  # its state
+    scales: Scales
+    best: Point | None  # kept only for a solver that is not monotone
+    progress: Progress
+    schedule: Schedule
+    escape_merit: Array  # where the solver last stalled and was given an escape move
     evaluations: Array
-    halt: Array  # RUNNING, or why no more trips can be made
-    status: Array
+    status: Array  # RUNNING, or why the run cannot go on. It is provisional while a check is due
+    check_due: Array
     history: History | None
 
+    @property
+    def running(self) -> Array:
+        return (self.status == RUNNING) | self.check_due
 
-@dataclasses.dataclass(frozen=True)
-class Loop:
-    """Trips of the solver until a verdict is due, then the rule's verdict, until one ends the run.
 
-    Verdicts can be costly. Keeping them outside the inner loop means that no trip pays for one, under
-    ``vmap`` either.
-    """
+class Loop(Module):
+    """A step is trials until the solver accepts one, and then a convergence check if one is due."""
 
     problem: Problem
-    solver: Solver
-    rule: Rule
+    solver: Solver[Any]
+    rule: Rule[Any]
     max_steps: Any
-    recorder: Recorder
-    bar: ProgressBar | None
+    unrolled: bool = False  # whether derivatives pass through the steps. max_steps is then a Python integer
+    recorder: Recorder | None = None
+    bar: ProgressBar | None = None
 
-    def run(self, point: Point) -> Run:
-        run = self.start(point)
-        if self.rule.decides_at_once(self.problem):
-            run = self._round(run)
+    def start_point(self, x: Array) -> Point:
+        loop, x = self._differentiable((self, x))
+        return loop.problem.evaluate(loop.solver._feasible_start(loop.problem, x))
+
+    def init(self, point: Point, warm: Any = None) -> LoopState:
+        """The state before the first step. ``warm`` is the solver's last state on a nearby problem."""
+        loop, point, warm = self._differentiable((self, point, warm))
+        step, cost = loop.problem.inverse_curvature(point)
+        scales = Scales(point.x_norm, point.value, step)
+        problem, inf = updated(loop.problem, scales=scales), jnp.full_like(point.value, jnp.inf)
+        iterate, evaluations = Iterate(point, problem.optimality(point), inf, jnp.int32(0)), jnp.int32(1 + cost)
+        state = LoopState(
+            iterate=iterate,
+            solver=loop.solver._init(problem, point, warm),
+            scales=scales,
+            best=None if loop.solver._monotone else point,
+            progress=Progress(problem.merit(point), iterate.optimality, iterate.steps),
+            schedule=Schedule.first(inf),
+            escape_merit=inf,
+            evaluations=evaluations,
+            status=status_if(~point.finite, Status.NONFINITE),
+            check_due=jnp.bool_(False),
+            history=None if loop.recorder is None else loop.recorder.start(problem, iterate, evaluations),
+        )
+        return strongly_typed(loop._with_check_due(state))
+
+    def run(self, state: LoopState, steps: Any = None) -> LoopState:
+        """Take so many steps, or fewer if the run ends; with None, go to its end.
+
+        Pausing leaves no trace in the state, so ``run(state, n)`` is ``run(state, 1)``, repeated.
+        """
+        loop, state = self._differentiable((self, state))
+        first_step = state.iterate.steps
+
+        def may_step(state: LoopState) -> Any:
+            return True if steps is None else state.iterate.steps - first_step < steps
+
+        def until_checked(state: LoopState) -> LoopState:
+            # Checks stay outside the loop of trials. Inside it, vmap would make every trial pay for one.
+            most_trials = self.max_steps * MAX_TRIALS if self.unrolled else None
+            state = branching_loop(
+                lambda s: (s.status == RUNNING) & ~s.check_due & may_step(s),
+                loop._try,
+                loop._accept,
+                loop._reject,
+                state,
+                most_trials,
+            )
+            return when(state.check_due, loop._check, state) if steps is not None else loop._check(state)
+
+        if self.rule.checks_once(self.problem):
+            return until_checked(state)
+        most_checks = _UNROLLED_CHECKS if self.unrolled else None
+        return while_loop(lambda s: s.check_due | (s.running & may_step(s)), until_checked, state, most_checks)
+
+    def stop(self, state: LoopState) -> LoopState:
+        """End an unfinished run as if its budget had run out, but with no last check."""
+        state = state._replace(
+            status=status_if(state.running, Status.MAX_STEPS, state.status), check_due=jnp.bool_(False)
+        )
+        if state.best is None:
+            return state
+        loop = frozen(self)
+        point, _ = loop._point_to_report(state)
+        return state._replace(
+            iterate=state.iterate._replace(point=point, optimality=loop._scaled(state).optimality(point))
+        )
+
+    def result(self, state: LoopState, diff: Implicit | Unrolled, trust_failure: bool) -> Result:
+        """The outcome, whose ``x`` is the unknowns of the problem's condition. An unfinished run is MAX_STEPS."""
+        iterate, status = state.iterate, status_if(state.running, Status.MAX_STEPS, state.status)
+        if self.bar is not None:
+            self.bar.close(iterate)
+        condition, unknowns = self.problem.condition(iterate.point)
+        found = Solution(unknowns, iterate.point.value, None, state.history)
+        if isinstance(diff, Unrolled):
+            found = found._replace(aux=condition.aux(unknowns))
         else:
-            bound = _UNROLLED_VERDICTS if self.problem.unrolled else None
-            run = while_loop(lambda r: r.status == RUNNING, self._round, run, bound)
+            found = differentiable(condition, diff, found, valid=(status == Status.CONVERGED) | trust_failure)
+        return Result(
+            found.unknowns,
+            found.value,
+            found.aux,
+            iterate.optimality,
+            iterate.steps,
+            state.evaluations,
+            status,
+            found.history,
+        )
+
+    def _differentiable(self, inputs: Any) -> Any:
+        """The inputs, cut off from derivatives unless the run is unrolled."""
+        return inputs if self.unrolled else frozen(inputs)
+
+    def _scaled(self, state: LoopState) -> Problem:
+        return updated(self.problem, scales=state.scales)
+
+    def _try(self, state: LoopState) -> tuple[Array, LoopState, Trial]:
+        problem, point = self._scaled(state), state.iterate.point
+        proposal = self.solver._propose(problem, point, state.solver)
+        value, gradient = proposal.value_and_gradient or problem.evaluate_trial(proposal.x, point)
+        trial = problem.compare(point, proposal.x, value, gradient)
+        return self.solver._accepts(problem, proposal.state, trial), state._replace(solver=proposal.state), trial
+
+    def _reject(self, state: LoopState, trial: Trial) -> LoopState:
+        update = self.solver._backtrack(self._scaled(state), state.solver, trial)
+        return state._replace(
+            solver=update.state,
+            evaluations=state.evaluations + 1 + update.evaluations,
+            status=update.status,
+            check_due=jnp.not_equal(update.status, RUNNING),
+        )
+
+    def _accept(self, state: LoopState, trial: Trial) -> LoopState:
+        problem, point = self._scaled(state), trial.point
+        update = self.solver._update(problem, state.solver, trial)
+        iterate = Iterate(point, problem.optimality(point), trial.distance, state.iterate.steps + 1)
+        evaluations = state.evaluations + 1 + update.evaluations
         if self.bar is not None:
-            self.bar.close(run.at)
-        return run._replace(status=jnp.where(run.status == RUNNING, jnp.int32(Status.MAX_STEPS), run.status))
+            self.bar.update(iterate)
 
-    def step(self, run: Run) -> Run:
-        """One step and its verdict, for a caller that wants control back in between."""
-        run = self._round(run._replace(next_look=run.at.steps + 1))
-        if self.bar is not None:
-            self.bar.close(run.at, run.status != RUNNING)
-        return run
+        merit, is_long = problem.merit(point), ~trial.is_short | update.hidden_progress
+        is_best, progress = merit < state.progress.least_merit, state.progress.after_step(merit, iterate, is_long)
+        # The derivative of an unrolled run can still be converging when its iterates have stopped moving.
+        status = jnp.where(self.unrolled & (update.status == Status.STALLED), RUNNING, update.status)
+        has_stalled = progress.has_stalled(iterate.steps) & ~jnp.bool_(self.rule.uses_whole_budget)
+        status = status_if((status == RUNNING) & has_stalled, Status.STALLED, status)
+        status = status_if(is_best & problem.diverges(point), Status.UNBOUNDED, status)
 
-    def start(self, point: Point) -> Run:
-        step = self.problem.mapping_step(point)
-        inf, zero, running = jnp.full_like(point.value, jnp.inf), jnp.int32(0), jnp.int32(RUNNING)
-        at = Standing(point, self.problem.optimality(point, step), step, distance=inf, steps=zero)
-        evaluations = jnp.int32(1 + (self.problem.term is not None))
-        return Run(
-            at=at,
-            state=self.solver._start(self.problem, point),
-            best=None if self.solver._descends else point,
-            least_value=point.value,
-            least_optimality=at.optimality,
-            progressed_at=zero,
-            target=inf,
-            next_look=jnp.int32(512),
-            rescued_at=inf,
+        history = state.history
+        if self.recorder is not None:
+            history = self.recorder.write(history, problem, iterate, update.step_size, evaluations)
+        state = state._replace(
+            iterate=iterate,
+            solver=update.state,
+            best=None if state.best is None else select(is_best, point, state.best),
+            progress=progress,
+            schedule=state.schedule.after_step(is_long),
             evaluations=evaluations,
-            halt=jnp.where(point.finite, running, jnp.int32(Status.NONFINITE)),
-            status=running,
-            history=self.recorder.start(at, evaluations),
-        )
-
-    def _round(self, run: Run) -> Run:
-        last = self.max_steps
-        if not self.rule.decides_at_once(self.problem):
-            last = jnp.minimum(last, run.next_look)
-
-        def going(run: Run) -> Array:
-            return (run.halt == RUNNING) & (run.at.steps < last) & ~self._due(run)
-
-        bound = self.max_steps * MAX_TRIALS if self.problem.unrolled else None
-        return self._judge(branching_loop(going, self._try, self._advance, self._retry, run, bound))
-
-    def _due(self, run: Run) -> Array:
-        due = self.rule.due(self.problem, run.at)
-        return due if self.rule.decides_at_once(self.problem) else due & (run.at.optimality < run.target)
-
-    def _try(self, run: Run) -> tuple[Array, Run, Trial]:
-        trial, state = self.solver._try(self.problem, run.at.point, run.state)
-        return self.solver._accepts(self.problem, state, trial), run._replace(state=state), trial
-
-    def _retry(self, run: Run, trial: Trial) -> Run:
-        update = self.solver._retry(self.problem, run.at.point, run.state, trial)
-        return run._replace(state=update.state, halt=update.halt, evaluations=run.evaluations + 1 + update.evaluations)
-
-    def _advance(self, run: Run, trial: Trial) -> Run:
-        problem, point, old = self.problem, trial.point, run.at
-        update = self.solver._advance(problem, old.point, run.state, trial)
-        optimality, evaluations = (
-            problem.optimality(point, old.mapping_step),
-            run.evaluations + 1 + update.evaluations,
-        )
-        at = Standing(point, optimality, old.mapping_step, trial.distance, old.steps + 1)
-        if self.bar is not None:
-            self.bar.update(at)
-
-        record = point.value < run.least_value
-        depth = jnp.finfo(point.value.dtype).max ** 0.5 * jnp.maximum(jnp.abs(problem.start_value), 1)
-        escaped = (not problem.least_squares) & record & ((point.extent > problem.horizon) | (point.value < -depth))
-
-        # Momentum and curvature estimates make progress in bursts, which lengthen with the run.
-        progressed_at = jnp.where(
-            record | (optimality < run.least_optimality) | ~trial.short, at.steps, run.progressed_at
-        )
-        idle = (at.steps - progressed_at > 20 + (at.steps >> 2)) & ~jnp.bool_(self.rule.exhaustive)
-        return run._replace(
-            at=at,
-            state=update.state,
-            best=None if run.best is None else select(record, point, run.best),
-            least_value=jnp.minimum(run.least_value, point.value),
-            least_optimality=jnp.minimum(run.least_optimality, optimality),
-            progressed_at=progressed_at,
-            target=jnp.where(trial.short, run.target, jnp.inf),
-            evaluations=evaluations,
-            halt=jnp.where(escaped, jnp.int32(Status.UNBOUNDED), jnp.maximum(update.halt, stalled_if(idle))),
-            history=self.recorder.write(run.history, at, update.step_size, evaluations),
-        )
-
-    def _judge(self, run: Run) -> Run:
-        problem, at = self.problem, run.at
-        halt = jnp.where((run.halt == RUNNING) & (at.steps >= self.max_steps), Status.MAX_STEPS.value, run.halt)
-        point, last = at.point, jnp.bool_(True)
-        if run.best is not None:
-            as_good = point.value <= run.best.value + problem.rounding(
-                point.value, problem.is_short(at.distance, point)
-            )
-            last = (halt == RUNNING) | self._due(run) | self.rule.exhaustive | as_good
-            point = select(last, point, run.best)
-        step = problem.mapping_step(point)  # the curvature may have changed beyond recognition since the start
-        at = at._replace(point=point, optimality=problem.optimality(point, step), mapping_step=step)
-
-        stalled = halt == Status.STALLED
-        verdict = self.rule.verdict(frozen(problem), lax.stop_gradient(at), stalled)
-        decided = (verdict.status != RUNNING) & point.finite & (halt != Status.UNBOUNDED)
-        state, rescued = run.state, jnp.bool_(False)
-        if verdict.move is not None and not problem.unrolled:
-            redirected = self.solver._redirect(problem, point, state, verdict.move)
-            if redirected is not None:
-                state, rescued = redirected, stalled & (point.value < run.rescued_at)
-        halt = jnp.where(rescued, RUNNING, halt)
-
-        evaluations = run.evaluations + verdict.evaluations + (problem.term is not None)
-        history = run.history
-        if history is not None:
-            final = jnp.where(last, at.optimality, history.optimality[at.steps])
-            history = dataclasses.replace(
-                history,
-                optimality=history.optimality.at[at.steps].set(final),
-                evaluations=history.evaluations.at[at.steps].set(evaluations.astype(final.dtype)),
-            )
-        return run._replace(
-            at=at,
-            state=state,
-            progressed_at=jnp.where(rescued, at.steps, run.progressed_at),
-            target=lax.stop_gradient(at.optimality / verdict.shortfall),
-            next_look=jnp.maximum(run.next_look, at.steps + jnp.minimum(at.steps, 4096)),
-            rescued_at=jnp.where(rescued, point.value, run.rescued_at),
-            evaluations=evaluations,
-            halt=halt,
-            status=jnp.where(decided, verdict.status, halt),
+            status=status,
             history=history,
         )
+        return self._with_check_due(state)
+
+    def _with_check_due(self, state: LoopState) -> LoopState:
+        """A check is due if the run cannot go on, or if the rule and the schedule ask for one."""
+        out_of_steps = (state.status == RUNNING) & (state.iterate.steps >= self.max_steps)
+        status = status_if(out_of_steps, Status.MAX_STEPS, state.status)
+        asked = self._may_have_converged(state)
+        if not self.rule.checks_once(self.problem):
+            asked = state.schedule.is_due(state.iterate, asked)
+        return state._replace(status=status, check_due=asked | (status != RUNNING))
+
+    def _may_have_converged(self, state: LoopState) -> Array:
+        takes_every_step = self.unrolled & self.rule.uses_whole_budget
+        return self.rule.may_have_converged(self._scaled(state), state.iterate) & ~jnp.bool_(takes_every_step)
+
+    def _point_to_report(self, state: LoopState) -> tuple[Point, Array]:
+        """The point that a run which ends here returns, and whether it is the latest. On failure it is the best."""
+        problem, point = self._scaled(state), state.iterate.point
+        if state.best is None:
+            return point, jnp.bool_(True)
+        merit = problem.merit(point)
+        rounding = problem.rounding(merit, problem.is_short(state.iterate.distance, point))
+        is_as_good = merit <= problem.merit(state.best) + rounding
+        is_latest = (
+            (state.status == RUNNING) | self._may_have_converged(state) | self.rule.uses_whole_budget | is_as_good
+        )
+        return select(is_latest, point, state.best), is_latest
+
+    def _check(self, state: LoopState) -> LoopState:
+        """Let the rule decide. If it ends nothing, offer the solver its escape move."""
+        point, is_latest = self._point_to_report(state)
+        step, cost = self.problem.inverse_curvature(point)  # the curvature may have changed a lot since the start
+        state = state._replace(scales=state.scales._replace(step=step))
+        problem = self._scaled(state)
+        iterate = state.iterate._replace(point=point, optimality=problem.optimality(point))
+
+        stalled, (fixed_problem, fixed_iterate) = state.status == Status.STALLED, frozen((problem, iterate))
+        termination = self.rule.check_convergence(fixed_problem, fixed_iterate, stalled)
+        evaluations = state.evaluations + cost + termination.evaluations
+        if termination.escape is not None and not self.unrolled:
+            state = self._with_escape(state, point, termination.escape)
+
+        is_decided = (termination.status != RUNNING) & point.finite & (state.status != Status.UNBOUNDED)
+        status = jnp.where(is_decided, termination.status, state.status)
+        return state._replace(
+            iterate=iterate,
+            schedule=state.schedule.after_check(iterate, termination.reduction),
+            evaluations=evaluations,
+            status=status_if(fixed_problem.is_unbounded(fixed_iterate.point), Status.UNBOUNDED, status),
+            check_due=jnp.bool_(False),
+            history=state.history and revised(state.history, iterate, is_latest, evaluations),
+        )
+
+    def _with_escape(self, state: LoopState, point: Point, move: Array) -> LoopState:
+        """Have the solver try the move next. A stalled run resumes, as long as each stall is lower than the last."""
+        problem, steps = self._scaled(state), state.iterate.steps
+        solver_state = self.solver._escape(problem, point, state.solver, move)
+        if solver_state is None:
+            return state
+        merit = problem.merit(point)
+        resumes = (state.status == Status.STALLED) & (merit < state.escape_merit)
+        resumed = state._replace(
+            progress=state.progress._replace(last_step=steps),
+            escape_merit=merit,
+            status=status_if(steps >= self.max_steps, Status.MAX_STEPS),
+        )
+        return select(resumes, resumed, state)._replace(solver=solver_state)

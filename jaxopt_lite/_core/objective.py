@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .._data import pytrees
 from .._data.layout import Layout
-from .._data.pytrees import arguments
 from .._jax.module import PyTree, is_array
 from .._jax.sharding import as_given, joined
 from .._jax.tracing import Traced
 from .blocks import blocks
-from .problem import Problem
+from .minimization import LeastSquares, Minimization
 
 
 class Objective(NamedTuple):
@@ -32,32 +32,41 @@ class Objective(NamedTuple):
             raise TypeError(
                 f"args must be a tuple, but got {type(args).__name__}. For one argument write args=(value,)."
             )
-        return Objective(arguments(fun, dtype), arguments(args, dtype), bool(has_aux), least_squares)
+        return Objective(pytrees.arguments(fun, dtype), pytrees.arguments(args, dtype), bool(has_aux), least_squares)
 
     def called_on(self, *leading: PyTree) -> "Objective":
         """The objective for calls on pytrees that are sharded as these are, followed by ``args``."""
         return self._replace(fun=as_given(self.fun, *leading, *self.args))
 
-    def problem(self, x0: PyTree, term: PyTree, unrolled: bool = False) -> Problem:
+    def problem(self, x0: PyTree, term: PyTree) -> Minimization:
         """The problem on the vector ``Layout.of(x0).ravel(x0)``. ``fun`` is traced here, once."""
         layout = Layout.of(x0)
         dtypes = list(layout.dtypes)
 
-        def flat(vector: Array) -> tuple[Array, PyTree]:
-            output, aux = self.fun(layout.unravel(vector), *self.args), None
-            if self.has_aux:
-                if not isinstance(output, tuple | list) or len(output) != 2:
-                    raise TypeError("With has_aux=True, fun must return a pair (value, aux).")
-                output, aux = output
+        def of_vector(vector: Array) -> tuple[Array, PyTree]:
+            output, aux = self.output_and_aux(layout.unravel(vector))
             output = _residuals(output) if self.least_squares else _scalar(output)
             dtypes.extend(leaf.dtype for leaf in jax.tree.leaves(output))
             if self.least_squares:
                 output = joined([Layout.of(leaf).ravel(leaf) for leaf in output])
             return output.astype(layout.dtype), aux
 
-        function = Traced.of(flat, jax.ShapeDtypeStruct((sum(layout.sizes),), layout.dtype))
+        function = Traced.of(of_vector, jax.ShapeDtypeStruct((sum(layout.sizes),), layout.dtype))
         eps = max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
-        return Problem(function, blocks(term, x0), eps, self.least_squares, unrolled, layout)
+        return (LeastSquares if self.least_squares else Minimization)(blocks(term, x0), layout, function, eps=eps)
+
+    def output_and_aux(self, x: PyTree) -> tuple[Any, PyTree]:
+        output = self.fun(x, *self.args)
+        if not self.has_aux:
+            return output, None
+        if not isinstance(output, tuple | list) or len(output) != 2:
+            raise TypeError("With has_aux=True, fun must return a pair (value, aux).")
+        output, aux = output
+        return output, aux
+
+    def on_batch(self, batch: PyTree) -> "Objective":
+        """The objective with these rows of data as its first argument."""
+        return self._replace(args=(batch, *self.args))
 
 
 def _scalar(output: Any) -> Array:

@@ -1,5 +1,6 @@
 """The history of a run and its progress bar."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,28 +8,30 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._jax.module import PyTree
+from .._jax.module import Module, PyTree, updated
+from .problem import Problem
 from .result import History
-from .stopping import Standing
+from .stopping.rules import Iterate
 
 _MAX_HISTORY_BYTES = 2**32
+_UPDATES_PER_DOUBLING = 32  # of the steps: the bar is updated less often as a run grows
+_EVERY_STEP_UNTIL = 256
 
 
-class Recorder:
-    """Writes the rows of a `History`. With no ``rows`` it keeps none."""
+class Recorder(Module):
+    """Writes the rows of a `History`."""
 
-    def __init__(self, rows: int | None, record: Callable[[Array], PyTree] | None) -> None:
-        self.rows, self.record = rows, record
+    rows: int
+    record: Callable[[PyTree], PyTree] | None  # of the solution
 
-    def _row(self, at: Standing, step_size: Any, evaluations: Array) -> History:
-        recorded = None if self.record is None else self.record(at.point.x)
-        row = History(at.point.value, at.optimality, step_size, evaluations, recorded)
-        return jax.tree.map(lambda a: jnp.asarray(a, _floating(a, at.point.value)), row)
+    def _row(self, problem: Problem, iterate: Iterate, step_size: Any, evaluations: Array) -> History:
+        point = iterate.point
+        recorded = None if self.record is None else self.record(problem.solution(point.x))
+        row = History(point.value, iterate.optimality, step_size, evaluations, recorded)
+        return jax.tree.map(lambda a: jnp.asarray(a, _floating(a, point.value)), row)
 
-    def start(self, at: Standing, evaluations: Array) -> History | None:
-        if self.rows is None:
-            return None
-        row = self._row(at, 0, evaluations)
+    def start(self, problem: Problem, iterate: Iterate, evaluations: Array) -> History:
+        row = self._row(problem, iterate, 0, evaluations)
         size = self.rows * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(row))
         if size > _MAX_HISTORY_BYTES:
             raise ValueError(
@@ -37,11 +40,19 @@ class Recorder:
             )
         return jax.tree.map(lambda a: jnp.full((self.rows, *a.shape), jnp.nan, a.dtype).at[0].set(a), row)
 
-    def write(self, history: Any, at: Standing, step_size: Array, evaluations: Array) -> Any:
-        if history is None:
-            return None
-        row = self._row(at, step_size, evaluations)
-        return jax.tree.map(lambda rows, a: rows.at[at.steps].set(a), history, row)
+    def write(self, history: Any, problem: Problem, iterate: Iterate, step_size: Array, evaluations: Array) -> History:
+        row = self._row(problem, iterate, step_size, evaluations)
+        return jax.tree.map(lambda rows, a: rows.at[iterate.steps].set(a), history, row)
+
+
+def revised(history: History, iterate: Iterate, is_latest: Array, evaluations: Array) -> History:
+    """With what a check found in the last row, unless the check went back to an earlier point."""
+    optimality = jnp.where(is_latest, iterate.optimality, history.optimality[iterate.steps])
+    return updated(
+        history,
+        optimality=history.optimality.at[iterate.steps].set(optimality),
+        evaluations=history.evaluations.at[iterate.steps].set(evaluations.astype(optimality.dtype)),
+    )
 
 
 def _floating(a: Any, default: Array) -> Any:
@@ -50,21 +61,21 @@ def _floating(a: Any, default: Array) -> Any:
 
 
 class ProgressBar:
-    """A tqdm bar that the compiled loop updates through host callbacks, less often as the run grows."""
+    """A tqdm bar that the compiled loop updates through host callbacks."""
 
     def __init__(self, label: str) -> None:
         self.label = label
         self.bar: Any = None
 
-    def update(self, at: Standing) -> None:
-        due = at.steps % (1 + at.steps // 256 * 8) == 0
-        lax.cond(due, lambda: self._send(at, False), lambda: None)
+    def update(self, iterate: Iterate) -> None:
+        interval = 1 + iterate.steps // _EVERY_STEP_UNTIL * (_EVERY_STEP_UNTIL // _UPDATES_PER_DOUBLING)
+        lax.cond(iterate.steps % interval == 0, lambda: self._send(iterate, False), lambda: None)
 
-    def close(self, at: Standing, last: Any = True) -> None:
-        self._send(at, last)
+    def close(self, iterate: Iterate) -> None:
+        self._send(iterate, True)
 
-    def _send(self, at: Standing, last: Any) -> None:
-        jax.debug.callback(self._show, at.steps, at.point.value, at.optimality, last)
+    def _send(self, iterate: Iterate, last: bool) -> None:
+        jax.debug.callback(self._show, iterate.steps, iterate.point.value, iterate.optimality, last)
 
     def _show(self, steps: Any, value: Any, optimality: Any, last: Any) -> None:
         from tqdm.auto import tqdm
@@ -76,3 +87,9 @@ class ProgressBar:
         if last:
             self.bar.close()
             self.bar = None
+
+
+@functools.cache
+def progress_bar(label: str) -> ProgressBar:
+    """The one bar with this label, so that a solve that is compiled in parts draws a single bar."""
+    return ProgressBar(label)

@@ -1,14 +1,18 @@
 """What a solve returns."""
 
 import enum
+import operator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .._jax.module import Module, PyTree
 from .._jax.tracing import known_value
+
+_MOST_ENTRIES_SHOWN, _LONGEST_LINE = 8, 200  # in a repr
 
 RUNNING = -1  # the status inside the loop, before there is a reason to stop
 
@@ -26,6 +30,10 @@ class Status(enum.IntEnum):
     STALLED = 2
     NONFINITE = 3
     UNBOUNDED = 4
+
+
+def status_if(condition: Any, status: Status, otherwise: Any = RUNNING) -> Array:
+    return jnp.where(condition, jnp.int32(status), jnp.int32(otherwise))
 
 
 class History(Module):
@@ -85,10 +93,15 @@ def _brief(tree: PyTree) -> str:
     def text(leaf: Any) -> str:
         array = known_value(leaf)
         if array is None:
-            return str(jax.typeof(leaf))
-        if array.size > 8:
+            return f"{leaf.dtype}{list(leaf.shape)}"
+        if array.size > _MOST_ENTRIES_SHOWN:
             return f"{array.dtype}{list(array.shape)}"
         return " ".join(np.array2string(array, precision=6).split())
 
     line = str(jax.tree.map(text, tree)).replace("'", "")
-    return line if len(line) <= 200 else f"{len(jax.tree.leaves(tree))} arrays"
+    return line if len(line) <= _LONGEST_LINE else f"{len(jax.tree.leaves(tree))} arrays"
+
+
+def first_failure(results: Result) -> Result:
+    """Of a stack of results, the first that did not converge, or else the first."""
+    return jax.tree.map(operator.itemgetter(jnp.argmin(results.converged)), results)

@@ -1,15 +1,16 @@
 """The nonsmooth part of a problem."""
 
 import dataclasses
+from abc import abstractmethod
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._data.arrays import largest
-from .._jax.module import Module
+from .._jax.module import Module, redefines
 
 
 class Term(Module):
@@ -29,10 +30,12 @@ class Term(Module):
     1.0
     """
 
+    @abstractmethod
     def value(self, x: Array) -> Array:
         """The penalty at ``x``; for a set, 0 inside and ``inf`` outside."""
         raise NotImplementedError(f"{type(self).__name__} must define value(self, x).")
 
+    @abstractmethod
     def prox(self, x: Array, step: ArrayLike) -> Array:
         """The ``z`` that minimises ``value(z) + ‖z − x‖² / (2·step)``."""
         raise NotImplementedError(f"{type(self).__name__} must define prox(self, x, step).")
@@ -54,7 +57,7 @@ class Term(Module):
         """The projection of ``exp(logs)`` in relative entropy, and its logarithm, if this set has one."""
         return None
 
-    def _enter(self, x: Array) -> Array:
+    def _feasible(self, x: Array) -> Array:
         """``x``, or its projection if it is outside the domain."""
         return jnp.where(jnp.isfinite(self.value(x)), x, self.prox(x, jnp.finfo(x.dtype).eps))
 
@@ -68,8 +71,46 @@ class Term(Module):
         moved = x - step * gradient
         return gradient + (moved - self.prox(moved, step)) / step
 
-    def _optimality(self, x: Array, gradient: Array, step: Array) -> Array:
-        return largest(self._gradient_mapping(x, gradient, step))
+    # What a linear model asks, to choose its variables and its solver. The defaults assume nothing.
+
+    def _by_feature(self) -> "Term":
+        """This term on a features × outputs matrix, where a vector of parameters has an entry for each feature."""
+        return self
+
+    def _without_ridge(self) -> tuple[Any, "Term | None"]:
+        """The weight of a ridge within this term, or None, and what is left of the term without it."""
+        return None, self
+
+    def _l1_weight(self) -> Any:
+        """If this term is ``Σ weight·|x|`` within bounds, the weight, which may be 0. Otherwise None."""
+        return None
+
+    def _rescaled(self, scale: Array, shape: tuple[int, ...]) -> "Term | None":
+        """This term as a function of ``scale·x``, with a scale for each row. None if it would lose its form."""
+        return None
+
+    def _multiplied(self, factor: Array) -> "Term":
+        return _Multiple(self, factor)
+
+    def _norm_weight(self) -> Any:
+        """If this term is a weighted norm, the weight. Otherwise None."""
+        return None
+
+    def _dual_norm(self, gradient: Array) -> Array:
+        """Of a weighted norm: its least multiple that holds the penalised entries at zero against this gradient."""
+        raise NotImplementedError
+
+    def _reliable(self) -> "Term":
+        """This term, without the closed forms that it inherits if it redefines what they were derived from."""
+        return _Redefined(self) if redefines(self, "value", "prox", "project") else self
+
+    def _as_given(self) -> "Term | None":
+        """The term as the user gave it."""
+        return self
+
+    def _with_columns(self) -> "Term":
+        """This term with each vector of parameters as a column."""
+        return jax.tree.map(lambda a: a[:, None] if jnp.ndim(a) == 1 else a, self)
 
     def _check_axis(self, x: Array, axis: int | None) -> None:
         if axis is not None and not -x.ndim <= axis < x.ndim:
@@ -85,12 +126,30 @@ class Term(Module):
                 )
 
 
-def as_array(x: Any) -> Array:
-    """A list or an integer array as an array of floats."""
-    x = jnp.asarray(x)
-    return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+class _Multiple(Term):
+    term: Term
+    factor: Array
+
+    def value(self, x: Array) -> Array:
+        return self.factor * self.term.value(x)
+
+    def prox(self, x: Array, step: ArrayLike) -> Array:
+        return self.term.prox(x, self.factor * step)
 
 
-def like(x: Array, parameter: Any) -> Array:
-    """A term's parameter in the precision of ``x``."""
-    return jnp.asarray(parameter, jnp.finfo(x.dtype).dtype)
+class _Redefined(Term):
+    """A subclass of a built-in term, known only through its own ``value`` and ``prox``."""
+
+    term: Term
+
+    def value(self, x: Array) -> Array:
+        return self.term.value(x)
+
+    def prox(self, x: Array, step: ArrayLike) -> Array:
+        return self.term.prox(x, step)
+
+    def _check(self, x: Array) -> None:
+        self.term._check(x)
+
+    def _as_given(self) -> Term:
+        return self.term

@@ -1,13 +1,13 @@
 """Small array helpers."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-T = TypeVar("T")
+_MOST_SEQUENTIAL_ERROR = 2**-12  # in a joint reduction a CPU adds in sequence, which loses digits on long vectors
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -16,11 +16,14 @@ def dot(a: Array, b: Array) -> Array:
 
 
 def inner(a: Array, b: Array) -> Array:
-    return reductions([a * b], [])[0]
+    (total,) = reductions([a * b], [])
+    return total
 
 
 def largest(x: Array) -> Array:
-    return reductions([], [jnp.abs(x)])[0]
+    """The infinity norm."""
+    (maximum,) = reductions([], [jnp.abs(x)])
+    return maximum
 
 
 @jax.custom_jvp
@@ -28,7 +31,7 @@ def reductions(sums: list[Array], maxima: list[Array]) -> list[Array]:
     """The sum of each array of ``sums``, then the maximum of each of ``maxima``, in one pass."""
     arrays = sums + maxima
     dtype = arrays[0].dtype
-    if arrays[0].size * jnp.finfo(dtype).eps > 2**-12:  # in one pass a CPU adds in sequence, which loses digits
+    if arrays[0].size * jnp.finfo(dtype).eps > _MOST_SEQUENTIAL_ERROR:
         return _separately(sums, maxima)
     operations = [lax.add] * len(sums) + [lax.max] * len(maxima)
     identities = [dtype.type(0)] * len(sums) + [dtype.type(-np.inf)] * len(maxima)
@@ -54,7 +57,7 @@ def norm(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
     return length if keepdims else jnp.squeeze(length, axis)
 
 
-def direction(x: Array, axis: Any = None) -> Array:
+def normalised(x: Array, axis: Any = None) -> Array:
     """``x / norm(x)``, and 0 at 0, with a finite derivative however large or small ``x`` is."""
     x = divide(x, _scale(x, axis))
     return divide(x, norm(x, axis, keepdims=True))
@@ -89,15 +92,41 @@ def finite_part(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
-def signs(like: Array, seed: Any = 0) -> Array:
+def sign_pattern(like: Array, seed: Any = 0) -> Array:
     """A fixed pattern of ±1 with no structure that a problem is likely to share."""
     # An integer hash compiles in a fraction of the time of jax.random.
-    bits = scramble(jnp.arange(like.size, dtype=jnp.uint32) + jnp.uint32(1 + 7919 * seed))
+    bits = hash_words(jnp.arange(like.size, dtype=jnp.uint32) + jnp.uint32(1 + 7919 * seed))
     # Reading the array makes the pattern share its sharding, where each device would otherwise hold all of it.
     return jnp.where((bits >> 31 == 1) | jnp.isnan(like), 1, -1).astype(like.dtype)
 
 
-def scramble(words: Array) -> Array:
+def hash_words(words: Array) -> Array:
     """A hash of 32-bit words, whose top bits depend on all of theirs."""
     words *= jnp.uint32(0x9E3779B1)
     return (words ^ (words >> 15)) * jnp.uint32(0x85EBCA6B)
+
+
+def by_row(factors: Array, array: Array) -> Array:
+    """Their product, with the leading axes matched."""
+    return factors.reshape(factors.shape + (1,) * (array.ndim - factors.ndim)) * array
+
+
+def gather(array: Array, index: Array) -> Array:
+    """``array[index]``, for indices that are known to be in range and not negative."""
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def scatter_add(array: Array, index: Array, values: Array) -> Array:
+    """``array.at[index].add(values)``, for the indices that `gather` takes."""
+    return array.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def as_array(x: Any) -> Array:
+    """A list or an integer array as an array of floats."""
+    x = jnp.asarray(x)
+    return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+
+
+def like(x: Array, parameter: Any) -> Array:
+    """A term's parameter in the precision of ``x``."""
+    return jnp.asarray(parameter, jnp.finfo(x.dtype).dtype)

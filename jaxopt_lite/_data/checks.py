@@ -1,5 +1,6 @@
 """Conversion and checking of the numbers that users pass in."""
 
+import math
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any
@@ -7,35 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
-from .._jax.compilation import compiled
-from .._jax.tracing import concrete, known_value
+from .._jax.backend import fits_in_memory
+from .._jax.tracing import is_traced, known_value
 
-
-def nonfinite_rows(X: Any) -> Any:
-    """The first row of a matrix that holds NaN or inf, as a list of at most one. Only that index leaves the device."""
-    X = concrete(X)
-    if X is None or not len(X):
-        return []
-    if not isinstance(X, jax.Array) or [device.platform for device in X.devices()] == ["cpu"]:
-        return np.flatnonzero(~np.isfinite(np.asarray(X)).all(axis=1))[:1]
-    first = known_value(compiled(_first_nonfinite, X))
-    return [] if first is None or first == len(X) else [int(first)]
-
-
-def _first_nonfinite(X: jax.Array) -> jax.Array:
-    return jnp.min(jnp.where(jnp.isfinite(X).all(axis=1), len(X), jnp.arange(len(X))))
+MOST_STEPS = 2**31 - 1  # steps are counted in 32 bits
 
 
 def real(name: str, value: Any) -> Any:
     """A Python float or an array of floats, so that a new value never compiles anything."""
-    if type(value) is float:
-        return value
+    if isinstance(value, float):
+        return float(value)
     try:
         if isinstance(value, jax.Array):
             return value if value.dtype.kind == "f" else value.astype(float)
-        if isinstance(value, list | tuple) and any(isinstance(v, Tracer) for v in jax.tree.leaves(value)):
+        if isinstance(value, list | tuple) and is_traced(value):
             return jnp.asarray(value, float)
         if value is None or isinstance(value, str):
             raise TypeError
@@ -81,19 +68,42 @@ def count(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def budget(name: str, value: Any) -> Any:
+    """A number of steps, which may be traced. One that is known comes back as a Python integer that fits in 32 bits."""
+    whole = known_value(scalar(name, value, lambda m: m >= 0 and m == np.floor(m), "a whole number, at least 0"))
+    return jnp.maximum(value, 0).astype(jnp.int32) if whole is None else int(min(float(whole), MOST_STEPS))
+
+
+def tolerance(tol: Any) -> Any:
+    return None if tol is None else scalar("tol", tol, lambda t: t >= 0, "at least 0, or None")
+
+
+def step_or_schedule(step: Any) -> Any:
+    return step if callable(step) else positive("step", step)
+
+
+def random_key(key: Any) -> jax.Array:
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and dtype == jnp.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key)
+    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or key.ndim:
+        raise TypeError(f"key must be one random key, such as jax.random.key(0), but got {key!r}.")
+    return key
+
+
+def choice(name: str, value: Any, *allowed: str) -> None:
+    if value not in allowed:
+        *others, last = (f'"{option}"' for option in allowed)
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, but got {value!r}.")
+
+
 def assign(module: Any, **fields: Any) -> None:
     """Store converted fields on a frozen dataclass, from its ``__post_init__``."""
     vars(module).update(fields)
 
 
-def fits(entries: int, dtype: Any) -> bool:
-    """Whether a dense matrix and its working copies fit on the device. A CPU reports no limit: assume 16 GiB."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 16 * 2**30)
-    return 4 * entries * np.dtype(dtype).itemsize <= limit
-
-
 def room_for(who: str, shape: tuple[int, int], dtype: Any, remedy: str) -> None:
-    if not fits(shape[0] * shape[1], dtype):
+    if not fits_in_memory(math.prod(shape), dtype):
         size = shape[0] * shape[1] * np.dtype(dtype).itemsize / 2**30
         raise ValueError(
             f"{who} needs a dense {shape[0]} × {shape[1]} matrix of {size:.1f} GiB, and several copies of it, "

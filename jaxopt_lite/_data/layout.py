@@ -31,6 +31,9 @@ class Layout(NamedTuple):
     def sizes(self) -> list[int]:
         return [math.prod(s) * (2 if d.kind == "c" else 1) for s, d in zip(self.shapes, self.dtypes, strict=True)]
 
+    def zeros(self) -> PyTree:
+        return self.treedef.unflatten(map(jnp.zeros, self.shapes, self.dtypes))
+
     def ravel(self, tree: PyTree) -> Array:
         def piece(leaf: Array, dtype: Any) -> Array:
             parts = jnp.stack([leaf.real, leaf.imag], -1) if dtype.kind == "c" else leaf

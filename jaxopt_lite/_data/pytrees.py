@@ -1,4 +1,4 @@
-"""From what the user passed to a `Problem`."""
+"""The pytrees that users pass in, as arrays of the right dtypes."""
 
 import functools
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
 from .._jax.module import PyTree, is_array
+from .._jax.tracing import is_traced
 
 
 def variables(x0: PyTree) -> tuple[PyTree, Any]:
@@ -40,10 +40,10 @@ def arguments(tree: PyTree, dtype: Any) -> PyTree:
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):
-            if not (jax.typeof(leaf).weak_type and leaf.dtype.kind == "f"):
+            if not (getattr(leaf, "weak_type", False) and leaf.dtype.kind == "f"):
                 return leaf
             # A cast on the device costs as much as a small solve.
-            return leaf.astype(dtype) if leaf.ndim or isinstance(leaf, Tracer) else np.asarray(leaf, dtype)
+            return leaf.astype(dtype) if leaf.ndim or is_traced(leaf) else np.asarray(leaf, dtype)
         if isinstance(leaf, float):
             return dtype.type(leaf)
         if hasattr(leaf, "__array__") and not isinstance(leaf, type | str):

@@ -8,6 +8,7 @@ from jax import Array
 
 from .._jax.module import PyTree, is_array
 from . import pytrees
+from .arrays import gather
 
 
 def checked_rows(data: PyTree, dtype: Any) -> PyTree:
@@ -48,4 +49,4 @@ def count_rows(data: PyTree) -> int:
 
 
 def take_rows(data: PyTree, indices: Array) -> PyTree:
-    return jax.tree.map(lambda a: a.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False), data)
+    return jax.tree.map(lambda a: gather(a, indices), data)

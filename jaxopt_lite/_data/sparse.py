@@ -1,7 +1,6 @@
 """A sparse matrix as a pytree, with the few products that the models need."""
 
-import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,36 +8,58 @@ import numpy as np
 import scipy
 from jax import Array, lax
 
-from .._jax.module import Module
-from .arrays import dot
+from .._jax.module import Module, updated
+from .arrays import by_row, dot, gather, scatter_add
+from .padding import power_of_two, rounded_up
 
+_PIECE = 8  # entries, so that a piece fills a vector register
 _COLUMNS_AT_ONCE = 1024
 
 
-class Sparse(Module):
-    """Compressed rows. The entries are padded with zeros, so that matrices of one shape seldom compile anew."""
+class Pieces(NamedTuple):
+    """Runs of entries, all of one length and each within one row. A row's last piece is padded with zeros."""
 
+    rows: Array  # of each piece
+    columns: Array  # of each entry
     values: Array
-    rows: Array
-    columns: Array
-    starts: Array  # of each row among the entries, and then their end
+
+    def add_product(self, total: Array, w: Array) -> Array:
+        """``total + A @ w``, where ``A`` has just these entries."""
+        return scatter_add(total, self.rows, jnp.sum(by_row(self.values, gather(w, self.columns)), axis=1))
+
+    def add_transposed_product(self, total: Array, v: Array) -> Array:
+        """``total + A.T @ v``."""
+        return scatter_add(total, self.columns, jnp.einsum("ij,i...->ij...", self.values, gather(v, self.rows)))
+
+
+class Sparse(Module):
+    """Compressed rows. Empty pieces are added at the end, so that matrices of one shape seldom compile anew."""
+
+    pieces: Pieces
+    starts: Array  # each row's first piece
+    counts: Array  # and how many it has
     width: int
-    longest: int  # no row has more entries
+    most_pieces: int  # no row has more
 
     ndim = 2
 
     @staticmethod
     def of(matrix: Any) -> "Sparse":
-        csr = scipy.sparse.csr_array(matrix, copy=True)
+        csr = scipy.sparse.csr_array(matrix, copy=not matrix.has_canonical_format)
         csr.sum_duplicates()
-        lengths, padding = np.diff(csr.indptr), (0, rounded_up(csr.nnz) - csr.nnz)
-        rows = np.pad(np.repeat(np.arange(len(lengths)), lengths), padding, constant_values=len(lengths) - 1)
-        indices = (np.asarray(a, np.int32) for a in (rows, np.pad(csr.indices, padding), csr.indptr))
-        longest = 1 << int(lengths.max(initial=1)).bit_length()
-        return Sparse(np.pad(csr.data, padding), *indices, csr.shape[1], longest)  # type: ignore[call-arg, arg-type]
+        lengths = np.diff(csr.indptr)
+        counts = (-(-lengths // _PIECE)).astype(np.int32)
+        starts, size = np.cumsum(counts, dtype=np.int32) - counts, rounded_up(int(counts.sum()))
+        rows = np.full(size, len(counts) - 1, np.int32)
+        rows[: counts.sum()] = np.repeat(np.arange(len(counts)), counts)
+        columns, values = np.zeros((size, _PIECE), np.int32), np.zeros((size, _PIECE), csr.dtype)
+        places = np.arange(csr.nnz) + np.repeat(_PIECE * starts.astype(int) - csr.indptr[:-1], lengths)
+        columns.ravel()[places], values.ravel()[places] = csr.indices, csr.data
+        fields: Any = Pieces._make([rows, columns, values]), starts, counts
+        return Sparse(*fields, width=csr.shape[1], most_pieces=power_of_two(int(counts.max(initial=1))))  # type: ignore[misc]
 
     def __len__(self) -> int:
-        return len(self.starts) - 1
+        return len(self.starts)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -46,75 +67,73 @@ class Sparse(Module):
 
     @property
     def dtype(self) -> Any:
-        return self.values.dtype
+        return self.pieces.values.dtype
 
-    def squared(self) -> "Sparse":
-        return dataclasses.replace(self, values=self.values**2)
+    def with_values(self, values: Array) -> "Sparse":
+        return updated(self, pieces=self.pieces._replace(values=values))
 
     def inner_products(self, index: Array) -> Array:
         """``X[index] @ X[index].T`` off the diagonal, from dense slabs of the columns that those rows share."""
-        lengths = self.starts[index + 1] - self.starts[index]
-        room = min(len(index) * self.longest, 2 * len(self.values))  # a row appears at most twice
-        row = jnp.repeat(jnp.arange(len(index)), lengths, total_repeat_length=room)
-        entry = (self.starts[index] - jnp.cumsum(lengths) + lengths)[row] + jnp.arange(room)
-        column = jnp.where(jnp.arange(room) < jnp.sum(lengths), self.columns[entry], self.width)
+        counts = self.counts[index]
+        room = min(len(index) * self.most_pieces, 2 * len(self.pieces.rows))  # a row appears at most twice
+        row = jnp.repeat(jnp.arange(len(index)), counts, total_repeat_length=room)
+        piece = (self.starts[index] - jnp.cumsum(counts) + counts)[row] + jnp.arange(room)
+        values = by_row(jnp.arange(room) < jnp.sum(counts), self.pieces.values.at[piece].get(mode="clip"))
+        column = jnp.where(values != 0, self.pieces.columns[piece], self.width)
         shared = jnp.zeros(self.width + 1, jnp.int32).at[column].add(column < self.width) > 1
         slab, place = jnp.divmod(jnp.where(shared, jnp.cumsum(shared) - 1, -1)[column], _COLUMNS_AT_ONCE)
         zeros = jnp.zeros((len(index), min(_COLUMNS_AT_ONCE, self.width)), self.dtype)
 
         def add(i: Array, total: Array) -> Array:
-            dense = zeros.at[row, jnp.where(slab == i, place, _COLUMNS_AT_ONCE)].set(self.values[entry], mode="drop")
+            dense = zeros.at[row[:, None], jnp.where(slab == i, place, _COLUMNS_AT_ONCE)].set(values, mode="drop")
             return total + dot(dense, dense.T)
 
         return lax.fori_loop(0, jnp.max(slab) + 1, add, jnp.zeros((len(index), len(index)), self.dtype))
 
 
-def held(X: Any) -> Any:
-    """A matrix as a pytree."""
+def as_pytree(X: Any) -> Any:
+    """A SciPy sparse matrix as a `Sparse`, and a dense one as it is."""
     return Sparse.of(X) if scipy.sparse.issparse(X) else X
 
 
+def squared(X: Any) -> Any:
+    """``X * X``, entry by entry."""
+    return X.with_values(X.pieces.values**2) if isinstance(X, Sparse) else X**2
+
+
 def scaled(X: Any, factors: Array) -> Any:
-    """``X * factors``."""
-    return dataclasses.replace(X, values=X.values * factors[X.columns]) if isinstance(X, Sparse) else X * factors
+    """``X * factors``, with a factor for each column."""
+    return X.with_values(X.pieces.values * factors[X.pieces.columns]) if isinstance(X, Sparse) else X * factors
 
 
 def mirrored(X: Any) -> Any:
     """The rows of ``X``, then those of ``−X``."""
     if not isinstance(X, Sparse):
         return jnp.concatenate([X, -X])
-    # The padding moves from the middle to the end.
-    place, end = jnp.arange(2 * len(X.values)), X.starts[-1]
-    source, sign = jnp.where(place < end, place, place - end), jnp.where(place < end, 1, -1) * (place < 2 * end)
-    values, rows, columns = (a.at[source].get(mode="clip") for a in (X.values, X.rows, X.columns))
-    rows, starts = rows + len(X) * (place >= end), jnp.append(X.starts, X.starts[1:] + end)
-    return Sparse(sign * values, rows.astype(jnp.int32), columns, starts, X.width, X.longest)
+    rows, columns, values = X.pieces
+    below = updated(X, pieces=Pieces(rows + len(X), columns, -values), starts=X.starts + len(rows))
+    return jax.tree.map(lambda top, bottom: jnp.concatenate([top, bottom]), X, below)
 
 
 def rows_times(X: Any, index: Array, w: Array) -> Array:
     """``X[index] @ w``."""
     if not isinstance(X, Sparse):
         return dot(X[index], w)
-    entries = X.starts[index, None] + jnp.arange(X.longest)
-    values = jnp.where(entries < X.starts[index + 1, None], X.values.at[entries].get(mode="clip"), 0)
-    return jnp.einsum("ij,ij...->i...", values, w[X.columns.at[entries].get(mode="clip")], precision="highest")
+    offsets = jnp.arange(X.most_pieces)
+    pieces = jax.tree.map(lambda a: a.at[X.starts[index, None] + offsets].get(mode="clip"), X.pieces)
+    values = by_row(offsets < X.counts[index, None], pieces.values)
+    return jnp.einsum("ijk,ijk...->i...", values, w[pieces.columns], precision="highest")
 
 
 def times(X: Array | Sparse, w: Array) -> Array:
     """``X @ w``."""
     if not isinstance(X, Sparse):
         return dot(X, w)
-    return jax.ops.segment_sum((X.values * w[X.columns].T).T, X.rows, len(X), indices_are_sorted=True)
+    return X.pieces.add_product(jnp.zeros((len(X), *w.shape[1:]), jnp.result_type(X.dtype, w)), w)
 
 
 def transposed_times(X: Array | Sparse, v: Array) -> Array:
     """``X.T @ v``."""
     if not isinstance(X, Sparse):
         return dot(v.T, X).T
-    return jax.ops.segment_sum((X.values * v[X.rows].T).T, X.columns, X.width)
-
-
-def rounded_up(size: int) -> int:
-    """The size with only its three leading bits, rounded up. Padding to it wastes at most a quarter."""
-    unit = 1 << max(size.bit_length() - 3, 4)
-    return max(-(-size // unit), 1) * unit
+    return X.pieces.add_transposed_product(jnp.zeros((X.width, *v.shape[1:]), jnp.result_type(X.dtype, v)), v)

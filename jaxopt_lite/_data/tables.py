@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy  # which loads scipy.sparse on first use; that takes longer than importing all of this package
 
-from .._jax.tracing import known_value
+from .._jax.compilation import compiled
+from .._jax.tracing import concrete, known_value
 from . import checks
 
 
@@ -26,33 +27,36 @@ def numbers(name: str, value: Any) -> Any:
 
 def features(X: Any) -> Any:
     """A matrix of finite floats. A sparse one stays SciPy's, in compressed rows or columns."""
-    sparse = scipy.sparse.issparse(X) and X.ndim == 2 and X.dtype.kind != "c"
-    X = (X if X.format == "csc" else X.tocsr()) if sparse else numbers("X", X)
+    is_sparse = scipy.sparse.issparse(X) and X.ndim == 2 and X.dtype.kind != "c"
+    X = (X if X.format == "csc" else X.tocsr()) if is_sparse else numbers("X", X)
     if X.ndim != 2 or not X.shape[1]:
         raise ValueError(f"X must be rows × features, but has shape {X.shape}. For one feature use X.reshape(-1, 1).")
     floating = jnp.issubdtype(X.dtype, jnp.floating)
     dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(X.dtype, jnp.float32) if floating else float)
     X = X if X.dtype == dtype else X.astype(dtype)
-    if sparse:
-        bad = [] if (finite := np.isfinite(X.data)).all() else X.tocoo().row[~finite]
-    else:
-        bad = checks.nonfinite_rows(X)
-    if len(bad):
+    if len(bad := _nonfinite_rows(X)):
         raise ValueError(f"X holds NaN or inf, first in row {bad[0]}. Drop or impute those.")
     return X
 
 
+def same_width(X: Any, width: int) -> None:
+    if X.shape[1] != width:
+        raise ValueError(f"The model was fitted on {width} features, but X has {X.shape[1]} columns.")
+
+
 def targets(y: Any, rows: int, several: bool = False) -> Any:
     """A finite number for each row, or with ``several`` a row of them."""
-    y = _by_row("y", y, rows, several)
+    y = _one_per_row("y", y, rows, several)
     if (known := known_value(y)) is not None and not np.isfinite(known).all():
         raise ValueError("y holds NaN or inf. Drop those rows.")
     return y
 
 
 def weights(sample_weight: Any, rows: int) -> Any:
-    given = np.ones(rows) if sample_weight is None else _by_row("sample_weight", sample_weight, rows, False)
-    given = checks.non_negative("sample_weight", given)
+    """A weight for each row. A single number stands for all of them."""
+    given = numbers("sample_weight", 1.0 if sample_weight is None else sample_weight)
+    given = given if given.ndim else given * np.ones(rows)
+    given = checks.non_negative("sample_weight", _one_per_row("sample_weight", given, rows, False))
     if (known := known_value(given)) is not None and not known.any():
         raise ValueError("There is nothing to fit: X has no rows, or every sample_weight is zero.")
     return given
@@ -64,7 +68,7 @@ def two_classes(y: Any, weights: Any, who: str, remedy: str) -> None:
     if y is None:
         return
     members = y == y.min(), y == y.max()
-    if not np.all(members[0] ^ members[1]):
+    if not np.logical_xor(*members).all():
         classes = np.unique(y)
         found = "only one class" if len(classes) == 1 else f"{len(classes)} classes"
         raise ValueError(f"{who} needs exactly two classes, but y has {found}: {classes[:5]}. {remedy}")
@@ -75,9 +79,26 @@ def two_classes(y: Any, weights: Any, who: str, remedy: str) -> None:
             )
 
 
-def _by_row(name: str, value: Any, rows: int, several: bool) -> Any:
+def _one_per_row(name: str, value: Any, rows: int, several: bool) -> Any:
     value = numbers(name, value)
     if value.shape[:1] != (rows,) or value.ndim > 1 + several or 0 in value.shape[1:]:
         wanted = "a vector of that length" + several * ", or a matrix of that height"
         raise ValueError(f"X has {rows} rows, so {name} must be {wanted}, but has shape {value.shape}.")
     return value
+
+
+def _nonfinite_rows(X: Any) -> Any:
+    """The first row of a matrix that holds NaN or inf, as a list of at most one. Only that index leaves the device."""
+    if scipy.sparse.issparse(X):
+        return [] if (finite := np.isfinite(X.data)).all() else X.tocoo().row[~finite][:1]
+    X = concrete(X)
+    if X is None or not len(X):
+        return []
+    if not isinstance(X, jax.Array) or [device.platform for device in X.devices()] == ["cpu"]:
+        return np.flatnonzero(~np.isfinite(np.asarray(X)).all(axis=1))[:1]
+    first = known_value(compiled(_first_nonfinite, X))
+    return [] if first is None or first == len(X) else [int(first)]
+
+
+def _first_nonfinite(X: jax.Array) -> jax.Array:
+    return jnp.min(jnp.where(jnp.isfinite(X).all(axis=1), len(X), jnp.arange(len(X))))

@@ -1,4 +1,4 @@
-"""A while loop that reverse mode can differentiate."""
+"""Branches that ``vmap`` can skip, and while loops that reverse mode can differentiate."""
 
 import math
 from collections.abc import Callable
@@ -29,30 +29,30 @@ def when(flag: Array, update: Callable[[T], T], state: T) -> T:
 
 
 def while_loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bound: int | None = None) -> T:
-    """``lax.while_loop``; given a bound on the trips, two checkpointed scans that store O(√bound) states."""
+    """``lax.while_loop``; given a bound on the iterations, two checkpointed scans that store O(√bound) states."""
     pack, unpack = _packing(state)
     return unpack(_loop(lambda p: going(unpack(p)), lambda p: pack(body(unpack(p))), pack(state), bound))
 
 
 def branching_loop(
     going: Callable[[T], Array],
-    probe: Callable[[T], tuple[Array, T, Any]],
+    decide: Callable[[T], tuple[Array, T, Any]],
     on_true: Callable[[T, Any], T],
     on_false: Callable[[T, Any], T],
     state: T,
     bound: int | None,
 ) -> T:
-    """A `while_loop` in which ``probe`` picks the update for each trip, and hands it the state and a finding."""
+    """A `while_loop` with two bodies. ``decide`` returns which to run, the state, and a second argument for it."""
     pack, unpack = _packing(state)
 
-    def trip(packed: Any) -> Any:
+    def body(packed: Any) -> Any:
         state = unpack(packed)
-        flag, probed, found = probe(state)
-        if any(a is not b for a, b in zip(*map(jax.tree.leaves, (state, probed)), strict=True)):
-            packed = pack(probed)
-        return lax.cond(flag, *(lambda p, f=f: pack(f(unpack(p), found)) for f in (on_true, on_false)), packed)
+        flag, decided, argument = decide(state)
+        if any(a is not b for a, b in zip(*map(jax.tree.leaves, (state, decided)), strict=True)):
+            packed = pack(decided)
+        return lax.cond(flag, *(lambda p, f=f: pack(f(unpack(p), argument)) for f in (on_true, on_false)), packed)
 
-    return unpack(_loop(lambda packed: going(unpack(packed)), trip, pack(state), bound))
+    return unpack(_loop(lambda packed: going(unpack(packed)), body, pack(state), bound))
 
 
 def _loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bound: int | None) -> T:
@@ -60,8 +60,8 @@ def _loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bound: 
         return lax.while_loop(going, body, state)
 
     def repeat(update: Callable[[T], T]) -> Callable[[T], T]:
-        trip = jax.checkpoint(lambda s, _: (when(going(s), update, s), None), prevent_cse=False)
-        return lambda s: lax.scan(trip, s, length=math.isqrt(bound) + 1)[0]
+        iteration = jax.checkpoint(lambda s, _: (when(going(s), update, s), None), prevent_cse=False)
+        return lambda s: lax.scan(iteration, s, length=math.isqrt(bound) + 1)[0]
 
     return repeat(repeat(body))(state)
 
@@ -92,8 +92,9 @@ def _packing(state: T) -> tuple[Callable[[T], Any], Callable[[Any], T]]:
         return leaves, vectors
 
     def unpack(packed: Any) -> T:
-        leaves = list(packed[0])
-        for members, vector in zip(groups.values(), packed[1], strict=True):
+        arrays, vectors = packed
+        leaves = list(arrays)
+        for members, vector in zip(groups.values(), vectors, strict=True):
             for place, i in enumerate(members):
                 leaves[i] = lax.convert_element_type(lax.index_in_dim(vector, place, keepdims=False), dtypes[i])
         return jax.tree.unflatten(treedef, leaves)
@@ -103,3 +104,8 @@ def _packing(state: T) -> tuple[Callable[[T], Any], Callable[[Any], T]]:
 
 def select(condition: Any, a: T, b: T) -> T:
     return jax.tree.map(lambda u, v: u if u is v else jnp.where(condition, u, v), a, b)
+
+
+def strongly_typed(tree: T) -> T:
+    """Arrays of the dtypes that a loop will carry, so that its output can be its next input without a new trace."""
+    return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, jnp.result_type(leaf)), tree)

@@ -3,31 +3,38 @@
 import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, dataclass_transform
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 
 PyTree = Any
+M = TypeVar("M")
 
 _STATIC_TYPES = (int, bool, str, "int", "bool", "str", int | None, "int | None")
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def static(**options: Any) -> Any:
+    """A field that is part of a `Module`'s structure, whatever its type."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, static))
 class Module:
     """Subclassing makes a frozen dataclass and a pytree.
 
-    Fields annotated ``int``, ``bool`` or ``str``, or declared with ``metadata={"static": True}``, are
+    Fields annotated ``int``, ``bool`` or ``str``, or declared with `static`, are
     part of the tree's structure. The others are its children.
     """
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
-        static = [f.name for f in fields if f.metadata.get("static", f.type in _STATIC_TYPES)]
-        children = [f.name for f in fields if f.name not in static]
+        fixed = [f.name for f in fields if f.metadata.get("static", f.type in _STATIC_TYPES)]
+        children = [f.name for f in fields if f.name not in fixed]
 
         def flatten(self: Module) -> tuple[list[Any], tuple[Any, ...]]:
-            return [getattr(self, name) for name in children], tuple(getattr(self, name) for name in static)
+            return [getattr(self, name) for name in children], tuple(getattr(self, name) for name in fixed)
 
         def flatten_with_keys(self: Module) -> tuple[Any, tuple[Any, ...]]:
             values, structure = flatten(self)
@@ -36,14 +43,27 @@ class Module:
         def unflatten(structure: tuple[Any, ...], values: Any) -> Module:
             # JAX rebuilds trees around placeholders, so the checks in __post_init__ must not run.
             self = object.__new__(cls)
-            vars(self).update(zip(static + children, (*structure, *values), strict=True))
+            vars(self).update(zip(fixed + children, (*structure, *values), strict=True))
             return self
 
         # register_dataclass would give classes with the same fields equal structures, and jit would mix them up.
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
 
-def updated(module: Any, **fields: Any) -> Any:
+def redefines(thing: Any, *methods: str) -> bool:
+    """Whether its class overrides one of these methods after a base had implemented it.
+
+    What the base knows in closed form, such as a conjugate, then need not hold.
+    """
+
+    def implementations(name: str) -> int:
+        found = [vars(base)[name] for base in type(thing).__mro__ if name in vars(base)]
+        return sum(not getattr(method, "__isabstractmethod__", False) for method in found)
+
+    return any(implementations(name) > 1 for name in methods)
+
+
+def updated(module: M, **fields: Any) -> M:
     """A copy with other fields, which may be private. They are not checked."""
     new = copy.copy(module)
     vars(new).update(fields)
@@ -74,7 +94,7 @@ def split(tree: PyTree, take: Callable[[Any], bool] = is_array) -> tuple[list[An
     return taken, Skeleton(treedef, rest, tuple(map(type, rest)))
 
 
-def frozen(tree: PyTree) -> PyTree:
+def frozen(tree: M) -> M:
     """``stop_gradient`` for a tree that may hold static leaves."""
     arrays, skeleton = split(tree)
     return skeleton.fill(jax.lax.stop_gradient(arrays))

@@ -1,6 +1,5 @@
 """Arrays on several devices. XLA's partitioner does all the communication; this only helps it to move less."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import PartitionSpec, explicit_axes
+from jax.sharding import NamedSharding, PartitionSpec, explicit_axes
 
 from .explicit import spec
-from .module import Module, PyTree, split
+from .module import Module, PyTree, split, static
+from .tracing import is_traced
 
 
 def devices(tree: PyTree) -> int:
@@ -19,6 +19,22 @@ def devices(tree: PyTree) -> int:
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree) if isinstance(leaf, Array))
     mesh = next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
     return math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+
+
+def is_distributed(tree: PyTree) -> bool:
+    """Whether a mesh is in force, or any of these arrays lives on one."""
+    on_a_mesh = (not jax.typeof(leaf).sharding.mesh.empty for leaf in jax.tree.leaves(tree) if isinstance(leaf, Array))
+    return not jax.sharding.get_abstract_mesh().empty or any(on_a_mesh)
+
+
+def placed_like(x0: PyTree, x: PyTree) -> PyTree:
+    """``x``, sharded as ``x0`` is. With automatic axes the compiler is free to leave it otherwise."""
+
+    def place(old: Any, new: Any) -> Any:
+        on_a_mesh = not is_traced(old) and isinstance(getattr(old, "sharding", None), NamedSharding)
+        return jax.device_put(new, old.sharding) if on_a_mesh else new
+
+    return jax.tree.map(place, x0, x)
 
 
 def joined(vectors: list[Array]) -> Array:
@@ -38,8 +54,8 @@ def as_given(function: Callable[..., Any], *args: PyTree) -> Callable[..., Any]:
 
 class _WithAxes(Module):
     function: Callable[..., Any]
-    mesh: Any = dataclasses.field(metadata={"static": True})
-    specs: tuple[PartitionSpec, ...] = dataclasses.field(metadata={"static": True})
+    mesh: Any = static()
+    specs: tuple[PartitionSpec, ...] = static()
 
     def __call__(self, *args: PyTree) -> Any:
         arrays, skeleton = split((self.function, args))

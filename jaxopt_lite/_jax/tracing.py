@@ -1,6 +1,5 @@
 """What is known while JAX traces, and functions that are traced once."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +9,12 @@ from jax import Array
 from jax.core import Tracer
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from .module import Module, PyTree
+from .module import Module, PyTree, static
 
 
-def known_value(value: Any) -> np.ndarray | None:
-    """The value, or None while it is only traced or other processes hold part of it."""
-    value = concrete(value)
-    elsewhere = isinstance(value, jax.Array) and not (value.is_fully_addressable or value.is_fully_replicated)
-    return None if value is None or elsewhere else np.asarray(value)
+def is_traced(tree: PyTree) -> bool:
+    """Whether any leaf is under a transformation: ``jit``, ``vmap`` or a derivative."""
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def concrete(value: Any) -> Any:
@@ -25,12 +22,19 @@ def concrete(value: Any) -> Any:
     return value.to_concrete_value() if isinstance(value, Tracer) else value
 
 
+def known_value(value: Any) -> Any:
+    """The value as a NumPy array, or None while it is only traced or other processes hold part of it."""
+    value = concrete(value)
+    elsewhere = isinstance(value, jax.Array) and not (value.is_fully_addressable or value.is_fully_replicated)
+    return None if value is None or elsewhere else np.asarray(value)
+
+
 class Traced(Module):
     """A function traced once, with every array that it closes over as a leaf of this pytree."""
 
     constants: list[Array]
-    jaxpr: Any = dataclasses.field(metadata={"static": True})
-    outputs: Any = dataclasses.field(metadata={"static": True})
+    jaxpr: Any = static()
+    outputs: Any = static()  # their tree structure
 
     @staticmethod
     def of(function: Callable[..., PyTree], *inputs: jax.ShapeDtypeStruct) -> "Traced":

@@ -1,4 +1,4 @@
-"""Symmetric linear systems that may be singular or indefinite."""
+"""Conjugate gradients, for symmetric systems that may be singular or indefinite."""
 
 from typing import Any, NamedTuple
 
@@ -16,11 +16,11 @@ class Krylov(NamedTuple):
 
     x: Array
     residual: Array
-    squares: Array  # of the residual
-    weight: Array  # the same in the preconditioner's norm
+    rr: Array  # the residual's squared norm
+    rz: Array  # the residual times the preconditioned residual
     direction: Array
-    curvature: Array  # along the last direction tried, per unit length squared
-    steepest: Array  # the largest curvature met
+    curvature: Array  # the Rayleigh quotient of the last direction tried
+    max_curvature: Array  # the largest so far, which estimates the matrix's norm
     flat: Array  # whether it stopped on a direction without positive curvature
     steps: Array
 
@@ -31,38 +31,42 @@ def conjugate_gradients(
     rtol: Any,
     max_steps: Any,
     eps: float,
-    bound: int | None = None,
+    *,
     precondition: LinearMap | None = None,
+    reverse_mode: bool = False,
 ) -> Krylov:
-    """Solve until the residual is ``rtol·‖b‖``, or a direction has no positive curvature."""
+    """Solve until the residual is ``rtol·‖b‖``, or a direction has no positive curvature.
+
+    With ``reverse_mode`` the steps can be differentiated in reverse, and ``max_steps`` must be a Python integer.
+    """
     unit = largest(b)  # working in units of b keeps the squares from overflowing
     b = divide(b, unit)
 
-    def measured(residual: Array) -> tuple[Array, Array, Array]:
-        squares = inner(residual, residual)
+    def preconditioned(residual: Array) -> tuple[Array, Array, Array]:
+        rr = inner(residual, residual)
         if precondition is None:
-            return residual, squares, squares
-        improved = precondition(residual)
-        return improved, squares, inner(residual, improved)
+            return residual, rr, rr
+        z = precondition(residual)
+        return z, rr, inner(residual, z)
 
     def going(state: Krylov) -> Array:
-        return (state.squares > rtol**2 * squares) & ~state.flat & (state.steps < max_steps)
+        return (state.rr > rtol**2 * bb) & ~state.flat & (state.steps < max_steps)
 
     def step(state: Krylov) -> Krylov:
-        product = matvec(state.direction)
-        energy = inner(state.direction, product)
-        curvature = divide(energy, inner(state.direction, state.direction))
-        steepest = jnp.maximum(state.steepest, curvature)
-        flat = ~(curvature > FLAT * eps * steepest)
-        length = divide(state.weight, jnp.where(flat, 0, energy))
-        residual = state.residual - length * product
-        improved, squares, weight = measured(residual)
-        direction = select(flat, state.direction, improved + divide(weight, state.weight) * state.direction)
-        x = state.x + length * state.direction
-        return Krylov(x, residual, squares, weight, direction, curvature, steepest, flat, state.steps + 1)
+        p = state.direction
+        ap = matvec(p)
+        pap = inner(p, ap)
+        curvature = divide(pap, inner(p, p))
+        max_curvature = jnp.maximum(state.max_curvature, curvature)
+        flat = ~(curvature > FLAT * eps * max_curvature)
+        alpha = divide(state.rz, jnp.where(flat, 0, pap))
+        residual = state.residual - alpha * ap
+        z, rr, rz = preconditioned(residual)
+        direction = select(flat, p, z + divide(rz, state.rz) * p)
+        return Krylov(state.x + alpha * p, residual, rr, rz, direction, curvature, max_curvature, flat, state.steps + 1)
 
     zero = jnp.zeros_like(unit)
-    direction, squares, weight = measured(b)
-    start = Krylov(jnp.zeros_like(b), b, squares, weight, direction, zero, zero, jnp.bool_(False), jnp.int32(0))
-    end = while_loop(going, step, start, bound)
+    z, bb, rz = preconditioned(b)
+    start = Krylov(jnp.zeros_like(b), b, bb, rz, z, zero, zero, jnp.bool_(False), jnp.int32(0))
+    end = while_loop(going, step, start, max_steps if reverse_mode else None)
     return end._replace(x=end.x * unit, residual=end.residual * unit)

@@ -12,6 +12,17 @@ LinearMap = Callable[[Array], Array]
 _COLUMNS_AT_ONCE = 128
 
 
+def transposed(function: LinearMap, at: Array) -> LinearMap:
+    """Products with the transposed Jacobian of a function at a point, by reverse mode."""
+    _, pullback = jax.vjp(function, at)
+
+    def product(v: Array) -> Array:
+        (result,) = pullback(v)
+        return result
+
+    return product
+
+
 def columns(matvec: Callable[[Array], Array], like: Array) -> Array:
     """The matrix of a linear map, built a block of columns at a time to bound the memory."""
     n = like.size

@@ -1,6 +1,7 @@
 """Work on the entries of a mask in tiles of a fixed shape, so that its cost follows their number."""
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +10,13 @@ from jax import Array
 from .._data.arrays import dot
 
 
-def tiles_of(mask: Array, size: int) -> tuple[Array, Array]:
-    """The indices at which the mask is set, a tile a row and padded with ``len(mask)``, and how many tiles hold any."""
+class Tiles(NamedTuple):
+    places: Array  # a tile a row, padded with the mask's length
+    used: Array  # how many tiles hold any index
+
+
+def tiles_of(mask: Array, size: int) -> Tiles:
+    """The indices at which the mask is set, in tiles of this size."""
     n, size, side = len(mask), min(size, len(mask)), math.isqrt(len(mask)) + 1
     # Two small products count the entries down the columns of a square, quicker than a cumsum would.
     square = jnp.pad(mask, (0, side * side - n)).reshape(side, side)
@@ -22,4 +28,4 @@ def tiles_of(mask: Array, size: int) -> tuple[Array, Array]:
     index = index.at[spots].set(jnp.arange(side * side, dtype=jnp.int32), mode="drop").reshape(-1, size)
     # A tile now holds rows from all over the data. Shuffle it too: if the data is sorted by class, long sums of
     # one sign would lose the digits.
-    return index[:, np.random.default_rng(0).permutation(size)], -(-places[-1, -1] // size)
+    return Tiles(index[:, np.random.default_rng(0).permutation(size)], -(-places[-1, -1] // size))

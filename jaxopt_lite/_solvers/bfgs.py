@@ -5,18 +5,20 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.problem import Point, Problem, Trial
+from .._core.minimization import Composite
+from .._core.problem import Point, Trial
 from .._data import checks
 from .._data.arrays import divide, dot, inner, or_one
-from .descent import Advice, Descent, secant
+from .._jax.control import select
+from .line_search_solver import Direction, LineSearchSolver, Secant
 
 
 class Memory(NamedTuple):
-    inverse: Array  # of the Hessian
-    fresh: Array  # whether it is still a guess that no step has informed
+    h: Array  # the approximate inverse Hessian
+    is_guess: Array  # whether no step has informed it yet
 
 
-class BFGS(Descent):
+class BFGS(LineSearchSolver):
     """A quasi-Newton method with a dense inverse Hessian and a strong Wolfe search. It takes no term.
 
     It converges superlinearly near a regular minimiser, and a step costs O(n²).
@@ -26,29 +28,29 @@ class BFGS(Descent):
     [1. 1.]
     """
 
-    def _check(self, problem: Problem, x: Array) -> None:
-        checks.room_for("BFGS", (x.size, x.size), x.dtype, "Use LBFGS or NewtonCG.")
+    def _init_memory(self, problem: Composite, point: Point, step_size: Array) -> Memory:
+        n, dtype = point.x.size, point.x.dtype
+        checks.room_for("BFGS", (n, n), dtype, "Use LBFGS or NewtonCG.")
+        return Memory(or_one(step_size) * jnp.eye(n, dtype=dtype), jnp.bool_(True))
 
-    def _remember(self, point: Point, scale: Array) -> Memory:
-        return Memory(or_one(scale) * jnp.eye(point.x.size, dtype=point.x.dtype), jnp.bool_(True))
-
-    def _advise(self, problem: Problem, memory: Memory, old: Point, trial: Trial) -> Advice:
-        s, y, sy = secant(old, trial)
+    def _direction(self, problem: Composite, memory: Memory, trial: Trial) -> Direction:
+        s, y, sy = Secant.of(trial)
         gradient, rho = trial.point.gradient, divide(1, sy)
-        hy = dot(memory.inverse, y)
+        hy = dot(memory.h, y)
         yhy = inner(y, hy)
 
         # Updates are quick to shrink an inverse that is too large, and slow to grow one that is too small. So
         # after the first fit, only scale it up (Al-Baali, 1998).
         fit = or_one(divide(sy, yhy))
-        scale = jnp.where(memory.fresh, fit, jnp.maximum(fit, 1))
-        half = (1 + scale * yhy * rho) / 2 * s - scale * hy
-        inverse = scale * memory.inverse + jnp.outer(rho * s, half) + jnp.outer(half, rho * s)
-        direction = -dot(inverse, gradient)
+        scale = jnp.where(memory.is_guess, fit, jnp.maximum(fit, 1))
+        # (I − ρsyᵀ) H (I − ρysᵀ) + ρssᵀ, as H + ρ(suᵀ + usᵀ).
+        u = (1 + scale * yhy * rho) / 2 * s - scale * hy
+        h = scale * memory.h + jnp.outer(rho * s, u) + jnp.outer(u, rho * s)
+        direction = -dot(h, gradient)
 
         # Rounding can cost the matrix its positive definiteness. Then begin again.
-        sound = inner(gradient, direction) < 0
-        guess = divide(trial.distance, trial.point.steepness)
-        inverse = jnp.where(sound, inverse, self._remember(old, guess).inverse)
-        fresh = ~sound | (memory.fresh & (sy == 0))
-        return Advice(Memory(inverse, fresh), jnp.where(sound, direction, -guess * gradient))
+        descends = inner(gradient, direction) < 0
+        guess = divide(trial.distance, trial.point.grad_norm)
+        following = Memory(h, memory.is_guess & (sy == 0))
+        following = select(descends, following, self._init_memory(problem, trial.point, guess))
+        return Direction(jnp.where(descends, direction, -guess * gradient), following)

@@ -1,34 +1,37 @@
 """Which solver suits a problem."""
 
-import math
+from typing import Any
 
 from jax import Array
 
-from .._core.problem import Problem
+from .._core.minimization import Composite, LeastSquares
 from .._core.solver import Solver
-from .._data.checks import fits
+from .._jax.backend import fits_in_memory
 from .lbfgs import LBFGS
-from .levenberg_marquardt import LevenbergMarquardt, jacobian_shape
+from .levenberg_marquardt import LevenbergMarquardt
 from .newton import Newton
 from .proximal_gradient import ProximalGradient
 
 _NEWTON_SIZE = 16  # up to this many variables, a Hessian costs no more than the steps that it saves
-_JACOBIAN_SIZE = 2000
+_JACOBIAN_SIZE = 2000  # and up to this many, the SVD of a Jacobian
 
 
-def default_solver(problem: Problem, x: Array) -> Solver:
+def choose_solver(given: Solver[Any] | None, problem: Composite, x: Array) -> Solver[Any]:
+    """The solver that was given, if it takes the problem's term, or else the default."""
+    if given is None:
+        return _default(problem, x)
+    if problem.term is None or given._terms == "all" or (given._terms == "bounds" and problem.bounds(x) is not None):
+        return given
+    takes = "no term" if given._terms == "none" else "only Box and NonNegative"
+    advice = type(_default(problem, x)).__name__
+    raise ValueError(f"{type(given).__name__} takes {takes}, but got {problem.term}. Use {advice}.")
+
+
+def _default(problem: Composite, x: Array) -> Solver[Any]:
     if problem.term is not None and problem.bounds(x) is None:
         return ProximalGradient()
-    if problem.least_squares and x.size <= _JACOBIAN_SIZE and fits(math.prod(jacobian_shape(problem, x)), x.dtype):
-        return LevenbergMarquardt()
+    if isinstance(problem, LeastSquares):
+        rows, columns = problem.jacobian_shape(x)
+        if columns <= _JACOBIAN_SIZE and fits_in_memory(rows * columns, x.dtype):
+            return LevenbergMarquardt()
     return Newton() if problem.term is None and x.size <= _NEWTON_SIZE else LBFGS()
-
-
-def check_solver(solver: Solver, problem: Problem, x: Array) -> None:
-    if problem.term is not None and solver._takes != "all":
-        is_box = problem.bounds(x) is not None
-        if solver._takes == "none" or not is_box:
-            takes = "no term" if solver._takes == "none" else "only Box and NonNegative"
-            advice = type(default_solver(problem, x)).__name__
-            raise ValueError(f"{type(solver).__name__} takes {takes}, but got {problem.term}. Use {advice}.")
-    solver._check(problem, x)

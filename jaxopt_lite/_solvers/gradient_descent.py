@@ -5,17 +5,19 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.problem import Point, Problem, Trial
-from .._core.solver import Update, cannot_move, moves
+from .._core.minimization import Composite
+from .._core.problem import Point, Trial
+from .._core.result import Status, status_if
+from .._core.solver import Proposal, Solver, Update
 from .._data import checks
-from .._data.arrays import divide, reductions
+from .._data.arrays import divide, inner
 from ..line_search import Wolfe, _LineSearch
-from .descent import Advice, Descent, secant
+from .line_search_solver import Direction, LineSearchSolver, Secant
 
 _WOLFE = Wolfe()
 
 
-class GradientDescent(Descent):
+class GradientDescent(Solver[Composite]):
     """``x ← x − η·∇fun(x)``, never accelerated. It takes no term.
 
     Args:
@@ -34,43 +36,62 @@ class GradientDescent(Descent):
     def __post_init__(self) -> None:
         if isinstance(self.step, type):
             raise TypeError(f"step must be a number or a line search: write {self.step.__name__}(), with brackets.")
-        if not self._searches:
+        if not isinstance(self.step, _LineSearch):
             checks.assign(self, step=checks.positive("step", self.step))
 
     @property
-    def _searches(self) -> bool:
+    def _monotone(self) -> bool:
         return isinstance(self.step, _LineSearch)
 
     @property
-    def _descends(self) -> bool:
-        return self._searches
+    def _method(self) -> Solver[Composite]:
+        return _Searched(self.step) if isinstance(self.step, _LineSearch) else _Fixed(self.step)
+
+    def _init(self, problem: Composite, point: Point, warm: Any) -> Any:
+        return self._method._init(problem, point, warm)
+
+    def _propose(self, problem: Composite, point: Point, state: Any) -> Proposal:
+        return self._method._propose(problem, point, state)
+
+    def _accepts(self, problem: Composite, state: Any, trial: Trial) -> Array:
+        return self._method._accepts(problem, state, trial)
+
+    def _update(self, problem: Composite, state: Any, trial: Trial) -> Update:
+        return self._method._update(problem, state, trial)
+
+    def _backtrack(self, problem: Composite, state: Any, trial: Trial) -> Update:
+        return self._method._backtrack(problem, state, trial)
+
+
+class _Fixed(Solver[Composite]):
+    step: Array
+
+    def _init(self, problem: Composite, point: Point, warm: None) -> None:
+        return None
+
+    def _propose(self, problem: Composite, point: Point, state: None) -> Proposal:
+        return Proposal(point.x - self.step * point.gradient, state)
+
+    def _update(self, problem: Composite, state: None, trial: Trial) -> Update:
+        return Update(state, self.step, status_if(trial.distance == 0, Status.STALLED))
+
+
+class _Searched(LineSearchSolver):
+    """Its memory is the last step size."""
+
+    search: _LineSearch
 
     @property
     def _line_search(self) -> _LineSearch:
-        return self.step
+        return self.search
 
-    def _start(self, problem: Problem, point: Point) -> Any:
-        return super()._start(problem, point) if self._searches else None
+    def _init_memory(self, problem: Composite, point: Point, step_size: Array) -> Array:
+        return step_size
 
-    def _ask(self, problem: Problem, point: Point, state: Any) -> Array:
-        return super()._ask(problem, point, state) if self._searches else point.x - self.step * point.gradient
-
-    def _accepts(self, problem: Problem, state: Any, trial: Trial) -> Array:
-        return super()._accepts(problem, state, trial) if self._searches else moves(problem, trial)
-
-    def _advance(self, problem: Problem, point: Point, state: Any, trial: Trial) -> Update:
-        return super()._advance(problem, point, state, trial) if self._searches else Update(None, self.step)
-
-    def _retry(self, problem: Problem, point: Point, state: Any, trial: Trial) -> Update:
-        return super()._retry(problem, point, state, trial) if self._searches else Update(None, halt=cannot_move(trial))
-
-    def _advise(self, problem: Problem, memory: None, old: Point, trial: Trial) -> Advice:
-        _, y, sy = secant(old, trial)
-        unit = divide(1, old.steepness)  # keeps y·y in range
-        (yy,) = reductions([unit * y * y], [])
-        # One over the curvature (Barzilai and Borwein, 1988), or twice as far as before if there is none.
-        step = jnp.where(sy > 0, divide(unit * sy, yy), divide(2 * trial.distance, trial.point.steepness))
-        return Advice(None, -step * trial.point.gradient, step)
-
-    def _redirect(self, problem: Problem, point: Point, state: Any, move: Array) -> None:
-        return None
+    def _direction(self, problem: Composite, memory: Array, trial: Trial) -> Direction:
+        _, y, sy = Secant.of(trial)
+        unit = divide(1, trial.origin.grad_norm)  # keeps y·y in range
+        barzilai_borwein = divide(unit * sy, inner(unit * y, y))
+        twice_as_far = divide(2 * trial.distance, trial.point.grad_norm)
+        step_size = jnp.where(sy > 0, barzilai_borwein, jnp.where(trial.distance > 0, twice_as_far, memory))
+        return Direction(-step_size * trial.point.gradient, step_size, step_size)

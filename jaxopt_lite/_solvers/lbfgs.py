@@ -6,28 +6,31 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.problem import Point, Problem, Trial
+from .._core.minimization import Composite
+from .._core.problem import Point, Trial
 from .._data import checks
 from .._data.arrays import divide, dot, or_one, reductions
-from .descent import Advice, Descent, free_gradient, secant, without_blocked
+from .bounds import projected_gradient, zero_where_blocked
+from .line_search_solver import Direction, LineSearchSolver, Secant
 
 # How far the diagonal follows each pair. The full update takes a third more steps where variables are strongly coupled.
-_LEARNING_RATE = 0.25
+_DIAGONAL_RATE = 0.25
+_FUSED_WIDTH = 32  # up to here, a product that XLA can fuse with its inputs beats a matrix product
 
 
 class Memory(NamedTuple):
-    """A ring of pairs. A slot whose row and column of ``inverse`` are zero has no effect."""
+    """A ring of secant pairs. A slot whose row and column of ``r_inverse`` are zero has no effect."""
 
-    steps: Array  # S, a row each
-    changes: Array  # Y, in the gradient
-    inverse: Array  # of R, the triangle of SYᵀ in which s is no newer than y
-    products: Array  # the diagonal of SYᵀ
-    overlaps: Array  # S times the gradient
-    base: Array  # the diagonal inverse Hessian that the pairs correct
-    slot: Array  # the oldest, which is written next
+    s: Array  # S, a step in each row
+    y: Array  # Y, the changes in the gradient
+    r_inverse: Array  # R is the triangle of SYᵀ in which s is no newer than y
+    sy: Array  # the diagonal of SYᵀ
+    sg: Array  # S times the gradient
+    h0: Array  # the diagonal inverse Hessian that the pairs correct
+    oldest: Array  # the slot that is written next
 
 
-class LBFGS(Descent):
+class LBFGS(LineSearchSolver):
     """Limited-memory BFGS with a strong Wolfe search. It takes any tree of `Box`, `NonNegative` and None.
 
     With bounds it steps in the variables that no bound holds, searches along the projected path, and never
@@ -43,69 +46,63 @@ class LBFGS(Descent):
 
     memory: int = 10
 
-    _takes = "box"
+    _terms = "bounds"
 
     def __post_init__(self) -> None:
         checks.assign(self, memory=checks.count("memory", self.memory, 1))
 
-    def _remember(self, point: Point, scale: Array) -> Memory:
+    def _init_memory(self, problem: Composite, point: Point, step_size: Array) -> Memory:
         x = point.x
         m = min(self.memory, 2 * x.size)  # older pairs would be all but overwritten by newer ones
-        ring, base = jnp.zeros((m, x.size), x.dtype), jnp.full_like(x, or_one(scale))
-        return Memory(
-            ring,
-            ring,
-            jnp.zeros((m, m), x.dtype),
-            jnp.zeros(m, x.dtype),
-            jnp.zeros(m, x.dtype),
-            base,
-            jnp.int32(0),
-        )
+        ring, square, vector = (jnp.zeros(shape, x.dtype) for shape in [(m, x.size), (m, m), m])
+        return Memory(ring, ring, square, vector, vector, jnp.full_like(x, or_one(step_size)), jnp.int32(0))
 
-    def _advise(self, problem: Problem, memory: Memory, old: Point, trial: Trial) -> Advice:
-        s, y, sy = secant(old, trial)
+    def _direction(self, problem: Composite, memory: Memory, trial: Trial) -> Direction:
+        pair, gradient = Secant.of(trial), projected_gradient(problem, trial.point)
         if problem.term is not None:  # only the curvature among the variables that moved is of use
-            y = jnp.where(s == 0, 0, y)
-        gradient = free_gradient(problem, trial.point)
-
-        steps = lax.dynamic_update_index_in_dim(memory.steps, s, memory.slot, 0)
-        changes = lax.dynamic_update_index_in_dim(memory.changes, y, memory.slot, 0)
-
-        overlaps = _times(steps, gradient)
-        along = overlaps - memory.overlaps if problem.term is None else _times(steps, y)  # S·y
-
-        # Dropping the oldest pair drops a row and a column of R⁻¹, and the newest adds a column.
-        here = jnp.arange(len(steps)) == memory.slot
-        inverse = jnp.where(here | here[:, None], 0, memory.inverse)
-        column = jnp.where(here, 1, -_times(inverse, along)) * divide(1, sy)
-        inverse = jnp.where(here, column[:, None], inverse)
-        products = jnp.where(here, sy, memory.products)
-        base = _updated(memory.base, s, y, sy)
+            pair = pair._replace(y=jnp.where(pair.s == 0, 0, pair.y))
+        memory = _remembered(memory, pair, gradient, y_is_whole=problem.term is None)
 
         # The two-loop recursion, with each loop as a triangular product.
-        first = _times(inverse, overlaps)
-        middle = base * (_combination(first, changes) - gradient)
-        second = _times(inverse.T, products * first + _times(changes, middle))
-        direction = without_blocked(problem, trial.point.x, -trial.point.gradient, middle - _combination(second, steps))
-        slot = memory.slot + (sy > 0)
-        slot = jnp.where(slot < len(steps), slot, 0)
-        return Advice(Memory(steps, changes, inverse, products, overlaps, base, slot), direction)
+        alpha = _times(memory.r_inverse, memory.sg)
+        r = memory.h0 * (_combination(alpha, memory.y) - gradient)
+        beta = _times(memory.r_inverse.T, memory.sy * alpha + _times(memory.y, r))
+        direction = r - _combination(beta, memory.s)
+        return Direction(zero_where_blocked(problem, trial.point.x, -trial.point.gradient, direction), memory)
 
 
-def _updated(base: Array, s: Array, y: Array, sy: Array) -> Array:
+def _remembered(memory: Memory, pair: Secant, gradient: Array, y_is_whole: bool) -> Memory:
+    """The memory with this pair in place of the oldest."""
+    s = lax.dynamic_update_index_in_dim(memory.s, pair.s, memory.oldest, 0)
+    y = lax.dynamic_update_index_in_dim(memory.y, pair.y, memory.oldest, 0)
+    sg = _times(s, gradient)
+    s_times_y = sg - memory.sg if y_is_whole else _times(s, pair.y)  # the difference saves a pass over S
+
+    # Dropping the oldest pair drops a row and a column of R⁻¹, and the newest adds a column.
+    is_new = jnp.arange(len(s)) == memory.oldest
+    r_inverse = jnp.where(is_new | is_new[:, None], 0, memory.r_inverse)
+    column = jnp.where(is_new, 1, -_times(r_inverse, s_times_y)) * divide(1, pair.sy)
+    r_inverse = jnp.where(is_new, column[:, None], r_inverse)
+
+    oldest = memory.oldest + (pair.sy > 0)
+    sy, h0 = jnp.where(is_new, pair.sy, memory.sy), _updated_diagonal(memory.h0, pair)
+    return Memory(s, y, r_inverse, sy, sg, h0, jnp.where(oldest < len(s), oldest, 0))
+
+
+def _updated_diagonal(h0: Array, pair: Secant) -> Array:
     """Rescale the diagonal to fit the pair, then move it towards the diagonal of its BFGS update.
 
     Unlike a multiple of the identity, this learns the scale of each variable (Gilbert and Lemaréchal, 1989).
     """
-    along_s, along_y = s / base * s, base * y * y
-    total_s, total_y = reductions([along_s, along_y], [])
-    shrink = (total_y * (1 - _LEARNING_RATE * along_s * divide(1, total_s)) + _LEARNING_RATE * along_y) * divide(1, sy)
-    return base / jnp.where(shrink > 0, shrink, 1)
+    s, y, sy = pair
+    sbs_terms, yhy_terms = s / h0 * s, h0 * y * y
+    sbs, yhy = reductions([sbs_terms, yhy_terms], [])
+    divisor = (yhy * (1 - _DIAGONAL_RATE * sbs_terms * divide(1, sbs)) + _DIAGONAL_RATE * yhy_terms) * divide(1, sy)
+    return h0 / or_one(divisor)
 
 
 def _times(matrix: Array, vector: Array) -> Array:
-    """A product. A small one is written so that XLA fuses it with its inputs."""
-    return jnp.sum(matrix * vector, axis=1) if matrix.shape[1] <= 32 else dot(matrix, vector)
+    return jnp.sum(matrix * vector, axis=1) if len(vector) <= _FUSED_WIDTH else dot(matrix, vector)
 
 
 def _combination(weights: Array, rows: Array) -> Array:

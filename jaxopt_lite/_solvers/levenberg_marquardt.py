@@ -1,17 +1,18 @@
 """The Levenberg–Marquardt method, in the trust-region form of Moré (1978)."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.problem import Point, Problem
+from .._core.minimization import Composite, LeastSquares
+from .._core.problem import Point
 from .._data import checks
 from .._data.arrays import dot, finite_part, norm
 from .._jax.sharding import devices
 from .._linalg.operators import columns
 from .._linalg.spectrum import FLAT
-from .descent import without_blocked
-from .trust_region import Model, TrustRegion, rescaled
+from .bounds import zero_where_blocked
+from .subproblem import QuadraticModel
+from .trust_region import Region, TrustRegion, variable_scales
 
 
 class LevenbergMarquardt(TrustRegion):
@@ -25,27 +26,39 @@ class LevenbergMarquardt(TrustRegion):
     [0.5 1. ]
     """
 
-    _takes = "box"
-    _caution = 0.03
+    _terms = "bounds"
+    _first_share = 0.03
 
-    def _check(self, problem: Problem, x: Array) -> None:
-        if not problem.least_squares:
+    def _init(self, problem: Composite, point: Point, warm: Region | None) -> Region:
+        if not isinstance(problem, LeastSquares):
             raise ValueError("LevenbergMarquardt needs residuals. Use it with least_squares, or use Newton or LBFGS.")
-        checks.room_for("LevenbergMarquardt", jacobian_shape(problem, x), x.dtype, "Use LBFGS or NewtonCG.")
+        checks.room_for("LevenbergMarquardt", problem.jacobian_shape(point.x), point.x.dtype, "Use LBFGS or NewtonCG.")
+        return super()._init(problem, point, warm)
 
-    def _model(self, problem: Problem, point: Point, least: Array) -> Model:
-        residual, product = problem.residual_product(point.x)
-        jacobian = finite_part(columns(product, point.x))
-        scale = rescaled(norm(jacobian, axis=0), least, point)
-        free = without_blocked(problem, point.x, -point.gradient, jnp.ones_like(scale))
-        jacobian *= free / scale
-        exact = (dot(jacobian.T, jacobian) + jnp.diag(1 - free), dot(residual, jacobian)) if problem.unrolled else None
-        jacobian, residual = _condensed(jacobian, residual, devices((problem, residual)))
+    def _model(self, problem: LeastSquares, point: Point, least_scale: Array) -> QuadraticModel:
+        residual, jacobian = _residual_and_jacobian(problem, point)
+        scale, free = variable_scales(norm(jacobian, axis=0), least_scale, point), _free(problem, point)
+        jacobian, residual = _condensed(jacobian * (free / scale), residual, devices((problem, residual)))
         left, singular, right = jnp.linalg.svd(lax.stop_gradient(jacobian), full_matrices=False)
         # Rounding alone gives such singular values, and their vectors are arbitrary.
-        singular = jnp.where(singular > FLAT * problem.eps * singular[0], singular, 0)
+        singular = jnp.where(singular > FLAT * problem.eps * jnp.max(singular), singular, 0)
         slopes = singular * dot(residual, left)
-        return Model(scale, singular**2, free[:, None] * right.T, slopes, jnp.zeros_like(point.value), exact)
+        return QuadraticModel(scale, singular**2, free[:, None] * right.T, slopes, jnp.zeros_like(point.value))
+
+    def _equations(self, problem: LeastSquares, point: Point, scale: Array) -> tuple[Array, Array]:
+        (residual, jacobian), free = _residual_and_jacobian(problem, point), _free(problem, point)
+        jacobian *= free / scale
+        return dot(jacobian.T, jacobian) + jnp.diag(1 - free), dot(residual, jacobian)
+
+
+def _residual_and_jacobian(problem: LeastSquares, point: Point) -> tuple[Array, Array]:
+    residual, product = problem.linearised_residual(point.x)
+    return residual, finite_part(columns(product, point.x))
+
+
+def _free(problem: LeastSquares, point: Point) -> Array:
+    """1 for each variable that may move downhill, and 0 for each that a bound holds."""
+    return zero_where_blocked(problem, point.x, -point.gradient, jnp.ones_like(point.x))
 
 
 def _condensed(jacobian: Array, residual: Array, shards: int) -> tuple[Array, Array]:
@@ -56,7 +69,3 @@ def _condensed(jacobian: Array, residual: Array, shards: int) -> tuple[Array, Ar
     both = lax.stop_gradient(jnp.column_stack([jacobian, residual])).reshape(shards, -1, width)
     triangles = jnp.linalg.qr(both, mode="r").reshape(-1, width)
     return triangles[:, :-1], triangles[:, -1]
-
-
-def jacobian_shape(problem: Problem, x: Array) -> tuple[int, int]:
-    return jax.eval_shape(lambda: problem.residual(x)).size, x.size

@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array
 
 from .._core.blocks import Blocks, blocks, whole
-from .._core.problem import Point, Problem, Trial
-from .._core.solver import MAX_TRIALS, Solver, Update, cannot_move, checked_step, stalled_if, step_at
+from .._core.minimization import Composite
+from .._core.problem import Point, Trial
+from .._core.result import Status, status_if
+from .._core.solver import Proposal, Solver, Update, step_size_at
 from .._core.term import Term
 from .._data import checks
 from .._data.arrays import divide, finite_part, largest, or_one, reductions
@@ -19,21 +21,26 @@ from .._jax.module import PyTree
 from .._jax.tracing import known_value
 from ..mirror import Entropy, Map
 from ..terms import Box
+from .backtracking import StepSize
 
 _ENTROPY = Entropy()
 
 
-class Reflection(NamedTuple):
+_SAFETY = 0.9  # the next step size is this share of the largest that the last step's curvature allows
+_LEAST_CURVATURE = 0.2  # relative, that is believed, so that the step size grows at most 4.5 times a step
+_HEADROOM = 32  # below overflow, so that the step size can still be multiplied
+_VISIBLE_RISE = 1e-4  # relative, of an entry of the dual point
+_ZERO_ROUNDINGS = 4  # a projected entry below this·eps times the largest is zero
+
+
+class MirrorState(NamedTuple):
     dual: Array  # the map's gradient at the current point
-    tried: Array  # and at the trial
-    moved: Array  # whether the trial differs from the current point, if only below the rounding of x
-    strain: Array  # the step size times the curvature of fun relative to the map's, on the way to the trial
-    step: Array
+    trial_dual: Array  # and at the trial
+    step: StepSize
     steps: Array
-    trials: Array  # rejected since the last step
 
 
-class MirrorDescent(Solver):
+class MirrorDescent(Solver[Composite]):
     """``x ← argmin ∇fun(x)·z + term(z) + Δ(z, x)/η``, where ``Δ`` is the Bregman divergence of a mirror map.
 
     Args:
@@ -51,19 +58,19 @@ class MirrorDescent(Solver):
     step: Any = None
 
     _max_steps = 100_000
-    _takes = "all"
+    _terms = "all"
 
     def __post_init__(self) -> None:
         if not isinstance(self.mirror, Map):
             raise TypeError(f"mirror must be a map object, such as jl.mirror.Entropy(), but got {self.mirror!r}.")
         if self.step is not None:
-            checks.assign(self, step=checked_step(self.step))
+            checks.assign(self, step=checks.step_or_schedule(self.step))
 
     @property
-    def _descends(self) -> bool:
+    def _monotone(self) -> bool:
         return self.step is None
 
-    def _check_inputs(self, x0: PyTree, term: PyTree) -> None:
+    def _check_start(self, x0: PyTree, term: PyTree) -> None:
         if not self.mirror._positive:
             return
         name = type(self.mirror).__name__
@@ -78,73 +85,86 @@ class MirrorDescent(Solver):
                 "Start with every entry positive, for example at the centre of the simplex."
             )
 
-    def _enter(self, problem: Problem, x: Array) -> Array:
+    def _feasible_start(self, problem: Composite, x: Array) -> Array:
         if not self.mirror._positive:
-            return problem.enter(x)
+            return problem.feasible(x)
         # A traced start cannot be refused, so its zeros are lifted just clear of the boundary.
         terms = _blocks(problem)
         x = _admitted(terms, x)
         return _project(self.mirror, terms, jnp.where(x <= 0, problem.eps * or_one(largest(x)), x))
 
-    def _start(self, problem: Problem, point: Point) -> Reflection:
-        dual, zero = _dual(self.mirror, _blocks(problem), point.x), jnp.int32(0)
-        return Reflection(dual, dual, jnp.bool_(False), 0 * point.value, 1 / or_one(point.steepness), zero, zero)
+    def _init(self, problem: Composite, point: Point, warm: MirrorState | None) -> MirrorState:
+        dual = _dual(self.mirror, _blocks(problem), point.x)
+        if warm is None:
+            return MirrorState(dual, dual, StepSize.of(1 / or_one(point.grad_norm)), jnp.int32(0))
+        return MirrorState(dual, dual, StepSize.of(warm.step.size), warm.steps)
 
-    def _try(self, problem: Problem, point: Point, state: Reflection) -> tuple[Trial, Reflection]:
-        step = state.step if self.step is None else step_at(self.step, state.steps, point.x)
-        x, dual = _move(self.mirror, _blocks(problem), point.x, state.dual, point.gradient, step)
-        trial = problem.attempt(x, point)
-        # Each divergence is added to its reverse. That leaves only gradients, which outlast values near a solution.
-        unit = (x - point.x) * divide(1, trial.distance)
-        ours, maps = finite_part(trial.point.gradient) - point.gradient, finite_part(dual - state.dual)
-        bend, allowed, shift = reductions([ours * unit, maps * unit], [abs(maps)])
-        moved = (trial.distance > 0) | (shift > 0)
-        if self.mirror._positive:  # an entry on its way back from near 0 is progress, however small it still is
-            trial = trial._replace(short=trial.short & ~jnp.any(dual - state.dual > 1e-4 * (abs(dual) + 1)))
-        return trial, state._replace(tried=dual, moved=moved, strain=step * divide(bend, allowed), step=step)
+    def _propose(self, problem: Composite, point: Point, state: MirrorState) -> Proposal:
+        size = state.step.size if self.step is None else step_size_at(self.step, state.steps, point.x)
+        x, dual = _move(self.mirror, _blocks(problem), point.x, state.dual, point.gradient, size)
+        return Proposal(x, state._replace(trial_dual=dual, step=state.step._replace(size=size)))
 
-    def _accepts(self, problem: Problem, state: Reflection, trial: Trial) -> Array:
-        finite = trial.point.finite & jnp.isfinite(trial.point.extent)
-        if self.step is None:
-            return finite & state.moved & (trial.change <= trial.rounding) & (state.strain <= 1)
-        return finite & (state.moved | callable(self.step) | problem.unrolled)
-
-    def _advance(self, problem: Problem, point: Point, state: Reflection, trial: Trial) -> Update:
-        step = jnp.minimum(state.step * 0.9 / jnp.maximum(state.strain, 0.2), jnp.finfo(state.step.dtype).max / 32)
-        following = state._replace(dual=state.tried, step=step, steps=state.steps + 1, trials=jnp.int32(0))
-        return Update(following, state.step)
-
-    def _retry(self, problem: Problem, point: Point, state: Reflection, trial: Trial) -> Update:
+    def _accepts(self, problem: Composite, state: MirrorState, trial: Trial) -> Array:
+        finite = super()._accepts(problem, state, trial)
         if self.step is not None:
-            return Update(state, halt=cannot_move(trial))
-        # A step that rounding swallows whole may just be too short.
-        lost = trial.point.finite & ~state.moved
-        factor = jnp.where(trial.point.finite, jnp.where(lost, 16, 1 / jnp.clip(state.strain, 2, 100)), 0.1)
-        trials = state.trials + jnp.where(lost, MAX_TRIALS // 12, 1)
-        return Update(state._replace(step=state.step * factor, trials=trials), halt=stalled_if(trials >= MAX_TRIALS))
+            return finite
+        curvature, moved = _measure(state, trial)
+        return finite & moved & (trial.change <= trial.rounding) & (curvature <= 1)
+
+    def _update(self, problem: Composite, state: MirrorState, trial: Trial) -> Update:
+        (curvature, moved), size = _measure(state, trial), state.step.size
+        grown = jnp.minimum(
+            size * _SAFETY / jnp.maximum(curvature, _LEAST_CURVATURE), jnp.finfo(size.dtype).max / _HEADROOM
+        )
+        following = state._replace(dual=state.trial_dual, step=StepSize.of(grown), steps=state.steps + 1)
+        # An entry on its way back from near 0 is progress, however small it still is.
+        returning = jnp.any(state.trial_dual - state.dual > _VISIBLE_RISE * (abs(state.trial_dual) + 1))
+        status = status_if(~moved & (not callable(self.step)), Status.STALLED)
+        return Update(following, size, status, hidden_progress=self.mirror._positive and returning)
+
+    def _backtrack(self, problem: Composite, state: MirrorState, trial: Trial) -> Update:
+        if self.step is not None:
+            return super()._backtrack(problem, state, trial)
+        step = state.step.after_rejection(trial, *_measure(state, trial))
+        return Update(state._replace(step=step), status=step.status)
 
 
-def _blocks(problem: Problem) -> Blocks:
+def _measure(state: MirrorState, trial: Trial) -> tuple[Array, Array]:
+    """The step size times the curvature of fun relative to the map's, and whether the trial moved at all.
+
+    The curvature is a ratio of symmetrised Bregman divergences. They need only gradients, which keep their digits near
+    a solution where values do not. A move of the dual point counts even if it is below the rounding of ``x``.
+    """
+    unit = (trial.point.x - trial.origin.x) * divide(1, trial.distance)
+    gradient_change = finite_part(trial.point.gradient) - trial.origin.gradient
+    dual_change = finite_part(state.trial_dual - state.dual)
+    of_fun, of_map, dual_distance = reductions([gradient_change * unit, dual_change * unit], [abs(dual_change)])
+    return state.step.size * divide(of_fun, of_map), (trial.distance > 0) | (dual_distance > 0)
+
+
+def _blocks(problem: Composite) -> Blocks:
     return problem.term if isinstance(problem.term, Blocks) else whole(problem.layout)
 
 
 def _dual(mirror: Map, terms: Blocks, x: Array) -> Array:
-    return terms._join(mirror._dual(block) for _, block in terms._stated_parts(x))
+    return terms._join(mirror._dual(block) for _, block in terms._given_parts(x))
 
 
 def _move(mirror: Map, terms: Blocks, x: Array, dual: Array, gradient: Array, step: Array) -> tuple[Array, Array]:
-    moves = [mirror._move(z, d, g, step, term) for term, z, d, g in terms._stated_parts(x, dual, gradient)]
-    return terms._join(move[0] for move in moves), terms._join(move[1] for move in moves)
+    moves = [mirror._move(z, d, g, step, term) for term, z, d, g in terms._given_parts(x, dual, gradient)]
+    points, duals = zip(*moves, strict=True)
+    return terms._join(points), terms._join(duals)
 
 
 def _project(mirror: Map, terms: Blocks, x: Array) -> Array:
     """The Bregman projection."""
-    return _move(mirror, terms, x, _dual(mirror, terms, x), jnp.zeros_like(x), jnp.zeros((), x.dtype))[0]
+    projected, _ = _move(mirror, terms, x, _dual(mirror, terms, x), jnp.zeros_like(x), jnp.zeros((), x.dtype))
+    return projected
 
 
 def _admitted(terms: Blocks, x: Array) -> Array:
     """Positive blocks as they are, since the Euclidean projection could zero them. The others are projected."""
-    return terms._join(jnp.where(jnp.all(part > 0), part, term._enter(part)) for term, part in terms._parts(x))
+    return terms._join(jnp.where(jnp.all(part > 0), part, term._feasible(part)) for term, part in terms._parts(x))
 
 
 def _is_stuck(mirror: Map, x0: PyTree, term: PyTree) -> Array:
@@ -152,4 +172,5 @@ def _is_stuck(mirror: Map, x0: PyTree, term: PyTree) -> Array:
     layout = Layout.of(x0)
     terms, x = blocks(term, x0) or whole(layout), layout.ravel(x0)
     admitted, movable = _admitted(terms, x), _project(mirror, terms, jnp.ones_like(x)) > 0
-    return jnp.any(movable & (admitted <= jnp.where(x > 0, 0, 4 * jnp.finfo(x.dtype).eps * largest(admitted))))
+    zero = jnp.where(x > 0, 0, _ZERO_ROUNDINGS * jnp.finfo(x.dtype).eps * largest(admitted))
+    return jnp.any(movable & (admitted <= zero))

@@ -3,12 +3,14 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.problem import Point, Problem
+from .._core.minimization import Composite
+from .._core.problem import Point
 from .._data import checks
 from .._data.arrays import dot, largest
 from .._linalg.operators import columns
 from .._linalg.spectrum import FLAT, diagonal_sizes
-from .trust_region import Model, TrustRegion, rescaled
+from .subproblem import QuadraticModel
+from .trust_region import TrustRegion, variable_scales
 
 
 class Newton(TrustRegion):
@@ -22,26 +24,20 @@ class Newton(TrustRegion):
     -0.25
     """
 
-    _caution = 0.01
+    _first_share = 0.01
 
-    def _check(self, problem: Problem, x: Array) -> None:
-        checks.room_for("Newton", (x.size, x.size), x.dtype, "Use NewtonCG or LBFGS.")
-
-    def _model(self, problem: Problem, point: Point, least: Array) -> Model:
-        hessian = columns(problem.curvature_product(point), point.x)
-        scale = rescaled(diagonal_sizes(hessian, problem.eps), least, point)
-        hessian, gradient = hessian / scale / scale[:, None], point.gradient / scale
-        curvatures, vectors = jnp.linalg.eigh(lax.stop_gradient(hessian))
+    def _model(self, problem: Composite, point: Point, least_scale: Array) -> QuadraticModel:
+        checks.room_for("Newton", (point.x.size, point.x.size), point.x.dtype, "Use NewtonCG or LBFGS.")
+        hessian = columns(problem.finite_hessian_product(point), point.x)
+        scale = variable_scales(diagonal_sizes(hessian, problem.eps), least_scale, point)
+        curvatures, vectors = jnp.linalg.eigh(lax.stop_gradient(hessian / scale / scale[:, None]))
         floor = FLAT * problem.eps * largest(curvatures)
-        return Model(
-            scale,
-            curvatures,
-            vectors,
-            dot(gradient, vectors),
-            floor,
-            (hessian, gradient) if problem.unrolled else None,
-        )
+        return QuadraticModel(scale, curvatures, vectors, dot(point.gradient / scale, vectors), floor)
 
-    def _first_radius(self, model: Model, point: Point) -> Array:
+    def _equations(self, problem: Composite, point: Point, scale: Array) -> tuple[Array, Array]:
+        hessian = columns(problem.finite_hessian_product(point), point.x)
+        return hessian / scale / scale[:, None], point.gradient / scale
+
+    def _first_radius(self, model: QuadraticModel, point: Point) -> Array:
         """Try the whole Newton step if there is one."""
-        return jnp.where((model.curvatures[0] > model.floor), jnp.inf, super()._first_radius(model, point))
+        return jnp.where(jnp.min(model.curvatures) > model.floor, jnp.inf, super()._first_radius(model, point))

@@ -1,17 +1,22 @@
 """The truncated Newton method (Nocedal and Wright, section 7.1)."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.problem import Point, Problem, Trial
+from .._core.minimization import Composite
+from .._core.problem import Point, Trial
 from .._data.arrays import divide, inner, largest
-from .._linalg.krylov import conjugate_gradients
-from .descent import Advice, Descent
+from .._jax.autodiff import with_derivative_of
+from .._linalg.krylov import Krylov, conjugate_gradients
+from .line_search_solver import Direction, LineSearchSolver
 
-_MAX_PRODUCTS = 1000  # in one step
+_PRODUCTS_PER_VARIABLE, _MOST_PRODUCTS = 3, 1000  # in one step
+_LOOSEST_FORCING = 0.25  # the relative residual of the Newton equations far from a solution
 
 
-class NewtonCG(Descent):
+class NewtonCG(LineSearchSolver):
     """Newton's method with Hessian-vector products only, for large problems. It takes no term.
 
     Each step linearises the gradient once, solves for the Newton direction by conjugate gradients, more
@@ -22,20 +27,26 @@ class NewtonCG(Descent):
     True [1. 1.]
     """
 
-    def _remember(self, point: Point, scale: Array) -> Array:
-        return point.steepness
+    def _init_memory(self, problem: Composite, point: Point, step_size: Array) -> Array:
+        """The memory is the largest gradient so far."""
+        return point.grad_norm
 
-    def _advise(self, problem: Problem, memory: Array, old: Point, trial: Trial) -> Advice:
-        point, steepest = trial.point, jnp.maximum(memory, trial.point.steepness)
-        rtol = lax.stop_gradient(jnp.clip(jnp.sqrt(divide(point.steepness, steepest)), problem.eps**0.5, 0.25))
-        budget = min(3 * point.x.size, _MAX_PRODUCTS)
-        product, bound = problem.curvature_product(point), budget if problem.unrolled else None
-        krylov = conjugate_gradients(product, -point.gradient, rtol, budget, problem.eps, bound)
+    def _direction(self, problem: Composite, memory: Array, trial: Trial) -> Direction:
+        point, largest_gradient = trial.point, jnp.maximum(memory, trial.point.grad_norm)
+        forcing = jnp.clip(jnp.sqrt(divide(point.grad_norm, largest_gradient)), problem.eps**0.5, _LOOSEST_FORCING)
+        reversible = functools.partial(_solve_newton_equations, reverse_mode=True)
+        krylov = with_derivative_of(reversible, _solve_newton_equations, problem, point, lax.stop_gradient(forcing))
 
-        # Follow a direction without positive curvature downhill: as if its curvature were positive, but not
-        # much further than the last step went.
-        turn = krylov.direction
-        length = divide(inner(krylov.residual, turn), jnp.abs(krylov.curvature) * inner(turn, turn))
-        limit = divide(2 * trial.distance, largest(turn))
+        # Follow a direction without positive curvature downhill: as if its curvature were positive, but at most
+        # twice as far as the last step went.
+        p = krylov.direction
+        length = divide(inner(krylov.residual, p), jnp.abs(krylov.curvature) * inner(p, p))
+        limit = divide(2 * trial.distance, largest(p))
         length = jnp.where((length > 0) & (length < limit), length, limit)
-        return Advice(steepest, krylov.x + jnp.where(krylov.flat, length, 0) * turn, evaluations=krylov.steps)
+        return Direction(krylov.x + jnp.where(krylov.flat, length, 0) * p, largest_gradient, evaluations=krylov.steps)
+
+
+def _solve_newton_equations(problem: Composite, point: Point, rtol: Array, reverse_mode: bool = False) -> Krylov:
+    budget = min(_PRODUCTS_PER_VARIABLE * point.x.size, _MOST_PRODUCTS)
+    hessian = problem.finite_hessian_product(point)
+    return conjugate_gradients(hessian, -point.gradient, rtol, budget, problem.eps, reverse_mode=reverse_mode)

@@ -5,33 +5,36 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.problem import Point, Problem, Trial
-from .._core.result import RUNNING
-from .._core.solver import MAX_TRIALS, Solver, Update, cannot_move, moves, stalled_if
+from .._core.minimization import Composite
+from .._core.problem import Point, Trial
+from .._core.result import Status, status_if
+from .._core.solver import Proposal, Solver, Update
 from .._data import checks
-from .._data.arrays import divide, finite_part, or_one, reductions
+from .._data.arrays import divide, finite_part, inner, or_one, reductions
 from .._jax.control import select
+from .backtracking import StepSize
 
-_SAFE_STRAIN = 1.3  # a quadratic's momentum iteration diverges from 4/3
-_GROWTH = 1.02  # of the step size in each step with momentum, to follow falling curvature
+# The relative curvature is the step size times the curvature along the step.
+_STABLE_CURVATURE = 1.3  # a quadratic's momentum iteration diverges from 4/3
+_MOST_GROWTH = 10  # of the step size, after a step without momentum
+_SLOW_GROWTH = 1.02  # after a step with momentum, to follow falling curvature
 
 
 class Momentum(NamedTuple):
-    """The next trial is ``prox(y − step·slope)``."""
+    """The next trial is ``prox(y − step·gradient)``."""
 
     y: Array
-    slope: Array  # the gradient at y
-    plain: Array  # whether y is the current point
+    gradient: Array  # at y
+    at_rest: Array  # whether y is the current point
     t: Array  # Nesterov's sequence, which starts at 1
-    step: Array
-    trials: Array  # rejected since the last step
+    step: StepSize
 
     @staticmethod
-    def at_rest(point: Point, step: Array, trials: Any = 0) -> "Momentum":
-        return Momentum(point.x, point.gradient, jnp.bool_(True), jnp.ones_like(point.value), step, jnp.int32(trials))
+    def restarted(point: Point, step: StepSize) -> "Momentum":
+        return Momentum(point.x, point.gradient, jnp.bool_(True), jnp.ones_like(point.value), step)
 
 
-class ProximalGradient(Solver):
+class ProximalGradient(Solver[Composite]):
     """``x ← prox(y − η·∇fun(y), η)``, for any term. `ProjectedGradient` is another name for it.
 
     Args:
@@ -49,74 +52,84 @@ class ProximalGradient(Solver):
     accelerate: bool = True
 
     _max_steps = 100_000
-    _takes = "all"
+    _terms = "all"
 
     def __post_init__(self) -> None:
         if self.step is not None:
             checks.assign(self, step=checks.positive("step", self.step))
 
     @property
-    def _descends(self) -> bool:
+    def _monotone(self) -> bool:
         return self.step is None
 
-    def _start(self, problem: Problem, point: Point) -> Momentum:
-        step = jnp.maximum(point.extent, 1) / or_one(point.steepness) if self.step is None else self.step
-        return Momentum.at_rest(point, step)
-
-    def _redirect(self, problem: Problem, point: Point, state: Momentum, move: Array) -> Momentum | None:
-        if self.step is not None or not self.accelerate:
-            return None
-        return Momentum.at_rest(point, state.step, trials=1)._replace(y=point.x + move, plain=jnp.bool_(False))
-
-    def _ask(self, problem: Problem, point: Point, state: Momentum) -> Array:
-        return problem.prox(state.y - state.step * state.slope, state.step)
-
-    def _accepts(self, problem: Problem, state: Momentum, trial: Trial) -> Array:
+    def _init(self, problem: Composite, point: Point, warm: Momentum | None) -> Momentum:
         if self.step is not None:
-            return moves(problem, trial) | (trial.point.finite & ~state.plain)
-        return (trial.distance > 0) & (trial.change <= trial.rounding) & (_strain(state, trial) <= _SAFE_STRAIN)
+            return Momentum.restarted(point, StepSize.of(self.step))
+        size = jnp.maximum(point.x_norm, 1) / or_one(point.grad_norm) if warm is None else warm.step.size
+        return Momentum.restarted(point, StepSize.of(size))
 
-    def _advance(self, problem: Problem, point: Point, state: Momentum, trial: Trial) -> Update:
-        new, step = trial.point, state.step
-        if self.step is None:
-            strain = _strain(state, trial)
-            step *= jnp.where(state.plain, 1 / jnp.clip(strain, 0.1, 1), jnp.where(strain == 0, 2, _GROWTH))
-        rest = Momentum.at_rest(new, step)
+    def _propose(self, problem: Composite, point: Point, state: Momentum) -> Proposal:
+        return Proposal(problem.prox(state.y - state.step.size * state.gradient, state.step.size), state)
+
+    def _accepts(self, problem: Composite, state: Momentum, trial: Trial) -> Array:
+        if self.step is not None:
+            return trial.point.finite
+        is_stable = _relative_curvature(state, trial) <= _STABLE_CURVATURE
+        return (trial.distance > 0) & (trial.change <= trial.rounding) & is_stable
+
+    def _update(self, problem: Composite, state: Momentum, trial: Trial) -> Update:
+        old, new, size = trial.origin, trial.point, state.step.size
+        status = status_if(state.at_rest & (trial.distance == 0), Status.STALLED)
+        restarted = Momentum.restarted(new, StepSize.of(size * self._growth(state, trial)))
         if not self.accelerate:
-            return Update(rest, state.step)
+            return Update(restarted, size, status)
 
         t = (1 + jnp.sqrt(1 + 4 * state.t**2)) / 2
         weight = (state.t - 1) / t
-        y = new.x + weight * (new.x - point.x)
+        y = new.x + weight * (new.x - old.x)
         if self.step is None:
             # The gradient is extrapolated as y is. That is exact for a quadratic, and halves the evaluations.
-            slope = new.gradient + weight * (new.gradient - point.gradient)
-            (uphill,) = reductions([(state.y - new.x) * (new.x - point.x)], [])
-            restart = uphill > 0
+            gradient = new.gradient + weight * (new.gradient - old.gradient)
+            restarts = inner(state.y - new.x, new.x - old.x) > 0  # the momentum points uphill
         else:
-            ahead = problem.evaluate(y, new.x)
-            slope, restart = ahead.gradient, ~ahead.finite
-        moving = rest._replace(y=y, slope=slope, plain=jnp.all(y == new.x), t=t)
-        return Update(select(restart, rest, moving), state.step, evaluations=int(self.step is not None))
+            value, gradient = problem.evaluate_trial(y, new)
+            restarts = ~Point.of(y, value, gradient).finite
+        moving = Momentum(y, gradient, jnp.all(y == new.x), t, restarted.step)
+        return Update(select(restarts, restarted, moving), size, status, evaluations=int(self.step is not None))
 
-    def _retry(self, problem: Problem, point: Point, state: Momentum, trial: Trial) -> Update:
+    def _growth(self, state: Momentum, trial: Trial) -> Any:
+        """The factor on the step size after an accepted step."""
         if self.step is not None:
-            return Update(Momentum.at_rest(point, state.step), halt=jnp.where(state.plain, cannot_move(trial), RUNNING))
-        strain = _strain(state, trial)
-        # With momentum, try one shorter step before blaming the momentum.
-        keep = ~state.plain & (strain > _SAFE_STRAIN) & (state.trials == 0)
-        # A step that rounding swallows whole may just be too short.
-        lost = trial.distance == 0
-        shrink = jnp.where(trial.point.finite, 1 / jnp.clip(strain, 2, 100), 0.1)
-        step = state.step * jnp.where(state.plain, jnp.where(lost, 4, shrink), jnp.where(keep, 0.5, 1))
-        trials = state.trials + jnp.where(lost, MAX_TRIALS // 12, 1)
-        following = select(keep, state._replace(step=step, trials=trials), Momentum.at_rest(point, step, trials))
-        return Update(following, halt=stalled_if(trials >= MAX_TRIALS))
+            return 1
+        curvature = _relative_curvature(state, trial)
+        with_momentum = jnp.where(curvature == 0, 2, _SLOW_GROWTH)
+        return jnp.where(state.at_rest, 1 / jnp.clip(curvature, 1 / _MOST_GROWTH, 1), with_momentum)
+
+    def _backtrack(self, problem: Composite, state: Momentum, trial: Trial) -> Update:
+        if self.step is not None:
+            return Update(
+                Momentum.restarted(trial.origin, state.step), status=status_if(state.at_rest, Status.NONFINITE)
+            )
+        curvature = _relative_curvature(state, trial)
+        step = state.step.after_rejection(trial, curvature, moved=trial.distance > 0)
+        # With momentum, halve an unstable step once. Any other failure is blamed on the momentum, not on the step.
+        keeps_momentum = ~state.at_rest & (curvature > _STABLE_CURVATURE) & (state.step.trials == 0)
+        with_momentum = jnp.where(keeps_momentum, state.step.size / 2, state.step.size)
+        step = step._replace(size=jnp.where(state.at_rest, step.size, with_momentum))
+        following = select(keeps_momentum, state._replace(step=step), Momentum.restarted(trial.origin, step))
+        return Update(following, status=step.status)
+
+    def _escape(self, problem: Composite, point: Point, state: Momentum, move: Array) -> Momentum | None:
+        if self.step is not None or not self.accelerate:
+            return None
+        # The move acts as momentum that has already had its one retry.
+        restarted = Momentum.restarted(point, state.step._replace(trials=jnp.int32(1)))
+        return restarted._replace(y=point.x + move, at_rest=jnp.bool_(False))
 
 
-def _strain(state: Momentum, trial: Trial) -> Array:
+def _relative_curvature(state: Momentum, trial: Trial) -> Array:
     """The step size times the curvature from ``y`` to the trial. Gradients show it long after values cannot."""
-    correction = trial.point.x - state.y
-    unit = correction * divide(1, trial.distance)  # keeps the squares in range
-    bend, squares = reductions([(finite_part(trial.point.gradient) - state.slope) * unit, correction * unit], [])
-    return state.step * divide(bend, squares)
+    s, gradient_change = trial.point.x - state.y, finite_part(trial.point.gradient) - state.gradient
+    unit = s * divide(1, trial.distance)  # keeps the squares in range
+    sy, ss = reductions([gradient_change * unit, s * unit], [])
+    return state.step.size * divide(sy, ss)

@@ -6,14 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.problem import Point, Problem
-from .._core.solver import checked_step, step_at
+from .._core.minimization import Composite
+from .._core.problem import Point
+from .._core.solver import step_size_at
 from .._data import checks
 from .._data.arrays import divide
-from .epochs import Batch, Progress, Stochastic
+from .batches import Batch
+from .epochs import Epoch, EpochState, Stochastic
 
 
-class Iterate(NamedTuple):
+class SGDState(NamedTuple):
     x: Array
     velocity: Array | None
     excess: Array | None  # the sum of this epoch's iterates, less the mean before it
@@ -43,25 +45,27 @@ class SGD(Stochastic):
     def __post_init__(self) -> None:
         momentum = checks.scalar("momentum", self.momentum, lambda m: (m >= 0) & (m < 1), "at least 0 and below 1")
         # The integer 0 is static, and so spares the velocity.
-        checks.assign(self, step=checked_step(self.step), momentum=0 if type(self.momentum) is int else momentum)
+        checks.assign(
+            self, step=checks.step_or_schedule(self.step), momentum=0 if isinstance(self.momentum, int) else momentum
+        )
 
-    def _begin(self, problem: Problem, point: Point) -> Iterate:
-        return Iterate(point.x, None if isinstance(self.momentum, int) else jnp.zeros_like(point.x), None)
+    def _init_method(self, problem: Composite, point: Point) -> SGDState:
+        return SGDState(point.x, None if isinstance(self.momentum, int) else jnp.zeros_like(point.x), None)
 
-    def _epoch(self, problem: Problem, point: Point, state: Progress, order: Array) -> tuple[Array, Any, Any, float]:
+    def _epoch(self, problem: Composite, point: Point, state: EpochState, order: Array) -> Epoch:
         count = self._batches.count
 
         def step_size(index: Any) -> Array:
-            return step_at(self.step, state.epochs * count + index, point.x)
+            return step_size_at(self.step, state.epochs * count + index, point.x)
 
-        def update(old: Iterate, batch: Batch) -> Iterate:
+        def update(old: SGDState, batch: Batch) -> SGDState:
             step, velocity = step_size(batch.number), batch.share * jax.grad(batch.loss)(old.x)
             if old.velocity is not None:
                 velocity += self.momentum * old.velocity
             x = problem.prox(old.x - step * velocity, batch.share * step)
             if problem.term is not None:
                 velocity = divide(old.x - x, step)
-            return Iterate(
+            return SGDState(
                 x,
                 None if old.velocity is None else velocity,
                 None if old.excess is None else old.excess + (x - point.x),
@@ -69,5 +73,5 @@ class SGD(Stochastic):
 
         start = state.method._replace(excess=jnp.zeros_like(point.x) if self.average else None)
         end = self._batches.fold(order, update, start)
-        x = problem.enter(point.x + end.excess / count / (state.epochs + 1)) if self.average else end.x
-        return x, end._replace(excess=None), step_size(count - 1), 1
+        x = problem.feasible(point.x + end.excess / count / (state.epochs + 1)) if self.average else end.x
+        return Epoch(x, end._replace(excess=None), step_size(count - 1), passes=1)

@@ -6,16 +6,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.problem import Point, Problem, Trial
-from .._core.solver import MAX_TRIALS, Update, stalled_if
+from .._core.minimization import Composite
+from .._core.problem import Point, Trial
+from .._core.result import Status, status_if
+from .._core.solver import MAX_TRIALS, Update
 from .._data import checks
-from .epochs import Batch, Progress, Stochastic
+from .batches import Batch
+from .epochs import Epoch, EpochState, Stochastic
 
 _TAPER = 0.5  # the share of an epoch over which an automatic step falls to zero
 _MAX_REJECTIONS = MAX_TRIALS // 4
+_FIRST_SHRINK, _SHRINK = 0.5, 0.2  # of the step, after one rejected epoch and after more
+_RECOVERY = 1.2  # its growth after an accepted one
 
 
-class Caution(NamedTuple):
+class Damping(NamedTuple):
     factor: Array  # on the step that the curvature suggests
     rejections: Array  # since the last accepted epoch
 
@@ -45,13 +50,13 @@ class SVRG(Stochastic):
             checks.assign(self, step=checks.positive("step", self.step))
 
     @property
-    def _descends(self) -> bool:
+    def _monotone(self) -> bool:
         return self.step is None
 
-    def _begin(self, problem: Problem, point: Point) -> Caution:
-        return Caution(jnp.ones_like(point.value), jnp.int32(0))
+    def _init_method(self, problem: Composite, point: Point) -> Damping:
+        return Damping(jnp.ones_like(point.value), jnp.int32(0))
 
-    def _epoch(self, problem: Problem, point: Point, state: Progress, order: Array) -> tuple[Array, Any, Any, float]:
+    def _epoch(self, problem: Composite, point: Point, state: EpochState, order: Array) -> Epoch:
         batches, automatic = self._batches, self.step is None
         longest = state.method.factor * batches.safe_step(order, point) if automatic else self.step
 
@@ -62,19 +67,23 @@ class SVRG(Stochastic):
             gradient = jax.grad(batch.loss)
             return problem.prox(x - step * (gradient(x) - gradient(point.x) + point.gradient), step)
 
-        return batches.fold(order, update, point.x), state.method, longest, 2 + automatic * batches.probing_passes
+        passes = 2 + automatic * batches.probing_passes
+        return Epoch(batches.fold(order, update, point.x), state.method, longest, passes)
 
-    def _accepts(self, problem: Problem, state: Progress, trial: Trial) -> Array:
+    def _accepts(self, problem: Composite, state: EpochState, trial: Trial) -> Array:
         finite = super()._accepts(problem, state, trial)
         return finite & (trial.change <= trial.rounding) if self.step is None else finite
 
-    def _advance(self, problem: Problem, point: Point, state: Progress, trial: Trial) -> Update:
-        caution = Caution(jnp.minimum(1.2 * state.method.factor, 1), jnp.int32(0))
-        update = super()._advance(problem, point, state._replace(method=caution), trial)
-        return update._replace(halt=stalled_if((trial.distance == 0) & (not problem.unrolled)))
+    def _update(self, problem: Composite, state: EpochState, trial: Trial) -> Update:
+        damping = Damping(jnp.minimum(_RECOVERY * state.method.factor, 1), jnp.int32(0))
+        update = super()._update(problem, state._replace(method=damping), trial)
+        return update._replace(status=status_if(trial.distance == 0, Status.STALLED))
 
-    def _retry(self, problem: Problem, point: Point, state: Progress, trial: Trial) -> Update:
+    def _backtrack(self, problem: Composite, state: EpochState, trial: Trial) -> Update:
         factor, rejections = state.method
-        caution = Caution(factor * jnp.where(trial.point.finite & (rejections == 0), 0.5, 0.2), rejections + 1)
-        update = super()._retry(problem, point, state._replace(method=caution), trial)
-        return update._replace(halt=stalled_if(caution.rejections >= _MAX_REJECTIONS)) if self.step is None else update
+        damping = Damping(
+            factor * jnp.where(trial.point.finite & (rejections == 0), _FIRST_SHRINK, _SHRINK), rejections + 1
+        )
+        update = super()._backtrack(problem, state._replace(method=damping), trial)
+        status = status_if(damping.rejections >= _MAX_REJECTIONS, Status.STALLED)
+        return update._replace(status=status) if self.step is None else update

@@ -1,147 +1,131 @@
-"""What Newton's method and Levenberg–Marquardt share: a scaled trust region (Moré, 1978), solved exactly."""
+"""What Newton's method and Levenberg–Marquardt share: a scaled trust region (Moré, 1978)."""
 
+from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.problem import Point, Problem, Trial
-from .._core.solver import MAX_TRIALS, Solver, Update, stalled_if
-from .._data.arrays import clip, divide, dot, inner, largest, norm, or_one
+from .._core.minimization import Composite
+from .._core.problem import Point, Trial
+from .._core.result import Status, status_if
+from .._core.solver import MAX_TRIALS, Proposal, Solver, Update
+from .._data.arrays import clip, dot, finite_part, inner, largest, norm, or_one
+from .._jax.autodiff import with_derivative_of
+from .._jax.control import select
+from .subproblem import QuadraticModel, implicit_step, solve_subproblem
 
+# Cutoffs on the ratio of the actual decrease to the predicted one.
+_ACCEPTED_RATIO, _LOW_RATIO, _HIGH_RATIO = 1e-4, 0.25, 0.75
+_EXACT_RATIO = 1e-4  # within this of 1, the model is as good as exact
 
-class Model(NamedTuple):
-    """A quadratic model in the variables ``scale·x``, diagonalised."""
-
-    scale: Array
-    curvatures: Array  # ascending where any is negative
-    vectors: Array  # a column for each
-    slopes: Array  # the gradient along each
-    floor: Array  # the curvature that rounding cannot tell from zero
-    exact: tuple[Array, Array] | None  # the scaled Hessian and gradient, where the steps will be differentiated
+_GROWTH, _EXACT_GROWTH = 2, 100  # of the radius, after a high ratio and after an exact one
+_LOW_SHRINK, _REJECTED_SHRINK = 0.5, 0.25  # after a low ratio, and after a rejection
+_INTERIOR = 0.9  # a step within this share of the radius was not limited by it
+_LARGEST_RETRY = 10  # times the size of x: the most that is tried after a rejection
 
 
 class Region(NamedTuple):
-    model: Model
+    model: QuadraticModel
     radius: Array
-    origin: Array
-    detour: Array  # a move that the stopping rule has advised
-    trials: Array  # rejected since the last step; -1 while the detour is tried
+    trials: Array  # rejected since the last step
+    escape: Array  # a move from the stopping rule
+    is_escaping: Array  # whether that move is the next trial
 
     @staticmethod
-    def around(point: Point, model: Model, radius: Array) -> "Region":
-        return Region(model, radius, point.x, jnp.zeros_like(point.x), jnp.int32(0))
-
-    @property
-    def detouring(self) -> Array:
-        return self.trials < 0
+    def of(model: QuadraticModel, radius: Array) -> "Region":
+        return Region(model, radius, jnp.int32(0), jnp.zeros_like(model.scale), jnp.bool_(False))
 
 
-class TrustRegion(Solver):
-    # The first radius, as a share of the size of x. Bolder first steps lose more of the standard problems.
-    _caution: ClassVar[float]
+class TrustRegion(Solver[Any]):
+    """A method that minimises a quadratic model within a radius. A subclass supplies the model."""
 
-    def _model(self, problem: Problem, point: Point, least: Array) -> Model:
-        """The model at a point, in which no variable has a scale below ``least``."""
-        raise NotImplementedError
+    # The first radius, as a share of the size of x. Larger ones lose more of the standard problems.
+    _first_share: ClassVar[float]
 
-    def _first_radius(self, model: Model, point: Point) -> Array:
-        return self._caution * _reach(model, point)
+    @abstractmethod
+    def _model(self, problem: Any, point: Point, least_scale: Array) -> QuadraticModel:
+        """The model at a point, in which no variable has a scale below ``least_scale``."""
 
-    def _start(self, problem: Problem, point: Point) -> Region:
+    @abstractmethod
+    def _equations(self, problem: Any, point: Point, scale: Array) -> tuple[Array, Array]:
+        """The same model as a scaled Hessian and gradient. Unlike its eigenvectors, they can be differentiated."""
+
+    def _first_radius(self, model: QuadraticModel, point: Point) -> Array:
+        return self._first_share * _scaled_size(model, point)
+
+    def _init(self, problem: Composite, point: Point, warm: Region | None) -> Region:
         model = self._model(problem, point, jnp.zeros_like(point.x))
-        return Region.around(point, model, self._first_radius(model, point))
+        radius = self._first_radius(model, point)
+        return Region.of(model, radius if warm is None else jnp.maximum(radius, finite_part(warm.radius)))
 
-    def _redirect(self, problem: Problem, point: Point, state: Region, move: Array) -> Region:
-        return state._replace(detour=move, trials=jnp.int32(-1))
-
-    def _ask(self, problem: Problem, point: Point, state: Region) -> Array:
-        x = point.x + jnp.where(state.detouring, state.detour, _step(state) / state.model.scale)
+    def _propose(self, problem: Composite, point: Point, state: Region) -> Proposal:
+        step = with_derivative_of(_differentiable_step, _step, self, problem, point, state.model, state.radius)
+        x = point.x + jnp.where(state.is_escaping, state.escape, step / state.model.scale)
         bounds = problem.bounds(x)
-        return x if bounds is None else clip(x, *bounds)
+        return Proposal(x if bounds is None else clip(x, *bounds), state)
 
-    def _accepts(self, problem: Problem, state: Region, trial: Trial) -> Array:
-        return jnp.where(state.detouring, trial.change < 0, _agreement(state, trial) > 1e-4)
+    def _accepts(self, problem: Composite, state: Region, trial: Trial) -> Array:
+        return jnp.where(state.is_escaping, trial.change < 0, _ratio(state.model, trial) > _ACCEPTED_RATIO)
 
-    def _advance(self, problem: Problem, point: Point, state: Region, trial: Trial) -> Update:
-        agreement, scale = jnp.where(state.detouring, 0.9, _agreement(state, trial)), state.model.scale
-        length = norm(scale * (trial.point.x - point.x))
-        # A good step that the region did not limit shows that its old shape is no longer needed.
-        outgrown = (agreement > 0.75) & (length < 0.9 * state.radius)
-        model = self._model(problem, trial.point, jnp.where(outgrown, 0, scale))
+    def _update(self, problem: Composite, state: Region, trial: Trial) -> Update:
+        ratio, length = _ratio(state.model, trial), _scaled_length(state.model, trial)
+        is_high = state.is_escaping | (ratio > _HIGH_RATIO)
+        is_low = ~state.is_escaping & (ratio < _LOW_RATIO)
+        is_exact = ~state.is_escaping & (abs(ratio - 1) < _EXACT_RATIO)
+
         radius = jnp.where(state.radius < jnp.inf, state.radius, length)
-        growth = jnp.where(jnp.abs(agreement - 1) < 1e-4, 100, jnp.where(agreement > 0.75, 2, 0))
-        radius = jnp.where(agreement < 0.25, length / 2, jnp.maximum(radius, growth * length))
-        return Update(Region.around(trial.point, model, radius), trial.distance, evaluations=scale.size)
+        growth = jnp.where(is_exact, _EXACT_GROWTH, jnp.where(is_high, _GROWTH, 0))
+        radius = jnp.where(is_low, _LOW_SHRINK * length, jnp.maximum(radius, growth * length))
 
-    def _retry(self, problem: Problem, point: Point, state: Region, trial: Trial) -> Update:
-        length = norm(state.model.scale * (trial.point.x - point.x))
-        shorter = jnp.fmin(jnp.fmin(length, state.radius) / 4, 10 * _reach(state.model, point))
-        following = state._replace(radius=jnp.where(state.detouring, state.radius, shorter), trials=state.trials + 1)
-        stuck = ((trial.distance == 0) & ~state.detouring) | (following.trials >= MAX_TRIALS)
-        return Update(following, halt=stalled_if(stuck))
+        # Scales only grow, until a good step that the region did not limit shows that they need not.
+        may_shrink = is_high & (length < _INTERIOR * state.radius)
+        model = self._model(problem, trial.point, jnp.where(may_shrink, 0, state.model.scale))
+        return Update(Region.of(model, radius), trial.distance, evaluations=model.scale.size)
+
+    def _backtrack(self, problem: Composite, state: Region, trial: Trial) -> Update:
+        shorter = _REJECTED_SHRINK * jnp.fmin(_scaled_length(state.model, trial), state.radius)
+        shorter = jnp.fmin(shorter, _LARGEST_RETRY * _scaled_size(state.model, trial.origin))
+        retried = state._replace(radius=shorter, trials=state.trials + 1)
+        following = select(state.is_escaping, state._replace(is_escaping=jnp.bool_(False)), retried)
+        stuck = ((trial.distance == 0) & ~state.is_escaping) | (following.trials >= MAX_TRIALS)
+        return Update(following, status=status_if(stuck, Status.STALLED))
+
+    def _escape(self, problem: Composite, point: Point, state: Region, move: Array) -> Region:
+        return state._replace(escape=move, is_escaping=jnp.bool_(True), trials=jnp.int32(0))
 
 
-def rescaled(sizes: Array, least: Array, point: Point) -> Array:
+def variable_scales(sizes: Array, least_scale: Array, point: Point) -> Array:
     """The scale of each variable: its size in the model, but not so small that it could leap onto a plateau."""
     relative = largest(sizes * point.x) / jnp.maximum(jnp.abs(point.x), 1)
-    scale = jnp.maximum(jnp.maximum(sizes, least), relative)
-    return jnp.where(scale > 0, scale, jnp.sqrt(or_one(point.steepness) / or_one(point.extent)))
+    scale = jnp.maximum(jnp.maximum(sizes, least_scale), relative)
+    return jnp.where(scale > 0, scale, jnp.sqrt(or_one(point.grad_norm) / or_one(point.x_norm)))
 
 
-def _reach(model: Model, point: Point) -> Array:
+def _scaled_size(model: QuadraticModel, point: Point) -> Array:
     """A radius as large as ``x`` itself, or that lets a variable move by 1 if ``x`` is zero."""
     size = norm(model.scale * point.x)
     return jnp.where(size > 0, size, largest(model.scale))
 
 
-def _agreement(state: Region, trial: Trial) -> Array:
-    """The decrease as a share of what the model promised for the move that was really made."""
-    model, trial = lax.stop_gradient((state.model, trial))
-    along = dot(model.scale * (trial.point.x - lax.stop_gradient(state.origin)), model.vectors)
-    promised = trial.before + inner(model.curvatures * along, along) / 2
-    return jnp.where(promised < 0, trial.change / promised, -1)
+def _scaled_length(model: QuadraticModel, trial: Trial) -> Array:
+    return norm(model.scale * (trial.point.x - trial.origin.x))
 
 
-def _step(state: Region) -> Array:
-    """The scaled step that minimises the model within the radius."""
-    model, radius, origin, *_ = lax.stop_gradient(state)
-    flat = jnp.abs(model.curvatures) <= model.floor
-    curvatures = jnp.where(flat, model.floor, model.curvatures)
-    # A slope that is only rounding error would send x wandering along a valley of minimisers.
-    noise = flat & (jnp.abs(model.slopes) <= model.floor / 32 * norm(model.scale * origin))
-    least = jnp.minimum(jnp.min(curvatures), 0)
-    slopes, curvatures = jnp.where(noise, 0, model.slopes), curvatures - least
-
-    def refine(_: int, shift: Array) -> Array:
-        # Newton's method on 1/‖step‖ = 1/radius rises monotonically to the root (Moré and Sorensen, 1983).
-        step = divide(slopes, curvatures + shift) / radius
-        squares = inner(step, step)
-        rate = inner(step, divide(step, curvatures + shift))
-        return shift + jnp.where(squares > 1, squares * (jnp.sqrt(squares) - 1) / rate, 0)
-
-    shift = lax.fori_loop(0, 10, refine, jnp.maximum(jnp.max(jnp.abs(slopes) / radius - curvatures), 0))
-    along = -divide(slopes, curvatures + shift)
-    # At a saddle the gradient says nothing of the way down, so spend the rest of the radius on it.
-    spare = radius * jnp.sqrt(jnp.maximum(1 - inner(along / radius, along / radius), 0))
-    step = dot(model.vectors, along + jnp.where((least < 0) & (shift == 0) & (jnp.arange(along.size) == 0), spare, 0))
-    return (
-        step if state.model.exact is None else _with_derivative(step, shift - least, *state.model.exact, state.radius)
-    )
+def _ratio(model: QuadraticModel, trial: Trial) -> Array:
+    """The decrease over what the model predicted for the move that was really made."""
+    model, trial = lax.stop_gradient((model, trial))
+    coordinates = dot(model.scale * (trial.point.x - trial.origin.x), model.vectors)
+    predicted = trial.slope_init + inner(model.curvatures * coordinates, coordinates) / 2
+    return jnp.where(predicted < 0, trial.change / predicted, -1)
 
 
-def _with_derivative(step: Array, shift: Array, hessian: Array, gradient: Array, radius: Array) -> Array:
-    """Differentiate the step through its own optimality condition: eigenvectors have no derivative at a tie."""
-    on_edge = shift > 0
-    radius = jnp.where(on_edge, radius, 1)
+def _step(solver: TrustRegion, problem: Composite, point: Point, model: QuadraticModel, radius: Array) -> Array:
+    return solve_subproblem(model, radius, point.x).step
 
-    def condition(both: Array) -> Array:
-        step, shift = both[:-1], both[-1]
-        edge = jnp.where(on_edge, inner(step / radius, step / radius) - 1, shift)
-        return jnp.append(dot(hessian, step) + shift * step + gradient, edge)
 
-    def solve(linear: Any, b: Array) -> Array:
-        return jnp.linalg.solve(jax.jacfwd(linear)(jnp.zeros_like(b)), b)
-
-    return lax.custom_root(condition, jnp.append(step, shift), lambda _, both: both, solve)[:-1]
+def _differentiable_step(
+    solver: TrustRegion, problem: Composite, point: Point, model: QuadraticModel, radius: Array
+) -> Array:
+    found = solve_subproblem(*lax.stop_gradient((model, radius, point.x)))
+    return implicit_step(found, *solver._equations(problem, point, model.scale), radius)

@@ -6,8 +6,7 @@ import numpy as np
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
-from .._data import checks
-from ._padding import sample_weights
+from .._data import checks, tables
 
 
 def encoded(classifier: Any, y: np.ndarray, sample_weight: Any, by_weight: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -19,7 +18,7 @@ def encoded(classifier: Any, y: np.ndarray, sample_weight: Any, by_weight: bool)
     classes, labels = np.unique(y, return_inverse=True)
     if len(classes) < 2:
         raise ValueError(f"{type(classifier).__name__} needs at least two classes, but y has one class: {classes}.")
-    weights = sample_weights(sample_weight, len(y))
+    weights = np.asarray(tables.weights(sample_weight, len(y)))
     counted = weights if by_weight and np.bincount(labels, weights).all() else None
     by_class = compute_class_weight(classifier.class_weight, classes=classes, y=y, sample_weight=counted)
     weights = weights * checks.non_negative("class_weight", by_class)[labels]

@@ -12,10 +12,14 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import risk
+from .._core.term import Term
+from .._data import tables
+from .._jax.module import redefines, updated
 from ..losses import Logistic, Multinomial, Poisson, Squared, _TwoClass
-from ..terms import L1, ElasticNet, SquaredL2
+from ..terms import SquaredL2
+from ..terms._penalties import _Entrywise
 from ._labels import encoded
-from ._padding import DENSE_OR_CSR, padded_rows, sample_weights, widened
+from ._padding import DENSE_OR_CSR, padded_rows, widened
 
 _LOGISTIC, _SQUARED = Logistic(), Squared()
 
@@ -36,7 +40,7 @@ class _Linear(BaseEstimator):
 
     def _fit_rows(self, X: Any, y: np.ndarray, weights: np.ndarray, loss: Any, penalty: Any) -> None:
         (height, width), index = X.shape, padded_rows(np.arange(len(y)))
-        entrywise = penalty is None or type(penalty) in (L1, SquaredL2, ElasticNet)
+        entrywise = penalty is None or (isinstance(penalty, Term) and isinstance(penalty._reliable(), _Entrywise))
         any_width = entrywise and not any(map(np.ndim, jax.tree.leaves(penalty))) and not scipy.sparse.issparse(X)
         with jax.enable_x64(X.dtype == np.float64):
             model = risk.fit(
@@ -81,13 +85,15 @@ class LinearClassifier(ClassifierMixin, _Linear):
             raise ValueError("Poisson is a loss for counts. Use LinearRegressor.")
         penalty = SquaredL2(1 / weights.sum()) if self.penalty == "auto" else self.penalty
         count = len(self.classes_)
-        if isinstance(self.loss, Multinomial) or (isinstance(self.loss, Logistic) and count > 2):
-            self._fit_rows(X, labels, weights, Multinomial(count), penalty)
+        is_logistic = isinstance(self.loss, Logistic) and not redefines(self.loss, "__call__")
+        loss = Multinomial() if is_logistic and count > 2 else self.loss
+        if isinstance(loss, Multinomial):
+            self._fit_rows(X, labels, weights, updated(loss, n_classes=count), penalty)
             if count == 2:
                 self.coef_, self.intercept_ = np.diff(self.coef_, axis=0), np.diff(self.intercept_)
         else:
             signs = 2 * np.eye(count)[labels] - 1
-            self._fit_rows(X, signs[:, 1] if count == 2 else signs, weights, self.loss, penalty)
+            self._fit_rows(X, signs[:, 1] if count == 2 else signs, weights, loss, penalty)
         self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
         return self
 
@@ -133,7 +139,7 @@ class LinearRegressor(RegressorMixin, _Linear):
             raise ValueError(f"{type(self.loss).__name__} is a loss for classes. Use LinearClassifier.")
         X, y = validate_data(self, X, y, y_numeric=True, multi_output=True, **DENSE_OR_CSR)
         y = y.toarray() if scipy.sparse.issparse(y) else y
-        self._fit_rows(X, y.astype(X.dtype), sample_weights(sample_weight, len(y)), self.loss, self.penalty)
+        self._fit_rows(X, y.astype(X.dtype), np.asarray(tables.weights(sample_weight, len(y))), self.loss, self.penalty)
         return self
 
     def predict(self, X: Any) -> np.ndarray:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -12,13 +12,22 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import kernels, svm
+from .._core.result import Status
 from .._data import checks, pytrees, tables
+from .._data.centring import centre
 from .._jax.compilation import compiled
 from ..svm._gram import scores
 from ._labels import encoded
-from ._padding import DENSE_OR_CSR, padded_rows, sample_weights, widened
+from ._padding import DENSE_OR_CSR, padded_rows, widened
 
 _DEFAULT_TOL = 1e-3
+
+
+class _Fitted(NamedTuple):
+    dual_coef: np.ndarray
+    intercept: float
+    steps: int
+    converged: bool
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -100,8 +109,7 @@ class _Machine(BaseEstimator):
             raise ValueError(f'gamma must be "scale", "auto" or a positive number, but got {gamma!r}.')
         return kernels.RBF(gamma) if self.kernel == "rbf" else kernels.Polynomial(self.degree, gamma, self.coef0)
 
-    def _fit_rows(self, fit: Callable[..., svm.Model], X: Any, y: Any, weights: Any, rows: Any, **more: Any) -> Any:
-        """The dual coefficients of those rows, the intercept, the steps, and whether it converged."""
+    def _fit_rows(self, fit: Callable[..., svm.Model], X: Any, y: Any, weights: Any, rows: Any, **more: Any) -> _Fitted:
         index = padded_rows(rows)
         X = X[np.ix_(index, index)] if isinstance(self._kernel, kernels.Precomputed) else self._widened(X[index])
         with jax.enable_x64(X.dtype == np.float64):
@@ -117,8 +125,8 @@ class _Machine(BaseEstimator):
                 progress=self.verbose,
                 **more,
             )
-        found = jax.device_get((model.dual_coef, model.intercept, model.result.steps, model.result.status))
-        return found[0][: len(rows)].astype(float), float(found[1]), int(found[2]), found[3] == 0
+        dual_coef, result = np.asarray(model.dual_coef, float)[: len(rows)], model.result
+        return _Fitted(dual_coef, float(model.intercept), int(result.steps), int(result.status) == Status.CONVERGED)
 
     def _widened(self, X: Any) -> Any:
         if isinstance(self._kernel, kernels.Linear) and scipy.sparse.issparse(X):
@@ -180,20 +188,20 @@ class SVC(ClassifierMixin, _Machine):
         count = len(self.classes_)
 
         # LIBSVM's layout: a row's coefficients against each of the other classes, in their order.
-        table, training, outcomes = np.zeros((count - 1, len(y))), self._training_rows(X), []
+        table, training, fits = np.zeros((count - 1, len(y))), self._training_rows(X), []
         for first, second in self._pairs:
             rows = np.flatnonzero((labels == first) | (labels == second))
             positive = labels == (second if count == 2 else first)
-            coefficients, *outcome = self._fit_rows(svm.fit, training, positive, weights, rows)
-            table[np.where(labels[rows] == first, second - 1, first), rows] = coefficients
-            outcomes.append(outcome)
+            fits.append(fitted := self._fit_rows(svm.fit, training, positive, weights, rows))
+            table[np.where(labels[rows] == first, second - 1, first), rows] = fitted.dual_coef
 
         support = np.flatnonzero(table.any(axis=0))
         self._keep(X, support[np.argsort(labels[support], kind="stable")])
         self.dual_coef_ = table[:, self.support_]
         self.n_support_ = np.bincount(labels[support], minlength=count).astype(np.int32)
-        self.intercept_, self.n_iter_, converged = map(np.array, zip(*outcomes, strict=True))
-        self.fit_status_ = int(not converged.all())
+        self.intercept_ = np.array([fitted.intercept for fitted in fits])
+        self.n_iter_ = np.array([fitted.steps for fitted in fits])
+        self.fit_status_ = int(not all(fitted.converged for fitted in fits))
         return self
 
     @property
@@ -236,13 +244,14 @@ class SVR(RegressorMixin, _Machine):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = validate_data(self, X, y, y_numeric=True, **DENSE_OR_CSR)
-        level = np.median(y)  # taken off before y is rounded to the dtype of X
-        problem = self._training_rows(X), y - level, sample_weights(sample_weight, len(y)), np.arange(len(y))
-        found = self._fit_rows(svm.fit_regression, *problem, epsilon=self.epsilon)
-        coefficients, intercept, self.n_iter_, converged = found
-        self._keep(X, np.flatnonzero(coefficients))
-        self.dual_coef_, self.intercept_ = coefficients[None, self.support_], np.array([intercept + level])
-        self.n_support_, self.fit_status_ = np.array([len(self.support_)], np.int32), int(not converged)
+        weights = np.asarray(tables.weights(sample_weight, len(y)))
+        level = centre(y, weights)  # taken off before y is rounded to the dtype of X
+        training, rows = self._training_rows(X), np.arange(len(y))
+        fitted = self._fit_rows(svm.fit_regression, training, y - level, weights, rows, epsilon=self.epsilon)
+        self._keep(X, np.flatnonzero(fitted.dual_coef))
+        self.dual_coef_, self.intercept_ = fitted.dual_coef[None, self.support_], np.array([fitted.intercept + level])
+        self.n_support_ = np.array([len(self.support_)], np.int32)
+        self.n_iter_, self.fit_status_ = fitted.steps, int(not fitted.converged)
         return self
 
     def predict(self, X: Any) -> np.ndarray:

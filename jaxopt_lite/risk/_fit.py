@@ -1,37 +1,37 @@
 """The entry points for regularised risk."""
 
-import dataclasses
-import operator
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._api.solve import Options, checked_tol
+from .._api.options import Options
+from .._api.solve import Solve, solve
 from .._core import failure
 from .._core.derivative import Implicit, Unrolled
-from .._core.result import Result, Status
+from .._core.result import Result, Status, first_failure
 from .._core.term import Term
 from .._data import checks, pytrees
-from .._jax.compilation import compiled
-from .._jax.module import PyTree, frozen
+from .._jax.compilation import compiled, compiled_setup
+from .._jax.module import PyTree, updated
+from .._jax.sharding import is_distributed
 from .._jax.tracing import known_value
 from .._solvers.epochs import Stochastic
-from .._solvers.optax_adapter import adapted
+from .._solvers.optax import StochasticOptax, is_optax
 from .._solvers.svrg import SVRG
 from ..losses import Hinge, Squared
-from ..terms import ElasticNet
-from . import _data, _hinge
+from . import _data
 from ._data import Data
+from ._hinge import fit_hinge
 from ._model import Model
-from ._penalty import NORMS, Penalty
 from ._task import Task
 
 _SQUARED = Squared()
 _DEFAULT_SHARES = np.geomspace(1, 1e-3, 50)  # of lambda_max
+_EPOCHS, _SVRG_EPOCHS = 100, 1000  # the default budgets. Only SVRG can be expected to stop by itself
 
 
 def fit(
@@ -76,7 +76,7 @@ def fit(
     """
     options = _options(solver, max_steps, history, progress, on_failure, diff)
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight, options.solver, key, batch_size)
-    model = compiled(_fit, data, *pytrees.settings((_start(init, data), checked_tol(tol), options), data.dtype))
+    model = _fit(data, *pytrees.settings((_start(init, data), checks.tolerance(tol), options), data.dtype))
     failure.report(model.result, on_failure, tol, _explain)
     return model
 
@@ -116,12 +116,12 @@ def path(
     options = _options(solver, max_steps, history, progress, on_failure, diff)
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight, options.solver, key, batch_size)
     if scales is None:
-        _check_zeroes(penalty, "Pass scales.")
+        _check_zeroes(data.penalty, "Pass scales.")
     elif penalty is None or np.ndim(scales := checks.non_negative("scales", scales)) != 1 or not len(scales):
         raise ValueError(f"path needs a penalty and a list of scales, but got {penalty} and {scales}.")
-    elif isinstance(loss, Hinge):
+    elif isinstance(data.loss, Hinge):
         checks.require("With Hinge, scales", scales, lambda scale: scale > 0, "positive")
-    settings = pytrees.settings((scales, _start(init, data), checked_tol(tol), options), data.dtype)
+    settings = pytrees.settings((scales, _start(init, data), checks.tolerance(tol), options), data.dtype)
     models, worst = compiled(_path, data, *settings)
     failure.report(worst, on_failure, tol, _explain)
     return models
@@ -145,30 +145,39 @@ def lambda_max(
     2.5
     """
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight)
-    _check_zeroes(penalty, "It has no lambda_max.")
-    scale, result = compiled(_lambda_max, data, _options(None, None, False, False, "warn", None))
+    _check_zeroes(data.penalty, "It has no lambda_max.")
+    scale, result = compiled(_lambda_max, data, Options.checked())
     failure.report(result, "warn", None, _explain)
     return scale
 
 
 def _options(solver: Any, max_steps: Any, *others: Any) -> Options:
-    solver = adapted(solver)
+    solver = StochasticOptax(solver) if is_optax(solver) else solver
     if isinstance(solver, Stochastic) and max_steps is None:
-        max_steps = 1000 if isinstance(solver, SVRG) else 100  # only SVRG can be expected to stop by itself
+        max_steps = _SVRG_EPOCHS if isinstance(solver, SVRG) else _EPOCHS
     return Options.checked(solver, max_steps, *others)
 
 
-def _check_zeroes(penalty: Any, remedy: str) -> None:
-    kind = type(penalty)
-    weight = known_value(penalty.l1 if kind is ElasticNet else penalty.weight) if kind in (ElasticNet, *NORMS) else 0
+def _check_zeroes(penalty: Term | None, remedy: str) -> None:
+    _, rest = (None, None) if penalty is None else penalty._without_ridge()
+    weight = rest and rest._norm_weight()
+    weight = 0 if weight is None else known_value(weight)
     if weight is not None and not np.any(weight):
         raise ValueError(
-            f"Only L1, ElasticNet, GroupLasso and NuclearNorm have a known multiple that zeroes the coefficients, "
-            f"and only if they have some weight, but the penalty is {penalty}. {remedy}"
+            "Only L1, ElasticNet, GroupLasso and NuclearNorm have a known multiple that zeroes the coefficients, "
+            f"and only if they have some weight, but the penalty is {penalty and penalty._as_given()}. {remedy}"
         )
 
 
-def _start(init: Any, data: Data) -> Any:
+class _Start(NamedTuple):
+    """What a fit takes from an earlier model."""
+
+    coef: Array
+    intercept: Array
+    slopes: Array | None  # of the hinge loss in each row
+
+
+def _start(init: Any, data: Data) -> _Start | None:
     if init is None:
         return None
     outputs = data.y.shape[1:] if data.classes is None else (len(data.classes),)
@@ -177,62 +186,78 @@ def _start(init: Any, data: Data) -> Any:
             f"init must be one risk model whose coef has shape {(data.width, *outputs)}, but got {init!r}."
         )
     same_rows = isinstance(data.loss, Hinge) and init._slopes is not None and init._slopes.shape == data.y.shape
-    return init.coef, init.intercept, init._slopes if same_rows else None
+    return _Start(init.coef, init.intercept, init._slopes if same_rows else None)
 
 
-def _begin(task: Task, init: Any) -> tuple[Array, Array | None]:
-    """The variables to start from, and the dual ones."""
-    slopes = jnp.zeros_like(task.risk.y) if isinstance(task.data.loss, Hinge) else None
-    return (
-        (task.start, slopes) if init is None else (task.units.inward(*init[:2]), slopes if init[2] is None else init[2])
-    )
+def _theta(task: Task, start: _Start | None) -> Array:
+    return task.start if start is None else task.units.inward(start.coef, start.intercept)
 
 
-def _solve(task: Task, penalty: Penalty, start: Any, tol: Array | None) -> tuple[Result, Array | None]:
-    if isinstance(task.data.loss, Hinge):
-        return _hinge.solve(task, penalty, start[1], tol)
-    return task.solve(penalty, start[0], tol), None
+def _fit(data: Data, start: _Start | None, tol: Array | None, options: Options) -> Model:
+    if not isinstance(data.loss, Hinge):
+        return solve(_set_up, _model, data, start, tol, options)
+    if data.y.ndim > 1 or is_distributed(data):
+        return compiled(_fit_hinge, data, start, tol, options)
+    return _fit_hinge(data, start, tol, options)
 
 
-def _fit(data: Data, init: Any, tol: Array | None, options: Options) -> Model:
+def _fit_hinge(data: Data, start: _Start | None, tol: Array | None, options: Options) -> Model:
+    task = compiled_setup(Task.of, data, options)
+    return fit_hinge(task, task.penalty, start and start.slopes, tol)
+
+
+def _set_up(data: Data, start: _Start | None, tol: Array | None, options: Options) -> Solve:
     task = Task.of(data, options)
-    return task.model(task.penalty, *_solve(task, task.penalty, _begin(task, init), tol))
+    return task.set_up(task.penalty, _theta(task, start), tol)
 
 
-def _crushing(dtype: Any) -> Array:
+def _model(solve: Solve) -> Model:
+    task: Task = solve.context
+    return task.model(task.penalty, solve.result())
+
+
+def _huge(dtype: Any) -> Array:
     """A multiple of the penalty that leaves only what is not penalised."""
     return jnp.sqrt(jnp.finfo(dtype).max)
 
 
-def _least_crushing(task: Task, theta: Array) -> Array:
-    return task.penalty.dual_norm(task.gradient(theta)[: task.data.width])
-
-
 def _lambda_max(data: Data, options: Options) -> tuple[Array, Result]:
     task = Task.of(data, options)
-    result = task.solve(task.penalty.times(_crushing(data.dtype)), task.start, None)
-    return _least_crushing(task, result.x), result
+    result = task.set_up(task.penalty.times(_huge(data.dtype)), task.start, None).run().result()
+    return task.lambda_max(result.x), result
 
 
-def _path(data: Data, scales: Array | None, init: Any, tol: Array | None, options: Options) -> tuple[Model, Result]:
+class _Path(NamedTuple):
+    """What one fit hands to the next."""
+
+    start: Array  # the standardised variables; for the hinge loss, its slopes
+    unit: Any  # of the scales; negative until lambda_max is known
+
+
+def _path(data: Data, scales: Array | None, start: _Start | None, tol: Any, options: Options) -> tuple[Model, Result]:
     task, automatic = Task.of(data, options, path=True), scales is None
 
-    def fit_one(carry: Any, factor: Array) -> tuple[Any, Model]:
-        # Without scales, a first trip finds lambda_max, so that the solver is compiled only once.
-        start, unit = carry
-        scale = jnp.where(unit < 0, _crushing(data.dtype), factor * unit)
-        penalty = task.penalty.times(scale)
-        result, slopes = _solve(task, penalty, start, tol)
+    def fit_one(path: _Path, factor: Array) -> tuple[_Path, Model]:
+        # Without scales, a first fit finds lambda_max, so that the solver is compiled only once.
+        scale = jnp.where(path.unit < 0, _huge(data.dtype), factor * path.unit)
+        penalty, unit = task.penalty.times(scale), path.unit
+        if isinstance(data.loss, Hinge):
+            model = fit_hinge(task, penalty, path.start, tol)
+            return path._replace(start=cast(Array, model._slopes)), updated(model, scales=scale)
+        result = task.set_up(penalty, path.start, tol).run().result()
         if automatic:
-            unit = lax.cond(unit < 0, lambda: _least_crushing(task, result.x), lambda: unit)
-        model = dataclasses.replace(task.model(penalty, result, slopes), scales=scale)
-        start = (result.x, slopes) if isinstance(options.diff, Unrolled) else frozen((result.x, slopes))
-        return (start, unit), model
+            unit = lax.cond(unit < 0, lambda: task.lambda_max(result.x), lambda: path.unit)
+        following = _Path(result.x if options.unrolled else lax.stop_gradient(result.x), unit)
+        return following, updated(task.model(penalty, result), scales=scale)
 
+    if isinstance(data.loss, Hinge):
+        first = jnp.zeros_like(task.risk.y) if start is None or start.slopes is None else start.slopes
+    else:
+        first = _theta(task, start).ravel()
     factors: Any = np.append(1, _DEFAULT_SHARES).astype(data.dtype) if scales is None else scales
-    models = lax.scan(fit_one, (_begin(task, init), data.dtype.type(-1 if automatic else 1)), factors)[1]
+    _, models = lax.scan(fit_one, _Path(first, data.dtype.type(-1 if automatic else 1)), factors)
     models = jax.tree.map(lambda stack: stack[int(automatic) :], models)
-    return models, jax.tree.map(operator.itemgetter(jnp.argmax(models.result.status)), models.result)
+    return models, first_failure(models.result)
 
 
 def _explain(status: Status, result: Result) -> str:

@@ -1,42 +1,61 @@
 """The hinge loss with a ridge, through the dual of the linear SVM."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from .._core.result import Result
+from .. import svm
+from .._core.result import Result, first_failure
 from .._data import sparse
 from .._data.arrays import divide
+from .._jax.compilation import compiled
+from .._jax.module import updated
 from ..kernels import Linear
 from ..svm import _data, _fit
+from ._model import Model
 from ._penalty import Penalty
 from ._task import Task
 
 
-def solve(task: Task, penalty: Penalty, slopes: Array | None, tol: Array | None) -> tuple[Result, Array]:
-    """The result as `Task.solve` gives it, and the slope of the loss in each row."""
-    risk = task.risk
+def fit_hinge(task: Task, penalty: Penalty, slopes: Array | None, tol: Array | None) -> Model:
+    """``slopes`` are those of the loss in each row of an earlier fit. An eager call on one output hears Ctrl-C."""
 
     def one_output(y: Array, ridge: Any, slopes: Array | None) -> tuple[Result, Array]:
-        unit = 1 / (jnp.sqrt(ridge) * task.units.scale)  # in which the ridge is ½‖w‖²
-        X, weights = sparse.scaled(task.data.X, unit), risk.weights
-        start = None if slopes is None else -weights * slopes
-        if not task.data.intercept:  # with the mirror image of every row, the best intercept is 0
-            X, y, weights = sparse.mirrored(X), jnp.append(y, -y), jnp.tile(weights / 2, 2)
-            start = None if start is None else jnp.append(start, -start) / 2
-        data = _data.Data(X, y, weights, jnp.ones((), y.dtype), Linear(), tight=tol is None)
-        model = _fit.solved(data, start, tol, None, task.options)
-        alpha = model.alpha.reshape(-1, len(risk.y)).sum(axis=0)
-        result = dataclasses.replace(model.result, x=task.units.inward(unit * model.coef, model.intercept))
-        return result, -y[: len(alpha)] * divide(alpha, risk.weights)
+        data, start = compiled(_svm_data, task, y, ridge, slopes)
+        model = _fit.fit_checked(data._replace(tight=tol is None), start, tol, None, task.options)
+        return compiled(_from_svm, task, y, ridge, model)
 
-    if risk.y.ndim == 1:
-        result, slopes = one_output(risk.y, penalty.ridge, slopes)
+    if task.risk.y.ndim == 1:
+        result, slopes = one_output(task.risk.y, penalty.ridge, slopes)
     else:
-        each, slopes = jax.vmap(one_output, 1, (0, 1))(risk.y, penalty.ridge, slopes)
-        result = dataclasses.replace(jax.tree.map(lambda a: a[jnp.argmax(each.status)], each), x=each.x.T)
-    value = risk.value(risk.scores(result.x)) + penalty.value(result.x[: task.data.width])
-    return dataclasses.replace(result, value=value), jax.lax.stop_gradient(slopes)
+        each, slopes = jax.vmap(one_output, 1, (0, 1))(task.risk.y, penalty.ridge, slopes)
+        result = updated(first_failure(each), x=each.x.T)
+    return compiled(_model, task, penalty, result, slopes)
+
+
+def _unit(task: Task, ridge: Array) -> Array:
+    """Of each coefficient, in which the ridge is ``½‖w‖²``."""
+    return 1 / (jnp.sqrt(ridge) * task.units.scale)
+
+
+def _svm_data(task: Task, y: Array, ridge: Array, slopes: Array | None) -> tuple[_data.Data, Array | None]:
+    X, weights = sparse.scaled(task.data.X, _unit(task, ridge)), task.risk.weights
+    start = None if slopes is None else -weights * slopes
+    if not task.data.intercept:  # with the mirror image of every row, the best intercept is 0
+        X, y, weights = sparse.mirrored(X), jnp.append(y, -y), jnp.tile(weights / 2, 2)
+        start = None if start is None else jnp.append(start, -start) / 2
+    return _data.Data(X, y, weights, jnp.ones((), y.dtype), Linear()), start
+
+
+def _from_svm(task: Task, y: Array, ridge: Array, model: svm.Model) -> tuple[Result, Array]:
+    """The result in the standardised variables, and the slope of the loss in each row."""
+    alpha = model.alpha.reshape(-1, len(y)).sum(axis=0)
+    theta = task.units.inward(_unit(task, ridge) * model.coef, model.intercept)
+    return updated(model.result, x=theta), lax.stop_gradient(-y * divide(alpha, task.risk.weights))
+
+
+def _model(task: Task, penalty: Penalty, result: Result, slopes: Array) -> Model:
+    value = task.risk.value(task.risk.scores(result.x)) + penalty.value(result.x[: task.data.width])
+    return task.model(penalty, updated(result, value=value), slopes)

@@ -50,9 +50,8 @@ class Model(Module):
         return compiled(_predictions, self, self._rows(X))
 
     def _rows(self, X: Any) -> Any:
-        X, width = sparse.held(tables.features(X)), self.coef.shape[self.gap.ndim]
-        if X.shape[1] != width:
-            raise ValueError(f"The model was fitted on {width} features, but X has {X.shape[1]} columns.")
+        X = sparse.as_pytree(tables.features(X))
+        tables.same_width(X, self.coef.shape[self.gap.ndim])
         return X
 
     def __repr__(self) -> str:

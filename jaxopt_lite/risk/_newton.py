@@ -1,172 +1,195 @@
-"""The solver for the built-in losses."""
+"""The solver for the built-in losses: proximal Newton (Lee, Sun and Saunders, 2014)."""
 
-import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.problem import Point, Trial
-from .._core.result import Status
-from .._core.solver import Solver, Update, stalled_if
+from .._core.result import Status, status_if
+from .._core.solver import Proposal, Solver, Update
+from .._core.stopping.certificate import accuracy
 from .._data.arrays import divide, dot, inner, largest
 from .._jax.control import anywhere, select
-from ._penalty import Penalty
+from .._solvers.backtracking import Armijo, armijo_search
+from ._penalty import Separable
+from ._problem import Standardised, Typical
 from ._quadratic import Curvature, Kinks, by_conjugate_directions, by_proximal_gradient
 
 _COARSE_HESSIANS = 12  # a run that needs more is hard enough for full precision
 _CHEAP_HESSIAN = 64  # variables, beyond which it is worth a few more steps to form it less often
-_MOST_SHORTENINGS = 40
+_KEEP_CHEAP, _KEEP_COSTLY = 4, 2  # a Hessian is kept while each step divides the residual by this
+_MOST_BFGS_CHANGE = 4  # the factor by which an update may change the curvature along a step
+
+# The forcing term of an inexact Newton method: the share of the residual that the solve of a model may leave.
+_FORCING = 0.1  # or the square root of the relative residual, if that is smaller
+_LOOSEST_FORCING = 0.3  # and no solve goes below this share of the optimality that is asked for
+_EXACT_FORCING, _GRADIENT_FORCING = 0.01, 0.1  # further factors, where the inner steps cost no pass over the data
+
+_FIRST_DAMPING_POWER = 0.75  # of eps
+_FLOAT32_DAMPING = 1e-6  # also where the solution may not be unique, lest rounding error choose among them
+_LEAST_DAMPING = 4  # in units of eps
+_MOST_DAMPING = 1e4
+_DECAY, _GROWTH = 10, 100  # of the damping and the shift after a good step, and of the damping after none
+_SHORT_LENGTH = 0.2  # a step that the search cuts to less than this raises the shift...
+_NEXT_LENGTHS = 8  # ...until the model's minimiser would be at most this many such steps away
+
+_VALUE_ROUNDINGS = 16
+_MOST_FUTILE_STEPS = 3
+_RESISTED_SHARE = 0.1  # of √accuracy. A move counts as free if the penalty resists less than this share of it
 
 
 class State(NamedTuple):
     scores: Array
     hessian: Array | None  # of the risk
-    stale: Array  # whether it must be computed afresh
-    coarse: Array  # how many more may be computed in float32
+    is_stale: Array  # whether it must be computed afresh
+    coarse_left: Array  # how many more may be computed in float32
     damping: Array  # relative to its diagonal, against rounding error
-    caution: Array  # added to its diagonal, where the loss has less curvature here than a step away
+    shift: Array  # added to its diagonal, where the loss has less curvature here than a step away
     length: Array  # of the last step, relative to Newton's; 0 if there was none
-    misses: Array  # trips in a row that made no progress
-    receding: Array  # whether the last step could go on for ever
+    futile_steps: Array  # in a row, that made no progress
+    is_unbounded: Array  # whether the last step could go on for ever
 
 
-class ProximalNewton(Solver):
+class ProximalNewton(Solver[Standardised]):
     """Minimise a quadratic model of the risk plus the penalty itself, then search along the scores.
 
     A small Hessian is formed, in float32 at first, and kept up by BFGS updates while it predicts well. A large one
     is applied through the columns of the working set.
     """
 
-    risk: Any
-    penalty: Penalty
-    aim: Array  # the optimality that is asked for
-    explicit: bool
-    coarse: bool  # whether float32 will do for the Hessian
-    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # of the variables
+    typical: Typical
+    tol: Array  # the optimality that is asked for
+    explicit: bool  # whether the Hessian is formed
+    coarse: bool  # whether float32 will do for it
 
     _max_steps = 1000
-    _takes = "all"
+    _terms = "all"
 
-    def _start(self, problem: Any, point: Point) -> State:
-        x, zero = point.x, jnp.zeros_like(point.value)
+    def _init(self, problem: Standardised, point: Point, warm: None) -> State:
+        x, zero, little = point.x, jnp.zeros_like(point.value), problem.eps**_FIRST_DAMPING_POWER
+        is_unpenalised = problem.regulariser.ridge is None and problem.term is None
         return State(
-            scores=self.risk.scores(x.reshape(self.shape)),
+            scores=problem.scores(x),
             hessian=jnp.zeros((x.size, x.size), x.dtype) if self.explicit else None,
-            stale=jnp.bool_(True),
-            coarse=jnp.int32(_COARSE_HESSIANS * self.coarse),
-            # Where the solution is not unique, less would let rounding error choose among them.
-            damping=zero + max(problem.eps**0.75, 1e-6 * (self.penalty.ridge is None and self.penalty.term is None)),
-            caution=problem.eps**0.75 / problem.step,
+            is_stale=jnp.bool_(True),
+            coarse_left=jnp.int32(_COARSE_HESSIANS * self.coarse),
+            damping=zero + max(little, _FLOAT32_DAMPING * is_unpenalised),
+            shift=little / self.typical.step,
             length=zero,
-            misses=jnp.int32(0),
-            receding=jnp.bool_(False),
+            futile_steps=jnp.int32(0),
+            is_unbounded=jnp.bool_(False),
         )
 
-    def _coef(self, x: Array) -> Array:
-        return x.reshape(self.shape)[: self.penalty.shape[0]]
+    def _propose(self, problem: Standardised, point: Point, state: State) -> Proposal:
+        state = self._with_hessian(problem, state) if self.explicit else state
+        target = self._minimise_model(problem, point, state)
+        move, target_scores = target - point.x, problem.scores(target)
 
-    def _parts(self, x: Array) -> tuple[Array, Kinks]:
-        """The ridge and the kinks, on all the variables."""
-        parts = zip(self.penalty.parts(self._coef(x)), (0, 0, -jnp.inf, jnp.inf), strict=True)
-        ridge, *kinks = (jnp.pad(part.ravel(), (0, x.size - part.size), constant_values=free) for part, free in parts)
-        return ridge, Kinks(*kinks)
+        rounding = _VALUE_ROUNDINGS * problem.eps * (jnp.abs(point.value) + self.typical.slope * point.x_norm)
+        search = _search(problem, point, state.scores, target, target_scores, rounding)
+        length, value = search.length, search.found
+        x, scores = _between(point.x, target, length), _between(state.scores, target_scores, length)
+        ridge = _separable_part(problem, x).ridge
+        new = Point.of(x, value, problem.risk.gradient(scores).ravel() + ridge * x)
 
-    def _try(self, problem: Any, point: Point, state: State) -> tuple[Trial, State]:
-        residual, ridge = problem.residual_size(point), self._parts(point.x)[0]
-        # Solve the model more tightly as the solution nears, but not far beyond what is asked for.
-        reduction = jnp.minimum(jnp.sqrt(residual / problem.slope), 0.1)
-        enough = self.aim * divide(1, problem.optimality(point, problem.step))
-        reduction = jnp.clip(0.3 * enough, reduction, 0.3)
-        state = self._refreshed(state) if self.explicit else state
-        target = self._target(problem, point, state, reduction, residual)
-
-        move = target - point.x
-        scores = self.risk.scores(target.reshape(self.shape))
-        length, value = self._search(problem, point, state.scores, target, scores)
-        x, z = select(length == 1, (target, scores), (point.x + length * move, _between(state.scores, scores, length)))
-        trial = problem.compare(x, value, self.risk.gradient(z).ravel() + ridge * x, point)
-
-        gain, left = point.value - value, problem.residual_size(trial.point)
-        progress = (length > 0) & trial.point.finite & ((gain > problem.noise(point)) | (left < residual / 2))
-        receding = self.risk.recedes(scores - state.scores, problem.accuracy)
-        receding &= gain <= problem.accuracy * problem.slope
-        receding &= self.penalty.resists(self._coef(move)) <= problem.accuracy**0.5 / 10 * largest(move)
-        caution = jnp.fmax(state.caution, divide(-inner(point.gradient, move), 8 * length * inner(move, move)))
-        new = state._replace(
-            scores=z,
-            stale=~(left < residual / (2 if x.size > _CHEAP_HESSIAN else 4)),
-            coarse=jnp.where(progress, state.coarse, 0),
-            damping=jnp.where(length > 0, jnp.maximum(state.damping / 10, 4 * problem.eps), 100 * state.damping),
-            caution=jnp.where(length > 0.2, state.caution / 10, caution),
-            length=jnp.where(trial.point.finite, length, 0),
-            misses=jnp.where(progress, 0, state.misses + jnp.where(trial.distance == 0, 4, 1) * (length > 0)),
-            receding=receding,
+        gain, before, after = point.value - value, problem.residual(point), problem.residual(new)
+        moved, length = length > 0, jnp.where(new.finite, length, 0)
+        progressed = (length > 0) & ((gain > rounding) | (after < before / 2))
+        futility = jnp.where(jnp.all(x == point.x), _MOST_FUTILE_STEPS + 1, 1) * moved
+        is_free = problem.regulariser.largest_resisted(problem.coef(move)) <= (
+            _RESISTED_SHARE * accuracy(problem) ** 0.5 * largest(move)
         )
-        if self.explicit:
-            s = x - point.x
-            new = new._replace(hessian=_bfgs(state.hessian, s, trial.point.gradient - point.gradient - ridge * s))
-        return trial, new._replace(scores=select(new.length > 0, z, state.scores))
+        falls_for_ever = problem.risk.falls_for_ever(target_scores - state.scores, accuracy(problem))
+        shift = divide(-inner(point.gradient, move), _NEXT_LENGTHS * search.length * inner(move, move))
+        s = x - point.x
+        following = State(
+            scores=select(length > 0, scores, state.scores),
+            hessian=_bfgs(state.hessian, s, new.gradient - point.gradient - ridge * s) if self.explicit else None,
+            is_stale=~(after < before / (_KEEP_COSTLY if x.size > _CHEAP_HESSIAN else _KEEP_CHEAP)),
+            coarse_left=jnp.where(progressed, state.coarse_left, 0),
+            damping=jnp.where(
+                moved, jnp.maximum(state.damping / _DECAY, _LEAST_DAMPING * problem.eps), _GROWTH * state.damping
+            ),
+            shift=jnp.where(search.length > _SHORT_LENGTH, state.shift / _DECAY, jnp.fmax(state.shift, shift)),
+            length=length,
+            futile_steps=jnp.where(progressed, 0, state.futile_steps + futility),
+            is_unbounded=falls_for_ever & is_free & (gain <= accuracy(problem) * self.typical.slope),
+        )
+        return Proposal(x, following, (value, new.gradient))
 
-    def _refreshed(self, state: State) -> State:
-        def computed(dtype: Any) -> Any:
-            return lambda: self.risk.hessian(state.scores, dtype)
+    def _with_hessian(self, problem: Standardised, state: State) -> State:
+        def in_dtype(dtype: Any) -> Callable[[], Array]:
+            return lambda: problem.risk.hessian(state.scores, dtype)
 
-        exact = computed(state.scores.dtype)
-        either = (lambda: lax.cond(anywhere(state.coarse <= 0), exact, computed(jnp.float32))) if self.coarse else exact
-        hessian = lax.cond(anywhere(state.stale), either, lambda: state.hessian)
-        damping = jnp.where(state.coarse > 0, jnp.maximum(state.damping, 1e-6), state.damping)
-        return state._replace(hessian=hessian, coarse=state.coarse - state.stale, damping=damping)
+        def afresh() -> Array:
+            exact = in_dtype(state.scores.dtype)
+            return lax.cond(anywhere(state.coarse_left <= 0), exact, in_dtype(jnp.float32)) if self.coarse else exact()
 
-    def _target(self, problem: Any, point: Point, state: State, reduction: Array, residual: Array) -> Array:
-        """The minimiser of the model."""
-        (ridge, kinks), kinked = self._parts(point.x), self.penalty.term is not None
-        working = kinks.working_set(point.x, point.gradient) if kinked else jnp.ones(point.x.size, bool)
-        if state.hessian is not None:
-            matrix = state.hessian + jnp.diag(ridge + state.caution + state.damping * jnp.diagonal(state.hessian))
-            if not self.penalty.separable:
-                return by_proximal_gradient(problem, matrix, point, reduction / 10)
-            curvature, reduction = Curvature.explicit(matrix), reduction / 100
-        else:
-            columns = working.reshape(self.shape[0], -1).any(axis=1) if kinked else None
-            product, diagonal = self.risk.hessian_product(state.scores, columns)
-            added = ridge + state.caution + state.damping * diagonal.ravel()
+        return state._replace(
+            hessian=lax.cond(anywhere(state.is_stale), afresh, lambda: state.hessian),
+            coarse_left=state.coarse_left - state.is_stale,
+            damping=jnp.where(state.coarse_left > 0, jnp.maximum(state.damping, _FLOAT32_DAMPING), state.damping),
+        )
+
+    def _minimise_model(self, problem: Standardised, point: Point, state: State) -> Array:
+        residual = problem.residual(point)
+        forcing = jnp.minimum(jnp.sqrt(residual / self.typical.slope), _FORCING)
+        enough = _LOOSEST_FORCING * self.tol * divide(1, problem.optimality(point))
+        forcing = jnp.clip(enough, forcing, _LOOSEST_FORCING)
+
+        part, has_term = _separable_part(problem, point.x), problem.term is not None
+        kinks, added = Kinks(part.l1, part.lower, part.upper), part.ridge + state.shift
+        working = kinks.working_set(point.x, point.gradient) if has_term else jnp.ones(point.x.size, bool)
+        if state.hessian is None:
+            columns = jax.vmap(jnp.any)(problem.theta(working)) if has_term else None
+            product, diagonal = problem.risk.hessian_product(state.scores, columns)
+            added += state.damping * diagonal.ravel()
             curvature = Curvature.implicit(
-                lambda v: product(v.reshape(self.shape)).ravel() + added * v, diagonal.ravel() + added
+                lambda v: product(problem.theta(v)).ravel() + added * v, diagonal.ravel() + added
             )
-        if curvature.exact and not kinked:
+            return by_conjugate_directions(curvature, kinks, point, working, forcing * residual)
+
+        matrix = state.hessian + jnp.diag(added + state.damping * jnp.diagonal(state.hessian))
+        if not problem.regulariser.is_separable:
+            return by_proximal_gradient(problem, matrix, point, _GRADIENT_FORCING * forcing)
+        curvature = Curvature.explicit(matrix)
+        if not has_term:
             return point.x - curvature.inverse(point.gradient, True)
-        return by_conjugate_directions(curvature, kinks, point, working, reduction * residual)
+        return by_conjugate_directions(curvature, kinks, point, working, _EXACT_FORCING * forcing * residual)
 
-    def _search(self, problem: Any, point: Point, here: Array, target: Array, there: Array) -> tuple[Array, Array]:
-        """A step length that lowers the value enough, or 0, and the value there."""
-        slope = inner(point.gradient, target - point.x) + problem.penalty(target) - problem.penalty(point.x)
-        slope = jnp.minimum(slope, 0)
-
-        def attempt(trial: Any) -> Any:
-            t, *_, tries = trial
-            coef = self._coef(_between(point.x, target, t))
-            value = self.risk.value(_between(here, there, t)) + self.penalty.value(coef)
-            falls = value <= point.value + 0.1 * t * slope + problem.noise(point)
-            vertex = -t * slope / (2 * (value - point.value - t * slope))
-            return jnp.where(falls, t, t * jnp.fmin(jnp.fmax(vertex, 0.1), 0.5)), value, falls, tries + 1
-
-        def going(trial: Any) -> Array:
-            return ~trial[2] & (trial[3] < _MOST_SHORTENINGS) & jnp.isfinite(slope)
-
-        start = jnp.ones_like(slope), point.value, jnp.bool_(False), jnp.int32(0)
-        t, value, falls, _ = lax.while_loop(going, attempt, start)
-        return t * falls, value
-
-    def _accepts(self, problem: Any, state: State, trial: Trial) -> Array:
+    def _accepts(self, problem: Standardised, state: State, trial: Trial) -> Array:
         return (state.length > 0) & (trial.distance > 0)
 
-    def _advance(self, problem: Any, point: Point, state: State, trial: Trial) -> Update:
-        halt = jnp.where(state.receding, jnp.int32(Status.UNBOUNDED), stalled_if(state.misses > 3))
-        return Update(state, state.length, halt)
+    def _update(self, problem: Standardised, state: State, trial: Trial) -> Update:
+        status = status_if(state.futile_steps > _MOST_FUTILE_STEPS, Status.STALLED)
+        return Update(state, state.length, status_if(state.is_unbounded, Status.UNBOUNDED, status))
 
-    def _retry(self, problem: Any, point: Point, state: State, trial: Trial) -> Update:
-        return Update(state, halt=stalled_if((state.misses > 3) | ~(state.damping < 1e4)))
+    def _backtrack(self, problem: Standardised, state: State, trial: Trial) -> Update:
+        gives_up = (state.futile_steps > _MOST_FUTILE_STEPS) | ~(state.damping < _MOST_DAMPING)
+        return Update(state, status=status_if(gives_up, Status.STALLED))
+
+
+def _separable_part(problem: Standardised, x: Array) -> Separable:
+    """On all the variables. The intercept is free."""
+    part, free = problem.regulariser.separable_part(problem.coef(x)), (0, 0, -jnp.inf, jnp.inf)
+    return Separable(
+        *(jnp.pad(a.ravel(), (0, x.size - a.size), constant_values=b) for a, b in zip(part, free, strict=True))
+    )
+
+
+def _search(problem: Standardised, point: Point, here: Array, target: Array, there: Array, rounding: Array) -> Armijo:
+    """Towards the target, from the scores ``here`` to those ``there``. It finds the value, with no pass over ``X``."""
+    slope = inner(point.gradient, target - point.x) + problem.penalty(target) - problem.penalty(point.x)
+
+    def attempt(length: Array) -> tuple[Array, Array]:
+        coef = problem.coef(_between(point.x, target, length))
+        value = problem.risk.value(_between(here, there, length)) + problem.regulariser.value(coef)
+        return value - point.value, value
+
+    return armijo_search(attempt, jnp.minimum(slope, 0), rounding, point.value)
 
 
 def _between(here: Array, there: Array, t: Array) -> Array:
@@ -178,4 +201,5 @@ def _bfgs(hessian: Any, s: Array, y: Array) -> Array:
     predicted = dot(hessian, s)
     expected, found = inner(s, predicted), inner(s, y)
     change = jnp.outer(y, y) / found - jnp.outer(predicted, predicted) / expected
-    return jnp.where((found > expected / 4) & (found < 4 * expected), hessian + change, hessian)
+    is_near = (found > expected / _MOST_BFGS_CHANGE) & (found < _MOST_BFGS_CHANGE * expected)
+    return jnp.where(is_near, hessian + change, hessian)

@@ -8,11 +8,12 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from .._core.loop import Loop
-from .._core.problem import Point, Problem
-from .._core.record import Recorder
-from .._core.stopping import Tolerance
+from .._core.minimization import Composite
+from .._core.problem import Point
+from .._core.stopping.rules import Tolerance
 from .._data.arrays import clip, divide, dot, inner, largest, or_one
 from .._jax.control import select
+from .._jax.module import updated
 from .._linalg.operators import LinearMap
 from .._solvers.proximal_gradient import ProximalGradient
 
@@ -20,6 +21,9 @@ _FEWEST_ADMITTED = 32
 _MOST_FACES = 100
 _MOST_CG_STEPS = 1000
 _MOST_GRADIENT_STEPS = 5000
+_BISECTIONS = 8  # in search of the violation that admits the right number of variables
+_ZERO_ROUNDINGS = 32  # of its weight, by which a gradient must pass an L1 kink, lest rounding move a zero
+_SUFFICIENT_DESCENT = 0.1  # of the preconditioned residual's slope, that a conjugate direction must keep
 
 
 class Curvature(NamedTuple):
@@ -52,7 +56,7 @@ class Kinks(NamedTuple):
     def residual(self, x: Array, gradient: Array) -> Array:
         """The least subgradient."""
         up, down = gradient + jnp.where(x < 0, -self.l1, self.l1), gradient + jnp.where(x > 0, self.l1, -self.l1)
-        slack = 32 * jnp.finfo(x.dtype).eps * self.l1 * (x == 0)  # rounding must not turn a zero into dust
+        slack = _ZERO_ROUNDINGS * jnp.finfo(x.dtype).eps * self.l1 * (x == 0)
         rises, falls = (up < -slack) & (x < self.upper), (down > slack) & (x > self.lower)
         return jnp.where(rises, up, jnp.where(falls, down, 0))
 
@@ -66,16 +70,16 @@ class Kinks(NamedTuple):
         return jnp.where(side > 0, lower, self.lower), jnp.where(side < 0, upper, self.upper)
 
     def working_set(self, x: Array, gradient: Array) -> Array:
-        """The variables that are off their kinks, and about as many of those that most want to leave theirs."""
+        """The variables that are off their kinks, and about as many of the others: those with the largest residuals."""
         inside = self.inside(x)
-        urge, room = jnp.abs(self.residual(x, gradient)) * ~inside, jnp.maximum(jnp.sum(inside), _FEWEST_ADMITTED)
+        violations, room = jnp.abs(self.residual(x, gradient)) * ~inside, jnp.maximum(jnp.sum(inside), _FEWEST_ADMITTED)
 
         def halve(i: Array, level: Array) -> Array:
             higher = level + top * 0.5 ** (i + 1).astype(x.dtype)
-            return jnp.where(jnp.sum(urge > higher) >= room, higher, level)
+            return jnp.where(jnp.sum(violations > higher) >= room, higher, level)
 
-        top = jnp.max(urge)
-        return inside | (urge > lax.fori_loop(0, 8, halve, jnp.zeros_like(top)))
+        top = jnp.max(violations)
+        return inside | (violations > lax.fori_loop(0, _BISECTIONS, halve, jnp.zeros_like(top)))
 
 
 class _Descent(NamedTuple):
@@ -83,57 +87,57 @@ class _Descent(NamedTuple):
     gradient: Array
     residual: Array
     direction: Array
-    improved: Array  # the preconditioned residual that gave the direction
+    preconditioned: Array  # the residual that gave the direction
     weight: Array  # its product with the residual
     blocked: Array  # whether the last move met a kink
     size: Array  # of the residual; 0 to give up
     steps: Array
 
 
-def by_conjugate_directions(curvature: Curvature, kinks: Kinks, start: Point, working: Array, accuracy: Array) -> Array:
+def by_conjugate_directions(curvature: Curvature, kinks: Kinks, start: Point, working: Array, tol: Array) -> Array:
     """Preconditioned conjugate gradients, each step projected onto the piece on which the penalty is linear.
 
     With an exact inverse they are the Newton steps of an active-set method.
     """
 
     def going(old: _Descent) -> Array:
-        return (old.size > accuracy) & (old.steps < (_MOST_FACES if curvature.exact else _MOST_CG_STEPS))
+        return (old.size > tol) & (old.steps < (_MOST_FACES if curvature.exact else _MOST_CG_STEPS))
 
     def step(old: _Descent) -> _Descent:
         x, residual, inside = old.x, old.residual, kinks.inside(old.x)
         # No variable is freed straight after another was stopped, or the same ones would leave and return.
-        admit = ~old.blocked | (largest(residual * inside) <= accuracy)
-        improved = curvature.inverse(residual, working & (inside | (admit & (residual != 0))))
-        direction, weight = -improved, old.weight
+        admit = ~old.blocked | (largest(residual * inside) <= tol)
+        preconditioned = curvature.inverse(residual, working & (inside | (admit & (residual != 0))))
+        direction, weight = -preconditioned, old.weight
         if not curvature.exact:
-            weight, change = inner(residual, improved), inner(residual, improved - old.improved)
+            weight, change = inner(residual, preconditioned), inner(residual, preconditioned - old.preconditioned)
             conjugate = direction + jnp.maximum(divide(change, old.weight), 0) * old.direction * inside
-            direction = jnp.where(inner(conjugate, residual) < -weight / 10, conjugate, direction)
+            direction = jnp.where(inner(conjugate, residual) < -_SUFFICIENT_DESCENT * weight, conjugate, direction)
 
         lower, upper = kinks.piece(x, residual)
-        wall = jnp.where(direction > 0, upper, lower)
-        stuck = (wall == x) & (direction != 0)
+        limit = jnp.where(direction > 0, upper, lower)
+        stuck = (limit == x) & (direction != 0)
         direction = jnp.where(stuck, 0, direction)
-        reach = jnp.where(direction == 0, jnp.inf, (wall - x) / direction)
+        reach = jnp.where(direction == 0, jnp.inf, (limit - x) / direction)
         product, first = curvature.times(direction), jnp.min(reach)
-        slope, bend = inner(residual, direction), inner(direction, product)
-        length = jnp.maximum(divide(-slope, bend), 0)
+        slope, curvature_along = inner(residual, direction), inner(direction, product)
+        length = jnp.maximum(divide(-slope, curvature_along), 0)
 
         def moved(t: Array) -> Array:
-            return jnp.where(t >= reach, wall, clip(x + t * direction, lower, upper))
+            return jnp.where(t >= reach, limit, clip(x + t * direction, lower, upper))
 
         def past_a_kink() -> tuple[Array, Array]:
             """The projection of the whole step, or the step to the first kink if that is lower."""
             far = moved(length)
             change = curvature.times(far - x)
-            lower = inner(far - x, residual + change / 2) < first * (slope + first * bend / 2)
+            lower = inner(far - x, residual + change / 2) < first * (slope + first * curvature_along / 2)
             return select(lower, (far, change), (moved(first), first * product))
 
         y, change = lax.cond(length > first, past_a_kink, lambda: (moved(length), length * product))
         gradient, blocked = old.gradient + change, (length > first) | jnp.any(stuck)
         residual = kinks.residual(y, gradient) * working
         size = jnp.where(length > 0, largest(residual), 0)
-        return _Descent(y, gradient, residual, direction, improved, weight, blocked, size, old.steps + 1)
+        return _Descent(y, gradient, residual, direction, preconditioned, weight, blocked, size, old.steps + 1)
 
     residual, zeros = kinks.residual(start.x, start.gradient) * working, jnp.zeros_like(start.x)
     size = largest(residual)
@@ -141,20 +145,29 @@ def by_conjugate_directions(curvature: Curvature, kinks: Kinks, start: Point, wo
     return lax.while_loop(going, step, first).x
 
 
-class _Model(Problem):
-    function: Any  # the point about which it is expanded, and the matrix
+class _Model(Composite):
+    """A quadratic plus the term."""
 
-    def sample(self, x: Array, fallback: Array | None = None) -> tuple[Array, Array]:
-        start, matrix = self.function
-        gradient = start.gradient + dot(matrix, x - start.x)
-        return inner(x - start.x, start.gradient + gradient) / 2 + self.penalty(x), gradient
+    centre: Point
+    matrix: Array
+
+    def smooth(self, x: Array) -> Array:
+        value, _ = self.value_and_gradient(x)
+        return value - self.penalty(x)
+
+    def value_and_gradient(self, x: Array) -> tuple[Array, Array]:
+        move = x - self.centre.x
+        gradient = self.centre.gradient + dot(self.matrix, move)
+        return inner(move, self.centre.gradient + gradient) / 2 + self.penalty(x), gradient
 
     def hessian_product(self, x: Array) -> LinearMap:
-        return lambda v: dot(self.function[1], v)
+        return lambda v: dot(self.matrix, v)
 
 
-def by_proximal_gradient(problem: Problem, matrix: Array, start: Point, reduction: Array) -> Array:
+def by_proximal_gradient(problem: Composite, matrix: Array, start: Point, reduction: Array) -> Array:
     """For any term. The steps cost no pass over the data."""
-    model, point = _Model((start, matrix), problem.term, problem.eps, False, False).starting_at(start.x)
-    rule = Tolerance(reduction * model.optimality(point, model.mapping_step(point)))
-    return Loop(model, ProximalGradient(), rule, _MOST_GRADIENT_STEPS, Recorder(None, None), None).run(point).at.point.x
+    model = _Model(problem.term, problem.layout, start, matrix, eps=problem.eps)
+    loop = Loop(model, ProximalGradient(), Tolerance(jnp.zeros_like(reduction)), _MOST_GRADIENT_STEPS)
+    state = loop.init(model.evaluate(start.x))
+    loop = updated(loop, rule=Tolerance(reduction * state.iterate.optimality))
+    return loop.run(state).iterate.point.x

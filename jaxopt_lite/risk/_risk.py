@@ -8,11 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._data.arrays import dot
+from .._data.arrays import by_row, dot
+from .._jax.backend import is_cpu
+from .._jax.control import select
 from .._jax.module import Module
 from .._jax.sharding import devices
-from ..losses import Multinomial, Poisson
-from ._design import by_row
+
+_REGISTER = 16  # entries. A product is quickest on a whole number of vector registers
+_CPU_STRIP, _ACCELERATOR_STRIP = 2**18, 2**26  # entries
+_FEWEST_STRIP_ROWS = 256
 
 
 class DualPoint(NamedTuple):
@@ -31,11 +35,13 @@ class Risk(Module):
     weights: Array  # which sum to 1
     loss: Any
 
+    @property
+    def couples_outputs(self) -> bool:
+        return self.loss._couples_outputs
+
     def scores(self, theta: Array) -> Array:
         z = self.design.times(theta)
-        if isinstance(self.loss, Poisson):  # a row that is left out must not overflow
-            return jnp.where(by_row(self.weights > 0, jnp.ones_like(z, bool)), z, jnp.minimum(z, 60))
-        return z
+        return select(by_row(self.weights > 0, jnp.ones_like(z, bool)), z, self.loss._capped(z))
 
     def value(self, z: Array) -> Array:
         return self.mean(self.loss._values(z, self.y))
@@ -52,8 +58,8 @@ class Risk(Module):
     def hessian(self, z: Array, dtype: Any) -> Array:
         """Of a dense design, computed in ``dtype``."""
         columns, outputs = self.design.columns, z[0].size
-        if not isinstance(self.loss, Multinomial):
-            filling = -len(columns) % 16 if devices(columns) == 1 else 0  # whole vector registers, unless they are sent
+        if not self.couples_outputs:
+            filling = -len(columns) % _REGISTER if devices(columns) == 1 else 0  # zeros are not worth sending
 
             def gram(part: Array, roots: Array) -> Array:
                 factors = jnp.pad((part * roots).astype(dtype), [(0, filling), (0, 0)])
@@ -78,7 +84,7 @@ class Risk(Module):
     def hessian_product(self, z: Array, columns: Array) -> tuple[Callable[[Array], Array], Array]:
         """Products with the Hessian, and its diagonal, both right only in the given columns."""
         design, curvatures = self.design.restricted(columns), self.curvatures(z)
-        p = jax.nn.softmax(z) if isinstance(self.loss, Multinomial) else None
+        p = jax.nn.softmax(z) if self.couples_outputs else None
 
         def product(theta: Array) -> Array:
             v = design.times(theta)
@@ -87,12 +93,12 @@ class Risk(Module):
 
         return product, design.squares(curvatures)
 
-    def recedes(self, move: Array, slack: float) -> Array:
+    def falls_for_ever(self, move: Array, slack: float) -> Array:
         """Whether the loss falls for ever as the scores move this way, up to a relative ``slack``."""
-        if (rewards := self.loss._rewards(move, self.y)) is None:
+        if (descents := self.loss._descents(move, self.y)) is None:
             return jnp.bool_(False)
-        rewards = by_row(self.weights > 0, rewards)
-        return (jnp.max(rewards) > 0) & (jnp.min(rewards) >= -slack * jnp.max(rewards))
+        descents = by_row(self.weights > 0, descents)
+        return (jnp.max(descents) > 0) & (jnp.min(descents) >= -slack * jnp.max(descents))
 
     def dual(self, theta: Array, z: Array, intercept: bool, slopes: Array | None = None) -> DualPoint:
         u = self.loss._slopes(z, self.y) if slopes is None else slopes
@@ -114,6 +120,8 @@ class Moments(Module):
     slopes: Array
     gram: Array
 
+    couples_outputs = False
+
     @staticmethod
     def of(risk: Risk, origin: Array) -> "Moments":
         z, columns = risk.scores(origin), risk.design.columns
@@ -132,7 +140,7 @@ class Moments(Module):
     def hessian(self, z: Array, dtype: Any) -> Array:
         return _block_diagonal(jnp.broadcast_to(self.gram, (z[0].size, *self.gram.shape)))
 
-    def recedes(self, move: Array, slack: float) -> Array:
+    def falls_for_ever(self, move: Array, slack: float) -> Array:
         return jnp.bool_(False)
 
     def dual(self, theta: Array, z: Array, intercept: bool, slopes: None = None) -> DualPoint:
@@ -149,8 +157,8 @@ def _over_rows(summed: Callable[[Array, Array], Array], columns: Array, factors:
 
     It goes in strips, so that the ``width`` numbers that it makes of each row stay in a CPU's cache.
     """
-    rows, room = columns.shape[1], 2**18 if jax.default_backend() == "cpu" else 2**26
-    count = -(-rows // max(room // width, 256))
+    rows, room = columns.shape[1], _CPU_STRIP if is_cpu() else _ACCELERATOR_STRIP
+    count = -(-rows // max(room // width, _FEWEST_STRIP_ROWS))
     if count == 1 or devices(columns) > 1:
         return summed(columns, factors)
     size = -(-rows // count)

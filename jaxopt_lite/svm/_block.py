@@ -10,42 +10,57 @@ from .._data.arrays import clip, divide, dot, inner, largest
 from .._jax.control import select, while_loop
 
 _NEWTON_STEPS = 40
+_TO_BOUNDARY = 0.995  # the share of the way to the nearest bound that a step may go
+_MOST_GROWTH = 1e3  # of beta in one solve, where no bound limits it
+_START_DEPTH = 0.25  # how far inside its box each variable starts, as a share of the width
+_OPEN_START_DEPTH = 2.5e-6  # where only that growth closes the box: a start far out would cost the residual its digits
+_START_MULTIPLIER = 0.1  # of the largest gradient
+_NEAR_SLACK = 3  # times the start's depth. The multiplier of a bound that is further away starts smaller
+
+
+class _Pairs(NamedTuple):
+    beta: Array
+    residual: Array
+    violation: Array  # in units of tol, and `_ordered`
+    steps: Array
 
 
 class Block(NamedTuple):
-    """Minimise ``½dᵀKd − pullᵀd`` over the moves ``d`` with ``Σd = 0`` and ``lower <= beta + d <= upper``."""
+    """Minimise ``½dᵀKd − residualᵀd`` over the moves ``d`` with ``Σd = 0`` and ``lower <= beta + d <= upper``."""
 
     matrix: Array
     beta: Array
-    pull: Array
+    residual: Array
     lower: Array
     upper: Array
 
 
 def pair_steps(block: Block, tol: Array, max_steps: Any) -> Array:
     """Exact steps on pairs chosen by their gain (Fan, Chen and Lin, 2005). Returns beta."""
-    matrix, _, _, lower, upper = block
+    matrix, lower, upper = block.matrix, block.lower, block.upper
     diagonal, places = jnp.diagonal(matrix), jnp.arange(len(matrix), dtype=jnp.int32)
-    steepest = largest(diagonal) + jnp.finfo(matrix.dtype).tiny ** 0.5
-    flat = jnp.finfo(matrix.dtype).eps * steepest
+    max_curvature = largest(diagonal) + jnp.finfo(matrix.dtype).tiny ** 0.5
+    flat = jnp.finfo(matrix.dtype).eps * max_curvature
 
-    def step(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        beta, pull, _, steps = state
-        rising = jnp.where(beta < upper, pull / tol, -jnp.inf)
+    def step(state: _Pairs) -> _Pairs:
+        beta, residual = state.beta, state.residual
+        rising = jnp.where(beta < upper, residual / tol, -jnp.inf)
         i, _ = _best(rising, rising)
-        slopes = jnp.where(beta > lower, jnp.maximum(pull[i] - pull, 0), 0)
+        slopes = jnp.where(beta > lower, jnp.maximum(residual[i] - residual, 0), 0)
         curvatures = jnp.maximum(diagonal[i] + diagonal - 2 * matrix[i], flat)
-        j, steep = _best((slopes / tol) ** 2 * steepest / curvatures, slopes / tol)
+        j, violation = _best((slopes / tol) ** 2 * max_curvature / curvatures, slopes / tol)
         rise, fall = upper[i] - beta[i], beta[j] - lower[j]
         length = jnp.minimum(slopes[j] / curvatures[j], jnp.minimum(rise, fall))
         risen = jnp.where(length == rise, upper, jnp.minimum(beta + length, upper))
         fallen = jnp.where(length == fall, lower, jnp.maximum(beta - length, lower))
         beta = jnp.where(length > 0, jnp.where(places == i, risen, jnp.where(places == j, fallen, beta)), beta)
-        return beta, pull - length * (matrix[i] - matrix[j]), steep, steps + 1
+        return _Pairs(beta, residual - length * (matrix[i] - matrix[j]), violation, state.steps + 1)
 
-    pull = block.pull - jnp.max(block.pull, where=block.beta < upper, initial=-jnp.inf)  # for `_best`'s few digits
-    start = block.beta, pull, _ordered(jnp.inf), jnp.int32(0)
-    return lax.while_loop(lambda s: (s[2] > _ordered(1)) & (s[3] < max_steps), step, start)[0]
+    residual = block.residual - jnp.max(
+        block.residual, where=block.beta < upper, initial=-jnp.inf
+    )  # for `_best`'s few digits
+    start = _Pairs(block.beta, residual, _ordered(jnp.inf), jnp.int32(0))
+    return lax.while_loop(lambda s: (s.violation > _ordered(1)) & (s.steps < max_steps), step, start).beta
 
 
 def _ordered(values: Any) -> Array:
@@ -67,65 +82,71 @@ def _best(scores: Array, others: Array) -> tuple[Array, Array]:
 
 class _Interior(NamedTuple):
     move: Array
-    residual: Array  # of stationarity. It is carried along: computed afresh, its rounding error would jam the steps
+    stationarity: Array  # its residual, carried along: computed afresh, its rounding error would block the steps
     slacks: Array  # a row for the lower bounds and a row for the upper
-    forces: Array  # their multipliers
+    multipliers: Array  # of those bounds
+
+
+class _Mehrotra(NamedTuple):
+    at: _Interior
+    going: Array
+    steps: Array
 
 
 def interior_point(block: Block, tol: Array) -> Array:
     """Mehrotra's (1992) method, whose few steps do not grow with the condition number. Returns beta."""
-    matrix, beta, pull, lower, upper = block
+    matrix, beta, residual, lower, upper = block
     diagonal = jnp.diagonal(matrix)
-    steepest, sides = largest(diagonal), jnp.array([[1], [-1]], matrix.dtype)
+    max_curvature, sides = largest(diagonal), jnp.array([[1], [-1]], matrix.dtype)
     # Without a bound there may be no solution, so let beta grow by a large factor and no more.
-    reach = 1e3 * (largest(beta) + largest(pull) / steepest)
+    reach = _MOST_GROWTH * (largest(beta) + largest(residual) / max_curvature)
     low, high = jnp.maximum(lower, -reach), jnp.minimum(upper, reach)
     movable = (low < high).astype(matrix.dtype)
     eye, pairs = jnp.eye(len(beta), dtype=bool), 2 * jnp.sum(movable)
     damping = ridge(diagonal)
 
-    def step(state: tuple[_Interior, Array, Array]) -> tuple[_Interior, Array, Array]:
-        at, _, steps = state
-        residual = at.residual - jnp.sum(sides * at.forces, axis=0)
-        barrier = damping + jnp.sum(at.forces / at.slacks, axis=0)
+    def step(state: _Mehrotra) -> _Mehrotra:
+        at = state.at
+        stationarity = at.stationarity - jnp.sum(sides * at.multipliers, axis=0)
+        barrier = damping + jnp.sum(at.multipliers / at.slacks, axis=0)
         system = jnp.where(eye, diagonal + barrier, matrix * movable * movable[:, None])
         factor = lax.linalg.cholesky(system.T, symmetrize_input=False), True
 
         def direction(solved: Array, aim: Any) -> _Interior:
             move = solved - by_shift * (jnp.sum(solved) + jnp.sum(at.move)) / jnp.sum(by_shift)
-            forces = (aim - at.forces * sides * move) / at.slacks - at.forces
-            return _Interior(move, -at.residual, sides * move, forces * movable)
+            multipliers = (aim - at.multipliers * sides * move) / at.slacks - at.multipliers
+            return _Interior(move, -at.stationarity, sides * move, multipliers * movable)
 
         def along(change: _Interior, share: float) -> _Interior:
-            limit = jnp.max(jnp.maximum(-change.slacks / at.slacks, -change.forces / at.forces))
+            limit = jnp.max(jnp.maximum(-change.slacks / at.slacks, -change.multipliers / at.multipliers))
             return _Interior(*(a + b / jnp.maximum(limit / share, 1) for a, b in zip(at, change, strict=True)))
 
-        solved, by_shift = cho_solve(factor, jnp.stack([movable * residual, movable], axis=1)).T
-        guess = direction(solved, 0)
-        aim = gap(along(guess, 1)) ** 3 / gap(at) ** 2 - guess.slacks * guess.forces
-        solved = cho_solve(factor, movable * (residual + jnp.sum(sides * aim / at.slacks, axis=0)))
-        following = along(direction(solved, aim), 0.995)
+        solved, by_shift = cho_solve(factor, jnp.stack([movable * stationarity, movable], axis=1)).T
+        predictor = direction(solved, 0)
+        aim = gap(along(predictor, 1)) ** 3 / gap(at) ** 2 - predictor.slacks * predictor.multipliers
+        solved = cho_solve(factor, movable * (stationarity + jnp.sum(sides * aim / at.slacks, axis=0)))
+        following = along(direction(solved, aim), _TO_BOUNDARY)
         sound = jnp.isfinite(gap(following))
         # Done when every bound is either so near or so weak that deciding it moves no gradient by tol.
-        undecided = jnp.max(movable * jnp.minimum(following.slacks * steepest, following.forces))
-        return select(sound, following, at), sound & (undecided > tol), steps + 1
+        undecided = jnp.max(movable * jnp.minimum(following.slacks * max_curvature, following.multipliers))
+        return _Mehrotra(select(sound, following, at), sound & (undecided > tol), state.steps + 1)
 
     def gap(at: _Interior) -> Array:
-        return jnp.sum(movable * at.slacks * at.forces) / pairs
+        return jnp.sum(movable * at.slacks * at.multipliers) / pairs
 
-    # A start far out in a box that only the reach closes would cost the residual its digits.
-    margin = (high - low) / jnp.where(high - low < upper - lower, 4e5, 4)
+    margin = (high - low) * jnp.where(high - low < upper - lower, _OPEN_START_DEPTH, _START_DEPTH)
     middle = clip(beta, low + margin, high - margin)
     slacks = jnp.where(movable, jnp.stack([middle - low, high - middle]), 1)
-    push = dot(matrix, middle - beta) + damping * (middle - beta) - pull
-    forces = jnp.maximum(sides * push, 0) + largest(push) / 10
-    forces *= jnp.where(movable, jnp.minimum(3 * margin / slacks, 1), 1)
-    start = _Interior(middle - beta, -push + jnp.sum(sides * forces, axis=0), slacks, forces)
-    end, *_ = while_loop(lambda s: s[1] & (s[2] < _NEWTON_STEPS), step, (start, jnp.bool_(True), jnp.int32(0)))
+    gradient = dot(matrix, middle - beta) + damping * (middle - beta) - residual
+    multipliers = jnp.maximum(sides * gradient, 0) + _START_MULTIPLIER * largest(gradient)
+    multipliers *= jnp.where(movable, jnp.minimum(_NEAR_SLACK * margin / slacks, 1), 1)
+    start = _Interior(middle - beta, -gradient + jnp.sum(sides * multipliers, axis=0), slacks, multipliers)
+    first = _Mehrotra(start, jnp.bool_(True), jnp.int32(0))
+    end = while_loop(lambda s: s.going & (s.steps < _NEWTON_STEPS), step, first).at
 
-    held = end.slacks * steepest < end.forces
-    found = balanced(jnp.where(held[0], low, jnp.where(held[1], high, clip(beta + end.move, low, high))), block)
-    return jnp.where(inner(found - beta, dot(matrix, found - beta) / 2 - pull) < 0, found, beta)
+    at_lower, at_upper = end.slacks * max_curvature < end.multipliers
+    found = balanced(jnp.where(at_lower, low, jnp.where(at_upper, high, clip(beta + end.move, low, high))), block)
+    return jnp.where(inner(found - beta, dot(matrix, found - beta) / 2 - residual) < 0, found, beta)
 
 
 def ridge(diagonal: Array) -> Array:

@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
 from jax import Array
 
-from .._data import checks, pytrees, tables
-from .._data.sparse import Sparse, held
+from .._data import checks, pytrees, sparse, tables
+from .._data.centring import centre
+from .._data.sparse import Sparse
 from ..kernels import Kernel, Linear, Precomputed, _Function
 
 
@@ -56,17 +56,18 @@ class Data(NamedTuple):
         upper = jnp.where(soft | (self.weights == 0), jnp.where(soft, self.C, 0) * self.weights, jnp.inf)
         return upper if self.epsilon is None else jnp.tile(upper, 2)
 
-    def centred(self) -> tuple["Data", Any, Any]:
+    def centred(self) -> "Centred":
         """The data with the origins of ``X`` and ``y`` moved where that changes only the intercept, to keep digits."""
+        moves_rows = isinstance(self.kernel, Linear) and not isinstance(self.X, Sparse)
+        origin = centre(jnp.asarray(self.X), self.weights) if moves_rows else None
+        level = 0 if self.epsilon is None else centre(jnp.asarray(self.y), self.weights)
+        return Centred(self._replace(X=self.X if origin is None else self.X - origin, y=self.y - level), origin, level)
 
-        def mean(values: Array) -> Array:
-            return jax.lax.stop_gradient(jnp.average(values, axis=0, weights=self.weights))
 
-        origin = mean(self.X) if isinstance(self.kernel, Linear) and not isinstance(self.X, Sparse) else None
-        level: Any = 0
-        if self.epsilon is not None:  # a median, which an outlier cannot drag
-            level = jnp.nanmedian(jnp.where(self.weights > 0, jax.lax.stop_gradient(self.y), jnp.nan))
-        return self._replace(X=self.X if origin is None else self.X - origin, y=self.y - level), origin, level
+class Centred(NamedTuple):
+    data: Data
+    origin: Array | None  # that was taken off X
+    level: Any  # that was taken off y
 
 
 def rows(X: Any, keep_sparse: bool) -> Any:
@@ -74,7 +75,7 @@ def rows(X: Any, keep_sparse: bool) -> Any:
     if scipy.sparse.issparse(X) and not keep_sparse:
         checks.room_for("A kernel other than Linear", X.shape, X.dtype, "Use Linear, or fewer features.")
         X = X.toarray()
-    return held(tables.features(X))
+    return sparse.as_pytree(tables.features(X))
 
 
 def checked(X: Any, y: Any, sample_weight: Any, C: Any, kernel: Any, epsilon: Any = None) -> Data:

@@ -1,24 +1,29 @@
 """The dual on the whole kernel matrix, for the general solvers: in alpha, or on the product of two simplices."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
-from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from .._api.solve import Options, solve
-from .._core.derivative import Implicit
-from .._core.objective import Objective
+from .._api.options import Options
+from .._api.solve import Solve
+from .._core.blocks import blocks
+from .._core.minimization import Composite
+from .._core.problem import Point
 from .._core.result import Result
-from .._core.stopping import Standing
 from .._core.term import Term
 from .._data.arrays import divide, dot, inner
+from .._data.layout import Layout
+from .._jax.autodiff import is_zero
+from .._jax.module import updated
 from ..terms import _knapsack
-from ._dual import KKT, Alphas, Dual, violation
+from ._data import Data
+from ._dual import Dual, DualForm, DualSolution
+from ._stopping import KKT
+
+_LEAST_WEIGHT = 4e-6  # relative to the largest of its class. A smaller weight on a hull shows as 0
 
 
 def signed_kernel(dual: Dual) -> Array:
@@ -35,8 +40,8 @@ def quadratic(alpha: Array, Q: Array) -> Array:
 def _quadratic_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Any]:
     (alpha, Q), (d_alpha, d_Q) = primals, tangents
     product = dot(Q, alpha)  # the sums below must be transposed, which `inner` cannot be
-    by_alpha = 0 if isinstance(d_alpha, SymbolicZero) else jnp.sum(product * d_alpha)
-    by_Q = 0 if isinstance(d_Q, SymbolicZero) else jnp.sum(alpha * dot(d_Q, alpha)) / 2
+    by_alpha = 0 if is_zero(d_alpha) else jnp.sum(product * d_alpha)
+    by_Q = 0 if is_zero(d_Q) else jnp.sum(alpha * dot(d_Q, alpha)) / 2
     return inner(alpha, product) / 2, by_alpha + by_Q
 
 
@@ -45,6 +50,53 @@ quadratic.defjvp(_quadratic_jvp, symbolic_zeros=True)
 
 def negated_dual(Q: Array, linear: Array, alpha: Array) -> Array:
     return quadratic(alpha, Q) + jnp.sum(linear * alpha)
+
+
+class InAlpha(DualForm, Composite):
+    dual: Dual
+    Q: Array
+
+    def smooth(self, x: Array) -> Array:
+        return negated_dual(self.Q, self.dual.linear, x)
+
+    def optimality(self, point: Point) -> Array:
+        return self.dual.violation(point.x, point.gradient)
+
+    def solution(self, x: Array) -> Array:
+        return self.dual.solution(x)
+
+    def in_alpha(self, result: Result) -> Result:
+        return result
+
+
+class OnHulls(InAlpha):
+    """A hard margin as the nearest points of the two classes' convex hulls. The value is ``d²/2`` at distance ``d``."""
+
+    def smooth(self, x: Array) -> Array:
+        return negated_dual(self.Q, self.dual.linear + 1, x)  # the linear term is now 0, or NaN for unsound data
+
+    def optimality(self, point: Point) -> Array:
+        return self.dual.violation(point.x, _stretch(self.squared_norm(point)) * point.gradient - 1)
+
+    def solution(self, x: Array) -> Array:
+        return x * _stretch(2 * quadratic(x, self.Q))
+
+    def alpha(self, point: Point) -> Array:
+        return point.x * _stretch(2 * point.value)
+
+    def squared_norm(self, point: Point) -> Array:
+        return inner(point.x, point.gradient)
+
+    def in_alpha(self, result: Result) -> Result:
+        # The dual value of the stretched point is the stretch itself.
+        stretch, history = _stretch(2 * result.value), result.history
+        history = history and updated(history, value=-_stretch(2 * history.value))
+        return updated(result, x=stretch * result.x, value=-stretch, history=history)
+
+
+def _stretch(squared_distance: Array) -> Array:
+    """``2/d²``, which takes the weights on the hulls to alpha. It stays finite where the hulls touch."""
+    return 2 / jnp.maximum(squared_distance, jnp.finfo(squared_distance.dtype).tiny ** 0.25)
 
 
 class Hulls(Term):
@@ -62,55 +114,29 @@ class Hulls(Term):
 
         return jax.vmap(one)(jnp.array([-1, 1], x.dtype)).sum(axis=0)
 
-    def _enter(self, x: Array) -> Array:
+    def _feasible(self, x: Array) -> Array:
         return self.prox(x, 0)
 
     def _entropic(self, logs: Array) -> tuple[Array, Array]:
         classes = (self.signs == jnp.array([[-1], [1]])) & (self.upper > 0)
         each = jax.nn.log_softmax(jnp.where(classes, logs, -jnp.inf))
         # Any positive weight counts as a support vector, so negligible ones show as 0. Their logs can bring them back.
-        shown = each > jnp.max(each, axis=1, keepdims=True) + jnp.log(4e-6)
+        shown = each > jnp.max(each, axis=1, keepdims=True) + jnp.log(_LEAST_WEIGHT)
         return jax.nn.softmax(jnp.where(shown, each, -jnp.inf)).sum(axis=0), jnp.max(each, axis=0)
 
-    def _optimality(self, x: Array, gradient: Array, step: Array) -> Array:
-        return violation(x, _stretch(inner(x, gradient)) * gradient - 1, self.signs, self.upper)
+
+def set_up(data: Data, start: Array | None, tol: Array | None, options: Options, on_hulls: bool) -> Solve:
+    dual = Dual.of(data)
+    x = jnp.zeros_like(dual.signs) if start is None else dual.unfolded(start)
+    term, form = (Hulls(dual.signs, dual.upper), OnHulls) if on_hulls else (dual.constraints, InAlpha)
+    problem = form(blocks(term, x), Layout.of(x), dual, signed_kernel(dual), eps=dual.eps)
+    x = divide(2 * x, jnp.sum(x)) if on_hulls else x
+    return Solve.of(problem, x, KKT.of(dual, tol, implicit=not options.unrolled), options, context=data)
 
 
-def _stretch(squared_distance: Array) -> Array:
-    """``2/d²``, which takes the weights on the hulls to alpha. It stays finite where the hulls touch."""
-    return 2 / jnp.maximum(squared_distance, jnp.finfo(squared_distance.dtype).tiny ** 0.25)
-
-
-class _OnHulls(KKT):
-    def _alpha(self, at: Standing) -> Array:
-        return at.point.x * _stretch(2 * at.point.value)
-
-    def _energy(self, at: Standing) -> Array:
-        return inner(at.point.x, at.point.gradient)
-
-
-def solved(
-    dual: Dual, start: Array, tol: Array | None, options: Options, on_hulls: bool
-) -> tuple[Result, Array, Array]:
-    """The result in alpha, the intercept and the duality gap."""
-    Q, keep = signed_kernel(dual), options.history
-    rule = (_OnHulls if on_hulls else KKT).of(dual, tol, isinstance(options.diff, Implicit))
-    if on_hulls:
-        if callable(keep):
-            options = options._replace(history=lambda u: keep(u * _stretch(2 * quadratic(u, Q))))
-        objective = Objective(Partial(negated_dual, Q, dual.linear + 1), ())
-        result = solve(objective, divide(2 * start, jnp.sum(start)), Hulls(dual.signs, dual.upper), rule, options)
-        # The value there is d²/2, and the dual value of the stretched point is the stretch itself.
-        stretch, history = _stretch(2 * result.value), result.history
-        history = history and dataclasses.replace(history, value=-_stretch(2 * history.value))
-        result = dataclasses.replace(result, x=stretch * result.x, value=-stretch, history=history)
-    else:
-        if callable(keep):
-            options = options._replace(history=lambda alpha: keep(dual.shown(alpha)))
-        objective = Objective(Partial(negated_dual, Q, dual.linear), ())
-        result = solve(objective, start, Alphas(0, dual.upper, dual.signs, 0), rule, options)
-
+def solution(problem: InAlpha, result: Result) -> DualSolution:
+    dual, result = problem.dual, problem.in_alpha(result)
     free, alpha = dual.free(result.x)
-    gradient = dot(Q, alpha) + dual.linear
-    intercept = dual.intercept(gradient, dual.witnesses(alpha, gradient, free))
-    return dataclasses.replace(result, x=alpha), intercept, dual.gap(alpha, gradient, intercept)
+    gradient = dot(problem.Q, alpha) + dual.linear
+    intercept, _ = dual.intercept(alpha, free, gradient)
+    return DualSolution(updated(result, x=alpha), intercept, dual.gap(alpha, gradient, intercept))

@@ -1,34 +1,34 @@
 """Building the dual from data, and reading the model off its solution."""
 
-import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from .._api.solve import Options, checked_tol
+from .._api.options import Options
+from .._api.solve import Solve, solve
 from .._core import failure
 from .._core.derivative import Implicit, Unrolled
-from .._core.loop import Run
 from .._core.result import Result, Status
-from .._core.solver import Solver
 from .._data import checks, pytrees, sparse
 from .._data.arrays import dot
 from .._jax.compilation import compiled
-from .._jax.module import PyTree
+from .._jax.module import PyTree, updated
 from .._jax.tracing import known_value
 from ..kernels import Kernel, Linear, Precomputed
 from ..terms import BoxHyperplane
 from . import _data, _dense, _tiled
 from ._data import Data
-from ._dual import Dual
+from ._dual import Dual, DualSolution
 from ._model import Model
 
 _LINEAR = Linear()
 _LARGEST_BLOCK = 2000  # whose factorisation takes under a tenth of a second
+_SMALLEST_BLOCK = 64
+_BLOCK_COPIES = 4  # that the interior-point method holds at once
 
 
 def dual(
@@ -65,7 +65,7 @@ def fit(
     kernel: Kernel | Callable[[Array, Array], Array] = _LINEAR,
     sample_weight: Any = None,
     init: Model | None = None,
-    solver: Solver | None = None,
+    solver: Any = None,
     tol: Any = None,
     cache_mb: float | None = None,
     max_steps: Any = None,
@@ -108,7 +108,7 @@ def fit_regression(
     kernel: Kernel | Callable[[Array, Array], Array] = _LINEAR,
     sample_weight: Any = None,
     init: Model | None = None,
-    solver: Solver | None = None,
+    solver: Any = None,
     tol: Any = None,
     cache_mb: float | None = None,
     max_steps: Any = None,
@@ -133,53 +133,54 @@ def fit_regression(
 def _fit(data: Data, init: Model | None, tol: Any, cache_mb: float | None, options: Options) -> Model:
     if init is not None and not (isinstance(init, Model) and init.alpha.shape == data.y.shape):
         raise ValueError(f"init must be a model that was fitted on the same {len(data.y)} rows.")
-    start, tol, options = pytrees.settings((init and init.dual_coef, checked_tol(tol), options), data.X.dtype)
-    model = solved(data, start, tol, cache_mb, options)
+    start, tol, options = pytrees.settings((init and init.dual_coef, checks.tolerance(tol), options), data.X.dtype)
+    model = fit_checked(data, start, tol, cache_mb, options)
     failure.report(model.result, options.on_failure, tol, _explain)
     return model
 
 
-def solved(data: Data, start: Array | None, tol: Array | None, cache_mb: float | None, options: Options) -> Model:
+def fit_checked(data: Data, start: Array | None, tol: Array | None, cache_mb: float | None, options: Options) -> Model:
     """The model, from checked inputs. ``start`` is a ``dual_coef``."""
     large_block = _large_block(cache_mb, data.X.dtype)
-    if options.solver is None and isinstance(options.diff, Implicit):
-        return compiled(_by_working_set, data, _tiled.search(data, start, tol, options, large_block), options)
+    if options.solver is None and not options.unrolled:
+        return compiled(_model_of_search, data, _tiled.search(data, start, tol, options, large_block), options)
     _check_room(data)
-    return compiled(_by_general_solver, data, start, tol, options, bool(known_value(data.C) == math.inf))
+    on_hulls = bool(known_value(data.C) == math.inf)
+    return solve(_dense.set_up, _model_of_solve, data, start, tol, options, on_hulls)
 
 
 def _large_block(cache_mb: float | None, dtype: Any) -> int:
-    """The side of the largest block of which the cache holds four copies."""
+    """The side of the largest block that the cache has room for."""
     if cache_mb is None:
         return _LARGEST_BLOCK
     megabytes = known_value(checks.positive("cache_mb", cache_mb))
     if megabytes is None:
         raise ValueError("cache_mb sets the size of arrays, so it must be concrete. Make it a static argument of jit.")
-    return min(_LARGEST_BLOCK, max(int((megabytes * 1e6 / 4 / dtype.itemsize) ** 0.5), 64))
+    entries = megabytes * 1e6 / _BLOCK_COPIES / dtype.itemsize
+    return min(_LARGEST_BLOCK, max(int(entries**0.5), _SMALLEST_BLOCK))
 
 
-def _by_working_set(data: Data, run: Run, options: Options) -> Model:
-    dual = Dual.of(data.centred()[0])
-    return _model(data, dual, *_tiled.solved(dual, run, options))
+def _model_of_search(data: Data, search: _tiled.Search, options: Options) -> Model:
+    dual = Dual.of(data)
+    return _model(data, dual, _tiled.solution(dual, search, options))
 
 
-def _by_general_solver(data: Data, start: Array | None, tol: Array | None, options: Options, on_hulls: bool) -> Model:
-    dual = Dual.of(data.centred()[0])
-    start = jnp.zeros_like(dual.signs) if start is None else dual.unfolded(start)
-    return _model(data, dual, *_dense.solved(dual, start, tol, options, on_hulls))
+def _model_of_solve(solve: Solve) -> Model:
+    problem = cast(_dense.InAlpha, solve.loop.problem)
+    return _model(solve.context, problem.dual, _dense.solution(problem, solve.result()))
 
 
-def _model(given: Data, dual: Dual, result: Result, intercept: Array, gap: Array) -> Model:
-    data, origin, level = given.centred()
-    dual_coef, alpha = dual.by_row(dual.signs * result.x), dual.shown(result.x)
+def _model(given: Data, dual: Dual, solution: DualSolution) -> Model:
+    (data, origin, level), result = given.centred(), solution.result
+    dual_coef, alpha = dual.by_row(dual.signs * result.x), dual.solution(result.x)
     coef = sparse.transposed_times(data.X, dual_coef) if isinstance(data.kernel, Linear) else None
     return Model(
         alpha=alpha,
         dual_coef=dual_coef,
-        intercept=intercept + level - (0 if origin is None or coef is None else dot(coef, origin)),
+        intercept=solution.intercept + level - (0 if origin is None or coef is None else dot(coef, origin)),
         dual_value=-result.value,
-        gap=gap,
-        result=dataclasses.replace(result, x=alpha),
+        gap=solution.gap,
+        result=updated(result, x=alpha),
         classes=data.classes,
         kernel=data.kernel,
         _rows=None if isinstance(data.kernel, Linear | Precomputed) else data.X,

@@ -11,12 +11,15 @@ from jax import Array, lax
 from .._data import sparse
 from .._data.arrays import dot
 from .._data.sparse import Sparse
+from .._jax.backend import is_cpu
 from .._jax.control import anywhere
 from .._jax.module import Module, PyTree
 from .._jax.sharding import devices
 from .._jax.tracing import Traced
-from .._linalg.tiles import tiles_of
+from .._linalg.tiles import Tiles, tiles_of
 from ..kernels import Kernel, Linear, Precomputed, _Function
+
+_STORED_WIDTH = 32  # columns of a stored matrix that a product reads at once
 
 
 class Sizes(NamedTuple):
@@ -25,15 +28,20 @@ class Sizes(NamedTuple):
     block: int  # the variables in a working set
 
 
+_ON_CPU = Sizes(height=2048, width=64, block=512)
+_ON_ACCELERATOR = Sizes(height=32768, width=1024, block=1024)
+_WIDER_TO_DIFFERENTIATE = 4  # times: a derivative's scans have a fixed cost for each tile
+
+
 def sizes() -> Sizes:
     """A CPU wants pieces that stay in its cache; an accelerator, few and large ones."""
-    return Sizes(2048, 64, 512) if jax.default_backend() == "cpu" else Sizes(32768, 1024, 1024)
+    return _ON_CPU if is_cpu() else _ON_ACCELERATOR
 
 
 def _sharded_width(rows: int, shards: int) -> int:
     """The width of a tile that spans all the rows. Picking some would move them between devices."""
     height, width, _ = sizes()
-    return min(max(height * width * shards // rows, 64), width)
+    return min(max(height * width * shards // rows, _ON_CPU.width), width)
 
 
 class Gram(Module):
@@ -81,7 +89,7 @@ class _Stored(Gram):
         return self.matrix[index][:, index]
 
     def times(self, v: Array, wanted: Array) -> Array:
-        columns, count = tiles_of(v != 0, 32)
+        columns, count = tiles_of(v != 0, _STORED_WIDTH)
 
         def add(j: Array, total: Array) -> Array:
             return total + dot(_padded(v, columns[j]), _take(self.matrix, columns[j]))
@@ -98,7 +106,7 @@ class _Factored(Gram):
     X: Any
 
     def diagonal(self) -> Array:
-        squares = self.X.squared() if isinstance(self.X, Sparse) else self.X**2
+        squares = sparse.squared(self.X)
         return sparse.times(squares, jnp.ones(self.X.shape[1], self.X.dtype))
 
     def block(self, index: Array) -> Array:
@@ -128,10 +136,12 @@ class _Tiled(Gram):
         def strip(left: PyTree, length: int) -> Array:
             def add(j: Array, sums: Array) -> Array:
                 # Kahan's summation: with a large C the partial sums are far larger than their total.
-                part = self.kernel._times(left, _take(self.rows, columns[j]), _padded(v, columns[j])) - sums[1]
-                return jnp.stack([sums[0] + part, (sums[0] + part - sums[0]) - part])
+                total, error = sums
+                part = self.kernel._times(left, _take(self.rows, columns[j]), _padded(v, columns[j])) - error
+                return jnp.stack([total + part, (total + part - total) - part])
 
-            return lax.fori_loop(0, column_tiles, add, jnp.zeros((2, length), v.dtype))[0]
+            total, _ = lax.fori_loop(0, column_tiles, add, jnp.zeros((2, length), v.dtype))
+            return total
 
         if shards > 1:
             return strip(self.rows, len(v))
@@ -160,7 +170,10 @@ def _expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, us
     if (shards := devices((X, Z))) > 1:
         return _sharded_expansion(kernel, X, Z, v, wanted, tiles_of(used, _sharded_width(len(wanted), shards)))
     height, width, _ = sizes()
-    (rows, row_tiles), (columns, column_tiles) = tiles_of(wanted, height // 2), tiles_of(used, 4 * width)
+    (rows, row_tiles), (columns, column_tiles) = (
+        tiles_of(wanted, height // 2),
+        tiles_of(used, _WIDER_TO_DIFFERENTIATE * width),
+    )
     tiles, zeros = (_take(Z, columns), _padded(v, columns)), jnp.zeros((rows.shape[1], *v.shape[1:]), v.dtype)
 
     def strip(left: PyTree) -> Array:
@@ -171,7 +184,7 @@ def _expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, us
     return jnp.zeros((len(wanted), *v.shape[1:]), v.dtype).at[rows].set(strips, mode="drop")
 
 
-def _sharded_expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, tiles: Any) -> Array:
+def _sharded_expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, tiles: Tiles) -> Array:
     """Each device keeps its rows of ``X``, and the rows of ``Z`` visit them a tile at a time."""
     (columns, count), zeros = tiles, jnp.zeros((len(wanted), *v.shape[1:]), v.dtype)
 
@@ -179,7 +192,7 @@ def _sharded_expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: A
     def part(needed: Array, tile: Array) -> Array:
         return lax.cond(anywhere(needed), lambda: kernel._times(X, _take(Z, tile), _padded(v, tile)), lambda: zeros)
 
-    total = lax.scan(lambda t, item: (t + part(*item), None), zeros, (jnp.arange(len(columns)) < count, columns))[0]
+    total, _ = lax.scan(lambda t, item: (t + part(*item), None), zeros, (jnp.arange(len(columns)) < count, columns))
     return jnp.where(wanted, total.T, 0).T
 
 
@@ -191,7 +204,8 @@ def _first(count: Any, function: Callable[[PyTree], Array], items: PyTree, zeros
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def one(pair: tuple[Array, PyTree]) -> Array:
-        return lax.cond(anywhere(pair[0]), function, lambda _: zeros, pair[1])
+        needed, item = pair
+        return lax.cond(anywhere(needed), function, lambda _: zeros, item)
 
     return lax.map(one, (jnp.arange(length) < count, items))
 

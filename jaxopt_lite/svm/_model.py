@@ -5,16 +5,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import Tracer
 
 from .._core.result import Result
+from .._data import tables
 from .._data.arrays import dot
 from .._data.sparse import times
+from .._jax.autodiff import is_differentiated
 from .._jax.compilation import compiled
 from .._jax.module import Module
+from .._jax.tracing import is_traced
 from ..kernels import Kernel, Precomputed
 from ._data import rows
-from ._dual import is_differentiated
 from ._gram import scores
 
 
@@ -63,23 +64,25 @@ class Model(Module):
         """``Σ dual_coef·k(row, x) + intercept`` for each row ``x`` of ``X``. It is positive for the larger label."""
         if self.alpha.ndim != 1:
             raise ValueError("This is a stack of models. Predict under vmap: jax.vmap(lambda m: m.predict(X))(models).")
+        if isinstance(self.kernel, Precomputed) and (X := tables.numbers("X", X)).shape[1:] == self.alpha.shape:
+            X = jnp.where(self.support | jnp.isfinite(X), X, 0)  # the other columns need not have been computed
         X = rows(X, keep_sparse=self._coef is not None)
-        width = (
-            len(self.coef) if self._coef is not None else len(self.alpha) if self._rows is None else self._rows.shape[1]
-        )
-        if X.shape[1] != width:
-            raise ValueError(f"The model was fitted on {width} features, but X has {X.shape[1]} columns.")
         if self._coef is not None:
+            tables.same_width(X, len(self.coef))
             return compiled(times, X, self.coef) + self.intercept
+        tables.same_width(X, len(self.alpha) if self._rows is None else self._rows.shape[1])
         return compiled(_scores, self.kernel, X, self._rows, self.dual_coef) + self.intercept
 
     def predict(self, X: Any) -> Array:
         """The label of each row of ``X``, as it was given to `fit`. After `fit_regression`, its predicted value."""
         values = self.decision_function(X)
-        return values if self.classes is None else jnp.where(values > 0, self.classes[1], self.classes[0])
+        if self.classes is None:
+            return values
+        negative, positive = self.classes
+        return jnp.where(values > 0, positive, negative)
 
     def __repr__(self) -> str:
-        if isinstance(self.alpha, Tracer) or np.ndim(self.alpha) != 1:
+        if is_traced(self.alpha) or np.ndim(self.alpha) != 1:
             return f"svm.Model({type(self.kernel).__name__} kernel, alpha of shape {np.shape(self.alpha)})"
         return (
             f"svm.Model({type(self.kernel).__name__} kernel, {self.support.sum()} support vectors of {len(self.alpha)} "

@@ -7,12 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.term import as_array, like
 from .._data import checks
-from .._data.arrays import dot, norm, or_one
+from .._data.arrays import as_array, dot, like, norm, or_one
 from .._jax.module import updated
 from .._jax.tracing import known_value
 from ._sets import _Set
+
+_RANK_ROUNDINGS = 4  # a singular value below this·eps·√(rows + columns) times the largest is zero
+_SOLVABLE_ROUNDINGS = 256
+# Equations contradict each other if they miss by more than both of these: relative to their own terms, and to x.
+_FLOAT32_ERROR, _FLOAT64_ERROR = 1e-5, 1e-10
 
 
 class _System(NamedTuple):
@@ -69,9 +73,9 @@ class Affine(_Set):
         A, eps = like(x, self.A), jnp.finfo(jnp.float32 if self._single else x.dtype).eps
         lengths = or_one(norm(lax.stop_gradient(A), axis=1))
         rows = A / lengths[:, None]
-        inverse = jnp.linalg.pinv(rows, rtol=4 * eps * sum(A.shape) ** 0.5)
+        inverse = jnp.linalg.pinv(rows, rtol=_RANK_ROUNDINGS * eps * sum(A.shape) ** 0.5)
         system = _System(rows, like(x, self.b) / lengths, inverse)
-        solvable = system.holds(system.project(jnp.zeros(x.size, x.dtype), system.target), 256 * eps)
+        solvable = system.holds(system.project(jnp.zeros(x.size, x.dtype), system.target), _SOLVABLE_ROUNDINGS * eps)
         return system._replace(inverse=jnp.where(solvable, inverse, jnp.nan))
 
     def _prepared(self, x: Array) -> "Affine":
@@ -94,7 +98,7 @@ def _contradict(A: np.ndarray, b: np.ndarray) -> bool:
     lengths = np.linalg.norm(A, axis=1)
     lengths[lengths == 0] = 1
     rows, target = A / lengths[:, None], b / lengths
-    x = np.linalg.lstsq(rows, target, rcond=None)[0]
+    x, *_ = np.linalg.lstsq(rows, target, rcond=None)
     misses, sizes = abs(rows @ x - target), abs(rows) @ abs(x)
     # Only the equations that miss count, so that a large one elsewhere cannot excuse them.
-    return bool(misses @ misses > 1e-5 * misses @ sizes and misses.max() > 1e-10 * np.linalg.norm(x))
+    return bool(misses @ misses > _FLOAT32_ERROR * misses @ sizes and misses.max() > _FLOAT64_ERROR * np.linalg.norm(x))

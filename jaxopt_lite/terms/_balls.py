@@ -5,9 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.term import as_array, like
 from .._data import checks
-from .._data.arrays import direction, norm
+from .._data.arrays import as_array, like, norm, normalised
 from ._sets import Simplex, _Set
 
 
@@ -59,4 +58,4 @@ class L2Ball(_Ball):
         return norm(x)
 
     def _to_surface(self, x: Array, radius: Array) -> Array:
-        return radius * direction(x)
+        return radius * normalised(x)

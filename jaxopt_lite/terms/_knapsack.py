@@ -25,8 +25,9 @@ def project(x: Array, lower: Any, upper: Any, normal: Any, offset: Any) -> Array
     fixed = lax.stop_gradient((lower, upper, normal, offset))
 
     def shift(_: int, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        multiplier = _multiplier(found[0], *fixed)
-        return found[0] - multiplier * fixed[2], found[1] + multiplier
+        shifted, total = found
+        multiplier = _multiplier(shifted, *fixed)
+        return shifted - multiplier * lax.stop_gradient(normal), total + multiplier
 
     # A large μ has too few digits for entries near the cut. The second pass starts from there and finds them.
     shifted, multiplier = lax.fori_loop(0, 2, shift, (lax.stop_gradient(x), jnp.zeros((), x.dtype)))

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._core.term import Term, as_array, like
+from .._core.term import Term
 from .._data import checks
-from .._data.arrays import clip, direction, divide, norm
+from .._data.arrays import as_array, by_row, clip, divide, like, norm, normalised
+from .._jax.module import updated
 from . import _spectral
 
 
@@ -18,14 +19,31 @@ class _Penalty(Term):
     def _check(self, x: Array) -> None:
         self._check_shapes(x)
 
-    def _enter(self, x: Array) -> Array:
+    def _feasible(self, x: Array) -> Array:
         return x
 
     def _penalty(self, x: Array) -> Array:
         return self.value(x)
 
 
-class L1(_Penalty):
+class _Entrywise(_Penalty):
+    """A sum over the entries, in which zeros cost nothing."""
+
+    def _by_feature(self) -> Term:
+        return self._with_columns()
+
+
+class _Norm(_Penalty):
+    weight: Any = 1.0
+
+    def _norm_weight(self) -> Any:
+        return self.weight
+
+    def _multiplied(self, factor: Array) -> Term:
+        return updated(self, weight=factor * self.weight)
+
+
+class L1(_Entrywise, _Norm):
     """The lasso penalty, ``Σ weight·|x|``.
 
     >>> print(jl.terms.L1(2).prox(jnp.array([3.0, -1.0]), step=1))
@@ -53,8 +71,17 @@ class L1(_Penalty):
             return super()._gradient_mapping(x, gradient, step)
         return clip(x / step, gradient - self.weight, gradient + self.weight)
 
+    def _l1_weight(self) -> Any:
+        return self.weight
 
-class SquaredL2(_Penalty):
+    def _rescaled(self, scale: Array, shape: tuple[int, ...]) -> Term:
+        return updated(self, weight=self.weight / by_row(scale, jnp.ones(shape, scale.dtype)))
+
+    def _dual_norm(self, gradient: Array) -> Array:
+        return jnp.max(divide(jnp.abs(gradient), self.weight))
+
+
+class SquaredL2(_Entrywise):
     """The ridge penalty, ``½ Σ weight·|x|²``.
 
     >>> print(jl.terms.SquaredL2(3).prox(jnp.array([4.0, -2.0]), step=1))
@@ -77,8 +104,11 @@ class SquaredL2(_Penalty):
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
         return (gradient + self.weight * x) / (1 + step * self.weight)
 
+    def _without_ridge(self) -> tuple[Any, None]:
+        return self.weight, None
 
-class ElasticNet(_Penalty):
+
+class ElasticNet(_Entrywise):
     """The sum of `L1` and `SquaredL2`, ``Σ l1·|x| + ½ Σ l2·|x|²``.
 
     >>> print(jl.terms.ElasticNet(l1=1, l2=3).prox(jnp.array([5.0, -0.5]), step=1))
@@ -101,8 +131,11 @@ class ElasticNet(_Penalty):
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
         return SquaredL2(self.l2)._gradient_mapping(x, L1(self.l1)._gradient_mapping(x, gradient, step), step)
 
+    def _without_ridge(self) -> tuple[Any, Term]:
+        return self.l2, updated(L1(), weight=self.l1)
 
-class GroupLasso(_Penalty):
+
+class GroupLasso(_Norm):
     """``Σ weight·‖group‖₂``, where each group runs along ``axis``. ``weight`` broadcasts against ``x.sum(axis)``.
 
     >>> print(jl.terms.GroupLasso(2.5).prox(jnp.array([[3.0, 4.0], [1.0, 1.0]]), step=1))
@@ -126,23 +159,30 @@ class GroupLasso(_Penalty):
 
     def prox(self, x: Array, step: ArrayLike) -> Array:
         x = as_array(x)
-        vanishes, pull = self._pull(x, step)
-        return jnp.where(vanishes, 0, x - like(x, step) * pull)
+        vanishes, own_gradient = self._on_groups(x, step)
+        return jnp.where(vanishes, 0, x - like(x, step) * own_gradient)
 
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
-        vanishes, pull = self._pull(x - step * gradient, step)
-        return jnp.where(vanishes, x / step, gradient + pull)
+        vanishes, own_gradient = self._on_groups(x - step * gradient, step)
+        return jnp.where(vanishes, x / step, gradient + own_gradient)
 
-    def _pull(self, x: Array, step: ArrayLike) -> tuple[Array, Array]:
+    def _rescaled(self, scale: Array, shape: tuple[int, ...]) -> Term | None:
+        groups_are_rows = len(shape) == 2 and self.axis in (1, -1)
+        return updated(self, weight=self.weight / scale) if groups_are_rows else None
+
+    def _dual_norm(self, gradient: Array) -> Array:
+        return jnp.max(divide(norm(gradient, self.axis), self.weight))
+
+    def _on_groups(self, x: Array, step: ArrayLike) -> tuple[Array, Array]:
         """Which groups the prox sets to zero, and the penalty's gradient on the others."""
         self._check(x)
         length = norm(x, self.axis, keepdims=True)
         weight = jnp.broadcast_to(like(x, self.weight), jnp.squeeze(length, self.axis).shape).reshape(length.shape)
         threshold = like(x, step) * weight
-        return (length <= threshold) & (threshold > 0), weight * direction(x, self.axis)
+        return (length <= threshold) & (threshold > 0), weight * normalised(x, self.axis)
 
 
-class NuclearNorm(_Penalty):
+class NuclearNorm(_Norm):
     """``weight`` times the sum of the singular values of a real matrix, which favours low rank.
 
     >>> print(jl.terms.NuclearNorm(2).prox(jnp.full((2, 2), 3.0), step=1).round(3))
@@ -170,7 +210,10 @@ class NuclearNorm(_Penalty):
     def prox(self, x: Array, step: ArrayLike) -> Array:
         x = as_array(x)
         self._check(x)
-        return _spectral.split(x, like(x, step * self.weight))[0]
+        return _spectral.split(x, like(x, step * self.weight)).above
 
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
-        return gradient + _spectral.split(x - step * gradient, like(x, step * self.weight))[1] / step
+        return gradient + _spectral.split(x - step * gradient, like(x, step * self.weight)).rest / step
+
+    def _dual_norm(self, gradient: Array) -> Array:
+        return divide(jnp.max(jnp.linalg.svd(gradient, compute_uv=False)), self.weight)

@@ -1,6 +1,7 @@
 """Constraint sets."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +11,21 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._core.term import Term, as_array, like
+from .._core.term import Term
 from .._data import checks
-from .._data.arrays import clip, inner, log
+from .._data.arrays import as_array, by_row, clip, inner, like, log
+from .._jax.module import updated
 from .._jax.tracing import known_value
 from . import _knapsack
+
+_INSIDE_ROUNDINGS = 64  # a point that is outside by this·eps of its size counts as inside
+_SUM_ROUNDINGS = 4
 
 
 class _Set(Term):
     """The indicator of a convex set. A set that is empty projects to NaN."""
 
+    @abstractmethod
     def project(self, x: Array) -> Array:
         """The point of the set that is nearest to ``x``."""
         raise NotImplementedError
@@ -30,7 +36,7 @@ class _Set(Term):
 
     def value(self, x: Array) -> Array:
         x = as_array(x)
-        return like(x, jnp.where(self._contains(x, 64 * jnp.finfo(x.dtype).eps), 0, jnp.inf))
+        return like(x, jnp.where(self._contains(x, _INSIDE_ROUNDINGS * jnp.finfo(x.dtype).eps), 0, jnp.inf))
 
     def prox(self, x: Array, step: ArrayLike) -> Array:
         return self.project(x)
@@ -43,11 +49,14 @@ class _Set(Term):
         if jnp.iscomplexobj(x):
             raise TypeError(f"{type(self).__name__} needs real variables. Split x into real and imaginary parts.")
 
-    def _enter(self, x: Array) -> Array:
+    def _feasible(self, x: Array) -> Array:
         return self.project(x)
 
     def _penalty(self, x: Array) -> Array:
         return like(x, 0)
+
+    def _multiplied(self, factor: Array) -> Term:
+        return self
 
 
 class _Bounds(_Set):
@@ -65,6 +74,9 @@ class _Bounds(_Set):
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
         lower, upper = self._bounds(x)
         return clip(gradient, (x - upper) / step, (x - lower) / step)
+
+    def _l1_weight(self) -> Any:
+        return 0
 
     def _entropic(self, logs: Array) -> tuple[Array, Array]:
         lower, upper = self._bounds(logs)
@@ -89,6 +101,13 @@ class Box(_Bounds):
     def _bounds(self, x: Array) -> tuple[Array, Array]:
         return jnp.full_like(x, self.lower), jnp.full_like(x, self.upper)
 
+    def _by_feature(self) -> Term:
+        return self._with_columns()
+
+    def _rescaled(self, scale: Array, shape: tuple[int, ...]) -> Term:
+        each = by_row(scale, jnp.ones(shape, scale.dtype))
+        return updated(self, lower=self.lower * each, upper=self.upper * each)
+
 
 class NonNegative(_Bounds):
     """The set ``x >= 0``.
@@ -99,6 +118,9 @@ class NonNegative(_Bounds):
 
     def _bounds(self, x: Array) -> tuple[Array, Array]:
         return jnp.zeros_like(x), jnp.full_like(x, jnp.inf)
+
+    def _rescaled(self, scale: Array, shape: tuple[int, ...]) -> Term:
+        return self
 
 
 class Simplex(_Set):
@@ -186,7 +208,7 @@ class BoxHyperplane(_Set):
         parameters = [known_value(p) for p in (self.lower, self.upper, self.normal, self.offset)]
         if all(p is not None for p in parameters) and not _meets(np, shape, *parameters):
             raise ValueError(
-                f"The BoxHyperplane is empty: no point of the box has normal·x = {parameters[3]}. "
+                f"The BoxHyperplane is empty: no point of the box has normal·x = {known_value(self.offset)}. "
                 "Widen the bounds or change the offset."
             )
 
@@ -229,6 +251,6 @@ def _meets(xp: Any, shape: tuple[int, ...], *parameters: Any) -> Any:
     lower, upper, normal, offset = parameters
     ends = [xp.broadcast_to(normal * xp.where(normal == 0, 0, bound), shape) for bound in (lower, upper)]
     least, most = xp.minimum(*ends), xp.maximum(*ends)
-    slack = 4 * xp.finfo(least.dtype).eps
+    slack = _SUM_ROUNDINGS * xp.finfo(least.dtype).eps
     reaches = (xp.sum(least - slack * abs(least)) <= offset) & (offset <= xp.sum(most + slack * abs(most)))
     return reaches & xp.all(lower <= upper)

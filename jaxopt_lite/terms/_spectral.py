@@ -1,6 +1,7 @@
 """Functions of singular values whose derivatives, unlike the SVD's own, stay right where the values tie."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,15 @@ from jax import Array, lax
 
 from .._data.arrays import divide, dot, finite_part, or_one
 
+_ZERO_ROUNDINGS = 16  # a singular value below this·eps times their sum is zero
 
-def split(x: Array, cut: Array, noise: Array | float = 0) -> tuple[Array, Array]:
+
+class Split(NamedTuple):
+    above: Array
+    rest: Array
+
+
+def split(x: Array, cut: Array, noise: Array | float = 0) -> Split:
     """``x`` as the sum of two matrices: what its singular values have above ``cut``, and the rest.
 
     The rest is ``W = xR``, for the symmetric ``R`` at which ``I − R`` and ``cut² − WᵀW`` are complementary. Only that
@@ -17,7 +25,7 @@ def split(x: Array, cut: Array, noise: Array | float = 0) -> tuple[Array, Array]
     """
     if x.shape[0] < x.shape[1]:
         above, rest = split(x.T, cut, noise)
-        return above.T, rest.T
+        return Split(above.T, rest.T)
     fixed = lax.stop_gradient(x)
     u, values, vt = jnp.linalg.svd(finite_part(fixed), full_matrices=False)  # LAPACK can spin for ever on inf
     values = jnp.where(values > noise, values, 0)
@@ -42,8 +50,8 @@ def split(x: Array, cut: Array, noise: Array | float = 0) -> tuple[Array, Array]
     known = lax.stop_gradient(jnp.diag(jnp.where(values / unit > level, divide(level, values / unit), 1)))
     r = lax.custom_root(complementarity, known, lambda _, r: r, solve_entrywise)
     above, rest = (unit * dot(base + change, dot(share, vt)) for share in (identity - r, r))
-    sliver = cut * dot(u, vt)
-    return jnp.where(cut > 0, above, x - sliver), jnp.where(cut > 0, rest, sliver)
+    first_order = cut * dot(u, vt)  # which has the right derivative at a cut of zero
+    return Split(jnp.where(cut > 0, above, x - first_order), jnp.where(cut > 0, rest, first_order))
 
 
 @jax.custom_jvp
@@ -56,7 +64,7 @@ def nuclear_norm(x: Array) -> Array:
 def _nuclear_norm_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
     values = jnp.linalg.svd(finite_part(lax.stop_gradient(x)), compute_uv=False)
-    noise = 16 * jnp.finfo(x.dtype).eps * jnp.sum(values)
+    noise = _ZERO_ROUNDINGS * jnp.finfo(x.dtype).eps * jnp.sum(values)
     # Cut off below its least singular value, x is a multiple of its polar factor, which is the gradient.
     cut = or_one(jnp.min(jnp.where(values > noise, values, values[0]))) / 2
-    return nuclear_norm(x), jnp.sum(split(x, cut, noise)[1] / cut * dx)
+    return nuclear_norm(x), jnp.sum(split(x, cut, noise).rest / cut * dx)

@@ -83,9 +83,14 @@ def test_a_precomputed_kernel_is_read_at_the_support_vectors_only():
     (X, y), new = blobs(), blobs(1)[0]
     model = jl.svm.fit(rbf_kernel(X, gamma=0.3), y, kernel=Precomputed(), tol=1e-8)
 
-    scores = model.decision_function(np.where(model.support, rbf_kernel(new, X, gamma=0.3), 1e300))
+    matrix = np.where(model.support, rbf_kernel(new, X, gamma=0.3), np.nan)
 
-    np.testing.assert_allclose(scores, SVC(gamma=0.3, tol=1e-8).fit(X, y).decision_function(new), atol=1e-5)
+    expected = SVC(gamma=0.3, tol=1e-8).fit(X, y).decision_function(new)
+    assert not model.support.all()
+    for predict in model.decision_function, jax.jit(model.decision_function):
+        np.testing.assert_allclose(predict(matrix), expected, atol=1e-5)
+    with pytest.raises(ValueError, match="X holds NaN"):
+        model.decision_function(np.full_like(matrix, np.nan))
 
 
 @pytest.mark.slow

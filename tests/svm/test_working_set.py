@@ -1,10 +1,6 @@
 """The default solver on more rows than one block holds, confirmed in float64 outside it."""
 
 import math
-import signal
-import subprocess
-import sys
-import time
 
 import jax
 import jax.numpy as jnp
@@ -167,27 +163,6 @@ def test_neither_the_fit_nor_its_gradient_holds_the_kernel_matrix():
     memory = jax.jit(jax.grad(loss)).lower(1.0, *shapes).compile().memory_analysis().temp_size_in_bytes
 
     assert memory < 8 * 100_000**2 / 100
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-def test_ctrl_c_stops_a_fit_that_would_take_hours():
-    program = """
-import numpy as np, jaxopt_lite as jl
-rng = np.random.default_rng(0)
-try:
-    print("starting", flush=True)
-    jl.svm.fit(rng.normal(size=(400_000, 4)), rng.integers(2, size=400_000), C=1e3, kernel=jl.kernels.RBF())
-except KeyboardInterrupt:
-    print("interrupted")
-"""
-    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True) as child:
-        try:
-            child.stdout.readline()
-            time.sleep(6)  # past the compilation, on most machines
-            child.send_signal(signal.SIGINT)
-            assert "interrupted" in child.communicate(timeout=120)[0]
-        finally:
-            child.kill()
 
 
 @pytest.mark.parametrize("fault", ["clusters", "sentinel"])

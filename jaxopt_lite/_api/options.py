@@ -1,0 +1,67 @@
+"""The keywords that all entry points share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.derivative import Implicit, Unrolled
+from .._core.loop import Loop
+from .._core.problem import Problem
+from .._core.record import Recorder, progress_bar
+from .._core.solver import Solver
+from .._core.stopping.rules import Rule
+from .._data import checks
+from .._jax.module import PyTree
+from .._solvers.optax import Optax, is_optax
+
+_DEFAULT_BUDGET = -1
+
+
+class Options(NamedTuple):
+    solver: Solver[Any] | None
+    max_steps: Any  # a Python int where it fixes a shape, and otherwise an array, so that a new one compiles nothing
+    history: bool | Callable[[PyTree], PyTree]
+    progress: bool
+    on_failure: str
+    diff: Implicit | Unrolled
+
+    @staticmethod
+    def checked(
+        solver: Any = None,
+        max_steps: Any = None,
+        history: Any = False,
+        progress: Any = False,
+        on_failure: Any = "warn",
+        diff: Any = None,
+    ) -> "Options":
+        checks.choice("on_failure", on_failure, "warn", "raise", "ignore")
+        solver = Optax(solver) if is_optax(solver) else solver
+        if not isinstance(solver, Solver | None):
+            raise TypeError(
+                f"solver must be a solver object, such as jl.LBFGS() or optax.adam(1e-3), or None, but got {solver!r}."
+            )
+        if not isinstance(diff, Implicit | Unrolled | None):
+            raise TypeError(f"diff must be jl.Implicit(), jl.Unrolled() or None, but got {diff!r}.")
+        if not (isinstance(history, bool) or callable(history)):
+            raise TypeError(f"history must be True, False or a function of x, but got {history!r}.")
+        if isinstance(diff, Unrolled) and max_steps is None:
+            raise ValueError("Unrolled needs max_steps, since it sets aside room for every step.")
+
+        budget = _DEFAULT_BUDGET if max_steps is None else checks.budget("max_steps", max_steps)
+        if not (history or isinstance(diff, Unrolled)):
+            budget = np.int32(budget) if isinstance(budget, int) else budget
+        elif not isinstance(budget, int):
+            raise ValueError("history and Unrolled need a concrete max_steps. Make it a static argument of your jit.")
+        return Options(solver, budget, history, bool(progress), on_failure, diff or Implicit())
+
+    @property
+    def unrolled(self) -> bool:
+        return isinstance(self.diff, Unrolled)
+
+    def loop(self, problem: Problem, solver: Solver[Any], rule: Rule[Any]) -> Loop:
+        # Arithmetic, not a select, so that a Python integer stays one.
+        max_steps = self.max_steps + (self.max_steps == _DEFAULT_BUDGET) * (solver._max_steps - _DEFAULT_BUDGET)
+        recorder = Recorder(max_steps + 1, self.history if callable(self.history) else None) if self.history else None
+        bar = progress_bar(type(solver).__name__) if self.progress else None
+        return Loop(problem, solver, rule, max_steps, self.unrolled, recorder, bar)

@@ -1,0 +1,257 @@
+"""A solve that its caller advances."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._core.derivative import Implicit
+from .._core.failure import explain, report
+from .._core.loop import Loop, LoopState
+from .._core.objective import Objective
+from .._core.result import RUNNING, Result, Status
+from .._core.stopping.automatic import stopping_rule
+from .._data import checks, pytrees
+from .._data.arrays import largest, or_one, sign_pattern
+from .._jax.compilation import compiled
+from .._jax.module import PyTree, frozen, updated
+from .._jax.sharding import is_distributed
+from .._jax.tracing import is_traced, known_value
+from .._solvers.choice import choose_solver
+from .options import Options
+from .solve import Pace, burst
+
+_NO_TOL = -1  # stands for None in a state
+
+
+class State(NamedTuple):
+    """Where a `Stepper` stands. It is a pytree of arrays, so it can be traced, pickled and checkpointed.
+
+    Attributes:
+        x: The current point, shaped like ``x0``.
+        value: ``fun + term`` there.
+        optimality: As in `Result`.
+        steps: Accepted steps so far.
+        evaluations: Passes over the objective so far.
+        done: Whether the solve has ended, in success or in failure.
+        internal: The rest, by name. It is not part of the public interface.
+    """
+
+    x: PyTree
+    value: Array
+    optimality: Array
+    steps: Array
+    evaluations: Array
+    done: Array
+    internal: dict[str, Array]
+
+
+class Stepper:
+    """`minimize`, a step at a time: to watch a solve, to stop and resume it, or to start one from another.
+
+    It takes the steps that `minimize` takes, but has no budget. The keywords are those of `minimize`.
+
+    Args:
+        least_squares: Whether ``fun`` returns residuals, as for `least_squares`.
+
+    >>> stepper = jl.Stepper(lambda x, target: jnp.cosh(x - target))
+    >>> state = stepper.init(0.0, args=(2.0,))
+    >>> while not state.done:
+    ...     state = stepper.update(state, args=(2.0,))
+    >>> result = stepper.result(state, args=(2.0,))
+    >>> print(result.converged, round(float(result.x), 3))
+    True 2.0
+    """
+
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        *,
+        solver: Any = None,
+        term: PyTree = None,
+        tol: Any = None,
+        has_aux: bool = False,
+        least_squares: bool = False,
+    ) -> None:
+        Objective.checked(fun, (), np.dtype(float), has_aux, least_squares)
+        self._fun, self._has_aux, self._least_squares = fun, has_aux, bool(least_squares)
+        self._term, self._tol, self._options = term, checks.tolerance(tol), Options.checked(solver, checks.MOST_STEPS)
+        self._pace = Pace()
+        self._latest: list[Any] = []  # the leaves of the last state that was returned, and of its args
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": []}
+
+    def init(self, x0: PyTree, args: tuple[Any, ...] = (), *, warm: State | None = None) -> State:
+        """The state at ``x0``, before any step.
+
+        Args:
+            warm: A state of the same solver on a nearby problem. What that solver learnt of the curvature is kept.
+        """
+        x0, _ = pytrees.variables(x0)
+        if warm is not None:
+            _check_is_state("warm", warm)
+        elif self._options.solver is not None:
+            self._options.solver._check_start(x0, self._term)
+        task = self._task(x0, args)
+        state, _ = compiled(_update, task, compiled(_init, task, x0, warm), np.int32(0))  # x0 may be a solution
+        return self._remember(state, args)
+
+    def update(self, state: State, args: tuple[Any, ...] = (), *, steps: Any = 1) -> State:
+        """Take up to ``steps`` accepted steps, or none if the state is done. ``args`` must be those of `init`."""
+        _check_is_state("state", state)
+        task, steps = self._task(state.x, args), checks.budget("steps", steps)
+        advance = functools.partial(compiled, _update, task)
+        if is_traced((state, args, steps)):
+            state, _ = advance(state, jnp.int32(steps))
+            return state
+        self._confirm(task, state, args)
+        if is_distributed((state, args)):  # the devices must not lose step
+            state, _ = advance(state, np.int32(steps))
+            return self._remember(state, args)
+        return self._remember(self._pace.run(advance, state, steps), args)
+
+    def result(
+        self, state: State, args: tuple[Any, ...] = (), *, on_failure: Literal["warn", "raise", "ignore"] = "warn"
+    ) -> Result:
+        """The `Result`, with its implicit derivative in ``args``. A state that is not done gives ``MAX_STEPS``."""
+        _check_is_state("state", state)
+        checks.choice("on_failure", on_failure, "warn", "raise", "ignore")
+        task = self._task(state.x, args)
+        result = compiled(_result, task, state, self._confirm(task, state, args), on_failure == "ignore")
+        report(result, on_failure, self._tol, _explain)
+        return result
+
+    def _task(self, x: PyTree, args: Any) -> "_Task":
+        x, dtype = pytrees.variables(x)
+        objective = Objective.checked(self._fun, args, dtype, self._has_aux, self._least_squares).called_on(x)
+        return _Task(objective, *pytrees.settings((self._term, self._tol, self._options), dtype))
+
+    def _remember(self, state: State, args: Any) -> State:
+        self._latest = [] if is_traced((state, args)) else jax.tree.leaves((state, args))
+        return state
+
+    def _confirm(self, task: "_Task", state: State, args: Any) -> Any:
+        """Whether the state is one of this problem; if it is known not to be, raise.
+
+        That takes two evaluations, so a state that has just been returned for these very ``args`` is trusted.
+        """
+        leaves = jax.tree.leaves((state, args))
+        if len(leaves) == len(self._latest) and all(map(operator.is_, leaves, self._latest)):
+            return np.True_
+        belongs = compiled(_belongs, *frozen((task, state)))
+        if (known := known_value(belongs)) is not None and not known:
+            raise ValueError(
+                "state comes from another problem: fun, args, term or tol is not what it was made with, or state.x "
+                "was changed. To go on from it, call init(state.x, args, warm=state)."
+            )
+        return belongs
+
+
+def _check_is_state(name: str, state: Any) -> None:
+    if not isinstance(state, State):
+        raise TypeError(f"{name} must be what Stepper.init or Stepper.update returned, but got {type(state).__name__}.")
+    if np.ndim(state.done):
+        raise ValueError(f"{name} holds a batch of solves. Call the Stepper under vmap here too.")
+
+
+def _explain(status: Status, result: Result) -> str:
+    return "The state is not done. Call update until it is." if status == Status.MAX_STEPS else explain(status, result)
+
+
+class _Task(NamedTuple):
+    objective: Objective
+    term: PyTree
+    tol: Any
+    options: Options
+
+    def loop(self, x: PyTree) -> tuple[Loop, Array]:
+        """The loop, and ``x`` as its vector."""
+        problem = self.objective.problem(x, self.term)
+        vector = problem.layout.ravel(x)
+        solver = choose_solver(self.options.solver, problem, vector)
+        return self.options.loop(problem, solver, stopping_rule(self.tol)), vector
+
+    def restore(self, state: State) -> tuple[Loop, Array, LoopState]:
+        """As `loop`, and the loop's own state."""
+        try:
+            loop, x = self.loop(state.x)
+        except (TypeError, ValueError, LookupError) as error:
+            raise ValueError(f"state comes from another problem, or args are not those of init: {error}") from error
+        return loop, x, _unpack("state", state, loop, _like(loop, x))
+
+    def pack(self, loop: Loop, state: LoopState) -> State:
+        iterate, point = state.iterate, state.iterate.point
+        tol = jnp.full_like(point.value, _NO_TOL if self.tol is None else lax.stop_gradient(self.tol))
+        x, internal = loop.problem.solution(point.x), _by_name(loop, state) | {"tol": tol}
+        return State(x, point.value, iterate.optimality, iterate.steps, state.evaluations, ~state.running, internal)
+
+
+def _like(loop: Loop, x: Array) -> LoopState:
+    """The shapes of the loop's state."""
+    return jax.eval_shape(lambda: loop.init(loop.start_point(x)))
+
+
+def _by_name(loop: Loop, tree: PyTree) -> dict[str, Any]:
+    """The leaves by their paths. A stored state then names no private class, and says which solver made it."""
+    solver = type(loop.solver).__name__
+    return {solver + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _unpack(name: str, state: State, loop: Loop, like: LoopState) -> LoopState:
+    wanted = _by_name(loop, like)
+    found = {key: leaf for key, leaf in state.internal.items() if key != "tol"}
+    if found.keys() != wanted.keys():
+        solver, (made_by, *_) = type(loop.solver).__name__, min(found, default="").split(".")
+        other = "with other settings or another term" if made_by == solver else f"but this Stepper uses {solver}"
+        raise ValueError(f"{name} comes from another problem: it was made by {made_by}, {other}. Start with init(x0).")
+    for key, leaf in wanted.items():
+        if (found[key].shape, found[key].dtype) != (leaf.shape, leaf.dtype):
+            has, needs = (f"{a.dtype}{list(a.shape)}" for a in (found[key], leaf))
+            raise ValueError(
+                f"{name} comes from another problem: its {key} is {has}, where this one needs {needs}. "
+                "Start with init(x0)."
+            )
+    return jax.tree.unflatten(jax.tree.structure(like), [found[key] for key in wanted])
+
+
+def _init(task: _Task, x0: PyTree, warm: State | None) -> State:
+    loop, x = task.loop(x0)
+    memory = None if warm is None else _unpack("warm", warm, loop, _like(loop, x)).solver
+    return task.pack(loop, loop.init(loop.start_point(x), memory))
+
+
+def _update(task: _Task, state: State, steps: Array) -> tuple[State, Array]:
+    loop, _, current = task.restore(state)
+    following, running = burst(loop, current, steps)
+    return task.pack(loop, following), running
+
+
+def _result(task: _Task, state: State, belongs: Array, trust_failure: bool) -> Result:
+    loop, _, current = task.restore(state)
+    current = current._replace(status=jnp.where(belongs, current.status, RUNNING))
+    result = loop.result(loop.stop(current), Implicit(), trust_failure)
+    return updated(result, x=loop.problem.solution(result.x))
+
+
+def _belongs(task: _Task, state: State) -> Array:
+    """Whether evaluating ``state.x`` gives what the state holds, to within the effect of a nudge of ``√eps``."""
+    loop, x, current = task.restore(state)
+    problem, stored = updated(loop.problem, scales=current.scales), current.iterate
+    precision, size = problem.eps**0.5, or_one(problem.typical_size(stored.point))
+    both = lax.map(problem.evaluate, jnp.stack([x, problem.feasible(x + precision * size * sign_pattern(x))]))
+    fresh, nudged = (jax.tree.map(operator.itemgetter(i), both) for i in range(2))
+
+    gradient_slack = largest(nudged.gradient - fresh.gradient) + precision * fresh.grad_norm
+    value_slack = size * gradient_slack + precision * (abs(fresh.value) + abs(current.scales.value))
+    # Written with >, so that NaN refuses nothing.
+    differs = largest(fresh.gradient - stored.point.gradient) > gradient_slack
+    differs |= abs(problem.optimality(fresh) - stored.optimality) > gradient_slack
+    differs |= abs(fresh.value - stored.point.value) > value_slack
+    tol = task.pack(loop, current).internal["tol"]
+    return ~differs & jnp.isclose(state.internal["tol"], tol, rtol=precision, atol=0)

@@ -1,0 +1,179 @@
+"""The problem ``min fun(x) + term(x)``, and least squares as a case of it."""
+
+import functools
+from abc import abstractmethod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._data.arrays import divide, finite_part, inner, largest, norm, or_one, sign_pattern
+from .._data.layout import Layout
+from .._jax.module import PyTree, frozen, static
+from .._jax.tracing import Traced
+from .._linalg.operators import LinearMap, transposed
+from .face import Face
+from .problem import Condition, Linearisation, Point, Problem
+from .term import Term
+
+_DIRECT_SIZE = 256  # up to this many variables the backward solve forms its matrix
+
+
+class Composite(Problem):
+    """A smooth function plus a term. A subclass supplies the function."""
+
+    term: Term | None
+    layout: Layout = static()  # of the pytree behind the vector
+
+    @abstractmethod
+    def smooth(self, x: Array) -> Array: ...
+
+    def aux(self, x: Array) -> PyTree:
+        return None
+
+    def solution(self, x: Array) -> PyTree:
+        return self.layout.unravel(x)
+
+    def penalty(self, x: Array) -> Any:
+        return 0 if self.term is None else self.term._penalty(x)
+
+    def prox(self, x: Array, step: Any) -> Array:
+        return x if self.term is None else self.term.prox(x, step)
+
+    def feasible(self, x: Array) -> Array:
+        return x if self.term is None else self.term._feasible(x)
+
+    def bounds(self, x: Array) -> tuple[Array, Array] | None:
+        """The lower and the upper bounds, if the term is a box."""
+        return None if self.term is None else self.term._bounds(x)
+
+    def value_and_gradient(self, x: Array) -> tuple[Array, Array]:
+        value, gradient = jax.value_and_grad(self.smooth)(x)
+        return value if self.term is None else value + self.penalty(x), gradient
+
+    def gradient_mapping(self, point: Point) -> Array:
+        """``(x − prox(x − s∇fun(x), s)) / s``, with ``s = scales.step``."""
+        if self.term is None:
+            return point.gradient
+        return self.term._gradient_mapping(point.x, point.gradient, self.scales.step)
+
+    def optimality(self, point: Point) -> Array:
+        return point.grad_norm if self.term is None else largest(self.gradient_mapping(point))
+
+    def condition(self, point: Point) -> tuple[Condition, Array]:
+        return _ProxFixedPoint(self), point.x
+
+    def hessian_product(self, x: Array) -> LinearMap:
+        # Reverse over reverse, because forward mode cannot pass through a custom_vjp such as an ODE solve.
+        return transposed(jax.grad(self.smooth), x)
+
+    def finite_hessian_product(self, point: Point) -> LinearMap:
+        """`hessian_product` for steps and tests: never NaN, and defined wherever the gradient is."""
+        try:
+            product = self.hessian_product(point.x)
+            jax.eval_shape(product, point.x)
+        except (TypeError, ValueError, NotImplementedError):  # fun has one derivative only: use differences
+
+            def product(v: Array) -> Array:
+                h = divide(self.eps**0.5 * or_one(point.x_norm), largest(v))
+                return divide(jax.grad(self.smooth)(point.x + h * v) - point.gradient, h)
+
+        return lambda v: finite_part(product(v))
+
+    def inverse_curvature(self, point: Point) -> tuple[Array, int]:
+        """One over the root-mean-square curvature, but no step that moves ``x`` by more than its own size."""
+        if self.term is None:  # the gradient mapping is then the gradient, for any step
+            return jnp.ones_like(point.value), 0
+        problem, point = frozen((self, point))
+        curvature = norm(problem.finite_hessian_product(point)(sign_pattern(point.x))) / point.x.size**0.5
+        curvature = jnp.maximum(curvature, largest(finite_part(point.gradient)) / or_one(point.x_norm))
+        return lax.stop_gradient(1 / jnp.where(curvature > jnp.finfo(curvature.dtype).tiny, curvature, 1)), 1
+
+    def face(self, point: Point, step: Array, hessian: LinearMap) -> Face:
+        """The optimality condition, linearised at the point."""
+        if self.term is None:
+            return Face(hessian, None, 1, self.eps)
+        _, prox_jacobian = jax.linearize(lambda z: self.prox(z, step), point.x - step * point.gradient)
+        return Face(hessian, prox_jacobian, step, self.eps)
+
+    @property
+    def horizon(self) -> Array:
+        """Iterates that descend further out than this are taken to be running off to infinity."""
+        return jnp.maximum(self.scales.x_norm, 1) / self.eps**2
+
+    def diverges(self, point: Point) -> Array:
+        near_overflow = jnp.finfo(point.value.dtype).max ** 0.5 * jnp.maximum(abs(self.scales.value), 1)
+        return (point.x_norm > self.horizon) | (point.value < -near_overflow)
+
+
+class Minimization(Composite):
+    """A user's function of a pytree."""
+
+    function: Traced  # from the vector to (output, aux)
+
+    def output(self, x: Array) -> Array:
+        output, _ = self.function(x)
+        return output
+
+    def smooth(self, x: Array) -> Array:
+        return self.output(x)
+
+    def aux(self, x: Array) -> PyTree:
+        _, structure = self.function.outputs.children()
+        if not structure.num_leaves:
+            return structure.unflatten([])
+        _, aux = self.function(x)
+        return aux
+
+
+class LeastSquares(Minimization):
+    """The function's output is a vector of residuals, and the value is half their sum of squares."""
+
+    def smooth(self, x: Array) -> Array:
+        residual = self.output(x)
+        return inner(residual, residual) / 2
+
+    def diverges(self, point: Point) -> Array:
+        return jnp.bool_(False)
+
+    def linearised_residual(self, x: Array) -> tuple[Array, LinearMap]:
+        """The residual, and products with its Jacobian. Like `hessian_product`, these use reverse mode alone."""
+        residual, pullback = jax.vjp(self.output, x)
+
+        def transposed_product(u: Array) -> Array:
+            (product,) = pullback(u)
+            return product
+
+        return residual, transposed(transposed_product, residual)
+
+    def jacobian_shape(self, x: Array) -> tuple[int, int]:
+        return jax.eval_shape(lambda: self.output(x)).size, x.size
+
+
+class _ProxFixedPoint(Condition):
+    """``x = prox(x − s∇fun(x), s)``."""
+
+    problem: Composite
+
+    def aux(self, x: Array) -> PyTree:
+        return self.problem.aux(x)
+
+    def linearise(self, x: Array, tol: Any, max_steps: Any) -> Linearisation:
+        point = self.problem.evaluate(x)
+        step, _ = self.problem.inverse_curvature(point)
+
+        def fixed_point_map(moved: _ProxFixedPoint, x: Array) -> Array:
+            return moved.problem.prox(x - step * jax.grad(moved.problem.smooth)(x), step)
+
+        def envelope(moved: _ProxFixedPoint, x: Array) -> Array:
+            # x is carried along by the term's parameters: a moving bound moves the value.
+            problem = moved.problem
+            if problem.term is None:
+                return problem.smooth(x)
+            carried = problem.prox(x - step * point.gradient, step)
+            return problem.smooth(x) + inner(point.gradient, carried) + problem.penalty(carried)
+
+        face = self.problem.face(point, step, self.problem.hessian_product(x))
+        solve = functools.partial(face.solve, direct=x.size <= _DIRECT_SIZE, tol=tol, max_steps=max_steps)
+        return Linearisation(fixed_point_map, solve, envelope)

@@ -1,0 +1,60 @@
+"""The rule for ``tol=None``."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._jax.module import PyTree
+from ..minimization import Composite
+from ..problem import Point
+from ..result import Status, status_if
+from .certificate import Certificate, nudges, resolution
+from .escape import Escape, escapes
+from .newton_step import newton_step
+from .rules import Iterate, Rule, Termination, Tolerance
+
+# After a failed check, the optimality must fall by twice the certificate's shortfall, within these limits.
+LEAST_REDUCTION = 2
+MOST_REDUCTION = 1e3
+
+
+class Automatic(Rule[Composite]):
+    """Converged when the certificate holds and no escape move finds a lower point."""
+
+    def may_have_converged(self, problem: Composite, iterate: Iterate) -> Array:
+        return (iterate.distance <= resolution(problem, iterate.point)) | (iterate.optimality == 0)
+
+    def check_convergence(self, problem: Composite, iterate: Iterate, stalled: Array) -> Termination:
+        point = iterate.point
+        face = problem.face(point, problem.scales.step, problem.finite_hessian_product(point))
+        newton = newton_step(problem, face, iterate)
+
+        moves = nudges(problem, point, face, newton), escapes(problem, point, newton)
+        (_, escape_moves), (nudge_changes, escape_changes) = moves, _changes_in_value(problem, point, moves)
+        certificate = Certificate.of(problem, point, newton, nudge_changes)
+        escape = Escape.of(problem, point, newton, certificate, escape_moves, escape_changes)
+
+        certified = certificate.holds | (stalled & certificate.holds_after_stall(escape.rise))
+        return Termination(
+            status=status_if(certified & ~escape.refutes, Status.CONVERGED),
+            evaluations=newton.evaluations + len(jax.tree.leaves(moves)),
+            reduction=jnp.fmin(jnp.fmax(2 * certificate.shortfall, LEAST_REDUCTION), MOST_REDUCTION),
+            escape=jnp.where(escape.refutes, escape.move, newton.move),
+        )
+
+
+def _changes_in_value(problem: Composite, point: Point, moves: PyTree) -> PyTree:
+    """The tree with each move replaced by the change in value that it causes. The objective is compiled once."""
+
+    def change(move: Array) -> Array:
+        x = problem.feasible(point.x + move)
+        return problem.smooth(x) + problem.penalty(x) - point.value
+
+    leaves, treedef = jax.tree.flatten(moves)
+    return jax.tree.unflatten(treedef, lax.map(change, jnp.stack(leaves, dtype=point.x.dtype)))
+
+
+def stopping_rule(tol: Any) -> Rule[Composite]:
+    return Automatic() if tol is None else Tolerance(tol)

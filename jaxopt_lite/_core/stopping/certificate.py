@@ -1,0 +1,105 @@
+"""The certificate: a point is a minimum if its Newton step, and the decrease that this promises, are negligible.
+
+"Negligible" is measured, by nudging ``x`` and seeing what the value does. So nothing here changes when the objective
+is scaled or shifted.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..._data.arrays import divide, finite_part, largest, or_one, sign_pattern
+from ..face import Face
+from ..minimization import Composite
+from ..problem import Point, Problem
+from .newton_step import NewtonStep
+
+ROUNDING_NUDGES = (1, 2, -3)  # in units of each variable's last digit. One alone may change nothing, by chance
+ROUNDING_MARGIN = 4  # on the largest change that those nudges show
+VANISHING_SHARE = 0.05  # a variable is heading for zero if the Newton step takes more than this share off it
+VANISHING_SIZE = 1e-3  # such a variable has no size of its own, and counts as this share of the start's
+PLATEAU_NUDGE = 0.03  # of a variable's size. If this changes the value by no more than rounding, x is on a plateau
+QUARTIC_SHARE = 1e-3  # of the rise beside a singular minimum, which its Newton step may still promise
+
+
+def accuracy(problem: Problem) -> float:
+    """The relative error in ``x`` that ``tol=None`` aims for: 1e-8 in float64, and 1e-5 in float32."""
+    return 1e-8 if problem.eps < np.finfo(np.float32).eps else max(1e-5, problem.eps)
+
+
+def resolution(problem: Problem, point: Point) -> Array:
+    """The error in ``x`` that counts as solved: absolute above 1, relative below, and never under rounding."""
+    size = problem.typical_size(point)
+    return accuracy(problem) * jnp.minimum(or_one(size), 1) + 2 * problem.eps * size
+
+
+class Nudges(NamedTuple):
+    """Small moves of ``x``, or the changes in value that they cause."""
+
+    by_rounding: list[Array]  # each variable moves by its own rounding error
+    by_accuracy: list[Array]  # each moves by the accuracy, as a share of its own size, so that its units do not matter
+    of_furthest: Array  # only the variable with furthest to go moves
+
+
+def nudges(problem: Composite, point: Point, face: Face, newton: NewtonStep) -> Nudges:
+    x = point.x
+    patterns = [face.tangent(sign_pattern(x, seed)) for seed in range(2)]
+    vanishing = x * newton.move < -VANISHING_SHARE * x * x
+    sizes = abs(x) + VANISHING_SIZE * jnp.minimum(problem.scales.x_norm, 1) * vanishing
+
+    at_least_one = jnp.maximum(abs(x), 1)
+    remaining = newton.remaining / at_least_one
+    onwards = PLATEAU_NUDGE * at_least_one * jnp.where(newton.move < 0, -1, 1)
+    return Nudges(
+        by_rounding=[k * problem.eps * abs(x) * patterns[(i + 1) % 2] for i, k in enumerate(ROUNDING_NUDGES)],
+        by_accuracy=[accuracy(problem) * sizes * pattern for pattern in patterns],
+        of_furthest=jnp.where(remaining == largest(remaining), onwards, 0),
+    )
+
+
+class Certificate(NamedTuple):
+    step_ratio: Array  # the Newton step over the resolution
+    is_near: Array  # whether the step shows that half of the digits asked for are right
+    decrease: Array  # that the Newton step promises
+    rounding: Array  # the rounding error of the value
+    negligible: Array  # a decrease that the accuracy asked for does not notice
+    is_plateau: Array  # whether the variable with furthest to go has no effect on the value
+
+    @staticmethod
+    def of(problem: Composite, point: Point, newton: NewtonStep, changes: Nudges) -> "Certificate":
+        def largest_change(changes: list[Array]) -> Array:
+            return largest(finite_part(jnp.stack(changes)))
+
+        rounding = ROUNDING_MARGIN * (problem.eps * abs(point.value) + largest_change(changes.by_rounding))
+        return Certificate(
+            step_ratio=divide(largest(newton.remaining), resolution(problem, point)),
+            is_near=is_near(problem, point, newton),
+            decrease=newton.decrease + newton.flat_decrease,
+            rounding=rounding,
+            negligible=rounding + largest_change(changes.by_accuracy),
+            is_plateau=abs(changes.of_furthest) <= ROUNDING_MARGIN * rounding,
+        )
+
+    @property
+    def holds(self) -> Array:
+        return (self.step_ratio <= 1) & (self.decrease <= self.negligible)
+
+    def holds_after_stall(self, rise: Array) -> Array:
+        """The weaker test for a solver that can do no more, as at a singular or a noisy minimum.
+
+        ``rise`` is how much the value goes up on both sides along a flat direction, as it does for ``x⁴``.
+        """
+        is_singular_minimum = self.decrease <= self.negligible + QUARTIC_SHARE * rise
+        is_noisy_minimum = (self.decrease <= self.rounding) & ~self.is_plateau
+        return jnp.where(self.is_near, is_singular_minimum, is_noisy_minimum)
+
+    @property
+    def shortfall(self) -> Array:
+        """The factor by which the gradient must shrink for the certificate to hold. The decrease is quadratic in it."""
+        return jnp.maximum(self.step_ratio, jnp.sqrt(self.decrease / self.negligible))
+
+
+def is_near(problem: Composite, point: Point, newton: NewtonStep) -> Array:
+    return largest(newton.remaining) <= resolution(problem, point) / accuracy(problem) ** 0.5

@@ -1,0 +1,75 @@
+"""The escape move: a search for a lower point along the directions that a quadratic model cannot judge."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..._data.arrays import divide, finite_part, largest, or_one
+from ..minimization import Composite
+from ..problem import Point
+from .certificate import Certificate, is_near
+from .newton_step import NewtonStep
+
+# Lengths of moves, relative to the size of x. The two that are powers of eps clear the rounding error of the value
+# even where its first term that does not vanish is a cubic or a quartic.
+VALLEY_LENGTH = 0.5
+SADDLE_POWER = 0.2
+SHORT_POWER = 0.32
+NEWTON_LENGTHS = (0.3, 0.6, 0.9)  # as a share of the variable that the Newton step changes most, relative to itself
+GAIN_MARGIN = 4  # a lower point counts if it gains this many times what rounding and the Newton step can explain
+FAR_OUT = 1e3  # times the size of the start
+CURVED_VALLEY = 1e3  # times a negligible change in value
+
+
+class Escapes(NamedTuple):
+    """Candidate moves, or the changes in value that they cause. Those along a line come in pairs, one each way."""
+
+    along_valley: list[Array]  # far along the least curved direction, if it is flat
+    off_saddle: list[Array]  # a moderate way along that direction, which leaves a saddle or an inflection
+    short: list[Array]  # a short way along it, for a dip that the longer move would jump over
+    off_bounds: list[Array]  # of the variables whose gradient is zero, which the face hides if they are on a bound
+    over_plateau: list[Array]  # far along the Newton step, if that is long
+
+
+def escapes(problem: Composite, point: Point, newton: NewtonStep) -> Escapes:
+    def both_ways(move: Array) -> list[Array]:
+        return [move, -move]
+
+    size = or_one(problem.typical_size(point))
+    least_curved = size * divide(newton.least_curved, largest(newton.least_curved))
+    newton_direction = divide(newton.move, largest(divide(newton.move, point.x)))
+    newton_direction = jnp.where(is_near(problem, point, newton), 0, newton_direction)
+    moderate = problem.eps**SADDLE_POWER
+    return Escapes(
+        along_valley=both_ways(VALLEY_LENGTH * newton.is_flat * least_curved),
+        off_saddle=both_ways(moderate * least_curved),
+        short=both_ways(problem.eps**SHORT_POWER * least_curved),
+        off_bounds=[] if problem.term is None else both_ways(moderate * size * (point.gradient == 0)),
+        over_plateau=[length * newton_direction for length in NEWTON_LENGTHS],
+    )
+
+
+class Escape(NamedTuple):
+    move: Array  # the candidate with the lowest value
+    refutes: Array  # whether the candidates show that the point is no minimum
+    rise: Array  # the lesser rise in value a short way to either side along a flat direction, or 0
+
+    @staticmethod
+    def of(
+        problem: Composite, point: Point, newton: NewtonStep, certificate: Certificate, moves: Escapes, changes: Escapes
+    ) -> "Escape":
+        changes = jax.tree.map(finite_part, changes)
+        all_changes = jnp.stack(jax.tree.leaves(changes))
+        is_lower = -jnp.min(all_changes) > GAIN_MARGIN * (certificate.rounding + newton.decrease)
+
+        # A flat valley that is straight is a set of minimisers. One that curves, and has led x far from its start,
+        # more likely falls for ever, too slowly to measure.
+        is_far_out = point.x_norm > FAR_OUT * jnp.maximum(problem.scales.x_norm, 1)
+        is_curved = jnp.min(abs(jnp.stack(changes.along_valley))) > CURVED_VALLEY * certificate.negligible
+        return Escape(
+            move=jnp.stack(jax.tree.leaves(moves), dtype=point.x.dtype)[jnp.argmin(all_changes)],
+            refutes=is_lower | (is_far_out & is_curved),
+            rise=newton.is_flat * jnp.maximum(jnp.minimum(*changes.short), 0),
+        )

@@ -1,0 +1,104 @@
+"""The Newton step on the active face, as an estimate of how far the solution still is."""
+
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._data.arrays import divide, inner, largest, norm, sign_pattern
+from ..._linalg.krylov import Krylov, conjugate_gradients
+from ..._linalg.operators import columns
+from ..._linalg.spectrum import FLAT, Spectrum
+from ..face import Face
+from ..minimization import Composite
+from .rules import Iterate
+
+DIRECT_SIZE = 128  # up to this many variables the Hessian is formed; beyond, conjugate gradients apply it
+CG_STEPS = 20  # that are always allowed
+CG_STEPS_SHARE = 0.5  # of the solver's steps, allowed on top: a problem that was slow to solve is ill-conditioned
+SADDLE_STEPS = 30  # of conjugate gradients, in search of negative curvature
+LEAST_TANGENT_SHARE = 1e-3  # a direction with less than this on the face is normal to it, and the rest is rounding
+
+
+class NewtonStep(NamedTuple):
+    """Negative curvature counts by its size, and directions with no curvature are left out."""
+
+    move: Array  # to the minimiser of the quadratic model
+    remaining: Array  # how far each variable has to go: in that move, or in a Newton step of its own if that is longer
+    decrease: Array  # that the move promises
+    flat_decrease: Array  # at least this much more lies along the directions that were left out
+    least_curved: Array  # the direction of least curvature found
+    is_flat: Array  # whether that curvature is zero, to rounding
+    evaluations: Any
+
+
+class _Reduced(NamedTuple):
+    """The solution of ``M w = rhs``, for the ``M`` of `Face`. The other fields are those of `NewtonStep`."""
+
+    w: Array
+    remaining: Array
+    flat_decrease: Array
+    least_curved: Array
+    is_flat: Array
+    evaluations: Any
+
+
+def newton_step(problem: Composite, face: Face, iterate: Iterate) -> NewtonStep:
+    mapping = problem.gradient_mapping(iterate.point)
+    normal, c = face.split(-face.step * mapping)
+    rhs = face.tangent(c)
+    reduced = _by_spectrum(face, rhs) if rhs.size <= DIRECT_SIZE else _by_conjugate_gradients(face, rhs, iterate.steps)
+    move, least_curved = normal + face.tangent(reduced.w), face.tangent(reduced.least_curved)
+    is_on_face = largest(least_curved) > LEAST_TANGENT_SHARE * largest(reduced.least_curved)
+    return NewtonStep(
+        move=move,
+        remaining=jnp.maximum(abs(move), reduced.remaining),
+        decrease=abs(inner(mapping, move)) / 2,
+        flat_decrease=reduced.flat_decrease / face.step,
+        least_curved=jnp.where(is_on_face, least_curved, 0),
+        is_flat=reduced.is_flat,
+        evaluations=reduced.evaluations,
+    )
+
+
+def _by_spectrum(face: Face, rhs: Array) -> _Reduced:
+    spectrum = Spectrum.of(columns(face.completed, rhs), face.eps)
+    slopes, curvatures = spectrum.coordinates(rhs), abs(spectrum.values)
+    flat = curvatures <= spectrum.floor
+    # A flat direction has at most the curvature of one rounding error.
+    flat_decreases = slopes * (FLAT * slopes / spectrum.floor) / 2
+    return _Reduced(
+        w=spectrum.combine(divide(slopes, jnp.where(flat, 0, curvatures))),
+        remaining=abs(rhs) / spectrum.scale**2,
+        flat_decrease=jnp.sum(jnp.where(flat & (slopes != 0), flat_decreases, 0)),
+        least_curved=spectrum.vectors[:, 0] / spectrum.scale,
+        is_flat=flat[0],
+        evaluations=rhs.size,
+    )
+
+
+def _by_conjugate_gradients(face: Face, rhs: Array, solver_steps: Array) -> _Reduced:
+    def solve(b_and_budget: tuple[Array, Array]) -> Krylov:
+        b, budget = b_and_budget
+        return conjugate_gradients(face.completed, b, face.eps ** (1 / 3), budget, face.eps)
+
+    # A symmetry can hide negative curvature from the gradient, so look for it from an arbitrary vector too.
+    vectors = jnp.stack([rhs, face.tangent(sign_pattern(rhs))])
+    budgets = jnp.stack([CG_STEPS + jnp.floor(CG_STEPS_SHARE * solver_steps.astype(rhs.dtype)), SADDLE_STEPS])
+    both = lax.map(solve, (vectors, budgets))  # so that the solve is compiled once
+    newton, saddle = (jax.tree.map(operator.itemgetter(i), both) for i in range(2))
+
+    slope = divide(inner(newton.residual, newton.direction), norm(newton.direction))
+    curvature = jnp.maximum(abs(newton.curvature), FLAT * face.eps * newton.max_curvature)
+    # With no flat direction, the solution from an arbitrary vector leans towards the least curved one.
+    least_curved = jnp.where(saddle.flat, saddle.direction, jnp.where(newton.flat, newton.direction, saddle.x))
+    return _Reduced(
+        w=newton.x,
+        remaining=jnp.zeros_like(rhs),
+        flat_decrease=jnp.where(newton.flat, slope * (slope / curvature), 0) / 2,
+        least_curved=least_curved,
+        is_flat=newton.flat | saddle.flat,
+        evaluations=newton.steps + saddle.steps,
+    )

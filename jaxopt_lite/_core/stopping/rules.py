@@ -1,0 +1,69 @@
+"""The interface of a stopping rule, and the rule for a numeric ``tol``."""
+
+from abc import abstractmethod
+from typing import Any, Generic, NamedTuple
+
+from jax import Array
+
+from ..._jax.module import Module
+from ..minimization import Composite
+from ..problem import P, Point
+from ..result import Status, status_if
+
+
+class Iterate(NamedTuple):
+    """The current point, with what a rule needs to know of the run."""
+
+    point: Point
+    optimality: Array
+    distance: Array  # the largest entry of the last step
+    steps: Array
+
+
+class Termination(NamedTuple):
+    """The outcome of a check."""
+
+    status: Array  # RUNNING, unless the rule ends the run
+    evaluations: Any = 0
+    reduction: Any = 1.0  # the factor by which the optimality must fall before another check can succeed
+    escape: Array | None = None  # a move for the solver to try next
+
+
+class Rule(Module, Generic[P]):
+    """A cheap test for every step, and a check that decides."""
+
+    @abstractmethod
+    def may_have_converged(self, problem: P, iterate: Iterate) -> Array:
+        """The cheap test. It is true of any point that the check accepts, unless the solver has stalled."""
+
+    @abstractmethod
+    def check_convergence(self, problem: P, iterate: Iterate, stalled: Array) -> Termination:
+        """The check. ``stalled`` says that the solver can do no more."""
+
+    def checks_once(self, problem: P) -> bool:
+        """Whether the check always confirms the cheap test, so that the first check ends the run."""
+        return False
+
+    @property
+    def uses_whole_budget(self) -> Any:
+        """Whether to go on without progress, and to return the last point and not the best."""
+        return False
+
+
+class Tolerance(Rule[Composite]):
+    """Converged exactly when ``optimality <= tol``."""
+
+    tol: Array
+
+    def may_have_converged(self, problem: Composite, iterate: Iterate) -> Array:
+        return iterate.optimality <= self.tol
+
+    def check_convergence(self, problem: Composite, iterate: Iterate, stalled: Array) -> Termination:
+        return Termination(status_if(iterate.optimality <= self.tol, Status.CONVERGED))
+
+    def checks_once(self, problem: Composite) -> bool:
+        return problem.term is None  # with a term, a check measures the optimality afresh, at a new step size
+
+    @property
+    def uses_whole_budget(self) -> Any:
+        return self.tol == 0

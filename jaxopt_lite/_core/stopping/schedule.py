@@ -1,0 +1,33 @@
+"""When to check. A check can cost as much as a Hessian, so one that fails puts off the next."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .rules import Iterate
+
+# A slow solver may never take the tiny steps that call for a check. So there is also a check whenever the number of
+# steps has doubled, and the move that it finds can end the slow phase.
+FIRST_PERIODIC_CHECK = 512
+LONGEST_PERIOD = 4096
+
+
+class Schedule(NamedTuple):
+    optimality: Array  # the rule's cheap test counts only below this
+    step: Array  # of the next periodic check
+
+    @staticmethod
+    def first(like: Array) -> "Schedule":
+        return Schedule(jnp.full_like(like, jnp.inf), jnp.int32(FIRST_PERIODIC_CHECK))
+
+    def is_due(self, iterate: Iterate, may_have_converged: Array) -> Array:
+        return (may_have_converged & (iterate.optimality < self.optimality)) | (iterate.steps >= self.step)
+
+    def after_step(self, is_long: Array) -> "Schedule":
+        """A long step leads to a region of which the last check says nothing."""
+        return self._replace(optimality=jnp.where(is_long, jnp.inf, self.optimality))
+
+    def after_check(self, iterate: Iterate, reduction: Array) -> "Schedule":
+        doubled = iterate.steps + jnp.minimum(iterate.steps, LONGEST_PERIOD)
+        return Schedule(lax.stop_gradient(iterate.optimality / reduction), jnp.maximum(self.step, doubled))

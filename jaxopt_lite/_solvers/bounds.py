@@ -1,0 +1,19 @@
+"""The variables that a bound holds."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._core.minimization import Composite
+from .._core.problem import Point
+
+
+def zero_where_blocked(problem: Composite, x: Array, direction: Array, vector: Array) -> Array:
+    """``vector``, with zeros where a bound keeps ``x`` from moving in the direction."""
+    if (bounds := problem.bounds(x)) is None:
+        return vector
+    lower, upper = bounds
+    return jnp.where(jnp.where(direction < 0, x <= lower, x >= upper), 0, vector)
+
+
+def projected_gradient(problem: Composite, point: Point) -> Array:
+    return zero_where_blocked(problem, point.x, -point.gradient, point.gradient)

@@ -1,0 +1,128 @@
+"""An optax optimiser as a solver, on the whole objective or on batches. It sees the user's own pytree.
+
+Taking the prox after a preconditioned update would settle at the wrong point. So with a term the optimiser moves
+``z``, where ``x = prox(z, s)``, and its gradient is the normal map ``∇fun(x) + (z − x)/s`` (Robinson, 1992). That
+is zero just at the solutions, for any ``s`` and any preconditioner, and noise in the gradient does not bias it.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._core.minimization import Composite
+from .._core.problem import Point, Trial
+from .._core.solver import Proposal, Solver, Update
+from .._data.arrays import finite_part, largest
+from .batches import Batch
+from .epochs import Epoch, EpochState, Stochastic
+
+
+def is_optax(solver: Any) -> bool:
+    return all(callable(getattr(solver, name, None)) for name in ("init", "update"))
+
+
+class OptaxState(NamedTuple):
+    x: Array
+    subgradient: Any  # of the term at x, which is (z − x)/s; None if there is no term
+    optimiser: Any  # its own state
+
+
+class Optax(Solver[Composite]):
+    """Every update of the optimiser is a step."""
+
+    optimiser: Any
+
+    _max_steps = 100_000
+    _terms = "all"
+
+    @property
+    def _monotone(self) -> bool:
+        return False
+
+    def _init(self, problem: Composite, point: Point, warm: OptaxState | None) -> OptaxState:
+        state = _Adapter(self.optimiser, problem).init(point, lambda: problem.scales.step)
+        return state if warm is None else state._replace(optimiser=warm.optimiser)
+
+    def _propose(self, problem: Composite, point: Point, state: OptaxState) -> Proposal:
+        adapter, value_fn = _Adapter(self.optimiser, problem), problem.smooth if problem.term is None else _no_search
+        s = adapter.prox_step(state, point, problem.scales.step, value_fn)
+        state = adapter.update(state, point.value, point.gradient, value_fn, s)
+        return Proposal(state.x, state)
+
+    def _update(self, problem: Composite, state: OptaxState, trial: Trial) -> Update:
+        from optax.tree_utils import tree_get_all_with_path  # here, because importing optax is slow
+
+        searched = sum(count for _, count in tree_get_all_with_path(state.optimiser, "num_linesearch_steps"))
+        return Update(state, trial.distance, evaluations=searched)
+
+
+def _no_search(x: Array) -> Array:
+    raise ValueError(
+        "An optax optimiser with a line search, such as optax.lbfgs, takes no term, since its search cannot see one. "
+        "Use LBFGS for bounds, or ProximalGradient."
+    )
+
+
+class StochasticOptax(Stochastic):
+    optimiser: Any
+
+    def _init_method(self, problem: Composite, point: Point) -> OptaxState:
+        batches = self._batches
+        return _Adapter(self.optimiser, problem).init(point, lambda: batches.safe_step(batches.order(0), point))
+
+    def _epoch(self, problem: Composite, point: Point, state: EpochState, order: Array) -> Epoch:
+        adapter, batches, s, passes = _Adapter(self.optimiser, problem), self._batches, None, 1.0
+        if problem.term is not None:
+            s = adapter.prox_step(state.method, point, batches.safe_step(order, point), problem.smooth)
+            passes += batches.probing_passes
+
+        def update(old: OptaxState, batch: Batch) -> OptaxState:
+            return adapter.update(old, *jax.value_and_grad(batch.loss)(old.x), batch.loss, s, batch.share)
+
+        end = batches.fold(order, update, state.method)
+        return Epoch(end.x, end, largest(end.x - point.x), passes)
+
+
+class _Adapter(NamedTuple):
+    optimiser: Any
+    problem: Composite
+
+    def init(self, point: Point, safe_step: Callable[[], Array]) -> OptaxState:
+        term, subgradient = self.problem.term, None
+        if term is not None:  # from a step so short that x hardly moves
+            step = self.problem.eps**0.5 * safe_step()
+            subgradient = term._gradient_mapping(point.x, point.gradient, step) - point.gradient
+        return OptaxState(point.x, subgradient, self.optimiser.init(self.problem.layout.unravel(point.x)))
+
+    def prox_step(self, state: OptaxState, point: Point, safe_step: Array, value_fn: Any) -> Array | None:
+        """The ``s`` of the normal map. ``z − x`` is stable only if that is at least the optimiser's own step size."""
+        if self.problem.term is None:
+            return None
+        huge = (point.grad_norm + largest(state.subgradient) + 1) / self.problem.eps  # a gradient that brings it out
+        move, _ = self._move(state, point.value, jnp.full_like(point.x, huge), value_fn)
+        return jnp.maximum(safe_step, largest(finite_part(move)) / huge)
+
+    def update(
+        self, old: OptaxState, value: Array, gradient: Array, value_fn: Any, s: Any, share: float = 1
+    ) -> OptaxState:
+        if self.problem.term is None:
+            move, optimiser = self._move(old, value, share * gradient, value_fn)
+            return OptaxState(old.x + move, None, optimiser)
+        move, optimiser = self._move(old, value, share * (gradient + old.subgradient), value_fn)
+        z = old.x + s * old.subgradient + move
+        x = self.problem.prox(z, s)
+        return OptaxState(x, (z - x) / s, optimiser)
+
+    def _move(self, old: OptaxState, value: Array, gradient: Array, value_fn: Any) -> tuple[Array, Any]:
+        from optax import with_extra_args_support  # here, because importing optax is slow
+
+        layout, update = self.problem.layout, with_extra_args_support(self.optimiser).update
+        tree, params = layout.unravel(gradient), layout.unravel(old.x)
+        move, new = update(
+            tree, old.optimiser, params, value=value, grad=tree, value_fn=lambda x: value_fn(layout.ravel(x))
+        )
+        # A loop must keep its dtypes, which a float64 schedule could widen.
+        return layout.ravel(move), jax.tree.map(lambda a, b: jnp.asarray(a, jnp.asarray(b).dtype), new, old.optimiser)
