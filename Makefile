@@ -1,34 +1,35 @@
-PYTHON ?= python3
+# Python 3.11 gets JAX 0.10, and later ones the newest JAX. The tests run on the newest, and a sample on 0.10.
+PYTHON ?= $(or $(shell bash .ci/find-python "$(CURDIR)/.venv-python" 3.13 3.14 3.12),python3)
+OLD_PYTHON ?= $(shell bash .ci/find-python "$(CURDIR)/.venv-python" 3.11)
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Python 3.11 gets JAX 0.10, and later ones the newest JAX. This is a Python of the kind that PYTHON is not.
-OTHER_PYTHON ?= $(shell bash .ci/other-python $(PYTHON) "$(CURDIR)/.venv-python")
-QUICK := $(addprefix jaxopt_lite/,_api _core _solvers/lbfgs.py risk/_fit.py svm/_fit.py)
-TESTS := --sample
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+OLD_JAX_TESTS := jaxopt_lite tests/test_jax.py tests/test_derivatives.py tests/test_stepper.py tests/stored
 
-.PHONY: demo test test-all test-other-jax quick benchmarks
+.PHONY: demo lint test test-all test-old-jax old-jax-sample benchmarks
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.test
+lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist worksteal $(TESTS)
-	@$(MAKE) --no-print-directory test-other-jax
 
-test-all:
-	@$(MAKE) --no-print-directory test TESTS= QUICK=jaxopt_lite
+test: lint
+	$(PYTEST) --sample
 
-test-other-jax:
-	@other="$(OTHER_PYTHON)"; \
-	if [ -n "$$other" ]; then $(MAKE) --no-print-directory quick PYTHON="$$other" VENV=$(VENV)-other; \
-	else echo "WARNING: no second Python was found, so the other line of JAX was NOT tested. Set OTHER_PYTHON."; fi
+test-all: lint
+	$(PYTEST)
+	@$(MAKE) --no-print-directory test-old-jax
 
-quick: $(VENV)/.quick
-	@$(BIN)/python -c 'import jax, sys; print("Quick tests on JAX", jax.__version__, "and Python", sys.version.split()[0])'
-	$(BIN)/pytest -n 2 $(QUICK)
+test-old-jax:
+	@old="$(OLD_PYTHON)"; \
+	if [ -z "$$old" ]; then echo "JAX 0.10 needs Python 3.11, and none was found. Set OLD_PYTHON."; exit 1; fi; \
+	$(MAKE) --no-print-directory old-jax-sample PYTHON="$$old" VENV=$(VENV)-old
+
+old-jax-sample: $(VENV)/.quick
+	$(PYTEST) --sample $(OLD_JAX_TESTS)
 
 benchmarks: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks $(or $(SUITE),smooth) $(if $(DATA),--data $(DATA))

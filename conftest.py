@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -18,13 +19,24 @@ import jaxopt_lite as jl
 
 os.environ["MPLBACKEND"] = "agg"  # so that no test opens a window
 
-# Nearly all of the tests' time is compilation, and this older code generator halves it.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sample", action="store_true", help="of each slow test, run only the cases that it keeps")
+
+
+def pytest_report_header() -> str:
+    return f"JAX {jax.__version__}"
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """Nearly all of the tests' time is compilation, so the tests, workers and subprocesses of a run share a cache."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -38,9 +50,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 @pytest.fixture(autouse=True)
-def _compile_quickly(request: pytest.FixtureRequest) -> None:
-    """Only the tests on real data run long enough to repay an optimising compiler."""
-    jax.config.update("jax_disable_most_optimizations", request.node.get_closest_marker("skipif") is None)
+def _compiler(request: pytest.FixtureRequest) -> None:
+    """Examples and marked tests get the compiler that users get. The others skip LLVM's passes, a third of the time."""
+    is_default = isinstance(request.node, pytest.DoctestItem) or request.node.get_closest_marker("default_compiler")
+    if jax.config.read("jax_disable_most_optimizations") == bool(is_default):
+        jax.config.update("jax_disable_most_optimizations", not is_default)
+        jax.clear_caches()  # which would otherwise serve programs from the other compiler
 
 
 @pytest.fixture(autouse=True)

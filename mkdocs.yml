@@ -38,6 +38,7 @@ nav:
   - Guide:
       - solving.md
       - stopping.md
+      - stepping.md
       - terms.md
       - derivatives.md
       - mirror.md

@@ -11,7 +11,18 @@ from benchmarks.data import DEFAULT_FOLDER
 from benchmarks.report import Options, Report
 from benchmarks.timing import warm_up_process
 
-SUITES = ("smooth", "overhead", "robustness", "bootstrap", "derivatives", "svm", "stochastic", "risk", "scaling")
+SUITES = (
+    "smooth",
+    "overhead",
+    "robustness",
+    "ablation",
+    "bootstrap",
+    "derivatives",
+    "svm",
+    "stochastic",
+    "risk",
+    "scaling",
+)
 LARGE = 25
 
 
@@ -25,8 +36,8 @@ def parser() -> argparse.ArgumentParser:
     add("--solvers", nargs="+", metavar="NAME", default=(), help="keep the solvers whose names contain one")
     add("--large", dest="scale", action="store_const", const=LARGE, default=1, help=f"{LARGE}× the work, for a GPU")
     add("--all-solvers", action="store_true", help="smooth: run more than L-BFGS")
-    add("--float32", action="store_true", help="robustness: run ours in float32, with a looser threshold")
-    add("--verbose", action="store_true", help="robustness: list our unsolved, unrecognised and false runs")
+    add("--float32", action="store_true", help="robustness, ablation: run ours in float32, with a looser threshold")
+    add("--verbose", action="store_true", help="robustness, ablation: list the runs with faults")
     add("--plot", type=Path, metavar="FILE", help="robustness: draw performance profiles")
     return parser
 

@@ -1,5 +1,6 @@
 """Runs of many solvers on one hard problem, each judged outside the solver, in float64."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ THRESHOLD = {np.float64: 1e-6, np.float32: 1e-3}
 
 Bounds = tuple[np.ndarray, np.ndarray]
 Precision = type[np.float32] | type[np.float64]
+Runner = Callable[[np.ndarray], Outcome]  # from a start
 
 
 class Case(NamedTuple):
@@ -79,17 +81,22 @@ def from_nist(problem: nist.Problem) -> Case:
 
 
 def try_solvers(case: Case, solvers: Mapping[str, float | None], precision: Precision) -> list[Run]:
-    """Run each solver, at its tolerance, from each start where the value is finite.
-
-    Ours run in ``precision``. The best value from a start is the least found by any solver, restart or
-    referee. The referees always run, so that a solver tried alone is still compared with something.
-    """
-    value = _judge(case)
+    """`judge` each solver at its tolerance. Ours run in ``precision``."""
     runners = {
         name: _runner(name, case, tol, _budget(name), precision if is_ours(name) else np.float64)
         for name, tol in solvers.items()
     }
-    referees = [_runner(name, case, TIGHTEST, REFEREE_STEPS) for name in REFEREES]
+    return judge(case, runners, precision)
+
+
+def judge(case: Case, runners: Mapping[str, Runner], precision: Precision) -> list[Run]:
+    """Run each solver from each start where the value is finite.
+
+    The best value from a start is the least found by any solver, restart or referee. The referees always run, so
+    that a solver tried alone is still compared with something.
+    """
+    value = _value(case)
+    referees = [_remembering(_runner(name, case, TIGHTEST, REFEREE_STEPS)) for name in REFEREES]
     runs = []
     for start, x0 in case.starts.items():
         if not value(x0) < np.finfo(precision).max:
@@ -125,6 +132,11 @@ def try_solvers(case: Case, solvers: Mapping[str, float | None], precision: Prec
     return runs
 
 
+def _remembering(runner: Runner) -> Runner:
+    cached = functools.cache(lambda start: runner(np.array(start)))
+    return lambda x0: cached(tuple(x0.tolist()))
+
+
 def _budget(solver: str) -> int | None:
     """Ours keep their default, as does any solver run at its default tolerance."""
     if is_ours(solver):
@@ -132,13 +144,13 @@ def _budget(solver: str) -> int | None:
     return TRUST_EXACT_STEPS if "trust-exact" in solver else PEER_STEPS
 
 
-def _sum_of_squares(case: Case) -> Callable[[Array], Array]:
+def sum_of_squares(case: Case) -> Callable[[Array], Array]:
     return lambda x: jnp.sum(case.residual(x) ** 2)
 
 
-def _judge(case: Case) -> Callable[[np.ndarray], float]:
+def _value(case: Case) -> Callable[[np.ndarray], float]:
     """The value at the nearest point in the box, or infinity for NaN."""
-    fun = jax.jit(_sum_of_squares(case))
+    fun = jax.jit(sum_of_squares(case))
     lower, upper = case.bounds or (-np.inf, np.inf)
 
     def value(x: np.ndarray) -> float:
@@ -150,10 +162,10 @@ def _judge(case: Case) -> Callable[[np.ndarray], float]:
 
 def _runner(
     name: str, case: Case, tol: float | None, max_steps: int | None, precision: Precision = np.float64
-) -> Callable[[np.ndarray], Outcome]:
+) -> Runner:
     """Solve from a start. It compiles on the first call only."""
     solver = name.partition(",")[0]
-    fun = case.residual if solver.endswith("least_squares") else _sum_of_squares(case)
+    fun = case.residual if solver.endswith("least_squares") else sum_of_squares(case)
     solve: Any = methods.bind(solver, fun, max_steps)
     bounds = jax.tree.map(precision, case.bounds)
     if methods.is_traceable(name):

@@ -21,6 +21,7 @@ from ._jax.compilation import compiled
 from ._jax.module import PyTree
 from ._jax.tracing import is_traced, known_value
 from ._linalg.operators import LinearMap, columns
+from ._linalg.spectrum import FLAT
 
 __all__ = [
     "accelerated_bound",
@@ -33,6 +34,7 @@ __all__ = [
 ]
 
 _PRODUCTS = 1024  # the most Hessian-vector products that `curvature` spends
+_BREAKDOWN_ROUNDINGS = 64
 
 
 def curvature(fun: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = ()) -> tuple[Array, Array]:
@@ -54,8 +56,8 @@ def curvature(fun: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = ()) ->
 def _curvature(objective: Objective, x: PyTree) -> tuple[Array, Array]:
     problem, x = objective.problem(x, None), Layout.of(x).ravel(x)
     values = jnp.linalg.eigvalsh((columns if x.size <= _PRODUCTS else _lanczos)(problem.hessian_product(x), x))
-    least, L = values[0], jnp.max(abs(values))
-    return jnp.where((least < 0) & (least >= -8 * problem.eps * L), 0, least), L
+    least, L = jnp.min(values), jnp.max(abs(values))
+    return jnp.where((least < 0) & (least >= -FLAT * problem.eps * L), 0, least), L
 
 
 def _lanczos(product: LinearMap, like: Array) -> Array:
@@ -68,10 +70,10 @@ def _lanczos(product: LinearMap, like: Array) -> Array:
         alpha = inner(v, w)
         rest = w - alpha * v
         # Once only rounding error is left, every eigenvalue has been found. The remaining steps start again.
-        beta = norm(rest) * (norm(rest) > 64 * jnp.finfo(v.dtype).eps * (norm(behind) + abs(alpha)))
+        beta = norm(rest) * (norm(rest) > _BREAKDOWN_ROUNDINGS * jnp.finfo(v.dtype).eps * (norm(behind) + abs(alpha)))
         return (jnp.where(beta == 0, start, normalised(rest)), beta * v), (alpha, beta)
 
-    alpha, beta = lax.scan(step, (start, jnp.zeros_like(start)), length=_PRODUCTS)[1]
+    _, (alpha, beta) = lax.scan(step, (start, jnp.zeros_like(start)), length=_PRODUCTS)
     return jnp.diag(alpha) + jnp.diag(beta[:-1], 1) + jnp.diag(beta[:-1], -1)
 
 

@@ -1,5 +1,6 @@
 """Problems and references that several test files use."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +11,15 @@ from sklearn.datasets import load_svmlight_file
 import jaxopt_lite as jl
 from benchmarks.data import DEFAULT_FOLDER as DATA
 
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the folder ../shared/data is absent")
+ON_REAL_DATA = [
+    pytest.mark.skipif(not DATA.is_dir(), reason="the folder ../shared/data is absent"),
+    pytest.mark.default_compiler,
+]
+
+
+def needs_data(test):
+    return functools.reduce(lambda test, mark: mark(test), ON_REAL_DATA, test)
+
 
 SOLVERS = {
     "wolfe": jl.GradientDescent(),

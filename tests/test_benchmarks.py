@@ -1,22 +1,14 @@
 """The benchmark problems are the published ones."""
 
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
 import scipy.optimize
 
 from benchmarks import mgh, nist
+from tests.common import DATA, needs_data
 
-NIST_FOLDER = Path(__file__).resolve().parents[2] / "shared" / "data" / "nist"
-needs_nist = pytest.mark.skipif(not NIST_FOLDER.is_dir(), reason="no NIST files in ../shared/data/nist")
-
-
-@pytest.fixture(autouse=True)
-def float64():
-    with jax.enable_x64(True):
-        yield
+NIST_FOLDER = DATA / "nist"
 
 
 def test_the_collections_are_complete():
@@ -34,7 +26,7 @@ def test_scipy_reaches_a_published_minimum(problem):
     assert jax.eval_shape(problem.residual, problem.x0.astype(np.float32)).dtype == np.float32
 
 
-@needs_nist
+@needs_data
 @pytest.mark.parametrize("name", nist.MODELS)
 def test_certified_parameters_give_the_certified_rss(name):
     problem = nist.load(name, NIST_FOLDER)
@@ -44,7 +36,7 @@ def test_certified_parameters_give_the_certified_rss(name):
     assert jax.eval_shape(problem.residual, problem.starts[0].astype(np.float32)).dtype == np.float32
 
 
-@needs_nist
+@needs_data
 def test_the_parser_reads_each_column():
     problem = nist.load("Misra1a", NIST_FOLDER)
 

@@ -16,9 +16,9 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          # The last is the default, and runs the tests on JAX 0.10. The first runs a few on the newest JAX.
+          # 3.13 runs every test on the newest JAX, and 3.11 a sample on JAX 0.10.
           python-version: |
-            3.13
             3.11
+            3.13
           cache: pip
-      - run: make test
+      - run: make test-all

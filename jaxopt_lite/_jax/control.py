@@ -61,7 +61,12 @@ def _loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bound: 
 
     def repeat(update: Callable[[T], T]) -> Callable[[T], T]:
         iteration = jax.checkpoint(lambda s, _: (when(going(s), update, s), None), prevent_cse=False)
-        return lambda s: lax.scan(iteration, s, length=math.isqrt(bound) + 1)[0]
+
+        def repeated(state: T) -> T:
+            state, _ = lax.scan(iteration, state, length=math.isqrt(bound) + 1)
+            return state
+
+        return repeated
 
     return repeat(repeat(body))(state)
 

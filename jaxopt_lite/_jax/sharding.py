@@ -47,7 +47,7 @@ def joined(vectors: list[Array]) -> Array:
 
 def as_given(function: Callable[..., Any], *args: PyTree) -> Callable[..., Any]:
     """A user's function, made to see its arguments with the explicit axes of these. It may then name those axes."""
-    arrays = split((function, args))[0]
+    arrays, _ = split((function, args))
     mesh = next((jax.typeof(array).sharding.mesh for array in arrays if any(spec(array))), None)
     return function if mesh is None else _WithAxes(function, mesh, tuple(map(spec, arrays)))
 

@@ -10,6 +10,7 @@ from .krylov import conjugate_gradients
 from .operators import LinearMap, columns
 from .spectrum import Spectrum
 
+_DEFAULT_TOL_POWER = 2 / 3  # of eps
 _MOST_ERROR = 0.05  # estimated, and relative to the solution
 _BACKWARD_ERROR = 32  # in roundings: the residual of a stable method is below this·eps·‖A‖·‖x‖
 
@@ -43,7 +44,7 @@ def solve_iteratively(
 
     A preconditioner hides the matrix's norm from the iteration, so give a lower bound on it as ``matrix_norm``.
     """
-    rtol = eps ** (2 / 3) if rtol is None else rtol
+    rtol = eps**_DEFAULT_TOL_POWER if rtol is None else rtol
     reachable = jnp.maximum(rtol, divide(noise, norm(b)))
     krylov = conjugate_gradients(matvec, b, reachable, max_steps, eps, precondition=precondition)
     matrix_norm = jnp.maximum(krylov.max_curvature, matrix_norm)

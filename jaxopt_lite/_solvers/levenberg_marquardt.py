@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.minimization import Composite, LeastSquares
+from .._core.minimization import LeastSquares
 from .._core.problem import Point
 from .._data import checks
 from .._data.arrays import dot, finite_part, norm
@@ -15,7 +15,7 @@ from .subproblem import QuadraticModel
 from .trust_region import Region, TrustRegion, variable_scales
 
 
-class LevenbergMarquardt(TrustRegion):
+class LevenbergMarquardt(TrustRegion[LeastSquares]):
     """Gauss–Newton steps in a scaled trust region, for `least_squares`. It takes the same bounds as `LBFGS`.
 
     Steps come from the singular values of the Jacobian, so its condition number is never squared. The residual
@@ -29,7 +29,7 @@ class LevenbergMarquardt(TrustRegion):
     _terms = "bounds"
     _first_share = 0.03
 
-    def _init(self, problem: Composite, point: Point, warm: Region | None) -> Region:
+    def _init(self, problem: LeastSquares, point: Point, warm: Region | None) -> Region:
         if not isinstance(problem, LeastSquares):
             raise ValueError("LevenbergMarquardt needs residuals. Use it with least_squares, or use Newton or LBFGS.")
         checks.room_for("LevenbergMarquardt", problem.jacobian_shape(point.x), point.x.dtype, "Use LBFGS or NewtonCG.")

@@ -13,7 +13,7 @@ from .subproblem import QuadraticModel
 from .trust_region import TrustRegion, variable_scales
 
 
-class Newton(TrustRegion):
+class Newton(TrustRegion[Composite]):
     """Newton's method with the dense autodiff Hessian, in a scaled trust region. It takes no term.
 
     It is safe where the Hessian is indefinite or singular, leaves saddle points, and converges quadratically

@@ -1,7 +1,7 @@
 """What Newton's method and Levenberg–Marquardt share: a scaled trust region (Moré, 1978)."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,6 +14,8 @@ from .._data.arrays import clip, dot, finite_part, inner, largest, norm, or_one
 from .._jax.autodiff import with_derivative_of
 from .._jax.control import select
 from .subproblem import QuadraticModel, implicit_step, solve_subproblem
+
+C = TypeVar("C", bound=Composite)
 
 # Cutoffs on the ratio of the actual decrease to the predicted one.
 _ACCEPTED_RATIO, _LOW_RATIO, _HIGH_RATIO = 1e-4, 0.25, 0.75
@@ -37,29 +39,29 @@ class Region(NamedTuple):
         return Region(model, radius, jnp.int32(0), jnp.zeros_like(model.scale), jnp.bool_(False))
 
 
-class TrustRegion(Solver[Any]):
+class TrustRegion(Solver[C]):
     """A method that minimises a quadratic model within a radius. A subclass supplies the model."""
 
     # The first radius, as a share of the size of x. Larger ones lose more of the standard problems.
     _first_share: ClassVar[float]
 
     @abstractmethod
-    def _model(self, problem: Any, point: Point, least_scale: Array) -> QuadraticModel:
+    def _model(self, problem: C, point: Point, least_scale: Array) -> QuadraticModel:
         """The model at a point, in which no variable has a scale below ``least_scale``."""
 
     @abstractmethod
-    def _equations(self, problem: Any, point: Point, scale: Array) -> tuple[Array, Array]:
+    def _equations(self, problem: C, point: Point, scale: Array) -> tuple[Array, Array]:
         """The same model as a scaled Hessian and gradient. Unlike its eigenvectors, they can be differentiated."""
 
     def _first_radius(self, model: QuadraticModel, point: Point) -> Array:
         return self._first_share * _scaled_size(model, point)
 
-    def _init(self, problem: Composite, point: Point, warm: Region | None) -> Region:
+    def _init(self, problem: C, point: Point, warm: Region | None) -> Region:
         model = self._model(problem, point, jnp.zeros_like(point.x))
         radius = self._first_radius(model, point)
         return Region.of(model, radius if warm is None else jnp.maximum(radius, finite_part(warm.radius)))
 
-    def _propose(self, problem: Composite, point: Point, state: Region) -> Proposal:
+    def _propose(self, problem: C, point: Point, state: Region) -> Proposal:
         step = with_derivative_of(_differentiable_step, _step, self, problem, point, state.model, state.radius)
         x = point.x + jnp.where(state.is_escaping, state.escape, step / state.model.scale)
         bounds = problem.bounds(x)
@@ -68,7 +70,7 @@ class TrustRegion(Solver[Any]):
     def _accepts(self, problem: Composite, state: Region, trial: Trial) -> Array:
         return jnp.where(state.is_escaping, trial.change < 0, _ratio(state.model, trial) > _ACCEPTED_RATIO)
 
-    def _update(self, problem: Composite, state: Region, trial: Trial) -> Update:
+    def _update(self, problem: C, state: Region, trial: Trial) -> Update:
         ratio, length = _ratio(state.model, trial), _scaled_length(state.model, trial)
         is_high = state.is_escaping | (ratio > _HIGH_RATIO)
         is_low = ~state.is_escaping & (ratio < _LOW_RATIO)
@@ -120,12 +122,12 @@ def _ratio(model: QuadraticModel, trial: Trial) -> Array:
     return jnp.where(predicted < 0, trial.change / predicted, -1)
 
 
-def _step(solver: TrustRegion, problem: Composite, point: Point, model: QuadraticModel, radius: Array) -> Array:
+def _step(solver: TrustRegion[C], problem: C, point: Point, model: QuadraticModel, radius: Array) -> Array:
     return solve_subproblem(model, radius, point.x).step
 
 
 def _differentiable_step(
-    solver: TrustRegion, problem: Composite, point: Point, model: QuadraticModel, radius: Array
+    solver: TrustRegion[C], problem: C, point: Point, model: QuadraticModel, radius: Array
 ) -> Array:
     found = solve_subproblem(*lax.stop_gradient((model, radius, point.x)))
     return implicit_step(found, *solver._equations(problem, point, model.scale), radius)

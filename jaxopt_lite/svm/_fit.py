@@ -87,7 +87,7 @@ def fit(
         sample_weight: A factor on ``C`` for each row. 0 leaves the row out.
         init: An earlier model on the same rows, to start from.
         solver: None means a working-set method that never forms the kernel matrix. Any other solver needs it whole.
-        tol: The largest KKT violation by a pair, as in LIBSVM. None means 1e-3, or the dtype's rounding floor
+        tol: The largest KKT violation by a pair, as in LIBSVM. None means 1e-3, or the gradient's rounding error
             if that is larger.
         cache_mb: The most memory, in MB, for the dense blocks of the kernel matrix that the default solver holds.
 

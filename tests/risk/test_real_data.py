@@ -10,10 +10,10 @@ from sklearn.datasets import load_svmlight_file
 import jaxopt_lite as jl
 from jaxopt_lite.losses import Hinge, Logistic, Multinomial, Poisson, Squared
 from jaxopt_lite.terms import L1, ElasticNet, SquaredL2
-from tests.common import DATA, each, libsvm, needs_data
+from tests.common import DATA, ON_REAL_DATA, each, libsvm
 from tests.risk.common import Reference
 
-pytestmark = [needs_data, pytest.mark.filterwarnings("ignore:Solution may be inaccurate")]
+pytestmark = [*ON_REAL_DATA, pytest.mark.filterwarnings("ignore:Solution may be inaccurate")]
 
 WEIGHT = 1e-3
 

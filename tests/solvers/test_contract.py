@@ -37,7 +37,7 @@ def solve(solver, shape, x0, scale=1.0, shift=0.0, dtype=np.float64, **keywords)
     return jl.minimize(family, np.full(2, x0, dtype), args, solver=solver, on_failure="ignore", **keywords)
 
 
-pytestmark = pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS)
+pytestmark = [pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS), pytest.mark.default_compiler]
 
 
 @pytest.mark.slow(keep=["*-lbfgs", "*-newton"])

@@ -16,6 +16,8 @@ from ..minimization import Composite
 from ..problem import Point, Problem
 from .newton_step import NewtonStep
 
+_FLOAT64_ACCURACY, _FLOAT32_ACCURACY = 1e-8, 1e-5
+
 ROUNDING_NUDGES = (1, 2, -3)  # in units of each variable's last digit. One alone may change nothing, by chance
 ROUNDING_MARGIN = 4  # on the largest change that those nudges show
 VANISHING_SHARE = 0.05  # a variable is heading for zero if the Newton step takes more than this share off it
@@ -25,8 +27,8 @@ QUARTIC_SHARE = 1e-3  # of the rise beside a singular minimum, which its Newton 
 
 
 def accuracy(problem: Problem) -> float:
-    """The relative error in ``x`` that ``tol=None`` aims for: 1e-8 in float64, and 1e-5 in float32."""
-    return 1e-8 if problem.eps < np.finfo(np.float32).eps else max(1e-5, problem.eps)
+    """The relative error in ``x`` that ``tol=None`` aims for."""
+    return _FLOAT64_ACCURACY if problem.eps < np.finfo(np.float32).eps else max(_FLOAT32_ACCURACY, problem.eps)
 
 
 def resolution(problem: Problem, point: Point) -> Array:

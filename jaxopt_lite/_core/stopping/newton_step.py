@@ -18,6 +18,7 @@ from .rules import Iterate
 DIRECT_SIZE = 128  # up to this many variables the Hessian is formed; beyond, conjugate gradients apply it
 CG_STEPS = 20  # that are always allowed
 CG_STEPS_SHARE = 0.5  # of the solver's steps, allowed on top: a problem that was slow to solve is ill-conditioned
+CG_TOL_POWER = 1 / 3  # of eps: the relative residual that they aim for
 SADDLE_STEPS = 30  # of conjugate gradients, in search of negative curvature
 LEAST_TANGENT_SHARE = 1e-3  # a direction with less than this on the face is normal to it, and the rest is rounding
 
@@ -82,7 +83,7 @@ def _by_spectrum(face: Face, rhs: Array) -> _Reduced:
 def _by_conjugate_gradients(face: Face, rhs: Array, solver_steps: Array) -> _Reduced:
     def solve(b_and_budget: tuple[Array, Array]) -> Krylov:
         b, budget = b_and_budget
-        return conjugate_gradients(face.completed, b, face.eps ** (1 / 3), budget, face.eps)
+        return conjugate_gradients(face.completed, b, face.eps**CG_TOL_POWER, budget, face.eps)
 
     # A symmetry can hide negative curvature from the gradient, so look for it from an arbitrary vector too.
     vectors = jnp.stack([rhs, face.tangent(sign_pattern(rhs))])

@@ -1,0 +1,78 @@
+"""Each use of JAX that carries no promise. If a new JAX breaks one, it shows here first."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_lite._jax.autodiff import is_differentiated, keeping_rule_in_scan, with_derivative_of
+from jaxopt_lite._jax.compilation import compiled_setup
+from jaxopt_lite._jax.control import anywhere
+from jaxopt_lite._jax.tracing import Traced, is_traced, known_value
+
+
+def test_a_value_is_known_under_grad_but_not_under_jit_or_vmap():
+    seen = []
+
+    def look(x):
+        seen.append((is_traced(x), known_value(x)))
+        return x
+
+    look(2.0), jax.grad(look)(2.0), jax.jit(look)(2.0), jax.vmap(look)(jnp.ones(2))
+
+    assert seen == [(False, 2), (True, 2), (True, None), (True, None)]
+
+
+def test_a_traced_function_has_what_it_closes_over_as_leaves():
+    def value(a):
+        traced = Traced.of(lambda x: {"y": a * x}, jax.ShapeDtypeStruct((), float))
+        return jax.tree.map(lambda leaf: 10 * leaf, traced)(3.0)["y"]
+
+    assert jax.value_and_grad(value)(2.0) == (60, 30)
+
+
+def test_anywhere_looks_across_nested_batches():
+    flags = jnp.zeros((2, 3), bool)
+    found = jax.vmap(jax.vmap(anywhere))
+
+    assert not found(flags).any()
+    assert found(flags.at[1, 2].set(True)).all()
+
+
+def test_a_rule_knows_whether_its_input_is_differentiated():
+    def fun(a, b):
+        return a * b, is_differentiated(b)
+
+    assert [jax.grad(jax.jit(fun), i, has_aux=True)(1.0, 1.0)[1] for i in range(2)] == [False, True]
+
+
+def test_another_function_can_supply_the_derivative():
+    def square(x):
+        return with_derivative_of(jnp.square, lambda x: jax.lax.stop_gradient(x**2), x)
+
+    assert jax.value_and_grad(square)(jnp.array(3.0)) == (9, 6)
+
+
+def test_a_custom_rule_survives_two_reverse_passes_through_scan():
+    @jax.custom_jvp
+    def exp(x):
+        return jax.lax.stop_gradient(jnp.exp(x))
+
+    exp.defjvps(lambda dx, _, x: kept(x) * dx)
+
+    def kept(x):
+        known = jax.lax.stop_gradient(jnp.exp(x))
+        return keeping_rule_in_scan(lambda: (exp(x)[None], exp(x)), known[None], known)[1]
+
+    def in_scan(x):
+        return jax.lax.scan(lambda x, _: (kept(x), None), x, length=1)[0]
+
+    np.testing.assert_allclose(jax.grad(jax.grad(in_scan))(1.0), np.e)
+
+
+def test_a_set_up_passes_on_static_leaves_and_does_not_copy_its_inputs():
+    data = jnp.arange(3.0)
+
+    output = compiled_setup(lambda x, name: {"data": x, "sum": x.sum(), "name": name}, data, "static")
+
+    assert output["data"] is data
+    assert (output["sum"], output["name"]) == (3, "static")
