@@ -32,8 +32,8 @@ OFF: dict[str, Any] = {
     "stall.PATIENCE_SHARE": 0.0,
     "schedule.FIRST_PERIODIC_CHECK": NEVER,
     "schedule.LONGEST_PERIOD": NEVER,
-    "automatic.LEAST_REDUCTION": 1,
-    "automatic.MOST_REDUCTION": math.inf,
+    "automatic.MIN_REDUCTION": 1,
+    "automatic.MAX_REDUCTION": math.inf,
     "certificate.ROUNDING_NUDGES": (1, 0, 0),
     "certificate.ROUNDING_MARGIN": 1,
     "certificate.VANISHING_SHARE": -math.inf,
@@ -47,13 +47,13 @@ OFF: dict[str, Any] = {
     "escape.GAIN_MARGIN": 1,
     "escape.FAR_OUT": 0.0,
     "escape.CURVED_VALLEY": math.inf,
-    "newton_step.LEAST_TANGENT_SHARE": 0.0,
+    "newton_step.MIN_TANGENT_SHARE": 0.0,
 }
-VARIANTS = {"nothing": {}} | {name: {name: value} for name, value in OFF.items()}
+VARIANTS: dict[str, dict[str, Any]] = {"nothing": {}} | {name: {name: value} for name, value in OFF.items()}
 VARIANTS |= {
     "PATIENCE never": {"stall.PATIENCE": NEVER},
-    "no reduction": {"automatic.LEAST_REDUCTION": 1, "automatic.MOST_REDUCTION": 1.0},
-    "fixed reduction": {"automatic.MOST_REDUCTION": 2.0},
+    "no reduction": {"automatic.MIN_REDUCTION": 1, "automatic.MAX_REDUCTION": 1.0},
+    "fixed reduction": {"automatic.MAX_REDUCTION": 2.0},
     "no nudges": {"certificate.ROUNDING_NUDGES": (0, 0, 0)},
     "two nudges": {"certificate.ROUNDING_NUDGES": (1, 2, 0)},
     "one length .6": {"escape.NEWTON_LENGTHS": (0.0, 0.6, 0.0)},

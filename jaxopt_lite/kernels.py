@@ -1,5 +1,6 @@
 """Kernels for the SVM. Any JAX function ``k(x, z)`` of two rows serves as one too."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,14 +12,15 @@ from jax import Array, lax
 from ._data import checks
 from ._data.arrays import dot
 from ._data.centring import centre
+from ._jax.backend import contiguous
 from ._jax.control import anywhere
-from ._jax.module import Module, static
+from ._jax.module import Module, redefines, static
 from ._jax.sharding import devices
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed"]
 
 _FEW_FEATURES = 16
-_MOST_CANCELLATION = {4: 8, 8: 500}  # the typical error, in roundings, that the fast form of RBF may have, by item size
+_MAX_CANCELLATION = {4: 8, 8: 500}  # the typical error, in roundings, that the fast form of RBF may have, by item size
 
 
 class Kernel(Module):
@@ -35,8 +37,13 @@ class Kernel(Module):
     [1]
     """
 
+    @abstractmethod
     def __call__(self, x: Array, z: Array) -> Array:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x, z).")
+
+    def _as_defined(self) -> "Kernel":
+        """This kernel, without the fast forms that it inherits if it redefines what they were derived from."""
+        return _Redefined(self) if redefines(self, "__call__") else self
 
     def _prepared(self, X: Array, training: Array) -> Any:
         """The rows of ``X`` as the methods below take them: a pytree of arrays, rows first."""
@@ -126,7 +133,7 @@ class RBF(Kernel):
         (X, left), (Z, right) = X, Z
         if X.shape[1] <= _FEW_FEATURES:  # then differences cost no more than a product
             # Contiguous features vectorise, but flattening would gather sharded rows.
-            features = Z.T if devices(Z) > 1 else lax.optimization_barrier(Z.T.ravel()).reshape(Z.T.shape)
+            features = Z.T if devices(Z) > 1 else contiguous(Z.T)
             return jnp.exp(-self.gamma * sum((x[:, None] - z) ** 2 for x, z in zip(X.T, features, strict=True)))
 
         def by_product() -> Array:
@@ -136,7 +143,7 @@ class RBF(Kernel):
             return lax.map(jax.checkpoint(lambda z: jax.vmap(self, (0, None))(X, z)), Z).T
 
         # ‖x‖² + ‖z‖² − 2x·z cancels between two rows that are both far from the centre, as in unscaled data.
-        cancels = jnp.minimum(jnp.mean(left**2), jnp.mean(right**2)) > _MOST_CANCELLATION[X.dtype.itemsize] ** 2
+        cancels = jnp.minimum(jnp.mean(left**2), jnp.mean(right**2)) > _MAX_CANCELLATION[X.dtype.itemsize] ** 2
         return lax.cond(anywhere(cancels), by_differences, by_product)
 
 
@@ -148,9 +155,19 @@ class Precomputed(Kernel):
     [1]
     """
 
+    def __call__(self, x: Array, z: Array) -> Array:
+        raise NotImplementedError("Precomputed is no function of two rows. Its values are the entries of X.")
+
 
 class _Function(Kernel):
     function: Callable[[Array, Array], Array] = static()
 
     def __call__(self, x: Array, z: Array) -> Array:
         return self.function(x, z)
+
+
+class _Redefined(Kernel):
+    kernel: Kernel
+
+    def __call__(self, x: Array, z: Array) -> Array:
+        return self.kernel(x, z)

@@ -19,8 +19,8 @@ __all__ = ["Backtracking", "Exact", "Wolfe"]
 
 
 _MARGIN, _FINE_MARGIN = 0.1, 0.01  # the least share of the bracket that a trial keeps from its ends
-_MOST_BOLDNESS = 8  # trials over which the largest change in the step keeps growing
-_LEAST_POWER = 1.1  # a fitted power nearer to 1 says nothing of where the minimum is
+_MAX_GROWTH_TRIALS = 8  # trials over which the largest change in the step keeps growing
+_MIN_POWER = 1.1  # a fitted power nearer to 1 says nothing of where the minimum is
 _SLOPE_ROUNDINGS = 8  # two slopes that differ by fewer are the same
 
 _ARMIJO = 0.25  # the share of the linear decrease that `Backtracking` asks for
@@ -79,7 +79,7 @@ class _LineSearch(Module):
 
     def _next_step(self, bracket: _Bracket, slope_init: Array, trials: Array) -> Array:
         # The most that one trial may grow or shrink the step by is 4, then 16, 64, and so on.
-        exponent = 2 * jnp.clip(trials, 0, _MOST_BOLDNESS)
+        exponent = 2 * jnp.clip(trials, 0, _MAX_GROWTH_TRIALS)
         least_ratio = 1 / jnp.left_shift(4, exponent).astype(slope_init.dtype)
         low, high = bracket
 
@@ -103,11 +103,11 @@ def _interpolate(bracket: _Bracket, least_ratio: Array) -> Array:
     # Close to the minimum, values differ too little to show p, and 2 is right: that is the secant method.
     is_close = (high.change < 0) & (high.slope > 0)
     power = jnp.where(is_close, 2, divide(slope_change * width, above_tangent))
-    fits = (high.slope > 0) & (power > _LEAST_POWER) & (low.slope < 0)
+    fits = (high.slope > 0) & (power > _MIN_POWER) & (low.slope < 0)
     by_power = jnp.where(fits, divide(-low.slope, slope_change), 1) ** (1 / jnp.where(fits, power - 1, 1))
     by_parabola = divide(-low.slope * width, 2 * above_tangent)
-    blindly = jnp.where(low.step > 0, 0.5, least_ratio)
-    share = jnp.where(finite, jnp.where(fits, by_power, by_parabola), blindly)
+    fallback = jnp.where(low.step > 0, 0.5, least_ratio)
+    share = jnp.where(finite, jnp.where(fits, by_power, by_parabola), fallback)
 
     margin = jnp.where(is_close, _FINE_MARGIN, _MARGIN)
     return jnp.fmin(jnp.fmax(share, jnp.where(low.step > 0, margin, _FINE_MARGIN * least_ratio)), 1 - margin)

@@ -48,7 +48,7 @@ class Loss(Module):
         """How a model turns scores into predictions: "score", "rate", "sign" or "largest"."""
         return "score"
 
-    def _reliable(self) -> "Loss":
+    def _as_defined(self, y: Any, weights: Any) -> "Loss":
         """This loss, without the closed forms that it inherits if it redefines what they were derived from."""
         return _Function(self)
 
@@ -68,7 +68,7 @@ class Loss(Module):
         """A good constant prediction, given the mean of the encoded ``y``."""
         return jnp.zeros_like(mean)
 
-    def _descents(self, move: Array, y: Array) -> Array | None:
+    def _recession_gains(self, move: Array, y: Array) -> Array | None:
         """Numbers that are all at least 0 if the loss never rises along this move, and it then has no minimum."""
         return None
 
@@ -89,8 +89,14 @@ class _Convex(Loss):
     def _constant(self, mean: Array) -> Array:
         return mean
 
-    def _reliable(self) -> Loss:
-        return _Function(self, self) if redefines(self, "__call__") else self
+    def _as_defined(self, y: Any, weights: Any) -> Loss:
+        if not redefines(self, "__call__"):
+            return self
+        try:
+            self._checked(y, weights)
+        except ValueError:  # its own __call__ may take targets that its base does not, such as soft labels
+            return _Function(self)
+        return _Function(self, self)
 
     def _traced(self, y: Array) -> Loss:
         return self
@@ -177,7 +183,7 @@ class Poisson(_Convex):
         rate = jnp.maximum(u + y, 0)
         return xlogy(rate, rate) - rate
 
-    def _descents(self, move: Array, y: Array) -> Array:
+    def _recession_gains(self, move: Array, y: Array) -> Array:
         return -jnp.where(y > 0, jnp.abs(move), move)
 
 
@@ -217,14 +223,14 @@ class Logistic(_TwoClass):
         return -y * jax.nn.sigmoid(-y * z)
 
     def _curvatures(self, z: Array, y: Array) -> Array:
-        p_wrong = jax.nn.sigmoid(-jnp.abs(z))
-        return p_wrong * (1 - p_wrong)
+        p = jax.nn.sigmoid(-jnp.abs(z))  # the smaller of the two probabilities, which keeps its digits
+        return p * (1 - p)
 
     def _conjugate(self, u: Array, y: Array) -> Array:
         p_wrong = jnp.clip(-y * u, 0, 1)
         return xlogy(p_wrong, p_wrong) + xlog1py(1 - p_wrong, -p_wrong)
 
-    def _descents(self, move: Array, y: Array) -> Array:
+    def _recession_gains(self, move: Array, y: Array) -> Array:
         return y * move
 
 
@@ -312,8 +318,8 @@ class Multinomial(_Convex):
         return wrong - y * jnp.sum(wrong, axis=1, keepdims=True)
 
     def _curvatures(self, z: Array, y: Array) -> Array:
-        p_wrong = jnp.abs(self._slopes(z, y))
-        return p_wrong * (1 - p_wrong)
+        p = jnp.abs(self._slopes(z, y))  # or 1 − p, for the right class
+        return p * (1 - p)
 
     def _conjugate(self, u: Array, y: Array) -> Array:
         p = jnp.maximum(u + y, 0)
@@ -324,12 +330,12 @@ class Multinomial(_Convex):
         excess, mean = jnp.sum(weights * u, axis=0), jnp.sum(weights * (u + y), axis=0)
         return u - excess - jnp.max(divide(excess, mean)) * (u + y - mean)
 
-    def _descents(self, move: Array, y: Array) -> Array:
+    def _recession_gains(self, move: Array, y: Array) -> Array:
         return jnp.sum(y * move, axis=1, keepdims=True) - move
 
 
 class _Function(Loss):
-    """A user's loss, known only by its values. It takes the labels and makes the predictions that ``kind`` does."""
+    """A user's loss, known only by its values. Its models predict as those of ``kind`` do."""
 
     function: Any
     kind: Loss = Squared()
@@ -351,11 +357,9 @@ class _Function(Loss):
         return self.kind._checked(y, weights)
 
     def _encoded(self, y: Array, classes: Any, dtype: Any) -> tuple[Array, Any]:
+        """The function sees ``y`` as it was given, but class numbers are kept one-hot, to have the scores' shape."""
         encoded, classes = self.kind._encoded(y, classes, dtype)
-        if self._predicts == "sign":  # labels stay as they are if ``y > 0`` tells them apart
-            low, high = classes
-            encoded = jnp.where((low <= 0) & (high > 0), y.astype(dtype) + 0 * encoded, encoded)
-        return encoded, classes
+        return encoded if self._predicts == "largest" else y.astype(dtype), classes
 
     def _values(self, z: Array, y: Array) -> Array:
         if self._predicts == "largest":

@@ -1,5 +1,6 @@
 """Mirror maps, which give `MirrorDescent` its geometry."""
 
+from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from ._core.term import Term
 from ._data import checks
 from ._data.arrays import as_array, clip, divide, like, log, or_one
 from ._jax.control import while_loop
-from ._jax.module import Module
+from ._jax.module import Module, redefines
 from .terms import L1, NonNegative, Simplex
 
 __all__ = ["Burg", "Entropy", "Euclidean", "Map", "PNorm"]
@@ -40,6 +41,7 @@ class Map(Module):
         """``h(x)``."""
         raise NotImplementedError(f"{type(self).__name__} must define potential(self, x).")
 
+    @abstractmethod
     def step(self, x: Array, gradient: Array, step_size: ArrayLike, term: Term | None) -> Array:
         """The ``z`` that minimises ``gradient·z + term(z) + Δ(z, x) / step_size``."""
         raise NotImplementedError(f"{type(self).__name__} must define step(self, x, gradient, step_size, term).")
@@ -59,10 +61,13 @@ class _DualMap(Map):
 
     def step(self, x: Array, gradient: Array, step_size: ArrayLike, term: Term | None = None) -> Array:
         x = as_array(x)
-        moved, _ = self._move(x, self._dual(x), jnp.asarray(gradient, x.dtype), like(x, step_size), term)
+        step_size = like(x, step_size)
+        moved, _ = self._from_dual(self._dual(x) - step_size * jnp.asarray(gradient, x.dtype), step_size, term)
         return moved
 
     def _move(self, x: Array, dual: Array, gradient: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:
+        if redefines(self, "step"):
+            return super()._move(x, dual, gradient, step_size, term)
         return self._from_dual(dual - step_size * gradient, step_size, term)
 
     def _from_dual(self, dual: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:

@@ -7,19 +7,19 @@ import numpy as np
 from jaxopt_lite._jax.autodiff import is_differentiated, keeping_rule_in_scan, with_derivative_of
 from jaxopt_lite._jax.compilation import compiled_setup
 from jaxopt_lite._jax.control import anywhere
-from jaxopt_lite._jax.tracing import Traced, is_traced, known_value
+from jaxopt_lite._jax.tracing import Traced, is_eager, is_traced, known_value
 
 
 def test_a_value_is_known_under_grad_but_not_under_jit_or_vmap():
     seen = []
 
     def look(x):
-        seen.append((is_traced(x), known_value(x)))
+        seen.append((is_eager(), is_traced(x), known_value(x)))
         return x
 
     look(2.0), jax.grad(look)(2.0), jax.jit(look)(2.0), jax.vmap(look)(jnp.ones(2))
 
-    assert seen == [(False, 2), (True, 2), (True, None), (True, None)]
+    assert seen == [(True, False, 2), (False, True, 2), (False, True, None), (False, True, None)]
 
 
 def test_a_traced_function_has_what_it_closes_over_as_leaves():

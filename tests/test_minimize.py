@@ -74,6 +74,36 @@ def test_an_objective_with_only_one_derivative():
     assert jl.minimize(lambda x: outside(x - 2), 0.0).x == pytest.approx(2, abs=1e-7)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_custom_rule_may_close_over_args(wrap):
+    def fun(x, a):
+        @jax.custom_vjp
+        def square(x):
+            return (x - a) ** 2
+
+        square.defvjp(lambda x: (square(x), x), lambda x, g: (2 * g * (x - a),))
+        return square(x)
+
+    assert wrap(lambda a: jl.minimize(fun, 0.0, (a,), solver=jl.LBFGS(), tol=1e-9).x)(2.0) == pytest.approx(2)
+
+
+def test_a_captured_array_that_changes_does_not_mix_two_problems():
+    target = np.array([1.0, 2.0])
+
+    def fun(x):
+        return jnp.sum((x - target) ** 2)
+
+    jl.minimize(fun, np.zeros(2), solver=jl.LBFGS(), tol=1e-9)
+    target[:] = 5, -7
+
+    assert jl.minimize(fun, np.zeros(2), solver=jl.LBFGS(), tol=1e-9).converged
+
+
+def test_jax_can_look_for_inf_and_nan():
+    with jax.debug_infs(True), jax.debug_nans(True):
+        assert jl.minimize(distance, 0.0, solver=jl.LBFGS(), tol=1e-9).x == pytest.approx(3)
+
+
 SETTINGS = {
     "step": lambda v: {"solver": jl.GradientDescent(v / 10)},
     "wolfe": lambda v: {"solver": jl.GradientDescent(Wolfe(c1=v / 100, c2=v / 4))},

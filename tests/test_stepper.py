@@ -149,6 +149,13 @@ def test_under_scan_vmap_and_grad_with_a_pytree_and_aux():
     np.testing.assert_allclose(slopes, [6, 9, np.nan])  # the last has too far to go
 
 
+def test_a_state_has_a_nan_derivative_and_not_a_silent_zero():
+    def first_entry(b):
+        return LBFGS.update(LBFGS.init(X0, (b,)), (b,), steps=100).x[0]
+
+    assert np.isnan(jax.grad(first_entry)(B)).all()
+
+
 def test_stepping_compiles_once(compilations):
     state = LBFGS.update(LBFGS.init(X0, (B,)), (B,))
     compilations.clear()

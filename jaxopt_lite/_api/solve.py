@@ -1,10 +1,11 @@
 """The solve behind every entry point: set up, run the loop, differentiate.
 
-Each of the three is compiled by itself. An eager solve can then run the loop in short bursts, between which Python
+An eager solve compiles each of the three by itself. It can then run the loop in short bursts, between which Python
 hears Ctrl-C.
 """
 
 import functools
+import operator
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -17,38 +18,35 @@ from .._core.minimization import Composite
 from .._core.result import Result
 from .._core.stopping.rules import Rule
 from .._data import checks
+from .._jax.backend import checks_outputs
 from .._jax.compilation import compiled, compiled_setup
-from .._jax.control import anywhere
 from .._jax.module import updated
 from .._jax.sharding import is_distributed
-from .._jax.tracing import concrete, known_value
+from .._jax.tracing import Traced, is_eager, known_value
 from .._solvers.choice import choose_solver
 from .options import Options
 
 T = TypeVar("T")
 
 _BURST_SECONDS = 0.5
-_MOST_BURST_GROWTH = 8
+_MAX_BURST_GROWTH = 8
 
 
-class Pace:
+class Bursts:
     """How many steps make a burst. It outlives a solve, so that a quick one is a single burst the next time."""
 
     def __init__(self) -> None:
         self.steps = 1
 
-    def run(self, advance: Callable[[T, Any], tuple[T, Array]], state: T, steps: int = checks.MOST_STEPS) -> T:
+    def run(self, advance: Callable[[T, Any], tuple[T, Array]], state: T, steps: int = checks.MAX_STEPS) -> T:
         """Take so many steps. ``advance(state, steps)`` returns the next state, and whether the run goes on."""
         while True:
             burst, start = min(self.steps, steps), time.perf_counter()
             state, running = advance(state, np.int32(burst))
             running, steps = known_value(running), steps - burst
-            if running is None:  # a value that fun closes over is traced
-                state, _ = advance(state, np.int32(steps)) if steps else (state, None)
-                return state
             spare = _BURST_SECONDS / (time.perf_counter() - start)
             if spare < 1 or (running and burst == self.steps):
-                self.steps = min(max(int(burst * min(spare, _MOST_BURST_GROWTH)), 1), checks.MOST_STEPS)
+                self.steps = min(max(int(burst * min(spare, _MAX_BURST_GROWTH)), 1), checks.MAX_STEPS)
             if not (running and steps):
                 return state
 
@@ -81,28 +79,40 @@ class Solve(NamedTuple):
 
 def solve(set_up: Callable[..., Solve], finish: Callable[[Solve], Any], *args: Any) -> Any:
     """``finish(set_up(*args).run())``, compiled."""
-    # Devices must not lose step, and arrays must not be moved between them at the joins.
-    if is_distributed(args):
+    # Several devices must not lose step, and a state may hold inf where no result does.
+    if not is_eager() or is_distributed(args) or checks_outputs():
         return compiled(_at_once, set_up, finish, *args)
-    ready, running, pace = compiled_setup(_set_up, set_up, *args)
-    if is_distributed(ready.loop):  # through what fun closes over
+    stages = compiled_setup(_Stages.of, set_up, finish, *args)
+    if is_distributed(stages.burst):  # through what fun closes over
         return compiled(_at_once, set_up, finish, *args)
-    if concrete(running) is None or ready.loop.unrolled:
-        state = compiled(Loop.run, ready.loop, ready.state)
-    else:
-        state = pace.run(functools.partial(compiled, burst, ready.loop), ready.state)
-    return compiled(finish, ready._replace(state=state))
+    state = stages.bursts.run(functools.partial(compiled, operator.call, stages.burst), stages.state)
+    return compiled(operator.call, stages.finish, state)
 
 
 def _at_once(set_up: Callable[..., Solve], finish: Callable[[Solve], Any], *args: Any) -> Any:
     return finish(set_up(*args).run())
 
 
-def _set_up(set_up: Callable[..., Solve], *args: Any) -> tuple[Solve, Array, Pace]:
-    ready = set_up(*args)
-    return ready, anywhere(ready.state.running), Pace()
+class _Stages(NamedTuple):
+    """All are traced along with the set-up, because a custom derivative rule in ``fun`` may close over its values."""
+
+    state: LoopState
+    burst: Traced
+    finish: Traced
+    bursts: Bursts
+
+    @staticmethod
+    def of(set_up: Callable[..., Solve], finish: Callable[[Solve], Any], *args: Any) -> "_Stages":
+        ready = set_up(*args)
+        return _Stages(
+            state=ready.state,
+            burst=Traced.of(functools.partial(burst, ready.loop), ready.state, np.int32(0)),
+            finish=Traced.of(lambda state: finish(ready._replace(state=state)), ready.state),
+            bursts=Bursts(),
+        )
 
 
-def burst(loop: Loop, state: LoopState, steps: Array) -> tuple[LoopState, Array]:
-    state = loop.run(state, steps)
-    return state, anywhere(state.running)
+def burst(loop: Loop, state: LoopState, steps: Any) -> tuple[LoopState, Array]:
+    """The state after so many steps, and whether the run goes on. An unrolled run has a fixed cost, so goes whole."""
+    state = loop.run(state, None if loop.unrolled else steps)
+    return state, state.running & (not loop.unrolled)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.derivative import Implicit
+from .._core.derivative import Implicit, without_derivative
 from .._core.failure import explain, report
 from .._core.loop import Loop, LoopState
 from .._core.objective import Objective
@@ -21,10 +21,10 @@ from .._data.arrays import largest, or_one, sign_pattern
 from .._jax.compilation import compiled
 from .._jax.module import PyTree, frozen, updated
 from .._jax.sharding import is_distributed
-from .._jax.tracing import is_traced, known_value
+from .._jax.tracing import is_eager, is_traced, known_value
 from .._solvers.choice import choose_solver
 from .options import Options
-from .solve import Pace, burst
+from .solve import Bursts, burst
 
 _NO_TOL = -1  # stands for None in a state
 
@@ -49,6 +49,10 @@ class State(NamedTuple):
     evaluations: Array
     done: Array
     internal: dict[str, Array]
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value}" for name, value in self._asdict().items() if name != "internal")
+        return f"State({', '.join(shown)})"
 
 
 class Stepper:
@@ -80,8 +84,8 @@ class Stepper:
     ) -> None:
         Objective.checked(fun, (), np.dtype(float), has_aux, least_squares)
         self._fun, self._has_aux, self._least_squares = fun, has_aux, bool(least_squares)
-        self._term, self._tol, self._options = term, checks.tolerance(tol), Options.checked(solver, checks.MOST_STEPS)
-        self._pace = Pace()
+        self._term, self._tol, self._options = term, checks.tolerance(tol), Options.checked(solver, checks.MAX_STEPS)
+        self._bursts = Bursts()
         self._latest: list[Any] = []  # the leaves of the last state that was returned, and of its args
 
     def __getstate__(self) -> dict[str, Any]:
@@ -107,14 +111,15 @@ class Stepper:
         _check_is_state("state", state)
         task, steps = self._task(state.x, args), checks.budget("steps", steps)
         advance = functools.partial(compiled, _update, task)
-        if is_traced((state, args, steps)):
+        if not is_eager():
             state, _ = advance(state, jnp.int32(steps))
             return state
-        self._confirm(task, state, args)
+        if not self._is_latest(state, args):
+            _confirm(task, state)
         if is_distributed((state, args)):  # the devices must not lose step
             state, _ = advance(state, np.int32(steps))
             return self._remember(state, args)
-        return self._remember(self._pace.run(advance, state, steps), args)
+        return self._remember(self._bursts.run(advance, state, steps), args)
 
     def result(
         self, state: State, args: tuple[Any, ...] = (), *, on_failure: Literal["warn", "raise", "ignore"] = "warn"
@@ -123,7 +128,7 @@ class Stepper:
         _check_is_state("state", state)
         checks.choice("on_failure", on_failure, "warn", "raise", "ignore")
         task = self._task(state.x, args)
-        result = compiled(_result, task, state, self._confirm(task, state, args), on_failure == "ignore")
+        result = compiled(_result, task, state, _confirm(task, state), on_failure == "ignore")
         report(result, on_failure, self._tol, _explain)
         return result
 
@@ -136,21 +141,21 @@ class Stepper:
         self._latest = [] if is_traced((state, args)) else jax.tree.leaves((state, args))
         return state
 
-    def _confirm(self, task: "_Task", state: State, args: Any) -> Any:
-        """Whether the state is one of this problem; if it is known not to be, raise.
-
-        That takes two evaluations, so a state that has just been returned for these very ``args`` is trusted.
-        """
+    def _is_latest(self, state: State, args: Any) -> bool:
+        """Whether the state was just returned for these very ``args``. Confirming it would take two evaluations."""
         leaves = jax.tree.leaves((state, args))
-        if len(leaves) == len(self._latest) and all(map(operator.is_, leaves, self._latest)):
-            return np.True_
-        belongs = compiled(_belongs, *frozen((task, state)))
-        if (known := known_value(belongs)) is not None and not known:
-            raise ValueError(
-                "state comes from another problem: fun, args, term or tol is not what it was made with, or state.x "
-                "was changed. To go on from it, call init(state.x, args, warm=state)."
-            )
-        return belongs
+        return len(leaves) == len(self._latest) and all(map(operator.is_, leaves, self._latest))
+
+
+def _confirm(task: "_Task", state: State) -> Array:
+    """Whether the state is one of this problem. If it is known not to be, raise."""
+    matches = compiled(_matches_problem, *((task, state) if is_eager() else frozen((task, state))))
+    if (known := known_value(matches)) is not None and not known:
+        raise ValueError(
+            "state comes from another problem: fun, args, term or tol is not what it was made with, or state.x "
+            "was changed. To go on from it, call init(state.x, args, warm=state)."
+        )
+    return matches
 
 
 def _check_is_state(name: str, state: Any) -> None:
@@ -185,11 +190,14 @@ class _Task(NamedTuple):
             raise ValueError(f"state comes from another problem, or args are not those of init: {error}") from error
         return loop, x, _unpack("state", state, loop, _like(loop, x))
 
-    def pack(self, loop: Loop, state: LoopState) -> State:
+    def pack(self, loop: Loop, state: LoopState, start: Array) -> State:
         iterate, point = state.iterate, state.iterate.point
         tol = jnp.full_like(point.value, _NO_TOL if self.tol is None else lax.stop_gradient(self.tol))
-        x, internal = loop.problem.solution(point.x), _by_name(loop, state) | {"tol": tol}
-        return State(x, point.value, iterate.optimality, iterate.steps, state.evaluations, ~state.running, internal)
+        x, value, optimality = without_derivative((point.x, point.value, iterate.optimality), (loop, start))
+        internal = _by_name(loop, state) | {"tol": tol}
+        return State(
+            loop.problem.solution(x), value, optimality, iterate.steps, state.evaluations, ~state.running, internal
+        )
 
 
 def _like(loop: Loop, x: Array) -> LoopState:
@@ -223,23 +231,23 @@ def _unpack(name: str, state: State, loop: Loop, like: LoopState) -> LoopState:
 def _init(task: _Task, x0: PyTree, warm: State | None) -> State:
     loop, x = task.loop(x0)
     memory = None if warm is None else _unpack("warm", warm, loop, _like(loop, x)).solver
-    return task.pack(loop, loop.init(loop.start_point(x), memory))
+    return task.pack(loop, loop.init(loop.start_point(x), memory), x)
 
 
 def _update(task: _Task, state: State, steps: Array) -> tuple[State, Array]:
-    loop, _, current = task.restore(state)
+    loop, x, current = task.restore(state)
     following, running = burst(loop, current, steps)
-    return task.pack(loop, following), running
+    return task.pack(loop, following, x), running
 
 
-def _result(task: _Task, state: State, belongs: Array, trust_failure: bool) -> Result:
+def _result(task: _Task, state: State, matches: Array, trust_failure: bool) -> Result:
     loop, _, current = task.restore(state)
-    current = current._replace(status=jnp.where(belongs, current.status, RUNNING))
+    current = current._replace(status=jnp.where(matches, current.status, RUNNING))
     result = loop.result(loop.stop(current), Implicit(), trust_failure)
     return updated(result, x=loop.problem.solution(result.x))
 
 
-def _belongs(task: _Task, state: State) -> Array:
+def _matches_problem(task: _Task, state: State) -> Array:
     """Whether evaluating ``state.x`` gives what the state holds, to within the effect of a nudge of ``√eps``."""
     loop, x, current = task.restore(state)
     problem, stored = updated(loop.problem, scales=current.scales), current.iterate
@@ -253,5 +261,5 @@ def _belongs(task: _Task, state: State) -> Array:
     differs = largest(fresh.gradient - stored.point.gradient) > gradient_slack
     differs |= abs(problem.optimality(fresh) - stored.optimality) > gradient_slack
     differs |= abs(fresh.value - stored.point.value) > value_slack
-    tol = task.pack(loop, current).internal["tol"]
+    tol = task.pack(loop, current, x).internal["tol"]
     return ~differs & jnp.isclose(state.internal["tol"], tol, rtol=precision, atol=0)

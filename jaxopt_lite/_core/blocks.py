@@ -23,7 +23,7 @@ class _Free(Term):
     def prox(self, x: Array, step: ArrayLike) -> Array:
         return x
 
-    def _feasible(self, x: Array) -> Array:
+    def _into_domain(self, x: Array) -> Array:
         return x
 
     def _bounds(self, x: Array) -> tuple[Array, Array]:
@@ -43,8 +43,7 @@ class Blocks(Term):
     views: tuple[Layout, ...] = static()
 
     def __str__(self) -> str:
-        given = [term._as_given() for term in self.terms]
-        return " and ".join(dict.fromkeys(type(term).__name__ for term in given if term is not None))
+        return " and ".join(dict.fromkeys(term._description for term in self.terms if term._as_given() is not None))
 
     def _parts(self, *vectors: Array) -> Iterator[Any]:
         sizes = [sum(view.sizes) for view in self.views]
@@ -64,8 +63,8 @@ class Blocks(Term):
     def prox(self, x: Array, step: ArrayLike) -> Array:
         return self._join(term.prox(block, step) for term, block in self._parts(x))
 
-    def _feasible(self, x: Array) -> Array:
-        return self._join(term._feasible(block) for term, block in self._parts(x))
+    def _into_domain(self, x: Array) -> Array:
+        return self._join(term._into_domain(block) for term, block in self._parts(x))
 
     def _penalty(self, x: Array) -> Array:
         return functools.reduce(jnp.add, (term._penalty(block) for term, block in self._parts(x))).astype(x.dtype)
@@ -102,7 +101,7 @@ def blocks(term: PyTree, x: PyTree) -> Blocks | None:
     pairs = [(t, _view(t, layout, dtype)) for t, layout in pairs if sum(layout.sizes)]
     if all(t is None for t, _ in pairs):
         return None
-    terms = [_Free() if t is None else t._reliable()._prepared(view.zeros()) for t, view in pairs]
+    terms = [_Free() if t is None else t._as_defined()._prepared(view.zeros()) for t, view in pairs]
     return Blocks(terms, tuple(view for _, view in pairs))
 
 

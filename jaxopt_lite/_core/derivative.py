@@ -113,11 +113,7 @@ def _implicit_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Solu
     d_value = derivative(linearisation.envelope)
     d_aux = derivative(lambda condition, x: condition.aux(x), dx)
 
-    # NaN if any parameter moves, and otherwise zero.
-    nan = sum((jnp.sum(_nan_unless_zero(t)).real.astype(x.dtype) for t in moving.values()), jnp.zeros((), x.dtype))
-
-    def undefined(output: Array) -> Array:
-        return _nan_unless_zero(jnp.broadcast_to(nan, output.shape)).astype(output.dtype)
+    undefined = _undefined(moving)
 
     def where_valid(output: Array, tangent: Any) -> Any:
         return jnp.where(valid, tangent, undefined(output)) if jnp.issubdtype(output.dtype, jnp.inexact) else tangent
@@ -128,6 +124,29 @@ def _implicit_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Solu
 
 _as_found.defjvp(_implicit_jvp, symbolic_zeros=True)
 _solution.defjvp(_implicit_jvp, symbolic_zeros=True)
+
+
+def without_derivative(outputs: PyTree, inputs: PyTree) -> PyTree:
+    """The outputs, with NaN as their derivative in the inputs, where cutting it off would give a silent zero."""
+    parameters, _ = split(inputs)
+    return _without_derivative(lax.stop_gradient(outputs), parameters)
+
+
+@jax.custom_jvp
+def _without_derivative(outputs: PyTree, parameters: list[Array]) -> PyTree:
+    return outputs
+
+
+@functools.partial(_without_derivative.defjvp, symbolic_zeros=True)
+def _without_derivative_jvp(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
+    (outputs, _), (_, parameter_tangents) = primals, tangents
+    return _without_derivative(*primals), jax.tree.map(_undefined(nonzero_tangents(parameter_tangents)), outputs)
+
+
+def _undefined(tangents: dict[int, Array]) -> Callable[[Array], Array]:
+    """From an output to a tangent for it: NaN if any of these is not zero, and otherwise zero."""
+    nan = sum((jnp.sum(_nan_unless_zero(t)).real.astype(jnp.float32) for t in tangents.values()), jnp.float32(0))
+    return lambda output: _nan_unless_zero(jnp.broadcast_to(nan, output.shape).astype(output.dtype))
 
 
 def _nan_unless_zero(tangent: Array) -> Array:

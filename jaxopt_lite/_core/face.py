@@ -21,7 +21,7 @@ from .._linalg.operators import LinearMap, columns
 from .._linalg.spectrum import Spectrum
 
 _PROJECTION_ROUNDINGS = 16  # the error that P may leave in a vector, in units of eps
-_STEPS_PER_VARIABLE, _MOST_STEPS = 10, 100_000  # the default budget of conjugate gradients
+_STEPS_PER_VARIABLE, _MAX_STEPS = 10, 100_000  # the default budget of conjugate gradients
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Face:
             noise = 0 if self.prox_jacobian is None else _PROJECTION_ROUNDINGS * self.eps * largest(finite_part(c))
             if direct:
                 return self.tangent(solve_directly(self.reduced, self.tangent(c), self.eps, noise))
-            budget = min(_STEPS_PER_VARIABLE * c.size, _MOST_STEPS) if max_steps is None else max_steps
+            budget = min(_STEPS_PER_VARIABLE * c.size, _MAX_STEPS) if max_steps is None else max_steps
             return self.tangent(solve_iteratively(self.reduced, self.tangent(c), self.eps, tol, budget, noise=noise))
 
         def inverse(b: Array) -> Array:

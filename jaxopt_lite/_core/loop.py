@@ -14,9 +14,10 @@ from .result import RUNNING, History, Result, Status, status_if
 from .solver import MAX_TRIALS, Solver
 from .stopping.rules import Iterate, Rule
 from .stopping.schedule import Schedule
-from .stopping.stall import Progress
+from .stopping.stall import Progress, is_swinging
 
-_UNROLLED_CHECKS = 63  # that an unrolled run sets aside room for
+# An unrolled run sets aside room for this many checks, as 8 × 8 checkpoints. One that needs more ends in MAX_STEPS.
+_UNROLLED_CHECKS = 63
 
 
 class LoopState(NamedTuple):
@@ -96,7 +97,7 @@ class Loop(Module):
                 state,
                 most_trials,
             )
-            return when(state.check_due, loop._check, state) if steps is not None else loop._check(state)
+            return when(state.check_due, loop._check, state)
 
         if self.rule.checks_once(self.problem):
             return until_checked(state)
@@ -170,7 +171,8 @@ class Loop(Module):
             self.bar.update(iterate)
 
         merit, is_long = problem.merit(point), ~trial.is_short | update.hidden_progress
-        is_best, progress = merit < state.progress.least_merit, state.progress.after_step(merit, iterate, is_long)
+        is_moving = is_long if self.solver._monotone else is_long | is_swinging(problem, trial)
+        is_best, progress = merit < state.progress.least_merit, state.progress.after_step(merit, iterate, is_moving)
         # The derivative of an unrolled run can still be converging when its iterates have stopped moving.
         status = jnp.where(self.unrolled & (update.status == Status.STALLED), RUNNING, update.status)
         has_stalled = progress.has_stalled(iterate.steps) & ~jnp.bool_(self.rule.uses_whole_budget)

@@ -42,7 +42,7 @@ class Composite(Problem):
         return x if self.term is None else self.term.prox(x, step)
 
     def feasible(self, x: Array) -> Array:
-        return x if self.term is None else self.term._feasible(x)
+        return x if self.term is None else self.term._into_domain(x)
 
     def bounds(self, x: Array) -> tuple[Array, Array] | None:
         """The lower and the upper bounds, if the term is a box."""

@@ -1,7 +1,7 @@
 """What the loop and the derivative rule know about a problem. Its variables are one real vector."""
 
 import dataclasses
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -73,7 +73,7 @@ class Condition(Module):
         """``tol`` and ``max_steps`` are for an iterative solve, and None asks for their defaults."""
 
 
-class Problem(Module):
+class Problem(Module, ABC):
     """A subclass says how to evaluate a point, how far it is from optimal, and what condition a solution meets."""
 
     eps: float = static(kw_only=True)  # of the coarsest dtype in x and the value

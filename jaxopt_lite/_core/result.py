@@ -12,7 +12,7 @@ from jax import Array
 from .._jax.module import Module, PyTree
 from .._jax.tracing import known_value
 
-_MOST_ENTRIES_SHOWN, _LONGEST_LINE = 8, 200  # in a repr
+_MAX_ENTRIES_SHOWN, _LONGEST_LINE = 8, 200  # in a repr
 
 RUNNING = -1  # the status inside the loop, before there is a reason to stop
 
@@ -94,7 +94,7 @@ def _brief(tree: PyTree) -> str:
         array = known_value(leaf)
         if array is None:
             return f"{leaf.dtype}{list(leaf.shape)}"
-        if array.size > _MOST_ENTRIES_SHOWN:
+        if array.size > _MAX_ENTRIES_SHOWN:
             return f"{array.dtype}{list(array.shape)}"
         return " ".join(np.array2string(array, precision=6).split())
 
@@ -102,6 +102,8 @@ def _brief(tree: PyTree) -> str:
     return line if len(line) <= _LONGEST_LINE else f"{len(jax.tree.leaves(tree))} arrays"
 
 
-def first_failure(results: Result) -> Result:
-    """Of a stack of results, the first that did not converge, or else the first."""
-    return jax.tree.map(operator.itemgetter(jnp.argmin(results.converged)), results)
+def worst_of(results: Result) -> Result:
+    """Of a stack of results, the first that failed in a way that ``tol=0`` does not excuse, or else in any way."""
+    is_grave = (results.status == Status.NONFINITE) | (results.status == Status.UNBOUNDED)
+    index = jnp.where(jnp.any(is_grave), jnp.argmax(is_grave), jnp.argmin(results.converged))
+    return jax.tree.map(operator.itemgetter(index), results)

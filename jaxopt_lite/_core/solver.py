@@ -1,6 +1,6 @@
 """The interface between a solver and the loop."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ class Update(NamedTuple):
     hidden_progress: Any = False  # whether an accepted step made progress that neither x nor the value shows yet
 
 
-class Solver(Module, Generic[P]):
+class Solver(Module, ABC, Generic[P]):
     """A method's settings. It proposes points; the loop evaluates them, and decides when to stop.
 
     A method defines `_init`, `_propose` and `_update`. One that can reject a finite trial, as a line search or a trust

@@ -57,7 +57,7 @@ class Term(Module):
         """The projection of ``exp(logs)`` in relative entropy, and its logarithm, if this set has one."""
         return None
 
-    def _feasible(self, x: Array) -> Array:
+    def _into_domain(self, x: Array) -> Array:
         """``x``, or its projection if it is outside the domain."""
         return jnp.where(jnp.isfinite(self.value(x)), x, self.prox(x, jnp.finfo(x.dtype).eps))
 
@@ -100,13 +100,17 @@ class Term(Module):
         """Of a weighted norm: its least multiple that holds the penalised entries at zero against this gradient."""
         raise NotImplementedError
 
-    def _reliable(self) -> "Term":
+    def _as_defined(self) -> "Term":
         """This term, without the closed forms that it inherits if it redefines what they were derived from."""
         return _Redefined(self) if redefines(self, "value", "prox", "project") else self
 
     def _as_given(self) -> "Term | None":
         """The term as the user gave it."""
         return self
+
+    @property
+    def _description(self) -> str:
+        return type(self).__name__
 
     def _with_columns(self) -> "Term":
         """This term with each vector of parameters as a column."""
@@ -153,3 +157,7 @@ class _Redefined(Term):
 
     def _as_given(self) -> Term:
         return self.term
+
+    @property
+    def _description(self) -> str:
+        return f"{self.term._description}, which redefines the methods of its base"

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_MOST_SEQUENTIAL_ERROR = 2**-12  # in a joint reduction a CPU adds in sequence, which loses digits on long vectors
+_MAX_SEQUENTIAL_ERROR = 2**-12  # in a joint reduction a CPU adds in sequence, which loses digits on long vectors
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -31,7 +31,7 @@ def reductions(sums: list[Array], maxima: list[Array]) -> list[Array]:
     """The sum of each array of ``sums``, then the maximum of each of ``maxima``, in one pass."""
     arrays = sums + maxima
     dtype = arrays[0].dtype
-    if arrays[0].size * jnp.finfo(dtype).eps > _MOST_SEQUENTIAL_ERROR:
+    if arrays[0].size * jnp.finfo(dtype).eps > _MAX_SEQUENTIAL_ERROR:
         return _separately(sums, maxima)
     operations = [lax.add] * len(sums) + [lax.max] * len(maxima)
     identities = [dtype.type(0)] * len(sums) + [dtype.type(-np.inf)] * len(maxima)

@@ -12,7 +12,7 @@ import numpy as np
 from .._jax.backend import fits_in_memory
 from .._jax.tracing import is_traced, known_value
 
-MOST_STEPS = 2**31 - 1  # steps are counted in 32 bits
+MAX_STEPS = 2**31 - 1  # steps are counted in 32 bits
 
 
 def real(name: str, value: Any) -> Any:
@@ -71,7 +71,7 @@ def count(name: str, value: Any, least: int) -> int:
 def budget(name: str, value: Any) -> Any:
     """A number of steps, which may be traced. One that is known comes back as a Python integer that fits in 32 bits."""
     whole = known_value(scalar(name, value, lambda m: m >= 0 and m == np.floor(m), "a whole number, at least 0"))
-    return jnp.maximum(value, 0).astype(jnp.int32) if whole is None else int(min(float(whole), MOST_STEPS))
+    return jnp.maximum(value, 0).astype(jnp.int32) if whole is None else int(min(float(whole), MAX_STEPS))
 
 
 def tolerance(tol: Any) -> Any:

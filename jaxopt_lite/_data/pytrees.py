@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.module import PyTree, is_array
+from .._jax.module import PyTree, is_array, is_weakly_typed
 from .._jax.tracing import is_traced
 
 
@@ -29,7 +29,7 @@ def variables(x0: PyTree) -> tuple[PyTree, Any]:
 
     def convert(array: Any, floats: bool, free: bool) -> Any:
         if floats and not free:
-            return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
+            return array.astype(array.dtype) if is_weakly_typed(array) else array
         return array.astype(np.result_type(dtype, np.complex64) if array.dtype.kind == "c" else dtype)
 
     return jax.tree.unflatten(treedef, map(convert, arrays, inexact, untyped)), dtype
@@ -40,7 +40,7 @@ def arguments(tree: PyTree, dtype: Any) -> PyTree:
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):
-            if not (getattr(leaf, "weak_type", False) and leaf.dtype.kind == "f"):
+            if not (is_weakly_typed(leaf) and leaf.dtype.kind == "f"):
                 return leaf
             # A cast on the device costs as much as a small solve.
             return leaf.astype(dtype) if leaf.ndim or is_traced(leaf) else np.asarray(leaf, dtype)

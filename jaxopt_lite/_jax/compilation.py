@@ -47,6 +47,10 @@ def _on_device(array: Any) -> Any:
     return jnp.asarray(array) if isinstance(array, np.ndarray) and array.size > _SMALL_ARRAY else array
 
 
+def _is_on_host(leaf: Any) -> bool:
+    return hasattr(leaf, "__array__") and not isinstance(leaf, Array | type)
+
+
 @dataclasses.dataclass(eq=False)
 class _Recipe:
     """Where each leaf of an output comes from."""
@@ -73,8 +77,10 @@ def _jitted_setup(function: Callable[..., Any], skeleton: Skeleton) -> Callable[
         new = {id(leaf): leaf for leaf in leaves if id(leaf) not in given}.values()
         constants, computed = [leaf for leaf in new if not is_traced(leaf)], [leaf for leaf in new if is_traced(leaf)]
         places = {id(leaf): place for place, leaf in enumerate(inputs + constants + computed)}
-        with jax.ensure_compile_time_eval():
-            constants = [_on_device(leaf) for leaf in constants]
+        with (
+            jax.ensure_compile_time_eval()
+        ):  # copies, since the program itself keeps the values that it was traced with
+            constants = [jnp.array(leaf) if _is_on_host(leaf) else leaf for leaf in constants]
         return _Setup(computed, _Recipe(treedef, constants, [places[id(leaf)] for leaf in leaves]))
 
     return jax.jit(jaxopt_lite)

@@ -86,6 +86,11 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
+def is_weakly_typed(array: Any) -> bool:
+    """Whether it came from a Python number, and so takes the dtype of whatever it meets."""
+    return getattr(array, "weak_type", False)
+
+
 def split(tree: PyTree, take: Callable[[Any], bool] = is_array) -> tuple[list[Any], Skeleton]:
     """Take out the leaves that JAX can trace."""
     leaves, treedef = jax.tree.flatten(tree)

@@ -6,10 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.core import Tracer
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.core import Tracer, eval_context
+from jax.extend.core import ClosedJaxpr, find_top_trace, jaxpr_as_fun
 
 from .module import Module, PyTree, static
+
+with eval_context():
+    _EAGER = find_top_trace(())
+
+
+def is_eager() -> bool:
+    """Whether the caller is outside every transformation."""
+    return find_top_trace(()) is _EAGER
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -37,9 +45,9 @@ class Traced(Module):
     outputs: Any = static()  # their tree structure
 
     @staticmethod
-    def of(function: Callable[..., PyTree], *inputs: jax.ShapeDtypeStruct) -> "Traced":
+    def of(function: Callable[..., PyTree], *inputs: PyTree) -> "Traced":
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*inputs)
         return Traced(list(closed.consts), closed.jaxpr, jax.tree.structure(shapes))
 
-    def __call__(self, *inputs: Array) -> PyTree:
-        return self.outputs.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))(*inputs))
+    def __call__(self, *inputs: PyTree) -> PyTree:
+        return self.outputs.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))(*jax.tree.leaves(inputs)))

@@ -11,7 +11,7 @@ from .operators import LinearMap, columns
 from .spectrum import Spectrum
 
 _DEFAULT_TOL_POWER = 2 / 3  # of eps
-_MOST_ERROR = 0.05  # estimated, and relative to the solution
+_MAX_ERROR = 0.05  # estimated, and relative to the solution
 _BACKWARD_ERROR = 32  # in roundings: the residual of a stable method is below this·eps·‖A‖·‖x‖
 
 
@@ -55,6 +55,6 @@ def solve_iteratively(
 def _confirmed(answer: _Answer, matvec: LinearMap, b: Array, eps: float, rtol: Any, noise: Any) -> Array:
     """The residual must be what ``rtol`` and rounding would leave, and rounding must not have swamped the answer."""
     x, scale, b_norm = answer.x, answer.scale, norm(b / answer.scale)
-    rounding = jnp.minimum(_BACKWARD_ERROR * eps * answer.matrix_norm * norm(x * scale), _MOST_ERROR * b_norm)
+    rounding = jnp.minimum(_BACKWARD_ERROR * eps * answer.matrix_norm * norm(x * scale), _MAX_ERROR * b_norm)
     allowed = (2 * rtol * b_norm + rounding) * scale + noise
-    return jnp.where(jnp.all(abs(matvec(x) - b) <= allowed) & (answer.error <= _MOST_ERROR), x, jnp.nan)
+    return jnp.where(jnp.all(abs(matvec(x) - b) <= allowed) & (answer.error <= _MAX_ERROR), x, jnp.nan)

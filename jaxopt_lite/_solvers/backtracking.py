@@ -11,14 +11,14 @@ from .._core.result import Status, status_if
 from .._core.solver import MAX_TRIALS
 from .._jax.control import select
 
-_LEAST_SHRINK, _MOST_SHRINK = 2, 100  # the step is divided by its relative curvature, within these limits
+_MIN_SHRINK, _MAX_SHRINK = 2, 100  # the step is divided by its relative curvature, within these limits
 _BLIND_SHRINK = 10  # after a trial that is not finite
 _GROWTH = 8  # of a step that rounding swallowed whole, which may just be too short
 _GROWTH_TRIALS = MAX_TRIALS // 12  # what such a trial counts for, so that a dozen end the search
 
 _ARMIJO = 0.1  # the share of the linear decrease that a step must achieve
-_LEAST_SHARE, _MOST_SHARE = 0.1, 0.5  # of a rejected length, that is tried next
-_MOST_SHORTENINGS = 40
+_MIN_SHARE, _MAX_SHARE = 0.1, 0.5  # of a rejected length, that is tried next
+_MAX_SHORTENINGS = 40
 
 
 class StepSize(NamedTuple):
@@ -34,7 +34,7 @@ class StepSize(NamedTuple):
     def after_rejection(self, trial: Trial, relative_curvature: Array, moved: Array) -> "StepSize":
         """``relative_curvature`` is the size times the curvature along the trial."""
         too_short = trial.point.finite & ~moved
-        shrink = jnp.where(trial.point.finite, jnp.clip(relative_curvature, _LEAST_SHRINK, _MOST_SHRINK), _BLIND_SHRINK)
+        shrink = jnp.where(trial.point.finite, jnp.clip(relative_curvature, _MIN_SHRINK, _MAX_SHRINK), _BLIND_SHRINK)
         size = jnp.where(too_short, self.size * _GROWTH, self.size / shrink)
         return StepSize(size, self.trials + jnp.where(too_short, _GROWTH_TRIALS, 1))
 
@@ -62,11 +62,11 @@ def armijo_search(attempt: Callable[[Array], tuple[Array, Any]], slope: Array, r
         change, found = attempt(t)
         accepted = change <= _ARMIJO * t * slope + rounding
         vertex = -t * slope / (2 * (change - t * slope))  # of the parabola through both values
-        shorter = t * jnp.fmin(jnp.fmax(vertex, _LEAST_SHARE), _MOST_SHARE)
+        shorter = t * jnp.fmin(jnp.fmax(vertex, _MIN_SHARE), _MAX_SHARE)
         return Armijo(jnp.where(accepted, t, shorter), found, accepted, search.trials + 1)
 
     def going(search: Armijo) -> Array:
-        return ~search.accepted & (search.trials < _MOST_SHORTENINGS) & jnp.isfinite(slope)
+        return ~search.accepted & (search.trials < _MAX_SHORTENINGS) & jnp.isfinite(slope)
 
     end = lax.while_loop(going, shorten, Armijo(jnp.ones_like(slope), unmoved, jnp.bool_(False), jnp.int32(0)))
     return end._replace(length=end.length * end.accepted, found=select(end.accepted, end.found, unmoved))

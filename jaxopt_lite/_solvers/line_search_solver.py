@@ -15,8 +15,8 @@ from .._jax.control import select
 from ..line_search import Wolfe, _Bracket, _LineSearch, _Sample
 from .bounds import projected_gradient, zero_where_blocked
 
-_MOST_TRIALS = MAX_TRIALS // 2 - 2  # of one search. A step may need two, and a last trial for each
-_LEAST_FIRST_STEP = 1e-3  # relative to x
+_TRIALS_A_SEARCH = MAX_TRIALS // 2 - 2  # a step may need two, and a last trial for each
+_MIN_FIRST_STEP = 1e-3  # relative to x
 
 
 class Direction(NamedTuple):
@@ -46,7 +46,7 @@ class Search(NamedTuple):
     def steepest(problem: Composite, point: Point) -> "Search":
         """A gradient step of about unit length. A longer one could land on a plateau."""
         gradient = projected_gradient(problem, point)
-        length = jnp.maximum(point.x.size**-0.5, _LEAST_FIRST_STEP * point.x_norm)
+        length = jnp.maximum(point.x.size**-0.5, _MIN_FIRST_STEP * point.x_norm)
         step_size = divide(length, point.grad_norm if problem.term is None else largest(gradient))
         return Search.along(problem, point, -step_size * gradient, step_size, is_steepest=True)
 
@@ -134,7 +134,7 @@ class LineSearchSolver(Solver[Composite]):
         decreases = self._line_search._sufficient_decrease(sample, slope_init) & (sample.change < 0) & (slope_init <= 0)
         at_rounding = search.bracket.closed & ((trial.distance == 0) | search.bracket.repeats(sample))
         uphill = (slope_init > 0) & (problem.term is None)  # a projected path may be uphill only this far out
-        is_last = at_rounding | uphill | ((search.trials >= _MOST_TRIALS) & ~search.is_returning)
+        is_last = at_rounding | uphill | ((search.trials >= _TRIALS_A_SEARCH) & ~search.is_returning)
         return _Judgement(sample, slope_init, decreases, is_last)
 
 

@@ -27,7 +27,7 @@ _ENTROPY = Entropy()
 
 
 _SAFETY = 0.9  # the next step size is this share of the largest that the last step's curvature allows
-_LEAST_CURVATURE = 0.2  # relative, that is believed, so that the step size grows at most 4.5 times a step
+_MIN_CURVATURE = 0.2  # relative, that is believed, so that the step size grows at most 4.5 times a step
 _HEADROOM = 32  # below overflow, so that the step size can still be multiplied
 _VISIBLE_RISE = 1e-4  # relative, of an entry of the dual point
 _ZERO_ROUNDINGS = 4  # a projected entry below this·eps times the largest is zero
@@ -114,7 +114,7 @@ class MirrorDescent(Solver[Composite]):
     def _update(self, problem: Composite, state: MirrorState, trial: Trial) -> Update:
         (curvature, moved), size = _measure(state, trial), state.step.size
         grown = jnp.minimum(
-            size * _SAFETY / jnp.maximum(curvature, _LEAST_CURVATURE), jnp.finfo(size.dtype).max / _HEADROOM
+            size * _SAFETY / jnp.maximum(curvature, _MIN_CURVATURE), jnp.finfo(size.dtype).max / _HEADROOM
         )
         following = state._replace(dual=state.trial_dual, step=StepSize.of(grown), steps=state.steps + 1)
         # An entry on its way back from near 0 is progress, however small it still is.
@@ -164,7 +164,7 @@ def _project(mirror: Map, terms: Blocks, x: Array) -> Array:
 
 def _admitted(terms: Blocks, x: Array) -> Array:
     """Positive blocks as they are, since the Euclidean projection could zero them. The others are projected."""
-    return terms._join(jnp.where(jnp.all(part > 0), part, term._feasible(part)) for term, part in terms._parts(x))
+    return terms._join(jnp.where(jnp.all(part > 0), part, term._into_domain(part)) for term, part in terms._parts(x))
 
 
 def _is_stuck(mirror: Map, x0: PyTree, term: PyTree) -> Array:

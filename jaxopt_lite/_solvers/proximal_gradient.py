@@ -16,7 +16,7 @@ from .backtracking import StepSize
 
 # The relative curvature is the step size times the curvature along the step.
 _STABLE_CURVATURE = 1.3  # a quadratic's momentum iteration diverges from 4/3
-_MOST_GROWTH = 10  # of the step size, after a step without momentum
+_MAX_GROWTH = 10  # of the step size, after a step without momentum
 _SLOW_GROWTH = 1.02  # after a step with momentum, to follow falling curvature
 
 
@@ -75,7 +75,9 @@ class ProximalGradient(Solver[Composite]):
         if self.step is not None:
             return trial.point.finite
         is_stable = _relative_curvature(state, trial) <= _STABLE_CURVATURE
-        return (trial.distance > 0) & (trial.change <= trial.rounding) & is_stable
+        # Below rounding the change comes from the slopes of fun, which do not show that of a term.
+        unseen = 0 if problem.term is None else trial.rounding
+        return (trial.distance > 0) & (trial.change <= unseen) & is_stable
 
     def _update(self, problem: Composite, state: Momentum, trial: Trial) -> Update:
         old, new, size = trial.origin, trial.point, state.step.size
@@ -103,7 +105,7 @@ class ProximalGradient(Solver[Composite]):
             return 1
         curvature = _relative_curvature(state, trial)
         with_momentum = jnp.where(curvature == 0, 2, _SLOW_GROWTH)
-        return jnp.where(state.at_rest, 1 / jnp.clip(curvature, 1 / _MOST_GROWTH, 1), with_momentum)
+        return jnp.where(state.at_rest, 1 / jnp.clip(curvature, 1 / _MAX_GROWTH, 1), with_momentum)
 
     def _backtrack(self, problem: Composite, state: Momentum, trial: Trial) -> Update:
         if self.step is not None:

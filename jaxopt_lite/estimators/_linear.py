@@ -40,7 +40,7 @@ class _Linear(BaseEstimator):
 
     def _fit_rows(self, X: Any, y: np.ndarray, weights: np.ndarray, loss: Any, penalty: Any) -> None:
         (height, width), index = X.shape, padded_rows(np.arange(len(y)))
-        entrywise = penalty is None or (isinstance(penalty, Term) and isinstance(penalty._reliable(), _Entrywise))
+        entrywise = penalty is None or (isinstance(penalty, Term) and isinstance(penalty._as_defined(), _Entrywise))
         any_width = entrywise and not any(map(np.ndim, jax.tree.leaves(penalty))) and not scipy.sparse.issparse(X)
         with jax.enable_x64(X.dtype == np.float64):
             model = risk.fit(

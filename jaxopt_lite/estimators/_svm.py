@@ -90,7 +90,7 @@ class _Machine(BaseEstimator):
 
     def _resolved_kernel(self, X: Any) -> kernels.Kernel:
         if isinstance(self.kernel, kernels.Kernel):
-            return self.kernel
+            return self.kernel._as_defined()
         if self._takes_matrices or self.kernel == "precomputed":
             return kernels.Precomputed()
         if self.kernel == "linear":

@@ -53,11 +53,11 @@ def checked(
     if not isinstance(intercept, bool | np.bool_):
         raise TypeError(f"intercept must be True or False, but got {intercept!r}. Under jit, make it static.")
     X = tables.features(X)
-    loss = pytrees.arguments(loss._reliable() if isinstance(loss, Loss) else _Function(loss), X.dtype)
-    penalty = penalty and penalty._reliable()
+    y, weights = tables.targets(y, X.shape[0], several=True), tables.weights(sample_weight, X.shape[0])
+    loss = pytrees.arguments(loss._as_defined(y, weights) if isinstance(loss, Loss) else _Function(loss), X.dtype)
+    penalty = penalty and penalty._as_defined()
     if isinstance(loss, Hinge):
         _check_hinge(penalty, solver)
-    y, weights = tables.targets(y, X.shape[0], several=True), tables.weights(sample_weight, X.shape[0])
     y, classes = loss._checked(y, weights)
     weights, loss, penalty = pytrees.settings((weights, loss, penalty), X.dtype)
     is_sparse, stochastic = scipy.sparse.issparse(X), isinstance(solver, Stochastic)

@@ -12,7 +12,7 @@ from .._api.options import Options
 from .._api.solve import Solve, solve
 from .._core import failure
 from .._core.derivative import Implicit, Unrolled
-from .._core.result import Result, Status, first_failure
+from .._core.result import Result, Status, worst_of
 from .._core.term import Term
 from .._data import checks, pytrees
 from .._jax.compilation import compiled, compiled_setup
@@ -216,14 +216,14 @@ def _model(solve: Solve) -> Model:
     return task.model(task.penalty, solve.result())
 
 
-def _huge(dtype: Any) -> Array:
+def _prohibitive_scale(dtype: Any) -> Array:
     """A multiple of the penalty that leaves only what is not penalised."""
     return jnp.sqrt(jnp.finfo(dtype).max)
 
 
 def _lambda_max(data: Data, options: Options) -> tuple[Array, Result]:
     task = Task.of(data, options)
-    result = task.set_up(task.penalty.times(_huge(data.dtype)), task.start, None).run().result()
+    result = task.set_up(task.penalty.times(_prohibitive_scale(data.dtype)), task.start, None).run().result()
     return task.lambda_max(result.x), result
 
 
@@ -239,7 +239,7 @@ def _path(data: Data, scales: Array | None, start: _Start | None, tol: Any, opti
 
     def fit_one(path: _Path, factor: Array) -> tuple[_Path, Model]:
         # Without scales, a first fit finds lambda_max, so that the solver is compiled only once.
-        scale = jnp.where(path.unit < 0, _huge(data.dtype), factor * path.unit)
+        scale = jnp.where(path.unit < 0, _prohibitive_scale(data.dtype), factor * path.unit)
         penalty, unit = task.penalty.times(scale), path.unit
         if isinstance(data.loss, Hinge):
             model = fit_hinge(task, penalty, path.start, tol)
@@ -257,7 +257,7 @@ def _path(data: Data, scales: Array | None, start: _Start | None, tol: Any, opti
     factors: Any = np.append(1, _DEFAULT_SHARES).astype(data.dtype) if scales is None else scales
     _, models = lax.scan(fit_one, _Path(first, data.dtype.type(-1 if automatic else 1)), factors)
     models = jax.tree.map(lambda stack: stack[int(automatic) :], models)
-    return models, first_failure(models.result)
+    return models, worst_of(models.result)
 
 
 def _explain(status: Status, result: Result) -> str:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .. import svm
-from .._core.result import Result, first_failure
+from .._core.result import Result, worst_of
 from .._data import sparse
 from .._data.arrays import divide
 from .._jax.compilation import compiled
@@ -31,7 +31,7 @@ def fit_hinge(task: Task, penalty: Penalty, slopes: Array | None, tol: Array | N
         result, slopes = one_output(task.risk.y, penalty.ridge, slopes)
     else:
         each, slopes = jax.vmap(one_output, 1, (0, 1))(task.risk.y, penalty.ridge, slopes)
-        result = updated(first_failure(each), x=each.x.T)
+        result = updated(worst_of(each), x=each.x.T)
     return compiled(_model, task, penalty, result, slopes)
 
 

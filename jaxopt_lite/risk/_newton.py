@@ -1,7 +1,7 @@
 """The solver for the built-in losses: proximal Newton (Lee, Sun and Saunders, 2014)."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +17,12 @@ from .._solvers.backtracking import Armijo, armijo_search
 from ._penalty import Separable
 from ._problem import Standardised, Typical
 from ._quadratic import Curvature, Kinks, by_conjugate_directions, by_proximal_gradient
+from ._risk import Risk
 
 _COARSE_HESSIANS = 12  # a run that needs more is hard enough for full precision
 _CHEAP_HESSIAN = 64  # variables, beyond which it is worth a few more steps to form it less often
 _KEEP_CHEAP, _KEEP_COSTLY = 4, 2  # a Hessian is kept while each step divides the residual by this
-_MOST_BFGS_CHANGE = 4  # the factor by which an update may change the curvature along a step
+_MAX_BFGS_CHANGE = 4  # the factor by which an update may change the curvature along a step
 
 # The forcing term of an inexact Newton method: the share of the residual that the solve of a model may leave.
 _FORCING = 0.1  # or the square root of the relative residual, if that is smaller
@@ -30,15 +31,15 @@ _EXACT_FORCING, _GRADIENT_FORCING = 0.01, 0.1  # further factors, where the inne
 
 _FIRST_DAMPING_POWER = 0.75  # of eps
 _FLOAT32_DAMPING = 1e-6  # also where the solution may not be unique, lest rounding error choose among them
-_LEAST_DAMPING = 4  # in units of eps
-_MOST_DAMPING = 1e4
+_MIN_DAMPING = 4  # in units of eps
+_MAX_DAMPING = 1e4
 _DECAY, _GROWTH = 10, 100  # of the damping and the shift after a good step, and of the damping after none
 _SHORT_LENGTH = 0.2  # a step that the search cuts to less than this raises the shift...
 _NEXT_LENGTHS = 8  # ...until the model's minimiser would be at most this many such steps away
 
 _VALUE_ROUNDINGS = 16
-_MOST_FUTILE_STEPS = 3
-_RESISTED_SHARE = 0.1  # of √accuracy. A move counts as free if the penalty resists less than this share of it
+_MAX_IDLE_STEPS = 3
+_PENALISED_SHARE = 0.1  # of √accuracy. A move counts as free if less than this share of it is penalised
 
 
 class State(NamedTuple):
@@ -49,7 +50,7 @@ class State(NamedTuple):
     damping: Array  # relative to its diagonal, against rounding error
     shift: Array  # added to its diagonal, where the loss has less curvature here than a step away
     length: Array  # of the last step, relative to Newton's; 0 if there was none
-    futile_steps: Array  # in a row, that made no progress
+    idle_steps: Array  # in a row, that made no progress
     is_unbounded: Array  # whether the last step could go on for ever
 
 
@@ -79,7 +80,7 @@ class ProximalNewton(Solver[Standardised]):
             damping=zero + max(little, _FLOAT32_DAMPING * is_unpenalised),
             shift=little / self.typical.step,
             length=zero,
-            futile_steps=jnp.int32(0),
+            idle_steps=jnp.int32(0),
             is_unbounded=jnp.bool_(False),
         )
 
@@ -98,11 +99,11 @@ class ProximalNewton(Solver[Standardised]):
         gain, before, after = point.value - value, problem.residual(point), problem.residual(new)
         moved, length = length > 0, jnp.where(new.finite, length, 0)
         progressed = (length > 0) & ((gain > rounding) | (after < before / 2))
-        futility = jnp.where(jnp.all(x == point.x), _MOST_FUTILE_STEPS + 1, 1) * moved
-        is_free = problem.regulariser.largest_resisted(problem.coef(move)) <= (
-            _RESISTED_SHARE * accuracy(problem) ** 0.5 * largest(move)
+        idle_steps = jnp.where(jnp.all(x == point.x), _MAX_IDLE_STEPS + 1, 1) * moved  # no move at all ends the run
+        is_free = problem.regulariser.largest_penalised_move(problem.coef(move)) <= (
+            _PENALISED_SHARE * accuracy(problem) ** 0.5 * largest(move)
         )
-        falls_for_ever = problem.risk.falls_for_ever(target_scores - state.scores, accuracy(problem))
+        is_recession_direction = problem.risk.is_recession_direction(target_scores - state.scores, accuracy(problem))
         shift = divide(-inner(point.gradient, move), _NEXT_LENGTHS * search.length * inner(move, move))
         s = x - point.x
         following = State(
@@ -111,12 +112,12 @@ class ProximalNewton(Solver[Standardised]):
             is_stale=~(after < before / (_KEEP_COSTLY if x.size > _CHEAP_HESSIAN else _KEEP_CHEAP)),
             coarse_left=jnp.where(progressed, state.coarse_left, 0),
             damping=jnp.where(
-                moved, jnp.maximum(state.damping / _DECAY, _LEAST_DAMPING * problem.eps), _GROWTH * state.damping
+                moved, jnp.maximum(state.damping / _DECAY, _MIN_DAMPING * problem.eps), _GROWTH * state.damping
             ),
             shift=jnp.where(search.length > _SHORT_LENGTH, state.shift / _DECAY, jnp.fmax(state.shift, shift)),
             length=length,
-            futile_steps=jnp.where(progressed, 0, state.futile_steps + futility),
-            is_unbounded=falls_for_ever & is_free & (gain <= accuracy(problem) * self.typical.slope),
+            idle_steps=jnp.where(progressed, 0, state.idle_steps + idle_steps),
+            is_unbounded=is_recession_direction & is_free & (gain <= accuracy(problem) * self.typical.slope),
         )
         return Proposal(x, following, (value, new.gradient))
 
@@ -145,7 +146,7 @@ class ProximalNewton(Solver[Standardised]):
         working = kinks.working_set(point.x, point.gradient) if has_term else jnp.ones(point.x.size, bool)
         if state.hessian is None:
             columns = jax.vmap(jnp.any)(problem.theta(working)) if has_term else None
-            product, diagonal = problem.risk.hessian_product(state.scores, columns)
+            product, diagonal = cast(Risk, problem.risk).hessian_product(state.scores, columns)
             added += state.damping * diagonal.ravel()
             curvature = Curvature.implicit(
                 lambda v: product(problem.theta(v)).ravel() + added * v, diagonal.ravel() + added
@@ -164,11 +165,11 @@ class ProximalNewton(Solver[Standardised]):
         return (state.length > 0) & (trial.distance > 0)
 
     def _update(self, problem: Standardised, state: State, trial: Trial) -> Update:
-        status = status_if(state.futile_steps > _MOST_FUTILE_STEPS, Status.STALLED)
+        status = status_if(state.idle_steps > _MAX_IDLE_STEPS, Status.STALLED)
         return Update(state, state.length, status_if(state.is_unbounded, Status.UNBOUNDED, status))
 
     def _backtrack(self, problem: Standardised, state: State, trial: Trial) -> Update:
-        gives_up = (state.futile_steps > _MOST_FUTILE_STEPS) | ~(state.damping < _MOST_DAMPING)
+        gives_up = (state.idle_steps > _MAX_IDLE_STEPS) | ~(state.damping < _MAX_DAMPING)
         return Update(state, status=status_if(gives_up, Status.STALLED))
 
 
@@ -201,5 +202,5 @@ def _bfgs(hessian: Any, s: Array, y: Array) -> Array:
     predicted = dot(hessian, s)
     expected, found = inner(s, predicted), inner(s, y)
     change = jnp.outer(y, y) / found - jnp.outer(predicted, predicted) / expected
-    is_near = (found > expected / _MOST_BFGS_CHANGE) & (found < _MOST_BFGS_CHANGE * expected)
+    is_near = (found > expected / _MAX_BFGS_CHANGE) & (found < _MAX_BFGS_CHANGE * expected)
     return jnp.where(is_near, hessian + change, hessian)

@@ -65,7 +65,7 @@ class Penalty(Module):
         lower, upper = bounds or (zeros - jnp.inf, zeros + jnp.inf)
         return Separable(zeros if self.ridge is None else self.ridge, l1, lower, upper)
 
-    def largest_resisted(self, move: Array) -> Array:
+    def largest_penalised_move(self, move: Array) -> Array:
         """The largest entry of a move of ``coef`` that cannot go on for ever at no cost."""
         if not self.is_separable:
             return jnp.full((), jnp.inf, move.dtype)

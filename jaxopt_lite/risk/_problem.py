@@ -1,6 +1,6 @@
 """The problem in standardised variables, and when Newton's method has solved it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,6 +15,7 @@ from .._data.arrays import largest
 from .._data.layout import Layout
 from ._design import Units
 from ._penalty import Penalty
+from ._risk import Moments, Risk
 
 _RESIDUAL_SHARE = 0.01  # of the accuracy, since the error in x is the residual over a curvature that may be small
 _RESIDUAL_ROUNDINGS, _STALLED_ROUNDINGS = 4, 64
@@ -31,13 +32,13 @@ class Typical(NamedTuple):
 class Standardised(Composite):
     """The risk plus the penalty. Its vector is ``theta``, ravelled: the coefficients, then any intercept."""
 
-    risk: Any
+    risk: Risk | Moments
     regulariser: Penalty
     units: Units
     step: Array | None  # for the gradient mapping, if it is known without a pass over the data
 
     @staticmethod
-    def of(risk: Any, penalty: Penalty, units: Units, step: Array | None, theta: Array) -> "Standardised":
+    def of(risk: Risk | Moments, penalty: Penalty, units: Units, step: Array | None, theta: Array) -> "Standardised":
         parts = tuple(jnp.split(theta, penalty.shape[:1]))
         term, eps = blocks((penalty.term, None), parts), float(jnp.finfo(theta.dtype).eps)
         return Standardised(term, Layout.of(parts), risk, penalty, units, step, eps=eps)
@@ -73,8 +74,8 @@ class Standardised(Composite):
 
     def is_unbounded(self, point: Point) -> Array:
         """A point that separates the classes, for example, can be scaled up for ever."""
-        is_free = self.regulariser.largest_resisted(self.coef(point.x)) == 0
-        return is_free & self.risk.falls_for_ever(self.scores(point.x), 0)
+        is_free = self.regulariser.largest_penalised_move(self.coef(point.x)) == 0
+        return is_free & self.risk.is_recession_direction(self.scores(point.x), 0)
 
     def residual(self, point: Point) -> Array:
         """The optimality in standardised variables, in which no column counts for more than another."""

@@ -18,9 +18,9 @@ from .._linalg.operators import LinearMap
 from .._solvers.proximal_gradient import ProximalGradient
 
 _FEWEST_ADMITTED = 32
-_MOST_FACES = 100
-_MOST_CG_STEPS = 1000
-_MOST_GRADIENT_STEPS = 5000
+_MAX_FACES = 100
+_MAX_CG_STEPS = 1000
+_MAX_GRADIENT_STEPS = 5000
 _BISECTIONS = 8  # in search of the violation that admits the right number of variables
 _ZERO_ROUNDINGS = 32  # of its weight, by which a gradient must pass an L1 kink, lest rounding move a zero
 _SUFFICIENT_DESCENT = 0.1  # of the preconditioned residual's slope, that a conjugate direction must keep
@@ -101,7 +101,7 @@ def by_conjugate_directions(curvature: Curvature, kinks: Kinks, start: Point, wo
     """
 
     def going(old: _Descent) -> Array:
-        return (old.size > tol) & (old.steps < (_MOST_FACES if curvature.exact else _MOST_CG_STEPS))
+        return (old.size > tol) & (old.steps < (_MAX_FACES if curvature.exact else _MAX_CG_STEPS))
 
     def step(old: _Descent) -> _Descent:
         x, residual, inside = old.x, old.residual, kinks.inside(old.x)
@@ -167,7 +167,7 @@ class _Model(Composite):
 def by_proximal_gradient(problem: Composite, matrix: Array, start: Point, reduction: Array) -> Array:
     """For any term. The steps cost no pass over the data."""
     model = _Model(problem.term, problem.layout, start, matrix, eps=problem.eps)
-    loop = Loop(model, ProximalGradient(), Tolerance(jnp.zeros_like(reduction)), _MOST_GRADIENT_STEPS)
+    loop = Loop(model, ProximalGradient(), Tolerance(jnp.zeros_like(reduction)), _MAX_GRADIENT_STEPS)
     state = loop.init(model.evaluate(start.x))
     loop = updated(loop, rule=Tolerance(reduction * state.iterate.optimality))
     return loop.run(state).iterate.point.x

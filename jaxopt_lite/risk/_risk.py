@@ -30,7 +30,7 @@ class DualPoint(NamedTuple):
 class Risk(Module):
     """A sum over the rows. ``scores`` is the costly part, and is linear."""
 
-    design: Any
+    design: Any  # a `Design`; only a `Dense` one has a `hessian`
     y: Array
     weights: Array  # which sum to 1
     loss: Any
@@ -81,7 +81,7 @@ class Risk(Module):
         within = _block_diagonal(between.sum(axis=3).transpose(2, 0, 1))
         return within - between.transpose(0, 2, 1, 3).reshape(within.shape)
 
-    def hessian_product(self, z: Array, columns: Array) -> tuple[Callable[[Array], Array], Array]:
+    def hessian_product(self, z: Array, columns: Array | None) -> tuple[Callable[[Array], Array], Array]:
         """Products with the Hessian, and its diagonal, both right only in the given columns."""
         design, curvatures = self.design.restricted(columns), self.curvatures(z)
         p = jax.nn.softmax(z) if self.couples_outputs else None
@@ -93,12 +93,12 @@ class Risk(Module):
 
         return product, design.squares(curvatures)
 
-    def falls_for_ever(self, move: Array, slack: float) -> Array:
+    def is_recession_direction(self, move: Array, slack: float) -> Array:
         """Whether the loss falls for ever as the scores move this way, up to a relative ``slack``."""
-        if (descents := self.loss._descents(move, self.y)) is None:
+        if (gains := self.loss._recession_gains(move, self.y)) is None:
             return jnp.bool_(False)
-        descents = by_row(self.weights > 0, descents)
-        return (jnp.max(descents) > 0) & (jnp.min(descents) >= -slack * jnp.max(descents))
+        gains = by_row(self.weights > 0, gains)
+        return (jnp.max(gains) > 0) & (jnp.min(gains) >= -slack * jnp.max(gains))
 
     def dual(self, theta: Array, z: Array, intercept: bool, slopes: Array | None = None) -> DualPoint:
         u = self.loss._slopes(z, self.y) if slopes is None else slopes
@@ -140,10 +140,10 @@ class Moments(Module):
     def hessian(self, z: Array, dtype: Any) -> Array:
         return _block_diagonal(jnp.broadcast_to(self.gram, (z[0].size, *self.gram.shape)))
 
-    def falls_for_ever(self, move: Array, slack: float) -> Array:
+    def is_recession_direction(self, move: Array, slack: float) -> Array:
         return jnp.bool_(False)
 
-    def dual(self, theta: Array, z: Array, intercept: bool, slopes: None = None) -> DualPoint:
+    def dual(self, theta: Array, z: Array, intercept: bool, slopes: Array | None = None) -> DualPoint:
         gradient, value = self.gradient(z), self.value(z)
         bias = gradient[-1] * intercept  # the mean residual, which the dual point leaves out
         spread = jnp.sum(bias**2) / 2

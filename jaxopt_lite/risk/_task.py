@@ -28,8 +28,8 @@ from ._problem import NewtonTest, Standardised, Typical
 from ._risk import Moments, Risk
 
 # The most variables for which a Hessian is formed: to be factored once a step, or once for every face.
-_SMOOTH_SIZE, _KINKED_SIZE = 1024, 512
-_MOST_PRODUCTS = 2**28  # of two features or two classes in a row, for a multinomial Hessian
+_SMOOTH_SIZE, _NONSMOOTH_SIZE = 1024, 512
+_MAX_PRODUCTS = 2**28  # of two features or two classes in a row, for a multinomial Hessian
 _GAP_ROUNDINGS = 4
 
 
@@ -64,10 +64,10 @@ class Task(NamedTuple):
 
         level = lax.stop_gradient(data.loss._constant(jnp.sum(by_row(weights, y), axis=0))) * centres
         start, typical = units.inward(coef, level), None
-        most = _KINKED_SIZE if penalty.is_separable and penalty.term is not None else _SMOOTH_SIZE
+        most = _NONSMOOTH_SIZE if penalty.is_separable and penalty.term is not None else _SMOOTH_SIZE
         explicit = data.columns is None and start.size <= most
         if data.loss._couples_outputs:
-            explicit &= (len(start) ** 2 + level.size**2) // 2 * len(y) <= _MOST_PRODUCTS
+            explicit &= (len(start) ** 2 + level.size**2) // 2 * len(y) <= _MAX_PRODUCTS
         may_choose = options.solver is None and not options.unrolled
         if may_choose and isinstance(data.loss, _Convex) and (explicit or penalty.is_separable):
             null, z = frozen(risk), jnp.broadcast_to(level, y.shape)

@@ -11,7 +11,7 @@ from .._jax.control import select, while_loop
 
 _NEWTON_STEPS = 40
 _TO_BOUNDARY = 0.995  # the share of the way to the nearest bound that a step may go
-_MOST_GROWTH = 1e3  # of beta in one solve, where no bound limits it
+_MAX_GROWTH = 1e3  # of beta in one solve, where no bound limits it
 _START_DEPTH = 0.25  # how far inside its box each variable starts, as a share of the width
 _OPEN_START_DEPTH = 2.5e-6  # where only that growth closes the box: a start far out would cost the residual its digits
 _START_MULTIPLIER = 0.1  # of the largest gradient
@@ -99,7 +99,7 @@ def interior_point(block: Block, tol: Array) -> Array:
     diagonal = jnp.diagonal(matrix)
     max_curvature, sides = largest(diagonal), jnp.array([[1], [-1]], matrix.dtype)
     # Without a bound there may be no solution, so let beta grow by a large factor and no more.
-    reach = _MOST_GROWTH * (largest(beta) + largest(residual) / max_curvature)
+    reach = _MAX_GROWTH * (largest(beta) + largest(residual) / max_curvature)
     low, high = jnp.maximum(lower, -reach), jnp.minimum(upper, reach)
     movable = (low < high).astype(matrix.dtype)
     eye, pairs = jnp.eye(len(beta), dtype=bool), 2 * jnp.sum(movable)

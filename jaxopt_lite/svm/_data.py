@@ -83,7 +83,7 @@ def checked(X: Any, y: Any, sample_weight: Any, C: Any, kernel: Any, epsilon: An
         raise TypeError(
             f"kernel must be a kernel object, such as jl.kernels.RBF(0.1), or a function, but got {kernel!r}."
         )
-    kernel = kernel if isinstance(kernel, Kernel) else _Function(kernel)
+    kernel = kernel._as_defined() if isinstance(kernel, Kernel) else _Function(kernel)
     X = rows(X, keep_sparse=isinstance(kernel, Linear))
     if isinstance(kernel, Precomputed) and X.shape[0] != X.shape[1]:
         raise ValueError(f"With Precomputed, X must be the square kernel matrix, but has shape {X.shape}.")

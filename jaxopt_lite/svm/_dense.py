@@ -23,7 +23,7 @@ from ._data import Data
 from ._dual import Dual, DualForm, DualSolution
 from ._stopping import KKT
 
-_LEAST_WEIGHT = 4e-6  # relative to the largest of its class. A smaller weight on a hull shows as 0
+_MIN_WEIGHT = 4e-6  # relative to the largest of its class. A smaller weight on a hull shows as 0
 
 
 def signed_kernel(dual: Dual) -> Array:
@@ -114,14 +114,14 @@ class Hulls(Term):
 
         return jax.vmap(one)(jnp.array([-1, 1], x.dtype)).sum(axis=0)
 
-    def _feasible(self, x: Array) -> Array:
+    def _into_domain(self, x: Array) -> Array:
         return self.prox(x, 0)
 
     def _entropic(self, logs: Array) -> tuple[Array, Array]:
         classes = (self.signs == jnp.array([[-1], [1]])) & (self.upper > 0)
         each = jax.nn.log_softmax(jnp.where(classes, logs, -jnp.inf))
         # Any positive weight counts as a support vector, so negligible ones show as 0. Their logs can bring them back.
-        shown = each > jnp.max(each, axis=1, keepdims=True) + jnp.log(_LEAST_WEIGHT)
+        shown = each > jnp.max(each, axis=1, keepdims=True) + jnp.log(_MIN_WEIGHT)
         return jax.nn.softmax(jnp.where(shown, each, -jnp.inf)).sum(axis=0), jnp.max(each, axis=0)
 
 

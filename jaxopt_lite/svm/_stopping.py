@@ -13,10 +13,10 @@ from ._dual import Dual, DualForm
 
 _DEFAULT_TOL = 1e-3
 _TIGHT_TOL = 1e-8  # at 1e-3 the set of free support vectors can be wrong, and the derivative with it
-_MOST_UNIT = 8  # times the median of the linear term, so that an outlier in y cannot loosen the test for the other rows
+_MAX_UNIT = 8  # times the median of the linear term, so that an outlier in y cannot loosen the test for the other rows
 _ROUNDINGS = 4  # the error to expect in a sum, in units of eps times the norm of its terms
 _STALLED_MARGIN = 4  # on that error, once the solver can do no more
-_MOST_ROUNDING = 0.05  # of the linear term. A larger violation is never put down to rounding
+_MAX_ROUNDING = 0.05  # of the linear term. A larger violation is never put down to rounding
 _TOUCHING, _TOUCHING_IF_STALLED = 4, 256  # the hulls touch if their squared distance is below this·eps·max Kᵢᵢ
 
 
@@ -37,7 +37,7 @@ class KKT(Rule[DualForm]):
         unit = largest(dual.linear * kept)
         if dual.copies > 1:
             sizes = lax.stop_gradient(jnp.abs(dual.linear))
-            unit = jnp.fmin(unit, _MOST_UNIT * jnp.nanmedian(jnp.where(kept & (sizes > 0), sizes, jnp.nan)))
+            unit = jnp.fmin(unit, _MAX_UNIT * jnp.nanmedian(jnp.where(kept & (sizes > 0), sizes, jnp.nan)))
         is_tight = (is_differentiated(dual) & implicit) | dual.tight
         aim = jnp.where(is_tight, jnp.minimum(enough, _TIGHT_TOL * unit), enough)
         return KKT(aim, enough, jnp.abs(dual.diagonal()) * kept, unit, jnp.any(dual.upper == jnp.inf), tol is None)
@@ -53,7 +53,7 @@ class KKT(Rule[DualForm]):
     def allowed(self, alpha: Array, stalled: Any = False) -> Array:
         """The violation that counts as solved."""
         rounding = self.gradient_rounding(alpha) * jnp.where(stalled, _STALLED_MARGIN, 1)
-        rounding = jnp.minimum(rounding, _MOST_ROUNDING * self.unit)
+        rounding = jnp.minimum(rounding, _MAX_ROUNDING * self.unit)
         rounding = rounding if self.is_default else jnp.minimum(rounding, self.enough)
         return jnp.maximum(jnp.where(stalled, self.enough, self.tol), rounding)
 

@@ -5,12 +5,11 @@ from typing import NamedTuple
 from jax import Array
 
 from .._api.options import Options
-from .._api.solve import Solve
+from .._api.solve import Solve, burst
 from .._core.loop import Loop, LoopState
-from .._core.result import RUNNING
 from .._jax.compilation import compiled
 from .._jax.module import frozen, updated
-from .._jax.tracing import is_traced
+from .._jax.tracing import is_eager
 from ._data import Data
 from ._dual import Dual, DualSolution
 from ._margin import split_unknowns
@@ -29,11 +28,14 @@ class Search(NamedTuple):
 
 def search(data: Data, start: Array | None, tol: Array | None, options: Options, large_block: int) -> Search:
     search = compiled(_set_up, data, start, tol, options, large_block)
-    if is_traced((search, options)):
-        return search._replace(state=compiled(_run, search, options, None))
-    while (state := search.state).check_due or int(state.status) == RUNNING:
-        solver = updated(search.solver, use_interior_point=int(state.solver.blocks_left) <= 0)
-        search = search._replace(state=compiled(_run, search._replace(solver=solver), options, 1))
+    if not is_eager():
+        state, _ = compiled(_burst, search, options, None)
+        return search._replace(state=state)
+    running = True
+    while running:
+        solver = updated(search.solver, use_interior_point=int(search.state.solver.blocks_left) <= 0)
+        state, running = compiled(_burst, search._replace(solver=solver), options, 1)
+        search = search._replace(state=state)
     return search
 
 
@@ -44,8 +46,8 @@ def _set_up(data: Data, start: Array | None, tol: Array | None, options: Options
     return Search(dual, solver, loop.init(dual.at_zero() if start is None else loop.start_point(dual.unfolded(start))))
 
 
-def _run(search: Search, options: Options, steps: int | None) -> LoopState:
-    return search.loop(options).run(search.state, steps)
+def _burst(search: Search, options: Options, steps: int | None) -> tuple[LoopState, Array]:
+    return burst(search.loop(options), search.state, steps)
 
 
 def solution(dual: Dual, search: Search, options: Options) -> DualSolution:

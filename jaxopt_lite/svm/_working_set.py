@@ -18,7 +18,7 @@ from ._gram import sizes
 from ._stopping import KKT
 
 _ENTRIES_A_STEP = 2e9  # of the kernel matrix: a step takes seconds at most, so that Ctrl-C is heard
-_MOST_FUTILE_STEPS = 3
+_MAX_IDLE_STEPS = 3
 
 # How far each level reduces the violation, before the one above it looks again.
 _ACTIVE_REDUCTION = 100  # among the active variables. Those set aside may come back, so more would be wasted
@@ -29,7 +29,7 @@ _PAIRS_A_VARIABLE = 4  # the most pair steps on a block, for each of its variabl
 _VIOLATORS_SHARE = 4  # a block takes its size over this of the worst violators on each side
 
 # The time that pair steps get before an interior-point solve, in blocks.
-_LEAST_BLOCKS = 2
+_MIN_BLOCKS = 2
 _FIRST_SWEEPS = 4  # over all the variables, before the first such solve
 _AFTER_POOR_GAIN = 3  # a factor, if that solve gained less than the pair steps before it
 
@@ -40,7 +40,7 @@ class WorkingSetState(NamedTuple):
     drift: Array  # Σ move²·Kᵢᵢ over all that was added to the gradient since it was computed afresh
     blocks_left: Array  # to be solved by pair steps before the next interior-point solve
     gain: Array  # in value, since the last one
-    futile_steps: Array  # that did not move, or ended on a fresh gradient whose rounding error is more than tol
+    idle_steps: Array  # that did not move, or ended on a fresh gradient whose rounding error is more than tol
 
 
 class Sweep(NamedTuple):
@@ -81,7 +81,7 @@ class WorkingSet(Solver[Dual]):
 
     def _cost_in_blocks(self, x: Array) -> int:
         """Of one interior-point solve, roughly."""
-        return _LEAST_BLOCKS + int((min(self.large_block, x.size) / sizes().block) ** 3)
+        return _MIN_BLOCKS + int((min(self.large_block, x.size) / sizes().block) ** 3)
 
     def _propose(self, problem: Dual, point: Point, state: WorkingSetState) -> Proposal:
         allowed, rounding = self.rule.allowed(point.x), self.rule.gradient_rounding(point.x)
@@ -92,17 +92,17 @@ class WorkingSet(Solver[Dual]):
         # The two methods get equal time, unless the interior point gained less in it than the pair steps before.
         gain = -inner(point.gradient + gradient, alpha - point.x) / 2
         allowance = self._cost_in_blocks(alpha) * jnp.where(gain < state.gain, jnp.int32(_AFTER_POOR_GAIN), 1)
-        is_futile = jnp.all(alpha == point.x) | (sweep.is_fresh & (rounding > allowed))
+        is_idle = jnp.all(alpha == point.x) | (sweep.is_fresh & (rounding > allowed))
         following = WorkingSetState(
             drift=sweep.drift,
             blocks_left=jnp.where(use_interior_point, allowance, state.blocks_left - sweep.blocks),
             gain=jnp.where(use_interior_point, 0, state.gain + gain),
-            futile_steps=state.futile_steps + is_futile,
+            idle_steps=state.idle_steps + is_idle,
         )
         return Proposal(alpha, following, (problem.value(alpha, gradient), gradient))
 
     def _update(self, problem: Dual, state: WorkingSetState, trial: Trial) -> Update:
-        return Update(state, trial.distance, status_if(state.futile_steps > _MOST_FUTILE_STEPS, Status.STALLED))
+        return Update(state, trial.distance, status_if(state.idle_steps > _MAX_IDLE_STEPS, Status.STALLED))
 
     def _sweep(
         self, dual: Dual, point: Point, state: WorkingSetState, use_interior_point: Any, allowed: Array, rounding: Array

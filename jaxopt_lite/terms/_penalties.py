@@ -19,7 +19,7 @@ class _Penalty(Term):
     def _check(self, x: Array) -> None:
         self._check_shapes(x)
 
-    def _feasible(self, x: Array) -> Array:
+    def _into_domain(self, x: Array) -> Array:
         return x
 
     def _penalty(self, x: Array) -> Array:

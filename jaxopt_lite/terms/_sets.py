@@ -49,7 +49,7 @@ class _Set(Term):
         if jnp.iscomplexobj(x):
             raise TypeError(f"{type(self).__name__} needs real variables. Split x into real and imaginary parts.")
 
-    def _feasible(self, x: Array) -> Array:
+    def _into_domain(self, x: Array) -> Array:
         return self.project(x)
 
     def _penalty(self, x: Array) -> Array:

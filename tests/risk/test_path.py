@@ -41,6 +41,16 @@ def test_lambda_max_is_the_least_scale_that_zeroes(problem):
     assert not at.any() and below.any()
 
 
+@pytest.mark.slow
+def test_a_budget_that_was_asked_for_hides_no_other_failure():
+    X, y, keywords = [[-1], [1]], [0, 1], {"loss": jl.losses.Logistic(), "tol": 0, "max_steps": 2}
+
+    with pytest.warns(jl.ConvergenceWarning, match="UNBOUNDED"):
+        models = jl.risk.path(X, y, penalty=jl.terms.SquaredL2(), scales=[0.01, 0], **keywords)
+
+    assert models.result.status.tolist() == [jl.Status.MAX_STEPS, jl.Status.UNBOUNDED]
+
+
 def test_a_ridge_path_is_the_closed_form_and_compiles_once(compilations):
     X, y = bundled(Squared())
     jl.risk.path(X, y, penalty=SquaredL2(), scales=[3, 2, 1])

@@ -102,8 +102,16 @@ def test_a_start_that_is_not_finite(solver, shape, x0):
 
 
 @pytest.mark.parametrize(("shape", "x0"), [("concave", 0), ("cubic", 0), ("cubic", 1)])
-def test_a_stationary_point_that_is_no_minimum_is_not_claimed(solver, shape, x0):
-    assert not solve(solver, shape, x0).converged
+def test_a_stationary_point_that_is_no_minimum_is_left_or_reported(solver, shape, x0):
+    result = solve(solver, shape, x0)
+
+    # A plain gradient method takes no escape move, and only an overshoot can carry it past the point.
+    if isinstance(solver, jl.GradientDescent | jl.MirrorDescent) and result.value >= 0:
+        assert result.status == jl.Status.STALLED
+        np.testing.assert_allclose(result.x, 0, atol=1e-8)
+    else:
+        assert result.status == jl.Status.UNBOUNDED
+        assert result.value < -1e50
 
 
 def test_a_small_step_is_not_success(solver):
@@ -113,10 +121,12 @@ def test_a_small_step_is_not_success(solver):
     np.testing.assert_allclose(result.x, [1, 1e-9], rtol=1e-6)
 
 
-def test_a_kink_is_not_mistaken_for_the_minimum(solver):
+def test_a_kink_is_approached_but_not_mistaken_for_the_minimum(solver):
     result = solve(solver, "kink", [0, 1], max_steps=2000)
 
-    assert not result.converged or result.value < 1e-7
+    assert result.status == (jl.Status.MAX_STEPS if result.steps == 2000 else jl.Status.STALLED)
+    assert np.abs(result.x - np.pi).min() < 1e-3
+    assert result.optimality == 1
 
 
 @pytest.mark.parametrize("max_steps", [0, 1, 2, 5, 17])

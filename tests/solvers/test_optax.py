@@ -65,3 +65,18 @@ def test_a_step_that_diverges_is_reported_with_the_best_point():
 def test_a_line_search_cannot_take_a_term():
     with pytest.raises(ValueError, match=r"line search.*takes no term"):
         jl.minimize(jnp.square, 1.0, solver=optax.lbfgs(), term=L1())
+
+
+@pytest.mark.parametrize(("tol", "atol"), [(1e-4, 1e-4), (None, 3e-5)])
+def test_momentum_that_swings_past_the_minimum_has_not_stalled(tol, atol):
+    def solve(target):
+        def fun(x):
+            return jnp.sum(np.float32([1, 2, 3]) * jnp.cosh(x - target))
+
+        return jl.minimize(fun, np.zeros(3, np.float32), solver=optax.adam(0.05), tol=tol)
+
+    targets = np.linspace(0.5, 5, 40, dtype=np.float32)
+    results = jax.vmap(solve)(targets)
+
+    assert results.converged.all()
+    np.testing.assert_allclose(results.x - targets[:, None], 0, atol=atol)

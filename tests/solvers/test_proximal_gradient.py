@@ -37,14 +37,19 @@ def test_acceleration_meets_its_bound(seed):
 
 
 def test_adaptive_momentum_takes_about_the_square_root_of_the_steps():
-    args = tuple(Quadratic.random(0, n=50, condition=1e3))
+    problem = Quadratic.random(0, n=50, condition=1e3)
+
+    def gap(x):
+        """The value less the minimum, without the cancellation that rounds the value itself."""
+        return quadratic(x - problem.solution, problem.H, np.zeros(50))
+
     fast, slow = (
-        jl.minimize(quadratic, np.zeros(50), args, solver=jl.ProximalGradient(accelerate=on), tol=1e-8, history=True)
+        jl.minimize(quadratic, np.zeros(50), problem, solver=jl.ProximalGradient(accelerate=on), tol=1e-8, history=gap)
         for on in (True, False)
     )
 
     assert fast.evaluations < 30 * np.sqrt(1e3) < slow.evaluations / 5
-    assert np.nanmax(np.diff(fast.history.value)) <= 1e-14 * abs(fast.value)
+    assert np.nanmax(np.diff(fast.history.recorded)) <= 1e-14 * abs(fast.value)
 
 
 @pytest.mark.parametrize(("dtype", "atol"), [(np.float64, 1e-7), (np.float32, 1e-4)])

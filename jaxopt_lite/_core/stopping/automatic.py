@@ -16,8 +16,8 @@ from .newton_step import newton_step
 from .rules import Iterate, Rule, Termination, Tolerance
 
 # After a failed check, the optimality must fall by twice the certificate's shortfall, within these limits.
-LEAST_REDUCTION = 2
-MOST_REDUCTION = 1e3
+MIN_REDUCTION = 2
+MAX_REDUCTION = 1e3
 
 
 class Automatic(Rule[Composite]):
@@ -40,7 +40,7 @@ class Automatic(Rule[Composite]):
         return Termination(
             status=status_if(certified & ~escape.refutes, Status.CONVERGED),
             evaluations=newton.evaluations + len(jax.tree.leaves(moves)),
-            reduction=jnp.fmin(jnp.fmax(2 * certificate.shortfall, LEAST_REDUCTION), MOST_REDUCTION),
+            reduction=jnp.fmin(jnp.fmax(2 * certificate.shortfall, MIN_REDUCTION), MAX_REDUCTION),
             escape=jnp.where(escape.refutes, escape.move, newton.move),
         )
 

@@ -20,7 +20,7 @@ CG_STEPS = 20  # that are always allowed
 CG_STEPS_SHARE = 0.5  # of the solver's steps, allowed on top: a problem that was slow to solve is ill-conditioned
 CG_TOL_POWER = 1 / 3  # of eps: the relative residual that they aim for
 SADDLE_STEPS = 30  # of conjugate gradients, in search of negative curvature
-LEAST_TANGENT_SHARE = 1e-3  # a direction with less than this on the face is normal to it, and the rest is rounding
+MIN_TANGENT_SHARE = 1e-3  # a direction with less than this on the face is normal to it, and the rest is rounding
 
 
 class NewtonStep(NamedTuple):
@@ -52,7 +52,7 @@ def newton_step(problem: Composite, face: Face, iterate: Iterate) -> NewtonStep:
     rhs = face.tangent(c)
     reduced = _by_spectrum(face, rhs) if rhs.size <= DIRECT_SIZE else _by_conjugate_gradients(face, rhs, iterate.steps)
     move, least_curved = normal + face.tangent(reduced.w), face.tangent(reduced.least_curved)
-    is_on_face = largest(least_curved) > LEAST_TANGENT_SHARE * largest(reduced.least_curved)
+    is_on_face = largest(least_curved) > MIN_TANGENT_SHARE * largest(reduced.least_curved)
     return NewtonStep(
         move=move,
         remaining=jnp.maximum(abs(move), reduced.remaining),

@@ -21,12 +21,12 @@ class Iterate(NamedTuple):
 
 
 class Termination(NamedTuple):
-    """The outcome of a check."""
+    """The outcome of a check. The last two fields matter only if the run goes on."""
 
     status: Array  # RUNNING, unless the rule ends the run
     evaluations: Any = 0
     reduction: Any = 1.0  # the factor by which the optimality must fall before another check can succeed
-    escape: Array | None = None  # a move for the solver to try next
+    escape: Array | None = None  # a move for the solver to try next: to a lower point, or else the Newton step
 
 
 class Rule(Module, Generic[P]):

@@ -14,20 +14,20 @@ LONGEST_PERIOD = 4096
 
 
 class Schedule(NamedTuple):
-    optimality: Array  # the rule's cheap test counts only below this
-    step: Array  # of the next periodic check
+    threshold: Array  # on the optimality. The rule's cheap test counts only below it
+    next_periodic: Array  # the number of steps at which there is a check in any case
 
     @staticmethod
     def first(like: Array) -> "Schedule":
         return Schedule(jnp.full_like(like, jnp.inf), jnp.int32(FIRST_PERIODIC_CHECK))
 
     def is_due(self, iterate: Iterate, may_have_converged: Array) -> Array:
-        return (may_have_converged & (iterate.optimality < self.optimality)) | (iterate.steps >= self.step)
+        return (may_have_converged & (iterate.optimality < self.threshold)) | (iterate.steps >= self.next_periodic)
 
     def after_step(self, is_long: Array) -> "Schedule":
         """A long step leads to a region of which the last check says nothing."""
-        return self._replace(optimality=jnp.where(is_long, jnp.inf, self.optimality))
+        return self._replace(threshold=jnp.where(is_long, jnp.inf, self.threshold))
 
     def after_check(self, iterate: Iterate, reduction: Array) -> "Schedule":
-        doubled = iterate.steps + jnp.minimum(iterate.steps, LONGEST_PERIOD)
-        return Schedule(lax.stop_gradient(iterate.optimality / reduction), jnp.maximum(self.step, doubled))
+        later = iterate.steps + jnp.minimum(iterate.steps, LONGEST_PERIOD)
+        return Schedule(lax.stop_gradient(iterate.optimality / reduction), jnp.maximum(self.next_periodic, later))

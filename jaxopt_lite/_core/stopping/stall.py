@@ -5,20 +5,29 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from ..problem import Problem, Trial
 from .rules import Iterate
 
 # Momentum and curvature estimates make progress in bursts, and the pauses between them lengthen with the run.
 PATIENCE = 20  # steps without progress that are always allowed
 PATIENCE_SHARE = 0.25  # of the steps so far, allowed on top of those
+# A method that is not monotone can pass close to the minimum early on, and then swing about it for long without doing
+# better. It is still moving while its steps are longer than eps to this power, relative to x.
+SWING_POWER = 0.75
+
+
+def is_swinging(problem: Problem, trial: Trial) -> Array:
+    return trial.distance > problem.eps**SWING_POWER * problem.typical_size(trial.origin)
 
 
 class Progress(NamedTuple):
     least_merit: Array
     least_optimality: Array
-    last_step: Array  # that lowered either of those, or was long
+    last_step: Array  # that lowered either of those, or was still moving
 
-    def after_step(self, merit: Array, iterate: Iterate, is_long: Array) -> "Progress":
-        progressed = (merit < self.least_merit) | (iterate.optimality < self.least_optimality) | is_long
+    def after_step(self, merit: Array, iterate: Iterate, is_moving: Array) -> "Progress":
+        """``is_moving`` says that the step was too long for rounding to explain, or made progress that is hidden."""
+        progressed = (merit < self.least_merit) | (iterate.optimality < self.least_optimality) | is_moving
         return Progress(
             jnp.minimum(self.least_merit, merit),
             jnp.minimum(self.least_optimality, iterate.optimality),

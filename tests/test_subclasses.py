@@ -1,4 +1,4 @@
-"""A subclass of a built-in loss or term means what its methods say."""
+"""A subclass of a built-in loss, term, kernel or map means what its methods say."""
 
 import chex
 import jax
@@ -42,7 +42,7 @@ def test_a_subclass_that_changes_nothing_gives_the_same_model():
 @pytest.mark.slow(keep=["Logistic-y0"])
 @pytest.mark.parametrize(
     ("base", "y"),
-    [(Logistic, 1 + (COUNTS > 0)), (Logistic, 1 * (COUNTS > 0)), (Poisson, COUNTS), (Multinomial, COUNTS)],
+    [(Logistic, 1 * (COUNTS > 0)), (Poisson, COUNTS), (Multinomial, COUNTS)],
 )
 def test_a_redefined_loss_is_minimised_and_predicts_as_its_base_does(base, y):
     mine = jl.risk.fit(X, y, loss=doubled(base), penalty=SquaredL2(0.2))
@@ -68,3 +68,31 @@ def test_a_redefined_term_loses_the_closed_forms_of_its_base():
     np.testing.assert_allclose(model.coef, [2, 0], atol=1e-7)
     with pytest.raises(ValueError, match=r"the penalty is .*PositiveL1"):
         jl.risk.lambda_max(X, COUNTS, penalty=PositiveL1())
+
+
+@pytest.mark.slow(keep=["soft"])
+@pytest.mark.parametrize("y", [1 + (COUNTS > 0), 1 + COUNTS / 2], ids=["labels", "soft"])
+def test_a_redefined_loss_sees_y_as_it_was_given(y):
+    class FromOne(Logistic):
+        def __call__(self, prediction, y):
+            return jax.nn.softplus(prediction) - (y - 1) * prediction
+
+    model = jl.risk.fit(X, y, loss=FromOne())
+
+    errors = jax.nn.sigmoid(model.decision_function(X)) - (y - 1)
+    np.testing.assert_allclose([*X.T @ errors, errors.sum()], 0, atol=1e-6)
+
+
+def test_a_redefined_kernel_and_a_redefined_mirror_step_are_used():
+    class Laplace(jl.kernels.RBF):
+        def __call__(self, x, z):
+            return jnp.exp(-self.gamma * jnp.sum(jnp.abs(x - z)))
+
+    class Cautious(jl.mirror.Euclidean):
+        def step(self, x, gradient, step_size, term):
+            return super().step(x, gradient, step_size / 4, term)
+
+    model, matrix = jl.svm.fit(X, COUNTS > 0, kernel=Laplace(0.5)), np.exp(-0.5 * abs(X - X[:, None]).sum(2))
+
+    np.testing.assert_allclose(model.decision_function(X), matrix @ model.dual_coef + model.intercept, atol=1e-12)
+    assert jl.minimize(jnp.sum, 0.0, solver=jl.MirrorDescent(Cautious(), 1.0), tol=0, max_steps=1).x == -0.25
