@@ -27,40 +27,28 @@ from jaxopt_lite._core.stopping.automatic import Automatic
 NEVER = 2**30  # steps
 
 # By constant, the value that switches it off.
-OFF: dict[str, Any] = {
+OFF: dict[str, float] = {
     "stall.PATIENCE": 0,
-    "stall.PATIENCE_SHARE": 0.0,
+    "stall.PATIENCE_SHARE": 0,
+    "stall.SWING_POWER": -math.inf,
     "schedule.FIRST_PERIODIC_CHECK": NEVER,
-    "schedule.LONGEST_PERIOD": NEVER,
-    "automatic.MIN_REDUCTION": 1,
-    "automatic.MAX_REDUCTION": math.inf,
-    "certificate.ROUNDING_NUDGES": (1, 0, 0),
+    "automatic.REDUCTION": 1,
     "certificate.ROUNDING_MARGIN": 1,
     "certificate.VANISHING_SHARE": -math.inf,
-    "certificate.VANISHING_SIZE": 0.0,
+    "certificate.VANISHING_SIZE": 0,
     "certificate.PLATEAU_NUDGE": math.nan,
-    "certificate.QUARTIC_SHARE": 0.0,
-    "escape.VALLEY_LENGTH": 0.0,
+    "certificate.QUARTIC_SHARE": 0,
+    "escape.VALLEY_LENGTH": 0,
     "escape.SADDLE_POWER": math.inf,
     "escape.SHORT_POWER": math.inf,
-    "escape.NEWTON_LENGTHS": (0.0, 0.0, 0.0),
-    "escape.GAIN_MARGIN": 1,
-    "escape.FAR_OUT": 0.0,
-    "escape.CURVED_VALLEY": math.inf,
-    "newton_step.MIN_TANGENT_SHARE": 0.0,
+    "escape.PLATEAU_LENGTH": 0,
+    "escape.FAR_OUT": math.inf,
+    "newton_step.CG_STEPS": 0,
+    "newton_step.CG_STEPS_SHARE": 0,
+    "newton_step.CG_TOL_POWER": 0,
+    "newton_step.SADDLE_STEPS": 0,
 }
-VARIANTS: dict[str, dict[str, Any]] = {"nothing": {}} | {name: {name: value} for name, value in OFF.items()}
-VARIANTS |= {
-    "PATIENCE never": {"stall.PATIENCE": NEVER},
-    "no reduction": {"automatic.MIN_REDUCTION": 1, "automatic.MAX_REDUCTION": 1.0},
-    "fixed reduction": {"automatic.MAX_REDUCTION": 2.0},
-    "no nudges": {"certificate.ROUNDING_NUDGES": (0, 0, 0)},
-    "two nudges": {"certificate.ROUNDING_NUDGES": (1, 2, 0)},
-    "one length .6": {"escape.NEWTON_LENGTHS": (0.0, 0.6, 0.0)},
-    "one length .3": {"escape.NEWTON_LENGTHS": (0.3, 0.0, 0.0)},
-    "one length .9": {"escape.NEWTON_LENGTHS": (0.0, 0.0, 0.9)},
-    "curved 1": {"escape.CURVED_VALLEY": 1.0},
-}
+VARIANTS: dict[str, dict[str, float]] = {"nothing": {}} | {name: {name: value} for name, value in OFF.items()}
 SOLVERS = {"jaxopt_lite.Newton": jl.Newton(), "jaxopt_lite.LBFGS": jl.LBFGS(), "jaxopt_lite.least_squares": None}
 
 
@@ -69,11 +57,17 @@ def _place(constant: str) -> tuple[Any, str]:
     return import_module(f"jaxopt_lite._core.stopping.{module}"), name
 
 
+def constants(changes: dict[str, float], precision: trials.Precision) -> dict[str, Any]:
+    """All the constants as arrays, with these changes."""
+    values = {name: getattr(*_place(name)) for name in OFF}
+    return {name: (np.int32 if isinstance(v, int) else precision)(changes.get(name, v)) for name, v in values.items()}
+
+
 @contextmanager
-def patched(constants: dict[str, Any]) -> Iterator[None]:
+def patched(values: dict[str, Any]) -> Iterator[None]:
     """The stopping rule with other values for these constants, in whatever is traced meanwhile."""
     with ExitStack() as stack:
-        for constant, value in constants.items():
+        for constant, value in values.items():
             stack.enter_context(mock.patch.object(*_place(constant), value))
         yield
 
@@ -84,14 +78,13 @@ def _program(case: Case, solver: Any, precision: trials.Precision) -> Callable[[
     term = case.bounds and jl.terms.Box(*map(jax.numpy.asarray, jax.tree.map(precision, case.bounds)))
 
     @jax.jit
-    def solve(constants: dict[str, Any], x0: Any) -> Outcome:
-        with patched(constants):
+    def solve(values: dict[str, Any], x0: Any) -> Outcome:
+        with patched(values):
             result = minimize.set_up(objective, x0, term, Automatic(), options.Options.checked(solver)).run().result()
         return Outcome(result.x, result.converged, result.evaluations, result.steps, result.status)
 
     def run(changes: dict[str, Any], x0: Any) -> Outcome:
-        constants = {name: getattr(*_place(name)) for name in OFF} | changes
-        return jax.device_get(solve(jax.tree.map(precision, constants), np.asarray(x0, precision)))
+        return jax.device_get(solve(constants(changes, precision), np.asarray(x0, precision)))
 
     return run
 

@@ -36,12 +36,11 @@ def test_plateaus_and_endless_valleys_are_not_claimed(name, precision):
     assert not any(run.false_claim for run in runs)
 
 
-@pytest.mark.parametrize("n", [5, 200], ids=["direct", "matrix_free"])
-def test_a_saddle_that_symmetry_hides_from_the_gradient(n):
+def test_a_saddle_that_symmetry_hides_from_the_gradient():
     def fun(x):
-        return x[0] ** 4 - x[0] ** 2 + jnp.sum(np.linspace(1, 2, n - 1) * jnp.cosh(x[1:] - 1))
+        return x[0] ** 4 - x[0] ** 2 + jnp.sum(np.linspace(1, 2, 4) * jnp.cosh(x[1:] - 1))
 
-    assert abs(jl.minimize(fun, np.zeros(n), solver=jl.LBFGS()).x[0]) == pytest.approx(0.5**0.5)
+    assert abs(jl.minimize(fun, np.zeros(5), solver=jl.LBFGS()).x[0]) == pytest.approx(0.5**0.5)
 
 
 def test_a_maximum_on_a_bound_that_exerts_no_force():

@@ -15,9 +15,7 @@ from .escape import Escape, escapes
 from .newton_step import newton_step
 from .rules import Iterate, Rule, Termination, Tolerance
 
-# After a failed check, the optimality must fall by twice the certificate's shortfall, within these limits.
-MIN_REDUCTION = 2
-MAX_REDUCTION = 1e3
+REDUCTION = 2  # after a failed check, the optimality must fall by this factor before the next
 
 
 class Automatic(Rule[Composite]):
@@ -40,7 +38,7 @@ class Automatic(Rule[Composite]):
         return Termination(
             status=status_if(certified & ~escape.refutes, Status.CONVERGED),
             evaluations=newton.evaluations + len(jax.tree.leaves(moves)),
-            reduction=jnp.fmin(jnp.fmax(2 * certificate.shortfall, MIN_REDUCTION), MAX_REDUCTION),
+            reduction=REDUCTION,
             escape=jnp.where(escape.refutes, escape.move, newton.move),
         )
 

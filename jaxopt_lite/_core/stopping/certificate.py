@@ -18,12 +18,13 @@ from .newton_step import NewtonStep
 
 _FLOAT64_ACCURACY, _FLOAT32_ACCURACY = 1e-8, 1e-5
 
-ROUNDING_NUDGES = (1, 2, -3)  # in units of each variable's last digit. One alone may change nothing, by chance
-ROUNDING_MARGIN = 4  # on the largest change that those nudges show
+ROUNDING_MARGIN = 4  # on the value's rounding error, since one nudge is only one sample of it
 VANISHING_SHARE = 0.05  # a variable is heading for zero if the Newton step takes more than this share off it
 VANISHING_SIZE = 1e-3  # such a variable has no size of its own, and counts as this share of the start's
 PLATEAU_NUDGE = 0.03  # of a variable's size. If this changes the value by no more than rounding, x is on a plateau
-QUARTIC_SHARE = 1e-3  # of the rise beside a singular minimum, which its Newton step may still promise
+# Near the minimum of x⁴, the decrease that a Newton step promises falls only as fast as the value itself. It counts as
+# negligible below this share of the rise in value a short way to either side.
+QUARTIC_SHARE = 1e-3
 
 
 def accuracy(problem: Problem) -> float:
@@ -40,14 +41,14 @@ def resolution(problem: Problem, point: Point) -> Array:
 class Nudges(NamedTuple):
     """Small moves of ``x``, or the changes in value that they cause."""
 
-    by_rounding: list[Array]  # each variable moves by its own rounding error
+    by_rounding: Array  # each variable moves by its own rounding error
     by_accuracy: list[Array]  # each moves by the accuracy, as a share of its own size, so that its units do not matter
-    of_furthest: Array  # only the variable with furthest to go moves
+    plateau_test: Array  # only the variable that is furthest from its solution moves
 
 
 def nudges(problem: Composite, point: Point, face: Face, newton: NewtonStep) -> Nudges:
     x = point.x
-    patterns = [face.tangent(sign_pattern(x, seed)) for seed in range(2)]
+    first, second = (face.tangent(sign_pattern(x, seed)) for seed in range(2))
     vanishing = x * newton.move < -VANISHING_SHARE * x * x
     sizes = abs(x) + VANISHING_SIZE * jnp.minimum(problem.scales.x_norm, 1) * vanishing
 
@@ -55,33 +56,30 @@ def nudges(problem: Composite, point: Point, face: Face, newton: NewtonStep) -> 
     remaining = newton.remaining / at_least_one
     onwards = PLATEAU_NUDGE * at_least_one * jnp.where(newton.move < 0, -1, 1)
     return Nudges(
-        by_rounding=[k * problem.eps * abs(x) * patterns[(i + 1) % 2] for i, k in enumerate(ROUNDING_NUDGES)],
-        by_accuracy=[accuracy(problem) * sizes * pattern for pattern in patterns],
-        of_furthest=jnp.where(remaining == largest(remaining), onwards, 0),
+        by_rounding=problem.eps * abs(x) * second,
+        by_accuracy=[accuracy(problem) * sizes * pattern for pattern in (first, second)],
+        plateau_test=jnp.where(remaining == largest(remaining), onwards, 0),
     )
 
 
 class Certificate(NamedTuple):
     step_ratio: Array  # the Newton step over the resolution
-    is_near: Array  # whether the step shows that half of the digits asked for are right
+    is_near: Array  # see `is_near_solution`
     decrease: Array  # that the Newton step promises
     rounding: Array  # the rounding error of the value
     negligible: Array  # a decrease that the accuracy asked for does not notice
-    is_plateau: Array  # whether the variable with furthest to go has no effect on the value
+    is_plateau: Array  # whether the variable that is furthest from its solution has no effect on the value
 
     @staticmethod
     def of(problem: Composite, point: Point, newton: NewtonStep, changes: Nudges) -> "Certificate":
-        def largest_change(changes: list[Array]) -> Array:
-            return largest(finite_part(jnp.stack(changes)))
-
-        rounding = ROUNDING_MARGIN * (problem.eps * abs(point.value) + largest_change(changes.by_rounding))
+        rounding = ROUNDING_MARGIN * (problem.eps * abs(point.value) + abs(finite_part(changes.by_rounding)))
         return Certificate(
             step_ratio=divide(largest(newton.remaining), resolution(problem, point)),
-            is_near=is_near(problem, point, newton),
+            is_near=is_near_solution(problem, point, newton),
             decrease=newton.decrease + newton.flat_decrease,
             rounding=rounding,
-            negligible=rounding + largest_change(changes.by_accuracy),
-            is_plateau=abs(changes.of_furthest) <= ROUNDING_MARGIN * rounding,
+            negligible=rounding + largest(finite_part(jnp.stack(changes.by_accuracy))),
+            is_plateau=abs(changes.plateau_test) <= ROUNDING_MARGIN * rounding,
         )
 
     @property
@@ -97,11 +95,7 @@ class Certificate(NamedTuple):
         is_noisy_minimum = (self.decrease <= self.rounding) & ~self.is_plateau
         return jnp.where(self.is_near, is_singular_minimum, is_noisy_minimum)
 
-    @property
-    def shortfall(self) -> Array:
-        """The factor by which the gradient must shrink for the certificate to hold. The decrease is quadratic in it."""
-        return jnp.maximum(self.step_ratio, jnp.sqrt(self.decrease / self.negligible))
 
-
-def is_near(problem: Composite, point: Point, newton: NewtonStep) -> Array:
+def is_near_solution(problem: Composite, point: Point, newton: NewtonStep) -> Array:
+    """Whether the Newton step is below the square root of the accuracy."""
     return largest(newton.remaining) <= resolution(problem, point) / accuracy(problem) ** 0.5

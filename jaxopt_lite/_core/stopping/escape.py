@@ -9,18 +9,16 @@ from jax import Array
 from ..._data.arrays import divide, finite_part, largest, or_one
 from ..minimization import Composite
 from ..problem import Point
-from .certificate import Certificate, is_near
+from .certificate import Certificate, is_near_solution
 from .newton_step import NewtonStep
 
-# Lengths of moves, relative to the size of x. The two that are powers of eps clear the rounding error of the value
-# even where its first term that does not vanish is a cubic or a quartic.
+# Lengths of moves, relative to the size of x. A move of eps^p changes a value that starts with x^k by eps^(kp), which
+# must exceed its rounding error, eps. So p is just below 1/4 to show a quartic, and just below 1/3 to show a cubic.
 VALLEY_LENGTH = 0.5
 SADDLE_POWER = 0.2
 SHORT_POWER = 0.32
-NEWTON_LENGTHS = (0.3, 0.6, 0.9)  # as a share of the variable that the Newton step changes most, relative to itself
-GAIN_MARGIN = 4  # a lower point counts if it gains this many times what rounding and the Newton step can explain
+PLATEAU_LENGTH = 0.9  # the most that the move changes any variable by, as a share of that variable
 FAR_OUT = 1e3  # times the size of the start
-CURVED_VALLEY = 1e3  # times a negligible change in value
 
 
 class Escapes(NamedTuple):
@@ -29,8 +27,8 @@ class Escapes(NamedTuple):
     along_valley: list[Array]  # far along the least curved direction, if it is flat
     off_saddle: list[Array]  # a moderate way along that direction, which leaves a saddle or an inflection
     short: list[Array]  # a short way along it, for a dip that the longer move would jump over
-    off_bounds: list[Array]  # of the variables whose gradient is zero, which the face hides if they are on a bound
-    over_plateau: list[Array]  # far along the Newton step, if that is long
+    off_bounds: list[Array]  # all variables with a zero gradient: on a bound, the Newton step treats them as fixed
+    over_plateau: Array  # far along the Newton step, if that is long
 
 
 def escapes(problem: Composite, point: Point, newton: NewtonStep) -> Escapes:
@@ -40,14 +38,14 @@ def escapes(problem: Composite, point: Point, newton: NewtonStep) -> Escapes:
     size = or_one(problem.typical_size(point))
     least_curved = size * divide(newton.least_curved, largest(newton.least_curved))
     newton_direction = divide(newton.move, largest(divide(newton.move, point.x)))
-    newton_direction = jnp.where(is_near(problem, point, newton), 0, newton_direction)
+    newton_direction = jnp.where(is_near_solution(problem, point, newton), 0, newton_direction)
     moderate = problem.eps**SADDLE_POWER
     return Escapes(
         along_valley=both_ways(VALLEY_LENGTH * newton.is_flat * least_curved),
         off_saddle=both_ways(moderate * least_curved),
         short=both_ways(problem.eps**SHORT_POWER * least_curved),
         off_bounds=[] if problem.term is None else both_ways(moderate * size * (point.gradient == 0)),
-        over_plateau=[length * newton_direction for length in NEWTON_LENGTHS],
+        over_plateau=PLATEAU_LENGTH * newton_direction,
     )
 
 
@@ -62,12 +60,12 @@ class Escape(NamedTuple):
     ) -> "Escape":
         changes = jax.tree.map(finite_part, changes)
         all_changes = jnp.stack(jax.tree.leaves(changes))
-        is_lower = -jnp.min(all_changes) > GAIN_MARGIN * (certificate.rounding + newton.decrease)
+        is_lower = -jnp.min(all_changes) > certificate.rounding + newton.decrease
 
         # A flat valley that is straight is a set of minimisers. One that curves, and has led x far from its start,
         # more likely falls for ever, too slowly to measure.
         is_far_out = point.x_norm > FAR_OUT * jnp.maximum(problem.scales.x_norm, 1)
-        is_curved = jnp.min(abs(jnp.stack(changes.along_valley))) > CURVED_VALLEY * certificate.negligible
+        is_curved = jnp.min(abs(jnp.stack(changes.along_valley))) > certificate.negligible
         return Escape(
             move=jnp.stack(jax.tree.leaves(moves), dtype=point.x.dtype)[jnp.argmin(all_changes)],
             refutes=is_lower | (is_far_out & is_curved),

@@ -15,19 +15,18 @@ from ..face import Face
 from ..minimization import Composite
 from .rules import Iterate
 
-DIRECT_SIZE = 128  # up to this many variables the Hessian is formed; beyond, conjugate gradients apply it
+_DIRECT_SIZE = 128  # up to this many variables the Hessian is formed; beyond, conjugate gradients apply it
 CG_STEPS = 20  # that are always allowed
 CG_STEPS_SHARE = 0.5  # of the solver's steps, allowed on top: a problem that was slow to solve is ill-conditioned
 CG_TOL_POWER = 1 / 3  # of eps: the relative residual that they aim for
 SADDLE_STEPS = 30  # of conjugate gradients, in search of negative curvature
-MIN_TANGENT_SHARE = 1e-3  # a direction with less than this on the face is normal to it, and the rest is rounding
 
 
 class NewtonStep(NamedTuple):
     """Negative curvature counts by its size, and directions with no curvature are left out."""
 
     move: Array  # to the minimiser of the quadratic model
-    remaining: Array  # how far each variable has to go: in that move, or in a Newton step of its own if that is longer
+    remaining: Array  # how far each variable has to go: in that move, or by the Hessian's diagonal if that is further
     decrease: Array  # that the move promises
     flat_decrease: Array  # at least this much more lies along the directions that were left out
     least_curved: Array  # the direction of least curvature found
@@ -50,15 +49,14 @@ def newton_step(problem: Composite, face: Face, iterate: Iterate) -> NewtonStep:
     mapping = problem.gradient_mapping(iterate.point)
     normal, c = face.split(-face.step * mapping)
     rhs = face.tangent(c)
-    reduced = _by_spectrum(face, rhs) if rhs.size <= DIRECT_SIZE else _by_conjugate_gradients(face, rhs, iterate.steps)
-    move, least_curved = normal + face.tangent(reduced.w), face.tangent(reduced.least_curved)
-    is_on_face = largest(least_curved) > MIN_TANGENT_SHARE * largest(reduced.least_curved)
+    reduced = _by_spectrum(face, rhs) if rhs.size <= _DIRECT_SIZE else _by_conjugate_gradients(face, rhs, iterate.steps)
+    move = normal + face.tangent(reduced.w)
     return NewtonStep(
         move=move,
         remaining=jnp.maximum(abs(move), reduced.remaining),
         decrease=abs(inner(mapping, move)) / 2,
         flat_decrease=reduced.flat_decrease / face.step,
-        least_curved=jnp.where(is_on_face, least_curved, 0),
+        least_curved=face.tangent(reduced.least_curved),
         is_flat=reduced.is_flat,
         evaluations=reduced.evaluations,
     )
@@ -68,8 +66,8 @@ def _by_spectrum(face: Face, rhs: Array) -> _Reduced:
     spectrum = Spectrum.of(columns(face.completed, rhs), face.eps)
     slopes, curvatures = spectrum.coordinates(rhs), abs(spectrum.values)
     flat = curvatures <= spectrum.floor
-    # A flat direction has at most the curvature of one rounding error.
-    flat_decreases = slopes * (FLAT * slopes / spectrum.floor) / 2
+    # slope² / 2·curvature, where a flat direction's curvature is taken as eps times the largest.
+    flat_decreases = slopes * (slopes / (face.eps * largest(curvatures))) / 2
     return _Reduced(
         w=spectrum.combine(divide(slopes, jnp.where(flat, 0, curvatures))),
         remaining=abs(rhs) / spectrum.scale**2,

@@ -10,7 +10,6 @@ from .rules import Iterate
 # A slow solver may never take the tiny steps that call for a check. So there is also a check whenever the number of
 # steps has doubled, and the move that it finds can end the slow phase.
 FIRST_PERIODIC_CHECK = 512
-LONGEST_PERIOD = 4096
 
 
 class Schedule(NamedTuple):
@@ -29,5 +28,6 @@ class Schedule(NamedTuple):
         return self._replace(threshold=jnp.where(is_long, jnp.inf, self.threshold))
 
     def after_check(self, iterate: Iterate, reduction: Array) -> "Schedule":
-        later = iterate.steps + jnp.minimum(iterate.steps, LONGEST_PERIOD)
-        return Schedule(lax.stop_gradient(iterate.optimality / reduction), jnp.maximum(self.next_periodic, later))
+        return Schedule(
+            lax.stop_gradient(iterate.optimality / reduction), jnp.maximum(self.next_periodic, 2 * iterate.steps)
+        )

@@ -1,0 +1,166 @@
+"""For each constant of the default stopping rule, a case that goes wrong if it is switched off."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxopt_lite as jl
+from benchmarks import ablation, mgh
+from tests.common import Quadratic, quadratic
+
+GUARDED = {}  # by constant, its test
+
+
+def needs(*constants):
+    def register(test):
+        GUARDED.update(dict.fromkeys(constants, test))
+        return pytest.mark.slow(test)
+
+    return register
+
+
+def solve(fun, x0, args=(), solver=None, dtype=np.float64, **keywords):
+    args = tuple(np.asarray(arg, dtype) for arg in args)
+    return jl.minimize(fun, np.asarray(x0, dtype), args, solver=solver, on_failure="ignore", **keywords)
+
+
+def bowl(x, curvatures, centre):
+    return jnp.sum(curvatures * (x - centre) ** 2) / 2
+
+
+def test_every_constant_has_a_test_and_a_place_in_the_ablation():
+    tuned = {
+        f"{part}.{name}"
+        for part, module in inspect.getmembers(jl._core.stopping, inspect.ismodule)
+        for name, value in vars(module).items()
+        if name.isupper() and f"\n{name} = " in inspect.getsource(module) and not name.startswith("_")
+    }
+
+    assert tuned == GUARDED.keys() == ablation.OFF.keys()
+
+
+@needs("stall.PATIENCE")
+def test_a_short_run_may_pause_where_the_value_shows_nothing():
+    problem = Quadratic.random(0, condition=100)
+    start = problem.solution + 1e-3 * np.linalg.solve(problem.H, np.ones(6))
+
+    result = solve(lambda x, H, b: 1e8 + quadratic(x, H, b), start, problem, jl.LBFGS(), np.float32, tol=1e-5)
+
+    assert result.converged
+
+
+@needs("stall.PATIENCE_SHARE", "stall.SWING_POWER")
+def test_momentum_may_swing_for_longer_as_the_run_grows():
+    problem = Quadratic.random(1, n=20, condition=1e3)
+
+    result = solve(quadratic, np.zeros(20), problem, jl.ProximalGradient(1.0), np.float32)
+
+    assert result.converged
+    np.testing.assert_allclose(result.x, problem.solution, atol=1e-4 * abs(problem.solution).max())
+
+
+@needs("schedule.FIRST_PERIODIC_CHECK")
+def test_a_periodic_check_hands_a_slow_solver_the_newton_step():
+    H, _ = Quadratic.random(0, n=20, condition=1e6)
+
+    result = solve(quadratic, np.zeros(20), (H, H.sum(axis=1)), jl.ProximalGradient())
+
+    assert result.converged
+    assert result.steps < 2500
+
+
+@needs("automatic.REDUCTION", "certificate.VANISHING_SIZE")
+def test_a_slow_approach_to_zero_ends_in_time_and_is_seldom_checked():
+    result = solve(bowl, np.ones(20), (np.geomspace(1 / 30, 1, 20), 0), jl.GradientDescent(1.0))
+
+    assert result.converged
+    assert result.evaluations < 2 * result.steps < 2000
+
+
+@needs("certificate.VANISHING_SHARE")
+def test_a_tiny_variable_that_is_not_heading_for_zero_keeps_its_digits():
+    result = solve(bowl, [1, 1.01e-12], ([1, 0.1], [0, 1e-12]), jl.GradientDescent(1.0))
+
+    assert result.converged
+    assert result.x[1] == pytest.approx(1e-12, rel=1e-6, abs=0)
+
+
+@needs("certificate.PLATEAU_NUDGE")
+def test_a_plateau_is_not_claimed():
+    result = solve(lambda x: (x[0] - 1) ** 2 + 1 + jnp.exp(-x[1]), [0, 50], solver=jl.GradientDescent(0.5))
+
+    assert result.status == jl.Status.STALLED
+
+
+@needs("certificate.QUARTIC_SHARE", "escape.SHORT_POWER")
+def test_a_singular_minimum_is_recognised_in_float32():
+    problem = mgh.PROBLEMS["powell_singular"]
+
+    assert solve(lambda x: jnp.sum(problem.residual(x) ** 2), problem.x0, dtype=np.float32).converged
+
+
+@needs("certificate.ROUNDING_MARGIN")
+def test_minima_that_rounding_blurs_are_nearly_always_recognised():
+    H, b = map(np.float32, zip(*(Quadratic.random(seed, condition=1e4) for seed in range(4000)), strict=True))
+
+    results = jax.vmap(lambda *args: jl.minimize(quadratic, np.zeros(6, np.float32), args, solver=jl.LBFGS()))(H, b)
+
+    assert results.converged.mean() > 0.968
+
+
+@needs("escape.VALLEY_LENGTH")
+def test_a_valley_that_falls_only_far_away_is_followed():
+    assert solve(lambda x: 1 + x[0] ** 2 + (x[1] - 1) ** 11, [1, 1], solver=jl.LBFGS()).value < 0.999
+
+
+@needs("escape.SADDLE_POWER")
+def test_a_quartic_maximum_is_left():
+    assert solve(lambda x: 1 - (x - 1) ** 4 + 8 * (x - 1) ** 6, 1.0, solver=jl.LBFGS()).value == pytest.approx(
+        431 / 432
+    )
+
+
+@needs("escape.PLATEAU_LENGTH")
+def test_a_long_newton_step_leads_off_a_plateau():
+    problem = mgh.PROBLEMS["box_3d"]
+
+    assert solve(lambda x: jnp.sum(problem.residual(x) ** 2), 100 * problem.x0, solver=jl.LBFGS()).value < 1e-12
+
+
+@needs("escape.FAR_OUT")
+def test_a_curved_valley_that_runs_to_infinity_is_not_claimed():
+    problem = mgh.PROBLEMS["powell_badly_scaled"]
+
+    result = jl.least_squares(problem.residual, 100 * problem.x0, on_failure="ignore")
+
+    assert result.status == jl.Status.STALLED
+    assert result.value > 1e-9  # the minimum is 0
+
+
+@needs("newton_step.CG_STEPS", "newton_step.CG_TOL_POWER")
+def test_a_large_problem_is_not_claimed_after_one_short_step():
+    is_slow = np.arange(200) < 100
+
+    result = solve(bowl, 1 + 1e-6 * is_slow, (np.where(is_slow, 1e-3, 1), 1), jl.GradientDescent(1.0))
+
+    assert result.converged
+    np.testing.assert_allclose(result.x, 1, rtol=2e-8)
+
+
+@needs("newton_step.CG_STEPS_SHARE")
+def test_a_problem_that_was_slow_to_solve_gets_a_longer_check():
+    result = solve(bowl, np.zeros(200), (np.geomspace(1e-6, 1, 200), 1), jl.LBFGS())
+
+    assert result.converged
+    np.testing.assert_allclose(result.x, 1, rtol=5e-8)
+
+
+@needs("newton_step.SADDLE_STEPS")
+def test_a_large_saddle_that_symmetry_hides_from_the_gradient():
+    def fun(x):
+        return x[0] ** 4 - x[0] ** 2 + jnp.sum(np.linspace(1, 2, 199) * jnp.cosh(x[1:] - 1))
+
+    assert abs(solve(fun, np.zeros(200), solver=jl.LBFGS()).x[0]) == pytest.approx(0.5**0.5)
