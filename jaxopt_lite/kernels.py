@@ -45,7 +45,11 @@ class Kernel(Module):
         """This kernel, without the fast forms that it inherits if it redefines what they were derived from."""
         return _Redefined(self) if redefines(self, "__call__") else self
 
-    def _prepared(self, X: Array, training: Array) -> Any:
+    def _for_data(self, training: Array) -> "Kernel":
+        """This kernel, in the form that is quickest for rows like these."""
+        return self
+
+    def _prepared(self, X: Array) -> Any:
         """The rows of ``X`` as the methods below take them: a pytree of arrays, rows first."""
         return X
 
@@ -98,11 +102,6 @@ class Polynomial(Kernel):
         return (self.gamma * dot(x, z) + self.coef0) ** self.degree
 
 
-class _Rows(NamedTuple):
-    features: Array
-    squares: Array  # gamma·‖x‖²
-
-
 class RBF(Kernel):
     """``exp(−gamma·‖x − z‖²)``.
 
@@ -118,31 +117,52 @@ class RBF(Kernel):
     def __call__(self, x: Array, z: Array) -> Array:
         return jnp.exp(-self.gamma * jnp.sum((x - z) ** 2))
 
-    def _prepared(self, X: Array, training: Array) -> _Rows:
-        X = X - centre(training) if X.shape[1] > _FEW_FEATURES else X
-        return _Rows(X, self.gamma * jnp.sum(X * X, axis=1))
+    def _for_data(self, training: Array) -> Kernel:
+        is_narrow = training.shape[1] <= _FEW_FEATURES
+        return _NarrowRBF(self.gamma) if is_narrow else _WideRBF(self.gamma, centre(training))
+
+
+class _NarrowRBF(RBF):
+    """With few features, differences cost no more than a matrix product."""
+
+    def _diagonal(self, X: Array) -> Array:
+        return 1 + 0 * jnp.sum(X * X, axis=1)  # NaN where the row is
+
+    def _times(self, X: Array, Z: Array, v: Array) -> Array:
+        return dot(v.T, self._matrix(Z, X)).T  # X is the longer, and differences run quickest along it
+
+    def _matrix(self, X: Array, Z: Array) -> Array:
+        # Contiguous features vectorise, but flattening would gather sharded rows.
+        features = Z.T if devices(Z) > 1 else contiguous(Z.T)
+        return jnp.exp(-self.gamma * sum((x[:, None] - z) ** 2 for x, z in zip(X.T, features, strict=True)))
+
+
+class _Rows(NamedTuple):
+    features: Array  # as given: centring would round the rows that are nearer to zero than to the centre
+    squares: Array  # gamma·‖x − centre‖²
+
+
+class _WideRBF(RBF):
+    """``‖x − z‖² = ‖x‖² + ‖z‖² − 2x·z``, with ``x`` and ``z`` measured from the centre of the data."""
+
+    centre: Any = 0.0
+
+    def _prepared(self, X: Array) -> _Rows:
+        return _Rows(X, self.gamma * jnp.sum((X - self.centre) ** 2, axis=1))
 
     def _diagonal(self, X: _Rows) -> Array:
         return 1 + 0 * X.squares  # NaN where the row is
 
-    def _times(self, X: Any, Z: Any, v: Array) -> Array:
-        # X is the longer, and differences run quickest along it.
-        return dot(v.T, self._matrix(Z, X)).T if X.features.shape[1] <= _FEW_FEATURES else super()._times(X, Z, v)
-
     def _matrix(self, X: Any, Z: Any) -> Array:
         (X, left), (Z, right) = X, Z
-        if X.shape[1] <= _FEW_FEATURES:  # then differences cost no more than a product
-            # Contiguous features vectorise, but flattening would gather sharded rows.
-            features = Z.T if devices(Z) > 1 else contiguous(Z.T)
-            return jnp.exp(-self.gamma * sum((x[:, None] - z) ** 2 for x, z in zip(X.T, features, strict=True)))
 
         def by_product() -> Array:
-            return jnp.exp(2 * self.gamma * dot(X, Z.T) - left[:, None] - right)
+            return jnp.exp(2 * self.gamma * dot(X - self.centre, (Z - self.centre).T) - left[:, None] - right)
 
         def by_differences() -> Array:
             return lax.map(jax.checkpoint(lambda z: jax.vmap(self, (0, None))(X, z)), Z).T
 
-        # ‖x‖² + ‖z‖² − 2x·z cancels between two rows that are both far from the centre, as in unscaled data.
+        # The sum cancels between two rows that are both far from the centre, as in unscaled data.
         cancels = jnp.minimum(jnp.mean(left**2), jnp.mean(right**2)) > _MAX_CANCELLATION[X.dtype.itemsize] ** 2
         return lax.cond(anywhere(cancels), by_differences, by_product)
 

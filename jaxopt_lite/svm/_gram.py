@@ -69,7 +69,10 @@ def gram(kernel: Kernel, X: Any) -> Gram:
     if isinstance(kernel, _Function):  # what it closes over must be a leaf, to be differentiated or frozen
         row = jax.ShapeDtypeStruct(X.shape[1:], X.dtype)
         kernel = _Closed(Traced.of(kernel.function, row, row))
-    return _Factored(X) if isinstance(kernel, Linear) else _Tiled(kernel, kernel._prepared(X, X))
+    if isinstance(kernel, Linear):
+        return _Factored(X)
+    kernel = kernel._for_data(X)
+    return _Tiled(kernel, kernel._prepared(X))
 
 
 class _Closed(Kernel):
@@ -159,7 +162,8 @@ class _Tiled(Gram):
 def scores(kernel: Kernel, X: Array, Z: Array, v: Array, wanted: Array, used: Array) -> Array:
     """`_expansion` for new rows ``X`` and training rows ``Z``."""
     X, Z = (a.astype(jnp.result_type(X, Z)) for a in (X, Z))
-    return _expansion(kernel, kernel._prepared(X, Z), kernel._prepared(Z, Z), v.astype(X.dtype), wanted, used)
+    kernel = kernel._for_data(Z)
+    return _expansion(kernel, kernel._prepared(X), kernel._prepared(Z), v.astype(X.dtype), wanted, used)
 
 
 def _expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, used: Array) -> Array:

@@ -110,9 +110,10 @@ def test_the_hard_margin_on_many_rows_and_on_unscaled_ones():
 
 
 @pytest.mark.default_precision
-def test_float32_with_many_unscaled_features():
+@pytest.mark.parametrize("far", [0, 1])
+def test_float32_with_many_unscaled_features(far):
     X, y = rings()
-    X = np.float32(np.tile(X, 7) / 3 + 3000 * (np.arange(700) % 2)[:, None])  # two clusters, both far from the mean
+    X = np.float32(np.tile(X, 7) / 3 + 3000 * (np.arange(700) % 2 == far)[:, None])  # two clusters, far apart
 
     model = jl.svm.fit(X, y, kernel=RBF(0.3))
 
