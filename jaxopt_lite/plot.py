@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from . import svm
 from ._core.result import History, Result
 from ._data import checks
 
@@ -178,7 +179,7 @@ def decision_boundary(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> 
     support: Any = getattr(final, "support", getattr(final, "support_", None))
     if (fitted := getattr(final, "shape_fit_", y.shape)[0]) != len(y):
         raise ValueError(f"The model was fitted on {fitted} rows, but X has {len(y)}. Pass its training rows.")
-    if hasattr(model, "alpha") and np.shape(support) != y.shape:
+    if isinstance(model, svm.Model) and np.shape(support) != y.shape:
         raise ValueError(f"The model's support has shape {np.shape(support)}. Pass one model, and its training rows.")
     classes = np.unique(y)
     if not np.isin(model.predict(rows(X)), classes).all():
