@@ -6,6 +6,9 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 OLD_JAX_TESTS := jaxopt_lite tests/test_jax.py tests/test_derivatives.py tests/test_stepper.py tests/stored
 
+# Packages are installed without bytecode. Let Python keep what it compiles, since the tests start many processes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo lint test test-all test-old-jax old-jax-sample benchmarks
 
 demo: $(VENV)/.demo

@@ -12,15 +12,17 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 
 # A short solve compiles everything first. The child says how many compilations the long one had.
 PROGRAM = """
-import warnings
+import signal, warnings
 import jax, jax.numpy as jnp, numpy as np, optax, jaxopt_lite as jl
 rng = np.random.default_rng(0)
 X, y = rng.normal(size=(200_000, 4)), rng.integers(2, size=200_000)
 def loss(w, rows):
     return jnp.mean(jnp.abs(rows[0] @ w - rows[1]))
-stepper = jl.Stepper(loss, solver=optax.adam(0.1), tol=0)
+adam = optax.adam(0.1)
+stepper = jl.Stepper(loss, solver=adam, tol=0)
 def solve(steps):
     jax.block_until_ready({call})
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
 warnings.simplefilter("ignore")
 solve(1)
 compilations = []
@@ -32,7 +34,7 @@ except KeyboardInterrupt:
     print("interrupted after", sum("compile" in name for name in compilations), "compilations")
 """
 CALLS = {
-    "minimize": "jl.minimize(loss, np.ones(4), ((X, y),), solver=optax.adam(0.1), tol=0, max_steps=steps)",
+    "minimize": "jl.minimize(loss, np.ones(4), ((X, y),), solver=adam, tol=0, max_steps=steps)",
     "stepper": "stepper.update(stepper.init(np.ones(4), ((X, y),)), ((X, y),), steps=steps)",
     "stochastic": "jl.minimize_stochastic(loss, np.ones(4), (X, y), key=jax.random.key(0), solver=jl.SGD(0.1), "
     "max_epochs=steps)",
