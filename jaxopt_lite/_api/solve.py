@@ -1,17 +1,17 @@
 """The solve behind every entry point: set up, run the loop, differentiate.
 
-An eager solve compiles each of the three by itself. It can then run the loop in short bursts, between which Python
-hears Ctrl-C.
+An eager solve compiles the set-up by itself. It can then run the loop in short bursts, between which Python hears
+Ctrl-C.
 """
 
 import functools
-import operator
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._core.loop import Loop, LoopState
 from .._core.minimization import Composite
@@ -82,34 +82,42 @@ def solve(set_up: Callable[..., Solve], finish: Callable[[Solve], Any], *args: A
     # Several devices must not lose step, and a state may hold inf where no result does.
     if not is_eager() or is_distributed(args) or checks_outputs():
         return compiled(_at_once, set_up, finish, *args)
-    stages = compiled_setup(_Stages.of, set_up, finish, *args)
-    if is_distributed(stages.burst):  # through what fun closes over
+    program, constants, state = compiled_setup(_prepare, set_up, finish, *args)
+    if program.is_distributed:  # through what fun closes over
         return compiled(_at_once, set_up, finish, *args)
-    state = stages.bursts.run(functools.partial(compiled, operator.call, stages.burst), stages.state)
-    return compiled(operator.call, stages.finish, state)
+    _, answer = program.bursts.run(functools.partial(program.advance, constants), (state, None))
+    return answer
 
 
 def _at_once(set_up: Callable[..., Solve], finish: Callable[[Solve], Any], *args: Any) -> Any:
     return finish(set_up(*args).run())
 
 
-class _Stages(NamedTuple):
-    """All are traced along with the set-up, because a custom derivative rule in ``fun`` may close over its values."""
+class _Program:
+    """A compiled burst that also gives the answer once the run has ended. It serves every solve of the same form."""
 
-    state: LoopState
-    burst: Traced
-    finish: Traced
-    bursts: Bursts
+    def __init__(self, traced: Traced) -> None:
+        self.bursts, self.is_distributed = Bursts(), is_distributed(traced)
+        self._call = traced.jitted()
 
-    @staticmethod
-    def of(set_up: Callable[..., Solve], finish: Callable[[Solve], Any], *args: Any) -> "_Stages":
-        ready = set_up(*args)
-        return _Stages(
-            state=ready.state,
-            burst=Traced.of(functools.partial(burst, ready.loop), ready.state, np.int32(0)),
-            finish=Traced.of(lambda state: finish(ready._replace(state=state)), ready.state),
-            bursts=Bursts(),
-        )
+    def advance(self, constants: list[Array], current: tuple[Any, Any], steps: Any) -> tuple[tuple[Any, Any], Array]:
+        state, _ = current
+        state, running, answer = self._call(constants, state, steps)
+        return (state, answer), running
+
+
+def _prepare(set_up: Callable[..., Solve], finish: Callable[[Solve], Any], *args: Any) -> tuple[_Program, Any, Any]:
+    """The burst is traced along with the set-up, as a custom derivative rule in ``fun`` may close over its values."""
+    ready = set_up(*args)
+    leaves, treedef = jax.tree.flatten(ready.state)  # a list is quicker to pass than a nested state
+
+    def advance(leaves: list[Array], steps: Array) -> tuple[list[Array], Array, Any]:
+        state, running = burst(ready.loop, jax.tree.unflatten(treedef, leaves), steps)
+        answer = Traced.of(lambda: finish(ready._replace(state=state)))
+        return jax.tree.leaves(state), running, lax.cond(running, lambda: answer.zeros(), lambda: answer())
+
+    traced = Traced.of(advance, leaves, np.int32(0))
+    return _Program(traced), traced.constants, leaves
 
 
 def burst(loop: Loop, state: LoopState, steps: Any) -> tuple[LoopState, Array]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer, eval_context
@@ -51,3 +52,16 @@ class Traced(Module):
 
     def __call__(self, *inputs: PyTree) -> PyTree:
         return self.outputs.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))(*jax.tree.leaves(inputs)))
+
+    def zeros(self) -> PyTree:
+        """Of the shapes that it returns."""
+        return self.outputs.unflatten([jnp.zeros(v.aval.shape, v.aval.dtype) for v in self.jaxpr.outvars])
+
+    def jitted(self) -> Callable[..., PyTree]:
+        """The compiled function of ``(constants, *inputs)``. It does not keep these constants, which may be tracers."""
+        jaxpr, outputs = self.jaxpr, self.outputs
+
+        def jaxopt_lite(constants: list[Array], *inputs: PyTree) -> PyTree:
+            return Traced(constants, jaxpr, outputs)(*inputs)
+
+        return jax.jit(jaxopt_lite)
