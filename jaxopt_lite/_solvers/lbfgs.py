@@ -15,7 +15,6 @@ from .line_search_solver import Direction, LineSearchSolver, Secant
 
 # How far the diagonal follows each pair. The full update takes a third more steps where variables are strongly coupled.
 _DIAGONAL_RATE = 0.25
-_FUSED_WIDTH = 32  # up to here, a product that XLA can fuse with its inputs beats a matrix product
 
 
 class Memory(NamedTuple):
@@ -64,9 +63,9 @@ class LBFGS(LineSearchSolver):
         memory = _remembered(memory, pair, gradient, y_is_whole=problem.term is None)
 
         # The two-loop recursion, with each loop as a triangular product.
-        alpha = _times(memory.r_inverse, memory.sg)
+        alpha = dot(memory.r_inverse, memory.sg)
         r = memory.h0 * (_combination(alpha, memory.y) - gradient)
-        beta = _times(memory.r_inverse.T, memory.sy * alpha + _times(memory.y, r))
+        beta = dot(memory.r_inverse.T, memory.sy * alpha + dot(memory.y, r))
         direction = r - _combination(beta, memory.s)
         return Direction(zero_where_blocked(problem, trial.point.x, -trial.point.gradient, direction), memory)
 
@@ -75,13 +74,13 @@ def _remembered(memory: Memory, pair: Secant, gradient: Array, y_is_whole: bool)
     """The memory with this pair in place of the oldest."""
     s = lax.dynamic_update_index_in_dim(memory.s, pair.s, memory.oldest, 0)
     y = lax.dynamic_update_index_in_dim(memory.y, pair.y, memory.oldest, 0)
-    sg = _times(s, gradient)
-    s_times_y = sg - memory.sg if y_is_whole else _times(s, pair.y)  # the difference saves a pass over S
+    sg = dot(s, gradient)
+    s_dot_y = sg - memory.sg if y_is_whole else dot(s, pair.y)  # the difference saves a pass over S
 
     # Dropping the oldest pair drops a row and a column of R⁻¹, and the newest adds a column.
     is_new = jnp.arange(len(s)) == memory.oldest
     r_inverse = jnp.where(is_new | is_new[:, None], 0, memory.r_inverse)
-    column = jnp.where(is_new, 1, -_times(r_inverse, s_times_y)) * divide(1, pair.sy)
+    column = jnp.where(is_new, 1, -dot(r_inverse, s_dot_y)) * divide(1, pair.sy)
     r_inverse = jnp.where(is_new, column[:, None], r_inverse)
 
     oldest = memory.oldest + (pair.sy > 0)
@@ -99,10 +98,6 @@ def _updated_diagonal(h0: Array, pair: Secant) -> Array:
     sbs, yhy = reductions([sbs_terms, yhy_terms], [])
     divisor = (yhy * (1 - _DIAGONAL_RATE * sbs_terms * divide(1, sbs)) + _DIAGONAL_RATE * yhy_terms) * divide(1, sy)
     return h0 / or_one(divisor)
-
-
-def _times(matrix: Array, vector: Array) -> Array:
-    return jnp.sum(matrix * vector, axis=1) if len(vector) <= _FUSED_WIDTH else dot(matrix, vector)
 
 
 def _combination(weights: Array, rows: Array) -> Array:
