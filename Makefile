@@ -4,7 +4,7 @@ OLD_PYTHON ?= $(shell bash .ci/find-python "$(CURDIR)/.venv-python" 3.11)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
-OLD_JAX_TESTS := jaxopt_lite tests/test_jax.py tests/test_derivatives.py tests/test_stepper.py tests/stored
+OLD_JAX_TESTS := jaxopt_lite tests/test_jax.py tests/test_one_kernel.py tests/test_derivatives.py tests/test_stepper.py tests/stored
 
 # Packages are installed without bytecode. Let Python keep what it compiles, since the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
@@ -32,7 +32,7 @@ test-old-jax:
 	$(MAKE) --no-print-directory old-jax-sample PYTHON="$$old" VENV=$(VENV)-old
 
 old-jax-sample: $(VENV)/.quick
-	$(PYTEST) --sample $(OLD_JAX_TESTS)
+	JAX_NUM_CPU_DEVICES=1 $(PYTEST) --sample $(OLD_JAX_TESTS)
 
 benchmarks: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks $(or $(SUITE),smooth) $(if $(DATA),--data $(DATA))

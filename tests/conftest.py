@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import jax
 import pytest
@@ -5,7 +7,8 @@ import pytest
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
 
-jax.config.update("jax_num_cpu_devices", 4)  # for tests/devices. Arrays go to the first unless they are sharded
+# For tests/devices. Arrays go to the first device unless they are sharded.
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", "4")))
 
 
 @pytest.fixture(autouse=True)

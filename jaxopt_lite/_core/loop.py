@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from .._jax.control import branching_loop, select, strongly_typed, when, while_loop
+from .._jax.control import select, strongly_typed, typed_like, when, while_loop
 from .._jax.module import Module, frozen, updated
 from .derivative import Implicit, Solution, Unrolled, differentiable
 from .problem import Point, Problem, Scales, Trial
@@ -89,13 +89,8 @@ class Loop(Module):
         def until_checked(state: LoopState) -> LoopState:
             # Checks stay outside the loop of trials. Inside it, vmap would make every trial pay for one.
             most_trials = self.max_steps * MAX_TRIALS if self.unrolled else None
-            state = branching_loop(
-                lambda s: (s.status == RUNNING) & ~s.check_due & may_step(s),
-                loop._try,
-                loop._accept,
-                loop._reject,
-                state,
-                most_trials,
+            state = while_loop(
+                lambda s: (s.status == RUNNING) & ~s.check_due & may_step(s), loop._take_trial, state, most_trials
             )
             return when(state.check_due, loop._check, state)
 
@@ -146,12 +141,17 @@ class Loop(Module):
     def _scaled(self, state: LoopState) -> Problem:
         return updated(self.problem, scales=state.scales)
 
-    def _try(self, state: LoopState) -> tuple[Array, LoopState, Trial]:
+    def _take_trial(self, state: LoopState) -> LoopState:
         problem, point = self._scaled(state), state.iterate.point
         proposal = self.solver._propose(problem, point, state.solver)
         value, gradient = proposal.value_and_gradient or problem.evaluate_trial(proposal.x, point)
         trial = problem.compare(point, proposal.x, value, gradient)
-        return self.solver._accepts(problem, proposal.state, trial), state._replace(solver=proposal.state), trial
+        return lax.cond(
+            self.solver._accepts(problem, proposal.state, trial),
+            lambda state: typed_like(state, self._accept(state, trial)),
+            lambda state: typed_like(state, self._reject(state, trial)),
+            typed_like(state, state._replace(solver=proposal.state)),
+        )
 
     def _reject(self, state: LoopState, trial: Trial) -> LoopState:
         update = self.solver._backtrack(self._scaled(state), state.solver, trial)

@@ -28,3 +28,8 @@ def fits_in_memory(entries: int, dtype: Any) -> bool:
 def contiguous(array: Array) -> Array:
     """The array, stored row by row. XLA would otherwise fuse a transpose into whatever reads it."""
     return lax.optimization_barrier(array.ravel()).reshape(array.shape)
+
+
+def computed_once(flag: Array) -> Array:
+    """A flag on which many outputs depend. XLA would otherwise compile a copy of its logic for each of them."""
+    return lax.optimization_barrier(flag)

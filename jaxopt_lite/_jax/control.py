@@ -1,13 +1,15 @@
 """Branches that ``vmap`` can skip, and while loops that reverse mode can differentiate."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
+
+from .one_kernel import as_one_kernel
 
 T = TypeVar("T")
 
@@ -29,35 +31,17 @@ def when(flag: Array, update: Callable[[T], T], state: T) -> T:
 
 
 def while_loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bound: int | None = None) -> T:
-    """``lax.while_loop``; given a bound on the iterations, two checkpointed scans that store O(√bound) states."""
-    pack, unpack = _packing(state)
-    return unpack(_loop(lambda p: going(unpack(p)), lambda p: pack(body(unpack(p))), pack(state), bound))
+    """``lax.while_loop``, as one kernel if it is small.
 
+    Given a bound on the iterations, it is two checkpointed scans that store O(√bound) states.
+    """
+    state = strongly_typed(state)
 
-def branching_loop(
-    going: Callable[[T], Array],
-    decide: Callable[[T], tuple[Array, T, Any]],
-    on_true: Callable[[T, Any], T],
-    on_false: Callable[[T, Any], T],
-    state: T,
-    bound: int | None,
-) -> T:
-    """A `while_loop` with two bodies. ``decide`` returns which to run, the state, and a second argument for it."""
-    pack, unpack = _packing(state)
+    def step(state: T) -> T:
+        return typed_like(state, body(state))
 
-    def body(packed: Any) -> Any:
-        state = unpack(packed)
-        flag, decided, argument = decide(state)
-        if any(a is not b for a, b in zip(*map(jax.tree.leaves, (state, decided)), strict=True)):
-            packed = pack(decided)
-        return lax.cond(flag, *(lambda p, f=f: pack(f(unpack(p), argument)) for f in (on_true, on_false)), packed)
-
-    return unpack(_loop(lambda packed: going(unpack(packed)), body, pack(state), bound))
-
-
-def _loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bound: int | None) -> T:
     if bound is None:
-        return lax.while_loop(going, body, state)
+        return as_one_kernel(functools.partial(lax.while_loop, going, step), state)
 
     def repeat(update: Callable[[T], T]) -> Callable[[T], T]:
         iteration = jax.checkpoint(lambda s, _: (when(going(s), update, s), None), prevent_cse=False)
@@ -68,43 +52,12 @@ def _loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bound: 
 
         return repeated
 
-    return repeat(repeat(body))(state)
+    return repeat(repeat(step))(state)
 
 
-def _packing(state: T) -> tuple[Callable[[T], Any], Callable[[Any], T]]:
-    """Carry a state's scalars as one vector for each dtype.
-
-    XLA compiles and launches a kernel for every array in the carry, each with its own copy of the logic that
-    they share. Packed, they take one.
-    """
-    leaves, treedef = jax.tree.flatten(state)
-    dtypes = [jnp.result_type(leaf) for leaf in leaves]
-    groups: dict[Any, list[int]] = {}
-    for i, (leaf, dtype) in enumerate(zip(leaves, dtypes, strict=True)):
-        if jnp.ndim(leaf) == 0 and isinstance(dtype, np.dtype):  # a random key stays as it is
-            groups.setdefault(jnp.dtype("int32") if dtype.kind == "b" else dtype, []).append(i)
-
-    def pack(state: T) -> Any:
-        leaves: list[Any] = list(map(lax.convert_element_type, jax.tree.leaves(state), dtypes))
-        vectors = []
-        for dtype, members in groups.items():
-            # Selects fuse with the logic before them. A concatenation of this many parts would not.
-            vector = lax.full((len(members),), 0, dtype)
-            for place, i in enumerate(members):
-                entry = lax.broadcast(lax.convert_element_type(leaves[i], dtype), vector.shape)
-                vector, leaves[i] = lax.select(np.arange(len(members)) == place, entry, vector), None
-            vectors.append(vector)
-        return leaves, vectors
-
-    def unpack(packed: Any) -> T:
-        arrays, vectors = packed
-        leaves = list(arrays)
-        for members, vector in zip(groups.values(), vectors, strict=True):
-            for place, i in enumerate(members):
-                leaves[i] = lax.convert_element_type(lax.index_in_dim(vector, place, keepdims=False), dtypes[i])
-        return jax.tree.unflatten(treedef, leaves)
-
-    return pack, unpack
+def typed_like(model: T, tree: T) -> T:
+    """The tree, with the dtypes of the model's leaves."""
+    return jax.tree.map(lambda a, leaf: lax.convert_element_type(leaf, jnp.result_type(a)), model, tree)
 
 
 def select(condition: Any, a: T, b: T) -> T:
@@ -113,4 +66,4 @@ def select(condition: Any, a: T, b: T) -> T:
 
 def strongly_typed(tree: T) -> T:
     """Arrays of the dtypes that a loop will carry, so that its output can be its next input without a new trace."""
-    return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, jnp.result_type(leaf)), tree)
+    return typed_like(tree, tree)

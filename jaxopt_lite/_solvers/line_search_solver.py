@@ -11,6 +11,7 @@ from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import MAX_TRIALS, Proposal, Solver, Update
 from .._data.arrays import clip, divide, largest
+from .._jax.backend import computed_once
 from .._jax.control import select
 from ..line_search import Wolfe, _Bracket, _LineSearch, _Sample
 from .bounds import projected_gradient, zero_where_blocked
@@ -113,7 +114,8 @@ class LineSearchSolver(Solver[Composite]):
     def _backtrack(self, problem: Composite, state: LineSearchState, trial: Trial) -> Update:
         search = state.search
         sample, slope_init, decreases, is_last = self._judge(problem, search, trial)
-        too_short = (decreases & (sample.slope < 0)) | (trial.distance == 0)
+        is_last = computed_once(is_last)
+        too_short = computed_once((decreases & (sample.slope < 0)) | (trial.distance == 0))
         bracket = search.bracket.narrowed(sample, slope_init, too_short)
 
         # A search that fails returns to its best step if that is a real gain, or else starts again downhill.

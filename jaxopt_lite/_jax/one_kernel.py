@@ -1,0 +1,90 @@
+"""A small loop as one kernel. Launching each of its operations by itself costs a CPU more than their arithmetic.
+
+From JAX 0.12 on, XLA finds such loops itself. JAX 0.10 has to be told, and aborts the process if the loop holds an
+operation that it cannot compile in this way. So only loops of known operations on small arrays are marked.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental.scheduling_groups import xla_metadata_call
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from .autodiff import with_derivative_of
+from .backend import is_cpu
+from .module import PyTree
+from .sharding import is_distributed
+from .tracing import Traced
+
+_MAX_ENTRIES = 4095  # of an array that is computed. XLA hands larger reductions to a library
+_MAX_MATRIX_ENTRIES = 2**15  # of one that only multiplies a vector. Beyond, its threads are worth the launches
+
+_DTYPES = frozenset(map(np.dtype, ["bool", "int32", "int64", "uint32", "uint64", "float32", "float64"]))
+_ARITHMETIC = """
+    abs add add_any and atan atan2 bitcast_convert_type ceil clamp convert_element_type cos cosh digamma div eq erf erfc
+    exp expm1 floor ge gt integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg not or pow rem round
+    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
+"""
+_REDUCTIONS = "argmax argmin reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
+_MOVES = """
+    broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice empty2 gather iota optimization_barrier pad
+    platform_index reshape rev slice split squeeze stack stop_gradient tile transpose unstack
+"""
+_CALLS = "closed_call cond custom_jvp_call custom_vjp_call custom_vmap_call jit scan while xla_metadata_call"
+_PLAIN, _NESTING = frozenset(f"{_ARITHMETIC} {_REDUCTIONS} {_MOVES}".split()), frozenset(_CALLS.split())
+
+
+def as_one_kernel(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """``function(*args)``, for pytrees of arrays, compiled as one kernel if that is safe and quicker."""
+    # With several devices, XLA may add communication that the traced operations do not show.
+    if jax.__version_info__ >= (0, 11) or not is_cpu() or jax.device_count() > 1 or is_distributed(args):
+        return function(*args)
+    traced = Traced.of(function, *args)
+    if not _is_small(traced.jaxpr):
+        return traced(*args)
+    return with_derivative_of(operator.call, _marked, traced, *args)  # a derivative has other operations
+
+
+@jax.custom_batching.custom_vmap
+def _marked(traced: Traced, *args: PyTree) -> PyTree:
+    # XLA also aborts on an input that is not used. So all inputs are outputs too. The first barrier keeps it from
+    # putting constants in their place, and the second keeps JAX from dropping those outputs.
+    kernel = xla_metadata_call(lambda f, *args: (f(*args), f, args), xla_cpu_small_call="true", inlineable="false")
+    output, *_ = lax.optimization_barrier(kernel(*lax.optimization_barrier((traced, *args))))
+    return output
+
+
+@_marked.def_vmap
+def _marked_in_batch(size: int, batched: Any, *args: PyTree) -> tuple[PyTree, PyTree]:
+    """A batch has other operations and larger arrays, so it is judged afresh."""
+    axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+    output = as_one_kernel(jax.vmap(operator.call, axes, axis_size=size), *args)
+    return output, jax.tree.map(lambda _: True, output)
+
+
+def _is_small(jaxpr: Jaxpr) -> bool:
+    return not jaxpr.effects and all(map(_is_small_operation, jaxpr.eqns))
+
+
+def _is_small_operation(equation: JaxprEqn) -> bool:
+    name = equation.primitive.name
+    arrays: list[Any] = [variable.aval for variable in (*equation.invars, *equation.outvars)]
+    if not all(getattr(array, "dtype", None) in _DTYPES for array in arrays):
+        return False
+    if name in _NESTING:
+        return all(map(_is_small, jaxprs_in_params(equation.params)))
+    if name == "dot_general":
+        _, batch_axes = equation.params["dimension_numbers"]
+        return not any(batch_axes) and _is_small_product(*arrays)
+    return name in _PLAIN and all(array.size <= _MAX_ENTRIES for array in arrays)
+
+
+def _is_small_product(left: Any, right: Any, result: Any) -> bool:
+    vector, matrix = sorted((left, right), key=lambda array: array.ndim)
+    is_matrix_times_vector = vector.ndim <= 1 and matrix.ndim <= 2
+    has_one_dtype = left.dtype == right.dtype == result.dtype and result.dtype.kind == "f"
+    return is_matrix_times_vector and has_one_dtype and matrix.size <= _MAX_MATRIX_ENTRIES
