@@ -80,7 +80,7 @@ def _program(case: Case, solver: Any, precision: trials.Precision) -> Callable[[
     @jax.jit
     def solve(values: dict[str, Any], x0: Any) -> Outcome:
         with patched(values):
-            result = minimize.set_up(objective, x0, term, Automatic(), options.Options.checked(solver)).run().result()
+            result = minimize.set_up(objective, x0, term, Automatic(), options.Options.checked(solver)).run()
         return Outcome(result.x, result.converged, result.evaluations, result.steps, result.status)
 
     def run(changes: dict[str, Any], x0: Any) -> Outcome:

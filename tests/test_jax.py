@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxopt_lite as jl
 from jaxopt_lite._jax.autodiff import is_differentiated, keeping_rule_in_scan, with_derivative_of
+from jaxopt_lite._jax.bundle import Bundler
 from jaxopt_lite._jax.compilation import compiled_setup
 from jaxopt_lite._jax.control import anywhere
 from jaxopt_lite._jax.tracing import Traced, is_eager, is_traced, known_value
@@ -54,17 +56,25 @@ def test_another_function_can_supply_the_derivative():
 
 def test_a_custom_rule_survives_two_reverse_passes_through_scan():
     @jax.custom_jvp
+    def as_found(x, known):
+        return known
+
+    @jax.custom_jvp
+    def kept(x, known):
+        return keeping_rule_in_scan(lambda: (known[None], as_found(x, known)), known[None], known)[1]
+
+    def rule(primals, tangents):
+        y = kept(*primals)
+        return y, y * tangents[0]
+
+    as_found.defjvp(rule)
+    kept.defjvp(rule)
+
     def exp(x):
-        return jax.lax.stop_gradient(jnp.exp(x))
-
-    exp.defjvps(lambda dx, _, x: kept(x) * dx)
-
-    def kept(x):
-        known = jax.lax.stop_gradient(jnp.exp(x))
-        return keeping_rule_in_scan(lambda: (exp(x)[None], exp(x)), known[None], known)[1]
+        return kept(x, jax.lax.stop_gradient(jnp.exp(x)))
 
     def in_scan(x):
-        return jax.lax.scan(lambda x, _: (kept(x), None), x, length=1)[0]
+        return jax.lax.scan(lambda x, _: (exp(x), None), x, length=1)[0]
 
     np.testing.assert_allclose(jax.grad(jax.grad(in_scan))(1.0), np.e)
 
@@ -76,3 +86,23 @@ def test_a_set_up_passes_on_static_leaves_and_does_not_copy_its_inputs():
 
     assert output["data"] is data
     assert (output["sum"], output["name"]) == (3, "static")
+
+
+def test_a_bundle_joins_the_small_leaves_and_gives_them_back():
+    tree = {"flag": True, "x": jnp.eye(2), "y": jnp.arange(3.0), "long": jnp.arange(5000.0), "key": jax.random.key(1)}
+    bundler = Bundler(jax.eval_shape(lambda: tree))
+
+    bundle = jax.jit(bundler.bundle)(tree)
+
+    assert len(jax.tree.leaves(bundle)) == 4
+    assert jax.tree.all(jax.tree.map(lambda a, b: (a == b).all(), bundler.tree(bundler.leaves(bundle)), tree))
+
+
+def test_all_bursts_of_a_solve_on_a_chosen_device_are_one_program(compilations):
+    x0 = jax.device_put(np.linspace(1, 5, 1000), jax.devices()[-1])
+    compilations.clear()
+
+    result = jl.minimize(lambda x: jnp.sum(jnp.cosh(x)), x0, solver=jl.LBFGS(), tol=0, max_steps=12)
+
+    assert (int(result.steps), result.x.devices()) == (12, x0.devices())
+    assert len(compilations) == 2  # the other is the set-up

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.derivative import Implicit, Unrolled
-from .._core.loop import Loop
+from .._core.loop import Loop, LoopState
 from .._core.problem import Problem
 from .._core.record import Recorder, progress_bar
+from .._core.result import Result
 from .._core.solver import Solver
 from .._core.stopping.rules import Rule
 from .._data import checks
@@ -65,3 +66,6 @@ class Options(NamedTuple):
         recorder = Recorder(max_steps + 1, self.history if callable(self.history) else None) if self.history else None
         bar = progress_bar(type(solver).__name__) if self.progress else None
         return Loop(problem, solver, rule, max_steps, self.unrolled, recorder, bar)
+
+    def result(self, loop: Loop, state: LoopState) -> Result:
+        return loop.result(state, self.diff, trust_failure=self.on_failure == "ignore")

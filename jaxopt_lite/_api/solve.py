@@ -4,12 +4,12 @@ An eager solve compiles the set-up by itself. It can then run the loop in short 
 Ctrl-C.
 """
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -19,6 +19,7 @@ from .._core.result import Result
 from .._core.stopping.rules import Rule
 from .._data import checks
 from .._jax.backend import checks_outputs
+from .._jax.bundle import Bundle, Bundler
 from .._jax.compilation import compiled, compiled_setup
 from .._jax.module import updated
 from .._jax.sharding import is_distributed
@@ -55,69 +56,83 @@ class Solve(NamedTuple):
     """A solve that is set up."""
 
     loop: Loop
-    state: LoopState
+    x0: Array
     options: Options
     context: Any = None  # what the entry point needs to read its answer off the result
 
     @staticmethod
-    def of(problem: Composite, x: Array, rule: Rule[Any], options: Options, context: Any = None) -> "Solve":
-        loop = options.loop(problem, choose_solver(options.solver, problem, x), rule)
-        return Solve(loop, loop.init(loop.start_point(x)), options, context)
+    def of(problem: Composite, x0: Array, rule: Rule[Any], options: Options, context: Any = None) -> "Solve":
+        return Solve(options.loop(problem, choose_solver(options.solver, problem, x0), rule), x0, options, context)
 
-    def run(self) -> "Solve":
-        return self._replace(state=self.loop.run(self.state))
+    def first_state(self) -> LoopState:
+        return self.loop.init(self.loop.start_point(self.x0))
 
-    def result(self) -> Result:
+    def run(self) -> Result:
         """With ``x`` as the unknowns of the problem's condition."""
-        return self.loop.result(self.state, self.options.diff, trust_failure=self.options.on_failure == "ignore")
+        return self.options.result(self.loop, self.loop.run(self.first_state()))
 
-    def users_result(self) -> Result:
+    def users_result(self, result: Result) -> Result:
         """With ``x`` as the user knows it."""
-        result = self.result()
         return updated(result, x=self.loop.problem.solution(result.x))
 
 
-def solve(set_up: Callable[..., Solve], finish: Callable[[Solve], Any], *args: Any) -> Any:
-    """``finish(set_up(*args).run())``, compiled."""
+SetUp = Callable[..., Solve]
+Finish = Callable[[Solve, Result], Any]
+
+
+def solve(set_up: SetUp, finish: Finish, *args: Any) -> Any:
+    """`_at_once`, compiled. An eager call goes in bursts."""
     # Several devices must not lose step, and a state may hold inf where no result does.
-    if not is_eager() or is_distributed(args) or checks_outputs():
-        return compiled(_at_once, set_up, finish, *args)
-    program, constants, state = compiled_setup(_prepare, set_up, finish, *args)
-    if program.is_distributed:  # through what fun closes over
-        return compiled(_at_once, set_up, finish, *args)
-    _, answer = program.bursts.run(functools.partial(program.advance, constants), (state, None))
-    return answer
+    if is_eager() and not is_distributed(args) and not checks_outputs():
+        program, constants, state = compiled_setup(_Program.prepare, set_up, finish, *args)
+        if not program.is_distributed:  # through what fun closes over
+            return program.run(constants, state)
+    return compiled(_at_once, set_up, finish, *args)
 
 
-def _at_once(set_up: Callable[..., Solve], finish: Callable[[Solve], Any], *args: Any) -> Any:
-    return finish(set_up(*args).run())
+def _at_once(set_up: SetUp, finish: Finish, *args: Any) -> Any:
+    ready = set_up(*args)
+    return finish(ready, ready.run())
+
+
+class _Outcome(NamedTuple):
+    state: Bundle
+    running: Array
+    answer: Any  # zeros while it is running
 
 
 class _Program:
-    """A compiled burst that also gives the answer once the run has ended. It serves every solve of the same form."""
+    """A compiled burst, which also starts and finishes the run. A quick solve is then a single call."""
 
-    def __init__(self, traced: Traced) -> None:
-        self.bursts, self.is_distributed = Bursts(), is_distributed(traced)
-        self._call = traced.jitted()
+    def __init__(self, traced: Traced, bundler: Bundler) -> None:
+        self.advance, self.bundler, self.bursts = traced.jitted(), bundler, Bursts()
+        self.is_distributed = is_distributed(traced)
 
-    def advance(self, constants: list[Array], current: tuple[Any, Any], steps: Any) -> tuple[tuple[Any, Any], Array]:
-        state, _ = current
-        state, running, answer = self._call(constants, state, steps)
-        return (state, answer), running
+    @staticmethod
+    def prepare(set_up: SetUp, finish: Finish, *args: Any) -> tuple["_Program", list[Array], list[Array]]:
+        """The program and its first inputs. A derivative rule in ``fun`` may close over values that only live here."""
+        ready = set_up(*args)
+        start = Traced.of(ready.first_state)
+        bundler = Bundler((jax.ShapeDtypeStruct((), bool), start.shapes))
 
+        def advance(leaves: list[Array], steps: Array) -> _Outcome:
+            has_started, state = bundler.tree(leaves)
+            state, running = burst(ready.loop, lax.cond(has_started, lambda: state, lambda: start()), steps)
+            answer = Traced.of(lambda: finish(ready, ready.options.result(ready.loop, state)))
+            answer_if_ended = lax.cond(running, lambda: jax.tree.map(jnp.zeros_like, answer.shapes), lambda: answer())
+            return _Outcome(bundler.bundle((True, state)), running, answer_if_ended)
 
-def _prepare(set_up: Callable[..., Solve], finish: Callable[[Solve], Any], *args: Any) -> tuple[_Program, Any, Any]:
-    """The burst is traced along with the set-up, as a custom derivative rule in ``fun`` may close over its values."""
-    ready = set_up(*args)
-    leaves, treedef = jax.tree.flatten(ready.state)  # a list is quicker to pass than a nested state
+        leaves = bundler.zeros(args)
+        traced = Traced.of(advance, leaves, np.int32(0))
+        return _Program(traced, bundler), traced.constants, leaves
 
-    def advance(leaves: list[Array], steps: Array) -> tuple[list[Array], Array, Any]:
-        state, running = burst(ready.loop, jax.tree.unflatten(treedef, leaves), steps)
-        answer = Traced.of(lambda: finish(ready._replace(state=state)))
-        return jax.tree.leaves(state), running, lax.cond(running, lambda: answer.zeros(), lambda: answer())
+    def run(self, constants: list[Array], leaves: list[Array]) -> Any:
+        def advance(last: _Outcome | None, steps: Any) -> tuple[_Outcome, Array]:
+            outcome = self.advance(constants, leaves if last is None else self.bundler.leaves(last.state), steps)
+            return outcome, outcome.running
 
-    traced = Traced.of(advance, leaves, np.int32(0))
-    return _Program(traced), traced.constants, leaves
+        last: Any = self.bursts.run(advance, None)
+        return last.answer
 
 
 def burst(loop: Loop, state: LoopState, steps: Any) -> tuple[LoopState, Array]:

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .bundle import SMALL_ARRAY
 from .explicit import automatic, on_mesh
 from .module import Module, PyTree, Skeleton, split, static
 from .tracing import is_traced
 
 _CACHE_SIZE = 512  # bounded, because the cache keeps users' functions and all that they close over alive
-_SMALL_ARRAY = 4096  # entries: sending it to the device again costs less than keeping it there
 
 
 def compiled(function: Callable[..., Any], *args: Any) -> Any:
@@ -44,7 +44,7 @@ def compiled_setup(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _on_device(array: Any) -> Any:
-    return jnp.asarray(array) if isinstance(array, np.ndarray) and array.size > _SMALL_ARRAY else array
+    return jnp.asarray(array) if isinstance(array, np.ndarray) and array.size > SMALL_ARRAY else array
 
 
 def _is_on_host(leaf: Any) -> bool:
@@ -77,10 +77,9 @@ def _jitted_setup(function: Callable[..., Any], skeleton: Skeleton) -> Callable[
         new = {id(leaf): leaf for leaf in leaves if id(leaf) not in given}.values()
         constants, computed = [leaf for leaf in new if not is_traced(leaf)], [leaf for leaf in new if is_traced(leaf)]
         places = {id(leaf): place for place, leaf in enumerate(inputs + constants + computed)}
-        with (
-            jax.ensure_compile_time_eval()
-        ):  # copies, since the program itself keeps the values that it was traced with
-            constants = [jnp.array(leaf) if _is_on_host(leaf) else leaf for leaf in constants]
+        # Copies, since the program itself keeps the values that it was traced with.
+        with jax.ensure_compile_time_eval():
+            constants = [jax.device_put(np.array(leaf)) if _is_on_host(leaf) else leaf for leaf in constants]
         return _Setup(computed, _Recipe(treedef, constants, [places[id(leaf)] for leaf in leaves]))
 
     return jax.jit(jaxopt_lite)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer, eval_context
@@ -53,9 +52,10 @@ class Traced(Module):
     def __call__(self, *inputs: PyTree) -> PyTree:
         return self.outputs.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))(*jax.tree.leaves(inputs)))
 
-    def zeros(self) -> PyTree:
-        """Of the shapes that it returns."""
-        return self.outputs.unflatten([jnp.zeros(v.aval.shape, v.aval.dtype) for v in self.jaxpr.outvars])
+    @property
+    def shapes(self) -> PyTree:
+        """Of its output."""
+        return self.outputs.unflatten([jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in self.jaxpr.outvars])
 
     def jitted(self) -> Callable[..., PyTree]:
         """The compiled function of ``(constants, *inputs)``. It does not keep these constants, which may be tracers."""

@@ -211,9 +211,9 @@ def _set_up(data: Data, start: _Start | None, tol: Array | None, options: Option
     return task.set_up(task.penalty, _theta(task, start), tol)
 
 
-def _model(solve: Solve) -> Model:
+def _model(solve: Solve, result: Result) -> Model:
     task: Task = solve.context
-    return task.model(task.penalty, solve.result())
+    return task.model(task.penalty, result)
 
 
 def _prohibitive_scale(dtype: Any) -> Array:
@@ -223,7 +223,7 @@ def _prohibitive_scale(dtype: Any) -> Array:
 
 def _lambda_max(data: Data, options: Options) -> tuple[Array, Result]:
     task = Task.of(data, options)
-    result = task.set_up(task.penalty.times(_prohibitive_scale(data.dtype)), task.start, None).run().result()
+    result = task.set_up(task.penalty.times(_prohibitive_scale(data.dtype)), task.start, None).run()
     return task.lambda_max(result.x), result
 
 
@@ -244,7 +244,7 @@ def _path(data: Data, scales: Array | None, start: _Start | None, tol: Any, opti
         if isinstance(data.loss, Hinge):
             model = fit_hinge(task, penalty, path.start, tol)
             return path._replace(start=cast(Array, model._slopes)), updated(model, scales=scale)
-        result = task.set_up(penalty, path.start, tol).run().result()
+        result = task.set_up(penalty, path.start, tol).run()
         if automatic:
             unit = lax.cond(unit < 0, lambda: task.lambda_max(result.x), lambda: path.unit)
         following = _Path(result.x if options.unrolled else lax.stop_gradient(result.x), unit)

@@ -165,9 +165,9 @@ def _model_of_search(data: Data, search: _tiled.Search, options: Options) -> Mod
     return _model(data, dual, _tiled.solution(dual, search, options))
 
 
-def _model_of_solve(solve: Solve) -> Model:
+def _model_of_solve(solve: Solve, result: Result) -> Model:
     problem = cast(_dense.InAlpha, solve.loop.problem)
-    return _model(solve.context, problem.dual, _dense.solution(problem, solve.result()))
+    return _model(solve.context, problem.dual, _dense.solution(problem, result))
 
 
 def _model(given: Data, dual: Dual, solution: DualSolution) -> Model:

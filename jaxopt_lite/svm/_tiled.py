@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jax import Array
 
 from .._api.options import Options
-from .._api.solve import Solve, burst
+from .._api.solve import burst
 from .._core.loop import Loop, LoopState
 from .._jax.compilation import compiled
 from .._jax.module import frozen, updated
@@ -52,7 +52,7 @@ def _burst(search: Search, options: Options, steps: int | None) -> tuple[LoopSta
 
 def solution(dual: Dual, search: Search, options: Options) -> DualSolution:
     """With derivatives in the leaves of ``dual``."""
-    result = Solve(search._replace(dual=dual).loop(options), search.state, options).result()
+    result = options.result(search._replace(dual=dual).loop(options), search.state)
     alpha, intercept = split_unknowns(result.x)
     gap = Dual.gap(*frozen((dual, alpha, search.state.iterate.point.gradient, intercept)))
     return DualSolution(updated(result, x=alpha), intercept, gap)

@@ -1,0 +1,59 @@
+"""A pytree as a few arrays. Each array that a compiled function returns costs as much as a small step."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .module import PyTree, split
+
+SMALL_ARRAY = 4096  # entries: sending it to the device again costs less than keeping it there
+
+
+class Bundle(NamedTuple):
+    small: list[Array]  # the small leaves of each dtype, joined
+    others: dict[int, Array]  # by their place among the leaves
+
+
+class Bundler:
+    """For trees with the shapes of this one. It bundles in compiled code, and unbundles on the host."""
+
+    def __init__(self, shapes: PyTree) -> None:
+        self.treedef: Any
+        self.shapes, self.treedef = jax.tree.flatten(shapes)
+        small = [i for i, leaf in enumerate(self.shapes) if _is_small(leaf)]
+        dtypes = dict.fromkeys(self.shapes[i].dtype for i in small)
+        self.groups = [[i for i in small if self.shapes[i].dtype == dtype] for dtype in dtypes]
+
+    def zeros(self, inputs: PyTree) -> list[Any]:
+        """Leaves that are placed like those of `leaves`, if they come from a compiled function of these inputs."""
+
+        def zeros_like(leaf: jax.ShapeDtypeStruct) -> Any:
+            if _is_small(leaf):
+                return np.zeros(leaf.shape, leaf.dtype)
+            zeros, _ = lax.optimization_barrier((jnp.zeros_like(leaf), arrays))  # JAX ignores where unused inputs are
+            return zeros
+
+        arrays, _ = split(inputs)
+        return list(map(zeros_like, self.shapes))
+
+    def tree(self, leaves: list[Array]) -> PyTree:
+        return self.treedef.unflatten(leaves)
+
+    def bundle(self, tree: PyTree) -> Bundle:
+        others = dict(enumerate(jax.tree.leaves(tree)))
+        small = [jnp.concatenate([jnp.ravel(others.pop(i)) for i in group]) for group in self.groups]
+        return Bundle(small, others)
+
+    def leaves(self, bundle: Bundle) -> list[Any]:
+        found: dict[int, Any] = dict(bundle.others)
+        for group, joined in zip(self.groups, bundle.small, strict=True):
+            *pieces, _ = np.split(np.asarray(joined), np.cumsum([self.shapes[i].size for i in group]))
+            found |= {i: piece.reshape(self.shapes[i].shape) for i, piece in zip(group, pieces, strict=True)}
+        return [found[i] for i in range(len(self.shapes))]
+
+
+def _is_small(leaf: jax.ShapeDtypeStruct) -> bool:
+    return leaf.size <= SMALL_ARRAY and isinstance(leaf.dtype, np.dtype)  # a random key has no NumPy form
