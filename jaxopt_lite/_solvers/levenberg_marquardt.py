@@ -35,6 +35,9 @@ class LevenbergMarquardt(TrustRegion[LeastSquares]):
         checks.room_for("LevenbergMarquardt", problem.jacobian_shape(point.x), point.x.dtype, "Use LBFGS or NewtonCG.")
         return super()._init(problem, point, warm)
 
+    def _rank(self, problem: LeastSquares, x: Array) -> int:
+        return min(problem.jacobian_shape(x))
+
     def _model(self, problem: LeastSquares, point: Point, least_scale: Array) -> QuadraticModel:
         residual, jacobian = _residual_and_jacobian(problem, point)
         scale, free = variable_scales(norm(jacobian, axis=0), least_scale, point), _free(problem, point)

@@ -10,7 +10,7 @@ from .._data.arrays import dot, largest
 from .._linalg.operators import columns
 from .._linalg.spectrum import FLAT, diagonal_sizes
 from .subproblem import QuadraticModel
-from .trust_region import TrustRegion, variable_scales
+from .trust_region import Region, TrustRegion, variable_scales
 
 
 class Newton(TrustRegion[Composite]):
@@ -26,8 +26,11 @@ class Newton(TrustRegion[Composite]):
 
     _first_share = 0.01
 
-    def _model(self, problem: Composite, point: Point, least_scale: Array) -> QuadraticModel:
+    def _init(self, problem: Composite, point: Point, warm: Region | None) -> Region:
         checks.room_for("Newton", (point.x.size, point.x.size), point.x.dtype, "Use NewtonCG or LBFGS.")
+        return super()._init(problem, point, warm)
+
+    def _model(self, problem: Composite, point: Point, least_scale: Array) -> QuadraticModel:
         hessian = columns(problem.finite_hessian_product(point), point.x)
         scale = variable_scales(diagonal_sizes(hessian, problem.eps), least_scale, point)
         curvatures, vectors = jnp.linalg.eigh(lax.stop_gradient(hessian / scale / scale[:, None]))

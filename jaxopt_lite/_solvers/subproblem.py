@@ -1,5 +1,6 @@
 """The trust-region subproblem, solved exactly from an eigendecomposition (Moré and Sorensen, 1983)."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ from jax import Array, lax
 
 from .._data.arrays import divide, dot, inner, norm
 from .._data.layout import Layout
+from .._jax.one_kernel import as_one_kernel
 
 _SECULAR_STEPS = 10
 _SLOPE_NOISE = 1 / 32  # of the curvature floor times the size of x: a smaller slope is rounding error
@@ -21,6 +23,10 @@ class QuadraticModel(NamedTuple):
     vectors: Array  # a column for each
     slopes: Array  # the gradient along each
     floor: Array  # the curvature that rounding cannot tell from zero
+
+    @staticmethod
+    def zero(x: Array, rank: int) -> "QuadraticModel":
+        return QuadraticModel(*(jnp.zeros(shape, x.dtype) for shape in [x.size, rank, (x.size, rank), rank, ()]))
 
 
 class SubproblemSolution(NamedTuple):
@@ -47,7 +53,7 @@ def solve_subproblem(model: QuadraticModel, radius: Array, x: Array) -> Subprobl
         return shift + jnp.where(squares > 1, squares * (jnp.sqrt(squares) - 1) / rate, 0)
 
     lower_bound = jnp.maximum(jnp.max(jnp.abs(slopes) / radius - curvatures), 0)
-    shift = lax.fori_loop(0, _SECULAR_STEPS, refine, lower_bound)
+    shift = as_one_kernel(functools.partial(lax.fori_loop, 0, _SECULAR_STEPS, refine), lower_bound)
     coordinates = -divide(slopes, curvatures + shift)
 
     # The hard case: at a saddle the gradient says nothing of the way down, so spend the rest of the radius on it.

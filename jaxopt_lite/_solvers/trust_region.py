@@ -1,5 +1,6 @@
 """What Newton's method and Levenberg–Marquardt share: a scaled trust region (Moré, 1978)."""
 
+import functools
 from abc import abstractmethod
 from typing import ClassVar, NamedTuple, TypeVar
 
@@ -12,7 +13,7 @@ from .._core.result import Status, status_if
 from .._core.solver import MAX_TRIALS, Proposal, Solver, Update
 from .._data.arrays import clip, dot, finite_part, inner, largest, norm, or_one
 from .._jax.autodiff import with_derivative_of
-from .._jax.control import select
+from .._jax.control import select, when
 from .subproblem import QuadraticModel, implicit_step, solve_subproblem
 
 C = TypeVar("C", bound=Composite)
@@ -29,14 +30,12 @@ _LARGEST_RETRY = 10  # times the size of x: the most that is tried after a rejec
 
 class Region(NamedTuple):
     model: QuadraticModel
+    is_stale: Array  # whether the model has yet to be formed at this point. Its scale is then a lower bound
     radius: Array
+    is_first: Array  # whether the radius has yet to be fitted to a model
     trials: Array  # rejected since the last step
     escape: Array  # a move from the stopping rule
     is_escaping: Array  # whether that move is the next trial
-
-    @staticmethod
-    def of(model: QuadraticModel, radius: Array) -> "Region":
-        return Region(model, radius, jnp.int32(0), jnp.zeros_like(model.scale), jnp.bool_(False))
 
 
 class TrustRegion(Solver[C]):
@@ -56,12 +55,29 @@ class TrustRegion(Solver[C]):
     def _first_radius(self, model: QuadraticModel, point: Point) -> Array:
         return self._first_share * _scaled_size(model, point)
 
+    def _rank(self, problem: C, x: Array) -> int:
+        """The number of directions in the model."""
+        return x.size
+
     def _init(self, problem: C, point: Point, warm: Region | None) -> Region:
-        model = self._model(problem, point, jnp.zeros_like(point.x))
-        radius = self._first_radius(model, point)
-        return Region.of(model, radius if warm is None else jnp.maximum(radius, finite_part(warm.radius)))
+        return Region(
+            model=QuadraticModel.zero(point.x, self._rank(problem, point.x)),
+            is_stale=jnp.bool_(True),
+            radius=jnp.zeros_like(point.value) if warm is None else finite_part(warm.radius),
+            is_first=jnp.bool_(True),
+            trials=jnp.int32(0),
+            escape=jnp.zeros_like(point.x),
+            is_escaping=jnp.bool_(False),
+        )
+
+    def _with_model(self, problem: C, point: Point, state: Region) -> Region:
+        model = self._model(problem, point, state.model.scale)
+        radius = jnp.where(state.is_first, jnp.maximum(self._first_radius(model, point), state.radius), state.radius)
+        return state._replace(model=model, is_stale=jnp.bool_(False), radius=radius, is_first=jnp.bool_(False))
 
     def _propose(self, problem: C, point: Point, state: Region) -> Proposal:
+        # Formed here, the model is compiled once, and is not formed at all at the last point.
+        state = when(state.is_stale, functools.partial(self._with_model, problem, point), state)
         step = with_derivative_of(_differentiable_step, _step, self, problem, point, state.model, state.radius)
         x = point.x + jnp.where(state.is_escaping, state.escape, step / state.model.scale)
         bounds = problem.bounds(x)
@@ -82,8 +98,14 @@ class TrustRegion(Solver[C]):
 
         # Scales only grow, until a good step that the region did not limit shows that they need not.
         may_shrink = is_high & (length < _INTERIOR * state.radius)
-        model = self._model(problem, trial.point, jnp.where(may_shrink, 0, state.model.scale))
-        return Update(Region.of(model, radius), trial.distance, evaluations=model.scale.size)
+        following = state._replace(
+            model=state.model._replace(scale=jnp.where(may_shrink, 0, state.model.scale)),
+            is_stale=jnp.bool_(True),
+            radius=radius,
+            trials=jnp.int32(0),
+            is_escaping=jnp.bool_(False),
+        )
+        return Update(following, trial.distance, evaluations=trial.point.x.size)
 
     def _backtrack(self, problem: Composite, state: Region, trial: Trial) -> Update:
         shorter = _REJECTED_SHRINK * jnp.fmin(_scaled_length(state.model, trial), state.radius)
