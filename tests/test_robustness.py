@@ -1,5 +1,6 @@
 """The default rule on hard problems: a sample of ``python -m benchmarks robustness``, judged by SciPy."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -41,6 +42,16 @@ def test_a_saddle_that_symmetry_hides_from_the_gradient():
         return x[0] ** 4 - x[0] ** 2 + jnp.sum(np.linspace(1, 2, 4) * jnp.cosh(x[1:] - 1))
 
     assert abs(jl.minimize(fun, np.zeros(5), solver=jl.LBFGS()).x[0]) == pytest.approx(0.5**0.5)
+
+
+def test_an_inflection_of_high_order_is_not_claimed():
+    """Along a valley through this point Brown's function is 1 − 22t⁹. Its curvature here is just above rounding."""
+    residual = mgh.PROBLEMS["brown_almost_linear"].residual
+    solve = jax.jit(lambda x0: jl.minimize(lambda x: jnp.sum(residual(x) ** 2), x0, solver=jl.Newton()))
+
+    results = [solve(np.append(np.full(9, t), 11 - 10 * t)) for t in np.linspace(-0.02, -0.01, 200)]
+
+    assert all(result.converged and result.value < 1e-20 for result in results)
 
 
 def test_a_maximum_on_a_bound_that_exerts_no_force():

@@ -29,7 +29,7 @@ class Automatic(Rule[Composite]):
         face = problem.face(point, problem.scales.step, problem.finite_hessian_product(point))
         newton = newton_step(problem, face, iterate)
 
-        moves = nudges(problem, point, face, newton), escapes(problem, point, newton)
+        moves = nudges(problem, point, face, newton), escapes(problem, point, newton, stalled)
         (_, escape_moves), (nudge_changes, escape_changes) = moves, _changes_in_value(problem, point, moves)
         certificate = Certificate.of(problem, point, newton, nudge_changes)
         escape = Escape.of(problem, point, newton, certificate, escape_moves, escape_changes)

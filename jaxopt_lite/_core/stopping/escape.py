@@ -24,28 +24,30 @@ FAR_OUT = 1e3  # times the size of the start
 class Escapes(NamedTuple):
     """Candidate moves, or the changes in value that they cause. Those along a line come in pairs, one each way."""
 
-    along_valley: list[Array]  # far along the least curved direction, if it is flat
+    along_valley: list[Array]  # far along the least curved direction, if the value is level along it
     off_saddle: list[Array]  # a moderate way along that direction, which leaves a saddle or an inflection
     short: list[Array]  # a short way along it, for a dip that the longer move would jump over
     off_bounds: list[Array]  # all variables with a zero gradient: on a bound, the Newton step treats them as fixed
     over_plateau: Array  # far along the Newton step, if that is long
 
 
-def escapes(problem: Composite, point: Point, newton: NewtonStep) -> Escapes:
+def escapes(problem: Composite, point: Point, newton: NewtonStep, stalled: Array) -> Escapes:
     def both_ways(move: Array) -> list[Array]:
         return [move, -move]
 
     size = or_one(problem.typical_size(point))
     least_curved = size * divide(newton.least_curved, largest(newton.least_curved))
     newton_direction = divide(newton.move, largest(divide(newton.move, point.x)))
-    newton_direction = jnp.where(is_near_solution(problem, point, newton), 0, newton_direction)
+    is_near = is_near_solution(problem, point, newton)
+    # A stall with a long Newton step still to go means that the value is level, to rounding, whatever its curvature.
+    is_level = newton.is_flat | (stalled & ~is_near)
     moderate = problem.eps**SADDLE_POWER
     return Escapes(
-        along_valley=both_ways(VALLEY_LENGTH * newton.is_flat * least_curved),
+        along_valley=both_ways(VALLEY_LENGTH * is_level * least_curved),
         off_saddle=both_ways(moderate * least_curved),
         short=both_ways(problem.eps**SHORT_POWER * least_curved),
         off_bounds=[] if problem.term is None else both_ways(moderate * size * (point.gradient == 0)),
-        over_plateau=PLATEAU_LENGTH * newton_direction,
+        over_plateau=PLATEAU_LENGTH * jnp.where(is_near, 0, newton_direction),
     )
 
 
@@ -65,7 +67,7 @@ class Escape(NamedTuple):
         # A flat valley that is straight is a set of minimisers. One that curves, and has led x far from its start,
         # more likely falls for ever, too slowly to measure.
         is_far_out = point.x_norm > FAR_OUT * jnp.maximum(problem.scales.x_norm, 1)
-        is_curved = jnp.min(abs(jnp.stack(changes.along_valley))) > certificate.negligible
+        is_curved = newton.is_flat & (jnp.min(abs(jnp.stack(changes.along_valley))) > certificate.negligible)
         return Escape(
             move=jnp.stack(jax.tree.leaves(moves), dtype=point.x.dtype)[jnp.argmin(all_changes)],
             refutes=is_lower | (is_far_out & is_curved),
