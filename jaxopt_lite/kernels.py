@@ -10,9 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from ._data import checks
-from ._data.arrays import dot
 from ._data.centring import centre
-from ._jax.backend import contiguous
+from ._jax.backend import contiguous, dot
 from ._jax.control import anywhere
 from ._jax.module import Module, redefines, static
 from ._jax.sharding import devices

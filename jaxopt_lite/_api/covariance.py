@@ -11,8 +11,9 @@ from .._core.minimization import LeastSquares
 from .._core.objective import Objective
 from .._core.result import Result
 from .._data import checks, pytrees
-from .._data.arrays import divide, dot, inner, norm, or_one
+from .._data.arrays import divide, inner, norm, or_one
 from .._data.layout import Layout
+from .._jax.backend import dot
 from .._jax.compilation import compiled
 from .._jax.module import Module, PyTree
 from .._linalg.operators import LinearMap, columns

@@ -81,12 +81,12 @@ Finish = Callable[[Solve, Result], Any]
 
 
 def solve(set_up: SetUp, finish: Finish, *args: Any) -> Any:
-    """`_at_once`, compiled. An eager call goes in bursts."""
+    """Set up, run and finish, compiled. An eager call goes in bursts."""
     # Several devices must not lose step, and a state may hold inf where no result does.
     if is_eager() and not is_distributed(args) and not checks_outputs():
-        program, constants, state = compiled_setup(_Program.prepare, set_up, finish, *args)
+        program, constants, placeholders = compiled_setup(_Program.prepare, set_up, finish, *args)
         if not program.is_distributed:  # through what fun closes over
-            return program.run(constants, state)
+            return program.run(constants, placeholders)
     return compiled(_at_once, set_up, finish, *args)
 
 
@@ -126,13 +126,18 @@ class _Program:
         traced = Traced.of(advance, leaves, np.int32(0))
         return _Program(traced, bundler), traced.constants, leaves
 
-    def run(self, constants: list[Array], leaves: list[Array]) -> Any:
-        def advance(last: _Outcome | None, steps: Any) -> tuple[_Outcome, Array]:
-            outcome = self.advance(constants, leaves if last is None else self.bundler.leaves(last.state), steps)
-            return outcome, outcome.running
+    def run(self, constants: list[Array], placeholders: list[Array]) -> Any:
+        answer = None
 
-        last: Any = self.bursts.run(advance, None)
-        return last.answer
+        def advance(state: Bundle | None, steps: Any) -> tuple[Bundle | None, Array]:
+            nonlocal answer
+            answer = None  # which frees the zeros of the last burst
+            leaves = placeholders if state is None else self.bundler.leaves(state)
+            state, running, answer = self.advance(constants, leaves, steps)
+            return state, running
+
+        self.bursts.run(advance, None)
+        return answer
 
 
 def burst(loop: Loop, state: LoopState, steps: Any) -> tuple[LoopState, Array]:

@@ -1,6 +1,5 @@
 """Small array helpers."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,14 +8,6 @@ import numpy as np
 from jax import Array, lax
 
 _MAX_SEQUENTIAL_ERROR = 2**-12  # in a joint reduction a CPU adds in sequence, which loses digits on long vectors
-
-
-@jax.jit
-def dot(a: Array, b: Array) -> Array:
-    """A matrix product at the dtype's full precision, which is not the default on GPUs and TPUs."""
-    # On a CPU it is, and asking for it makes XLA add the terms one by one, several times as slowly.
-    on_cpu, elsewhere = (functools.partial(jnp.matmul, precision=precision) for precision in ("default", "highest"))
-    return lax.platform_dependent(a, b, cpu=on_cpu, default=elsewhere)
 
 
 def inner(a: Array, b: Array) -> Array:

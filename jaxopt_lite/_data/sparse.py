@@ -8,8 +8,9 @@ import numpy as np
 import scipy
 from jax import Array, lax
 
+from .._jax.backend import dot
 from .._jax.module import Module, updated
-from .arrays import by_row, dot, gather, scatter_add
+from .arrays import by_row, gather, scatter_add
 from .padding import power_of_two, rounded_up
 
 _PIECE = 8  # entries, so that a piece fills a vector register

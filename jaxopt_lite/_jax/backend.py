@@ -1,10 +1,14 @@
 """What the device is, how much it holds, and how JAX is set to use it."""
 
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+IS_JAX_0_10 = jax.__version_info__ < (0, 11)
 
 _CPU_BYTES = 16 * 2**30  # assumed, since a CPU reports no limit
 _WORKING_COPIES = 4  # of a dense matrix, while it is factored
@@ -23,6 +27,16 @@ def fits_in_memory(entries: int, dtype: Any) -> bool:
     """Whether a dense matrix and its working copies fit on the device."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _CPU_BYTES)
     return _WORKING_COPIES * entries * np.dtype(dtype).itemsize <= limit
+
+
+@jax.jit
+def dot(a: Array, b: Array) -> Array:
+    """A matrix product at the dtype's full precision, which is not the default on GPUs and TPUs."""
+    plain, precise = (functools.partial(jnp.matmul, precision=precision) for precision in ("default", "highest"))
+    if IS_JAX_0_10:  # whose reverse mode would store a copy of the matrix for every use of a branch
+        return precise(a, b)
+    # On a CPU it is the default, and asking for it makes XLA add the terms one by one, several times as slowly.
+    return lax.platform_dependent(a, b, cpu=plain, default=precise)
 
 
 def contiguous(array: Array) -> Array:

@@ -28,7 +28,7 @@ class Bundler:
         self.groups = [[i for i in small if self.shapes[i].dtype == dtype] for dtype in dtypes]
 
     def zeros(self, inputs: PyTree) -> list[Any]:
-        """Leaves that are placed like those of `leaves`, if they come from a compiled function of these inputs."""
+        """Placeholders. Large ones go on the device of the inputs, so that real leaves need no new compilation."""
 
         def zeros_like(leaf: jax.ShapeDtypeStruct) -> Any:
             if _is_small(leaf):

@@ -1,6 +1,6 @@
 """A small loop as one kernel. Launching each of its operations by itself costs a CPU more than their arithmetic.
 
-From JAX 0.12 on, XLA finds such loops itself. JAX 0.10 has to be told, and aborts the process if the loop holds an
+In the newest JAX, XLA finds such loops itself. JAX 0.10 has to be told, and aborts the process if the loop holds an
 operation that it cannot compile in this way. So only loops of known operations on small arrays are marked.
 """
 
@@ -15,13 +15,13 @@ from jax.experimental.scheduling_groups import xla_metadata_call
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from .autodiff import with_derivative_of
-from .backend import is_cpu
+from .backend import IS_JAX_0_10, is_cpu
 from .module import PyTree
 from .sharding import is_distributed
 from .tracing import Traced
 
 _MAX_ENTRIES = 4095  # of an array that is computed. XLA hands larger reductions to a library
-_MAX_MATRIX_ENTRIES = 2**15  # of one that only multiplies a vector. Beyond, its threads are worth the launches
+_MAX_MATRIX_ENTRIES = 2**15  # of one that only multiplies a vector. A larger product outweighs the launches
 
 _DTYPES = frozenset(map(np.dtype, ["bool", "int32", "int64", "uint32", "uint64", "float32", "float64"]))
 _ARITHMETIC = """
@@ -41,7 +41,7 @@ _PLAIN, _NESTING = frozenset(f"{_ARITHMETIC} {_REDUCTIONS} {_MOVES}".split()), f
 def as_one_kernel(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """``function(*args)``, for pytrees of arrays, compiled as one kernel if that is safe and quicker."""
     # With several devices, XLA may add communication that the traced operations do not show.
-    if jax.__version_info__ >= (0, 11) or not is_cpu() or jax.device_count() > 1 or is_distributed(args):
+    if not IS_JAX_0_10 or not is_cpu() or jax.device_count() > 1 or is_distributed(args):
         return function(*args)
     traced = Traced.of(function, *args)
     if not _is_small(traced.jaxpr):

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, dot, largest, norm, or_one
+from .._data.arrays import divide, largest, norm, or_one
+from .._jax.backend import dot
 
 FLAT = 8  # curvature below FLAT·eps times the largest is rounding error
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._data.arrays import dot
+from .._jax.backend import dot
 
 
 class Tiles(NamedTuple):

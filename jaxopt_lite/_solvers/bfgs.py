@@ -8,7 +8,8 @@ from jax import Array
 from .._core.minimization import Composite
 from .._core.problem import Point, Trial
 from .._data import checks
-from .._data.arrays import divide, dot, inner, or_one
+from .._data.arrays import divide, inner, or_one
+from .._jax.backend import dot
 from .._jax.control import select
 from .line_search_solver import Direction, LineSearchSolver, Secant
 

@@ -9,7 +9,8 @@ from jax import Array, lax
 from .._core.minimization import Composite
 from .._core.problem import Point, Trial
 from .._data import checks
-from .._data.arrays import divide, dot, or_one, reductions
+from .._data.arrays import divide, or_one, reductions
+from .._jax.backend import dot
 from .bounds import projected_gradient, zero_where_blocked
 from .line_search_solver import Direction, LineSearchSolver, Secant
 

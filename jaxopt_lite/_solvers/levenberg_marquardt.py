@@ -6,7 +6,8 @@ from jax import Array, lax
 from .._core.minimization import LeastSquares
 from .._core.problem import Point
 from .._data import checks
-from .._data.arrays import dot, finite_part, norm
+from .._data.arrays import finite_part, norm
+from .._jax.backend import dot
 from .._jax.sharding import devices
 from .._linalg.operators import columns
 from .._linalg.spectrum import FLAT

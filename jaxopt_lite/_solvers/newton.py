@@ -6,7 +6,8 @@ from jax import Array, lax
 from .._core.minimization import Composite
 from .._core.problem import Point
 from .._data import checks
-from .._data.arrays import dot, largest
+from .._data.arrays import largest
+from .._jax.backend import dot
 from .._linalg.operators import columns
 from .._linalg.spectrum import FLAT, diagonal_sizes
 from .subproblem import QuadraticModel

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, dot, inner, norm
+from .._data.arrays import divide, inner, norm
 from .._data.layout import Layout
+from .._jax.backend import dot
 from .._jax.one_kernel import as_one_kernel
 
 _SECULAR_STEPS = 10

@@ -11,8 +11,9 @@ from .._core.minimization import Composite
 from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import MAX_TRIALS, Proposal, Solver, Update
-from .._data.arrays import clip, dot, finite_part, inner, largest, norm, or_one
+from .._data.arrays import clip, finite_part, inner, largest, norm, or_one
 from .._jax.autodiff import with_derivative_of
+from .._jax.backend import dot
 from .._jax.control import select, when
 from .subproblem import QuadraticModel, implicit_step, solve_subproblem
 

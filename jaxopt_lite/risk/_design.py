@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from .._data import sparse
-from .._data.arrays import by_row, dot, gather
+from .._data.arrays import by_row, gather
 from .._data.centring import centre
 from .._data.sparse import Sparse
+from .._jax.backend import dot
 from .._jax.module import Module
 from .._linalg.tiles import Tiles, tiles_of
 

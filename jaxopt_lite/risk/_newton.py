@@ -11,7 +11,8 @@ from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
 from .._core.stopping.certificate import accuracy
-from .._data.arrays import divide, dot, inner, largest
+from .._data.arrays import divide, inner, largest
+from .._jax.backend import dot
 from .._jax.control import anywhere, select
 from .._solvers.backtracking import Armijo, armijo_search
 from ._penalty import Separable

@@ -11,7 +11,8 @@ from .._core.loop import Loop
 from .._core.minimization import Composite
 from .._core.problem import Point
 from .._core.stopping.rules import Tolerance
-from .._data.arrays import clip, divide, dot, inner, largest, or_one
+from .._data.arrays import clip, divide, inner, largest, or_one
+from .._jax.backend import dot
 from .._jax.control import select
 from .._jax.module import updated
 from .._linalg.operators import LinearMap

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._data.arrays import by_row, dot
-from .._jax.backend import is_cpu
+from .._data.arrays import by_row
+from .._jax.backend import dot, is_cpu
 from .._jax.control import select
 from .._jax.module import Module
 from .._jax.sharding import devices

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from .._data.arrays import clip, divide, dot, inner, largest
+from .._data.arrays import clip, divide, inner, largest
+from .._jax.backend import dot
 from .._jax.control import select, while_loop
 
 _NEWTON_STEPS = 40

@@ -14,9 +14,10 @@ from .._core.minimization import Composite
 from .._core.problem import Point
 from .._core.result import Result
 from .._core.term import Term
-from .._data.arrays import divide, dot, inner
+from .._data.arrays import divide, inner
 from .._data.layout import Layout
 from .._jax.autodiff import is_zero
+from .._jax.backend import dot
 from .._jax.module import updated
 from ..terms import _knapsack
 from ._data import Data

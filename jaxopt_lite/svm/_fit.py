@@ -14,7 +14,7 @@ from .._core import failure
 from .._core.derivative import Implicit, Unrolled
 from .._core.result import Result, Status
 from .._data import checks, pytrees, sparse
-from .._data.arrays import dot
+from .._jax.backend import dot
 from .._jax.compilation import compiled
 from .._jax.module import PyTree, updated
 from .._jax.tracing import known_value

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data import sparse
-from .._data.arrays import dot
 from .._data.sparse import Sparse
-from .._jax.backend import is_cpu
+from .._jax.backend import dot, is_cpu
 from .._jax.control import anywhere
 from .._jax.module import Module, PyTree
 from .._jax.sharding import devices

@@ -8,9 +8,9 @@ from jax import Array
 
 from .._core.result import Result
 from .._data import tables
-from .._data.arrays import dot
 from .._data.sparse import times
 from .._jax.autodiff import is_differentiated
+from .._jax.backend import dot
 from .._jax.compilation import compiled
 from .._jax.module import Module
 from .._jax.tracing import is_traced

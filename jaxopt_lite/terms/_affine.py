@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from .._data import checks
-from .._data.arrays import as_array, dot, like, norm, or_one
+from .._data.arrays import as_array, like, norm, or_one
+from .._jax.backend import dot
 from .._jax.module import updated
 from .._jax.tracing import known_value
 from ._sets import _Set

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, dot, finite_part, or_one
+from .._data.arrays import divide, finite_part, or_one
+from .._jax.backend import dot
 
 _ZERO_ROUNDINGS = 16  # a singular value below this·eps times their sum is zero
 
