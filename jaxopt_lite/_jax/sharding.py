@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec, explicit_axes
 
 from .explicit import spec
 from .module import Module, PyTree, split, static
-from .tracing import is_traced
 
 
 def devices(tree: PyTree) -> int:
@@ -23,16 +23,20 @@ def devices(tree: PyTree) -> int:
 
 def is_distributed(tree: PyTree) -> bool:
     """Whether a mesh is in force, or any of these arrays lives on one."""
-    on_a_mesh = (not jax.typeof(leaf).sharding.mesh.empty for leaf in jax.tree.leaves(tree) if isinstance(leaf, Array))
-    return not jax.sharding.get_abstract_mesh().empty or any(on_a_mesh)
+    return not jax.sharding.get_abstract_mesh().empty or any(map(_is_on_a_mesh, jax.tree.leaves(tree)))
+
+
+def _is_on_a_mesh(leaf: Any) -> bool:
+    if isinstance(leaf, Tracer):
+        return not jax.typeof(leaf).sharding.mesh.empty
+    return isinstance(getattr(leaf, "sharding", None), NamedSharding)
 
 
 def placed_like(x0: PyTree, x: PyTree) -> PyTree:
     """``x``, sharded as ``x0`` is. With automatic axes the compiler is free to leave it otherwise."""
 
     def place(old: Any, new: Any) -> Any:
-        on_a_mesh = not is_traced(old) and isinstance(getattr(old, "sharding", None), NamedSharding)
-        return jax.device_put(new, old.sharding) if on_a_mesh else new
+        return jax.device_put(new, old.sharding) if not isinstance(old, Tracer) and _is_on_a_mesh(old) else new
 
     return jax.tree.map(place, x0, x)
 
@@ -47,6 +51,8 @@ def joined(vectors: list[Array]) -> Array:
 
 def as_given(function: Callable[..., Any], *args: PyTree) -> Callable[..., Any]:
     """A user's function, made to see its arguments with the explicit axes of these. It may then name those axes."""
+    if not is_distributed((function, args)):
+        return function
     arrays, _ = split((function, args))
     mesh = next((jax.typeof(array).sharding.mesh for array in arrays if any(spec(array))), None)
     return function if mesh is None else _WithAxes(function, mesh, tuple(map(spec, arrays)))
