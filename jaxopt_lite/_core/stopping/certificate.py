@@ -18,7 +18,7 @@ from .newton_step import NewtonStep
 
 _FLOAT64_ACCURACY, _FLOAT32_ACCURACY = 1e-8, 1e-5
 
-ROUNDING_MARGIN = 4  # on the value's rounding error, since one nudge is only one sample of it
+ROUNDING_MARGIN = 4  # on the value's rounding error, since the nudges are only a sample of it
 VANISHING_SHARE = 0.05  # a variable is heading for zero if the Newton step takes more than this share off it
 VANISHING_SIZE = 1e-3  # such a variable has no size of its own, and counts as this share of the start's
 PLATEAU_NUDGE = 0.03  # of a variable's size. If this changes the value by no more than rounding, x is on a plateau
@@ -41,7 +41,7 @@ def resolution(problem: Problem, point: Point) -> Array:
 class Nudges(NamedTuple):
     """Small moves of ``x``, or the changes in value that they cause."""
 
-    by_rounding: Array  # each variable moves by its own rounding error
+    by_rounding: list[Array]  # each variable moves by a few of its own roundings: samples of the noise in the value
     by_accuracy: list[Array]  # each moves by the accuracy, as a share of its own size, so that its units do not matter
     plateau_test: Array  # only the variable that is furthest from its solution moves
 
@@ -56,7 +56,7 @@ def nudges(problem: Composite, point: Point, face: Face, newton: NewtonStep) -> 
     remaining = newton.remaining / at_least_one
     onwards = PLATEAU_NUDGE * at_least_one * jnp.where(newton.move < 0, -1, 1)
     return Nudges(
-        by_rounding=problem.eps * abs(x) * second,
+        by_rounding=[problem.eps * abs(x) * pattern for pattern in (second, 2 * first, -3 * second)],
         by_accuracy=[accuracy(problem) * sizes * pattern for pattern in (first, second)],
         plateau_test=jnp.where(remaining == largest(remaining), onwards, 0),
     )
@@ -72,7 +72,8 @@ class Certificate(NamedTuple):
 
     @staticmethod
     def of(problem: Composite, point: Point, newton: NewtonStep, changes: Nudges) -> "Certificate":
-        rounding = ROUNDING_MARGIN * (problem.eps * abs(point.value) + abs(finite_part(changes.by_rounding)))
+        noise = largest(finite_part(jnp.stack(changes.by_rounding)))
+        rounding = ROUNDING_MARGIN * (problem.eps * abs(point.value) + noise)
         return Certificate(
             step_ratio=divide(largest(newton.remaining), resolution(problem, point)),
             is_near=is_near_solution(problem, point, newton),

@@ -28,7 +28,7 @@ class Escapes(NamedTuple):
     off_saddle: list[Array]  # a moderate way along that direction, which leaves a saddle or an inflection
     short: list[Array]  # a short way along it, for a dip that the longer move would jump over
     off_bounds: list[Array]  # all variables with a zero gradient: on a bound, the Newton step treats them as fixed
-    over_plateau: Array  # far along the Newton step, if that is long
+    over_plateau: Array  # far along a long Newton step; else towards zero along flat directions, to undo saturation
 
 
 def escapes(problem: Composite, point: Point, newton: NewtonStep, stalled: Array) -> Escapes:
@@ -47,7 +47,7 @@ def escapes(problem: Composite, point: Point, newton: NewtonStep, stalled: Array
         off_saddle=both_ways(moderate * least_curved),
         short=both_ways(problem.eps**SHORT_POWER * least_curved),
         off_bounds=[] if problem.term is None else both_ways(moderate * size * (point.gradient == 0)),
-        over_plateau=PLATEAU_LENGTH * jnp.where(is_near, 0, newton_direction),
+        over_plateau=PLATEAU_LENGTH * jnp.where(is_near, -newton.flat_part, newton_direction),
     )
 
 

@@ -31,6 +31,7 @@ class NewtonStep(NamedTuple):
     flat_decrease: Array  # at least this much more lies along the directions that were left out
     least_curved: Array  # the direction of least curvature found
     is_flat: Array  # whether that curvature is zero, to rounding
+    flat_part: Array  # of x: its projection onto the directions with no curvature, if all of those are known
     evaluations: Any
 
 
@@ -42,6 +43,7 @@ class _Reduced(NamedTuple):
     flat_decrease: Array
     least_curved: Array
     is_flat: Array
+    flat_part: Array
     evaluations: Any
 
 
@@ -49,7 +51,10 @@ def newton_step(problem: Composite, face: Face, iterate: Iterate) -> NewtonStep:
     mapping = problem.gradient_mapping(iterate.point)
     normal, c = face.split(-face.step * mapping)
     rhs = face.tangent(c)
-    reduced = _by_spectrum(face, rhs) if rhs.size <= _DIRECT_SIZE else _by_conjugate_gradients(face, rhs, iterate.steps)
+    if rhs.size <= _DIRECT_SIZE:
+        reduced = _by_spectrum(face, rhs, iterate.point.x)
+    else:
+        reduced = _by_conjugate_gradients(face, rhs, iterate.steps)
     move = normal + face.tangent(reduced.w)
     return NewtonStep(
         move=move,
@@ -58,11 +63,12 @@ def newton_step(problem: Composite, face: Face, iterate: Iterate) -> NewtonStep:
         flat_decrease=reduced.flat_decrease / face.step,
         least_curved=face.tangent(reduced.least_curved),
         is_flat=reduced.is_flat,
+        flat_part=face.tangent(reduced.flat_part),
         evaluations=reduced.evaluations,
     )
 
 
-def _by_spectrum(face: Face, rhs: Array) -> _Reduced:
+def _by_spectrum(face: Face, rhs: Array, x: Array) -> _Reduced:
     spectrum = Spectrum.of(columns(face.completed, rhs), face.eps)
     slopes, curvatures = spectrum.coordinates(rhs), abs(spectrum.values)
     flat = curvatures <= spectrum.floor
@@ -74,6 +80,7 @@ def _by_spectrum(face: Face, rhs: Array) -> _Reduced:
         flat_decrease=jnp.sum(jnp.where(flat & (slopes != 0), flat_decreases, 0)),
         least_curved=spectrum.vectors[:, 0] / spectrum.scale,
         is_flat=flat[0],
+        flat_part=spectrum.combine(flat * spectrum.coordinates(spectrum.scale**2 * x)),
         evaluations=rhs.size,
     )
 
@@ -99,5 +106,6 @@ def _by_conjugate_gradients(face: Face, rhs: Array, solver_steps: Array) -> _Red
         flat_decrease=jnp.where(newton.flat, slope * (slope / curvature), 0) / 2,
         least_curved=least_curved,
         is_flat=newton.flat | saddle.flat,
+        flat_part=jnp.zeros_like(rhs),
         evaluations=newton.steps + saddle.steps,
     )
