@@ -102,13 +102,17 @@ def test_a_singular_minimum_is_recognised_in_float32():
     assert solve(lambda x: jnp.sum(problem.residual(x) ** 2), problem.x0, dtype=np.float32).converged
 
 
+def share_recognised(n):
+    problems = (Quadratic.random(seed, n, condition=1e4) for seed in range(4000))
+    H, b = map(np.float32, zip(*problems, strict=True))
+    results = jax.vmap(lambda *args: jl.minimize(quadratic, np.zeros(n, np.float32), args, solver=jl.LBFGS()))(H, b)
+    return results.converged.mean()
+
+
 @needs("certificate.ROUNDING_MARGIN")
 def test_minima_that_rounding_blurs_are_nearly_always_recognised():
-    H, b = map(np.float32, zip(*(Quadratic.random(seed, condition=1e4) for seed in range(4000)), strict=True))
-
-    results = jax.vmap(lambda *args: jl.minimize(quadratic, np.zeros(6, np.float32), args, solver=jl.LBFGS()))(H, b)
-
-    assert results.converged.mean() > 0.968
+    assert share_recognised(2) > 0.985
+    assert share_recognised(6) > 0.968
 
 
 @needs("escape.VALLEY_LENGTH")
