@@ -13,6 +13,7 @@ from benchmarks.timing import warm_up_process
 
 SUITES = (
     "smooth",
+    "first-call",
     "overhead",
     "robustness",
     "ablation",
@@ -53,7 +54,7 @@ def main() -> None:
     report.fact("suite", suite)
     report.fact("scale", arguments["scale"])
     report.environment()
-    import_module(f"benchmarks.{suite}").run(Options(**arguments), report)
+    import_module(f"benchmarks.{suite.replace('-', '_')}").run(Options(**arguments), report)
     if json_file:
         json_file.write_text(json.dumps(report.content, indent=1) + "\n")
 

@@ -57,7 +57,8 @@ def bind(name: str, fun: Function, max_steps: int | None = None) -> Solve:
 
 
 def _ours(solver: str, fun: Function, max_steps: int | None, task: Task) -> Outcome:
-    entry = jl.least_squares if solver == "least_squares" else partial(jl.minimize, solver=getattr(jl, solver)())
+    defaults: dict[str, Callable[..., jl.Result]] = {"default": jl.minimize, "least_squares": jl.least_squares}
+    entry = defaults.get(solver) or partial(jl.minimize, solver=getattr(jl, solver)())
     term = None if task.bounds is None else jl.terms.Box(*task.bounds)
     result = entry(fun, task.x0, task.args, term=term, tol=task.tol, max_steps=max_steps, on_failure="ignore")
     return Outcome(result.x, result.converged, result.evaluations, result.steps, result.status)

@@ -12,7 +12,7 @@ from jax import Array
 
 from benchmarks import data, methods
 from benchmarks.methods import Function, Task, is_traceable
-from benchmarks.objectives import chained_rosenbrock, logistic, rosenbrock_pairs, rosenbrock_start
+from benchmarks.objectives import beale, chained_rosenbrock, logistic, rosenbrock_pairs, rosenbrock_start
 from benchmarks.report import Options, Report, Row, is_ours
 from benchmarks.timing import LADDER, Contender, race, speedup
 
@@ -22,7 +22,9 @@ PEER_STEPS = 10_000
 LBFGS = ("jaxopt_lite.LBFGS", "optax.lbfgs", "jaxopt.LBFGS", "optimistix.LBFGS", "scipy.L-BFGS-B")
 # The other solvers, and the most variables that each is given. Some hold a dense matrix; optimistix's
 # nonlinear CG has a backtracking search, and takes minutes on the larger problems.
+DEFAULT = "jaxopt_lite.default"
 OTHERS = {
+    DEFAULT: np.inf,
     "jaxopt_lite.BFGS": 1000,
     "jaxopt_lite.Newton": 1000,
     "jaxopt_lite.NewtonCG": np.inf,
@@ -69,6 +71,8 @@ def problems(folder: Path, scale: int = 1) -> dict[str, Callable[[], Problem]]:
     pairs, members = 100_000 * scale, 1000 * scale
     return {
         "rosenbrock_2": lambda: Problem(chained_rosenbrock, rosenbrock_start(2)),
+        "beale": lambda: Problem(beale, np.ones(2)),
+        "chained_rosenbrock_10": lambda: Problem(chained_rosenbrock, rosenbrock_start(10)),
         "chained_rosenbrock_100": lambda: Problem(chained_rosenbrock, rosenbrock_start(100)),
         f"rosenbrock_pairs_{pairs}": lambda: Problem(rosenbrock_pairs, rosenbrock_start(pairs)),
         "logistic_breast_cancer": lambda: logistic_regression(data.breast_cancer(), 1e-3),
@@ -117,7 +121,11 @@ def compare(rows: list[Row], all_solvers: bool) -> Row:
     lbfgs = [row for row in rows if row["solver"] in LBFGS]
     jitted = [row for row in lbfgs if is_traceable(row["solver"])]
     ratios = {"L-BFGS": speedup(lbfgs), "first call (JAX peers)": speedup(jitted, "first call ms")}
-    return ratios | ({"any solver": speedup(rows)} if all_solvers else {})
+    if not all_solvers:
+        return ratios
+    ours = {row["solver"]: row["warm ms"] for row in rows if is_ours(row["solver"]) and row["warm ms"] is not None}
+    default = min(ours.values()) / ours[DEFAULT] if DEFAULT in ours else None
+    return ratios | {"any solver": speedup(rows), "our best over our default": default}
 
 
 def run(options: Options, report: Report) -> None:
