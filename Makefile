@@ -4,6 +4,9 @@ OLD_PYTHON ?= $(shell bash .ci/find-python "$(CURDIR)/.venv-python" 3.11)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+# With one device, which most users have, small solves compile differently.
+ON_ONE_DEVICE := JAX_NUM_CPU_DEVICES=1 $(PYTEST) -m "not several_devices"
+ON_SEVERAL := $(PYTEST) -m several_devices
 OLD_JAX_TESTS := jaxopt_lite tests/test_jax.py tests/test_one_kernel.py tests/test_derivatives.py tests/test_stepper.py tests/stored
 
 # Packages are installed without bytecode. Let Python keep what it compiles, since the tests start many processes.
@@ -20,10 +23,12 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 
 test: lint
-	$(PYTEST) --sample
+	$(ON_ONE_DEVICE) --sample
+	$(ON_SEVERAL) --sample
 
 test-all: lint
-	$(PYTEST)
+	$(ON_ONE_DEVICE)
+	$(ON_SEVERAL)
 	@$(MAKE) --no-print-directory test-old-jax
 
 test-old-jax:
@@ -32,7 +37,7 @@ test-old-jax:
 	$(MAKE) --no-print-directory old-jax-sample PYTHON="$$old" VENV=$(VENV)-old
 
 old-jax-sample: $(VENV)/.quick
-	JAX_NUM_CPU_DEVICES=1 $(PYTEST) --sample $(OLD_JAX_TESTS)
+	$(ON_ONE_DEVICE) --sample $(OLD_JAX_TESTS)
 
 benchmarks: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks $(or $(SUITE),smooth) $(if $(DATA),--data $(DATA))

@@ -7,7 +7,7 @@ import pytest
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
 
-# For tests/devices. Arrays go to the first device unless they are sharded.
+# For the tests marked several_devices. Arrays go to the first device unless they are sharded.
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", "4")))
 
 

@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxopt_lite as jl
 from jaxopt_lite._jax.autodiff import is_differentiated, keeping_rule_in_scan, with_derivative_of
 from jaxopt_lite._jax.bundle import Bundler
 from jaxopt_lite._jax.compilation import compiled_setup
-from jaxopt_lite._jax.control import anywhere
+from jaxopt_lite._jax.control import anywhere, when
 from jaxopt_lite._jax.tracing import Traced, is_eager, is_traced, known_value
 
 
@@ -38,6 +39,18 @@ def test_anywhere_looks_across_nested_batches():
 
     assert not found(flags).any()
     assert found(flags.at[1, 2].set(True)).all()
+
+
+def test_when_updates_only_the_members_that_ask_in_any_nesting_of_batches():
+    def doubled(flag, x):
+        return when(flag, lambda x: 2 * x, x)
+
+    flags, x = np.array([[True, False], [False, False]]), np.ones(2)
+
+    assert [doubled(flag, 1.0) for flag in flags[0]] == [2, 1]
+    np.testing.assert_array_equal(jax.vmap(jax.vmap(doubled), (0, None))(flags, x), 1 + flags)
+    np.testing.assert_array_equal(jax.vmap(jax.vmap(doubled, (None, 0)), (0, None))(flags[0], x), [[2, 2], [1, 1]])
+    np.testing.assert_array_equal(jax.vmap(jax.grad(doubled, 1))(flags[0], x), [2, 1])
 
 
 def test_a_rule_knows_whether_its_input_is_differentiated():
@@ -98,6 +111,7 @@ def test_a_bundle_joins_the_small_leaves_and_gives_them_back():
     assert jax.tree.all(jax.tree.map(lambda a, b: (a == b).all(), bundler.tree(bundler.leaves(bundle)), tree))
 
 
+@pytest.mark.several_devices
 def test_all_bursts_of_a_solve_on_a_chosen_device_are_one_program(compilations):
     x0 = jax.device_put(np.linspace(1, 5, 1000), jax.devices()[-1])
     compilations.clear()

@@ -13,6 +13,8 @@ from tests.common import each
 from tests.devices import common
 from tests.devices.common import AXES, FEATURES, ROWS, WEIGHT, X, Y, gathers, mesh, sharded
 
+pytestmark = pytest.mark.several_devices
+
 AUTOMATIC, EXPLICIT = AXES.values()
 
 ENTRY_POINTS = {

@@ -5,6 +5,8 @@ import pytest
 
 from benchmarks.scaling import BATCH, CASES, program
 
+pytestmark = pytest.mark.several_devices
+
 n, d, p, m = 40_000, 7, 4, 10
 
 NUMBERS = {
