@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from .._jax.control import select, strongly_typed, typed_like, when, while_loop
 from .._jax.module import Module, frozen, updated
+from .._jax.one_kernel import as_one_kernel
 from .derivative import Implicit, Solution, Unrolled, differentiable
 from .problem import Point, Problem, Scales, Trial
 from .record import ProgressBar, Recorder, revised
@@ -98,6 +99,12 @@ class Loop(Module):
             return until_checked(state)
         most_checks = _UNROLLED_CHECKS if self.unrolled else None
         return while_loop(lambda s: s.check_due | (s.running & may_step(s)), until_checked, state, most_checks)
+
+    def run_from(self, point: Point) -> LoopState:
+        """The last state of a whole run."""
+        loop, point = self._differentiable((self, point))
+        # XLA would spread the first state's many scalars over threads, which takes longer than a tiny solve.
+        return as_one_kernel(lambda point: loop.run(loop.init(point)), point)
 
     def stop(self, state: LoopState) -> LoopState:
         """End an unfinished run as if its budget had run out, but with no last check."""

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .one_kernel import as_one_kernel
+from .one_kernel import loop_as_one_kernel
 
 T = TypeVar("T")
 
@@ -25,9 +25,20 @@ def _anywhere_in_batch(size: int, batched: Any, flag: Array) -> tuple[Array, boo
     return anywhere(flag.any()), False
 
 
+@jax.custom_batching.custom_vmap
+def _given_anywhere(flag: Array) -> Array:
+    """The flag, where `anywhere` is known to hold. Outside ``vmap`` it is a constant, and a select on it is free."""
+    return jnp.bool_(True)
+
+
+@_given_anywhere.def_vmap
+def _given_anywhere_in_batch(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
+    return flag, True
+
+
 def when(flag: Array, update: Callable[[T], T], state: T) -> T:
     """``update(state)`` where the flag is set. Under ``vmap`` the work is skipped if no member needs it."""
-    return lax.cond(anywhere(flag), lambda s: select(flag, update(s), s), lambda s: s, state)
+    return lax.cond(anywhere(flag), lambda s: select(_given_anywhere(flag), update(s), s), lambda s: s, state)
 
 
 def while_loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bound: int | None = None) -> T:
@@ -41,7 +52,7 @@ def while_loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bo
         return typed_like(state, body(state))
 
     if bound is None:
-        return as_one_kernel(functools.partial(lax.while_loop, going, step), state)
+        return loop_as_one_kernel(functools.partial(lax.while_loop, going, step), state)
 
     def repeat(update: Callable[[T], T]) -> Callable[[T], T]:
         iteration = jax.checkpoint(lambda s, _: (when(going(s), update, s), None), prevent_cse=False)

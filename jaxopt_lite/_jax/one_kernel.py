@@ -1,7 +1,7 @@
-"""A small loop as one kernel. Launching each of its operations by itself costs a CPU more than their arithmetic.
+"""Small operations as one kernel. Launching each by itself costs a CPU more than their arithmetic.
 
-In the newest JAX, XLA finds such loops itself. JAX 0.10 has to be told, and aborts the process if the loop holds an
-operation that it cannot compile in this way. So only loops of known operations on small arrays are marked.
+XLA aborts the process if such a kernel holds an operation that it cannot compile in this way. So only known operations
+on small arrays are marked.
 """
 
 import operator
@@ -41,12 +41,17 @@ _PLAIN, _NESTING = frozenset(f"{_ARITHMETIC} {_REDUCTIONS} {_MOVES}".split()), f
 def as_one_kernel(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """``function(*args)``, for pytrees of arrays, compiled as one kernel if that is safe and quicker."""
     # With several devices, XLA may add communication that the traced operations do not show.
-    if not IS_JAX_0_10 or not is_cpu() or jax.device_count() > 1 or is_distributed(args):
+    if not is_cpu() or jax.device_count() > 1 or is_distributed(args):
         return function(*args)
     traced = Traced.of(function, *args)
     if not _is_small(traced.jaxpr):
         return traced(*args)
     return with_derivative_of(operator.call, _marked, traced, *args)  # a derivative has other operations
+
+
+def loop_as_one_kernel(loop: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """The same, for a loop. After JAX 0.10, XLA finds the small ones itself."""
+    return as_one_kernel(loop, *args) if IS_JAX_0_10 else loop(*args)
 
 
 @jax.custom_batching.custom_vmap

@@ -10,7 +10,7 @@ from jax import Array, lax
 from .._data.arrays import divide, inner, norm
 from .._data.layout import Layout
 from .._jax.backend import dot
-from .._jax.one_kernel import as_one_kernel
+from .._jax.one_kernel import loop_as_one_kernel
 
 _SECULAR_STEPS = 10
 _SLOPE_NOISE = 1 / 32  # of the curvature floor times the size of x: a smaller slope is rounding error
@@ -54,7 +54,7 @@ def solve_subproblem(model: QuadraticModel, radius: Array, x: Array) -> Subprobl
         return shift + jnp.where(squares > 1, squares * (jnp.sqrt(squares) - 1) / rate, 0)
 
     lower_bound = jnp.maximum(jnp.max(jnp.abs(slopes) / radius - curvatures), 0)
-    shift = as_one_kernel(functools.partial(lax.fori_loop, 0, _SECULAR_STEPS, refine), lower_bound)
+    shift = loop_as_one_kernel(functools.partial(lax.fori_loop, 0, _SECULAR_STEPS, refine), lower_bound)
     coordinates = -divide(slopes, curvatures + shift)
 
     # The hard case: at a saddle the gradient says nothing of the way down, so spend the rest of the radius on it.
