@@ -15,6 +15,11 @@ def inner(a: Array, b: Array) -> Array:
     return total
 
 
+def fused_dot(matrix: Array, vector: Array) -> Array:
+    """``matrix @ vector`` for a small matrix. Unlike a product, it shares a kernel with the operations around it."""
+    return jnp.sum(matrix * vector, axis=1)
+
+
 def largest(x: Array) -> Array:
     """The infinity norm."""
     (maximum,) = reductions([], [jnp.abs(x)])
@@ -89,10 +94,19 @@ def finite_part(x: Array) -> Array:
 
 def sign_pattern(like: Array, seed: Any = 0) -> Array:
     """A fixed pattern of ±1 with no structure that a problem is likely to share."""
+    return jnp.where(_pattern(like, seed) >> 31 == 1, 1, -1).astype(like.dtype)
+
+
+def uniform_pattern(like: Array, seed: Any) -> Array:
+    """The same, of numbers spread over [−1, 1]."""
+    return (_pattern(like, seed).astype(jnp.float32) / 2.0**31 - 1).astype(like.dtype)
+
+
+def _pattern(like: Array, seed: Any) -> Array:
     # An integer hash compiles in a fraction of the time of jax.random.
-    bits = hash_words(jnp.arange(like.size, dtype=jnp.uint32) + jnp.uint32(1 + 7919 * seed))
+    words = hash_words(jnp.arange(like.size, dtype=jnp.uint32) + jnp.uint32(1 + 7919 * seed))
     # Reading the array makes the pattern share its sharding, where each device would otherwise hold all of it.
-    return jnp.where((bits >> 31 == 1) | jnp.isnan(like), 1, -1).astype(like.dtype)
+    return jnp.where(jnp.isnan(like), 0, words)
 
 
 def hash_words(words: Array) -> Array:

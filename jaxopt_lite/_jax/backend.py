@@ -1,6 +1,7 @@
 """What the device is, how much it holds, and how JAX is set to use it."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -37,6 +38,11 @@ def dot(a: Array, b: Array) -> Array:
         return precise(a, b)
     # On a CPU it is the default, and asking for it makes XLA add the terms one by one, several times as slowly.
     return lax.platform_dependent(a, b, cpu=plain, default=precise)
+
+
+def one_at_a_time(factorisation: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, which a ``vmap`` on a CPU calls in a loop. Batched triangular solves can deadlock on few cores."""
+    return jax.custom_batching.sequential_vmap(factorisation) if is_cpu() else factorisation
 
 
 def contiguous(array: Array) -> Array:

@@ -3,12 +3,16 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
 
-from .._data.arrays import divide, largest, norm
+from .._data.arrays import divide, largest, norm, normalised, or_one
+from .._jax.backend import one_at_a_time
+from .._jax.control import when
+from .equilibration import equilibrating_scale, scaled
 from .krylov import conjugate_gradients
 from .operators import LinearMap, columns
-from .spectrum import Spectrum
+from .spectrum import Spectrum, diagonal_sizes
 
 _DEFAULT_TOL_POWER = 2 / 3  # of eps
 _MAX_ERROR = 0.05  # estimated, and relative to the solution
@@ -17,16 +21,39 @@ _BACKWARD_ERROR = 32  # in roundings: the residual of a stable method is below t
 
 class _Answer(NamedTuple):
     x: Array
-    scale: Any  # of each variable
+    scale: Array  # of each variable
     matrix_norm: Array  # in the scaled variables
     error: Array  # what rounding alone may have done to x, relative to x
 
 
 def solve_directly(matvec: LinearMap, b: Array, eps: float, noise: Any = 0) -> Array:
-    """Form the matrix, and solve by its spectrum. ``noise`` is the rounding error in each entry of ``b``."""
-    spectrum = Spectrum.of(columns(matvec, b), eps)
+    """Form the matrix and factor it. ``noise`` is the rounding error in each entry of ``b``.
+
+    A Cholesky factor costs a tenth of a spectrum, but cannot tell a small eigenvalue from zero. So its answer stands
+    only if half of its digits are certain.
+    """
+    matrix = columns(matvec, b)
+    answer = _by_cholesky(matrix, b, eps)
+    answer = when(~(answer.error <= eps**0.5), lambda _: _by_spectrum(matrix, b, eps), answer)
+    return _confirmed(answer, matvec, b, eps, 0, noise)
+
+
+def _by_cholesky(matrix: Array, b: Array, eps: float) -> _Answer:
+    sizes = diagonal_sizes(matrix, eps)
+    scale = or_one(sizes)
+    matrix = matrix / scale / scale[:, None] + jnp.diag(sizes == 0)  # a row of zeros is a variable that is fixed
+    factor = one_at_a_time(lax.linalg.cholesky)(matrix)
+    solve = one_at_a_time(lambda factor, v: cho_solve((factor, True), v))
+    x, matrix_norm = solve(factor, b / scale), jnp.linalg.norm(matrix)
+    # Rounding leaves a residual of about eps·‖A‖·x, and a second solve shows what error that is.
+    error = eps * matrix_norm * jnp.linalg.norm(solve(factor, normalised(x)))
+    return _Answer(x / scale, scale, matrix_norm, error)
+
+
+def _by_spectrum(matrix: Array, b: Array, eps: float) -> _Answer:
+    spectrum = Spectrum.of(matrix, eps)
     x, error = spectrum.solve(b)
-    return _confirmed(_Answer(x, spectrum.scale, largest(spectrum.values), error), matvec, b, eps, 0, noise)
+    return _Answer(x, spectrum.scale, largest(spectrum.values), error)
 
 
 def solve_iteratively(
@@ -42,14 +69,17 @@ def solve_iteratively(
 ) -> Array:
     """Solve by conjugate gradients, to the relative residual ``rtol``. None means ``eps^(2/3)``.
 
-    A preconditioner hides the matrix's norm from the iteration, so give a lower bound on it as ``matrix_norm``.
+    With no preconditioner, the variables are scaled if their units differ. A preconditioner hides the matrix's norm
+    from the iteration, so give a lower bound on that as ``matrix_norm``.
     """
     rtol = eps**_DEFAULT_TOL_POWER if rtol is None else rtol
-    reachable = jnp.maximum(rtol, divide(noise, norm(b)))
-    krylov = conjugate_gradients(matvec, b, reachable, max_steps, eps, precondition=precondition)
+    scale = equilibrating_scale(matvec, b) if precondition is None else jnp.ones_like(b)
+    b_norm = norm(b / scale)
+    reachable = jnp.maximum(rtol, divide(noise / largest(scale), b_norm))
+    krylov = conjugate_gradients(scaled(matvec, scale), b / scale, reachable, max_steps, eps, precondition=precondition)
     matrix_norm = jnp.maximum(krylov.max_curvature, matrix_norm)
-    error = divide(eps * matrix_norm * norm(krylov.x), norm(b))
-    return _confirmed(_Answer(krylov.x, 1, matrix_norm, error), matvec, b, eps, rtol, noise)
+    error = divide(eps * matrix_norm * norm(krylov.x), b_norm)
+    return _confirmed(_Answer(krylov.x / scale, scale, matrix_norm, error), matvec, b, eps, rtol, noise)
 
 
 def _confirmed(answer: _Answer, matvec: LinearMap, b: Array, eps: float, rtol: Any, noise: Any) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._data.arrays import divide, inner, largest
+from .._data.arrays import divide, inner, largest, reductions
 from .._jax.control import select, while_loop
 from .operators import LinearMap
 from .spectrum import FLAT
@@ -43,11 +43,12 @@ def conjugate_gradients(
     b = divide(b, unit)
 
     def preconditioned(residual: Array) -> tuple[Array, Array, Array]:
-        rr = inner(residual, residual)
         if precondition is None:
+            rr = inner(residual, residual)
             return residual, rr, rr
         z = precondition(residual)
-        return z, rr, inner(residual, z)
+        rr, rz = reductions([residual * residual, residual * z], [])
+        return z, rr, rz
 
     def going(state: Krylov) -> Array:
         return (state.rr > rtol**2 * bb) & ~state.flat & (state.steps < max_steps)
@@ -55,8 +56,8 @@ def conjugate_gradients(
     def step(state: Krylov) -> Krylov:
         p = state.direction
         ap = matvec(p)
-        pap = inner(p, ap)
-        curvature = divide(pap, inner(p, p))
+        pap, pp = reductions([p * ap, p * p], [])
+        curvature = divide(pap, pp)
         max_curvature = jnp.maximum(state.max_curvature, curvature)
         flat = ~(curvature > FLAT * eps * max_curvature)
         alpha = divide(state.rz, jnp.where(flat, 0, pap))

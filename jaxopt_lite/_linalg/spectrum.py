@@ -5,8 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, largest, norm, or_one
-from .._jax.backend import dot
+from .._data.arrays import divide, fused_dot, largest, norm, or_one
 
 FLAT = 8  # curvature below FLAT·eps times the largest is rounding error
 
@@ -33,10 +32,10 @@ class Spectrum(NamedTuple):
         return Spectrum(scale, values, vectors, FLAT * eps * largest(values))
 
     def coordinates(self, b: Array) -> Array:
-        return dot(b / self.scale, self.vectors)
+        return fused_dot(self.vectors.T, b / self.scale)
 
     def combine(self, coordinates: Array) -> Array:
-        return dot(self.vectors, coordinates) / self.scale
+        return fused_dot(self.vectors, coordinates) / self.scale
 
     def solve(self, b: Array) -> tuple[Array, Array]:
         """The least-squares solution of least scaled norm, and an estimate of its relative error."""

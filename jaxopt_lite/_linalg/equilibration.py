@@ -1,0 +1,46 @@
+"""Scaling a symmetric matrix that is known by its products (Ruiz, 2001; Bradley and Murray, 2011)."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._data.arrays import divide, finite_part, or_one, uniform_pattern
+from .operators import LinearMap
+
+_PROBES = 6  # products in a sweep
+_SWEEPS = 10  # each takes at least the square root of the ratio between two rows' norms
+
+
+class _Scaling(NamedTuple):
+    scale: Array
+    sweeps: Array
+    is_needed: Array
+
+
+def scaled(matvec: LinearMap, scale: Array) -> LinearMap:
+    """The same quadratic form in the variables ``scale·x``."""
+    inverse = 1 / scale
+    return lambda v: inverse * matvec(inverse * v)
+
+
+def equilibrating_scale(matvec: LinearMap, like: Array) -> Array:
+    """The scale that gives all rows about the same norm. It is 1 if the first sweep finds that they have it."""
+
+    def sweep(state: _Scaling) -> _Scaling:
+        def add_probe(probe: Array, total: Array) -> Array:
+            return total + abs(scaled(matvec, state.scale)(uniform_pattern(like, state.sweeps * _PROBES + probe)))
+
+        row_norms = finite_part(lax.fori_loop(0, _PROBES, add_probe, jnp.zeros_like(like)))
+        is_needed = (state.sweeps > 0) | _are_uneven(row_norms)
+        return _Scaling(state.scale * jnp.sqrt(or_one(is_needed * row_norms)), state.sweeps + 1, is_needed)
+
+    start = _Scaling(jnp.ones_like(like), jnp.int32(0), jnp.bool_(True))
+    return lax.while_loop(lambda state: state.is_needed & (state.sweeps < _SWEEPS), sweep, start).scale
+
+
+def _are_uneven(sizes: Array) -> Array:
+    """Whether the sizes that are not zero stray from their mean by more than a factor of e, which probes do not."""
+    counted, logarithms = sizes > 0, jnp.log(or_one(sizes))
+    deviations = counted * (logarithms - divide(jnp.sum(logarithms), jnp.sum(counted)))
+    return jnp.sum(deviations**4) > jnp.sum(counted)  # the fourth power, so that a few far ones count

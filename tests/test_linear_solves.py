@@ -1,0 +1,111 @@
+"""The backward solves, against NumPy on systems whose variables have very different units."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxopt_lite as jl
+from jaxopt_lite._linalg import checked
+from jaxopt_lite._linalg.equilibration import equilibrating_scale
+from tests.common import Quadratic, quadratic
+
+DTYPES = pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-8), (np.float32, 1e-3)])
+N = 300  # beyond the size up to which the matrix is formed
+COUPLINGS = {
+    "dense": Quadratic.random(0, N).H,
+    "chain": 2.1 * np.eye(N) - np.eye(N, k=1) - np.eye(N, k=-1),
+    "none": np.eye(N),
+}
+
+
+@jax.jit
+def directly(A, b):
+    return checked.solve_directly(lambda v: A @ v, b, float(jnp.finfo(b.dtype).eps))
+
+
+@jax.jit
+def iteratively(A, b):
+    return checked.solve_iteratively(lambda v: A @ v, b, float(jnp.finfo(b.dtype).eps), None, len(b))
+
+
+@DTYPES
+@pytest.mark.parametrize("coupling", COUPLINGS)
+@pytest.mark.parametrize("units", [np.geomspace(1e-3, 1e3, N), np.r_[1e5, np.ones(N - 1)]], ids=["spread", "outlier"])
+def test_conjugate_gradients_do_not_mind_the_units(units, coupling, dtype, rtol):
+    B, b = COUPLINGS[coupling], np.random.default_rng(0).normal(size=N)
+
+    x = iteratively((B * units * units[:, None]).astype(dtype), (b * units).astype(dtype))
+
+    expected = np.linalg.solve(B, b)
+    np.testing.assert_allclose(x * units, expected, atol=rtol * abs(expected).max())
+
+
+@pytest.mark.parametrize("coupling", COUPLINGS)
+def test_variables_in_the_same_units_are_left_alone_even_if_some_are_fixed(coupling):
+    free = np.arange(N) % 3 > 0
+
+    scale = equilibrating_scale(lambda v: 1e9 * free * (COUPLINGS[coupling] @ (free * v)), jnp.zeros(N))
+
+    np.testing.assert_array_equal(scale, 1)
+
+
+def test_the_gradient_of_a_large_problem_in_mixed_units():
+    B, units = COUPLINGS["dense"], np.geomspace(1e-3, 1e3, N)
+    H, b = B * units * units[:, None], units * np.cos(np.arange(N))
+
+    gradient = jax.grad(lambda b: units @ jl.minimize(quadratic, np.zeros(N), (H, b), solver=jl.Newton()).x)(b)
+
+    np.testing.assert_allclose(gradient * units, np.linalg.solve(B, np.ones(N)), atol=1e-7)
+
+
+@DTYPES
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(seed=st.integers(0, 2**16), signs=st.lists(st.sampled_from([1, 1, 1, 0, -1]), min_size=6, max_size=6))
+def test_a_direct_solve_is_the_least_one_for_any_signs_of_the_eigenvalues(dtype, rtol, seed, signs):
+    rng = np.random.default_rng(seed)
+    basis, units = np.linalg.qr(rng.normal(size=(6, 6)))[0], 10 ** rng.uniform(-3, 3, 6)
+    B = basis * (signs * rng.uniform(1, 3, 6)) @ basis.T
+    b = B @ rng.normal(size=6)
+
+    x = directly((B * units * units[:, None]).astype(dtype), (b * units).astype(dtype))
+
+    sizes = np.sqrt(abs(np.diag(B))) + (not any(signs))
+    expected = np.linalg.pinv(B / sizes / sizes[:, None], 1e-10) @ (b / sizes) / sizes
+    np.testing.assert_allclose(x * units, expected, atol=rtol * abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("A", "needs_spectrum"),
+    [([[2, 1], [1, 2]], False), ([[2, 0], [0, 0]], False), ([[1, 2], [2, 1]], True), ([[1, 1], [1, 1]], True)],
+    ids=["definite", "fixed_variable", "indefinite", "singular"],
+)
+def test_the_spectrum_is_computed_only_if_cholesky_will_not_do(A, needs_spectrum, monkeypatch):
+    A, calls, by_spectrum = np.array(A, float), [], checked._by_spectrum
+
+    def watched(*args):
+        jax.debug.callback(lambda: calls.append(None))
+        return by_spectrum(*args)
+
+    monkeypatch.setattr(checked, "_by_spectrum", watched)
+    x = checked.solve_directly(functools.partial(jnp.matmul, A), A @ jnp.ones(2), 2.0**-52)
+
+    np.testing.assert_allclose(A @ x, A @ np.ones(2))
+    jax.effects_barrier()
+    assert bool(calls) == needs_spectrum
+
+
+def test_a_batch_of_second_derivatives_through_many_factors():
+    """Batched triangular solves of this size can deadlock on two cores."""
+    H = np.stack([Quadratic.random(seed, 40).H for seed in range(200)])
+
+    def length(shift, H):
+        return jnp.sum(jl.minimize(quadratic, np.zeros(40), (H + shift * np.eye(40), np.ones(40))).x ** 2)
+
+    curvatures = jax.jit(jax.vmap(jax.grad(jax.grad(length)), (None, 0)))(0.0, H)
+
+    np.testing.assert_allclose(curvatures, 6 * np.linalg.matrix_power(H, -4).sum((1, 2)), rtol=1e-6)
