@@ -37,7 +37,7 @@ class Automatic(Rule[Composite]):
         certified = certificate.holds | (stalled & certificate.holds_after_stall(escape.rise))
         return Termination(
             status=status_if(certified & ~escape.refutes, Status.CONVERGED),
-            evaluations=newton.evaluations + len(jax.tree.leaves(moves)),
+            evaluations=newton.evaluations + sum(map(len, jax.tree.leaves(moves))),
             reduction=REDUCTION,
             escape=jnp.where(escape.refutes, escape.move, newton.move),
         )
@@ -51,7 +51,8 @@ def _changes_in_value(problem: Composite, point: Point, moves: PyTree) -> PyTree
         return problem.smooth(x) + problem.penalty(x) - point.value
 
     leaves, treedef = jax.tree.flatten(moves)
-    return jax.tree.unflatten(treedef, lax.map(change, jnp.stack(leaves, dtype=point.x.dtype)))
+    changes = lax.map(change, jnp.concatenate(leaves, dtype=point.x.dtype))
+    return jax.tree.unflatten(treedef, lax.split(changes, [len(leaf) for leaf in leaves]))
 
 
 def stopping_rule(tol: Any) -> Rule[Composite]:

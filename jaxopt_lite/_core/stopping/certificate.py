@@ -6,11 +6,12 @@ is scaled or shifted.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..._data.arrays import divide, finite_part, largest, or_one, sign_pattern
+from ..._data.arrays import by_row, divide, finite_part, largest, or_one, sign_pattern
 from ..face import Face
 from ..minimization import Composite
 from ..problem import Point, Problem
@@ -39,16 +40,16 @@ def resolution(problem: Problem, point: Point) -> Array:
 
 
 class Nudges(NamedTuple):
-    """Small moves of ``x``, or the changes in value that they cause."""
+    """Small moves of ``x``, a row for each, or the changes in value that they cause."""
 
-    by_rounding: list[Array]  # each variable moves by a few of its own roundings: samples of the noise in the value
-    by_accuracy: list[Array]  # each moves by the accuracy, as a share of its own size, so that its units do not matter
+    by_rounding: Array  # each variable moves by a few of its own roundings: samples of the noise in the value
+    by_accuracy: Array  # each moves by the accuracy, as a share of its own size, so that its units do not matter
     plateau_test: Array  # only the variable that is furthest from its solution moves
 
 
 def nudges(problem: Composite, point: Point, face: Face, newton: NewtonStep) -> Nudges:
     x = point.x
-    first, second = (face.tangent(sign_pattern(x, seed)) for seed in range(2))
+    patterns = jax.vmap(lambda seed: face.tangent(sign_pattern(x, seed)))(jnp.array([1, 0, 1]))
     vanishing = x * newton.move < -VANISHING_SHARE * x * x
     sizes = abs(x) + VANISHING_SIZE * jnp.minimum(problem.scales.x_norm, 1) * vanishing
 
@@ -56,9 +57,9 @@ def nudges(problem: Composite, point: Point, face: Face, newton: NewtonStep) -> 
     remaining = newton.remaining / at_least_one
     onwards = PLATEAU_NUDGE * at_least_one * jnp.where(newton.move < 0, -1, 1)
     return Nudges(
-        by_rounding=[problem.eps * abs(x) * pattern for pattern in (second, 2 * first, -3 * second)],
-        by_accuracy=[accuracy(problem) * sizes * pattern for pattern in (first, second)],
-        plateau_test=jnp.where(remaining == largest(remaining), onwards, 0),
+        by_rounding=by_row(problem.eps * jnp.array([1, 2, -3], x.dtype), abs(x) * patterns),
+        by_accuracy=accuracy(problem) * sizes * patterns[:2],
+        plateau_test=jnp.where(remaining == largest(remaining), onwards, 0)[None],
     )
 
 
@@ -72,15 +73,15 @@ class Certificate(NamedTuple):
 
     @staticmethod
     def of(problem: Composite, point: Point, newton: NewtonStep, changes: Nudges) -> "Certificate":
-        noise = largest(finite_part(jnp.stack(changes.by_rounding)))
+        noise = largest(finite_part(changes.by_rounding))
         rounding = ROUNDING_MARGIN * (problem.eps * abs(point.value) + noise)
         return Certificate(
             step_ratio=divide(largest(newton.remaining), resolution(problem, point)),
             is_near=is_near_solution(problem, point, newton),
             decrease=newton.decrease + newton.flat_decrease,
             rounding=rounding,
-            negligible=rounding + largest(finite_part(jnp.stack(changes.by_accuracy))),
-            is_plateau=abs(changes.plateau_test) <= ROUNDING_MARGIN * rounding,
+            negligible=rounding + largest(finite_part(changes.by_accuracy)),
+            is_plateau=abs(changes.plateau_test[0]) <= ROUNDING_MARGIN * rounding,
         )
 
     @property

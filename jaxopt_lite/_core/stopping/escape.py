@@ -22,18 +22,18 @@ FAR_OUT = 1e3  # times the size of the start
 
 
 class Escapes(NamedTuple):
-    """Candidate moves, or the changes in value that they cause. Those along a line come in pairs, one each way."""
+    """Candidate moves, a row for each, or the changes in value that they cause. A line is tried both ways."""
 
-    along_valley: list[Array]  # far along the least curved direction, if the value is level along it
-    off_saddle: list[Array]  # a moderate way along that direction, which leaves a saddle or an inflection
-    short: list[Array]  # a short way along it, for a dip that the longer move would jump over
-    off_bounds: list[Array]  # all variables with a zero gradient: on a bound, the Newton step treats them as fixed
+    along_valley: Array  # far along the least curved direction, if the value is level along it
+    off_saddle: Array  # a moderate way along that direction, which leaves a saddle or an inflection
+    short: Array  # a short way along it, for a dip that the longer move would jump over
+    off_bounds: Array | None  # all variables with a zero gradient: on a bound, the Newton step treats them as fixed
     over_plateau: Array  # far along a long Newton step; else towards zero along flat directions, to undo saturation
 
 
 def escapes(problem: Composite, point: Point, newton: NewtonStep, stalled: Array) -> Escapes:
-    def both_ways(move: Array) -> list[Array]:
-        return [move, -move]
+    def both_ways(move: Array) -> Array:
+        return jnp.array([[1], [-1]], move.dtype) * move
 
     size = or_one(problem.typical_size(point))
     least_curved = size * divide(newton.least_curved, largest(newton.least_curved))
@@ -46,8 +46,8 @@ def escapes(problem: Composite, point: Point, newton: NewtonStep, stalled: Array
         along_valley=both_ways(VALLEY_LENGTH * is_level * least_curved),
         off_saddle=both_ways(moderate * least_curved),
         short=both_ways(problem.eps**SHORT_POWER * least_curved),
-        off_bounds=[] if problem.term is None else both_ways(moderate * size * (point.gradient == 0)),
-        over_plateau=PLATEAU_LENGTH * jnp.where(is_near, -newton.flat_part, newton_direction),
+        off_bounds=None if problem.term is None else both_ways(moderate * size * (point.gradient == 0)),
+        over_plateau=PLATEAU_LENGTH * jnp.where(is_near, -newton.flat_part, newton_direction)[None],
     )
 
 
@@ -61,15 +61,15 @@ class Escape(NamedTuple):
         problem: Composite, point: Point, newton: NewtonStep, certificate: Certificate, moves: Escapes, changes: Escapes
     ) -> "Escape":
         changes = jax.tree.map(finite_part, changes)
-        all_changes = jnp.stack(jax.tree.leaves(changes))
+        all_changes = jnp.concatenate(jax.tree.leaves(changes))
         is_lower = -jnp.min(all_changes) > certificate.rounding + newton.decrease
 
         # A flat valley that is straight is a set of minimisers. One that curves, and has led x far from its start,
         # more likely falls for ever, too slowly to measure.
         is_far_out = point.x_norm > FAR_OUT * jnp.maximum(problem.scales.x_norm, 1)
-        is_curved = newton.is_flat & (jnp.min(abs(jnp.stack(changes.along_valley))) > certificate.negligible)
+        is_curved = newton.is_flat & (jnp.min(abs(changes.along_valley)) > certificate.negligible)
         return Escape(
-            move=jnp.stack(jax.tree.leaves(moves), dtype=point.x.dtype)[jnp.argmin(all_changes)],
+            move=jnp.concatenate(jax.tree.leaves(moves), dtype=point.x.dtype)[jnp.argmin(all_changes)],
             refutes=is_lower | (is_far_out & is_curved),
             rise=newton.is_flat * jnp.maximum(jnp.minimum(*changes.short), 0),
         )
