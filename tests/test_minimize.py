@@ -40,6 +40,26 @@ def test_complex_variables(solver):
     assert jl.minimize(distance, 0j, (1 + 2j,), solver=solver).x == pytest.approx(1 + 2j)
 
 
+@pytest.mark.parametrize(
+    ("size", "settings", "solver"),
+    [
+        (16, {}, jl.Newton()),
+        (16, {"tol": 1e-6}, jl.BFGS()),
+        (2, {"tol": 1e-6, "diff": jl.Unrolled()}, jl.Newton()),
+        (17, {"tol": 1e-6}, jl.LBFGS()),
+    ],
+)
+def test_the_default_solver_is_the_one_in_the_manual(size, settings, solver):
+    default, named = (
+        jl.minimize(chained_rosenbrock, np.zeros(size), solver=given, max_steps=500, **settings)
+        for given in (None, solver)
+    )
+
+    assert default.converged
+    np.testing.assert_array_equal(default.x, named.x)
+    assert default.evaluations == named.evaluations
+
+
 def test_args_may_hold_tables_and_static_leaves():
     def fun(w, table, column, mode, link):
         assert (column, mode) == (1, "sum")

@@ -4,16 +4,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 
 from .._core.derivative import Implicit, Unrolled
 from .._core.loop import Loop, LoopState
+from .._core.minimization import Composite
 from .._core.problem import Problem
 from .._core.record import Recorder, progress_bar
 from .._core.result import Result
 from .._core.solver import Solver
-from .._core.stopping.rules import Rule
+from .._core.stopping.rules import Rule, Tolerance
 from .._data import checks
 from .._jax.module import PyTree
+from .._solvers.choice import choose_solver
 from .._solvers.optax import Optax, is_optax
 
 _DEFAULT_BUDGET = -1
@@ -59,6 +62,11 @@ class Options(NamedTuple):
     @property
     def unrolled(self) -> bool:
         return isinstance(self.diff, Unrolled)
+
+    def solver_for(self, problem: Composite, x: Array, rule: Rule[Any]) -> Solver[Any]:
+        # A tolerance says nothing of an unrolled derivative, which converges later than the iterates.
+        wants_all_digits = self.unrolled or not isinstance(rule, Tolerance)
+        return choose_solver(self.solver, problem, x, wants_all_digits)
 
     def loop(self, problem: Problem, solver: Solver[Any], rule: Rule[Any]) -> Loop:
         # Arithmetic, not a select, so that a Python integer stays one.

@@ -24,7 +24,6 @@ from .._jax.compilation import compiled, compiled_setup
 from .._jax.module import updated
 from .._jax.sharding import is_distributed
 from .._jax.tracing import Traced, is_eager, known_value
-from .._solvers.choice import choose_solver
 from .options import Options
 
 T = TypeVar("T")
@@ -62,14 +61,14 @@ class Solve(NamedTuple):
 
     @staticmethod
     def of(problem: Composite, x0: Array, rule: Rule[Any], options: Options, context: Any = None) -> "Solve":
-        return Solve(options.loop(problem, choose_solver(options.solver, problem, x0), rule), x0, options, context)
+        return Solve(options.loop(problem, options.solver_for(problem, x0, rule), rule), x0, options, context)
 
     def first_state(self) -> LoopState:
         return self.loop.init(self.loop.start_point(self.x0))
 
     def run(self) -> Result:
         """With ``x`` as the unknowns of the problem's condition."""
-        return self.options.result(self.loop, self.loop.run(self.first_state()))
+        return self.options.result(self.loop, self.loop.run_from(self.loop.start_point(self.x0)))
 
     def users_result(self, result: Result) -> Result:
         """With ``x`` as the user knows it."""

@@ -22,7 +22,6 @@ from .._jax.compilation import compiled
 from .._jax.module import PyTree, frozen, updated
 from .._jax.sharding import is_distributed
 from .._jax.tracing import is_eager, is_traced, known_value
-from .._solvers.choice import choose_solver
 from .options import Options
 from .solve import Bursts, burst
 
@@ -178,9 +177,8 @@ class _Task(NamedTuple):
     def loop(self, x: PyTree) -> tuple[Loop, Array]:
         """The loop, and ``x`` as its vector."""
         problem = self.objective.problem(x, self.term)
-        vector = problem.layout.ravel(x)
-        solver = choose_solver(self.options.solver, problem, vector)
-        return self.options.loop(problem, solver, stopping_rule(self.tol)), vector
+        vector, rule = problem.layout.ravel(x), stopping_rule(self.tol)
+        return self.options.loop(problem, self.options.solver_for(problem, vector, rule), rule), vector
 
     def restore(self, state: State) -> tuple[Loop, Array, LoopState]:
         """As `loop`, and the loop's own state."""

@@ -7,31 +7,37 @@ from jax import Array
 from .._core.minimization import Composite, LeastSquares
 from .._core.solver import Solver
 from .._jax.backend import fits_in_memory
+from .bfgs import BFGS
 from .lbfgs import LBFGS
 from .levenberg_marquardt import LevenbergMarquardt
 from .newton import Newton
 from .proximal_gradient import ProximalGradient
 
-_NEWTON_SIZE = 16  # up to this many variables, a Hessian costs no more than the steps that it saves
-_JACOBIAN_SIZE = 2000  # and up to this many, the SVD of a Jacobian
+_DENSE_SIZE = 16  # up to this many variables, a dense matrix is cheap
+_JACOBIAN_SIZE = 2000  # up to this many, the SVD of a Jacobian costs no more than the steps that it saves
 
 
-def choose_solver(given: Solver[Any] | None, problem: Composite, x: Array) -> Solver[Any]:
-    """The solver that was given, if it takes the problem's term, or else the default."""
+def choose_solver(given: Solver[Any] | None, problem: Composite, x: Array, wants_all_digits: bool) -> Solver[Any]:
+    """The solver that was given, if it takes the problem's term, or else the default.
+
+    Newton's method ends with every digit right, but BFGS is quicker to any stated tolerance.
+    """
     if given is None:
-        return _default(problem, x)
+        return _default(problem, x, wants_all_digits)
     if problem.term is None or given._terms == "all" or (given._terms == "bounds" and problem.bounds(x) is not None):
         return given
     takes = "no term" if given._terms == "none" else "only Box and NonNegative"
-    advice = type(_default(problem, x)).__name__
+    advice = type(_default(problem, x, wants_all_digits)).__name__
     raise ValueError(f"{type(given).__name__} takes {takes}, but got {problem.term}. Use {advice}.")
 
 
-def _default(problem: Composite, x: Array) -> Solver[Any]:
+def _default(problem: Composite, x: Array, wants_all_digits: bool) -> Solver[Any]:
     if problem.term is not None and problem.bounds(x) is None:
         return ProximalGradient()
     if isinstance(problem, LeastSquares):
         rows, columns = problem.jacobian_shape(x)
         if columns <= _JACOBIAN_SIZE and fits_in_memory(rows * columns, x.dtype):
             return LevenbergMarquardt()
-    return Newton() if problem.term is None and x.size <= _NEWTON_SIZE else LBFGS()
+    if problem.term is not None or x.size > _DENSE_SIZE:
+        return LBFGS()
+    return Newton() if wants_all_digits else BFGS()
