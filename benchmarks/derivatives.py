@@ -20,7 +20,7 @@ ACCURACY = 1e-4
 TOLERANCES = tuple(10.0**-k for k in range(1, 13))
 PEER_STEPS = 10_000
 DENSE_LIMIT = 1000
-BACKWARD_TOL = 1e-6  # For the peers' conjugate gradients.
+BACKWARD_TOL = 1e-6  # For the contenders that are named CG backward.
 
 # ``inner(problem, weight, train, tol)`` is the differentiable solution. ``tol=None`` means the defaults.
 Inner = Callable[[Problem, Array, tuple[Array, ...], Any], Array]
@@ -29,10 +29,6 @@ Inner = Callable[[Problem, Array, tuple[Array, ...], Any], Array]
 def ours(problem: Problem, weight: Array, train: tuple[Array, ...], tol: Any, **settings: Any) -> Array:
     term = jl.terms.L1(weight) if problem.lasso else None
     return jl.minimize(problem.fun, jnp.zeros(problem.size), (weight, *train), term=term, tol=tol, **settings).x
-
-
-def our_lbfgs(problem: Problem, weight: Array, train: tuple[Array, ...], tol: Any) -> Array:
-    return ours(problem, weight, train, tol, solver=jl.LBFGS())
 
 
 def with_jaxopt(problem: Problem, weight: Array, train: tuple[Array, ...], tol: Any, cg: bool = False) -> Array:
@@ -88,12 +84,14 @@ def solvers(problem: Problem) -> dict[str, Inner]:
         }
     matrix_free: dict[str, Inner] = {
         "jaxopt_lite.default": ours,
-        "jaxopt_lite.LBFGS": our_lbfgs,
         "jaxopt.LBFGS": with_jaxopt,
         "jaxopt.LBFGS, CG backward": partial(with_jaxopt, cg=True),
     }
     if problem.size > DENSE_LIMIT:
-        return matrix_free | {"optimistix.LBFGS, CG backward": partial(with_optimistix, cg=True)}
+        return matrix_free | {
+            "jaxopt_lite.default, CG backward": partial(ours, diff=jl.Implicit(tol=BACKWARD_TOL)),
+            "optimistix.LBFGS, CG backward": partial(with_optimistix, cg=True),
+        }
     return matrix_free | {
         "optimistix.LBFGS": with_optimistix,
         "optimistix.BFGS": partial(with_optimistix, solver="BFGS"),

@@ -1,4 +1,4 @@
-"""What an eager call and stepping cost over a jitted call, and how soon Ctrl-C is heard."""
+"""What an eager call, stepping and the default stop cost, and how soon Ctrl-C is heard."""
 
 import signal
 import threading
@@ -15,8 +15,8 @@ from jax import Array
 
 import jaxopt_lite as jl
 from benchmarks import data
-from benchmarks.objectives import logistic
-from benchmarks.report import Options, Report
+from benchmarks.objectives import chained_rosenbrock, logistic, rosenbrock_start
+from benchmarks.report import Options, Report, Row
 from benchmarks.timing import medians
 
 PRESSED_AFTER = (1.0, 1.7, 2.9, 4.3)  # seconds
@@ -28,6 +28,20 @@ def delay_of_ctrl_c(solve: Callable[[], Any], pressed_after: float) -> float:
         threading.Timer(pressed_after, signal.raise_signal, [signal.SIGINT]).start()
         solve()
     return time.perf_counter() - start - pressed_after
+
+
+def cost_of_default_stop(fun: Callable[..., Array], x0: Array, args: tuple[Array, ...] = ()) -> Row:
+    """Under ``jit``, against the numeric ``tol`` that ends at the same optimality."""
+
+    @jax.jit
+    def optimality(x0: Array, args: tuple[Array, ...], tol: Array | None) -> Array:
+        return jl.minimize(fun, x0, args, solver=jl.LBFGS(), tol=tol, on_failure="ignore").optimality
+
+    reached = optimality(x0, args, None)
+    tol = jnp.maximum(reached, jnp.finfo(reached.dtype).tiny)  # zero would ask for the whole budget
+    optimality(x0, args, tol)
+    times = medians({"default": partial(optimality, x0, args, None), "numeric": partial(optimality, x0, args, tol)})
+    return {"problem": f"{fun.__name__}, {x0.size}"} | {f"{stop} stop, ms": 1e3 * t for stop, t in times.items()}
 
 
 def run(options: Options, report: Report) -> None:
@@ -55,6 +69,9 @@ def run(options: Options, report: Report) -> None:
     times = medians(calls)
     rows = [{"call": name, "warm ms": 1e3 * t, "over jit": t / times["jit"]} for name, t in times.items()]
     report.table("L-BFGS on breast cancer", rows)
+
+    rows = [cost_of_default_stop(chained_rosenbrock, jnp.asarray(rosenbrock_start(n))) for n in (2, 10, 100)]
+    report.table("the default stop", [*rows, cost_of_default_stop(logistic, x0, args)])
 
     endless = partial(jl.minimize, logistic, x0, args, solver=optax.adam(0.1), tol=0)
     endless(max_steps=1)
