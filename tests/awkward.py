@@ -79,6 +79,6 @@ SOLVES = {name: lambda target, fun=fun: solution(fun, target) for name, fun in (
 
 if __name__ == "__main__":
     for name, solve in SOLVES.items():
-        program = jax.jit(solve).lower(TARGET).compile()
-        error = float(np.abs(program(TARGET) - TARGET).max())
+        program = jax.jit(solve).lower(TARGET)
+        error = float(np.abs(program.compile()(TARGET) - TARGET).max())
         print(json.dumps([name, error, "xla_cpu_small_call" in program.as_text()]), flush=True)

@@ -33,6 +33,12 @@ def iteratively(A, b):
     return checked.solve_iteratively(lambda v: A @ v, b, float(jnp.finfo(b.dtype).eps), None, len(b))
 
 
+@jax.jit
+def gradient_of_projection(a, term):
+    """Of the projection's second entry."""
+    return jax.grad(lambda a: jl.minimize(lambda x: jnp.sum((x - a) ** 2) / 2, jnp.zeros_like(a), term=term).x[1])(a)
+
+
 @DTYPES
 @pytest.mark.parametrize("coupling", COUPLINGS)
 @pytest.mark.parametrize("units", [np.geomspace(1e-3, 1e3, N), np.r_[1e5, np.ones(N - 1)]], ids=["spread", "outlier"])
@@ -54,13 +60,33 @@ def test_variables_in_the_same_units_are_left_alone_even_if_some_are_fixed(coupl
     np.testing.assert_array_equal(scale, 1)
 
 
-def test_the_gradient_of_a_large_problem_in_mixed_units():
+@pytest.mark.parametrize("term", [None, jl.terms.Box(-1e6, 1e6)], ids=["free", "box"])
+def test_the_gradient_of_a_large_problem_in_mixed_units(term):
     B, units = COUPLINGS["dense"], np.geomspace(1e-3, 1e3, N)
     H, b = B * units * units[:, None], units * np.cos(np.arange(N))
 
-    gradient = jax.grad(lambda b: units @ jl.minimize(quadratic, np.zeros(N), (H, b), solver=jl.Newton()).x)(b)
+    gradient = jax.grad(lambda b: units @ jl.minimize(quadratic, np.zeros(N), (H, b), term=term).x)(b)
 
     np.testing.assert_allclose(gradient * units, np.linalg.solve(B, np.ones(N)), atol=1e-7)
+
+
+@DTYPES
+@pytest.mark.parametrize("small", [1e-3, 1e-5, 1e-14])
+def test_a_variable_that_is_nearly_normal_to_a_sphere_is_not_taken_for_small_units(small, dtype, rtol):
+    a = np.r_[3, np.full(N - 1, small)]
+
+    radius = np.linalg.norm(a)
+    expected = (np.eye(N)[1] - a[1] * a / radius**2) / radius
+    np.testing.assert_allclose(gradient_of_projection(a.astype(dtype), jl.terms.L2Ball(1)), expected, atol=rtol)
+
+
+@DTYPES
+def test_a_variable_that_equations_fix_is_not_taken_for_small_units(dtype, rtol):
+    A = np.stack([np.ones(N), np.arange(N) > 0]).astype(dtype)
+
+    gradient = gradient_of_projection(np.ones(N, dtype), jl.terms.Affine(A, np.ones(2, dtype)))
+
+    np.testing.assert_allclose(gradient, np.eye(N)[1] - A[1] / (N - 1), atol=rtol)
 
 
 @DTYPES

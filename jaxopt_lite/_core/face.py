@@ -15,7 +15,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import finite_part, largest
+from .._data.arrays import finite_part, largest, uniform_pattern
 from .._linalg.checked import solve_directly, solve_iteratively
 from .._linalg.operators import LinearMap, columns
 from .._linalg.spectrum import Spectrum
@@ -72,7 +72,10 @@ class Face:
             if direct:
                 return self.tangent(solve_directly(self.reduced, self.tangent(c), self.eps, noise))
             budget = min(_STEPS_PER_VARIABLE * c.size, _MAX_STEPS) if max_steps is None else max_steps
-            return self.tangent(solve_iteratively(self.reduced, self.tangent(c), self.eps, tol, budget, noise=noise))
+            # Where P ties variables, a small row of M may be one that is nearly normal to the face, in any units.
+            rhs, may_scale = self.tangent(c), self._is_separable(c)
+            w = solve_iteratively(self.reduced, rhs, self.eps, tol, budget, noise=noise, may_scale=may_scale)
+            return self.tangent(w)
 
         def inverse(b: Array) -> Array:
             normal, c = self.split(b)
@@ -94,3 +97,10 @@ class Face:
         """Whether the curvature is positive in every direction along the face."""
         spectrum = Spectrum.of(lax.stop_gradient(columns(self.completed, like)), self.eps)
         return jnp.min(spectrum.values) > spectrum.floor
+
+    def _is_separable(self, like: Array) -> Any:
+        """Whether ``P`` is diagonal, as it is for `Box` and `L1`."""
+        if self.prox_jacobian is None:
+            return True
+        probe, diagonal = uniform_pattern(like, 0), self.tangent(jnp.ones_like(like))
+        return jnp.all(abs(self.tangent(probe) - diagonal * probe) <= _PROJECTION_ROUNDINGS * self.eps * abs(diagonal))

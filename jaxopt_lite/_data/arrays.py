@@ -98,7 +98,7 @@ def sign_pattern(like: Array, seed: Any = 0) -> Array:
 
 
 def uniform_pattern(like: Array, seed: Any) -> Array:
-    """The same, of numbers spread over [−1, 1]."""
+    """As `sign_pattern`, but spread over [−1, 1]."""
     return (_pattern(like, seed).astype(jnp.float32) / 2.0**31 - 1).astype(like.dtype)
 
 

@@ -27,7 +27,7 @@ def _anywhere_in_batch(size: int, batched: Any, flag: Array) -> tuple[Array, boo
 
 @jax.custom_batching.custom_vmap
 def _given_anywhere(flag: Array) -> Array:
-    """The flag, where `anywhere` is known to hold. Outside ``vmap`` it is a constant, and a select on it is free."""
+    """The flag, given that `anywhere` holds. Outside ``vmap`` it must then be true, so a select on it is free."""
     return jnp.bool_(True)
 
 

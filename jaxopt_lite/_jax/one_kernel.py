@@ -50,7 +50,7 @@ def as_one_kernel(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
 
 
 def loop_as_one_kernel(loop: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """The same, for a loop. After JAX 0.10, XLA finds the small ones itself."""
+    """`as_one_kernel`, for a loop. After JAX 0.10, XLA finds the small ones itself."""
     return as_one_kernel(loop, *args) if IS_JAX_0_10 else loop(*args)
 
 

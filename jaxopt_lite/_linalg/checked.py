@@ -64,6 +64,7 @@ def solve_iteratively(
     max_steps: Any,
     *,
     noise: Any = 0,
+    may_scale: Any = True,
     precondition: LinearMap | None = None,
     matrix_norm: Any = 0,
 ) -> Array:
@@ -73,7 +74,7 @@ def solve_iteratively(
     from the iteration, so give a lower bound on that as ``matrix_norm``.
     """
     rtol = eps**_DEFAULT_TOL_POWER if rtol is None else rtol
-    scale = equilibrating_scale(matvec, b) if precondition is None else jnp.ones_like(b)
+    scale = equilibrating_scale(matvec, b, may_scale) if precondition is None else jnp.ones_like(b)
     b_norm = norm(b / scale)
     reachable = jnp.maximum(rtol, divide(noise / largest(scale), b_norm))
     krylov = conjugate_gradients(scaled(matvec, scale), b / scale, reachable, max_steps, eps, precondition=precondition)

@@ -1,6 +1,6 @@
 """Scaling a symmetric matrix that is known by its products (Ruiz, 2001; Bradley and Murray, 2011)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,7 +9,7 @@ from .._data.arrays import divide, finite_part, or_one, uniform_pattern
 from .operators import LinearMap
 
 _PROBES = 6  # products in a sweep
-_SWEEPS = 10  # each takes at least the square root of the ratio between two rows' norms
+_SWEEPS = 10  # each at least halves the logarithm of the ratio between two rows' norms
 
 
 class _Scaling(NamedTuple):
@@ -24,7 +24,7 @@ def scaled(matvec: LinearMap, scale: Array) -> LinearMap:
     return lambda v: inverse * matvec(inverse * v)
 
 
-def equilibrating_scale(matvec: LinearMap, like: Array) -> Array:
+def equilibrating_scale(matvec: LinearMap, like: Array, is_wanted: Any = True) -> Array:
     """The scale that gives all rows about the same norm. It is 1 if the first sweep finds that they have it."""
 
     def sweep(state: _Scaling) -> _Scaling:
@@ -35,12 +35,12 @@ def equilibrating_scale(matvec: LinearMap, like: Array) -> Array:
         is_needed = (state.sweeps > 0) | _are_uneven(row_norms)
         return _Scaling(state.scale * jnp.sqrt(or_one(is_needed * row_norms)), state.sweeps + 1, is_needed)
 
-    start = _Scaling(jnp.ones_like(like), jnp.int32(0), jnp.bool_(True))
+    start = _Scaling(jnp.ones_like(like), jnp.int32(0), jnp.bool_(is_wanted))
     return lax.while_loop(lambda state: state.is_needed & (state.sweeps < _SWEEPS), sweep, start).scale
 
 
 def _are_uneven(sizes: Array) -> Array:
-    """Whether the sizes that are not zero stray from their mean by more than a factor of e, which probes do not."""
+    """Whether the nonzero sizes stray from their geometric mean by over a factor of e. Sampling error is less."""
     counted, logarithms = sizes > 0, jnp.log(or_one(sizes))
     deviations = counted * (logarithms - divide(jnp.sum(logarithms), jnp.sum(counted)))
     return jnp.sum(deviations**4) > jnp.sum(counted)  # the fourth power, so that a few far ones count

@@ -49,6 +49,7 @@ class Nudges(NamedTuple):
 
 def nudges(problem: Composite, point: Point, face: Face, newton: NewtonStep) -> Nudges:
     x = point.x
+    # Two patterns of signs. Rounding is sampled three times, with the first pattern at two lengths.
     patterns = jax.vmap(lambda seed: face.tangent(sign_pattern(x, seed)))(jnp.array([1, 0, 1]))
     vanishing = x * newton.move < -VANISHING_SHARE * x * x
     sizes = abs(x) + VANISHING_SIZE * jnp.minimum(problem.scales.x_norm, 1) * vanishing
