@@ -79,6 +79,8 @@ SOLVES = {name: lambda target, fun=fun: solution(fun, target) for name, fun in (
 
 if __name__ == "__main__":
     for name, solve in SOLVES.items():
-        program = jax.jit(solve).lower(TARGET)
-        error = float(np.abs(program.compile()(TARGET) - TARGET).max())
-        print(json.dumps([name, error, "xla_cpu_small_call" in program.as_text()]), flush=True)
+        lowered = jax.jit(solve).lower(TARGET)
+        program = lowered.compile()
+        error = float(np.abs(program(TARGET) - TARGET).max())
+        is_asked, is_one_kernel = ("xla_cpu_small_call" in stage.as_text() for stage in (lowered, program))
+        print(json.dumps([name, error, is_asked, is_one_kernel]), flush=True)

@@ -190,7 +190,7 @@ def test_progress_shows_a_bar_and_costs_nothing_when_off(capsys):
     result = solve(True)
     jax.effects_barrier()
 
-    assert f"Newton: {result.steps} steps" in capsys.readouterr().err
+    assert f"BFGS: {result.steps} steps" in capsys.readouterr().err
     assert "callback" in str(jax.make_jaxpr(solve, static_argnums=0)(True))
     assert "callback" not in str(jax.make_jaxpr(solve, static_argnums=0)(False))
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import compress
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,9 @@ def test_every_solve_runs_and_the_plain_ones_are_one_kernel():
     command = [sys.executable, "-m", "tests.awkward"]
     settings = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     output = subprocess.check_output(command, cwd=Path(__file__).parents[1], env=settings, text=True)
-    names, errors, is_one_kernel = zip(*map(json.loads, output.splitlines()), strict=True)
+    names, errors, is_asked, is_one_kernel = zip(*map(json.loads, output.splitlines()), strict=True)
 
     assert dict(zip(names, errors, strict=True)) == pytest.approx(dict.fromkeys(SOLVES, 0), abs=1e-3)
-    assert {name for name, found in zip(names, is_one_kernel, strict=True) if found} >= PLAIN.keys()
+    assert set(compress(names, is_one_kernel)) >= PLAIN.keys()
+    # The newest XLA finds a small loop itself, but must be asked for a whole solve.
+    assert set(compress(names, is_asked)) >= {"elementwise", "much arithmetic", "scan", "cond"}

@@ -26,8 +26,9 @@ _MAX_MATRIX_ENTRIES = 2**15  # of one that only multiplies a vector. A larger pr
 _DTYPES = frozenset(map(np.dtype, ["bool", "int32", "int64", "uint32", "uint64", "float32", "float64"]))
 _ARITHMETIC = """
     abs add add_any and atan atan2 bitcast_convert_type ceil clamp convert_element_type cos cosh digamma div eq erf erfc
-    exp expm1 floor ge gt integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg not or pow rem round
-    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
+    exp expm1 floor ge gt integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg not one_minus_square
+    or pow rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub
+    tan tanh xor
 """
 _REDUCTIONS = "argmax argmin reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
 _MOVES = """
