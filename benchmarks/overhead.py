@@ -73,6 +73,7 @@ def run(options: Options, report: Report) -> None:
     rows = [cost_of_default_stop(chained_rosenbrock, jnp.asarray(rosenbrock_start(n))) for n in (2, 10, 100)]
     report.table("the default stop", [*rows, cost_of_default_stop(logistic, x0, args)])
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with Ctrl-C ignored
     endless = partial(jl.minimize, logistic, x0, args, solver=optax.adam(0.1), tol=0)
     endless(max_steps=1)
     delays = [delay_of_ctrl_c(partial(endless, max_steps=10**9), seconds) for seconds in PRESSED_AFTER]
