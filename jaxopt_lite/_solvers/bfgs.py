@@ -44,14 +44,14 @@ class BFGS(LineSearchSolver):
         # after the first fit, only scale it up (Al-Baali, 1998).
         fit = or_one(divide(sy, yhy))
         scale = jnp.where(memory.is_guess, fit, jnp.maximum(fit, 1))
-        # (I − ρsyᵀ) H (I − ρysᵀ) + ρssᵀ, as H + ρ(suᵀ + usᵀ).
-        u = (1 + scale * yhy * rho) / 2 * s - scale * hy
-        h = scale * memory.h + jnp.outer(rho * s, u) + jnp.outer(u, rho * s)
-        direction = -dot(h, gradient)
+        # The update (I − ρsyᵀ) H (I − ρysᵀ) + ρssᵀ is H + uvᵀ + vuᵀ.
+        u, v = (1 + scale * yhy * rho) / 2 * s - scale * hy, rho * s
+        # The direction comes from the old H, so that the new one is written once and not read.
+        direction = -scale * dot(memory.h, gradient) - inner(v, gradient) * u - inner(u, gradient) * v
 
         # Rounding can cost the matrix its positive definiteness. Then begin again.
         descends = inner(gradient, direction) < 0
         guess = divide(trial.distance, trial.point.grad_norm)
-        following = Memory(h, memory.is_guess & (sy == 0))
+        following = Memory(scale * memory.h + jnp.outer(u, v) + jnp.outer(v, u), memory.is_guess & (sy == 0))
         following = select(descends, following, self._init_memory(problem, trial.point, guess))
         return Direction(jnp.where(descends, direction, -guess * gradient), following)
