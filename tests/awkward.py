@@ -46,6 +46,7 @@ PLAIN = {
 }
 AWKWARD = {
     "large sum": lambda d: jnp.sum((TALL * d) ** 2) / 600,
+    "computed matrix": lambda d: squares((TALL * (2 + jnp.cos(d))) @ d) / 600,
     "matrix times matrix": lambda d: squares(TALL @ jnp.diag(d)) / 600,
     "scatter": lambda d: squares(d[jnp.array([0, 0, 3, 5, 1, 2, 7, 6, 4])]),
     "sort": lambda d: squares(jnp.sort(d)),
@@ -72,6 +73,7 @@ def in_batch(size):
 
 SOLVES = {name: lambda target, fun=fun: solution(fun, target) for name, fun in (PLAIN | AWKWARD).items()} | {
     "loops within the loop": lambda target: solution(squares, target, solver=None, term=jl.terms.Simplex()),
+    "long memory": lambda target: solution(squares, target, solver=jl.LBFGS(600)),
     "small batch": in_batch(3),
     "large batch": in_batch(2000),
     "derivative": lambda target: jax.grad(lambda t: squares(solution(squares, t)) / 2)(target),

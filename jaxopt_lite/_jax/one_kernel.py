@@ -20,8 +20,8 @@ from .module import PyTree
 from .sharding import is_distributed
 from .tracing import Traced
 
-_MAX_ENTRIES = 4095  # of an array that is computed. XLA hands larger reductions to a library
-_MAX_MATRIX_ENTRIES = 2**15  # of one that only multiplies a vector. A larger product outweighs the launches
+_MAX_TERMS = 4095  # of a reduction, or along an axis that a product may reduce. XLA hands more to a library
+_MAX_ENTRIES = 2**15  # of any array. Work on a larger one outweighs the launches
 
 _DTYPES = frozenset(map(np.dtype, ["bool", "int32", "int64", "uint32", "uint64", "float32", "float64"]))
 _ARITHMETIC = """
@@ -36,7 +36,7 @@ _MOVES = """
     platform_index reshape rev slice split squeeze stack stop_gradient tile transpose unstack
 """
 _CALLS = "closed_call cond custom_jvp_call custom_vjp_call custom_vmap_call jit scan while xla_metadata_call"
-_PLAIN, _NESTING = frozenset(f"{_ARITHMETIC} {_REDUCTIONS} {_MOVES}".split()), frozenset(_CALLS.split())
+_PLAIN, _REDUCING, _NESTING = (frozenset(names.split()) for names in (_ARITHMETIC + _MOVES, _REDUCTIONS, _CALLS))
 
 
 def as_one_kernel(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
@@ -86,11 +86,17 @@ def _is_small_operation(equation: JaxprEqn) -> bool:
     if name == "dot_general":
         _, batch_axes = equation.params["dimension_numbers"]
         return not any(batch_axes) and _is_small_product(*arrays)
-    return name in _PLAIN and all(array.size <= _MAX_ENTRIES for array in arrays)
+    if name in _REDUCING:
+        return all(array.size <= _MAX_TERMS for array in arrays)
+    return name in _PLAIN and all(map(_is_small_array, arrays))
+
+
+def _is_small_array(array: Any) -> bool:
+    return array.size <= _MAX_ENTRIES and max(array.shape, default=0) <= _MAX_TERMS
 
 
 def _is_small_product(left: Any, right: Any, result: Any) -> bool:
     vector, matrix = sorted((left, right), key=lambda array: array.ndim)
     is_matrix_times_vector = vector.ndim <= 1 and matrix.ndim <= 2
     has_one_dtype = left.dtype == right.dtype == result.dtype and result.dtype.kind == "f"
-    return is_matrix_times_vector and has_one_dtype and matrix.size <= _MAX_MATRIX_ENTRIES
+    return is_matrix_times_vector and has_one_dtype and matrix.size <= _MAX_ENTRIES
