@@ -29,6 +29,11 @@ class Composite(Problem):
     @abstractmethod
     def smooth(self, x: Array) -> Array: ...
 
+    @property
+    def data_size(self) -> int:
+        """How many numbers the function is known to read, which is a lower bound on its cost."""
+        return 0
+
     def aux(self, x: Array) -> PyTree:
         return None
 
@@ -111,6 +116,10 @@ class Minimization(Composite):
     """A user's function of a pytree."""
 
     function: Traced  # from the vector to (output, aux)
+
+    @property
+    def data_size(self) -> int:
+        return sum(map(jnp.size, self.function.constants))
 
     def output(self, x: Array) -> Array:
         output, _ = self.function(x)

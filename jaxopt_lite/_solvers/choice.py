@@ -13,7 +13,8 @@ from .levenberg_marquardt import LevenbergMarquardt
 from .newton import Newton
 from .proximal_gradient import ProximalGradient
 
-_DENSE_SIZE = 16  # up to this many variables, a dense matrix is cheap
+_SMALL_SIZE = 16  # up to this many variables, a dense matrix is cheap beside any function
+_DENSE_SIZE = 128  # up to this many, it is cheap beside a function whose data is as large
 _JACOBIAN_SIZE = 2000  # up to this many, the SVD of a Jacobian costs no more than the steps that it saves
 
 
@@ -38,6 +39,9 @@ def _default(problem: Composite, x: Array, wants_all_digits: bool) -> Solver[Any
         rows, columns = problem.jacobian_shape(x)
         if columns <= _JACOBIAN_SIZE and fits_in_memory(rows * columns, x.dtype):
             return LevenbergMarquardt()
-    if problem.term is not None or x.size > _DENSE_SIZE:
+    if problem.term is not None:
         return LBFGS()
-    return Newton() if wants_all_digits else BFGS()
+    if x.size <= _SMALL_SIZE:
+        return Newton() if wants_all_digits else BFGS()
+    # BFGS forgets no step, so it usually needs fewer evaluations.
+    return BFGS() if x.size <= _DENSE_SIZE and x.size**2 <= problem.data_size else LBFGS()
