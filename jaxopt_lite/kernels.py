@@ -154,9 +154,10 @@ class _WideRBF(RBF):
 
     def _matrix(self, X: Any, Z: Any) -> Array:
         (X, left), (Z, right) = X, Z
+        U, V = X - self.centre, Z - self.centre  # outside the branch, so that a loop over Z centres X once
 
         def by_product() -> Array:
-            return jnp.exp(2 * self.gamma * dot(X - self.centre, (Z - self.centre).T) - left[:, None] - right)
+            return jnp.exp(2 * self.gamma * dot(U, V.T) - left[:, None] - right)
 
         def by_differences() -> Array:
             return lax.map(jax.checkpoint(lambda z: jax.vmap(self, (0, None))(X, z)), Z).T
