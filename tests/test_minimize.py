@@ -61,17 +61,18 @@ def test_the_default_solver_is_the_one_in_the_manual(size, settings, solver):
 
 
 @pytest.mark.parametrize(
-    ("rows", "columns", "solver"), [(20, 20, jl.BFGS()), (18, 20, jl.LBFGS()), (130, 129, jl.LBFGS())]
+    ("rows", "columns", "solver"),
+    [(20, 20, jl.BFGS()), (19, 20, jl.LBFGS()), (128, 128, jl.BFGS()), (129, 129, jl.LBFGS())],
 )
-@pytest.mark.parametrize("in_closure", [False, True])
-def test_the_default_solver_weighs_the_data(rows, columns, solver, in_closure):
+@pytest.mark.parametrize("hidden", [False, True])
+def test_the_default_solver_weighs_the_data(rows, columns, solver, hidden):
     X = np.random.default_rng(0).normal(size=(rows, columns))
 
     def ridge(w, X=X):
         return jnp.sum((X @ w - 1) ** 2) + w @ w
 
-    args = () if in_closure else (X,)
-    default, named = (jl.minimize(ridge, np.zeros(columns), args, solver=given, tol=1e-8) for given in (None, solver))
+    fun, args = (jax.jit(ridge), ()) if hidden else (ridge, (X,))
+    default, named = (jl.minimize(fun, np.zeros(columns), args, solver=given, tol=1e-8) for given in (None, solver))
 
     np.testing.assert_allclose(default.x, np.linalg.solve(X.T @ X + np.eye(columns), X.sum(axis=0)), atol=1e-7)
     np.testing.assert_array_equal(default.x, named.x)

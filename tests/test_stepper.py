@@ -165,6 +165,18 @@ def test_stepping_compiles_once(compilations):
     assert compilations == []
 
 
+@pytest.mark.parametrize(("before", "after"), [(15, 25), (25, 15)])
+def test_a_default_solver_starts_warm_on_data_of_another_size(before, after):
+    rows = np.random.default_rng(0).normal(size=(25, 20))
+    stepper, X = jl.Stepper(lambda w, X: jnp.sum((X @ w - 1) ** 2) + w @ w), rows[:after]
+    state = stepper.update(stepper.init(np.zeros(20), (rows[:before],)), (rows[:before],), steps=200)
+
+    state = stepper.update(stepper.init(state.x, (X,), warm=state), (X,), steps=200)
+
+    exact = np.linalg.solve(X.T @ X + np.eye(20), X.sum(axis=0))
+    np.testing.assert_allclose(stepper.result(state, (X,), on_failure="raise").x, exact, atol=1e-7)
+
+
 MISUSES = {
     "other args": (lambda s: LBFGS.update(s, (B + 1,)), "state comes from another problem: fun, args"),
     "other args in result": (lambda s: LBFGS.result(s, (B + 1,)), "state comes from another problem: fun, args"),

@@ -22,6 +22,7 @@ from .._jax.compilation import compiled
 from .._jax.module import PyTree, frozen, updated
 from .._jax.sharding import is_distributed
 from .._jax.tracing import is_eager, is_traced, known_value
+from .._solvers.choice import resumed_default
 from .options import Options
 from .solve import Bursts, burst
 
@@ -174,16 +175,19 @@ class _Task(NamedTuple):
     tol: Any
     options: Options
 
-    def loop(self, x: PyTree) -> tuple[Loop, Array]:
-        """The loop, and ``x`` as its vector."""
+    def loop(self, x: PyTree, earlier: State | None) -> tuple[Loop, Array]:
+        """The loop that goes on from the earlier state, and ``x`` as its vector."""
         problem = self.objective.problem(x, self.term)
         vector, rule = problem.layout.ravel(x), stopping_rule(self.tol)
-        return self.options.loop(problem, self.options.solver_for(problem, vector, rule), rule), vector
+        solver = self.options.solver_for(problem, vector, rule)
+        if self.options.solver is None and earlier is not None:
+            solver = resumed_default(solver, problem, _made_by(earlier))
+        return self.options.loop(problem, solver, rule), vector
 
     def restore(self, state: State) -> tuple[Loop, Array, LoopState]:
         """As `loop`, and the loop's own state."""
         try:
-            loop, x = self.loop(state.x)
+            loop, x = self.loop(state.x, state)
         except (TypeError, ValueError, LookupError) as error:
             raise ValueError(f"state comes from another problem, or args are not those of init: {error}") from error
         return loop, x, _unpack("state", state, loop, _like(loop, x))
@@ -209,11 +213,16 @@ def _by_name(loop: Loop, tree: PyTree) -> dict[str, Any]:
     return {solver + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
+def _made_by(state: State) -> str:
+    solver, *_ = min(state.internal.keys() - {"tol"}, default="").split(".")
+    return solver
+
+
 def _unpack(name: str, state: State, loop: Loop, like: LoopState) -> LoopState:
     wanted = _by_name(loop, like)
     found = {key: leaf for key, leaf in state.internal.items() if key != "tol"}
     if found.keys() != wanted.keys():
-        solver, (made_by, *_) = type(loop.solver).__name__, min(found, default="").split(".")
+        solver, made_by = type(loop.solver).__name__, _made_by(state)
         other = "with other settings or another term" if made_by == solver else f"but this Stepper uses {solver}"
         raise ValueError(f"{name} comes from another problem: it was made by {made_by}, {other}. Start with init(x0).")
     for key, leaf in wanted.items():
@@ -227,7 +236,7 @@ def _unpack(name: str, state: State, loop: Loop, like: LoopState) -> LoopState:
 
 
 def _init(task: _Task, x0: PyTree, warm: State | None) -> State:
-    loop, x = task.loop(x0)
+    loop, x = task.loop(x0, warm)
     memory = None if warm is None else _unpack("warm", warm, loop, _like(loop, x)).solver
     return task.pack(loop, loop.init(loop.start_point(x), memory), x)
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from .._data.arrays import divide, finite_part, inner, largest, norm, or_one, sign_pattern
 from .._data.layout import Layout
 from .._jax.module import PyTree, frozen, static
-from .._jax.tracing import Traced
+from .._jax.tracing import Traced, operand_sizes
 from .._linalg.operators import LinearMap, transposed
 from .face import Face
 from .problem import Condition, Linearisation, Point, Problem
@@ -31,7 +31,7 @@ class Composite(Problem):
 
     @property
     def data_size(self) -> int:
-        """How many numbers the function is known to read, which is a lower bound on its cost."""
+        """The size of the largest array that the function is known to read, as a guide to its cost."""
         return 0
 
     def aux(self, x: Array) -> PyTree:
@@ -119,7 +119,7 @@ class Minimization(Composite):
 
     @property
     def data_size(self) -> int:
-        return sum(map(jnp.size, self.function.constants))
+        return max(operand_sizes(self.function.jaxpr), default=0)
 
     def output(self, x: Array) -> Array:
         output, _ = self.function(x)

@@ -1,13 +1,13 @@
 """What is known while JAX traces, and functions that are traced once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 from jax.core import Tracer, eval_context
-from jax.extend.core import ClosedJaxpr, find_top_trace, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, find_top_trace, jaxpr_as_fun, jaxprs_in_params
 
 from .module import Module, PyTree, static
 
@@ -35,6 +35,14 @@ def known_value(value: Any) -> Any:
     value = concrete(value)
     elsewhere = isinstance(value, jax.Array) and not (value.is_fully_addressable or value.is_fully_replicated)
     return None if value is None or elsewhere else np.asarray(value)
+
+
+def operand_sizes(jaxpr: Jaxpr) -> Iterator[int]:
+    """The size of every array that an operation reads, in nested functions too."""
+    for equation in jaxpr.eqns:
+        yield from (getattr(operand.aval, "size", 0) for operand in equation.invars)
+        for nested in jaxprs_in_params(equation.params):
+            yield from operand_sizes(nested)
 
 
 class Traced(Module):

@@ -32,6 +32,12 @@ def choose_solver(given: Solver[Any] | None, problem: Composite, x: Array, wants
     raise ValueError(f"{type(given).__name__} takes {takes}, but got {problem.term}. Use {advice}.")
 
 
+def resumed_default(default: Solver[Any], problem: Composite, earlier: str) -> Solver[Any]:
+    """The default for a run that the named solver began. The data may have changed size, and with it the choice."""
+    alike: dict[str, Solver[Any]] = {"BFGS": BFGS(), "LBFGS": LBFGS()}
+    return alike.get(earlier, default) if problem.term is None and type(default).__name__ in alike else default
+
+
 def _default(problem: Composite, x: Array, wants_all_digits: bool) -> Solver[Any]:
     if problem.term is not None and problem.bounds(x) is None:
         return ProximalGradient()
