@@ -13,6 +13,7 @@ import jaxopt_lite as jl
 
 rng = np.random.default_rng(0)
 TALL, SQUARE = np.float32(rng.normal(size=(600, 8))), np.float32(np.eye(8) + rng.normal(size=(8, 8)) / 10)
+TABLE = np.float32(rng.uniform(1, 2, size=(512, 512)))
 TARGET = np.linspace(0.02, 0.23, 8, dtype=np.float32)  # sums to 1
 
 
@@ -34,6 +35,10 @@ def heavy(d):
     return d
 
 
+def row_chosen_by(d, table=TABLE):
+    return jnp.asarray(table)[jnp.int32(d[0] > 1)]
+
+
 # Each is least where its argument is zero.
 PLAIN = {
     "elementwise": lambda d: jnp.sum(jnp.cosh(d)),
@@ -43,11 +48,14 @@ PLAIN = {
     "much arithmetic": lambda d: jnp.mean(heavy(jnp.resize(d, 4088)) ** 2),
     "scan": lambda d: jax.lax.scan(lambda total, entry: (total + entry**2, None), 0.0, d)[0],
     "cond": lambda d: jax.lax.cond(d[0] > 0, squares, lambda d: d @ d, d),
+    "row of a large table": lambda d: jnp.mean(row_chosen_by(d) * jnp.resize(d, 512) ** 2),
+    "piece of a long vector": lambda d: jax.lax.dynamic_slice(TABLE.ravel(), [jnp.int32(d[0] > 1)], [8]) @ d**2,
 }
 AWKWARD = {
     "large sum": lambda d: jnp.sum((TALL * d) ** 2) / 600,
     "computed matrix": lambda d: squares((TALL * (2 + jnp.cos(d))) @ d) / 600,
     "matrix times matrix": lambda d: squares(TALL @ jnp.diag(d)) / 600,
+    "row of a computed table": lambda d: row_chosen_by(d, TABLE * jnp.resize(d, 512) ** 2).mean(),
     "scatter": lambda d: squares(d[jnp.array([0, 0, 3, 5, 1, 2, 7, 6, 4])]),
     "sort": lambda d: squares(jnp.sort(d)),
     "top k": lambda d: squares(jax.lax.top_k(d, 8)[0]),

@@ -21,4 +21,6 @@ def test_every_solve_runs_and_the_plain_ones_are_one_kernel():
     assert dict(zip(names, errors, strict=True)) == pytest.approx(dict.fromkeys(SOLVES, 0), abs=1e-3)
     assert set(compress(names, is_one_kernel)) >= PLAIN.keys()
     # The newest XLA finds a small loop itself, but must be asked for a whole solve.
-    assert set(compress(names, is_asked)) >= {"elementwise", "much arithmetic", "scan", "cond", "long memory"}
+    asked = set(compress(names, is_asked))
+    assert asked >= {"elementwise", "much arithmetic", "scan", "cond", "long memory"}
+    assert "row of a computed table" not in asked

@@ -21,7 +21,8 @@ from .sharding import is_distributed
 from .tracing import Traced
 
 _MAX_TERMS = 4095  # of a reduction, or along an axis that a product may reduce. XLA hands more to a library
-_MAX_ENTRIES = 2**15  # of any array. Work on a larger one outweighs the launches
+_MAX_ENTRIES = 2**15  # of an array that is worked on. Work on a larger one outweighs the launches
+_MAX_SLICED = 2**18  # entries of one that is only read in pieces, such as a block of the SVM. The kernel may copy it
 
 _DTYPES = frozenset(map(np.dtype, ["bool", "int32", "int64", "uint32", "uint64", "float32", "float64"]))
 _ARITHMETIC = """
@@ -88,6 +89,9 @@ def _is_small_operation(equation: JaxprEqn) -> bool:
         return not any(batch_axes) and _is_small_product(*arrays)
     if name in _REDUCING:
         return all(array.size <= _MAX_TERMS for array in arrays)
+    if name == "dynamic_slice":
+        source, *_, piece = arrays
+        return source.size <= _MAX_SLICED and _is_small_array(piece)
     return name in _PLAIN and all(map(_is_small_array, arrays))
 
 

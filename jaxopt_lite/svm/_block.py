@@ -61,7 +61,7 @@ def pair_steps(block: Block, tol: Array, max_steps: Any) -> Array:
         block.residual, where=block.beta < upper, initial=-jnp.inf
     )  # for `_best`'s few digits
     start = _Pairs(block.beta, residual, _ordered(jnp.inf), jnp.int32(0))
-    return lax.while_loop(lambda s: (s.violation > _ordered(1)) & (s.steps < max_steps), step, start).beta
+    return while_loop(lambda s: (s.violation > _ordered(1)) & (s.steps < max_steps), step, start).beta
 
 
 def _ordered(values: Any) -> Array:
