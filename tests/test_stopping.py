@@ -168,3 +168,41 @@ def test_a_large_saddle_that_symmetry_hides_from_the_gradient():
         return x[0] ** 4 - x[0] ** 2 + jnp.sum(np.linspace(1, 2, 199) * jnp.cosh(x[1:] - 1))
 
     assert abs(solve(fun, np.zeros(200), solver=jl.LBFGS()).x[0]) == pytest.approx(0.5**0.5)
+
+
+def among_many(fun, x0, dtype, solver, n=48):
+    """Solve with a bowl in enough further variables that a check tries a Cholesky factor. Returns fun's own too."""
+    own = len(x0)
+
+    def padded(x):
+        return fun(x[:own]) + bowl(x[own:], jnp.linspace(1, 3, n - own, dtype=dtype), 1)
+
+    result = solve(padded, np.append(x0, np.zeros(n - own)), solver=solver, dtype=dtype)
+    return result, result.x[:own]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("fun", "x0", "minimum"),
+    [
+        pytest.param(lambda x: (x[0] - x[1]) ** 2 + 0.01 * (x[0] + x[1] - 2) ** 2, [0, 0], 0, id="definite"),
+        pytest.param(lambda x: (x[0] + x[1] - 2) ** 2, [0, 5], 0, id="singular"),
+        pytest.param(lambda x: x[0] ** 4 - x[0] ** 2, [0], -1 / 4, id="saddle"),
+        pytest.param(lambda x: 1 - (x[0] - 1) ** 4 + 8 * (x[0] - 1) ** 6, [1], 431 / 432, id="quartic maximum"),
+    ],
+)
+def test_a_medium_problem_is_solved_whether_or_not_its_hessian_has_a_cholesky_factor(fun, x0, minimum, dtype):
+    result, _ = among_many(fun, x0, dtype, jl.LBFGS())
+
+    assert result.converged
+    assert result.value == pytest.approx(minimum, abs=1e-6)
+
+
+def test_a_medium_problem_is_not_claimed_while_a_slow_direction_is_unsolved():
+    def valley(x):
+        return (x[0] - x[1]) ** 2 / 2 + 1e-3 * (x[0] + x[1] - 2) ** 2
+
+    result, x = among_many(valley, [1 + 1e-6, 1 + 1e-6], np.float64, jl.GradientDescent(0.3))
+
+    assert result.converged
+    np.testing.assert_allclose(x, 1, rtol=2e-8)

@@ -6,15 +6,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.linalg import cho_solve
 
-from ..._data.arrays import divide, inner, largest, norm, sign_pattern
+from ..._data.arrays import divide, fused_dot, inner, largest, norm, or_one, sign_pattern
+from ..._jax.backend import one_at_a_time
+from ..._jax.control import when
 from ..._linalg.krylov import Krylov, conjugate_gradients
 from ..._linalg.operators import columns
-from ..._linalg.spectrum import FLAT, Spectrum
+from ..._linalg.spectrum import FLAT, Spectrum, diagonal_sizes
 from ..face import Face
 from ..minimization import Composite
 from .rules import Iterate
 
+_SPECTRUM_SIZE = 32  # up to this many variables a spectrum takes too little time to repay compiling a shortcut
 _DIRECT_SIZE = 128  # up to this many variables the Hessian is formed; beyond, conjugate gradients apply it
 CG_STEPS = 20  # that are always allowed
 CG_STEPS_SHARE = 0.5  # of the solver's steps, allowed on top: a problem that was slow to solve is ill-conditioned
@@ -52,7 +56,7 @@ def newton_step(problem: Composite, face: Face, iterate: Iterate) -> NewtonStep:
     normal, c = face.split(-face.step * mapping)
     rhs = face.tangent(c)
     if rhs.size <= _DIRECT_SIZE:
-        reduced = _by_spectrum(face, rhs, iterate.point.x)
+        reduced = _by_factoring(columns(face.completed, rhs), rhs, iterate.point.x, face.eps)
     else:
         reduced = _by_conjugate_gradients(face, rhs, iterate.steps)
     move = normal + face.tangent(reduced.w)
@@ -68,12 +72,45 @@ def newton_step(problem: Composite, face: Face, iterate: Iterate) -> NewtonStep:
     )
 
 
-def _by_spectrum(face: Face, rhs: Array, x: Array) -> _Reduced:
-    spectrum = Spectrum.of(columns(face.completed, rhs), face.eps)
+def _by_factoring(matrix: Array, rhs: Array, x: Array, eps: float) -> _Reduced:
+    """Most minima have no flat direction. A Cholesky factor shows that, for a fraction of the cost of a spectrum."""
+    if rhs.size <= _SPECTRUM_SIZE:
+        return _by_spectrum(matrix, rhs, x, eps)
+    reduced, condition = _by_cholesky(matrix, rhs, eps)
+    is_definite = condition <= eps**-0.5  # so that half of the digits are certain
+    return when(~is_definite, lambda _: _by_spectrum(matrix, rhs, x, eps), reduced)
+
+
+def _by_cholesky(matrix: Array, rhs: Array, eps: float) -> tuple[_Reduced, Array]:
+    """Also an upper bound on the scaled matrix's condition number, or NaN if it has no factor."""
+
+    @one_at_a_time
+    def invert(matrix: Array) -> Array:
+        return cho_solve((lax.linalg.cholesky(matrix), True), jnp.eye(rhs.size, dtype=matrix.dtype))
+
+    scale = or_one(diagonal_sizes(matrix, eps))
+    matrix = matrix / scale / scale[:, None]
+    inverse = invert(matrix)
+    # Two steps of inverse iteration, from the variable that is least well determined.
+    least_curved = fused_dot(inverse, inverse[jnp.argmax(jnp.diagonal(inverse))])
+    reduced = _Reduced(
+        w=fused_dot(inverse, rhs / scale) / scale,
+        remaining=abs(rhs) / scale**2,
+        flat_decrease=jnp.zeros((), rhs.dtype),
+        least_curved=least_curved / scale,
+        is_flat=jnp.bool_(False),
+        flat_part=jnp.zeros_like(rhs),
+        evaluations=rhs.size,
+    )
+    return reduced, jnp.linalg.norm(matrix) * jnp.linalg.norm(inverse)
+
+
+def _by_spectrum(matrix: Array, rhs: Array, x: Array, eps: float) -> _Reduced:
+    spectrum = Spectrum.of(matrix, eps)
     slopes, curvatures = spectrum.coordinates(rhs), abs(spectrum.values)
     flat = curvatures <= spectrum.floor
     # slope² / 2·curvature, where a flat direction's curvature is taken as eps times the largest.
-    flat_decreases = slopes * (slopes / (face.eps * largest(curvatures))) / 2
+    flat_decreases = slopes * (slopes / (eps * largest(curvatures))) / 2
     return _Reduced(
         w=spectrum.combine(divide(slopes, jnp.where(flat, 0, curvatures))),
         remaining=abs(rhs) / spectrum.scale**2,
