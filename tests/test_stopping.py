@@ -171,7 +171,7 @@ def test_a_large_saddle_that_symmetry_hides_from_the_gradient():
 
 
 def among_many(fun, x0, dtype, solver, n=48):
-    """Solve with a bowl in enough further variables that a check tries a Cholesky factor. Returns fun's own too."""
+    """Solve with a bowl in enough further variables that a check tries a Cholesky factor. Also returns fun's own."""
     own = len(x0)
 
     def padded(x):
