@@ -56,6 +56,7 @@ AWKWARD = {
     "computed matrix": lambda d: squares((TALL * (2 + jnp.cos(d))) @ d) / 600,
     "matrix times matrix": lambda d: squares(TALL @ jnp.diag(d)) / 600,
     "row of a computed table": lambda d: row_chosen_by(d, TABLE * jnp.resize(d, 512) ** 2).mean(),
+    "row of a larger table": lambda d: jnp.mean(row_chosen_by(d, np.tile(TABLE, (2, 1))) * jnp.resize(d, 512) ** 2),
     "scatter": lambda d: squares(d[jnp.array([0, 0, 3, 5, 1, 2, 7, 6, 4])]),
     "sort": lambda d: squares(jnp.sort(d)),
     "top k": lambda d: squares(jax.lax.top_k(d, 8)[0]),

@@ -23,4 +23,4 @@ def test_every_solve_runs_and_the_plain_ones_are_one_kernel():
     # The newest XLA finds a small loop itself, but must be asked for a whole solve.
     asked = set(compress(names, is_asked))
     assert asked >= {"elementwise", "much arithmetic", "scan", "cond", "long memory"}
-    assert "row of a computed table" not in asked
+    assert asked.isdisjoint({"row of a computed table", "row of a larger table"})

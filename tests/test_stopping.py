@@ -9,6 +9,7 @@ import pytest
 
 import jaxopt_lite as jl
 from benchmarks import ablation, mgh
+from jaxopt_lite._core.stopping.newton_step import _by_factoring
 from tests.common import Quadratic, quadratic
 
 GUARDED = {}  # by constant, its test
@@ -206,3 +207,30 @@ def test_a_medium_problem_is_not_claimed_while_a_slow_direction_is_unsolved():
 
     assert result.converged
     np.testing.assert_allclose(x, 1, rtol=2e-8)
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(3, np.float32), (3, np.float64), (48, np.float32)])
+def test_an_inflection_in_one_variable_alone_is_left(n, dtype):
+    def fun(x):
+        return x[-1] ** 3 + x[-1] ** 4 + jnp.sum(x[:-1] ** 2)
+
+    starts = np.random.default_rng(0).uniform(0.1, 2, (24, n)).astype(dtype)
+
+    results = jax.vmap(lambda x0: jl.minimize(fun, x0, solver=jl.LBFGS()))(starts)
+
+    assert results.converged.all()
+    np.testing.assert_allclose(results.value, -27 / 256, rtol=1e-5)
+
+
+def test_a_batch_of_medium_hessians_is_judged_as_their_eigenvalues_say():
+    rng, least = np.random.default_rng(0), np.array([1e-2, 1e-5, 1e-10, 5e-16, 0, -1e-2])
+    Q, _ = np.linalg.qr(rng.normal(size=(48, 48)))
+    H = np.stack([Q * np.append(value, np.linspace(1, 2, 47)) @ Q.T for value in least])
+    rhs = rng.normal(size=48)
+
+    reduced = jax.vmap(lambda H: _by_factoring(H, rhs, rhs, np.finfo(float).eps))(H)
+
+    np.testing.assert_array_equal(reduced.is_flat, abs(least) < 1e-15)
+    np.testing.assert_allclose(reduced.w[:3], np.linalg.solve(H[:3], rhs), rtol=1e-4)
+    np.testing.assert_allclose(reduced.remaining, abs(rhs) / np.diagonal(H, axis1=1, axis2=2))
+    assert np.all(abs(reduced.least_curved @ Q[:, 0]) > 0.999 * np.linalg.norm(reduced.least_curved, axis=1))

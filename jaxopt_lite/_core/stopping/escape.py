@@ -27,6 +27,7 @@ class Escapes(NamedTuple):
     along_valley: Array  # far along the least curved direction, if the value is level along it
     off_saddle: Array  # a moderate way along that direction, which leaves a saddle or an inflection
     short: Array  # a short way along it, for a dip that the longer move would jump over
+    off_inflection: Array  # a moderate way along the soft direction: scaling hides a lone variable's low curvature
     off_bounds: Array | None  # all variables with a zero gradient: on a bound, the Newton step treats them as fixed
     over_plateau: Array  # far along a long Newton step; else towards zero along flat directions, to undo saturation
 
@@ -37,6 +38,7 @@ def escapes(problem: Composite, point: Point, newton: NewtonStep, stalled: Array
 
     size = or_one(problem.typical_size(point))
     least_curved = size * divide(newton.least_curved, largest(newton.least_curved))
+    soft = size * divide(newton.soft, largest(newton.soft))
     newton_direction = divide(newton.move, largest(divide(newton.move, point.x)))
     is_near = is_near_solution(problem, point, newton)
     # A stall with a long Newton step still to go means that the value is level, to rounding, whatever its curvature.
@@ -46,6 +48,7 @@ def escapes(problem: Composite, point: Point, newton: NewtonStep, stalled: Array
         along_valley=both_ways(VALLEY_LENGTH * is_level * least_curved),
         off_saddle=both_ways(moderate * least_curved),
         short=both_ways(problem.eps**SHORT_POWER * least_curved),
+        off_inflection=both_ways(moderate * soft),
         off_bounds=None if problem.term is None else both_ways(moderate * size * (point.gradient == 0)),
         over_plateau=PLATEAU_LENGTH * jnp.where(is_near, -newton.flat_part, newton_direction)[None],
     )

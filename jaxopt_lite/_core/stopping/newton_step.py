@@ -35,6 +35,7 @@ class NewtonStep(NamedTuple):
     flat_decrease: Array  # at least this much more lies along the directions that were left out
     least_curved: Array  # the direction of least curvature found
     is_flat: Array  # whether that curvature is zero, to rounding
+    soft: Array  # the step for an arbitrary gradient. It leans towards low curvature in the variables' own units
     flat_part: Array  # of x: its projection onto the directions with no curvature, if all of those are known
     evaluations: Any
 
@@ -47,6 +48,7 @@ class _Reduced(NamedTuple):
     flat_decrease: Array
     least_curved: Array
     is_flat: Array
+    soft: Array
     flat_part: Array
     evaluations: Any
 
@@ -67,6 +69,7 @@ def newton_step(problem: Composite, face: Face, iterate: Iterate) -> NewtonStep:
         flat_decrease=reduced.flat_decrease / face.step,
         least_curved=face.tangent(reduced.least_curved),
         is_flat=reduced.is_flat,
+        soft=face.tangent(reduced.soft),
         flat_part=face.tangent(reduced.flat_part),
         evaluations=reduced.evaluations,
     )
@@ -77,8 +80,8 @@ def _by_factoring(matrix: Array, rhs: Array, x: Array, eps: float) -> _Reduced:
     if rhs.size <= _SPECTRUM_SIZE:
         return _by_spectrum(matrix, rhs, x, eps)
     reduced, condition = _by_cholesky(matrix, rhs, eps)
-    is_definite = condition <= eps**-0.5  # so that half of the digits are certain
-    return when(~is_definite, lambda _: _by_spectrum(matrix, rhs, x, eps), reduced)
+    is_reliable = condition <= eps**-0.5  # half of the digits are then certain
+    return when(~is_reliable, lambda _: _by_spectrum(matrix, rhs, x, eps), reduced)
 
 
 def _by_cholesky(matrix: Array, rhs: Array, eps: float) -> tuple[_Reduced, Array]:
@@ -91,14 +94,19 @@ def _by_cholesky(matrix: Array, rhs: Array, eps: float) -> tuple[_Reduced, Array
     scale = or_one(diagonal_sizes(matrix, eps))
     matrix = matrix / scale / scale[:, None]
     inverse = invert(matrix)
+
+    def solve(b: Array) -> Array:
+        return fused_dot(inverse, b / scale) / scale
+
     # Two steps of inverse iteration, from the variable that is least well determined.
     least_curved = fused_dot(inverse, inverse[jnp.argmax(jnp.diagonal(inverse))])
     reduced = _Reduced(
-        w=fused_dot(inverse, rhs / scale) / scale,
+        w=solve(rhs),
         remaining=abs(rhs) / scale**2,
         flat_decrease=jnp.zeros((), rhs.dtype),
         least_curved=least_curved / scale,
         is_flat=jnp.bool_(False),
+        soft=solve(sign_pattern(rhs)),
         flat_part=jnp.zeros_like(rhs),
         evaluations=rhs.size,
     )
@@ -109,14 +117,19 @@ def _by_spectrum(matrix: Array, rhs: Array, x: Array, eps: float) -> _Reduced:
     spectrum = Spectrum.of(matrix, eps)
     slopes, curvatures = spectrum.coordinates(rhs), abs(spectrum.values)
     flat = curvatures <= spectrum.floor
+
+    def solve(b: Array) -> Array:
+        return spectrum.combine(divide(spectrum.coordinates(b), jnp.where(flat, 0, curvatures)))
+
     # slope² / 2·curvature, where a flat direction's curvature is taken as eps times the largest.
     flat_decreases = slopes * (slopes / (eps * largest(curvatures))) / 2
     return _Reduced(
-        w=spectrum.combine(divide(slopes, jnp.where(flat, 0, curvatures))),
+        w=solve(rhs),
         remaining=abs(rhs) / spectrum.scale**2,
         flat_decrease=jnp.sum(jnp.where(flat & (slopes != 0), flat_decreases, 0)),
         least_curved=spectrum.vectors[:, 0] / spectrum.scale,
         is_flat=flat[0],
+        soft=solve(sign_pattern(rhs)),
         flat_part=spectrum.combine(flat * spectrum.coordinates(spectrum.scale**2 * x)),
         evaluations=rhs.size,
     )
@@ -143,6 +156,7 @@ def _by_conjugate_gradients(face: Face, rhs: Array, solver_steps: Array) -> _Red
         flat_decrease=jnp.where(newton.flat, slope * (slope / curvature), 0) / 2,
         least_curved=least_curved,
         is_flat=newton.flat | saddle.flat,
+        soft=saddle.x,
         flat_part=jnp.zeros_like(rhs),
         evaluations=newton.steps + saddle.steps,
     )
