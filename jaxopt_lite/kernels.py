@@ -1,5 +1,6 @@
 """Kernels for the SVM. Any JAX function ``k(x, z)`` of two rows serves as one too."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,15 +11,15 @@ import numpy as np
 from jax import Array, lax
 
 from ._data import checks
+from ._data.arrays import take
 from ._data.centring import centre
-from ._jax.backend import contiguous, dot
+from ._jax.backend import dot
 from ._jax.control import anywhere
 from ._jax.module import Module, redefines, static
-from ._jax.sharding import devices
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed"]
 
-_FEW_FEATURES = 16
+_FEATURES_A_PASS = 8  # whose squared differences are added in one pass over a tile
 _MAX_CANCELLATION = {4: 8, 8: 500}  # the typical error, in roundings, that the fast form of RBF may have, by item size
 
 
@@ -52,6 +53,10 @@ class Kernel(Module):
         """The rows of ``X`` as the methods below take them: a pytree of arrays, rows first."""
         return X
 
+    def _tile(self, X: Any, index: Array) -> Any:
+        """Some of the prepared rows, for `_matrix` and `_times`."""
+        return take(X, index)
+
     def _diagonal(self, X: Any) -> Array:
         """The kernel between each row and itself."""
         return jax.vmap(lambda x: self._matrix(x[None], x[None])[0, 0])(X)
@@ -64,7 +69,7 @@ class Kernel(Module):
         return matrix.astype(X.dtype)
 
     def _times(self, X: Any, Z: Any, v: Array) -> Array:
-        return dot(self._matrix(X, Z), v)
+        return jnp.sum(self._matrix(X, Z) * v, axis=1)  # unlike a second product, this never stores the matrix
 
 
 class Linear(Kernel):
@@ -76,6 +81,9 @@ class Linear(Kernel):
 
     def __call__(self, x: Array, z: Array) -> Array:
         return dot(x, z)
+
+    def _of_products(self, products: Array) -> Array:
+        return products
 
 
 class Polynomial(Kernel):
@@ -98,7 +106,10 @@ class Polynomial(Kernel):
         )
 
     def __call__(self, x: Array, z: Array) -> Array:
-        return (self.gamma * dot(x, z) + self.coef0) ** self.degree
+        return self._of_products(dot(x, z))
+
+    def _of_products(self, products: Array) -> Array:
+        return (self.gamma * products + self.coef0) ** self.degree
 
 
 class RBF(Kernel):
@@ -117,54 +128,84 @@ class RBF(Kernel):
         return jnp.exp(-self.gamma * jnp.sum((x - z) ** 2))
 
     def _for_data(self, training: Array) -> Kernel:
-        is_narrow = training.shape[1] <= _FEW_FEATURES
-        return _NarrowRBF(self.gamma) if is_narrow else _WideRBF(self.gamma, centre(training))
+        return _ExpandedRBF(self.gamma, centre(training))
 
+    def _cancels(self, left: Array, right: Array) -> Array:
+        """Whether ``‖x‖² + ‖z‖² − 2x·z`` loses too many digits, given the squared norms of the rows on each side.
 
-class _NarrowRBF(RBF):
-    """With few features, differences cost no more than a matrix product."""
-
-    def _diagonal(self, X: Array) -> Array:
-        return 1 + 0 * jnp.sum(X * X, axis=1)  # NaN where the row is
-
-    def _times(self, X: Array, Z: Array, v: Array) -> Array:
-        return dot(v.T, self._matrix(Z, X)).T  # X is the longer, and differences run quickest along it
-
-    def _matrix(self, X: Array, Z: Array) -> Array:
-        # Contiguous features vectorise, but flattening would gather sharded rows.
-        features = Z.T if devices(Z) > 1 else contiguous(Z.T)
-        return jnp.exp(-self.gamma * sum((x[:, None] - z) ** 2 for x, z in zip(X.T, features, strict=True)))
+        It does between two rows that are both far from the origin, as in unscaled data.
+        """
+        error = jnp.minimum(jnp.mean((self.gamma * left) ** 2), jnp.mean((self.gamma * right) ** 2))
+        return anywhere(error > _MAX_CANCELLATION[left.dtype.itemsize] ** 2)
 
 
 class _Rows(NamedTuple):
+    augmented: Array  # [u, ‖u‖², 1], where u is the row less the centre
     features: Array  # as given: centring would round the rows that are nearer to zero than to the centre
-    squares: Array  # gamma·‖x − centre‖²
+    places: Array | None = None  # of these rows among the features, which are seldom needed; None means all
+
+    @property
+    def squares(self) -> Array:
+        return self.augmented[:, -2]
+
+    def mirrored(self) -> Array:
+        """``[2u, −1, −‖u‖²]``. Its product with an augmented row is minus their squared distance."""
+        return jnp.hstack([2 * self.augmented[:, :-2], -self.augmented[:, :-3:-1]])
+
+    def by_feature(self) -> Array:
+        return (self.features if self.places is None else take(self.features, self.places)).T
 
 
-class _WideRBF(RBF):
-    """``‖x − z‖² = ‖x‖² + ‖z‖² − 2x·z``, with ``x`` and ``z`` measured from the centre of the data."""
+class _ExpandedRBF(RBF):
+    """The squared distances of a tile from one matrix product, or from differences where that would cancel."""
 
     centre: Any = 0.0
 
     def _prepared(self, X: Array) -> _Rows:
-        return _Rows(X, self.gamma * jnp.sum((X - self.centre) ** 2, axis=1))
+        U = X - self.centre
+        squares = jnp.sum(U * U, axis=1, keepdims=True)
+        return _Rows(jnp.hstack([U, squares, jnp.ones_like(squares)]), X)
+
+    def _tile(self, X: _Rows, index: Array) -> _Rows:
+        return _Rows(take(X.augmented, index), X.features, index)
 
     def _diagonal(self, X: _Rows) -> Array:
         return 1 + 0 * X.squares  # NaN where the row is
 
-    def _matrix(self, X: Any, Z: Any) -> Array:
-        (X, left), (Z, right) = X, Z
-        U, V = X - self.centre, Z - self.centre  # outside the branch, so that a loop over Z centres X once
+    def _matrix(self, X: _Rows, Z: _Rows) -> Array:
+        return self._reduced(lambda matrix: matrix, X, Z)
+
+    def _times(self, X: _Rows, Z: _Rows, v: Array) -> Array:
+        return self._reduced(lambda matrix: jnp.sum(matrix * v, axis=1), X, Z)
+
+    def _reduced(self, reduce: Callable[[Array], Array], X: _Rows, Z: _Rows) -> Array:
+        """A function of the kernel matrix. It is applied within each branch, to fuse with the exponential."""
 
         def by_product() -> Array:
-            return jnp.exp(2 * self.gamma * dot(U, V.T) - left[:, None] - right)
+            is_tall = len(X.augmented) > len(Z.augmented)
+            left, right = (X.augmented, Z.mirrored()) if is_tall else (X.mirrored(), Z.augmented)
+            return reduce(jnp.exp(self.gamma * dot(left, right.T)))
 
         def by_differences() -> Array:
-            return lax.map(jax.checkpoint(lambda z: jax.vmap(self, (0, None))(X, z)), Z).T
+            return reduce(jnp.exp(-self.gamma * _squared_distances(X.by_feature(), Z.by_feature())))
 
-        # The sum cancels between two rows that are both far from the centre, as in unscaled data.
-        cancels = jnp.minimum(jnp.mean(left**2), jnp.mean(right**2)) > _MAX_CANCELLATION[X.dtype.itemsize] ** 2
-        return lax.cond(anywhere(cancels), by_differences, by_product)
+        return lax.cond(self._cancels(X.squares, Z.squares), by_differences, by_product)
+
+
+def _squared_distances(left: Array, right: Array) -> Array:
+    """Between the columns of two matrices."""
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def add(total: Array, features: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + sum((x[:, None] - z) ** 2 for x, z in zip(*features, strict=True)), None
+
+    def in_passes(features: Array) -> Array:
+        padded = jnp.pad(features, [(0, -len(features) % _FEATURES_A_PASS), (0, 0)])
+        return padded.reshape(-1, _FEATURES_A_PASS, features.shape[1])
+
+    zeros = jnp.zeros((left.shape[1], right.shape[1]), left.dtype)
+    total, _ = lax.scan(add, zeros, (in_passes(left), in_passes(right)))
+    return total
 
 
 class Precomputed(Kernel):

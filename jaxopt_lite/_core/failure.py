@@ -63,7 +63,13 @@ def explain(status: Status, result: Result) -> str:
     return "A step led to NaN or inf. Use a smaller step size, or let the solver choose it."
 
 
-def report(result: Result, on_failure: str, tol: object, explain: Callable[[Status, Result], str] = explain) -> None:
+def report(
+    result: Result,
+    on_failure: str,
+    tol: object,
+    explain: Callable[[Status, Result], str] = explain,
+    category: type[ConvergenceWarning] = ConvergenceWarning,
+) -> None:
     """Act on ``on_failure``. Only ``"raise"`` calls the host from compiled code."""
 
     def act(result: Result, tol: object) -> None:
@@ -75,7 +81,7 @@ def report(result: Result, on_failure: str, tol: object, explain: Callable[[Stat
         message = f"{status.name} after {steps} steps, at optimality {optimality:.3g}. {explain(status, result)}"
         if on_failure == "raise":
             raise ConvergenceError(message, result)
-        warnings.warn(message, ConvergenceWarning, stacklevel=_first_frame_outside())
+        warnings.warn(message, category, stacklevel=_first_frame_outside())
 
     if on_failure != "ignore" and known_value(result.status) is not None:
         act(result, tol)

@@ -42,6 +42,12 @@ def reductions(sums: list[Array], maxima: list[Array]) -> list[Array]:
     return lax.reduce(arrays, identities, combine, range(arrays[0].ndim))
 
 
+def counts(*masks: Array) -> list[Array]:
+    """How many entries of each mask are set, in one pass."""
+    ones = [mask.astype(jnp.int32) for mask in masks]
+    return lax.reduce(ones, [np.int32(0)] * len(ones), lambda a, b: list(map(lax.add, a, b)), range(ones[0].ndim))
+
+
 def _separately(sums: list[Array], maxima: list[Array]) -> list[Array]:
     return [*map(jnp.sum, sums), *map(jnp.max, maxima)]
 
@@ -123,6 +129,16 @@ def by_row(factors: Array, array: Array) -> Array:
 def gather(array: Array, index: Array) -> Array:
     """``array[index]``, for indices that are known to be in range and not negative."""
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def take(rows: Any, index: Array) -> Any:
+    """These rows of every array in a pytree. An index past the end gives the last row."""
+    return jax.tree.map(lambda array: array.at[index].get(mode="clip", wrap_negative_indices=False), rows)
+
+
+def scatter(array: Array, index: Array, values: Any) -> Array:
+    """``array.at[index].set(values)``, for the indices that `gather` takes."""
+    return array.at[index].set(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def scatter_add(array: Array, index: Array, values: Array) -> Array:

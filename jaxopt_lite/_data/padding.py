@@ -12,4 +12,4 @@ def rounded_up(size: int) -> int:
 
 def power_of_two(size: int) -> int:
     """The least one that is at least ``size``."""
-    return 1 << (size - 1).bit_length()
+    return 1 << max(size - 1, 0).bit_length()

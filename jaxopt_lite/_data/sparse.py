@@ -1,20 +1,20 @@
 """A sparse matrix as a pytree, with the few products that the models need."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from jax import Array, lax
+from jax import Array
 
 from .._jax.backend import dot
 from .._jax.module import Module, updated
-from .arrays import by_row, gather, scatter_add
+from .arrays import by_row, gather, scatter_add, take
 from .padding import power_of_two, rounded_up
 
 _PIECE = 8  # entries, so that a piece fills a vector register
-_COLUMNS_AT_ONCE = 1024
 
 
 class Pieces(NamedTuple):
@@ -45,12 +45,12 @@ class Sparse(Module):
     ndim = 2
 
     @staticmethod
-    def of(matrix: Any) -> "Sparse":
+    def of(matrix: Any, rounded: Callable[[int], int] = rounded_up) -> "Sparse":
         csr = scipy.sparse.csr_array(matrix, copy=not matrix.has_canonical_format)
         csr.sum_duplicates()
         lengths = np.diff(csr.indptr)
         counts = (-(-lengths // _PIECE)).astype(np.int32)
-        starts, size = np.cumsum(counts, dtype=np.int32) - counts, rounded_up(int(counts.sum()))
+        starts, size = np.cumsum(counts, dtype=np.int32) - counts, rounded(int(counts.sum()))
         rows = np.full(size, len(counts) - 1, np.int32)
         rows[: counts.sum()] = np.repeat(np.arange(len(counts)), counts)
         columns, values = np.zeros((size, _PIECE), np.int32), np.zeros((size, _PIECE), csr.dtype)
@@ -73,23 +73,16 @@ class Sparse(Module):
     def with_values(self, values: Array) -> "Sparse":
         return updated(self, pieces=self.pieces._replace(values=values))
 
-    def inner_products(self, index: Array) -> Array:
-        """``X[index] @ X[index].T`` off the diagonal, from dense slabs of the columns that those rows share."""
-        counts = self.counts[index]
-        room = min(len(index) * self.most_pieces, 2 * len(self.pieces.rows))  # a row appears at most twice
-        row = jnp.repeat(jnp.arange(len(index)), counts, total_repeat_length=room)
-        piece = (self.starts[index] - jnp.cumsum(counts) + counts)[row] + jnp.arange(room)
-        values = by_row(jnp.arange(room) < jnp.sum(counts), self.pieces.values.at[piece].get(mode="clip"))
-        column = jnp.where(values != 0, self.pieces.columns[piece], self.width)
-        shared = jnp.zeros(self.width + 1, jnp.int32).at[column].add(column < self.width) > 1
-        slab, place = jnp.divmod(jnp.where(shared, jnp.cumsum(shared) - 1, -1)[column], _COLUMNS_AT_ONCE)
-        zeros = jnp.zeros((len(index), min(_COLUMNS_AT_ONCE, self.width)), self.dtype)
+    def padded_rows(self, index: Array) -> Pieces:
+        """These rows, each with `most_pieces` pieces. The entries that are added are zero."""
+        offsets = jnp.arange(self.most_pieces)
+        pieces = take(self.pieces, take(self.starts, index)[:, None] + offsets)
+        is_given = offsets < take(self.counts, index)[:, None]
+        return pieces._replace(values=jnp.where(is_given[..., None], pieces.values, 0))
 
-        def add(i: Array, total: Array) -> Array:
-            dense = zeros.at[row[:, None], jnp.where(slab == i, place, _COLUMNS_AT_ONCE)].set(values, mode="drop")
-            return total + dot(dense, dense.T)
-
-        return lax.fori_loop(0, jnp.max(slab) + 1, add, jnp.zeros((len(index), len(index)), self.dtype))
+    def dense(self) -> Array:
+        rows, columns, values = self.pieces
+        return jnp.zeros(self.shape, self.dtype).at[rows[:, None], columns].add(values)
 
 
 def as_pytree(X: Any) -> Any:
@@ -100,6 +93,11 @@ def as_pytree(X: Any) -> Any:
 def squared(X: Any) -> Any:
     """``X * X``, entry by entry."""
     return X.with_values(X.pieces.values**2) if isinstance(X, Sparse) else X**2
+
+
+def squared_norms(X: Any) -> Array:
+    """Of the rows."""
+    return times(squared(X), jnp.ones(X.shape[1], X.dtype))
 
 
 def scaled(X: Any, factors: Array) -> Any:
@@ -120,10 +118,8 @@ def rows_times(X: Any, index: Array, w: Array) -> Array:
     """``X[index] @ w``."""
     if not isinstance(X, Sparse):
         return dot(X[index], w)
-    offsets = jnp.arange(X.most_pieces)
-    pieces = jax.tree.map(lambda a: a.at[X.starts[index, None] + offsets].get(mode="clip"), X.pieces)
-    values = by_row(offsets < X.counts[index, None], pieces.values)
-    return jnp.einsum("ijk,ijk...->i...", values, w[pieces.columns], precision="highest")
+    _, columns, values = X.padded_rows(index)
+    return jnp.einsum("ijk,ijk...->i...", values, w[columns], precision="highest")
 
 
 def times(X: Array | Sparse, w: Array) -> Array:

@@ -19,6 +19,11 @@ def is_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def has_float64() -> bool:
+    """Whether the device computes in it. A TPU only emulates it."""
+    return jax.default_backend() in ("cpu", "gpu")
+
+
 def checks_outputs() -> bool:
     """Whether JAX raises an error for any NaN or inf that a compiled function returns."""
     return bool(jax.config.jax_debug_nans or jax.config.jax_debug_infs)
@@ -43,11 +48,6 @@ def dot(a: Array, b: Array) -> Array:
 def one_at_a_time(factorisation: Callable[..., Any]) -> Callable[..., Any]:
     """The function, which a ``vmap`` on a CPU calls in a loop. Batched triangular solves can deadlock on few cores."""
     return jax.custom_batching.sequential_vmap(factorisation) if is_cpu() else factorisation
-
-
-def contiguous(array: Array) -> Array:
-    """The array, stored row by row. XLA would otherwise fuse a transpose into whatever reads it."""
-    return lax.optimization_barrier(array.ravel()).reshape(array.shape)
 
 
 def computed_once(flag: Array) -> Array:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .backend import one_at_a_time
+from .module import split
 from .one_kernel import loop_as_one_kernel
 
 T = TypeVar("T")
@@ -39,6 +41,16 @@ def _given_anywhere_in_batch(size: int, batched: Any, flag: Array) -> tuple[Arra
 def when(flag: Array, update: Callable[[T], T], state: T) -> T:
     """``update(state)`` where the flag is set. Under ``vmap`` the work is skipped if no member needs it."""
     return lax.cond(anywhere(flag), lambda s: select(_given_anywhere(flag), update(s), s), lambda s: s, state)
+
+
+def in_turn(function: Callable[..., T]) -> Callable[..., T]:
+    """`one_at_a_time`, for arguments that may hold static leaves. Only one member's working memory is then live."""
+
+    def call(*args: Any) -> T:
+        arrays, skeleton = split(args)
+        return one_at_a_time(lambda arrays: function(*skeleton.fill(arrays)))(arrays)
+
+    return call
 
 
 def while_loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bound: int | None = None) -> T:

@@ -2,8 +2,8 @@
 
 try:
     from ._linear import LinearClassifier, LinearRegressor
-    from ._svm import SVC, SVR
+    from ._svm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
 except ModuleNotFoundError as error:
     raise ImportError('jl.estimators needs scikit-learn: pip install "jaxopt-lite[estimators]".') from error
 
-__all__ = ["SVC", "SVR", "LinearClassifier", "LinearRegressor"]
+__all__ = ["SVC", "SVR", "LinearClassifier", "LinearRegressor", "NuSVC", "NuSVR", "OneClassSVM"]

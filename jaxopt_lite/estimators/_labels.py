@@ -13,6 +13,7 @@ def encoded(classifier: Any, y: np.ndarray, sample_weight: Any, by_weight: bool)
     """The class number and the weight of each row. It sets ``classes_`` and ``class_weight_``.
 
     ``by_weight`` says whether "balanced" counts the sample weights, as scikit-learn's linear models do, or the rows.
+    A class can be left with no weight, as in a bootstrap sample. It is then never predicted.
     """
     check_classification_targets(y)
     classes, labels = np.unique(y, return_inverse=True)
@@ -22,7 +23,7 @@ def encoded(classifier: Any, y: np.ndarray, sample_weight: Any, by_weight: bool)
     counted = weights if by_weight and np.bincount(labels, weights).all() else None
     by_class = compute_class_weight(classifier.class_weight, classes=classes, y=y, sample_weight=counted)
     weights = weights * checks.non_negative("class_weight", by_class)[labels]
-    if not (totals := np.bincount(labels, weights)).all():
-        raise ValueError(f"Every weight of class {classes[totals == 0][0]} is zero. Drop its rows.")
+    if not weights.any():
+        raise ValueError("There is nothing to fit: class_weight is zero for every class that has any sample_weight.")
     classifier.classes_, classifier.class_weight_ = classes, by_class
     return labels, weights

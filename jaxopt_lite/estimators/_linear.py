@@ -7,25 +7,29 @@ import jax
 import numpy as np
 import scipy.sparse
 import scipy.special
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import risk
+from .._core import failure
 from .._core.term import Term
 from .._data import tables
 from .._jax.module import redefines, updated
 from ..losses import Logistic, Multinomial, Poisson, Squared, _TwoClass
+from ..risk._fit import explain
 from ..terms import SquaredL2
 from ..terms._penalties import _Entrywise
+from ._base import ConvergenceWarning, Estimator
 from ._labels import encoded
 from ._padding import DENSE_OR_CSR, padded_rows, widened
 
 _LOGISTIC, _SQUARED = Logistic(), Squared()
+_LOWEST_SCORE = float(np.finfo(np.float32).min)
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
-class _Linear(BaseEstimator):
+class _Linear(Estimator):
     loss: Any
     penalty: Any
     fit_intercept: bool = True
@@ -53,7 +57,9 @@ class _Linear(BaseEstimator):
                 solver=self.solver,
                 tol=self.tol,
                 max_steps=self.max_iter,
+                on_failure="ignore",
             )
+        failure.report(model.result, "warn", self.tol, explain, ConvergenceWarning)
         self.coef_, self.intercept_ = np.array(model.coef)[:width].T, np.array(model.intercept)[()]
         self.dual_gap_, self.n_iter_ = float(model.gap), int(model.result.steps)
 
@@ -84,10 +90,13 @@ class LinearClassifier(ClassifierMixin, _Linear):
         if isinstance(self.loss, Poisson):
             raise ValueError("Poisson is a loss for counts. Use LinearRegressor.")
         penalty = SquaredL2(1 / weights.sum()) if self.penalty == "auto" else self.penalty
-        count = len(self.classes_)
+        is_present = np.bincount(labels, weights) > 0
+        count, labels = int(is_present.sum()), np.maximum(np.cumsum(is_present) - 1, 0)[labels]
         is_logistic = isinstance(self.loss, Logistic) and not redefines(self.loss, "__call__")
         loss = Multinomial() if is_logistic and count > 2 else self.loss
-        if isinstance(loss, Multinomial):
+        if count == 1:
+            self.coef_, self.intercept_, self.dual_gap_, self.n_iter_ = np.zeros(X.shape[1]), np.zeros(1), 0.0, 0
+        elif isinstance(loss, Multinomial):
             self._fit_rows(X, labels, weights, updated(loss, n_classes=count), penalty)
             if count == 2:
                 self.coef_, self.intercept_ = np.diff(self.coef_, axis=0), np.diff(self.intercept_)
@@ -95,7 +104,16 @@ class LinearClassifier(ClassifierMixin, _Linear):
             signs = 2 * np.eye(count)[labels] - 1
             self._fit_rows(X, signs[:, 1] if count == 2 else signs, weights, loss, penalty)
         self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
+        if not is_present.all():
+            self._add_absent_classes(is_present)
         return self
+
+    def _add_absent_classes(self, is_present: np.ndarray) -> None:
+        """Give the classes that had no weight the lowest score."""
+        fitted = np.flatnonzero(is_present)[-len(self.coef_) :]  # of two classes, the first has the score 0
+        coef, intercept = np.zeros((len(is_present), self.coef_.shape[1])), np.where(is_present, 0, _LOWEST_SCORE)
+        coef[fitted], intercept[fitted] = self.coef_, self.intercept_
+        self.coef_, self.intercept_ = (np.diff(a, axis=0) if len(a) == 2 else a for a in (coef, intercept))
 
     def decision_function(self, X: Any) -> np.ndarray:
         """With two classes, a score that is positive for the second; otherwise a score for each class."""
@@ -110,6 +128,11 @@ class LinearClassifier(ClassifierMixin, _Linear):
     def predict_proba(self, X: Any) -> np.ndarray:
         """A probability for each class. It needs the loss `Logistic` or `Multinomial`."""
         return scipy.special.softmax(self._by_class(X), axis=1)
+
+    @available_if(lambda self: isinstance(self.loss, Logistic | Multinomial))
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
+        return scipy.special.log_softmax(self._by_class(X), axis=1)
 
     def _by_class(self, X: Any) -> np.ndarray:
         scores = self._scores(X)

@@ -13,10 +13,13 @@ _FEWEST_COLUMNS = 16
 _QUICK_ROWS = 8192  # up to here, compiling costs more than fitting twice the rows
 
 
+def padded_size(rows: int) -> int:
+    return power_of_two(max(rows, _FEWEST_ROWS)) if rows <= _QUICK_ROWS else rounded_up(rows)
+
+
 def padded_rows(rows: np.ndarray) -> np.ndarray:
     """The indices, then repeats of them."""
-    size = len(rows)
-    return np.resize(rows, power_of_two(max(size, _FEWEST_ROWS)) if size <= _QUICK_ROWS else rounded_up(size))
+    return np.resize(rows, padded_size(len(rows)))
 
 
 def widened(X: np.ndarray, training_rows: int) -> np.ndarray:

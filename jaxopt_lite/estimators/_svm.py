@@ -1,238 +1,189 @@
-"""`SVC` and `SVR`, with the parameters and the fitted attributes of scikit-learn's."""
+"""The SVM estimators, with the parameters and the fitted attributes of scikit-learn's."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from typing import Any, Self
 
 import jax
 import numpy as np
-import scipy.sparse
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from scipy.special import expit
+from sklearn.base import ClassifierMixin, OutlierMixin, RegressorMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_random_state
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
 
-from .. import kernels, svm
-from .._core.result import Status
-from .._data import checks, pytrees, tables
+from .._data import checks, tables
 from .._data.centring import centre
-from .._jax.compilation import compiled
-from ..svm._gram import scores
+from ..svm._machines import Classification, Machine, NuClassification, NuRegression, OneClass, Regression
+from . import _pairs, _probability
 from ._labels import encoded
-from ._padding import DENSE_OR_CSR, padded_rows, widened
+from ._machine import KernelMachine, Training
+from ._padding import padded_rows
 
-_DEFAULT_TOL = 1e-3
-
-
-class _Fitted(NamedTuple):
-    dual_coef: np.ndarray
-    intercept: float
-    steps: int
-    converged: bool
+_parameters = dataclasses.dataclass(kw_only=True, repr=False, eq=False)
 
 
-@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
-class _Machine(BaseEstimator):
+@_parameters
+class _WithC:
     C: float = 1.0
-    kernel: Any = "rbf"
-    degree: int = 3
-    gamma: float | str = "scale"
-    coef0: float = 0.0
-    tol: float = _DEFAULT_TOL
-    shrinking: bool = True
-    cache_size: float = 200
-    verbose: bool = False
-    max_iter: int = -1
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.pairwise = self._precomputed
-        tags.input_tags.sparse = not tags.input_tags.pairwise
-        return tags
+
+@_parameters
+class _WithNu:
+    nu: float = 0.5
+
+
+@_parameters
+class _Classifier(ClassifierMixin, KernelMachine):
+    class_weight: Any = None
+    decision_function_shape: str = "ovr"
+    break_ties: bool = False
+    probability: bool | str = False
+    random_state: Any = None
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        checks.choice("decision_function_shape", self.decision_function_shape, "ovr", "ovo")
+        if self.probability not in (True, False, "deprecated"):  # the last is scikit-learn's default
+            raise ValueError(f"probability must be True or False, but got {self.probability!r}.")
+        return self._fitted(X, y, sample_weight)
+
+    def _fit(self, training: Training, X: Any, y: Any, sample_weight: Any) -> None:
+        labels, weights = encoded(self, y, sample_weight, by_weight=False)
+        machine, count = self._machine(), len(self.classes_)
+        if isinstance(machine, NuClassification):
+            machine.check_totals(np.bincount(labels, weights))
+        training = training.stored() if count > 2 else training
+        fits = _pairs.fit_pairs(training, machine, labels, weights)
+
+        support = np.flatnonzero(fits.dual_coef.any(axis=0))
+        support = support[np.argsort(labels[support], kind="stable")]
+        self.dual_coef_, self.intercept_ = self._sign * fits.dual_coef[:, support], self._sign * fits.intercepts
+        self.n_support_, self.n_iter_ = np.bincount(labels[support], minlength=count).astype(np.int32), fits.steps
+        self.probA_, self.probB_ = np.empty((2, 0))
+        if self._has_probabilities():
+            self._calibrate(training, labels, weights, np.asarray(tables.weights(sample_weight, len(y))))
+        self._keep(X, support, fits.worst)
+
+    def _calibrate(self, training: Training, labels: np.ndarray, weights: np.ndarray, frequencies: np.ndarray) -> None:
+        folds = _probability.folds(labels, weights, check_random_state(self.random_state))
+        held_out = np.zeros((len(self.classes_) - 1, len(labels)))
+        for fold in np.unique(folds[weights > 0]):
+            machine, kept = self._machine(), weights * (folds != fold)
+            if isinstance(machine, NuClassification):  # a fold can be less balanced than the whole
+                machine = NuClassification(min(machine.nu, machine.limit(np.bincount(labels, kept))))
+            fits = _pairs.fit_pairs(training, machine, labels, kept)
+            held_out[:, folds == fold] = fits.scores[:, folds == fold]
+        self.probA_, self.probB_ = _probability.platt(held_out, labels, frequencies * (weights > 0))
+        self._is_present = np.bincount(labels, weights) > 0
 
     @property
-    def coef_(self) -> np.ndarray:
-        """The weights of each linear function."""
+    def _sign(self) -> int:
+        """With two classes, scikit-learn's function is positive for the second."""
+        return -1 if len(self.classes_) == 2 else 1
+
+    def _has_probabilities(self) -> bool:
+        return self.probability not in (False, "deprecated")
+
+    def _expanded(self, matrix: Any) -> np.ndarray:
+        return _pairs.pair_sums(matrix, self.dual_coef_, self.n_support_)
+
+    def _pair_scores(self, X: Any) -> Iterator[np.ndarray]:
+        """For a few rows at a time."""
         check_is_fitted(self)
-        if not isinstance(self._kernel, kernels.Linear):
-            raise AttributeError('coef_ needs kernel="linear". Use dual_coef_.')
-        return (self.support_vectors_.T @ self._coefficients()).T
+        if len(self.classes_) == 2:
+            return iter([self._values(X)[:, None]])
+        matrices = self._matrices(self._new_rows(X), len(self.classes_) ** 2)
+        return (self._expanded(matrix) + self.intercept_ for matrix in matrices)
 
-    def _coefficients(self) -> np.ndarray:
-        """A row for each support vector, and a column for each function."""
-        return self.dual_coef_.T
+    def decision_function(self, X: Any) -> np.ndarray:
+        """With two classes, a score that is positive for the second; otherwise a score for each class, or pair."""
+        scores = self._pair_scores(X)
+        if len(self.classes_) == 2:
+            return next(scores)[:, 0]
+        return np.vstack([*(scores if self.decision_function_shape == "ovo" else map(self._votes(), scores))])
 
-    def _training_rows(self, X: Any) -> Any:
-        """Settle the kernel, and return ``X`` as it takes it."""
-        self.shape_fit_ = X.shape
-        self._kernel = self._resolved_kernel(X)
-        if self._takes_matrices:
-            X = self._called(X, X)
-        if isinstance(self._kernel, kernels.Precomputed) and (scipy.sparse.issparse(X) or X.shape[0] != X.shape[1]):
-            raise ValueError(f"A precomputed kernel must be a dense, square matrix, but got shape {X.shape}.")
-        return X
+    def predict(self, X: Any) -> np.ndarray:
+        scores = self._pair_scores(X)
+        if len(self.classes_) == 2:
+            return self.classes_[(next(scores)[:, 0] > 0).astype(int)]
+        return self.classes_[np.concatenate([votes.argmax(axis=1) for votes in map(self._votes(), scores)])]
 
-    def _called(self, X: Any, Z: Any) -> np.ndarray:
-        matrix, shape = tables.numbers("The kernel's result", self.kernel(X, Z)), (X.shape[0], Z.shape[0])
-        if matrix.shape != shape:
-            raise ValueError(
-                f"A kernel function here takes two matrices and must return shape {shape}, but returned "
-                f"{matrix.shape}. For a function of two rows, subclass jl.kernels.Kernel."
-            )
-        return np.asarray(matrix, X.dtype)
+    def _votes(self) -> _pairs.Votes:
+        return _pairs.Votes(len(self.classes_))
 
-    @property
-    def _precomputed(self) -> bool:
-        return self.kernel == "precomputed" or isinstance(self.kernel, kernels.Precomputed)
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """A probability for each class. It needs ``probability=True``. The likeliest need not be that of `predict`."""
+        scores = self._pair_scores(X)
+        if not len(getattr(self, "probA_", ())):
+            raise NotFittedError("This was fitted with probability=False. Fit it again.")
+        of_first = (expit(-(self.probA_ * self._sign * part + self.probB_)) for part in scores)
+        return np.vstack([_probability.coupled(part, self._is_present) for part in of_first])
 
-    @property
-    def _takes_matrices(self) -> bool:
-        return callable(self.kernel) and not isinstance(self.kernel, kernels.Kernel)
-
-    def _resolved_kernel(self, X: Any) -> kernels.Kernel:
-        if isinstance(self.kernel, kernels.Kernel):
-            return self.kernel._as_defined()
-        if self._takes_matrices or self.kernel == "precomputed":
-            return kernels.Precomputed()
-        if self.kernel == "linear":
-            return kernels.Linear()
-        if self.kernel not in ("rbf", "poly"):
-            raise ValueError(
-                f'kernel={self.kernel!r} is not supported. Use "rbf", "linear", "poly", "precomputed" or a function.'
-            )
-        gamma = self.gamma
-        if gamma == "scale":
-            variance = X.multiply(X).mean() - X.mean() ** 2 if scipy.sparse.issparse(X) else X.var(dtype=float)
-            gamma = 1 / (X.shape[1] * variance) if variance > 0 else 1
-        elif gamma == "auto":
-            gamma = 1 / X.shape[1]
-        elif isinstance(gamma, str):
-            raise ValueError(f'gamma must be "scale", "auto" or a positive number, but got {gamma!r}.')
-        return kernels.RBF(gamma) if self.kernel == "rbf" else kernels.Polynomial(self.degree, gamma, self.coef0)
-
-    def _fit_rows(self, fit: Callable[..., svm.Model], X: Any, y: Any, weights: Any, rows: Any, **more: Any) -> _Fitted:
-        index = padded_rows(rows)
-        X = X[np.ix_(index, index)] if isinstance(self._kernel, kernels.Precomputed) else self._widened(X[index])
-        with jax.enable_x64(X.dtype == np.float64):
-            model = fit(
-                X,
-                y[index],
-                C=self.C,
-                kernel=self._kernel,
-                sample_weight=weights[index] * (np.arange(len(index)) < len(rows)),
-                tol=None if self.tol == _DEFAULT_TOL else self.tol,
-                cache_mb=checks.positive("cache_size", self.cache_size),
-                max_steps=None if self.max_iter == -1 else checks.count("max_iter", self.max_iter, 0),
-                progress=self.verbose,
-                **more,
-            )
-        dual_coef, result = np.asarray(model.dual_coef, float)[: len(rows)], model.result
-        return _Fitted(dual_coef, float(model.intercept), int(result.steps), int(result.status) == Status.CONVERGED)
-
-    def _widened(self, X: Any) -> Any:
-        if isinstance(self._kernel, kernels.Linear) and scipy.sparse.issparse(X):
-            return X
-        X = X.toarray() if scipy.sparse.issparse(X) else X
-        return X if isinstance(self.kernel, kernels.Kernel) else widened(X, self.shape_fit_[0])
-
-    def _keep(self, X: Any, support: np.ndarray) -> None:
-        self.support_ = support.astype(np.int32)
-        self.support_vectors_ = np.empty((0, 0)) if self._precomputed else X[support]
-
-    def _scores(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        X, coefficients = validate_data(self, X, reset=False, **DENSE_OR_CSR), self._coefficients()
-        if not len(self.support_):
-            found = np.zeros((X.shape[0], 1))
-        elif isinstance(self._kernel, kernels.Linear):
-            found = X @ self.coef_.T
-        elif isinstance(self._kernel, kernels.Precomputed):
-            found = (
-                self._called(X, self.support_vectors_) if self._takes_matrices else X[:, self.support_]
-            ) @ coefficients
-        else:
-            rows, columns = (padded_rows(np.arange(size)) for size in (X.shape[0], len(self.support_)))
-            dtype = self.support_vectors_.dtype
-            new, old = self._widened(X[rows].astype(dtype)), self._widened(self.support_vectors_[columns])
-            v = np.pad(coefficients.astype(dtype), [(0, len(columns) - len(coefficients)), (0, 0)])
-            masks = np.arange(len(rows)) < X.shape[0], v.any(axis=1)
-            with jax.enable_x64(dtype == np.float64):
-                found = np.asarray(compiled(scores, pytrees.settings(self._kernel, dtype), new, old, v, *masks))
-        return found[: X.shape[0]] + self.intercept_
+    @available_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X))
 
 
-@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
-class SVC(ClassifierMixin, _Machine):
+@_parameters
+class SVC(_Classifier, _WithC):
     """A drop-in for ``sklearn.svm.SVC``: the soft-margin SVM, one against one for several classes.
 
-    It computes in float32 if ``X`` is float32, and otherwise in float64. ``predict`` always picks the class with
-    the largest ``decision_function`` score, as scikit-learn's does with ``break_ties=True``.
+    ``predict`` always picks the class with the largest ``decision_function`` score, as scikit-learn's does with
+    ``break_ties=True``.
 
     >>> model = jl.estimators.SVC(C=10).fit([[0], [1], [2]], ["a", "b", "c"])
     >>> print(model.predict([[0.9]]), model.n_support_)
     ['b'] [1 1 1]
     """
 
-    class_weight: Any = None
-    decision_function_shape: str = "ovr"
-    break_ties: bool = False
-    probability: bool = False
-    random_state: Any = None
+    def _machine(self) -> Classification:
+        return Classification(self.C)
 
+
+@_parameters
+class NuSVC(_Classifier, _WithNu):
+    """A drop-in for ``sklearn.svm.NuSVC``: `SVC` with ``nu``, the least share of support vectors, in place of ``C``.
+
+    >>> model = jl.estimators.NuSVC(nu=0.2, kernel="linear").fit([[0], [1], [3], [4]], ["a", "a", "b", "b"])
+    >>> print(model.coef_.round(2), model.intercept_.round(2))
+    [[1.]] [-2.]
+    """
+
+    def _machine(self) -> NuClassification:
+        return NuClassification(self.nu)
+
+
+class _Single(KernelMachine):
+    """A machine with one function, fitted on all the rows."""
+
+    def _fit(self, training: Training, X: Any, y: Any, sample_weight: Any) -> None:
+        length = training.X.shape[0]
+        weights, index = np.asarray(tables.weights(sample_weight, length)), padded_rows(np.arange(length))
+        y = np.zeros(length) if y is None else np.asarray(tables.targets(y, length), float)
+        level = centre(y, weights)  # taken off before y is rounded to the dtype of X
+        padded = index, (y - level)[index], np.pad(weights, (0, len(index) - length))
+        fit = jax.tree.map(lambda a: a[0], training.fit(self._machine(), *(a[None] for a in padded)))
+
+        support = np.flatnonzero(fit.dual_coef)
+        self.dual_coef_, self.intercept_ = fit.dual_coef[None, support].astype(float), np.array([fit.intercept + level])
+        self.n_support_, self.n_iter_ = np.array([len(support)], np.int32), int(fit.result.steps)
+        self._keep(X, support, fit.result)
+
+
+class _Regressor(RegressorMixin, _Single):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        if self.probability:
-            raise ValueError("probability=True is not supported. Wrap the estimator in CalibratedClassifierCV.")
-        if self.decision_function_shape not in ("ovr", "ovo"):
-            raise ValueError(f'decision_function_shape must be "ovr" or "ovo", not {self.decision_function_shape!r}.')
-        X, y = validate_data(self, X, y, **DENSE_OR_CSR)
-        labels, weights = encoded(self, y, sample_weight, by_weight=False)
-        count = len(self.classes_)
-
-        # LIBSVM's layout: a row's coefficients against each of the other classes, in their order.
-        table, training, fits = np.zeros((count - 1, len(y))), self._training_rows(X), []
-        for first, second in self._pairs:
-            rows = np.flatnonzero((labels == first) | (labels == second))
-            positive = labels == (second if count == 2 else first)
-            fits.append(fitted := self._fit_rows(svm.fit, training, positive, weights, rows))
-            table[np.where(labels[rows] == first, second - 1, first), rows] = fitted.dual_coef
-
-        support = np.flatnonzero(table.any(axis=0))
-        self._keep(X, support[np.argsort(labels[support], kind="stable")])
-        self.dual_coef_ = table[:, self.support_]
-        self.n_support_ = np.bincount(labels[support], minlength=count).astype(np.int32)
-        self.intercept_ = np.array([fitted.intercept for fitted in fits])
-        self.n_iter_ = np.array([fitted.steps for fitted in fits])
-        self.fit_status_ = int(not all(fitted.converged for fitted in fits))
-        return self
-
-    @property
-    def _pairs(self) -> list[tuple[int, int]]:
-        return list(itertools.combinations(range(len(self.classes_)), 2))
-
-    def _coefficients(self) -> np.ndarray:
-        labels, table = np.repeat(np.arange(len(self.classes_)), self.n_support_), self.dual_coef_
-        return np.stack([table[j - 1] * (labels == i) + table[i] * (labels == j) for i, j in self._pairs], axis=1)
-
-    def _by_class(self, scores: np.ndarray) -> np.ndarray:
-        """The pairs that each class wins, plus its total score squeezed into (−⅓, ⅓) to break ties."""
-        first, second = np.eye(len(self.classes_))[np.transpose(self._pairs)]
-        total = scores @ (first - second)
-        return (scores >= 0) @ first + (scores < 0) @ second + total / (3 * (np.abs(total) + 1))
-
-    def decision_function(self, X: Any) -> np.ndarray:
-        """With two classes, a score that is positive for the second; otherwise a score for each class, or pair."""
-        scores = self._scores(X)
-        if len(self.classes_) == 2:
-            return scores[:, 0]
-        return scores if self.decision_function_shape == "ovo" else self._by_class(scores)
+        return self._fitted(X, y, sample_weight, y_numeric=True)
 
     def predict(self, X: Any) -> np.ndarray:
-        scores = self._scores(X)
-        chosen = scores[:, 0] > 0 if len(self.classes_) == 2 else self._by_class(scores).argmax(axis=1)
-        return self.classes_[chosen.astype(int)]
+        return self._values(X)
 
 
-@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
-class SVR(RegressorMixin, _Machine):
+@_parameters
+class SVR(_Regressor, _WithC):
     """A drop-in for ``sklearn.svm.SVR``: regression that ignores errors below ``epsilon``.
 
     >>> model = jl.estimators.SVR(kernel="linear", C=10, epsilon=0.5).fit([[0], [1], [2]], [0, 2, 4])
@@ -242,17 +193,48 @@ class SVR(RegressorMixin, _Machine):
 
     epsilon: float = 0.1
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = validate_data(self, X, y, y_numeric=True, **DENSE_OR_CSR)
-        weights = np.asarray(tables.weights(sample_weight, len(y)))
-        level = centre(y, weights)  # taken off before y is rounded to the dtype of X
-        training, rows = self._training_rows(X), np.arange(len(y))
-        fitted = self._fit_rows(svm.fit_regression, training, y - level, weights, rows, epsilon=self.epsilon)
-        self._keep(X, np.flatnonzero(fitted.dual_coef))
-        self.dual_coef_, self.intercept_ = fitted.dual_coef[None, self.support_], np.array([fitted.intercept + level])
-        self.n_support_ = np.array([len(self.support_)], np.int32)
-        self.n_iter_, self.fit_status_ = fitted.steps, int(not fitted.converged)
+    def _machine(self) -> Machine:
+        return Regression(self.C, self.epsilon)
+
+
+@_parameters
+class NuSVR(_Regressor, _WithC, _WithNu):
+    """A drop-in for ``sklearn.svm.NuSVR``: `SVR` with the ``epsilon`` that leaves at most the share ``nu`` outside.
+
+    >>> model = jl.estimators.NuSVR(kernel="linear", C=10).fit([[0], [1], [2]], [0, 2, 4])
+    >>> print(model.predict([[3]]).round(2))
+    [6.]
+    """
+
+    def _machine(self) -> Machine:
+        return NuRegression(self.C, 0.0, self.nu)
+
+
+@_parameters
+class OneClassSVM(OutlierMixin, _Single, _WithNu):
+    """A drop-in for ``sklearn.svm.OneClassSVM``: a region that leaves out at most the share ``nu`` of the rows.
+
+    >>> model = jl.estimators.OneClassSVM(nu=0.1, gamma=0.1).fit([[0], [1], [2]])
+    >>> print(model.predict([[1], [9]]))
+    [ 1 -1]
+    """
+
+    def _machine(self) -> Machine:
+        return OneClass(self.nu)
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        self._fitted(X, None, sample_weight)
+        self.offset_ = -self.intercept_
         return self
 
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Positive inside the region."""
+        return self._values(X)
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """`decision_function` plus ``offset_``."""
+        return self._values(X) + self.offset_
+
     def predict(self, X: Any) -> np.ndarray:
-        return self._scores(X)[:, 0]
+        """+1 inside the region, and −1 outside."""
+        return np.where(self._values(X) >= 0, 1, -1)

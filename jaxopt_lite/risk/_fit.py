@@ -77,7 +77,7 @@ def fit(
     options = _options(solver, max_steps, history, progress, on_failure, diff)
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight, options.solver, key, batch_size)
     model = _fit(data, *pytrees.settings((_start(init, data), checks.tolerance(tol), options), data.dtype))
-    failure.report(model.result, on_failure, tol, _explain)
+    failure.report(model.result, on_failure, tol, explain)
     return model
 
 
@@ -123,7 +123,7 @@ def path(
         checks.require("With Hinge, scales", scales, lambda scale: scale > 0, "positive")
     settings = pytrees.settings((scales, _start(init, data), checks.tolerance(tol), options), data.dtype)
     models, worst = compiled(_path, data, *settings)
-    failure.report(worst, on_failure, tol, _explain)
+    failure.report(worst, on_failure, tol, explain)
     return models
 
 
@@ -147,7 +147,7 @@ def lambda_max(
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight)
     _check_zeroes(data.penalty, "It has no lambda_max.")
     scale, result = compiled(_lambda_max, data, Options.checked())
-    failure.report(result, "warn", None, _explain)
+    failure.report(result, "warn", None, explain)
     return scale
 
 
@@ -260,7 +260,7 @@ def _path(data: Data, scales: Array | None, start: _Start | None, tol: Any, opti
     return models, worst_of(models.result)
 
 
-def _explain(status: Status, result: Result) -> str:
+def explain(status: Status, result: Result) -> str:
     if status == Status.UNBOUNDED:
         return (
             "There is no finite solution: the loss falls for ever as the coefficients grow, as it does where the "

@@ -14,6 +14,7 @@ from .._jax.compilation import compiled
 from .._jax.module import updated
 from ..kernels import Linear
 from ..svm import _data, _fit
+from ..svm._machines import Classification
 from ._model import Model
 from ._penalty import Penalty
 from ._task import Task
@@ -46,7 +47,7 @@ def _svm_data(task: Task, y: Array, ridge: Array, slopes: Array | None) -> tuple
     if not task.data.intercept:  # with the mirror image of every row, the best intercept is 0
         X, y, weights = sparse.mirrored(X), jnp.append(y, -y), jnp.tile(weights / 2, 2)
         start = None if start is None else jnp.append(start, -start) / 2
-    return _data.Data(X, y, weights, jnp.ones((), y.dtype), Linear()), start
+    return _data.Data(X, y, weights, Linear(), Classification(jnp.ones((), y.dtype))), start
 
 
 def _from_svm(task: Task, y: Array, ridge: Array, model: svm.Model) -> tuple[Result, Array]:

@@ -3,64 +3,49 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 import scipy
 from jax import Array
 
 from .._data import checks, pytrees, sparse, tables
 from .._data.centring import centre
 from .._data.sparse import Sparse
+from .._jax.tracing import known_value
 from ..kernels import Kernel, Linear, Precomputed, _Function
+from ._machines import Machine, Program
+from ._sparse_kernels import TAKES_SPARSE
+
+_MIN_SPARSITY = 16  # entries for each non-zero. With fewer, a dense copy is little larger, and several times as fast
+_SAMPLED_ROWS = 1000  # of a precomputed matrix, that are tested
+_MAX_FLAW = 0.02  # of its largest entry: more is no rounding, however coarsely it was stored
 
 
 class Data(NamedTuple):
-    """A training set with its settings. Regression has two variables a row: for a fit below ``y``, then above."""
+    """A training set with its settings."""
 
     X: Any
     y: Array
     weights: Array
-    C: Any
     kernel: Kernel
-    epsilon: Any = None  # None for classification
+    machine: Machine
     tight: bool = False  # whether to solve as tightly as for a derivative
 
     @property
-    def classes(self) -> Array | None:
-        return jnp.stack([jnp.min(self.y), jnp.max(self.y)]) if self.epsilon is None else None
+    def variables(self) -> int:
+        return self.machine.copies * len(self.weights)
 
-    @property
-    def signs(self) -> Array:
-        """The ±1 of each variable."""
-        if self.epsilon is None:
-            return jnp.where(self.y == jnp.max(self.y), 1, -1).astype(self.X.dtype)
-        return jnp.repeat(jnp.array([1, -1], self.X.dtype), len(self.y))
-
-    @property
-    def linear(self) -> Array:
-        """The linear term of the negated dual. NaN if traced data, which could not be refused, is unsound."""
-        weighed, signs = self.weights > 0, self.signs
-        sound = jnp.all(self.weights >= 0) & jnp.any(weighed) & (self.C > 0)
-        if self.epsilon is None:
-            negative, positive = self.y == jnp.min(self.y), signs > 0
-            sound &= jnp.all(negative ^ positive) & jnp.any(negative & weighed) & jnp.any(positive & weighed)
-            linear = -jnp.ones_like(signs)
-        else:
-            sound &= (self.epsilon >= 0) & (jnp.inf > self.C)
-            linear = self.epsilon - signs * jnp.tile(self.y, 2)
-        return linear + jnp.where(sound, 0, jnp.nan).astype(signs.dtype)
-
-    @property
-    def upper(self) -> Array:
-        """The bound on each variable."""
-        soft = jnp.isfinite(self.C)  # inf·0 must appear neither here nor in the derivative
-        upper = jnp.where(soft | (self.weights == 0), jnp.where(soft, self.C, 0) * self.weights, jnp.inf)
-        return upper if self.epsilon is None else jnp.tile(upper, 2)
+    def program(self) -> Program:
+        """Its linear term is NaN if traced data, which could not be refused, is unsound."""
+        program = self.machine.program(self.y, self.weights)
+        is_sound = program.is_sound & jnp.all(self.weights >= 0) & jnp.any(self.weights > 0)
+        if isinstance(self.kernel, Precomputed):
+            is_sound &= ~jnp.logical_or(*_flaws(_sample(self.X)))
+        return program._replace(linear=program.linear + jnp.where(is_sound, 0, jnp.nan).astype(program.linear.dtype))
 
     def centred(self) -> "Centred":
         """The data with the origins of ``X`` and ``y`` moved where that changes only the intercept, to keep digits."""
-        moves_rows = isinstance(self.kernel, Linear) and not isinstance(self.X, Sparse)
+        moves_rows = isinstance(self.kernel, Linear) and self.machine.is_balanced and not isinstance(self.X, Sparse)
         origin = centre(jnp.asarray(self.X), self.weights) if moves_rows else None
-        level = 0 if self.epsilon is None else centre(jnp.asarray(self.y), self.weights)
+        level = 0 if self.machine.copies == 1 else centre(jnp.asarray(self.y), self.weights)
         return Centred(self._replace(X=self.X if origin is None else self.X - origin, y=self.y - level), origin, level)
 
 
@@ -69,29 +54,72 @@ class Centred(NamedTuple):
     origin: Array | None  # that was taken off X
     level: Any  # that was taken off y
 
+    def intercept(self, found: Array, dual_coef: Array) -> Array:
+        """That of the data as it was given."""
+        if self.origin is None:
+            return found + self.level
+        return found + self.level - jnp.sum(sparse.transposed_times(self.data.X, dual_coef) * self.origin)
+
+
+def stays_sparse(X: Any, kernel: Kernel) -> bool:
+    """Whether the kernel is quicker on this table as a sparse matrix."""
+    if not (scipy.sparse.issparse(X) and isinstance(kernel, TAKES_SPARSE)):
+        return False
+    return isinstance(kernel, Linear) or X.nnz * _MIN_SPARSITY < X.shape[0] * X.shape[-1]
+
+
+def dense(X: Any) -> Any:
+    if not scipy.sparse.issparse(X):
+        return X
+    checks.room_for("This kernel", X.shape, X.dtype, "Fit a sparse matrix with Linear, Polynomial or RBF.")
+    return X.toarray()
+
 
 def rows(X: Any, keep_sparse: bool) -> Any:
     """A table as a matrix of floats."""
-    if scipy.sparse.issparse(X) and not keep_sparse:
-        checks.room_for("A kernel other than Linear", X.shape, X.dtype, "Use Linear, or fewer features.")
-        X = X.toarray()
-    return sparse.as_pytree(tables.features(X))
+    return sparse.as_pytree(tables.features(X if keep_sparse else dense(X)))
 
 
-def checked(X: Any, y: Any, sample_weight: Any, C: Any, kernel: Any, epsilon: Any = None) -> Data:
+def checked_kernel(kernel: Any) -> Kernel:
     if isinstance(kernel, type) or not callable(kernel):
         raise TypeError(
             f"kernel must be a kernel object, such as jl.kernels.RBF(0.1), or a function, but got {kernel!r}."
         )
-    kernel = kernel._as_defined() if isinstance(kernel, Kernel) else _Function(kernel)
-    X = rows(X, keep_sparse=isinstance(kernel, Linear))
-    if isinstance(kernel, Precomputed) and X.shape[0] != X.shape[1]:
-        raise ValueError(f"With Precomputed, X must be the square kernel matrix, but has shape {X.shape}.")
-    y, weights = tables.targets(y, len(X)), tables.weights(sample_weight, len(X))
-    if epsilon is None:
-        tables.two_classes(y, weights, "The SVM", "Fit one pair at a time.")
-        C = checks.scalar("C", C, lambda c: c > 0, "positive (math.inf for a hard margin)")
-    else:
-        y, C = y.astype(X.dtype), checks.positive("C", C)
-        epsilon = checks.scalar("epsilon", epsilon, lambda e: (e >= 0) & (e < np.inf), "finite and at least 0")
-    return Data(X, y, *pytrees.settings((weights, C, kernel, epsilon), X.dtype))
+    return kernel._as_defined() if isinstance(kernel, Kernel) else _Function(kernel)
+
+
+def checked(X: Any, y: Any, sample_weight: Any, kernel: Any, machine: Machine) -> Data:
+    kernel = checked_kernel(kernel)
+    X = rows(X, stays_sparse(X, kernel))
+    if isinstance(kernel, Precomputed):
+        check_precomputed(X)
+    weights = tables.weights(sample_weight, len(X))
+    y = tables.targets(y, len(X)) if machine.is_balanced else weights  # one class has no labels
+    machine.check(y, weights)
+    y = y if machine.copies == 1 else y.astype(X.dtype)
+    return Data(X, y, *pytrees.settings((weights, kernel, machine), X.dtype))
+
+
+def check_precomputed(matrix: Any) -> None:
+    if matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"With Precomputed, X must be the square kernel matrix, but has shape {matrix.shape}.")
+    sample = known_value(_sample(matrix))
+    is_asymmetric, is_indefinite = (False, False) if sample is None else _flaws(sample)
+    if is_asymmetric:
+        raise ValueError("The precomputed kernel matrix is not symmetric. Give its rows and columns the same order.")
+    if is_indefinite:
+        raise ValueError(
+            "The precomputed kernel matrix is not positive semidefinite: two rows are more like each other than like "
+            "themselves. If it holds squared distances D, pass exp(-gamma * D)."
+        )
+
+
+def _sample(matrix: Any) -> Any:
+    stride = -(-len(matrix) // _SAMPLED_ROWS)
+    return matrix[::stride, ::stride] if stride > 1 else matrix
+
+
+def _flaws(matrix: Any) -> tuple[Any, Any]:
+    """Whether it is asymmetric, and whether a squared distance ``Kᵢᵢ + Kⱼⱼ − 2Kᵢⱼ`` is negative."""
+    diagonal, allowed = matrix.diagonal(), _MAX_FLAW * abs(matrix).max(initial=0)
+    return (matrix - matrix.T > allowed).any(), (matrix - (diagonal + diagonal[:, None]) / 2 > allowed).any()

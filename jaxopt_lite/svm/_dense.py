@@ -5,23 +5,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from .._api.options import Options
 from .._api.solve import Solve
 from .._core.blocks import blocks
 from .._core.minimization import Composite
-from .._core.problem import Point
+from .._core.problem import Condition, Point
 from .._core.result import Result
-from .._core.term import Term
 from .._data.arrays import divide, inner
 from .._data.layout import Layout
 from .._jax.autodiff import is_zero
 from .._jax.backend import dot
 from .._jax.module import updated
-from ..terms import _knapsack
 from ._data import Data
 from ._dual import Dual, DualForm, DualSolution
+from ._groups import Groups, GroupSums
 from ._stopping import KKT
 
 _MIN_WEIGHT = 4e-6  # relative to the largest of its class. A smaller weight on a hull shows as 0
@@ -29,7 +27,7 @@ _MIN_WEIGHT = 4e-6  # relative to the largest of its class. A smaller weight on 
 
 def signed_kernel(dual: Dual) -> Array:
     """``Q = yyᵀ∘K``."""
-    return dual.block(jnp.arange(len(dual.signs))) * jnp.outer(dual.signs, dual.signs)
+    return dual.block(None) * jnp.outer(dual.signs, dual.signs)
 
 
 @jax.custom_jvp
@@ -61,13 +59,25 @@ class InAlpha(DualForm, Composite):
         return negated_dual(self.Q, self.dual.linear, x)
 
     def optimality(self, point: Point) -> Array:
-        return self.dual.violation(point.x, point.gradient)
+        return self.dual.optimality(point)
+
+    def quadratic_terms(self, point: Point) -> Array:
+        return self.dual.quadratic_terms(point)
+
+    def level(self, point: Point) -> Array:
+        return self.dual.level(point)
+
+    def condition(self, point: Point) -> tuple[Condition, Array]:
+        return self.dual.condition(point)
 
     def solution(self, x: Array) -> Array:
         return self.dual.solution(x)
 
-    def in_alpha(self, result: Result) -> Result:
-        return result
+    def read(self, result: Result) -> DualSolution:
+        return self.dual.read(result, self._gradient(result.x[: len(self.Q)]))
+
+    def _gradient(self, alpha: Array) -> Array:
+        return dot(self.Q, alpha) + self.dual.linear
 
 
 class OnHulls(InAlpha):
@@ -77,7 +87,7 @@ class OnHulls(InAlpha):
         return negated_dual(self.Q, self.dual.linear + 1, x)  # the linear term is now 0, or NaN for unsound data
 
     def optimality(self, point: Point) -> Array:
-        return self.dual.violation(point.x, _stretch(self.squared_norm(point)) * point.gradient - 1)
+        return self.dual.violation(point.x, _stretch(inner(point.x, point.gradient)) * point.gradient - 1)
 
     def solution(self, x: Array) -> Array:
         return x * _stretch(2 * quadratic(x, self.Q))
@@ -85,14 +95,19 @@ class OnHulls(InAlpha):
     def alpha(self, point: Point) -> Array:
         return point.x * _stretch(2 * point.value)
 
-    def squared_norm(self, point: Point) -> Array:
-        return inner(point.x, point.gradient)
+    def quadratic_terms(self, point: Point) -> Array:
+        return point.x * point.gradient
 
-    def in_alpha(self, result: Result) -> Result:
+    def condition(self, point: Point) -> tuple[Condition, Array]:
+        return Composite.condition(self, point)
+
+    def read(self, result: Result) -> DualSolution:
         # The dual value of the stretched point is the stretch itself.
         stretch, history = _stretch(2 * result.value), result.history
         history = history and updated(history, value=-_stretch(2 * history.value))
-        return updated(result, x=stretch * result.x, value=-stretch, history=history)
+        alpha = stretch * result.x
+        _, unknowns = self.dual.condition(Point.of(alpha, -stretch, self._gradient(alpha)))
+        return super().read(updated(result, x=unknowns, value=-stretch, history=history))
 
 
 def _stretch(squared_distance: Array) -> Array:
@@ -100,26 +115,14 @@ def _stretch(squared_distance: Array) -> Array:
     return 2 / jnp.maximum(squared_distance, jnp.finfo(squared_distance.dtype).tiny ** 0.25)
 
 
-class Hulls(Term):
-    """A simplex for each class: the weights of two points, one in each class's convex hull."""
+class Hulls(GroupSums):
+    """A simplex for each class: the weights of two points, one in each class's convex hull.
 
-    signs: Array
-    upper: Array  # inf, or 0 for a row that is left out
-
-    def value(self, x: Array) -> Array:
-        return jnp.zeros((), x.dtype)  # only ever taken at a projection
-
-    def prox(self, x: Array, step: ArrayLike) -> Array:
-        def one(sign: Array) -> Array:
-            return _knapsack.project(x, 0, jnp.where(self.signs == sign, self.upper, 0), 1, jnp.ones_like(sign))
-
-        return jax.vmap(one)(jnp.array([-1, 1], x.dtype)).sum(axis=0)
-
-    def _into_domain(self, x: Array) -> Array:
-        return self.prox(x, 0)
+    The upper bounds are inf, or 0 for a row that is left out.
+    """
 
     def _entropic(self, logs: Array) -> tuple[Array, Array]:
-        classes = (self.signs == jnp.array([[-1], [1]])) & (self.upper > 0)
+        classes = self.groups.members & (self.upper > 0)
         each = jax.nn.log_softmax(jnp.where(classes, logs, -jnp.inf))
         # Any positive weight counts as a support vector, so negligible ones show as 0. Their logs can bring them back.
         shown = each > jnp.max(each, axis=1, keepdims=True) + jnp.log(_MIN_WEIGHT)
@@ -128,16 +131,9 @@ class Hulls(Term):
 
 def set_up(data: Data, start: Array | None, tol: Array | None, options: Options, on_hulls: bool) -> Solve:
     dual = Dual.of(data)
-    x = jnp.zeros_like(dual.signs) if start is None else dual.unfolded(start)
-    term, form = (Hulls(dual.signs, dual.upper), OnHulls) if on_hulls else (dual.constraints, InAlpha)
+    x, term = dual.first_vertex() if start is None else dual.warm_start(start), dual.constraints
+    if on_hulls:
+        x, term = divide(2 * x, jnp.sum(x)), Hulls(Groups(dual.signs, 2), dual.upper, jnp.ones(2, x.dtype))
+    form = OnHulls if on_hulls else InAlpha
     problem = form(blocks(term, x), Layout.of(x), dual, signed_kernel(dual), eps=dual.eps)
-    x = divide(2 * x, jnp.sum(x)) if on_hulls else x
     return Solve.of(problem, x, KKT.of(dual, tol, implicit=not options.unrolled), options, context=data)
-
-
-def solution(problem: InAlpha, result: Result) -> DualSolution:
-    dual, result = problem.dual, problem.in_alpha(result)
-    free, alpha = dual.free(result.x)
-    gradient = dot(problem.Q, alpha) + dual.linear
-    intercept, _ = dual.intercept(alpha, free, gradient)
-    return DualSolution(updated(result, x=alpha), intercept, dual.gap(alpha, gradient, intercept))

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal, cast
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
@@ -12,23 +14,31 @@ from .._api.options import Options
 from .._api.solve import Solve, solve
 from .._core import failure
 from .._core.derivative import Implicit, Unrolled
-from .._core.result import Result, Status
+from .._core.result import Result
 from .._data import checks, pytrees, sparse
-from .._jax.backend import dot
-from .._jax.compilation import compiled
+from .._jax.backend import has_float64
+from .._jax.compilation import compiled, compiled_setup
 from .._jax.module import PyTree, updated
 from .._jax.tracing import known_value
 from ..kernels import Kernel, Linear, Precomputed
 from ..terms import BoxHyperplane
-from . import _data, _dense, _tiled
+from . import _data, _dense, _search
 from ._data import Data
 from ._dual import Dual, DualSolution
+from ._machines import Classification, NuClassification, NuRegression, OneClass, Regression
 from ._model import Model
+from ._search import Search
+from ._sizes import Memory
+from ._stopping import DEFAULT_TOL
 
 _LINEAR = Linear()
-_LARGEST_BLOCK = 2000  # whose factorisation takes under a tenth of a second
-_SMALLEST_BLOCK = 64
-_BLOCK_COPIES = 4  # that the interior-point method holds at once
+
+
+class _Default(float):
+    """A default value, told apart from the same number given by the caller."""
+
+
+_C, _EPSILON = _Default(1.0), _Default(0.1)
 
 
 def dual(
@@ -42,26 +52,28 @@ def dual(
     >>> print(jl.minimize(fun, alpha0, term=term).x.round(3))
     [0.5 0.5]
     """
-    data = _data.checked(X, y, None, C, kernel)
+    data = _data.checked(X, y, None, kernel, Classification(C))
     _check_room(data)
     fun, signs = compiled(_dual_and_signs, data)
-    return fun, jnp.zeros_like(signs), BoxHyperplane(0, data.C, signs, 0)
+    return fun, jnp.zeros_like(signs), BoxHyperplane(0, cast(Classification, data.machine).C, signs, 0)
 
 
 def _dual_and_signs(data: Data) -> tuple[Partial, Array]:
-    return Partial(_dense.negated_dual, _dense.signed_kernel(Dual.of(data)), data.linear), data.signs
+    dual = Dual.of(data)
+    return Partial(_dense.negated_dual, _dense.signed_kernel(dual), dual.linear), dual.signs
 
 
 def _check_room(data: Data) -> None:
-    size = len(data.y) * (1 if data.epsilon is None else 2)
-    checks.room_for("A general solver", (size, size), data.X.dtype, "Use jl.svm.fit with its default solver and diff.")
+    shape = data.variables, data.variables
+    checks.room_for("A general solver", shape, data.X.dtype, "Use jl.svm.fit with its default solver and diff.")
 
 
 def fit(
     X: Any,
     y: Any,
     *,
-    C: Any = 1.0,
+    C: Any = _C,
+    nu: Any = None,
     kernel: Kernel | Callable[[Array, Array], Array] = _LINEAR,
     sample_weight: Any = None,
     init: Model | None = None,
@@ -83,27 +95,32 @@ def fit(
         X: Rows × features, as an array, a list, a DataFrame or a SciPy sparse matrix.
         y: Labels: any two numbers, of which the larger is the positive class.
         C: The cost of a margin violation. ``math.inf`` asks for a hard margin.
+        nu: In place of ``C``: at most this share of the rows violate the margin, and at least it are support vectors.
         kernel: One of `jaxopt_lite.kernels`, or any JAX function of two rows.
         sample_weight: A factor on ``C`` for each row. 0 leaves the row out.
         init: An earlier model on the same rows, to start from.
         solver: None means a working-set method that never forms the kernel matrix. Any other solver needs it whole.
         tol: The largest KKT violation by a pair, as in LIBSVM. None means 1e-3, or the gradient's rounding error
             if that is larger.
-        cache_mb: The most memory, in MB, for the dense blocks of the kernel matrix that the default solver holds.
+        cache_mb: The most memory, in MB, for the parts of the kernel matrix that the default solver holds. None
+            means 200.
 
     >>> model = jl.svm.fit([[3, 3], [4, 3], [1, 1]], [1, 1, -1], C=math.inf)
     >>> print(model.coef.round(2), round(float(model.intercept), 2))
     [0.5 0.5] -2.0
     """
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
-    return _fit(_data.checked(X, y, sample_weight, C, kernel), init, tol, cache_mb, options)
+    _check_not_both(nu, "C", C)
+    machine = Classification(C) if nu is None else NuClassification(nu)
+    return _fit(_data.checked(X, y, sample_weight, kernel, machine), init, tol, cache_mb, options)
 
 
 def fit_regression(
     X: Any,
     y: Any,
     *,
-    epsilon: Any = 0.1,
+    epsilon: Any = _EPSILON,
+    nu: Any = None,
     C: Any = 1.0,
     kernel: Kernel | Callable[[Array, Array], Array] = _LINEAR,
     sample_weight: Any = None,
@@ -119,6 +136,7 @@ def fit_regression(
 ) -> Model:
     """Fit epsilon-SVR: minimise ``½‖w‖² + C·Σ max(|f(xᵢ) − yᵢ| − epsilon, 0)``, through its dual.
 
+    With ``nu`` in place of ``epsilon``, the fit finds the tube that leaves at most that share of the rows outside.
     The other arguments are those of `fit`, and ``C`` must be finite. The model's ``alpha`` is ``abs(dual_coef)``.
 
     >>> model = jl.svm.fit_regression([[0], [1], [2]], [0, 2, 4], epsilon=0.5, C=10)
@@ -126,8 +144,43 @@ def fit_regression(
     [0.5 3.5]
     """
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
-    data = _data.checked(X, y, sample_weight, C, kernel, checks.real("epsilon", epsilon))
-    return _fit(data, init, tol, cache_mb, options)
+    _check_not_both(nu, "epsilon", epsilon)
+    machine = Regression(C, epsilon) if nu is None else NuRegression(C, 0.0, nu)
+    return _fit(_data.checked(X, y, sample_weight, kernel, machine), init, tol, cache_mb, options)
+
+
+def fit_one_class(
+    X: Any,
+    *,
+    nu: Any = 0.5,
+    kernel: Kernel | Callable[[Array, Array], Array] = _LINEAR,
+    sample_weight: Any = None,
+    init: Model | None = None,
+    solver: Any = None,
+    tol: Any = None,
+    cache_mb: float | None = None,
+    max_steps: Any = None,
+    history: bool | Callable[[PyTree], PyTree] = False,
+    progress: bool = False,
+    on_failure: Literal["warn", "raise", "ignore"] = "warn",
+    diff: Implicit | Unrolled | None = None,
+) -> Model:
+    """Fit a one-class SVM: minimise ``½ΣΣ αᵢαⱼk(xᵢ, xⱼ)`` with ``0 <= α <= 1`` and ``Σα = nu·n``.
+
+    It finds a region that leaves out at most the share ``nu`` of the rows, and predicts +1 inside it and −1 outside.
+    The other arguments are those of `fit`.
+
+    >>> model = jl.svm.fit_one_class([[0], [1], [2]], nu=0.1, kernel=jl.kernels.RBF(0.1))
+    >>> print(model.predict([[1], [9]]))
+    [ 1 -1]
+    """
+    options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
+    return _fit(_data.checked(X, None, sample_weight, kernel, OneClass(nu)), init, tol, cache_mb, options)
+
+
+def _check_not_both(nu: Any, name: str, value: Any) -> None:
+    if nu is not None and not isinstance(value, _Default | None):
+        raise ValueError(f"nu takes the place of {name}, but both were given. Pass only one of them.")
 
 
 def _fit(data: Data, init: Model | None, tol: Any, cache_mb: float | None, options: Options) -> Model:
@@ -135,64 +188,61 @@ def _fit(data: Data, init: Model | None, tol: Any, cache_mb: float | None, optio
         raise ValueError(f"init must be a model that was fitted on the same {len(data.y)} rows.")
     start, tol, options = pytrees.settings((init and init.dual_coef, checks.tolerance(tol), options), data.X.dtype)
     model = fit_checked(data, start, tol, cache_mb, options)
-    failure.report(model.result, options.on_failure, tol, _explain)
+    failure.report(model.result, options.on_failure, tol, data.machine.explain)
     return model
 
 
 def fit_checked(data: Data, start: Array | None, tol: Array | None, cache_mb: float | None, options: Options) -> Model:
     """The model, from checked inputs. ``start`` is a ``dual_coef``."""
-    large_block = _large_block(cache_mb, data.X.dtype)
-    if options.solver is None and not options.unrolled:
-        return compiled(_model_of_search, data, _tiled.search(data, start, tol, options, large_block), options)
-    _check_room(data)
-    on_hulls = bool(known_value(data.C) == math.inf)
-    return solve(_dense.set_up, _model_of_solve, data, start, tol, options, on_hulls)
+    memory = Memory.of(cache_mb, data.X.dtype)
+    if options.solver is not None or options.unrolled:
+        _check_room(data)
+        on_hulls = isinstance(data.machine, Classification) and bool(known_value(data.machine.C) == math.inf)
+        return solve(_dense.set_up, _model_of_solve, data, start, tol, options, on_hulls)
+
+    # Only a linear model gains from float64, since its weights keep the digits that its dual coefficients lose.
+    can_refine = isinstance(data.kernel, Linear) and data.X.dtype == jnp.float32 and has_float64()
+    search, lacks_digits = _search.run(data, start, tol, options, memory, DEFAULT_TOL if can_refine else math.inf)
+    if lacks_digits:
+        return _refined(data, search, tol, cache_mb, options)
+    return compiled(_model_of_search, data, search, options)
 
 
-def _large_block(cache_mb: float | None, dtype: Any) -> int:
-    """The side of the largest block that the cache has room for."""
-    if cache_mb is None:
-        return _LARGEST_BLOCK
-    megabytes = known_value(checks.positive("cache_mb", cache_mb))
-    if megabytes is None:
-        raise ValueError("cache_mb sets the size of arrays, so it must be concrete. Make it a static argument of jit.")
-    entries = megabytes * 1e6 / _BLOCK_COPIES / dtype.itemsize
-    return min(_LARGEST_BLOCK, max(int(entries**0.5), _SMALLEST_BLOCK))
+def _refined(data: Data, search: Search, tol: Array | None, cache_mb: float | None, options: Options) -> Model:
+    """Go on in float64, and round the model to float32."""
+    classes, start = compiled(_classes_and_start, data, search)
+    with jax.enable_x64(True):
+        data, start, tol, options = compiled_setup(pytrees.settings, (data, start, tol, options), np.dtype("float64"))
+        model = fit_checked(data, start, tol, cache_mb, options)
+        return updated(compiled(pytrees.settings, model, np.dtype("float32")), classes=classes)
 
 
-def _model_of_search(data: Data, search: _tiled.Search, options: Options) -> Model:
+def _classes_and_start(data: Data, search: Search) -> tuple[Array | None, Array]:
+    return data.machine.classes(data.y), search.dual.by_row(search.dual.signs * search.state.iterate.point.x)
+
+
+def _model_of_search(data: Data, search: Search, options: Options) -> Model:
     dual = Dual.of(data)
-    return _model(data, dual, _tiled.solution(dual, search, options))
+    return _model(data, dual, search.solution(dual, options))
 
 
 def _model_of_solve(solve: Solve, result: Result) -> Model:
     problem = cast(_dense.InAlpha, solve.loop.problem)
-    return _model(solve.context, problem.dual, _dense.solution(problem, result))
+    return _model(solve.context, problem.dual, problem.read(result))
 
 
-def _model(given: Data, dual: Dual, solution: DualSolution) -> Model:
-    (data, origin, level), result = given.centred(), solution.result
+def _model(data: Data, dual: Dual, solution: DualSolution) -> Model:
+    centred, result = data.centred(), solution.result
     dual_coef, alpha = dual.by_row(dual.signs * result.x), dual.solution(result.x)
-    coef = sparse.transposed_times(data.X, dual_coef) if isinstance(data.kernel, Linear) else None
     return Model(
         alpha=alpha,
         dual_coef=dual_coef,
-        intercept=solution.intercept + level - (0 if origin is None or coef is None else dot(coef, origin)),
+        intercept=centred.intercept(solution.intercept, dual_coef),
         dual_value=-result.value,
         gap=solution.gap,
         result=updated(result, x=alpha),
-        classes=data.classes,
+        classes=data.machine.classes(data.y),
         kernel=data.kernel,
         _rows=None if isinstance(data.kernel, Linear | Precomputed) else data.X,
-        _coef=coef,
+        _coef=sparse.transposed_times(centred.data.X, dual_coef) if isinstance(data.kernel, Linear) else None,
     )
-
-
-def _explain(status: Status, result: Result) -> str:
-    if status == Status.UNBOUNDED:
-        return "The classes are not separable with this kernel, within rounding. Use a finite C, or scale X."
-    if status == Status.NONFINITE:
-        return "The kernel matrix holds inf or NaN. Scale the features, or lower gamma or the degree."
-    if status == Status.STALLED:
-        return "Rounding keeps tol out of reach. Scale the features, lower C, loosen tol or use float64."
-    return "The budget ran out. Scale the features, lower C or raise max_steps."

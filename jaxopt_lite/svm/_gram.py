@@ -1,6 +1,5 @@
 """The kernel matrix as an operator, which computes only the entries that are asked for."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,38 +8,68 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data import sparse
+from .._data.arrays import gather, take
 from .._data.sparse import Sparse
 from .._jax.backend import dot, is_cpu
-from .._jax.control import anywhere
 from .._jax.module import Module, PyTree
 from .._jax.sharding import devices
 from .._jax.tracing import Traced
-from .._linalg.tiles import Tiles, tiles_of
+from .._linalg.tiles import Tiles, in_order, tiled, tiles_for, tiles_of
 from ..kernels import Kernel, Linear, Precomputed, _Function
+from ._expansion import expansion, prepared
+from ._sizes import sharded_width, sizes
+from ._sparse_kernels import OnSparse
 
-_STORED_WIDTH = 32  # columns of a stored matrix that a product reads at once
-
-
-class Sizes(NamedTuple):
-    height: int  # of a tile
-    width: int
-    block: int  # the variables in a working set
+_ROWS_A_PASS = 8  # of a stored matrix, that a CPU adds in one pass
+_COSTLY_FEATURES = 128  # beyond so many, an entry costs more to compute twice than to store
 
 
-_ON_CPU = Sizes(height=2048, width=64, block=512)
-_ON_ACCELERATOR = Sizes(height=32768, width=1024, block=1024)
-_WIDER_TO_DIFFERENTIATE = 4  # times: a derivative's scans have a fixed cost for each tile
+class Columns(NamedTuple):
+    """A vector as its first ``used`` values, with their places. The later values are zero."""
 
+    places: Array
+    values: Array
+    used: Array
 
-def sizes() -> Sizes:
-    """A CPU wants pieces that stay in its cache; an accelerator, few and large ones."""
-    return _ON_CPU if is_cpu() else _ON_ACCELERATOR
+    @staticmethod
+    def of(v: Array, places: Array | None = None) -> "Columns":
+        """The non-zeros of ``v``, whose entries stand at these places."""
+        order = in_order(v == 0)
+        index = order if places is None else gather(places, order)
+        return Columns(index, gather(v, order), jnp.sum(v != 0, dtype=jnp.int32))
 
+    def in_tiles(self, width: int) -> "Columns":
+        """With a tile a row, and the number of tiles that are used."""
+        index, values = tiled(self.places, width, 0), tiled(self.values, width, 0)
+        return Columns(index, values, tiles_for(self.used, index.shape[1]))
 
-def _sharded_width(rows: int, shards: int) -> int:
-    """The width of a tile that spans all the rows. Picking some would move them between devices."""
-    height, width, _ = sizes()
-    return min(max(height * width * shards // rows, _ON_CPU.width), width)
+    def sum(self, product: Callable[[Array, Array], Array], width: int, length: int) -> Array:
+        """``Σ product(index, values)`` over the tiles.
+
+        This is Kahan's summation: with a large C the partial sums are far larger than their total.
+        """
+        index, values, count = self.in_tiles(width)
+
+        def add(j: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+            total, error = sums
+            part = product(gather(index, j), gather(values, j)) - error
+            return total + part, (total + part - total) - part
+
+        zeros = jnp.zeros(length, values.dtype)
+        total, _ = lax.fori_loop(0, count, add, (zeros, zeros))
+        return total
+
+    def times_rows(self, matrix: Array, offset: Any = 0) -> Array:
+        """``Σ value·matrix[offset + place]``."""
+        if not is_cpu() or devices(matrix) > 1:
+            return self.sum(lambda i, v: dot(v, take(matrix, offset + i)), sizes().width, matrix.shape[1])
+
+        def by_slices(index: Array, values: Array) -> Any:
+            """A gather would copy the rows first."""
+            rows = (lax.dynamic_index_in_dim(matrix, i, 0, False, allow_negative_indices=False) for i in offset + index)
+            return sum(value * row for value, row in zip(values, rows, strict=True))
+
+        return self.sum(by_slices, _ROWS_A_PASS, matrix.shape[1])
 
 
 class Gram(Module):
@@ -49,29 +78,33 @@ class Gram(Module):
     def diagonal(self) -> Array:
         raise NotImplementedError
 
-    def block(self, index: Array) -> Array:
-        """``K[index][:, index]``."""
+    def block(self, index: Array | None) -> Array:
+        """``K[index][:, index]``. None means the whole matrix."""
         raise NotImplementedError
 
-    def times(self, v: Array, wanted: Array) -> Array:
-        """``K @ v``, at least in the wanted rows. It may skip the zeros of ``v``, and then has no derivative."""
-        return self.between(v, wanted, v != 0)
+    def times(self, v: Columns, rows: Tiles | None = None) -> Array:
+        """``K @ v``, at least in these rows; None means all. It has no derivative."""
+        raise NotImplementedError
 
     def between(self, v: Array, wanted: Array, used: Array) -> Array:
-        """``times`` with derivatives, for a ``v`` that is zero outside ``used``."""
+        """``K @ v`` with derivatives, at least in the wanted rows, for a ``v`` that is zero outside ``used``."""
         raise NotImplementedError
+
+    def in_tiles(self, wanted: Array) -> Tiles | None:
+        """These rows, as `times` takes them."""
+        return None
 
 
 def gram(kernel: Kernel, X: Any) -> Gram:
     if isinstance(kernel, Precomputed):
-        return _Stored((X + X.T) / 2)
+        return Stored.of((X + X.T) / 2)
     if isinstance(kernel, _Function):  # what it closes over must be a leaf, to be differentiated or frozen
         row = jax.ShapeDtypeStruct(X.shape[1:], X.dtype)
         kernel = _Closed(Traced.of(kernel.function, row, row))
     if isinstance(kernel, Linear):
         return _Factored(X)
-    kernel = kernel._for_data(X)
-    return _Tiled(kernel, kernel._prepared(X))
+    kernel, rows, _ = prepared(kernel, X, X)
+    return Tiled(kernel, rows, is_costly=isinstance(X, Sparse) or X.shape[1] > _COSTLY_FEATURES)
 
 
 class _Closed(Kernel):
@@ -81,22 +114,22 @@ class _Closed(Kernel):
         return self.function(x, z)
 
 
-class _Stored(Gram):
+class Stored(Gram):
     matrix: Array
+    diagonal_entries: Array
+
+    @staticmethod
+    def of(matrix: Array) -> "Stored":
+        return Stored(matrix, jnp.diagonal(matrix))
 
     def diagonal(self) -> Array:
-        return jnp.diagonal(self.matrix)
+        return self.diagonal_entries
 
-    def block(self, index: Array) -> Array:
-        return self.matrix[index][:, index]
+    def block(self, index: Array | None) -> Array:
+        return self.matrix if index is None else self.matrix[index][:, index]
 
-    def times(self, v: Array, wanted: Array) -> Array:
-        columns, count = tiles_of(v != 0, _STORED_WIDTH)
-
-        def add(j: Array, total: Array) -> Array:
-            return total + dot(_padded(v, columns[j]), _take(self.matrix, columns[j]))
-
-        return lax.fori_loop(0, count, add, jnp.zeros_like(v))
+    def times(self, v: Columns, rows: Tiles | None = None) -> Array:
+        return v.times_rows(self.matrix)
 
     def between(self, v: Array, wanted: Array, used: Array) -> Array:
         return dot(self.matrix, v)
@@ -108,114 +141,60 @@ class _Factored(Gram):
     X: Any
 
     def diagonal(self) -> Array:
-        squares = sparse.squared(self.X)
-        return sparse.times(squares, jnp.ones(self.X.shape[1], self.X.dtype))
+        return sparse.squared_norms(self.X)
 
-    def block(self, index: Array) -> Array:
-        if not isinstance(self.X, Sparse):
-            return dot(self.X[index], self.X[index].T)
-        return jnp.where(jnp.eye(len(index), dtype=bool), self.diagonal()[index], self.X.inner_products(index))
+    def block(self, index: Array | None) -> Array:
+        if isinstance(self.X, Sparse):
+            index = jnp.arange(len(self.X), dtype=jnp.int32) if index is None else index
+            return OnSparse.of(Linear(), self.X, self.X)._matrix(index, index)
+        rows = self.X if index is None else take(self.X, index)
+        return dot(rows, rows.T)
+
+    def times(self, v: Columns, rows: Tiles | None = None) -> Array:
+        return self._times(jnp.zeros(len(self.X), v.values.dtype).at[v.places].add(v.values))
 
     def between(self, v: Array, wanted: Array, used: Array) -> Array:
+        return self._times(v)
+
+    def _times(self, v: Array) -> Array:
         return sparse.times(self.X, sparse.transposed_times(self.X, v))
 
 
-class _Tiled(Gram):
+class Tiled(Gram):
     kernel: Kernel
     rows: PyTree  # as the kernel prepared them
+    is_costly: bool  # whether its entries are worth a cache
+
+    def __len__(self) -> int:
+        return len(jax.tree.leaves(self.rows)[0])
+
+    def tile(self, index: Array | None) -> PyTree:
+        return self.rows if index is None else self.kernel._tile(self.rows, index)
 
     def diagonal(self) -> Array:
         return self.kernel._diagonal(self.rows)
 
-    def block(self, index: Array) -> Array:
-        rows = _take(self.rows, index)
-        return self.kernel._matrix(rows, rows)
+    def block(self, index: Array | None) -> Array:
+        return self.kernel._matrix(self.tile(index), self.tile(index))
 
-    def times(self, v: Array, wanted: Array) -> Array:
-        (height, width, _), shards = sizes(), devices(self.rows)
-        columns, column_tiles = tiles_of(v != 0, width if shards == 1 else _sharded_width(len(v), shards))
+    def times(self, v: Columns, rows: Tiles | None = None) -> Array:
+        (height, width, _), shards, n = sizes(), devices(self.rows), len(self)
 
-        def strip(left: PyTree, length: int) -> Array:
-            def add(j: Array, sums: Array) -> Array:
-                # Kahan's summation: with a large C the partial sums are far larger than their total.
-                total, error = sums
-                part = self.kernel._times(left, _take(self.rows, columns[j]), _padded(v, columns[j])) - error
-                return jnp.stack([total + part, (total + part - total) - part])
+        def strip(index: Array | None, width: int) -> Array:
+            left, length = self.tile(index), n if index is None else len(index)
+            return v.sum(lambda columns, values: self.kernel._times(left, self.tile(columns), values), width, length)
 
-            total, _ = lax.fori_loop(0, column_tiles, add, jnp.zeros((2, length), v.dtype))
-            return total
-
-        if shards > 1:
-            return strip(self.rows, len(v))
-        rows, row_tiles = tiles_of(wanted, height)
+        if shards > 1 or n <= height:
+            return strip(None, sharded_width(n, shards))
+        places, count = rows or Tiles(tiled(jnp.arange(n), height, n), -(-n // height))
 
         def write(i: Array, product: Array) -> Array:
-            return product.at[rows[i]].set(strip(_take(self.rows, rows[i]), rows.shape[1]), mode="drop")
+            return product.at[places[i]].set(strip(places[i], width), mode="drop", wrap_negative_indices=False)
 
-        return lax.fori_loop(0, row_tiles, write, jnp.zeros_like(v))
+        return lax.fori_loop(0, count, write, jnp.zeros(n, v.values.dtype))
 
     def between(self, v: Array, wanted: Array, used: Array) -> Array:
-        return _expansion(self.kernel, self.rows, self.rows, v, wanted, used)
+        return expansion(self.kernel, self.rows, self.rows, v, wanted, used)
 
-
-def scores(kernel: Kernel, X: Array, Z: Array, v: Array, wanted: Array, used: Array) -> Array:
-    """`_expansion` for new rows ``X`` and training rows ``Z``."""
-    X, Z = (a.astype(jnp.result_type(X, Z)) for a in (X, Z))
-    kernel = kernel._for_data(Z)
-    return _expansion(kernel, kernel._prepared(X), kernel._prepared(Z), v.astype(X.dtype), wanted, used)
-
-
-def _expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, used: Array) -> Array:
-    """``k(X[wanted], Z[used]) @ v[used]``, for rows that the kernel has prepared, and zero in the other rows.
-
-    Scans that skip the empty tiles can be differentiated in reverse, which loops of unknown length cannot.
-    """
-    if (shards := devices((X, Z))) > 1:
-        return _sharded_expansion(kernel, X, Z, v, wanted, tiles_of(used, _sharded_width(len(wanted), shards)))
-    height, width, _ = sizes()
-    (rows, row_tiles), (columns, column_tiles) = (
-        tiles_of(wanted, height // 2),
-        tiles_of(used, _WIDER_TO_DIFFERENTIATE * width),
-    )
-    tiles, zeros = (_take(Z, columns), _padded(v, columns)), jnp.zeros((rows.shape[1], *v.shape[1:]), v.dtype)
-
-    def strip(left: PyTree) -> Array:
-        each = _first(column_tiles, lambda tile: kernel._times(left, *tile), tiles, zeros)
-        return jnp.sum(each, axis=0)
-
-    strips = _first(row_tiles, strip, _take(X, rows), zeros)
-    return jnp.zeros((len(wanted), *v.shape[1:]), v.dtype).at[rows].set(strips, mode="drop")
-
-
-def _sharded_expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, tiles: Tiles) -> Array:
-    """Each device keeps its rows of ``X``, and the rows of ``Z`` visit them a tile at a time."""
-    (columns, count), zeros = tiles, jnp.zeros((len(wanted), *v.shape[1:]), v.dtype)
-
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def part(needed: Array, tile: Array) -> Array:
-        return lax.cond(anywhere(needed), lambda: kernel._times(X, _take(Z, tile), _padded(v, tile)), lambda: zeros)
-
-    total, _ = lax.scan(lambda t, item: (t + part(*item), None), zeros, (jnp.arange(len(columns)) < count, columns))
-    return jnp.where(wanted, total.T, 0).T
-
-
-def _first(count: Any, function: Callable[[PyTree], Array], items: PyTree, zeros: Array) -> Array:
-    """``lax.map`` over the first ``count`` items, and zeros for the rest. A derivative stores nothing of them."""
-    length = len(jax.tree.leaves(items)[0])
-    if length == 1:
-        return function(jax.tree.map(lambda a: a[0], items))[None]
-
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def one(pair: tuple[Array, PyTree]) -> Array:
-        needed, item = pair
-        return lax.cond(anywhere(needed), function, lambda _: zeros, item)
-
-    return lax.map(one, (jnp.arange(length) < count, items))
-
-
-def _take(rows: PyTree, index: Array) -> PyTree:
-    return jax.tree.map(lambda a: jnp.take(a, index, axis=0, mode="clip"), rows)
-
-
-def _padded(v: Array, index: Array) -> Array:
-    return jnp.take(v, index, axis=0, mode="fill", fill_value=0)
+    def in_tiles(self, wanted: Array) -> Tiles | None:
+        return tiles_of(wanted, sizes().height)

@@ -11,7 +11,7 @@ from .._core.problem import Condition, Linearisation
 from .._data.arrays import divide, largest
 from .._jax.module import frozen
 from .._linalg.checked import solve_iteratively
-from ._block import ridge
+from ._interior_point import ridge
 
 if TYPE_CHECKING:
     from ._dual import Dual
@@ -21,64 +21,73 @@ _CG_STEPS, _CG_STEPS_PER_VARIABLE = 50, 10  # the default budget, and more for e
 
 
 class OnMargin(Condition):
-    """Every free support vector is on its margin, and ``Σβ = 0``. The unknowns are alpha, then the intercept."""
+    """Every free support vector is on its margin, and each group has its sum.
+
+    The unknowns are alpha, then the multipliers of those sums.
+    """
 
     dual: "Dual"
     free: Array
     capped: Array  # the variables that follow their upper bound
-    on_margin: Array  # those whose mean residual is the intercept
+    on_margin: Array  # those whose mean residual is their group's multiplier
 
     def _beta(self, unknowns: Array) -> Array:
-        alpha, _ = split_unknowns(unknowns)
-        return self.dual.signs * jnp.where(self.capped, self.dual.upper, jnp.where(self.free, alpha, 0))
+        dual, groups = self.dual, self.dual.groups
+        beta = dual.signs * jnp.where(self.capped, dual.upper, jnp.where(self.free, unknowns[: len(self.free)], 0))
+        # A group with no free variable is at a kink. The two that limit its multiplier share any change in its sum,
+        # which gives the mean of the two one-sided derivatives.
+        shares = (dual.totals - groups.sum(beta)) / groups.sum(self.on_margin.astype(beta.dtype))
+        return beta + jnp.where(self.on_margin & ~self.free, groups.spread(shares), 0)
 
-    def _beta_and_gradient(self, unknowns: Array) -> tuple[Array, Array]:
+    def _equations(self, unknowns: Array) -> tuple[Array, Array, Array]:
         dual, beta = self.dual, self._beta(unknowns)
-        return beta, dual.between(beta, self.on_margin, self.free | self.capped) + dual.signs * dual.linear
+        gradient = dual.between(beta, self.on_margin, self.on_margin | self.capped) + dual.signs * dual.linear
+        return beta, gradient, dual.groups.sum(beta) - dual.totals
 
     def _lagrangian(self, unknowns: Array) -> Array:
-        dual, beta, support = self.dual, self._beta(unknowns), self.free | self.capped
-        _, intercept = split_unknowns(unknowns)
-        return jnp.sum(beta * (dual.between(beta, support, support) / 2 + dual.signs * dual.linear + intercept))
+        dual, beta, support = self.dual, self._beta(unknowns), self.on_margin | self.capped
+        value = jnp.sum(beta * (dual.between(beta, support, support) / 2 + dual.signs * dual.linear))
+        return value + jnp.sum(unknowns[len(beta) :] * (dual.groups.sum(beta) - dual.totals))
 
     def linearise(self, unknowns: Array, tol: Any, max_steps: Any) -> Linearisation:
-        free, any_free = self.free, jnp.any(self.free)
+        dual, groups, free = self.dual, self.dual.groups, self.free
+        any_free = groups.any(free)
 
         def bordered(v: Array) -> Array:
-            """``[K 1; 1ᵀ 0]`` on the free variables, and the identity on the others."""
-            variables, intercept = split_unknowns(v)
+            """``[K Mᵀ; M 0]`` on the free variables, where ``M`` sums each group, and the identity on the others."""
+            variables, multipliers = jnp.split(v, [len(free)])
             beta = jnp.where(free, variables, 0)
-            rows = jnp.where(free, self.dual.between(beta, free, free) + intercept, variables)
-            return jnp.append(rows, jnp.where(any_free, jnp.sum(beta), intercept))
+            rows = jnp.where(free, dual.between(beta, free, free) + groups.spread(multipliers), variables)
+            return jnp.append(rows, jnp.where(any_free, groups.sum(beta), multipliers))
 
-        def solve(tangent: tuple[Array, Array]) -> Array:
-            beta, gradient = tangent
-            border = jnp.where(any_free, jnp.sum(beta), jnp.mean(gradient, where=self.on_margin))
-            b = -jnp.append(jnp.where(free, gradient, -beta), border)
-            inverse = functools.partial(_solve_bordered, frozen(self.dual), free, tol, max_steps)
-            return jnp.append(self.dual.signs, 1) * lax.custom_linear_solve(bordered, b, inverse, symmetric=True)
+        def solve(tangent: tuple[Array, Array, Array]) -> Array:
+            beta, gradient, excess = tangent
+            b = -jnp.append(jnp.where(free, gradient, -beta), jnp.where(any_free, excess, 0))
+            inverse = functools.partial(_solve_bordered, frozen(dual), free, tol, max_steps)
+            beta, multipliers = jnp.split(lax.custom_linear_solve(bordered, b, inverse, symmetric=True), [len(free)])
+            if groups.count > 1:  # one group's free variables move the limits of a group that has none
+                gradient += dual.between(jnp.where(free, beta, 0), self.on_margin & ~free, free)
+            multipliers = jnp.where(any_free, multipliers, -groups.mean(gradient, self.on_margin))
+            return jnp.append(dual.signs * beta, multipliers)
 
-        return Linearisation(OnMargin._beta_and_gradient, solve, OnMargin._lagrangian)
-
-
-def split_unknowns(unknowns: Array) -> tuple[Array, Array]:
-    """An entry for each variable, and the one for the intercept."""
-    return unknowns[:-1], unknowns[-1]
+        return Linearisation(OnMargin._equations, solve, OnMargin._lagrangian)
 
 
 def _solve_bordered(dual: "Dual", free: Array, tol: Any, max_steps: Any, _: Any, b: Array) -> Array:
-    """By two checked solves with ``K + c·11ᵀ``, which is singular only where the bordered matrix is."""
-    diagonal, (rows, border) = dual.diagonal(), split_unknowns(b)
-    c = jnp.max(diagonal, where=free, initial=0)
+    """By checked solves with ``K + c·MᵀM``, which is singular only where the bordered matrix is."""
+    groups, diagonal, (rows, border) = dual.groups, dual.diagonal(), jnp.split(b, [len(free)])
+    c, free_rows = jnp.max(diagonal, where=free, initial=0), dual.gram.in_tiles(dual.by_row(free))
     _, index = lax.top_k(free.astype(jnp.float32), min(_FACTORED, len(free)))
-    block = jnp.where(free[index] & free[index, None], dual.block(index) + c, 0)
+    members = groups.members[:, index]
+    in_one_group = jnp.any(members[:, :, None] & members[:, None], axis=0)
+    block = jnp.where(free[index] & free[index, None], dual.block(index) + c * in_one_group, 0)
     block += jnp.diag(jnp.where(free[index], ridge(diagonal[index] * free[index] + c), 1))
     factor = lax.linalg.cholesky(block, symmetrize_input=False), True
     if max_steps is None:
         max_steps = _CG_STEPS + _CG_STEPS_PER_VARIABLE * jnp.maximum(jnp.sum(free) - len(index), 0)
 
     def product(v: Array) -> Array:
-        return jnp.where(free, dual.times(v, free) + c * jnp.sum(v), 0)
+        return jnp.where(free, dual.times(v, free_rows) + c * groups.spread(groups.sum(v)), 0)
 
     def precondition(v: Array) -> Array:
         return divide(v, diagonal + c).at[index].set(cho_solve(factor, v[index]))
@@ -86,7 +95,9 @@ def _solve_bordered(dual: "Dual", free: Array, tol: Any, max_steps: Any, _: Any,
     def solve(rhs: Array) -> Array:
         return solve_iteratively(product, rhs, dual.eps, tol, max_steps, precondition=precondition, matrix_norm=c)
 
-    by_rows, by_ones = lax.map(solve, jnp.where(free, jnp.stack([rows, jnp.ones_like(rows)]), 0))
-    shift = (jnp.sum(by_rows) - border) / jnp.sum(by_ones)
-    x = jnp.append(jnp.where(free, by_rows - shift * by_ones, rows), shift + c * border)
+    solutions = lax.map(solve, jnp.where(free, jnp.vstack([rows, groups.members.astype(rows.dtype)]), 0))
+    by_rows, by_groups = solutions[0], solutions[1:]
+    shifts = groups.multipliers(by_groups, groups.sum(by_rows) - border)
+    variables = jnp.where(free, by_rows - jnp.sum(shifts[:, None] * by_groups, axis=0), rows)
+    x = jnp.append(variables, jnp.where(groups.any(free), shifts + c * border, border))
     return jnp.where(jnp.any(free) & (largest(b) != 0), x, b)

@@ -4,11 +4,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 
 from .._core.result import Result
 from .._data import tables
-from .._data.sparse import times
+from .._data.sparse import Sparse, times
 from .._jax.autodiff import is_differentiated
 from .._jax.backend import dot
 from .._jax.compilation import compiled
@@ -16,7 +17,7 @@ from .._jax.module import Module
 from .._jax.tracing import is_traced
 from ..kernels import Kernel, Precomputed
 from ._data import rows
-from ._gram import scores
+from ._expansion import scores
 
 
 class Model(Module):
@@ -45,7 +46,7 @@ class Model(Module):
     result: Result
     classes: Array | None
     kernel: Kernel
-    _rows: Array | None  # the training rows, where the kernel needs them to predict
+    _rows: Array | Sparse | None  # the training rows, where the kernel needs them to predict
     _coef: Array | None
 
     @property
@@ -66,7 +67,9 @@ class Model(Module):
             raise ValueError("This is a stack of models. Predict under vmap: jax.vmap(lambda m: m.predict(X))(models).")
         if isinstance(self.kernel, Precomputed) and (X := tables.numbers("X", X)).shape[1:] == self.alpha.shape:
             X = jnp.where(self.support | jnp.isfinite(X), X, 0)  # the other columns need not have been computed
-        X = rows(X, keep_sparse=self._coef is not None)
+        if isinstance(self._rows, Sparse) and not (scipy.sparse.issparse(X) or is_traced(X)):
+            X = scipy.sparse.csr_array(tables.features(X))
+        X = rows(X, keep_sparse=self._coef is not None or isinstance(self._rows, Sparse))
         if self._coef is not None:
             tables.same_width(X, len(self.coef))
             return compiled(times, X, self.coef) + self.intercept
@@ -90,7 +93,7 @@ class Model(Module):
         )
 
 
-def _scores(kernel: Kernel, X: Array, Z: Any, dual_coef: Array) -> Array:
+def _scores(kernel: Kernel, X: Any, Z: Any, dual_coef: Array) -> Array:
     if isinstance(kernel, Precomputed):
         return dot(X, dual_coef)
     # A row of weight 0 is no support vector, but its coefficient can have a derivative.

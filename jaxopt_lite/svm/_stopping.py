@@ -1,73 +1,95 @@
 """When the dual counts as solved."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._core.problem import Point
 from .._core.result import RUNNING, Status, status_if
 from .._core.stopping.rules import Iterate, Rule, Termination
-from .._data.arrays import inner, largest
+from .._data.arrays import reductions
 from .._jax.autodiff import is_differentiated
 from ._dual import Dual, DualForm
 
-_DEFAULT_TOL = 1e-3
+DEFAULT_TOL = 1e-3
+MAX_ROUNDING = 0.05  # of the targets' size. A larger violation is never put down to rounding
+
 _TIGHT_TOL = 1e-8  # at 1e-3 the set of free support vectors can be wrong, and the derivative with it
 _MAX_UNIT = 8  # times the median of the linear term, so that an outlier in y cannot loosen the test for the other rows
 _ROUNDINGS = 4  # the error to expect in a sum, in units of eps times the norm of its terms
 _STALLED_MARGIN = 4  # on that error, once the solver can do no more
-_MAX_ROUNDING = 0.05  # of the linear term. A larger violation is never put down to rounding
 _TOUCHING, _TOUCHING_IF_STALLED = 4, 256  # the hulls touch if their squared distance is below this·eps·max Kᵢᵢ
 
 
+class Limits(NamedTuple):
+    """At a point, in the units of the gradient."""
+
+    allowed: Array  # the violation that counts as solved
+    rounding: Array  # the error to expect in the gradient
+    unit: Array  # the size of the targets
+    hull_distance: Array  # squared, between the points of the two classes' convex hulls that alpha stands for
+
+
 class KKT(Rule[DualForm]):
-    """Stop at a violation of ``tol``, or when a hard margin proves impossible."""
+    """Stop at a violation of ``tol``, or when a margin proves impossible."""
 
     tol: Array
-    enough: Array  # the violation to settle for if rounding keeps ``tol`` out of reach
+    is_tight: Array  # whether to go on to the accuracy that a derivative needs, as far as rounding allows
     diagonal: Array  # of the kernel matrix
+    max_diagonal: Array
     unit: Array  # the size of the linear term
     hard: Array  # whether C is infinite
-    is_default: bool  # whether tol was None. The rounding error of the gradient then replaces a smaller ``enough``
+    is_default: bool  # whether tol was None. The rounding error of the gradient then replaces a smaller one
+    finds_margin: bool  # tol is then relative to the margin
 
     @staticmethod
     def of(dual: Dual, tol: Array | None, implicit: bool) -> "KKT":
         kept = dual.upper > 0
-        enough = jnp.asarray(_DEFAULT_TOL if tol is None else tol, dual.signs.dtype)
-        unit = largest(dual.linear * kept)
-        if dual.copies > 1:
+        diagonal = jnp.abs(dual.diagonal()) * kept
+        max_diagonal, unit, max_upper = reductions([], [diagonal, jnp.abs(dual.linear * kept), dual.upper])
+        if dual.machine.copies > 1:
             sizes = lax.stop_gradient(jnp.abs(dual.linear))
             unit = jnp.fmin(unit, _MAX_UNIT * jnp.nanmedian(jnp.where(kept & (sizes > 0), sizes, jnp.nan)))
-        is_tight = (is_differentiated(dual) & implicit) | dual.tight
-        aim = jnp.where(is_tight, jnp.minimum(enough, _TIGHT_TOL * unit), enough)
-        return KKT(aim, enough, jnp.abs(dual.diagonal()) * kept, unit, jnp.any(dual.upper == jnp.inf), tol is None)
+        return KKT(
+            tol=jnp.asarray(DEFAULT_TOL if tol is None else tol, dual.signs.dtype),
+            is_tight=(is_differentiated(dual) & implicit) | dual.tight,
+            diagonal=diagonal,
+            max_diagonal=max_diagonal,
+            unit=unit,
+            hard=max_upper == jnp.inf,
+            is_default=tol is None,
+            finds_margin=dual.machine.finds_margin,
+        )
 
     def product_rounding(self, squares: Array) -> Array:
         """The rounding error to expect in ``Kv``, given ``Σvᵢ²Kᵢᵢ``."""
-        return _ROUNDINGS * jnp.finfo(squares.dtype).eps * jnp.sqrt(jnp.max(self.diagonal)) * jnp.sqrt(squares)
+        return _ROUNDINGS * jnp.finfo(squares.dtype).eps * jnp.sqrt(self.max_diagonal) * jnp.sqrt(squares)
 
-    def gradient_rounding(self, alpha: Array) -> Array:
-        of_linear_term = _ROUNDINGS * jnp.finfo(alpha.dtype).eps * self.unit
-        return self.product_rounding(inner(alpha * alpha, self.diagonal)) + of_linear_term
-
-    def allowed(self, alpha: Array, stalled: Any = False) -> Array:
-        """The violation that counts as solved."""
-        rounding = self.gradient_rounding(alpha) * jnp.where(stalled, _STALLED_MARGIN, 1)
-        rounding = jnp.minimum(rounding, _MAX_ROUNDING * self.unit)
-        rounding = rounding if self.is_default else jnp.minimum(rounding, self.enough)
-        return jnp.maximum(jnp.where(stalled, self.enough, self.tol), rounding)
+    def limits(self, problem: DualForm, point: Point, stalled: Any = False) -> Limits:
+        alpha, unit = problem.alpha(point), self.unit + problem.level(point)
+        terms = [alpha * alpha * self.diagonal, problem.quadratic_terms(point), point.x]
+        squares, squared_norm, total = reductions(terms, [])
+        rounding = self.product_rounding(squares) + _ROUNDINGS * jnp.finfo(alpha.dtype).eps * unit
+        enough = self.tol * unit if self.finds_margin else self.tol
+        aim = jnp.where(self.is_tight & ~jnp.bool_(stalled), jnp.minimum(enough, _TIGHT_TOL * unit), enough)
+        floor = jnp.minimum(rounding * jnp.where(stalled, _STALLED_MARGIN, 1), MAX_ROUNDING * unit)
+        allowed = jnp.maximum(aim, floor if self.is_default else jnp.minimum(floor, enough))
+        return Limits(allowed, rounding, unit, jnp.where(total > 0, 4 * squared_norm / total / total, jnp.inf))
 
     def may_have_converged(self, problem: DualForm, iterate: Iterate) -> Array:
         return self.check_convergence(problem, iterate, jnp.bool_(False)).status != RUNNING
 
     def check_convergence(self, problem: DualForm, iterate: Iterate, stalled: Array) -> Termination:
         point = iterate.point
-        solved = iterate.optimality <= self.allowed(problem.alpha(point), stalled)
-        # The squared distance between the two classes' convex hulls is 4xᵀQx/(Σx)².
-        total = jnp.sum(point.x)
-        least = jnp.where(stalled, _TOUCHING_IF_STALLED, _TOUCHING) * problem.eps * jnp.max(self.diagonal)
-        hulls_touch = self.hard & (total > 0) & (4 * problem.squared_norm(point) <= least * total**2)
-        return Termination(status_if(hulls_touch, Status.UNBOUNDED, status_if(solved, Status.CONVERGED)))
+        allowed, rounding, unit, hull_distance = self.limits(problem, point, stalled)
+        violation = iterate.optimality * unit if self.finds_margin else iterate.optimality
+        if self.finds_margin:
+            no_margin = jnp.maximum(unit, violation) <= rounding
+        else:
+            least = jnp.where(stalled, _TOUCHING_IF_STALLED, _TOUCHING) * problem.eps * self.max_diagonal
+            no_margin = self.hard & (hull_distance <= least)
+        return Termination(status_if(no_margin, Status.UNBOUNDED, status_if(violation <= allowed, Status.CONVERGED)))
 
     def checks_once(self, problem: DualForm) -> bool:
         return True

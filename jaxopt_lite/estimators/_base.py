@@ -1,0 +1,44 @@
+"""What all the estimators share."""
+
+import dataclasses
+from typing import Any, Self
+
+import sklearn.exceptions
+from sklearn.base import BaseEstimator
+
+from .._core import failure
+from .._jax.module import Module
+
+
+class ConvergenceWarning(failure.ConvergenceWarning, sklearn.exceptions.ConvergenceWarning):
+    """It meets a filter on the warning of either library."""
+
+
+class Estimator(BaseEstimator):
+    """The fields of a term, a loss, a kernel or a solver are nested parameters, as in ``penalty__weight``."""
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        found = super().get_params(deep)
+        modules = {name: value for name, value in found.items() if deep and isinstance(value, Module)}
+        return found | {f"{name}__{key}": value for name in modules for key, value in _fields(modules[name]).items()}
+
+    def set_params(self, **params: Any) -> Self:
+        super().set_params(**{key: value for key, value in params.items() if "__" not in key})
+        nested: dict[str, dict[str, Any]] = {}
+        for key in (key for key in params if "__" in key):
+            name, _, field = key.partition("__")
+            nested.setdefault(name, {})[field] = params[key]
+        for name, fields in nested.items():
+            module = getattr(self, name, None)
+            if hasattr(module, "set_params"):
+                module.set_params(**fields)  # type: ignore[union-attr]
+            elif unknown := fields.keys() - _fields(module).keys():
+                raise ValueError(f"Invalid parameter {name}__{min(unknown)}: {name}={module!r} has no such field.")
+            else:  # it is immutable
+                setattr(self, name, dataclasses.replace(module, **fields))  # type: ignore[type-var]
+        return self
+
+
+def _fields(module: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(module) if isinstance(module, Module) else ()  # type: ignore[arg-type]
+    return {field.name: getattr(module, field.name) for field in fields}

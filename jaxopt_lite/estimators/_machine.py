@@ -1,0 +1,263 @@
+"""What the kernel machines share: their kernel, the fits on subsets of their rows, and their kernel expansion."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+import scipy.sparse
+from sklearn.utils import _safe_indexing, column_or_1d
+from sklearn.utils.extmath import safe_sparse_dot
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+
+from .. import kernels
+from .._api.options import Options
+from .._core import failure
+from .._core.result import Result, Status
+from .._data import checks, pytrees, tables
+from .._data.padding import power_of_two
+from .._data.sparse import Sparse
+from .._jax.compilation import compiled
+from ..svm import _batch, _data, _expansion
+from ..svm._machines import Machine
+from ..svm._sizes import Memory
+from ..svm._stopping import DEFAULT_TOL, MAX_ROUNDING
+from ._base import ConvergenceWarning, Estimator
+from ._padding import DENSE_OR_CSR, padded_rows, padded_size, widened
+
+_CHUNK_ENTRIES = 2**21  # about what a prediction holds at once, of kernel values and of scores
+
+
+class _LacksDigitsError(Exception):
+    """float32 cannot hold this fit."""
+
+
+@dataclasses.dataclass
+class Training:
+    """The training rows as the kernel takes them, with the settings for fits on some of them."""
+
+    X: Any
+    kernel: kernels.Kernel
+    settings: _batch.Settings
+
+    def fit(self, machine: Machine, index: np.ndarray, y: Any, weights: np.ndarray) -> _batch.Fit:
+        """A fit for each row of ``index``, which lists rows of ``X``. ``y`` and ``weights`` have its shape."""
+        dtype, is_stack = self.X.dtype, len(index) > 1
+        index, y, weights = (a if is_stack else a[0] for a in (index, y, weights))
+        data = _data.Data(self._rows(index), y.astype(dtype), *pytrees.settings((weights, self.kernel, machine), dtype))
+        with jax.enable_x64(dtype == np.float64):
+            fits = (_batch.fit_stack if is_stack else _batch.fit_one)(data, self.settings)
+        if np.any(fits.rounding > self.settings.max_rounding):
+            raise _LacksDigitsError
+        return fits if is_stack else jax.tree.map(lambda a: a[None], fits)
+
+    def stored(self) -> "Training":
+        """With the kernel matrix in place of sparse rows, if the cache has room. Only dense rows can be stacked."""
+        if not scipy.sparse.issparse(self.X) or self.X.shape[0] ** 2 > self.settings.memory.entries:
+            return self
+        with jax.enable_x64(self.X.dtype == np.float64):
+            kernel, rows = pytrees.settings(self.kernel, self.X.dtype), Sparse.of(self.X)
+            matrix = np.asarray(compiled(_expansion.matrix, kernel, rows, rows))
+        return Training(matrix, kernels.Precomputed(), self.settings)
+
+    def _rows(self, index: np.ndarray) -> Any:
+        if isinstance(self.kernel, kernels.Precomputed):
+            return self.X[index[..., None], index[..., None, :]]
+        return _as_pytree(self.X[index])
+
+
+@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
+class KernelMachine(Estimator):
+    kernel: Any = "rbf"
+    degree: int = 3
+    gamma: float | str = "scale"
+    coef0: float = 0.0
+    tol: float = DEFAULT_TOL
+    shrinking: bool = True
+    cache_size: float = 200
+    verbose: bool = False
+    max_iter: int = -1
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self._precomputed
+        tags.input_tags.sparse = not tags.input_tags.pairwise
+        return tags
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """The weights of each linear function."""
+        check_is_fitted(self)
+        if not isinstance(self._kernel, kernels.Linear):
+            raise AttributeError('coef_ needs kernel="linear". Use dual_coef_.')
+        return self._expanded(self.support_vectors_.T).T
+
+    def _machine(self) -> Machine:
+        raise NotImplementedError
+
+    def _fit(self, training: Training, X: Any, y: Any, sample_weight: Any) -> None:
+        raise NotImplementedError
+
+    def _expanded(self, matrix: Any) -> np.ndarray:
+        """From the kernel at the support vectors to the value of each function, less its intercept."""
+        return matrix @ self.dual_coef_.T
+
+    def _fitted(self, X: Any, y: Any, sample_weight: Any, **checks_on_y: Any) -> Self:
+        self._machine()  # which checks its parameters before anything else is done
+        if self._holds_objects(X):
+            y = y if y is None else column_or_1d(y)
+            check_consistent_length(X, y)
+            validate_data(self, X, y, skip_check_array=True)
+        elif y is None and not self.__sklearn_tags__().target_tags.required:
+            X = validate_data(self, X, **DENSE_OR_CSR)
+        else:
+            X, y = validate_data(self, X, y, **DENSE_OR_CSR, **checks_on_y)
+        self.shape_fit_ = getattr(X, "shape", None) or (len(X),)
+        self._kernel = self._resolved_kernel(X)
+        try:
+            self._fit(self._training(X), X, y, sample_weight)
+        except _LacksDigitsError:
+            X = X.astype(np.float64)
+            self._fit(self._training(X), X, y, sample_weight)
+        return self
+
+    def _training(self, X: Any) -> Training:
+        X = self._called(X, X) if self._takes_matrices else X
+        if isinstance(self._kernel, kernels.Precomputed):
+            if scipy.sparse.issparse(X):
+                raise ValueError("A precomputed kernel must be a dense matrix, but got a sparse one.")
+            _data.check_precomputed(X)
+        else:
+            X = self._for_kernel(X, _data.stays_sparse(X, self._kernel))
+        # The weights of a linear model are sums that cancel, of coefficients that float32 would round.
+        X = X.astype(np.float64, copy=False) if isinstance(self._kernel, kernels.Linear) else X
+
+        max_steps = None if self.max_iter == -1 else checks.count("max_iter", self.max_iter, 0)
+        settings = _batch.Settings(
+            tol=None if self.tol == DEFAULT_TOL else pytrees.settings(checks.tolerance(self.tol), X.dtype),
+            options=Options.checked(max_steps=max_steps, progress=self.verbose),
+            memory=Memory.of(checks.positive("cache_size", self.cache_size), X.dtype),
+            max_rounding=MAX_ROUNDING if X.dtype == np.float32 else math.inf,
+        )
+        return Training(X, self._kernel, settings)
+
+    def _keep(self, X: Any, support: np.ndarray, worst: Result) -> None:
+        """Keep the support vectors, and report the fit that went worst."""
+        self.support_ = support.astype(np.int32)
+        self.support_vectors_ = np.empty((0, 0)) if self._precomputed else _safe_indexing(X, support)
+        self.fit_status_ = int(worst.status != Status.CONVERGED)
+        failure.report(worst, "warn", self.tol, self._machine().explain, ConvergenceWarning)
+
+    @property
+    def _precomputed(self) -> bool:
+        return self.kernel == "precomputed" or isinstance(self.kernel, kernels.Precomputed)
+
+    @property
+    def _takes_matrices(self) -> bool:
+        return callable(self.kernel) and not isinstance(self.kernel, kernels.Kernel)
+
+    def _holds_objects(self, X: Any) -> bool:
+        """Whether the samples are no rows of numbers, as a kernel function allows: strings, say, or graphs."""
+        if not self._takes_matrices or scipy.sparse.issparse(X):
+            return False
+        try:
+            return np.asarray(X, float).ndim != 2
+        except (TypeError, ValueError):
+            return True
+
+    def _called(self, X: Any, Z: Any) -> np.ndarray:
+        matrix, shape = tables.numbers("The kernel's result", self.kernel(X, Z)), (_length(X), _length(Z))
+        if matrix.shape != shape:
+            raise ValueError(
+                f"A kernel function here takes two matrices and must return shape {shape}, but returned "
+                f"{matrix.shape}. For a function of two rows, subclass jl.kernels.Kernel."
+            )
+        if not np.isfinite(matrix).all():
+            raise ValueError("The kernel function returned NaN or inf.")
+        return np.asarray(matrix, np.float32 if getattr(X, "dtype", None) == np.float32 else np.float64)
+
+    def _resolved_kernel(self, X: Any) -> kernels.Kernel:
+        if isinstance(self.kernel, kernels.Kernel):
+            return self.kernel._as_defined()
+        if self._takes_matrices or self.kernel == "precomputed":
+            return kernels.Precomputed()
+        if self.kernel == "linear":
+            return kernels.Linear()
+        if self.kernel not in ("rbf", "poly"):
+            raise ValueError(
+                f'kernel={self.kernel!r} is not supported. Use "rbf", "linear", "poly", "precomputed" or a function.'
+            )
+        gamma = self.gamma
+        if gamma == "scale":
+            variance = X.multiply(X).mean() - X.mean() ** 2 if scipy.sparse.issparse(X) else X.var(dtype=float)
+            gamma = 1 / (X.shape[1] * variance) if variance > 0 else 1
+        elif gamma == "auto":
+            gamma = 1 / X.shape[1]
+        elif isinstance(gamma, str):
+            raise ValueError(f'gamma must be "scale", "auto" or a positive number, but got {gamma!r}.')
+        return kernels.RBF(gamma) if self.kernel == "rbf" else kernels.Polynomial(self.degree, gamma, self.coef0)
+
+    def _for_kernel(self, X: Any, as_sparse: bool) -> Any:
+        if as_sparse:
+            return scipy.sparse.csr_array(X)
+        X = _data.dense(X)
+        return X if isinstance(self.kernel, kernels.Kernel) else widened(X, self.shape_fit_[0])
+
+    def _new_rows(self, X: Any) -> Any:
+        check_is_fitted(self)
+        return X if self._holds_objects(X) else validate_data(self, X, reset=False, **DENSE_OR_CSR)
+
+    def _values(self, X: Any) -> np.ndarray:
+        """Of a machine with a single function."""
+        X = self._new_rows(X)
+        if not len(self.support_) or isinstance(self._kernel, kernels.Precomputed):
+            return np.concatenate([self._expanded(matrix) for matrix in self._matrices(X, 1)])[:, 0] + self.intercept_
+        if isinstance(self._kernel, kernels.Linear):
+            return X @ self.coef_[0] + self.intercept_
+        (kernel, old, convert), length = self._support_for_jax(), X.shape[0]
+        rows = padded_rows(np.arange(length))
+        v = np.pad(self.dual_coef_[0].astype(old.dtype), (0, len(old) - len(self.support_)))
+        with jax.enable_x64(old.dtype == np.float64):
+            found = compiled(_expansion.scores, kernel, convert(X[rows]), old, v, np.arange(len(rows)) < length, v != 0)
+        return np.asarray(found)[:length] + self.intercept_
+
+    def _matrices(self, X: Any, functions: int) -> Iterator[np.ndarray]:
+        """The kernel between the rows and the support vectors, for a few rows at a time."""
+        length, count = _length(X), len(self.support_)
+        size = min(power_of_two(_CHUNK_ENTRIES // (count + functions) + 1), padded_size(length))
+        is_compiled = count and not isinstance(self._kernel, kernels.Precomputed | kernels.Linear)
+        if is_compiled:
+            kernel, old, convert = self._support_for_jax()
+        for start in range(0, length, size):
+            rows = np.arange(start, min(start + size, length))
+            if is_compiled:
+                with jax.enable_x64(old.dtype == np.float64):
+                    matrix = compiled(_expansion.matrix, kernel, convert(X[np.resize(rows, size)]), old)
+                yield np.asarray(matrix)[: len(rows), :count]
+            elif self._precomputed or not count:
+                yield X[rows][:, self.support_] if count else np.zeros((len(rows), 0))
+            elif self._takes_matrices:
+                yield self._called(_safe_indexing(X, rows), self.support_vectors_)
+            else:
+                yield safe_sparse_dot(X[rows].astype(float), self.support_vectors_.T, dense_output=True)
+
+    def _support_for_jax(self) -> tuple[kernels.Kernel, Any, Any]:
+        """The kernel, the support vectors, and a function that gives new rows their format."""
+        vectors = self.support_vectors_
+        as_sparse = _data.stays_sparse(vectors, self._kernel)
+
+        def convert(X: Any) -> Any:
+            return _as_pytree(self._for_kernel(X.astype(vectors.dtype), as_sparse))
+
+        old = convert(vectors[padded_rows(np.arange(len(self.support_)))])
+        return pytrees.settings(self._kernel, vectors.dtype), old, convert
+
+
+def _as_pytree(X: Any) -> Any:
+    return Sparse.of(X, power_of_two) if scipy.sparse.issparse(X) else X
+
+
+def _length(X: Any) -> int:
+    return X.shape[0] if scipy.sparse.issparse(X) else len(X)

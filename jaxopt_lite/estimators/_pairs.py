@@ -1,0 +1,111 @@
+"""One against one: a machine for each pair of classes, in LIBSVM's order and layout.
+
+A *table* has a column for each sample, and in it an entry for each of the other classes, in their order.
+"""
+
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import scipy.sparse
+
+from .._core.result import Result, Status
+from .._data.padding import power_of_two
+from ..svm._batch import batch_size
+from ..svm._machines import Machine
+from ._machine import Training
+from ._padding import padded_size
+
+_MANY_PAIRS = 100  # with fewer, a batch would not repay its compilation
+_SMALLEST_BATCHED = 16  # rows
+
+
+class PairFits(NamedTuple):
+    """A function is positive for the first class of its pair."""
+
+    dual_coef: np.ndarray  # a table
+    scores: np.ndarray  # a table
+    intercepts: np.ndarray
+    steps: np.ndarray
+    worst: Result
+
+
+def pairs(classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first and the second class of each."""
+    first, second = np.triu_indices(classes, 1)
+    return first, second
+
+
+def pair_table(labels: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Two tables: the pair that each entry belongs to, and whether its sample is of that pair's first class."""
+    other = np.arange(classes - 1)[:, None]
+    is_first = other >= labels
+    first, second = np.where(is_first, labels, other), np.where(is_first, other + 1, labels)
+    return first * (2 * classes - first - 3) // 2 + second - 1, is_first
+
+
+def fit_pairs(training: Training, machine: Machine, labels: np.ndarray, weights: np.ndarray) -> PairFits:
+    """A class with no weight loses to any other, by a constant."""
+    is_present = np.bincount(labels, weights) > 0
+    first, second = pairs(len(is_present))
+    intercepts, steps = is_present[first] - 1.0 * is_present[second], np.zeros(len(first), int)
+    dual_coef = np.zeros((len(is_present) - 1, len(labels)))
+    scores = np.where(np.arange(len(dual_coef))[:, None] >= labels, 1.0, -1.0) * np.where(is_present, 1, -1)[labels]
+    worst = Result(None, 0, None, 0, 0, 0, Status.CONVERGED, None)  # type: ignore[arg-type]
+
+    chosen = np.flatnonzero(is_present[first] & is_present[second])
+    may_stack = len(chosen) >= _MANY_PAIRS and not scipy.sparse.issparse(training.X)
+    for batch, index, is_real in _batches(labels, chosen, may_stack):
+        is_first = labels[index] == first[batch, None]
+        fits = training.fit(machine, index, is_first, weights[index] * is_real)
+        entries = np.where(is_first, second[batch, None] - 1, first[batch, None])[is_real], index[is_real]
+        dual_coef[entries], scores[entries] = fits.dual_coef[is_real], fits.scores[is_real]
+        intercepts[batch], steps[batch] = fits.intercept, fits.result.steps
+        if fits.result.status.max() > worst.status:
+            worst = jax.tree.map(operator.itemgetter(fits.result.status.argmax()), fits.result)
+    return PairFits(dual_coef, scores, intercepts, steps, worst)
+
+
+def _batches(labels: np.ndarray, chosen: np.ndarray, may_stack: bool) -> Iterator[tuple[np.ndarray, ...]]:
+    """Pairs of one padded size, the rows of each, and which of those are no repeats."""
+    counts, by_class = np.bincount(labels), np.argsort(labels, kind="stable")
+    starts, (first, second) = np.cumsum(counts) - counts, pairs(len(counts))
+    lengths, of_pair = np.unique(counts[first[chosen]] + counts[second[chosen]], return_inverse=True)
+    sizes = np.array([_size(int(length), may_stack) for length in lengths], int)[of_pair]
+    for size in np.unique(sizes):
+        members, together = chosen[sizes == size], batch_size(size) if may_stack else 1
+        for start in range(0, len(members), together):
+            batch = np.resize(members[start : start + together], together)
+            one, other = first[batch, None], second[batch, None]
+            length = counts[one] + counts[other]
+            place = np.arange(size) % length
+            place += np.where(place < counts[one], starts[one], starts[other] - counts[one])
+            yield batch, by_class[place], np.arange(size) < length
+
+
+def _size(rows: int, may_stack: bool) -> int:
+    tight = max(power_of_two(rows), _SMALLEST_BATCHED)
+    return tight if may_stack and batch_size(tight) > 1 else padded_size(rows)
+
+
+def pair_sums(matrix: np.ndarray, table: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """``matrix @ coefficients`` with a column for each pair, for samples in class order, ``counts`` of each."""
+    ends, (first, second) = np.cumsum(counts), pairs(len(counts))
+    by_class = np.stack([table[:, a:b] @ matrix[:, a:b].T for a, b in zip(ends - counts, ends, strict=True)])
+    return (by_class[first, second - 1] + by_class[second, first]).T
+
+
+class Votes:
+    """From the scores of the pairs to a score for each class."""
+
+    def __init__(self, classes: int) -> None:
+        first, second = pairs(classes)
+        places = np.concatenate([first, second]), np.tile(np.arange(len(first)), 2)
+        self.signs = scipy.sparse.csc_array((np.repeat([1.0, -1.0], len(first)), places))
+
+    def __call__(self, scores: np.ndarray) -> np.ndarray:
+        """The pairs that each class wins, plus its total score squeezed into (−⅓, ⅓) to break ties."""
+        total, wins = (self.signs @ scores.T).T, (self.signs @ (scores.T >= 0)).T + np.arange(self.signs.shape[0])
+        return wins + total / (3 * (np.abs(total) + 1))

@@ -1,0 +1,178 @@
+"""The members of the SVM family. Each says how its labels and settings enter the one dual problem."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._core.result import Result, Status
+from .._data import checks, tables
+from .._jax.module import Module
+from .._jax.tracing import known_value
+
+_SUM_ROUNDINGS = 16  # by which two sums of the same weights may differ
+
+
+class Program(NamedTuple):
+    """Minimise ``½βᵀKβ + linear·α``, where ``β = signs·α``, with ``0 <= α <= upper`` and fixed sums of ``β``.
+
+    One total fixes the sum of all the variables. Two fix those of the positive and the negative ones.
+    """
+
+    signs: Array
+    linear: Array
+    upper: Array
+    totals: Array
+    is_sound: Any  # false for traced data that would have been refused
+
+
+class Machine(Module):
+    copies: ClassVar[int] = 1  # variables a row. Regression has two: for a fit below y, then above
+    starts_at_zero: ClassVar[bool] = True  # whether α = 0 is feasible
+    is_balanced: ClassVar[bool] = True  # whether Σβ = 0, so that a linear model does not depend on the origin
+    has_linear_term: ClassVar[bool] = True
+    finds_margin: ClassVar[bool] = False  # whether the margin's width is an unknown, by which the model is divided
+    remedy: ClassVar[str] = "Use a smaller, finite C"  # for a dual that is ill-conditioned
+
+    def program(self, y: Array, weights: Array) -> Program:
+        raise NotImplementedError
+
+    def classes(self, y: Array) -> Array | None:
+        return jnp.stack([jnp.min(y), jnp.max(y)])
+
+    def check(self, y: Any, weights: Any) -> None:
+        """Refuse labels and weights that are known, and do not suit these settings."""
+
+    def explain(self, status: Status, result: Result) -> str:
+        """The cause of a failure, and a remedy."""
+        if status == Status.NONFINITE:
+            return "The kernel matrix holds inf or NaN. Scale the features, or lower gamma or the degree."
+        if status == Status.UNBOUNDED:
+            return f"The classes are not separable with this kernel, within rounding. {self.remedy}, or scale X."
+        if status == Status.STALLED:
+            return f"Rounding keeps tol out of reach. {self.remedy}, scale the features, loosen tol or use float64."
+        return f"The budget ran out. {self.remedy}, scale the features or raise max_steps."
+
+
+def _checked_nu(nu: Any) -> Any:
+    return checks.scalar("nu", nu, lambda nu: (nu > 0) & (nu <= 1), "above 0 and at most 1")
+
+
+def _class_signs(y: Array, weights: Array) -> tuple[Array, Array]:
+    """±1 for each row, and whether there are two classes that both have some weight."""
+    negative, positive, weighed = y == jnp.min(y), y == jnp.max(y), weights > 0
+    is_sound = jnp.all(negative ^ positive) & jnp.any(negative & weighed) & jnp.any(positive & weighed)
+    return jnp.where(positive, 1, -1).astype(weights.dtype), is_sound
+
+
+def _opposite(total: Array) -> Array:
+    return jnp.stack([total, -total])
+
+
+class Classification(Machine):
+    C: Any
+
+    def __post_init__(self) -> None:
+        checks.assign(self, C=checks.scalar("C", self.C, lambda c: c > 0, "positive (math.inf for a hard margin)"))
+
+    def check(self, y: Any, weights: Any) -> None:
+        tables.two_classes(y, weights, "The SVM", "Fit one pair at a time.")
+
+    def program(self, y: Array, weights: Array) -> Program:
+        signs, is_sound = _class_signs(y, weights)
+        soft = jnp.isfinite(self.C)  # inf·0 must appear neither here nor in the derivative
+        upper = jnp.where(soft | (weights == 0), jnp.where(soft, self.C, 0) * weights, jnp.inf)
+        return Program(signs, -jnp.ones_like(signs), upper, jnp.zeros(1, signs.dtype), is_sound & (self.C > 0))
+
+
+class NuClassification(Machine):
+    """Schölkopf, Smola, Williamson and Bartlett (2000), scaled as in LIBSVM."""
+
+    nu: Any
+
+    starts_at_zero, has_linear_term, finds_margin = False, False, True
+    remedy = "Raise nu"
+
+    def __post_init__(self) -> None:
+        checks.assign(self, nu=_checked_nu(self.nu))
+
+    def check(self, y: Any, weights: Any) -> None:
+        tables.two_classes(y, weights, "The SVM", "Fit one pair at a time.")
+        nu, y, weights = map(known_value, (self.nu, y, weights))
+        if nu is not None and y is not None and weights is not None:
+            self.check_totals(np.bincount(y == y.max(), weights))
+
+    def check_totals(self, totals: np.ndarray) -> None:
+        """Refuse a nu that is too large for classes with these total weights."""
+        if (nu := known_value(self.nu)) > (limit := self.limit(totals)) * (1 + np.finfo(np.float32).eps):
+            raise ValueError(
+                f"nu={nu:.6g} is infeasible: it can be at most {limit:.6g}, twice the smaller class's share of the "
+                "weight of a pair of classes. Lower nu, or give that class more weight."
+            )
+
+    @staticmethod
+    def limit(totals: np.ndarray) -> float:
+        """The largest nu that is feasible for every pair of the classes that have some weight."""
+        totals = totals[totals > 0]
+        return float(2 / (1 + totals.max() / totals.min())) if len(totals) else 1.0
+
+    def program(self, y: Array, weights: Array) -> Program:
+        signs, is_sound = _class_signs(y, weights)
+        total = self.nu * jnp.sum(weights) / 2
+        room = jnp.minimum(jnp.sum(weights, where=signs > 0), jnp.sum(weights, where=signs < 0))
+        is_feasible = (total > 0) & (total <= room * (1 + _SUM_ROUNDINGS * jnp.finfo(jnp.float32).eps))
+        return Program(signs, jnp.zeros_like(signs), weights, _opposite(total), is_sound & is_feasible)
+
+
+class Regression(Machine):
+    C: Any
+    epsilon: Any
+
+    copies = 2
+
+    def __post_init__(self) -> None:
+        checks.assign(self, C=checks.positive("C", self.C), epsilon=checks.size("epsilon", self.epsilon))
+
+    def classes(self, y: Array) -> None:
+        return None
+
+    def program(self, y: Array, weights: Array) -> Program:
+        signs, is_sound = jnp.repeat(jnp.array([1, -1], y.dtype), len(y)), (self.C > 0) & (jnp.inf > self.C)
+        linear, upper = self.epsilon - signs * jnp.tile(y, 2), jnp.tile(self.C * weights, 2)
+        return Program(signs, linear, upper, jnp.zeros(1, y.dtype), is_sound & (self.epsilon >= 0))
+
+
+class NuRegression(Regression):
+    """The width of the tube is the multiplier of a second sum (Schölkopf and others, 2000). ``epsilon`` is 0."""
+
+    nu: Any
+
+    starts_at_zero = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.assign(self, nu=_checked_nu(self.nu))
+
+    def program(self, y: Array, weights: Array) -> Program:
+        plain, total = super().program(y, weights), self.C * self.nu * jnp.sum(weights) / 2
+        return plain._replace(totals=_opposite(total), is_sound=plain.is_sound & (self.nu > 0) & (self.nu <= 1))
+
+
+class OneClass(Machine):
+    """Schölkopf, Platt, Shawe-Taylor, Smola and Williamson (2001), scaled as in LIBSVM."""
+
+    nu: Any
+
+    starts_at_zero, has_linear_term, is_balanced = False, False, False
+    remedy = "Raise nu"
+
+    def __post_init__(self) -> None:
+        checks.assign(self, nu=_checked_nu(self.nu))
+
+    def classes(self, y: Array) -> Array:
+        return jnp.array([-1, 1], jnp.int32)
+
+    def program(self, y: Array, weights: Array) -> Program:
+        ones, total = jnp.ones_like(weights), self.nu * jnp.sum(weights, keepdims=True)
+        return Program(ones, jnp.zeros_like(ones), weights, total, (self.nu > 0) & (self.nu <= 1))
