@@ -150,7 +150,8 @@ class _Rows(NamedTuple):
 
     def mirrored(self) -> Array:
         """``[2u, −1, −‖u‖²]``. Its product with an augmented row is minus their squared distance."""
-        return jnp.hstack([2 * self.augmented[:, :-2], -self.augmented[:, :-3:-1]])
+        from_end = jnp.arange(-self.augmented.shape[1], 0)  # a select vectorises, and a concatenation does not
+        return jnp.where(from_end < -2, 2 * self.augmented, jnp.where(from_end == -2, -1, -self.squares[:, None]))
 
     def by_feature(self) -> Array:
         return (self.features if self.places is None else take(self.features, self.places)).T

@@ -126,7 +126,7 @@ def by_row(factors: Array, array: Array) -> Array:
     return factors.reshape(factors.shape + (1,) * (array.ndim - factors.ndim)) * array
 
 
-def gather(array: Array, index: Array) -> Array:
+def gather(array: Array, index: Any) -> Array:
     """``array[index]``, for indices that are known to be in range and not negative."""
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

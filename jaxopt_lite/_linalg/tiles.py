@@ -33,6 +33,12 @@ def in_order(ranks: Array) -> Array:
     return (lax.sort(keys, is_stable=False) * jnp.uint32(stride) & last_bits).astype(jnp.int32)
 
 
+def least(scores: Array, count: int) -> Array:
+    """The indices of the least scores along the last axis, in order."""
+    _, index = lax.top_k(-scores.astype(jnp.float32), count)  # XLA has a fast top_k for float32 only
+    return index
+
+
 def tiled(vector: Array, size: int, padding: Any) -> Array:
     """The vector with a tile a row. One that is shorter than ``size`` is a single tile."""
     size = min(size, len(vector))

@@ -22,7 +22,7 @@ from .._data.sparse import Sparse
 from .._jax.compilation import compiled
 from ..svm import _batch, _data, _expansion
 from ..svm._machines import Machine
-from ..svm._sizes import Memory
+from ..svm._sizes import cache_entries
 from ..svm._stopping import DEFAULT_TOL, MAX_ROUNDING
 from ._base import ConvergenceWarning, Estimator
 from ._padding import DENSE_OR_CSR, padded_rows, padded_size, widened
@@ -55,7 +55,7 @@ class Training:
 
     def stored(self) -> "Training":
         """With the kernel matrix in place of sparse rows, if the cache has room. Only dense rows can be stacked."""
-        if not scipy.sparse.issparse(self.X) or self.X.shape[0] ** 2 > self.settings.memory.entries:
+        if not scipy.sparse.issparse(self.X) or self.X.shape[0] ** 2 > self.settings.entries:
             return self
         with jax.enable_x64(self.X.dtype == np.float64):
             kernel, rows = pytrees.settings(self.kernel, self.X.dtype), Sparse.of(self.X)
@@ -138,17 +138,18 @@ class KernelMachine(Estimator):
         settings = _batch.Settings(
             tol=None if self.tol == DEFAULT_TOL else pytrees.settings(checks.tolerance(self.tol), X.dtype),
             options=Options.checked(max_steps=max_steps, progress=self.verbose),
-            memory=Memory.of(checks.positive("cache_size", self.cache_size), X.dtype),
+            entries=cache_entries(checks.positive("cache_size", self.cache_size), X.dtype),
             max_rounding=MAX_ROUNDING if X.dtype == np.float32 else math.inf,
         )
         return Training(X, self._kernel, settings)
 
-    def _keep(self, X: Any, support: np.ndarray, worst: Result) -> None:
+    def _keep(self, X: Any, support: np.ndarray, worst: Result | None) -> None:
         """Keep the support vectors, and report the fit that went worst."""
         self.support_ = support.astype(np.int32)
         self.support_vectors_ = np.empty((0, 0)) if self._precomputed else _safe_indexing(X, support)
-        self.fit_status_ = int(worst.status != Status.CONVERGED)
-        failure.report(worst, "warn", self.tol, self._machine().explain, ConvergenceWarning)
+        self.fit_status_ = int(worst is not None and worst.status != Status.CONVERGED)
+        if worst is not None:
+            failure.report(worst, "warn", self.tol, self._machine().explain, ConvergenceWarning)
 
     @property
     def _precomputed(self) -> bool:

@@ -5,21 +5,23 @@ A *table* has a column for each sample, and in it an entry for each of the other
 
 import operator
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
 import numpy as np
 import scipy.sparse
 
-from .._core.result import Result, Status
+from .._core.result import Result
 from .._data.padding import power_of_two
-from ..svm._batch import batch_size
+from ..svm._batch import SMALL, batch_size
 from ..svm._machines import Machine
 from ._machine import Training
 from ._padding import padded_size
 
 _MANY_PAIRS = 100  # with fewer, a batch would not repay its compilation
 _SMALLEST_BATCHED = 16  # rows
+_THREADS = 2  # a small fit is mostly short operations, which XLA does not spread over the cores
 
 
 class PairFits(NamedTuple):
@@ -29,7 +31,13 @@ class PairFits(NamedTuple):
     scores: np.ndarray  # a table
     intercepts: np.ndarray
     steps: np.ndarray
-    worst: Result
+    worst: Result | None  # None if there was nothing to fit
+
+
+class _Batch(NamedTuple):
+    pairs: np.ndarray  # of one padded size
+    rows: np.ndarray  # of each
+    is_real: np.ndarray  # false for the repeats that pad them
 
 
 def pairs(classes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -53,36 +61,44 @@ def fit_pairs(training: Training, machine: Machine, labels: np.ndarray, weights:
     intercepts, steps = is_present[first] - 1.0 * is_present[second], np.zeros(len(first), int)
     dual_coef = np.zeros((len(is_present) - 1, len(labels)))
     scores = np.where(np.arange(len(dual_coef))[:, None] >= labels, 1.0, -1.0) * np.where(is_present, 1, -1)[labels]
-    worst = Result(None, 0, None, 0, 0, 0, Status.CONVERGED, None)  # type: ignore[arg-type]
 
-    chosen = np.flatnonzero(is_present[first] & is_present[second])
-    may_stack = len(chosen) >= _MANY_PAIRS and not scipy.sparse.issparse(training.X)
-    for batch, index, is_real in _batches(labels, chosen, may_stack):
-        is_first = labels[index] == first[batch, None]
-        fits = training.fit(machine, index, is_first, weights[index] * is_real)
-        entries = np.where(is_first, second[batch, None] - 1, first[batch, None])[is_real], index[is_real]
+    def fit(batch: _Batch) -> Result:
+        chosen, rows, is_real = batch
+        is_first = labels[rows] == first[chosen, None]
+        fits = training.fit(machine, rows, is_first, weights[rows] * is_real)
+        entries = np.where(is_first, second[chosen, None] - 1, first[chosen, None])[is_real], rows[is_real]
         dual_coef[entries], scores[entries] = fits.dual_coef[is_real], fits.scores[is_real]
-        intercepts[batch], steps[batch] = fits.intercept, fits.result.steps
-        if fits.result.status.max() > worst.status:
-            worst = jax.tree.map(operator.itemgetter(fits.result.status.argmax()), fits.result)
+        intercepts[chosen], steps[chosen] = fits.intercept, fits.result.steps
+        return jax.tree.map(operator.itemgetter(fits.result.status.argmax()), fits.result)
+
+    needed = np.flatnonzero(is_present[first] & is_present[second])
+    may_stack = len(needed) >= _MANY_PAIRS and not scipy.sparse.issparse(training.X)
+    results: list[Result] = []
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for size, batches in _batches(labels, needed, may_stack):
+            results += (pool.map if size <= SMALL and len(batches) > 1 else map)(fit, batches)
+    worst = max(results, key=operator.attrgetter("status"), default=None)
     return PairFits(dual_coef, scores, intercepts, steps, worst)
 
 
-def _batches(labels: np.ndarray, chosen: np.ndarray, may_stack: bool) -> Iterator[tuple[np.ndarray, ...]]:
-    """Pairs of one padded size, the rows of each, and which of those are no repeats."""
+def _batches(labels: np.ndarray, needed: np.ndarray, may_stack: bool) -> Iterator[tuple[int, list[_Batch]]]:
+    """Those of each size."""
     counts, by_class = np.bincount(labels), np.argsort(labels, kind="stable")
     starts, (first, second) = np.cumsum(counts) - counts, pairs(len(counts))
-    lengths, of_pair = np.unique(counts[first[chosen]] + counts[second[chosen]], return_inverse=True)
+
+    def batch(chosen: np.ndarray, size: int) -> _Batch:
+        one, other = first[chosen, None], second[chosen, None]
+        length = counts[one] + counts[other]
+        places = np.arange(size) % length
+        places += np.where(places < counts[one], starts[one], starts[other] - counts[one])
+        return _Batch(chosen, by_class[places].astype(np.int32), np.arange(size) < length)
+
+    lengths, of_pair = np.unique(counts[first[needed]] + counts[second[needed]], return_inverse=True)
     sizes = np.array([_size(int(length), may_stack) for length in lengths], int)[of_pair]
-    for size in np.unique(sizes):
-        members, together = chosen[sizes == size], batch_size(size) if may_stack else 1
-        for start in range(0, len(members), together):
-            batch = np.resize(members[start : start + together], together)
-            one, other = first[batch, None], second[batch, None]
-            length = counts[one] + counts[other]
-            place = np.arange(size) % length
-            place += np.where(place < counts[one], starts[one], starts[other] - counts[one])
-            yield batch, by_class[place], np.arange(size) < length
+    for size in np.unique(sizes).tolist():
+        members, together = needed[sizes == size], batch_size(size) if may_stack else 1
+        groups = np.resize(members, (-(-len(members) // together), together))  # the last repeats some of the first
+        yield size, [batch(chosen, size) for chosen in groups]
 
 
 def _size(rows: int, may_stack: bool) -> int:

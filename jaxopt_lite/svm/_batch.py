@@ -14,10 +14,10 @@ from .._jax.module import updated
 from . import _search
 from ._data import Data
 from ._search import Search
-from ._sizes import LOCKSTEP_VARIABLES, Memory, sizes
+from ._sizes import LOCKSTEP_VARIABLES, sizes
 
 _BATCH_ENTRIES = 2**18, 2**24  # of the kernel matrices in a batch, on a CPU and on an accelerator
-_ONE_CALL = 2048  # up to so many variables, pair steps use up their allowance too soon for Ctrl-C to matter
+SMALL = 2048  # up to so many variables, pair steps use up their allowance too soon for Ctrl-C to matter
 
 
 class Fit(NamedTuple):
@@ -31,7 +31,7 @@ class Fit(NamedTuple):
 class Settings(NamedTuple):
     tol: Any
     options: Options
-    memory: Memory
+    entries: int  # of the kernel matrix, that may be held
     max_rounding: float  # at which a fit is given up
 
 
@@ -45,7 +45,7 @@ def batch_size(variables: int) -> int:
 
 def fit_one(data: Data, settings: Settings) -> Fit:
     """A small problem is first tried by pair steps alone, in one call."""
-    if data.variables <= _ONE_CALL:
+    if data.variables <= SMALL:
         fit = jax.device_get(compiled(_by_pairs, data, settings))
         if fit.result.status != Status.STALLED:
             return fit
@@ -69,8 +69,8 @@ def _by_any_steps(data: Data, settings: Settings) -> Fit:
 
 def _by_pairs(data: Data, settings: Settings) -> Fit:
     """It ends STALLED if an interior-point step is due."""
-    tol, options, memory, _ = settings
-    search = Search.of(data, None, tol, options, memory).with_steps_by(interior_point=False)
+    tol, options, entries, _ = settings
+    search = Search.of(data, None, tol, options, entries).with_steps_by(interior_point=False)
     return _read(data, search._replace(state=search.loop(options).run(search.state)), options)
 
 

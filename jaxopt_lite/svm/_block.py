@@ -43,36 +43,47 @@ class _Pairs(NamedTuple):
 def pair_steps(block: Block, tol: Array, max_steps: Any) -> Array:
     """Exact steps on pairs chosen by their gain (Fan, Chen and Lin, 2005), in each group by turns. Returns beta."""
     matrix, diagonal, _, _, lower, upper, groups = block
-    places = jnp.arange(len(matrix), dtype=jnp.uint32)
-    members, may_rise = groups.members, block.beta < upper
-    rising = [jnp.where(member & may_rise, block.residual, -jnp.inf) for member in members]
-    max_curvature, *levels = reductions([], [jnp.abs(diagonal), *rising])
-    max_curvature += jnp.finfo(matrix.dtype).tiny ** 0.5
-    flat = jnp.finfo(matrix.dtype).eps * max_curvature
+    members, tiny = groups.members, jnp.finfo(matrix.dtype).tiny
+    rising = [jnp.where(member & (block.beta < upper), block.residual, -jnp.inf) for member in members]
+    max_curvature, *levels = reductions([], [jnp.abs(diagonal) + tiny**0.5, *rising])
+    flat, per_tol = jnp.finfo(matrix.dtype).eps * max_curvature, 1 / tol
 
     def step(state: _Pairs) -> _Pairs:
         beta, residual, turn = state.beta, state.residual, state.steps % groups.count if groups.count > 1 else 0
-        in_group = members[turn] if groups.count > 1 else True
-        rises, falls = in_group & (beta < upper), in_group & (beta > lower)
-        rising = jnp.where(rises, (residual - state.levels[turn]) / tol, -jnp.inf)
-        i, _ = _best(rising, rising)
-        slopes = jnp.where(falls & rises[i], jnp.maximum(residual[i] - residual, 0), 0)
-        curvatures = jnp.maximum(diagonal[i] + diagonal - 2 * matrix[i], flat)
-        j, violation = _best((slopes / tol) ** 2 * max_curvature / curvatures, slopes / tol)
-        rise, fall = upper[i] - beta[i], beta[j] - lower[j]
-        length = jnp.minimum(slopes[j] / curvatures[j], jnp.minimum(rise, fall))
-        risen = jnp.where(length == rise, upper, jnp.minimum(beta + length, upper))
-        fallen = jnp.where(length == fall, lower, jnp.maximum(beta - length, lower))
+        in_group = _at(members, turn) if groups.count > 1 else True
+        rising = jnp.where(in_group & (beta < upper), (residual - _at(state.levels, turn)) * per_tol, -jnp.inf)
+        i, steepest = _best(rising, rising)
+        may_fall = in_group & (beta > lower) & (steepest > _ordered(-jnp.inf))
+        slopes = jnp.where(may_fall, jnp.maximum(_at(residual, i) - residual, 0) * per_tol, 0)
+        curvatures = jnp.maximum(_at(diagonal, i) + diagonal - 2 * _at(matrix, i), flat)
+        j, violation = _best(slopes**2 * max_curvature / curvatures, slopes)
+        is_solved = violation <= _ordered(1)
+
+        # To take single entries of the slopes and the curvatures, XLA would store them all.
+        slope = jnp.where(is_solved, 0, _at(residual, i) - _at(residual, j))
+        curvature = jnp.maximum(_at(diagonal, i) + _at(diagonal, j) - 2 * _at(_at(matrix, i), j), flat)
+        (beta_i, ceiling), (beta_j, floor) = (_at(beta, i), _at(upper, i)), (_at(beta, j), _at(lower, j))
+        length = jnp.minimum(slope / curvature, jnp.minimum(ceiling - beta_i, beta_j - floor))
+        risen = jnp.where(length == ceiling - beta_i, ceiling, jnp.minimum(beta_i + length, ceiling))
+        fallen = jnp.where(length == beta_j - floor, floor, jnp.maximum(beta_j - length, floor))
         return _Pairs(
-            beta=jnp.where(length > 0, jnp.where(places == i, risen, jnp.where(places == j, fallen, beta)), beta),
-            residual=residual - length * (matrix[i] - matrix[j]),
-            levels=jnp.where(jnp.arange(groups.count) == turn, residual[i], state.levels),
-            solved=jnp.where(violation > _ordered(1), 0, state.solved + 1),
+            beta=_with(_with(beta, i, risen), j, fallen),
+            residual=residual - length * (_at(matrix, i) - _at(matrix, j)),
+            levels=_with(state.levels, turn, _at(residual, i)),
+            solved=jnp.where(is_solved, state.solved + 1, 0),
             steps=state.steps + 1,
         )
 
     start = _Pairs(block.beta, block.residual, jnp.stack(levels), jnp.int32(0), jnp.int32(0))
     return while_loop(lambda s: (s.solved < groups.count) & (s.steps < max_steps), step, start).beta
+
+
+def _at(array: Array, i: Any) -> Array:
+    return lax.dynamic_index_in_dim(array, i, keepdims=False, allow_negative_indices=False)
+
+
+def _with(array: Array, i: Any, value: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(array, value, i, 0, allow_negative_indices=False)
 
 
 def _ordered(values: Any) -> Array:
@@ -84,7 +95,8 @@ def _ordered(values: Any) -> Array:
 def _best(scores: Array, others: Array) -> tuple[Array, Array]:
     """The place of the largest score, to four digits, and the `_ordered` maximum of the others.
 
-    The place rides in the score's last bits. A CPU vectorises a maximum of integers, but not an argmax.
+    The place rides in the score's last bits. A CPU vectorises two maxima of integers together, but neither a
+    single one nor an argmax.
     """
     mask, least = (1 << (len(scores) - 1).bit_length()) - 1, jnp.int32(-(2**31))
     keys = _ordered(scores) & ~mask | jnp.arange(len(scores), dtype=jnp.int32)

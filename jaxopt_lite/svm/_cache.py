@@ -9,7 +9,7 @@ from .._data.arrays import counts, gather
 from .._jax.backend import dot
 from .._linalg.tiles import Tiles, in_order
 from ._gram import Columns, Tiled
-from ._sizes import sizes
+from ._sizes import sizes, tile_width
 
 
 class Cache(NamedTuple):
@@ -20,25 +20,25 @@ class Cache(NamedTuple):
     head: Array  # the next slot to be written
 
     @staticmethod
-    def empty(columns: int, height: int, entries: int, dtype: Any) -> "Cache":
-        shape = max(entries // height, sizes().width), height
+    def empty(columns: int, entries: int, dtype: Any) -> "Cache":
+        shape = max(entries // sizes().height, tile_width(dtype)), sizes().height
         return Cache(jnp.zeros(shape, dtype), jnp.full(columns, -1, jnp.int32), jnp.int32(0))
 
-    def times(self, gram: Tiled, index: Array, v: Array, rows: Tiles | None) -> tuple[Array, "Cache"]:
+    def times(self, gram: Tiled, index: Array, v: Array, rows: Tiles) -> tuple[Array, "Cache"]:
         """``K[rows, index] @ v``, and the cache with the columns that had to be computed."""
         hits, misses, uncached = self._split(index, v)
-        row_tiles, width = 1 if rows is None else rows.used, misses.places.shape[1]
+        row_tiles, width = rows.used, misses.places.shape[1]
         capacity, needed = len(self.entries) // jnp.maximum(row_tiles, 1), misses.used * width
         head = jnp.where(self.head + needed > capacity, 0, self.head).astype(jnp.int32)
 
         def add(product: Array, t: Array, strip: Array) -> Array:
-            return product + strip if rows is None else product.at[rows.places[t]].add(strip, mode="drop")
+            return product.at[rows.places[t]].add(strip, mode="drop")
 
         def read(t: Array, product: Array) -> Array:
             return add(product, t, hits.times_rows(self.entries, t * capacity))
 
         def compute(t: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            active_rows = gram.tile(None if rows is None else rows.places[t])
+            active_rows = gram.tile(rows.places[t])
 
             def add_tile(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
                 (product, entries), tile = state, gram.kernel._matrix(gram.tile(misses.places[j]), active_rows)
@@ -64,4 +64,4 @@ class Cache(NamedTuple):
         order = in_order(jnp.where(slots < 0, v == 0, 2))
         count, uncached = counts(missed != 0, slots < 0)
         misses = Columns(gather(index, order), gather(missed, order), count)
-        return Columns.of(v - missed, slots), misses.in_tiles(sizes().width), uncached
+        return Columns.of(v - missed, slots), misses.in_tiles(tile_width(v.dtype)), uncached

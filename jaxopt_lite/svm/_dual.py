@@ -19,7 +19,7 @@ from .._jax.module import frozen, static, updated
 from .._linalg.tiles import Tiles
 from ..terms import BoxHyperplane
 from ._data import Data
-from ._gram import Columns, Gram, Stored, gram
+from ._gram import Columns, Gram, gram
 from ._groups import Groups, GroupSums
 from ._machines import Machine
 from ._margin import OnMargin
@@ -61,7 +61,7 @@ class Dual(DualForm):
 
     def stored(self) -> "Dual":
         """This dual, with its kernel matrix computed once."""
-        return updated(self, gram=Stored.of(self.gram.block(None)))
+        return updated(self, gram=self.gram.stored())
 
     def value_and_gradient(self, x: Array) -> tuple[Array, Array]:
         gradient = self.at_zero().gradient + self.signs * self.times(self.signs * x)
@@ -163,7 +163,7 @@ class Dual(DualForm):
         """None means all the variables."""
         if index is None:
             matrix, copies = self.gram.block(None), self.machine.copies
-            return jnp.tile(matrix, (copies, copies)) if copies > 1 else matrix
+            return jnp.tile(matrix[: self.rows], (copies, copies)) if copies > 1 else matrix
         return self.gram.block(self.row_of(index))
 
     def times(self, v: Array, rows: Tiles | None = None) -> Array:

@@ -28,7 +28,7 @@ from ._dual import Dual, DualSolution
 from ._machines import Classification, NuClassification, NuRegression, OneClass, Regression
 from ._model import Model
 from ._search import Search
-from ._sizes import Memory
+from ._sizes import cache_entries
 from ._stopping import DEFAULT_TOL
 
 _LINEAR = Linear()
@@ -194,7 +194,7 @@ def _fit(data: Data, init: Model | None, tol: Any, cache_mb: float | None, optio
 
 def fit_checked(data: Data, start: Array | None, tol: Array | None, cache_mb: float | None, options: Options) -> Model:
     """The model, from checked inputs. ``start`` is a ``dual_coef``."""
-    memory = Memory.of(cache_mb, data.X.dtype)
+    entries = cache_entries(cache_mb, data.X.dtype)
     if options.solver is not None or options.unrolled:
         _check_room(data)
         on_hulls = isinstance(data.machine, Classification) and bool(known_value(data.machine.C) == math.inf)
@@ -202,7 +202,7 @@ def fit_checked(data: Data, start: Array | None, tol: Array | None, cache_mb: fl
 
     # Only a linear model gains from float64, since its weights keep the digits that its dual coefficients lose.
     can_refine = isinstance(data.kernel, Linear) and data.X.dtype == jnp.float32 and has_float64()
-    search, lacks_digits = _search.run(data, start, tol, options, memory, DEFAULT_TOL if can_refine else math.inf)
+    search, lacks_digits = _search.run(data, start, tol, options, entries, DEFAULT_TOL if can_refine else math.inf)
     if lacks_digits:
         return _refined(data, search, tol, cache_mb, options)
     return compiled(_model_of_search, data, search, options)

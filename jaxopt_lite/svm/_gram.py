@@ -17,10 +17,11 @@ from .._jax.tracing import Traced
 from .._linalg.tiles import Tiles, in_order, tiled, tiles_for, tiles_of
 from ..kernels import Kernel, Linear, Precomputed, _Function
 from ._expansion import expansion, prepared
-from ._sizes import sharded_width, sizes
+from ._sizes import sharded_width, sizes, tile_width
 from ._sparse_kernels import OnSparse
 
 _ROWS_A_PASS = 8  # of a stored matrix, that a CPU adds in one pass
+_STRIP_HEIGHT = 256
 _COSTLY_FEATURES = 128  # beyond so many, an entry costs more to compute twice than to store
 
 
@@ -90,6 +91,9 @@ class Gram(Module):
         """``K @ v`` with derivatives, at least in the wanted rows, for a ``v`` that is zero outside ``used``."""
         raise NotImplementedError
 
+    def stored(self) -> "Stored":
+        return Stored.of(self.block(None))
+
     def in_tiles(self, wanted: Array) -> Tiles | None:
         """These rows, as `times` takes them."""
         return None
@@ -126,7 +130,7 @@ class Stored(Gram):
         return self.diagonal_entries
 
     def block(self, index: Array | None) -> Array:
-        return self.matrix if index is None else self.matrix[index][:, index]
+        return self.matrix if index is None else gather(self.matrix, (index[:, None], index))
 
     def times(self, v: Columns, rows: Tiles | None = None) -> Array:
         return v.times_rows(self.matrix)
@@ -178,23 +182,32 @@ class Tiled(Gram):
         return self.kernel._matrix(self.tile(index), self.tile(index))
 
     def times(self, v: Columns, rows: Tiles | None = None) -> Array:
-        (height, width, _), shards, n = sizes(), devices(self.rows), len(self)
+        height, shards, n = sizes().height, devices(self.rows), len(self)
+        width = sharded_width(n, shards) if shards > 1 else tile_width(v.values.dtype)
 
-        def strip(index: Array | None, width: int) -> Array:
+        def strip(index: Array | None) -> Array:
             left, length = self.tile(index), n if index is None else len(index)
             return v.sum(lambda columns, values: self.kernel._times(left, self.tile(columns), values), width, length)
 
         if shards > 1 or n <= height:
-            return strip(None, sharded_width(n, shards))
+            return strip(None)
         places, count = rows or Tiles(tiled(jnp.arange(n), height, n), -(-n // height))
 
         def write(i: Array, product: Array) -> Array:
-            return product.at[places[i]].set(strip(places[i], width), mode="drop", wrap_negative_indices=False)
+            return product.at[places[i]].set(strip(places[i]), mode="drop", wrap_negative_indices=False)
 
         return lax.fori_loop(0, count, write, jnp.zeros(n, v.values.dtype))
 
     def between(self, v: Array, wanted: Array, used: Array) -> Array:
         return expansion(self.kernel, self.rows, self.rows, v, wanted, used)
+
+    def stored(self) -> Stored:
+        """A large matrix is made in strips, so that it is never held twice. Its last strip has rows to spare."""
+        if len(self) <= sizes().block:
+            return super().stored()
+        strips = tiled(jnp.arange(len(self), dtype=jnp.int32), _STRIP_HEIGHT, 0)
+        matrix = lax.map(lambda index: self.kernel._matrix(self.tile(index), self.rows), strips)
+        return Stored(matrix.reshape(-1, len(self)), self.diagonal())
 
     def in_tiles(self, wanted: Array) -> Tiles | None:
         return tiles_of(wanted, sizes().height)

@@ -36,6 +36,7 @@ class _Mehrotra(NamedTuple):
 def interior_point(block: Block, tol: Array) -> Array:
     """The block's solution, as beta."""
     matrix, diagonal, beta, residual, lower, upper, groups = block
+    matrix = matrix[: len(beta)]
     max_curvature, sides = largest(diagonal), jnp.array([[1], [-1]], matrix.dtype)
     # Without a bound there may be no solution, so let beta grow by a large factor and no more.
     reach = _MAX_GROWTH * (largest(beta) + largest(residual) / max_curvature)

@@ -11,9 +11,8 @@ from .._jax.module import frozen, updated
 from .._jax.tracing import is_eager
 from ._data import Data
 from ._dual import Dual, DualSolution
-from ._sizes import Memory
+from ._plan import Plan
 from ._stopping import KKT
-from ._sweep import is_one_block
 from ._working_set import WorkingSet
 
 
@@ -31,10 +30,9 @@ class Search(NamedTuple):
     state: LoopState
 
     @staticmethod
-    def of(data: Data, start: Array | None, tol: Array | None, options: Options, memory: Memory) -> "Search":
+    def of(data: Data, start: Array | None, tol: Array | None, options: Options, entries: int) -> "Search":
         dual = Dual.of(data)
-        dual, solver = frozen((dual, WorkingSet(KKT.of(dual, tol, implicit=True), memory)))
-        dual = dual.stored() if is_one_block(data.variables, memory) else dual
+        dual, solver = frozen((dual, WorkingSet(KKT.of(dual, tol, implicit=True), Plan.of(dual, entries))))
         loop = options.loop(dual, solver, solver.rule)
         if start is not None:
             point = loop.start_point(dual.warm_start(start))
@@ -63,10 +61,10 @@ class Search(NamedTuple):
 
 
 def run(
-    data: Data, start: Array | None, tol: Array | None, options: Options, memory: Memory, max_rounding: float
+    data: Data, start: Array | None, tol: Array | None, options: Options, entries: int, max_rounding: float
 ) -> tuple[Search, bool]:
     """The search at its end, and whether an eager one was cut short because its rounding passed the limit."""
-    search = compiled(Search.of, data, start, tol, options, memory)
+    search = compiled(Search.of, data, start, tol, options, entries)
     if not is_eager():
         state, _ = compiled(Search.advanced, search, options, None)
         return search._replace(state=state), False

@@ -3,26 +3,21 @@
 from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from .._data.arrays import counts, gather, inner, reductions, scatter
-from .._data.padding import power_of_two
-from .._jax.backend import is_cpu
 from .._jax.control import while_loop
-from .._jax.sharding import devices
-from .._linalg.tiles import Tiles, in_order, tiled, tiles_for
+from .._linalg.tiles import Tiles, in_order, least, tiled, tiles_for
 from ._block import Block, pair_steps
 from ._cache import Cache
 from ._dual import Dual, violation
 from ._gram import Columns, Tiled
 from ._groups import Groups
 from ._interior_point import interior_point
-from ._sizes import Memory, sizes
+from ._plan import Plan
+from ._sizes import sizes
 
-_ACTIVE_SHARE = 5  # a step works on at most one row in so many, or on twice the free ones if that is more
-_BLOCKS_A_SWEEP = 12  # a block holds about this share of the variables, between a tile's width and the largest size
 _ENTRIES_A_STEP = 2e9  # of the kernel matrix: a step takes seconds at most, so that Ctrl-C is heard
-_CACHED_SHARE = 2  # the cache holds at most one column in so many, since each step pays to clear it
 
 # How far each level reduces the violation, before the one above it looks again.
 _ACTIVE_REDUCTION = 16  # among the active variables. Those set aside may come back, so more would be wasted
@@ -31,18 +26,6 @@ _INTERIOR_POINT_MARGIN = 16  # below the target, since the solve of a large bloc
 _PAIRS_A_VARIABLE = 4  # the most pair steps on a block, for each of its variables
 _PAIRS_A_VARIABLE_IN_ONE_BLOCK = 100  # they then take about as long as an interior-point solve
 _VIOLATORS_SHARE = 3  # a block takes its size over this of the worst violators on each side
-
-
-def is_one_block(variables: int, memory: Memory) -> bool:
-    return variables <= _largest_block(memory)
-
-
-def block_size(variables: int, memory: Memory) -> int:
-    return min(max(power_of_two(variables // _BLOCKS_A_SWEEP), sizes().width), _largest_block(memory))
-
-
-def _largest_block(memory: Memory) -> int:
-    return max(min(sizes().block, memory.large_block), sizes().width)
 
 
 class Sweep(NamedTuple):
@@ -79,19 +62,18 @@ class Start(NamedTuple):
     beta: Array
     residual: Array
     target: Array
-    memory: Memory
+    plan: Plan
 
     def by_pairs(self, most_blocks: Array, diagonal: Array) -> Sweep:
-        dual, size = self.dual, block_size(len(self.beta), self.memory)
-        if is_one_block(len(self.beta), self.memory):
+        if self.plan.is_one_block:
             block = self._cut(self.beta, self.residual, None)
             most_pairs = jnp.where(most_blocks > 0, _PAIRS_A_VARIABLE_IN_ONE_BLOCK * len(self.beta), 0)
             return self._jump(block.balanced(pair_steps(block, self.target, most_pairs)), diagonal, most_blocks)
-
-        steepest = dual.steepest(self.beta, self.residual)
+        steepest = self.dual.steepest(self.beta, self.residual)
         active, rows, others = self._active(steepest)
-        height = dual.rows if rows is None else rows.used * sizes().height
         goal = self.target if rows is None else jnp.maximum(self.target, violation(steepest) / _ACTIVE_REDUCTION)
+        dual, size = self.dual, self.plan.block
+        height = dual.rows if rows is None else rows.used * sizes().height
 
         def going(at: _Blocks) -> Array:
             return (at.violation > goal) & (at.solved < most_blocks) & (at.entries <= _ENTRIES_A_STEP)
@@ -101,11 +83,11 @@ class Start(NamedTuple):
             block = self._cut(at.beta, at.residual, index, active)
             tol = jnp.maximum(goal / 2, at.violation / _BLOCK_REDUCTION)
             solved = block.balanced(pair_steps(block, tol, _PAIRS_A_VARIABLE * size))
-            move, columns = solved - block.beta, dual.row_of(index)
-            if at.cache is None:
-                product, cache = dual.gram.times(Columns.of(move, columns), rows), None
+            move = solved - block.beta
+            if at.cache is None or rows is None:
+                product, cache = dual.gram.times(Columns.of(move, dual.row_of(index)), rows), None
             else:
-                product, cache = at.cache.times(cast(Tiled, dual.gram), columns, move, rows)
+                product, cache = at.cache.times(cast(Tiled, dual.gram), dual.row_of(index), move, rows)
             beta, residual = scatter(at.beta, index, solved), at.residual - dual.by_variable(product)
             drift, moved = reductions([move**2 * gather(diagonal, index), (move != 0).astype(move.dtype)], [])
             return _Blocks(
@@ -120,23 +102,17 @@ class Start(NamedTuple):
             )
 
         zero, recency = jnp.zeros_like(goal), jnp.zeros(len(self.beta), jnp.float32)
-        first = _Blocks(self.beta, self.residual, steepest, recency, zero, jnp.int32(0), zero, self._cache())
+        cache = Cache.empty(dual.rows, self.plan.cache, goal.dtype) if self.plan.cache else None
+        first = _Blocks(self.beta, self.residual, steepest, recency, zero, jnp.int32(0), zero, cache)
         end = while_loop(going, solve_block, first)
-        return Sweep(
-            end.beta,
-            end.residual,
-            jnp.broadcast_to(active, recency.shape),
-            others,
-            end.violation,
-            end.drift,
-            end.solved,
-        )
+        active = jnp.broadcast_to(active, recency.shape)
+        return Sweep(end.beta, end.residual, active, others, end.violation, end.drift, end.solved)
 
     def by_interior_point(self, diagonal: Array) -> Sweep:
         """On the free variables, and then the nearest to being free, as many as a large block holds."""
         index = None
-        if len(self.beta) > self.memory.large_block and not is_one_block(len(self.beta), self.memory):
-            index = _least(self._rank(self.dual.steepest(self.beta, self.residual)), self.memory.large_block)
+        if len(self.beta) > self.plan.large_block:
+            index = least(self._rank(self.dual.steepest(self.beta, self.residual)), self.plan.large_block)
         solved = interior_point(self._cut(self.beta, self.residual, index), self.target / _INTERIOR_POINT_MARGIN)
         return self._jump(solved if index is None else scatter(self.beta, index, solved), diagonal, jnp.int32(0))
 
@@ -152,12 +128,12 @@ class Start(NamedTuple):
 
     def _jump(self, beta: Array, diagonal: Array, blocks: Array) -> Sweep:
         """A step of one block, after which no residual is up to date."""
-        rows = None
-        if self._shrinks:
-            places = tiled(jnp.arange(self.dual.rows, dtype=jnp.int32), sizes().height, self.dual.rows)
-            rows = Tiles(places, jnp.int32(len(places)))
-        drift = inner((beta - self.beta) ** 2, diagonal)
-        return Sweep(beta, self.residual, jnp.zeros(len(beta), bool), rows, jnp.zeros_like(drift), drift, blocks)
+        drift, active = inner((beta - self.beta) ** 2, diagonal), jnp.zeros(len(beta), bool)
+        return Sweep(beta, self.residual, active, self._all_rows(), jnp.zeros_like(drift), drift, blocks)
+
+    def _all_rows(self) -> Tiles | None:
+        places = tiled(jnp.arange(self.dual.rows, dtype=jnp.int32), sizes().height, self.dual.rows)
+        return Tiles(places, jnp.int32(len(places))) if self.plan.active else None
 
     def _cut(self, beta: Array, residual: Array, index: Array | None, may_move: Any = True) -> Block:
         dual = self.dual
@@ -167,41 +143,21 @@ class Start(NamedTuple):
         diagonal = dual.diagonal() if index is None else jnp.diagonal(matrix)
         return Block(matrix, diagonal, beta, residual, lower, upper, Groups(signs, dual.groups.count))
 
-    @property
-    def _is_cached(self) -> bool:
-        gram = self.dual.gram
-        return isinstance(gram, Tiled) and gram.is_costly and is_cpu() and devices(gram.rows) == 1
-
-    @property
-    def _shrinks(self) -> bool:
-        """Whether to set rows aside. It saves nothing within one tile, or if the cache holds all that can be needed."""
-        gram, rows = self.dual.gram, self.dual.rows
-        if not isinstance(gram, Tiled) or devices(gram.rows) > 1:
-            return False
-        return rows > sizes().height and not (self._is_cached and rows**2 <= _CACHED_SHARE * self.memory.entries)
-
-    def _cache(self) -> Cache | None:
-        if not self._is_cached:
-            return None
-        rows = self.dual.rows
-        entries = min(self.memory.entries, rows**2 // _CACHED_SHARE)
-        return Cache.empty(rows, sizes().height if self._shrinks else rows, entries, self.beta.dtype)
-
     def _rank(self, steepest: Array) -> Array:
         """0 for the free variables and the worst violators, up to 1 for the other violators, and more for the rest."""
-        dual, size = self.dual, block_size(len(self.beta), self.memory)
+        dual, size = self.dual, self.plan.block
         shares = 1 + _slack(dual, self.beta, self.residual, True, steepest) / violation(steepest)
         ranks = jnp.where(_free(dual, self.beta), 0, jnp.maximum(shares, dual.eps))
         return scatter(ranks, _worst(dual, self.beta, self.residual, True, steepest, size), 0)
 
     def _active(self, steepest: Array) -> tuple[Any, Tiles | None, Tiles | None]:
         """The variables that this step may move, their rows, and the other rows."""
-        if not self._shrinks:
+        if not self.plan.active:
             return True, None, None
         dual, height = self.dual, sizes().height
         ranks = jnp.min(self._rank(steepest).reshape(-1, dual.rows), axis=0)
         free, violators = counts(ranks == 0, ranks <= 1)
-        used = tiles_for(jnp.minimum(violators, jnp.maximum(2 * free, dual.rows // _ACTIVE_SHARE)), height)
+        used = tiles_for(jnp.minimum(violators, jnp.maximum(2 * free, self.plan.active)), height)
         places = tiled(in_order(ranks), height, dual.rows)
         is_used = jnp.broadcast_to(jnp.arange(len(places))[:, None] < used, places.shape)
         active = jnp.zeros(dual.rows, bool).at[places].set(is_used, mode="drop")
@@ -214,19 +170,14 @@ def _choose(dual: Dual, at: _Blocks, active: Any, size: int) -> tuple[Array, Arr
     recency = scatter(at.recency, worst, at.solved.astype(jnp.float32) + 1)
     rank = jnp.where(_free(dual, at.beta) | (recency > at.solved), 2 + recency, 0)
     slack = _slack(dual, at.beta, at.residual, active, at.steepest)
-    return _least(slack / at.violation / 2 - rank, size), recency
+    return least(slack / at.violation / 2 - rank, size), recency
 
 
 def _worst(dual: Dual, beta: Array, residual: Array, active: Any, steepest: Array, size: int) -> Array:
     """A block's share of the steepest descents of each kind. By slack alone, one kind could crowd out the other."""
     descents = jnp.stack(dual.descents(beta, residual, active)) - steepest[..., None]  # so float32 tells them apart
     descents = jnp.where(dual.groups.members[:, None], descents, -jnp.inf)
-    return _least(-descents, size // _VIOLATORS_SHARE // dual.groups.count)
-
-
-def _least(scores: Array, size: int) -> Array:
-    _, index = lax.top_k(-scores.astype(jnp.float32), size)  # XLA has a fast top_k for float32 only
-    return index
+    return least(-descents, size // _VIOLATORS_SHARE // dual.groups.count)
 
 
 def _free(dual: Dual, beta: Array) -> Array:

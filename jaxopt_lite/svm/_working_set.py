@@ -13,7 +13,8 @@ from .._jax.control import in_turn
 from .._jax.module import static
 from . import _sweep
 from ._dual import Dual
-from ._sizes import LOCKSTEP_VARIABLES, Memory
+from ._plan import Plan
+from ._sizes import LOCKSTEP_VARIABLES
 from ._stopping import KKT
 
 _MAX_IDLE_STEPS = 3
@@ -35,28 +36,26 @@ class WorkingSetState(NamedTuple):
 
 
 class WorkingSet(Solver[Dual]):
-    """A step sets aside the variables that are firmly at a bound, and solves blocks of the others by pair steps.
+    """A step picks the free variables and the worst violators, and solves blocks of them by pair steps.
 
-    It ends when their violation has fallen well below that of its start. It then brings the whole gradient
-    up to date, so that what the loop sees is true. Where pair steps are slow, because the kernel matrix is
+    It ends when their violation has fallen well below that of its start. It then brings the whole gradient up to
+    date, so that what the loop sees is true. Where pair steps are slow, because the kernel matrix is
     ill-conditioned, some steps are instead an interior-point solve of one large block.
     """
 
     rule: KKT
-    memory: Memory = static()
+    plan: Plan = static()
     # Whether the next step is an interior-point solve, if the caller knows. The other kind is then not compiled.
     use_interior_point: bool | None = static(default=None)
 
     def _init(self, problem: Dual, point: Point, warm: None) -> WorkingSetState:
-        blocks = self._cost_in_blocks(point.x) + _FIRST_SWEEPS * (
-            point.x.size // _sweep.block_size(point.x.size, self.memory)
-        )
+        blocks = self._cost_in_blocks(point.x) + _FIRST_SWEEPS * (point.x.size // self.plan.block)
         zero = jnp.zeros_like(point.value)
         return WorkingSetState(zero, jnp.int32(blocks), zero, jnp.int32(0))
 
     def _cost_in_blocks(self, x: Array) -> int:
         """Of one interior-point solve, roughly."""
-        side, block = min(self.memory.large_block, x.size), _sweep.block_size(x.size, self.memory)
+        side, block = min(self.plan.large_block, x.size), self.plan.block
         return _MIN_BLOCKS + int(side**3 / (_BLOCK_COST * block))
 
     def _propose(self, problem: Dual, point: Point, state: WorkingSetState) -> Proposal:
@@ -67,9 +66,10 @@ class WorkingSet(Solver[Dual]):
         return Update(state, trial.distance, status_if(state.idle_steps > _MAX_IDLE_STEPS, Status.STALLED))
 
     def _step(self, dual: Dual, point: Point, state: WorkingSetState) -> Proposal:
+        dual = dual.stored() if self.plan.is_one_block else dual
         limits = self.rule.limits(dual, point)
         target = jnp.maximum(limits.allowed / 2, _ROUNDING_SHARE * limits.rounding)
-        start = _sweep.Start(dual, dual.signs * point.x, -dual.signs * point.gradient, target, self.memory)
+        start = _sweep.Start(dual, dual.signs * point.x, -dual.signs * point.gradient, target, self.plan)
 
         def by_pairs() -> _sweep.Sweep:
             return start.by_pairs(state.blocks_left, self.rule.diagonal)
