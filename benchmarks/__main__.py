@@ -20,6 +20,7 @@ SUITES = (
     "bootstrap",
     "derivatives",
     "svm",
+    "svm-estimators",
     "stochastic",
     "risk",
     "scaling",

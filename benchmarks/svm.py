@@ -1,4 +1,4 @@
-"""Kernel SVMs on public data: training, prediction, a grid search, tuning by gradient, and memory."""
+"""Kernel SVMs on public data: training, prediction, tuning by gradient, and memory."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ import numpy as np
 import scipy.optimize
 from sklearn.datasets import load_svmlight_file
 from sklearn.metrics.pairwise import rbf_kernel
-from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import scale
 
 import jaxopt_lite as jl
@@ -137,16 +137,6 @@ def train(name: str, case: Case, options: Options, report: Report) -> Row:
     return {"warm": speedup(rows, "warm s"), "first call": speedup(rows, "first s")}
 
 
-def grid_search(options: Options, report: Report) -> None:
-    X, y = CASES["spambase"].load(options.data)
-    grid, rows = {"C": [1, 10, 100], "gamma": [0.003, 0.02, 0.1]}, []
-    jax.clear_caches()
-    for module in "jaxopt_lite.estimators", "sklearn.svm":
-        search = GridSearchCV(import_module(module).SVC(), grid, cv=5)
-        rows.append({"estimator": module, "s": seconds(partial(search.fit, X, y)), "accuracy": search.best_score_})
-    report.table("5-fold grid search over 9 settings on spambase, float64, with compilation", rows)
-
-
 def tuning(options: Options, report: Report) -> None:
     X, new, y, labels = train_test_split(*CASES["spambase"].load(options.data), test_size=0.3, random_state=0)
 
@@ -174,15 +164,18 @@ def tuning(options: Options, report: Report) -> None:
     )
 
 
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+
+
 def _large_fit(rows: int) -> Row:
     rng = np.random.default_rng(0)
     X = rng.normal(size=(rows, 20)).astype(np.float32)
     y = X[:, 0] * X[:, 1] + X[:, 2] + 0.1 * rng.normal(size=rows) > 0
     models = []
     time = seconds(lambda: models.append(jl.svm.fit(X, y, kernel=jl.kernels.RBF(0.05), cache_mb=500)))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
     found = {"converged": bool(models[0].result.converged), "support vectors": int(models[0].support.sum())}
-    return {"rows": str(rows), "s": time, "peak MB": peak} | found
+    return {"rows": str(rows), "s": time, "peak MB": peak_megabytes()} | found
 
 
 def memory(options: Options, report: Report) -> None:
@@ -200,6 +193,6 @@ def run(options: Options, report: Report) -> None:
         elif options.wants_problem(name):
             ratios[name] = train(name, case, options, report)
     report.speedups(ratios)
-    for part in [grid_search, tuning, memory] if (options.data / "spambase.bz2").exists() else [memory]:
+    for part in [tuning, memory] if (options.data / "spambase.bz2").exists() else [memory]:
         if options.wants_problem(part.__name__):
             part(options, report)

@@ -16,19 +16,26 @@ from sklearn.preprocessing import StandardScaler, scale
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import jaxopt_lite as jl
-from jaxopt_lite.estimators import SVC, SVR, LinearClassifier, LinearRegressor
+from jaxopt_lite.estimators import SVC, SVR, LinearClassifier, LinearRegressor, NuSVC, NuSVR, OneClassSVM
 from tests.common import libsvm, needs_data
 
 pytestmark = pytest.mark.default_precision
 
 UNWEIGHTED = 'As in scikit-learn, gamma="scale" ignores the weights, and tol=1e-3 is coarser than this check.'
-EXCEPTIONS = {f"check_sample_weight_equivalence_on_{kind}_data": UNWEIGHTED for kind in ("dense", "sparse")}
+
+
+def exceptions(estimator):
+    if isinstance(estimator, LinearClassifier | LinearRegressor):
+        return {}
+    infeasible = {"check_class_weight_classifiers": "Its class weights make nu infeasible."}
+    unweighted = {f"check_sample_weight_equivalence_on_{kind}_data": UNWEIGHTED for kind in ("dense", "sparse")}
+    return unweighted | infeasible if isinstance(estimator, NuSVC) else unweighted
 
 
 @pytest.mark.slow(keep=["SVC*", "LinearRegressor*"])
 @parametrize_with_checks(
-    [SVC(), SVR(), LinearClassifier(), LinearRegressor()],
-    expected_failed_checks=lambda estimator: EXCEPTIONS if isinstance(estimator, SVC | SVR) else {},
+    [SVC(), SVR(), NuSVC(), NuSVR(), OneClassSVM(), LinearClassifier(), LinearRegressor()],
+    expected_failed_checks=exceptions,
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
@@ -115,7 +122,7 @@ def test_pendigits(dtype):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"probability": True}, {"kernel": "sigmoid"}, {"gamma": -1}, {"C": 0}, {"cache_size": 0}], ids=str
+    "settings", [{"probability": "yes"}, {"kernel": "sigmoid"}, {"gamma": -1}, {"C": 0}, {"cache_size": 0}], ids=str
 )
 def test_an_unsupported_parameter_is_refused_by_name(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):

@@ -25,7 +25,9 @@ def platt(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> tuple[
     """
     totals = np.bincount(labels, weights)
     (pair, is_first), (first, second) = pair_table(labels, len(totals)), pairs(len(totals))
-    own = ((totals + 1) / (totals + 2))[labels]  # the targets are smoothed by Laplace's rule
+    # Laplace's rule smooths the targets. A class's one extra count is shared among its pairs, whose doubts add up.
+    extra = 1 / (len(totals) - 1)
+    own = ((totals + extra) / (totals + 2 * extra))[labels]
     targets = np.where(is_first, own, 1 - own)
 
     def by_pair(table: np.ndarray) -> np.ndarray:

@@ -59,7 +59,7 @@ def expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, use
         return jnp.sum(each, axis=0)
 
     strips = _first(rows.used, strip, take(X, rows.places), zeros)
-    return jnp.zeros(len(wanted), v.dtype).at[rows.places].set(strips, mode="drop")
+    return jnp.zeros(len(wanted), v.dtype).at[rows.places].add(strips, mode="drop")
 
 
 def _sharded_expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, tiles: Tiles) -> Array:

@@ -12,7 +12,7 @@ from ._sizes import sizes
 
 _LARGEST_BLOCK = 2000  # whose factorisation takes under a tenth of a second
 _SMALLEST_BLOCK = 128
-_BLOCK_COPIES = 4  # that the interior-point method holds at once
+_BLOCK_COPIES = 5  # that the interior-point method holds at once
 _STORED_SHARE = 0.75  # of the memory, that a whole matrix may take. The rest is for the interior-point method
 _BLOCKS_A_SWEEP = 16  # a block holds about one variable in so many
 _ACTIVE_SHARE = 5  # and a step works on about one row in so many

@@ -75,11 +75,19 @@ def test_a_member_with_one_class_can_be_masked_out():
 
 
 @pytest.mark.slow
-def test_the_derivative_in_epsilon_at_zero_is_the_one_sided_one():
+@pytest.mark.parametrize("solver", [None, jl.ProjectedGradient()], ids=["default", "named"])
+def test_the_derivatives_at_an_epsilon_of_zero_are_the_one_sided_ones(solver):
     X, _ = blobs()
+    y = np.sin(3 * X[:, 0]) + np.arange(len(X)) % 2
 
-    def value(epsilon):
-        y = np.sin(3 * X[:, 0]) + np.arange(len(X)) % 2
-        return jl.svm.fit_regression(X, y, epsilon=epsilon, C=100, kernel=jl.kernels.RBF(0.3), tol=1e-8).dual_value
+    @jax.jit
+    def outputs(theta):
+        epsilon, C, gamma = theta
+        model = jl.svm.fit_regression(
+            X, y, epsilon=epsilon, C=C, kernel=jl.kernels.RBF(gamma), solver=solver, tol=1e-11
+        )
+        return jnp.append(model.predict(-X[:3]), model.dual_value)
 
-    np.testing.assert_allclose(jax.grad(value)(0.0), (value(1e-6) - value(0.0)) / 1e-6, rtol=1e-4)
+    theta = np.array([0, 3, 0.3])
+    expected = np.transpose([(outputs(theta + step) - outputs(theta)) / 1e-6 for step in 1e-6 * np.eye(3)])
+    np.testing.assert_allclose(jax.jit(jax.jacrev(outputs))(theta), expected, rtol=1e-4, atol=1e-4)

@@ -254,6 +254,8 @@ def test_bad_traced_data_never_converges():
         ({"X": [0, 1, 2]}, "rows × features"),
         ({"C": 0}, "C must be positive"),
         ({"kernel": Precomputed()}, "square"),
+        ({"X": 1 - np.eye(3), "kernel": Precomputed()}, "not positive semidefinite.*squared distances"),
+        ({"X": np.tri(3), "kernel": Precomputed()}, "not symmetric"),
         ({"X": np.zeros((10**6, 1)), "y": np.arange(10**6) % 2, "solver": jl.ProjectedGradient()}, "will not fit"),
         ({"cache_mb": 0}, "cache_mb must be positive"),
         ({"solver": jl.LBFGS()}, "Use ProximalGradient"),

@@ -21,7 +21,7 @@ from jaxopt_lite.kernels import RBF, Linear
 from tests.common import DATA, libsvm, needs_data
 
 
-def rings(seed=0, rows=700, noise=0.5):
+def rings(seed=0, rows=1100, noise=0.5):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(rows, 3))
     return X, np.where((X**2).sum(axis=1) + noise * rng.normal(size=rows) > 2.4, 1, -1)
@@ -113,7 +113,7 @@ def test_the_hard_margin_on_many_rows_and_on_unscaled_ones():
 @pytest.mark.parametrize("far", [0, 1])
 def test_float32_with_many_unscaled_features(far):
     X, y = rings()
-    X = np.float32(np.tile(X, 7) / 3 + 3000 * (np.arange(700) % 2 == far)[:, None])  # two clusters, far apart
+    X = np.float32(np.tile(X, 7) / 3 + 3000 * (np.arange(len(y)) % 2 == far)[:, None])  # two clusters, far apart
 
     model = jl.svm.fit(X, y, kernel=RBF(0.3))
 
