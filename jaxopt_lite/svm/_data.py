@@ -7,6 +7,7 @@ import scipy
 from jax import Array
 
 from .._data import checks, pytrees, sparse, tables
+from .._data.arrays import counts
 from .._data.centring import centre
 from .._data.sparse import Sparse
 from .._jax.tracing import known_value
@@ -36,7 +37,8 @@ class Data(NamedTuple):
     def program(self) -> Program:
         """Its linear term is NaN if traced data, which could not be refused, is unsound."""
         program = self.machine.program(self.y, self.weights)
-        is_sound = program.is_sound & jnp.all(self.weights >= 0) & jnp.any(self.weights > 0)
+        invalid, weighed = counts(~(self.weights >= 0), self.weights > 0)
+        is_sound = program.is_sound & (invalid == 0) & (weighed > 0)
         if isinstance(self.kernel, Precomputed):
             is_sound &= ~jnp.logical_or(*_flaws(_sample(self.X)))
         return program._replace(linear=program.linear + jnp.where(is_sound, 0, jnp.nan).astype(program.linear.dtype))

@@ -14,7 +14,7 @@ from jax import Array, lax
 from .._core.problem import Condition, Point, Problem
 from .._core.result import Result
 from .._core.term import Term
-from .._data.arrays import clip, divide, inner, largest, reductions
+from .._data.arrays import clip, divide, finite_part, largest, reductions
 from .._jax.module import frozen, static, updated
 from .._linalg.tiles import Tiles
 from ..terms import BoxHyperplane
@@ -65,12 +65,13 @@ class Dual(DualForm):
 
     def value_and_gradient(self, x: Array) -> tuple[Array, Array]:
         gradient = self.at_zero().gradient + self.signs * self.times(self.signs * x)
-        return self.value(x, gradient), gradient
+        return jnp.sum(self.value_terms(x, gradient)), gradient
 
     def at_zero(self) -> Point:
         """The point ``α = 0``, which takes no product with the kernel matrix. It is NaN if the kernel is not finite."""
         alpha, gradient = jnp.zeros_like(self.signs), self.linear + 0 * self.diagonal()
-        return Point.of(alpha, self.value(alpha, gradient), gradient)
+        point = Point.of(alpha, jnp.zeros((), alpha.dtype), gradient)
+        return point._replace(value=0 * point.grad_norm)
 
     def first_vertex(self) -> Array:
         """A feasible point with few non-zeros: each group's first variables take all they can, as in LIBSVM."""
@@ -172,8 +173,8 @@ class Dual(DualForm):
     def between(self, v: Array, wanted: Array, used: Array) -> Array:
         return self.by_variable(self.gram.between(*map(self.by_row, (v, wanted, used))))
 
-    def value(self, alpha: Array, gradient: Array) -> Array:
-        return jnp.sum(alpha * (gradient + self.linear)) / 2
+    def value_terms(self, alpha: Array, gradient: Array) -> Array:
+        return alpha * (gradient + self.linear) / 2
 
     def descents(self, beta: Array, residual: Array, active: Any = True) -> tuple[Array, Array]:
         """How fast the value falls as each ``β`` rises, and as it falls. ``-inf`` where it cannot."""
@@ -211,11 +212,13 @@ class Dual(DualForm):
 
     def gap(self, alpha: Array, gradient: Array, multipliers: Array) -> Array:
         """The primal point is ``(w, b)``. For a hard margin it is scaled until every row is outside the margin."""
-        slack, hard = self._slack(gradient, multipliers), jnp.any(self.upper == jnp.inf)
-        soft_gap = inner(alpha, slack) + inner(jnp.where(hard, 0, self.upper), jnp.maximum(-slack, 0))
-        margin, ww = 1 + jnp.min(jnp.where(self.upper > 0, slack, jnp.inf)), inner(alpha, gradient + 1)
-        hard_gap = jnp.where(margin > 0, (ww + divide(ww, margin**2)) / 2 - jnp.sum(alpha), jnp.inf)
-        return jnp.maximum(jnp.where(hard, hard_gap, soft_gap), 0)
+        slack = self._slack(gradient, multipliers)
+        soft_gap, ww, total, worst, max_upper = reductions(
+            [alpha * slack + finite_part(self.upper) * jnp.maximum(-slack, 0), alpha * (gradient + 1), alpha],
+            [jnp.where(self.upper > 0, -slack, -jnp.inf), self.upper],
+        )
+        hard_gap = jnp.where(worst < 1, (ww + divide(ww, (1 - worst) ** 2)) / 2 - total, jnp.inf)
+        return jnp.maximum(jnp.where(max_upper == jnp.inf, hard_gap, soft_gap), 0)
 
     def read(self, result: Result, gradient: Array) -> "DualSolution":
         """From a result whose ``x`` is the unknowns of the condition."""

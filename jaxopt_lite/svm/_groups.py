@@ -34,7 +34,7 @@ class Groups(Module):
         return jnp.any(mask & self.members, axis=1)
 
     def mean(self, v: Array, mask: Array) -> Array:
-        return self.sum(jnp.where(mask, v, 0)) / self.sum(mask.astype(v.dtype))
+        return jnp.divide(*self.sums(jnp.where(mask, v, 0), mask.astype(v.dtype)))
 
     def spread(self, by_group: Array) -> Array:
         """Each variable's entry of these, as something that broadcasts against the variables."""

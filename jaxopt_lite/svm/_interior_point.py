@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from .._data.arrays import clip, inner, largest
+from .._data.arrays import clip, inner, largest, reductions
 from .._jax.backend import dot
 from .._jax.control import select, while_loop
 from ._block import Block
@@ -37,13 +37,13 @@ def interior_point(block: Block, tol: Array) -> Array:
     """The block's solution, as beta."""
     matrix, diagonal, beta, residual, lower, upper, groups = block
     matrix = matrix[: len(beta)]
-    max_curvature, sides = largest(diagonal), jnp.array([[1], [-1]], matrix.dtype)
+    max_curvature, max_beta, max_residual = reductions([], [abs(diagonal), abs(beta), abs(residual)])
+    sides = jnp.array([[1], [-1]], matrix.dtype)
     # Without a bound there may be no solution, so let beta grow by a large factor and no more.
-    reach = _MAX_GROWTH * (largest(beta) + largest(residual) / max_curvature)
+    reach = _MAX_GROWTH * (max_beta + max_residual / max_curvature)
     low, high = jnp.maximum(lower, -reach), jnp.minimum(upper, reach)
     movable = (low < high).astype(matrix.dtype)
-    eye, pairs = jnp.eye(len(beta), dtype=bool), 2 * jnp.sum(movable)
-    damping = ridge(diagonal)
+    eye, damping = jnp.eye(len(beta), dtype=bool), ridge(diagonal, max_curvature)
 
     def step(state: _Mehrotra) -> _Mehrotra:
         at = state.at
@@ -59,7 +59,7 @@ def interior_point(block: Block, tol: Array) -> Array:
             return _Interior(move, -at.stationarity, sides * move, multipliers * movable)
 
         def along(change: _Interior, share: float) -> _Interior:
-            limit = jnp.max(jnp.maximum(-change.slacks / at.slacks, -change.multipliers / at.multipliers))
+            limit = jnp.maximum(*reductions([], [-change.slacks / at.slacks, -change.multipliers / at.multipliers]))
             return _Interior(*(a + b / jnp.maximum(limit / share, 1) for a, b in zip(at, change, strict=True)))
 
         solutions = cho_solve(factor, (movable * jnp.vstack([stationarity, groups.members])).T).T
@@ -68,13 +68,16 @@ def interior_point(block: Block, tol: Array) -> Array:
         aim = gap(along(predictor, 1)) ** 3 / gap(at) ** 2 - predictor.slacks * predictor.multipliers
         solved = cho_solve(factor, movable * (stationarity + jnp.sum(sides * aim / at.slacks, axis=0)))
         following = along(direction(solved, aim), _TO_BOUNDARY)
-        sound = jnp.isfinite(gap(following))
         # Done when every bound is either so near or so weak that deciding it moves no gradient by tol.
-        undecided = jnp.max(movable * jnp.minimum(following.slacks * max_curvature, following.multipliers))
+        doubts = movable * jnp.minimum(following.slacks * max_curvature, following.multipliers)
+        size, undecided = reductions([following.slacks * following.multipliers], [doubts])
+        sound = jnp.isfinite(size)
         return _Mehrotra(select(sound, following, at), sound & (undecided > tol), state.steps + 1)
 
     def gap(at: _Interior) -> Array:
-        return jnp.sum(movable * at.slacks * at.multipliers) / pairs
+        """The mean, over the bounds of the variables that can move."""
+        counted = jnp.broadcast_to(movable, at.slacks.shape)
+        return jnp.divide(*reductions([counted * at.slacks * at.multipliers, counted], []))
 
     margin = (high - low) * jnp.where(high - low < upper - lower, _OPEN_START_DEPTH, _START_DEPTH)
     middle = clip(beta, low + margin, high - margin)
@@ -91,6 +94,6 @@ def interior_point(block: Block, tol: Array) -> Array:
     return jnp.where(inner(found - beta, dot(matrix, found - beta) / 2 - residual) < 0, found, beta)
 
 
-def ridge(diagonal: Array) -> Array:
+def ridge(diagonal: Array, max_diagonal: Array) -> Array:
     """What to add to the diagonal of a kernel matrix, which is semidefinite only up to its rounding errors."""
-    return 2 * jnp.finfo(diagonal.dtype).eps * len(diagonal) ** 0.5 * jnp.sqrt(largest(diagonal)) * jnp.sqrt(diagonal)
+    return 2 * jnp.finfo(diagonal.dtype).eps * len(diagonal) ** 0.5 * jnp.sqrt(max_diagonal) * jnp.sqrt(diagonal)

@@ -8,6 +8,7 @@ from jax import Array
 
 from .._core.result import Result, Status
 from .._data import checks, tables
+from .._data.arrays import counts
 from .._jax.module import Module
 from .._jax.tracing import known_value
 
@@ -62,8 +63,8 @@ def _checked_nu(nu: Any) -> Any:
 def _class_signs(y: Array, weights: Array) -> tuple[Array, Array]:
     """±1 for each row, and whether there are two classes that both have some weight."""
     negative, positive, weighed = y == jnp.min(y), y == jnp.max(y), weights > 0
-    is_sound = jnp.all(negative ^ positive) & jnp.any(negative & weighed) & jnp.any(positive & weighed)
-    return jnp.where(positive, 1, -1).astype(weights.dtype), is_sound
+    others, negatives, positives = counts(negative == positive, negative & weighed, positive & weighed)
+    return jnp.where(positive, 1, -1).astype(weights.dtype), (others == 0) & (negatives > 0) & (positives > 0)
 
 
 def _opposite(total: Array) -> Array:

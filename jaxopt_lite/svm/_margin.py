@@ -81,7 +81,7 @@ def _solve_bordered(dual: "Dual", free: Array, tol: Any, max_steps: Any, _: Any,
     members = groups.members[:, index]
     in_one_group = jnp.any(members[:, :, None] & members[:, None], axis=0)
     block = jnp.where(free[index] & free[index, None], dual.block(index) + c * in_one_group, 0)
-    block += jnp.diag(jnp.where(free[index], ridge(diagonal[index] * free[index] + c), 1))
+    block += jnp.diag(jnp.where(free[index], ridge(diagonal[index] * free[index] + c, 2 * c), 1))
     factor = lax.linalg.cholesky(block, symmetrize_input=False), True
     if max_steps is None:
         max_steps = _CG_STEPS + _CG_STEPS_PER_VARIABLE * jnp.maximum(jnp.sum(free) - len(index), 0)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 import jax.numpy as jnp
 from jax import Array
 
-from .._data.arrays import counts, gather, inner, reductions, scatter
+from .._data.arrays import counts, gather, reductions, scatter
 from .._jax.control import while_loop
 from .._linalg.tiles import Tiles, in_order, least, tiled, tiles_for
 from ._block import Block, pair_steps
@@ -68,7 +68,7 @@ class Start(NamedTuple):
         if self.plan.is_one_block:
             block = self._cut(self.beta, self.residual, None)
             most_pairs = jnp.where(most_blocks > 0, _PAIRS_A_VARIABLE_IN_ONE_BLOCK * len(self.beta), 0)
-            return self._jump(block.balanced(pair_steps(block, self.target, most_pairs)), diagonal, most_blocks)
+            return self._jump(block.balanced(pair_steps(block, self.target, most_pairs)), most_blocks)
         steepest = self.dual.steepest(self.beta, self.residual)
         active, rows, others = self._active(steepest)
         goal = self.target if rows is None else jnp.maximum(self.target, violation(steepest) / _ACTIVE_REDUCTION)
@@ -108,32 +108,28 @@ class Start(NamedTuple):
         active = jnp.broadcast_to(active, recency.shape)
         return Sweep(end.beta, end.residual, active, others, end.violation, end.drift, end.solved)
 
-    def by_interior_point(self, diagonal: Array) -> Sweep:
+    def by_interior_point(self) -> Sweep:
         """On the free variables, and then the nearest to being free, as many as a large block holds."""
         index = None
         if len(self.beta) > self.plan.large_block:
             index = least(self._rank(self.dual.steepest(self.beta, self.residual)), self.plan.large_block)
         solved = interior_point(self._cut(self.beta, self.residual, index), self.target / _INTERIOR_POINT_MARGIN)
-        return self._jump(solved if index is None else scatter(self.beta, index, solved), diagonal, jnp.int32(0))
+        return self._jump(solved if index is None else scatter(self.beta, index, solved), jnp.int32(0))
 
     def residual_after(self, sweep: Sweep, afresh: Array) -> Array:
         """For every variable: by catching up with the step's moves, or else from the start."""
         dual, rows = self.dual, sweep.others
         if rows is not None:
             rows = rows._replace(used=jnp.where(afresh, len(rows.places), rows.used))
-        is_stale = afresh | ~sweep.active
-        move = jnp.where(is_stale.any(), sweep.beta - jnp.where(afresh, 0, self.beta), 0)
+        move = jnp.where(afresh, sweep.beta, 0 if rows is None else sweep.beta - self.beta)
         base = jnp.where(afresh, -dual.signs * dual.linear, self.residual)
-        return jnp.where(is_stale, base - dual.times(move, rows), sweep.residual)
+        return jnp.where(afresh | ~sweep.active, base - dual.times(move, rows), sweep.residual)
 
-    def _jump(self, beta: Array, diagonal: Array, blocks: Array) -> Sweep:
-        """A step of one block, after which no residual is up to date."""
-        drift, active = inner((beta - self.beta) ** 2, diagonal), jnp.zeros(len(beta), bool)
-        return Sweep(beta, self.residual, active, self._all_rows(), jnp.zeros_like(drift), drift, blocks)
-
-    def _all_rows(self) -> Tiles | None:
+    def _jump(self, beta: Array, blocks: Array) -> Sweep:
+        """A step of one block. Its unbounded drift has every residual computed afresh."""
         places = tiled(jnp.arange(self.dual.rows, dtype=jnp.int32), sizes().height, self.dual.rows)
-        return Tiles(places, jnp.int32(len(places))) if self.plan.active else None
+        rows, zero = Tiles(places, jnp.int32(len(places))) if self.plan.active else None, jnp.zeros_like(self.target)
+        return Sweep(beta, self.residual, jnp.zeros(len(beta), bool), rows, zero, zero + jnp.inf, blocks)
 
     def _cut(self, beta: Array, residual: Array, index: Array | None, may_move: Any = True) -> Block:
         dual = self.dual

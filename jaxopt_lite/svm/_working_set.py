@@ -8,7 +8,7 @@ from jax import Array, lax
 from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
-from .._data.arrays import inner
+from .._data.arrays import reductions
 from .._jax.control import in_turn
 from .._jax.module import static
 from . import _sweep
@@ -74,30 +74,29 @@ class WorkingSet(Solver[Dual]):
         def by_pairs() -> _sweep.Sweep:
             return start.by_pairs(state.blocks_left, self.rule.diagonal)
 
-        def by_interior_point() -> _sweep.Sweep:
-            return start.by_interior_point(self.rule.diagonal)
-
         use_interior_point: Any = self.use_interior_point
         if use_interior_point is None:
             use_interior_point = state.blocks_left <= 0
-            sweep = lax.cond(use_interior_point, by_interior_point, by_pairs)
+            sweep = lax.cond(use_interior_point, start.by_interior_point, by_pairs)
         else:
-            sweep = by_interior_point() if use_interior_point else by_pairs()
+            sweep = start.by_interior_point() if use_interior_point else by_pairs()
 
         # No claim may rest on a gradient that has drifted, or on the luck of one that is only rounding error.
         drift, is_noisy = state.drift + sweep.drift, limits.rounding > limits.allowed
         may_claim = sweep.violation <= jnp.maximum(limits.allowed, target)
-        afresh = may_claim & ((self.rule.product_rounding(drift) > limits.allowed / 2) | is_noisy)
+        afresh = may_claim & (~(self.rule.product_rounding(drift) <= limits.allowed / 2) | is_noisy)
         alpha, gradient = jnp.abs(sweep.beta), -dual.signs * start.residual_after(sweep, afresh)
+        move = alpha - point.x
+        terms = [dual.value_terms(alpha, gradient), -(point.gradient + gradient) * move / 2, abs(move)]
+        value, gain, distance = reductions(terms, [])
 
         # The two methods get equal time, unless the interior point gained less in it than the pair steps before.
-        gain = -inner(point.gradient + gradient, alpha - point.x) / 2
         allowance = self._cost_in_blocks(alpha) * jnp.where(gain < state.gain, jnp.int32(_AFTER_POOR_GAIN), 1)
         is_at_noise = dual.violation(alpha, gradient) <= _IDLE_ROUNDINGS * limits.rounding
         following = WorkingSetState(
             drift=jnp.where(afresh, 0, drift),
             blocks_left=jnp.where(use_interior_point, allowance, state.blocks_left - sweep.blocks),
             gain=jnp.where(use_interior_point, 0, state.gain + gain),
-            idle_steps=state.idle_steps + (jnp.all(alpha == point.x) | (afresh & is_noisy & is_at_noise)),
+            idle_steps=state.idle_steps + ((distance == 0) | (afresh & is_noisy & is_at_noise)),
         )
-        return Proposal(alpha, following, (dual.value(alpha, gradient), gradient))
+        return Proposal(alpha, following, (value, gradient))

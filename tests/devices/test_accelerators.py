@@ -76,5 +76,5 @@ def test_the_svm_takes_larger_pieces_on_an_accelerator_and_finds_the_same_model(
 
     (expected, small), (scores, large) = fit_on("cpu"), fit_on("gpu")
 
-    assert (512, 512) in small - large and {(1024, 1024), (1024, len(X))} <= large - small
+    assert (2048, 64) in small - large and (len(X), 512) in large - small
     np.testing.assert_allclose(scores, expected, atol=1e-7, equal_nan=False)
