@@ -31,13 +31,18 @@ class OnMargin(Condition):
     capped: Array  # the variables that follow their upper bound
     on_margin: Array  # those whose mean residual is their group's multiplier
 
+    @property
+    def _shares(self) -> Array:
+        """Equal among each group's variables on the margin."""
+        ones = self.on_margin.astype(self.dual.signs.dtype)
+        return ones / self.dual.groups.spread(self.dual.groups.sum(ones))
+
     def _beta(self, unknowns: Array) -> Array:
         dual, groups = self.dual, self.dual.groups
         beta = dual.signs * jnp.where(self.capped, dual.upper, jnp.where(self.free, unknowns[: len(self.free)], 0))
         # A group with no free variable is at a kink. The two that limit its multiplier share any change in its sum,
         # which gives the mean of the two one-sided derivatives.
-        shares = (dual.totals - groups.sum(beta)) / groups.sum(self.on_margin.astype(beta.dtype))
-        return beta + jnp.where(self.on_margin & ~self.free, groups.spread(shares), 0)
+        return beta + jnp.where(self.free, 0, self._shares * groups.spread(dual.totals - groups.sum(beta)))
 
     def _equations(self, unknowns: Array) -> tuple[Array, Array, Array]:
         dual, beta = self.dual, self._beta(unknowns)
@@ -67,7 +72,7 @@ class OnMargin(Condition):
             beta, multipliers = jnp.split(lax.custom_linear_solve(bordered, b, inverse, symmetric=True), [len(free)])
             if groups.count > 1:  # one group's free variables move the limits of a group that has none
                 gradient += dual.between(jnp.where(free, beta, 0), self.on_margin & ~free, free)
-            multipliers = jnp.where(any_free, multipliers, -groups.mean(gradient, self.on_margin))
+            multipliers = jnp.where(any_free, multipliers, -groups.sum(self._shares * gradient))
             return jnp.append(dual.signs * beta, multipliers)
 
         return Linearisation(OnMargin._equations, solve, OnMargin._lagrangian)

@@ -12,7 +12,7 @@ from ._sizes import sizes
 
 _LARGEST_BLOCK = 2000  # whose factorisation takes under a tenth of a second
 _SMALLEST_BLOCK = 128
-_BLOCK_COPIES = 5  # that the interior-point method holds at once
+_BLOCK_COPIES = 5  # that its solver holds at once, at most
 _STORED_SHARE = 0.75  # of the memory, that a whole matrix may take. The rest is for the interior-point method
 _BLOCKS_A_SWEEP = 16  # a block holds about one variable in so many
 _ACTIVE_SHARE = 5  # and a step works on about one row in so many
@@ -40,4 +40,5 @@ class Plan(NamedTuple):
         shrinks = picks_rows and not is_one_block and dual.rows > height
         active = -(-dual.rows // _ACTIVE_SHARE // height) * height if shrinks else 0
         # Each step pays to clear its cache, so that has room for the columns of the usual rows and no more.
-        return Plan(block, large_block, is_one_block, active, min(active**2, entries) if is_costly else 0)
+        cache = max(min(active**2, entries - _BLOCK_COPIES * block**2), 0) if is_costly else 0
+        return Plan(block, large_block, is_one_block, active, cache)

@@ -68,7 +68,8 @@ class WorkingSet(Solver[Dual]):
     def _step(self, dual: Dual, point: Point, state: WorkingSetState) -> Proposal:
         dual = dual.stored() if self.plan.is_one_block else dual
         limits = self.rule.limits(dual, point)
-        target = jnp.maximum(limits.allowed / 2, _ROUNDING_SHARE * limits.rounding)
+        wants_all_digits = self.rule.is_tight & self.plan.is_one_block  # where they cost little
+        target = jnp.maximum(jnp.where(wants_all_digits, 0, limits.allowed / 2), _ROUNDING_SHARE * limits.rounding)
         start = _sweep.Start(dual, dual.signs * point.x, -dual.signs * point.gradient, target, self.plan)
 
         def by_pairs() -> _sweep.Sweep:
