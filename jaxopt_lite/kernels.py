@@ -16,6 +16,7 @@ from ._data.centring import centre
 from ._jax.backend import dot
 from ._jax.control import anywhere
 from ._jax.module import Module, redefines, static
+from ._jax.sharding import devices
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed"]
 
@@ -168,6 +169,8 @@ class _ExpandedRBF(RBF):
         return _Rows(jnp.hstack([U, squares, jnp.ones_like(squares)]), X)
 
     def _tile(self, X: _Rows, index: Array) -> _Rows:
+        if devices(X) > 1:  # to prepare them again costs less than to send them twice
+            return self._prepared(take(X.features, index))
         return _Rows(take(X.augmented, index), X.features, index)
 
     def _diagonal(self, X: _Rows) -> Array:

@@ -99,6 +99,24 @@ def test_probabilities_are_as_good_as_calibrated_ones(name, data):
     np.testing.assert_allclose(np.exp(model.predict_log_proba(new)).sum(axis=1), 1)
 
 
+def test_probabilities_do_not_depend_on_the_scale_of_the_weights():
+    X, y = wine()
+
+    plain, scaled = (SVC(C=C, probability=True, random_state=0).fit(X, y, np.ones(len(y)) / C) for C in (1, 200))
+
+    np.testing.assert_allclose(scaled.predict_proba(X), plain.predict_proba(X), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_fold_with_no_margin_is_reported_and_left_out_of_the_calibration():
+    X, y = (a[50:] for a in datasets.load_iris(return_X_y=True))
+
+    with pytest.warns(jl.ConvergenceWarning, match="Raise nu"):
+        model = NuSVC(nu=0.065, kernel="linear", probability=True, random_state=0).fit(X, y)
+
+    assert log_loss(y, model.predict_proba(X)) < 0.2
+
+
 def test_coupling_recovers_the_probabilities_that_the_pairs_agree_on():
     p = np.random.default_rng(0).dirichlet(np.ones(5), size=7)
     first, second = np.triu_indices(5, 1)

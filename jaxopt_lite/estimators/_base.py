@@ -1,17 +1,24 @@
 """What all the estimators share."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import sklearn.exceptions
 from sklearn.base import BaseEstimator
 
 from .._core import failure
+from .._core.result import Result, Status
 from .._jax.module import Module
 
 
 class ConvergenceWarning(failure.ConvergenceWarning, sklearn.exceptions.ConvergenceWarning):
     """It meets a filter on the warning of either library."""
+
+
+def report(result: Result, tol: Any, explain: Callable[[Status, Result], str]) -> None:
+    """Warn of a failed fit, in the names of an estimator's parameters."""
+    failure.report(result, "warn", tol, lambda *how: explain(*how).replace("max_steps", "max_iter"), ConvergenceWarning)
 
 
 class Estimator(BaseEstimator):
@@ -33,7 +40,9 @@ class Estimator(BaseEstimator):
             if hasattr(module, "set_params"):
                 module.set_params(**fields)  # type: ignore[union-attr]
             elif unknown := fields.keys() - _fields(module).keys():
-                raise ValueError(f"Invalid parameter {name}__{min(unknown)}: {name}={module!r} has no such field.")
+                raise ValueError(
+                    f"Invalid parameter {name}__{min(unknown)}. Valid ones are {sorted(self.get_params())}."
+                )
             else:  # it is immutable
                 setattr(self, name, dataclasses.replace(module, **fields))  # type: ignore[type-var]
         return self

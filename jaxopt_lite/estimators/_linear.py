@@ -12,7 +12,6 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import risk
-from .._core import failure
 from .._core.term import Term
 from .._data import tables
 from .._jax.module import redefines, updated
@@ -20,7 +19,7 @@ from ..losses import Logistic, Multinomial, Poisson, Squared, _TwoClass
 from ..risk._fit import explain
 from ..terms import SquaredL2
 from ..terms._penalties import _Entrywise
-from ._base import ConvergenceWarning, Estimator
+from ._base import Estimator, report
 from ._labels import encoded
 from ._padding import DENSE_OR_CSR, padded_rows, widened
 
@@ -59,7 +58,7 @@ class _Linear(Estimator):
                 max_steps=self.max_iter,
                 on_failure="ignore",
             )
-        failure.report(model.result, "warn", self.tol, explain, ConvergenceWarning)
+        report(model.result, self.tol, explain)
         self.coef_, self.intercept_ = np.array(model.coef)[:width].T, np.array(model.intercept)[()]
         self.dual_gap_, self.n_iter_ = float(model.gap), int(model.result.steps)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -14,7 +15,6 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 
 from .. import kernels
 from .._api.options import Options
-from .._core import failure
 from .._core.result import Result, Status
 from .._data import checks, pytrees, tables
 from .._data.padding import power_of_two
@@ -24,7 +24,7 @@ from ..svm import _batch, _data, _expansion
 from ..svm._machines import Machine
 from ..svm._sizes import cache_entries
 from ..svm._stopping import DEFAULT_TOL, MAX_ROUNDING
-from ._base import ConvergenceWarning, Estimator
+from ._base import Estimator, report
 from ._padding import DENSE_OR_CSR, padded_rows, padded_size, widened
 
 _CHUNK_ENTRIES = 2**21  # about what a prediction holds at once, of kernel values and of scores
@@ -143,13 +143,14 @@ class KernelMachine(Estimator):
         )
         return Training(X, self._kernel, settings)
 
-    def _keep(self, X: Any, support: np.ndarray, worst: Result | None) -> None:
+    def _keep(self, X: Any, support: np.ndarray, results: list[Result]) -> None:
         """Keep the support vectors, and report the fit that went worst."""
         self.support_ = support.astype(np.int32)
         self.support_vectors_ = np.empty((0, 0)) if self._precomputed else _safe_indexing(X, support)
-        self.fit_status_ = int(worst is not None and worst.status != Status.CONVERGED)
-        if worst is not None:
-            failure.report(worst, "warn", self.tol, self._machine().explain, ConvergenceWarning)
+        failures = [result for result in results if result.status != Status.CONVERGED]
+        self.fit_status_ = int(bool(failures))
+        if failures:
+            report(max(failures, key=operator.attrgetter("status")), self.tol, self._machine().explain)
 
     @property
     def _precomputed(self) -> bool:
@@ -180,8 +181,8 @@ class KernelMachine(Estimator):
         return np.asarray(matrix, np.float32 if getattr(X, "dtype", None) == np.float32 else np.float64)
 
     def _resolved_kernel(self, X: Any) -> kernels.Kernel:
-        if isinstance(self.kernel, kernels.Kernel):
-            return self.kernel._as_defined()
+        if isinstance(self.kernel, kernels.Kernel | type):
+            return _data.checked_kernel(self.kernel)
         if self._takes_matrices or self.kernel == "precomputed":
             return kernels.Precomputed()
         if self.kernel == "linear":

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from .._core.result import Result
+from .._core.result import Result, Status
 from .._data.padding import power_of_two
 from ..svm._batch import SMALL, batch_size
 from ..svm._machines import Machine
@@ -28,10 +28,10 @@ class PairFits(NamedTuple):
     """A function is positive for the first class of its pair."""
 
     dual_coef: np.ndarray  # a table
-    scores: np.ndarray  # a table
+    scores: np.ndarray  # a table, with NaN for a pair that found no model
     intercepts: np.ndarray
     steps: np.ndarray
-    worst: Result | None  # None if there was nothing to fit
+    results: list[Result]  # the worst of each batch
 
 
 class _Batch(NamedTuple):
@@ -67,7 +67,11 @@ def fit_pairs(training: Training, machine: Machine, labels: np.ndarray, weights:
         is_first = labels[rows] == first[chosen, None]
         fits = training.fit(machine, rows, is_first, weights[rows] * is_real)
         entries = np.where(is_first, second[chosen, None] - 1, first[chosen, None])[is_real], rows[is_real]
-        dual_coef[entries], scores[entries] = fits.dual_coef[is_real], fits.scores[is_real]
+        has_no_model = np.isin(fits.result.status, [Status.UNBOUNDED, Status.NONFINITE])[:, None]
+        dual_coef[entries], scores[entries] = (
+            fits.dual_coef[is_real],
+            np.where(has_no_model, np.nan, fits.scores)[is_real],
+        )
         intercepts[chosen], steps[chosen] = fits.intercept, fits.result.steps
         return jax.tree.map(operator.itemgetter(fits.result.status.argmax()), fits.result)
 
@@ -77,8 +81,7 @@ def fit_pairs(training: Training, machine: Machine, labels: np.ndarray, weights:
     with ThreadPoolExecutor(_THREADS) as pool:
         for size, batches in _batches(labels, needed, may_stack):
             results += (pool.map if size <= SMALL and len(batches) > 1 else map)(fit, batches)
-    worst = max(results, key=operator.attrgetter("status"), default=None)
-    return PairFits(dual_coef, scores, intercepts, steps, worst)
+    return PairFits(dual_coef, scores, intercepts, steps, results)
 
 
 def _batches(labels: np.ndarray, needed: np.ndarray, may_stack: bool) -> Iterator[tuple[int, list[_Batch]]]:

@@ -21,9 +21,12 @@ def folds(labels: np.ndarray, weights: np.ndarray, random: np.random.RandomState
 def platt(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each pair, the A and B with which its first class has the probability ``1 / (1 + exp(A·score + B))``.
 
-    This is Platt's (1999) fit to a table of held-out scores, by Newton's method on all the pairs at once.
+    This is Platt's (1999) fit to a table of held-out scores, by Newton's method on all the pairs at once. Scores
+    that are NaN are left out.
     """
+    weights = weights / weights[weights > 0].mean()  # the smoothing below takes them as counts
     totals = np.bincount(labels, weights)
+    weights, scores = weights * ~np.isnan(scores), np.nan_to_num(scores)
     (pair, is_first), (first, second) = pair_table(labels, len(totals)), pairs(len(totals))
     # Laplace's rule smooths the targets. A class's one extra count is shared among its pairs, whose doubts add up.
     extra = 1 / (len(totals) - 1)

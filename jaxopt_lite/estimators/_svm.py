@@ -13,6 +13,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from .._core.result import Result
 from .._data import checks, tables
 from .._data.centring import centre
 from ..svm._machines import Classification, Machine, NuClassification, NuRegression, OneClass, Regression
@@ -61,21 +62,28 @@ class _Classifier(ClassifierMixin, KernelMachine):
         self.dual_coef_, self.intercept_ = self._sign * fits.dual_coef[:, support], self._sign * fits.intercepts
         self.n_support_, self.n_iter_ = np.bincount(labels[support], minlength=count).astype(np.int32), fits.steps
         self.probA_, self.probB_ = np.empty((2, 0))
+        results = fits.results
         if self._has_probabilities():
-            self._calibrate(training, labels, weights, np.asarray(tables.weights(sample_weight, len(y))))
-        self._keep(X, support, fits.worst)
+            results += self._calibrate(training, labels, weights, np.asarray(tables.weights(sample_weight, len(y))))
+        self._keep(X, support, results)
 
-    def _calibrate(self, training: Training, labels: np.ndarray, weights: np.ndarray, frequencies: np.ndarray) -> None:
+    def _calibrate(
+        self, training: Training, labels: np.ndarray, weights: np.ndarray, frequencies: np.ndarray
+    ) -> list[Result]:
+        """Fit each pair's sigmoid. It returns how the fits on the folds went."""
         folds = _probability.folds(labels, weights, check_random_state(self.random_state))
         held_out = np.zeros((len(self.classes_) - 1, len(labels)))
+        results = []
         for fold in np.unique(folds[weights > 0]):
             machine, kept = self._machine(), weights * (folds != fold)
             if isinstance(machine, NuClassification):  # a fold can be less balanced than the whole
                 machine = NuClassification(min(machine.nu, machine.limit(np.bincount(labels, kept))))
             fits = _pairs.fit_pairs(training, machine, labels, kept)
             held_out[:, folds == fold] = fits.scores[:, folds == fold]
+            results += fits.results
         self.probA_, self.probB_ = _probability.platt(held_out, labels, frequencies * (weights > 0))
         self._is_present = np.bincount(labels, weights) > 0
+        return results
 
     @property
     def _sign(self) -> int:
@@ -171,7 +179,7 @@ class _Single(KernelMachine):
         support = np.flatnonzero(fit.dual_coef)
         self.dual_coef_, self.intercept_ = fit.dual_coef[None, support].astype(float), np.array([fit.intercept + level])
         self.n_support_, self.n_iter_ = np.array([len(support)], np.int32), int(fit.result.steps)
-        self._keep(X, support, fit.result)
+        self._keep(X, support, [fit.result])
 
 
 class _Regressor(RegressorMixin, _Single):
@@ -237,4 +245,4 @@ class OneClassSVM(OutlierMixin, _Single, _WithNu):
 
     def predict(self, X: Any) -> np.ndarray:
         """+1 inside the region, and −1 outside."""
-        return np.where(self._values(X) >= 0, 1, -1)
+        return np.where(self._values(X) > 0, 1, -1)

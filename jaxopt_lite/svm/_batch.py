@@ -46,7 +46,7 @@ def batch_size(variables: int) -> int:
 def fit_one(data: Data, settings: Settings) -> Fit:
     """A small problem is first tried by pair steps alone, in one call."""
     if data.variables <= SMALL:
-        fit = jax.device_get(compiled(_by_pairs, data, settings))
+        fit = jax.device_get(compiled(_by_pair_steps, data, settings))
         if fit.result.status != Status.STALLED:
             return fit
     return _by_any_steps(data, settings)
@@ -54,7 +54,7 @@ def fit_one(data: Data, settings: Settings) -> Fit:
 
 def fit_stack(stack: Data, settings: Settings) -> Fit:
     """For problems whose ``X``, ``y`` and ``weights`` are stacked."""
-    fits = jax.tree.map(np.array, compiled(_stack_by_pairs, stack, settings))
+    fits = jax.tree.map(np.array, compiled(_stack_by_pair_steps, stack, settings))
     for i in np.flatnonzero(fits.result.status == Status.STALLED):
         again = _by_any_steps(stack._replace(X=stack.X[i], y=stack.y[i], weights=stack.weights[i]), settings)
         for column, value in zip(*map(jax.tree.leaves, (fits, again)), strict=True):
@@ -67,16 +67,16 @@ def _by_any_steps(data: Data, settings: Settings) -> Fit:
     return jax.device_get(compiled(_read, data, search, settings.options))
 
 
-def _by_pairs(data: Data, settings: Settings) -> Fit:
+def _by_pair_steps(data: Data, settings: Settings) -> Fit:
     """It ends STALLED if an interior-point step is due."""
     tol, options, entries, _ = settings
     search = Search.of(data, None, tol, options, entries).with_steps_by(interior_point=False)
     return _read(data, search._replace(state=search.loop(options).run(search.state)), options)
 
 
-def _stack_by_pairs(stack: Data, settings: Settings) -> Fit:
+def _stack_by_pair_steps(stack: Data, settings: Settings) -> Fit:
     def one(X: Array, y: Array, weights: Array) -> Fit:
-        return _by_pairs(stack._replace(X=X, y=y, weights=weights), settings)
+        return _by_pair_steps(stack._replace(X=X, y=y, weights=weights), settings)
 
     return jax.vmap(one)(stack.X, stack.y, stack.weights)
 

@@ -35,7 +35,7 @@ class Block(NamedTuple):
 class _Pairs(NamedTuple):
     beta: Array
     residual: Array
-    levels: Array  # the last residual chosen in each group. Measured from it, a few digits tell the best apart
+    origins: Array  # the last residual chosen in each group. Measured from it, a few digits tell the best apart
     solved: Array  # how many groups in a row were found within the tolerance
     steps: Array
 
@@ -45,13 +45,13 @@ def pair_steps(block: Block, tol: Array, max_steps: Any) -> Array:
     matrix, diagonal, _, _, lower, upper, groups = block
     members, tiny = groups.members, jnp.finfo(matrix.dtype).tiny
     rising = [jnp.where(member & (block.beta < upper), block.residual, -jnp.inf) for member in members]
-    max_curvature, *levels = reductions([], [jnp.abs(diagonal) + tiny**0.5, *rising])
+    max_curvature, *origins = reductions([], [jnp.abs(diagonal) + tiny**0.5, *rising])
     flat, per_tol = jnp.finfo(matrix.dtype).eps * max_curvature, 1 / tol
 
     def step(state: _Pairs) -> _Pairs:
         beta, residual, turn = state.beta, state.residual, state.steps % groups.count if groups.count > 1 else 0
         in_group = _at(members, turn) if groups.count > 1 else True
-        rising = jnp.where(in_group & (beta < upper), (residual - _at(state.levels, turn)) * per_tol, -jnp.inf)
+        rising = jnp.where(in_group & (beta < upper), (residual - _at(state.origins, turn)) * per_tol, -jnp.inf)
         i, steepest = _best(rising, rising)
         may_fall = in_group & (beta > lower) & (steepest > _ordered(-jnp.inf))
         slopes = jnp.where(may_fall, jnp.maximum(_at(residual, i) - residual, 0) * per_tol, 0)
@@ -69,12 +69,12 @@ def pair_steps(block: Block, tol: Array, max_steps: Any) -> Array:
         return _Pairs(
             beta=_with(_with(beta, i, risen), j, fallen),
             residual=residual - length * (_at(matrix, i) - _at(matrix, j)),
-            levels=_with(state.levels, turn, _at(residual, i)),
+            origins=_with(state.origins, turn, _at(residual, i)),
             solved=jnp.where(is_solved, state.solved + 1, 0),
             steps=state.steps + 1,
         )
 
-    start = _Pairs(block.beta, block.residual, jnp.stack(levels), jnp.int32(0), jnp.int32(0))
+    start = _Pairs(block.beta, block.residual, jnp.stack(origins), jnp.int32(0), jnp.int32(0))
     return while_loop(lambda s: (s.solved < groups.count) & (s.steps < max_steps), step, start).beta
 
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import scipy
 from jax import Array
 
@@ -45,9 +46,9 @@ class Data(NamedTuple):
 
     def centred(self) -> "Centred":
         """The data with the origins of ``X`` and ``y`` moved where that changes only the intercept, to keep digits."""
-        moves_rows = isinstance(self.kernel, Linear) and self.machine.is_balanced and not isinstance(self.X, Sparse)
+        moves_rows = isinstance(self.kernel, Linear) and self.machine.sums_to_zero and not isinstance(self.X, Sparse)
         origin = centre(jnp.asarray(self.X), self.weights) if moves_rows else None
-        level = 0 if self.machine.copies == 1 else centre(jnp.asarray(self.y), self.weights)
+        level = centre(jnp.asarray(self.y), self.weights) if self.machine.is_regression else 0
         return Centred(self._replace(X=self.X if origin is None else self.X - origin, y=self.y - level), origin, level)
 
 
@@ -96,9 +97,9 @@ def checked(X: Any, y: Any, sample_weight: Any, kernel: Any, machine: Machine) -
     if isinstance(kernel, Precomputed):
         check_precomputed(X)
     weights = tables.weights(sample_weight, len(X))
-    y = tables.targets(y, len(X)) if machine.is_balanced else weights  # one class has no labels
+    y = tables.targets(y, len(X)) if machine.has_labels else np.zeros(len(X), X.dtype)
     machine.check(y, weights)
-    y = y if machine.copies == 1 else y.astype(X.dtype)
+    y = y.astype(X.dtype) if machine.is_regression else y
     return Data(X, y, *pytrees.settings((weights, kernel, machine), X.dtype))
 
 

@@ -64,8 +64,8 @@ class InAlpha(DualForm, Composite):
     def quadratic_terms(self, point: Point) -> Array:
         return self.dual.quadratic_terms(point)
 
-    def level(self, point: Point) -> Array:
-        return self.dual.level(point)
+    def margin_score(self, point: Point) -> Array:
+        return self.dual.margin_score(point)
 
     def condition(self, point: Point) -> tuple[Condition, Array]:
         return self.dual.condition(point)

@@ -37,7 +37,7 @@ class DualForm(Problem):
         """``x * Qx``."""
         raise NotImplementedError
 
-    def level(self, point: Point) -> Array:
+    def margin_score(self, point: Point) -> Array:
         """The size of the scores on the margin, where there is no linear term to set it. Otherwise 0."""
         raise NotImplementedError
 
@@ -88,20 +88,20 @@ class Dual(DualForm):
 
     def optimality(self, point: Point) -> Array:
         violation = self.violation(point.x, point.gradient)
-        return violation / self.level(point) if self.machine.finds_margin else violation
+        return violation / self.margin_score(point) if self.machine.finds_margin else violation
 
     def quadratic_terms(self, point: Point) -> Array:
         return point.x * (point.gradient - self.linear)
 
-    def level(self, point: Point) -> Array:
+    def margin_score(self, point: Point) -> Array:
         if self.machine.has_linear_term:
             return jnp.zeros_like(point.value)
         # No support vector's score is beyond the margin, so their mean, αᵀQα/Σα, is a lower bound.
-        level = jnp.divide(*reductions([self.quadratic_terms(point), point.x], []))
+        score = jnp.divide(*reductions([self.quadratic_terms(point), point.x], []))
         if self.machine.finds_margin:
             (_, falling), (rising, _) = self.steepest(self.signs * point.x, -self.signs * point.gradient)
-            level = jnp.fmax(level, (rising + falling) / 2)
-        return jnp.maximum(level, self.eps * largest(self.diagonal()) + jnp.finfo(level.dtype).tiny ** 0.5)
+            score = jnp.fmax(score, (rising + falling) / 2)
+        return jnp.maximum(score, self.eps * largest(self.diagonal()) + jnp.finfo(score.dtype).tiny ** 0.5)
 
     def condition(self, point: Point) -> tuple[Condition, Array]:
         # With epsilon = 0, both of a row's variables can be positive at no cost. Keep only their difference.
@@ -226,9 +226,10 @@ class Dual(DualForm):
         gap = Dual.gap(*frozen((self, alpha, gradient, multipliers)))
         margin = jnp.ones_like(gap)
         if self.machine.finds_margin:
-            least = lax.stop_gradient(self.level(Point.of(alpha, result.value, gradient))) * self.eps
+            least = lax.stop_gradient(self.margin_score(Point.of(alpha, result.value, gradient))) * self.eps
             margin = jnp.maximum((multipliers[1] - multipliers[0]) / 2, least)
-        return DualSolution(updated(result, x=alpha / margin), jnp.mean(multipliers) / margin, margin, gap)
+        is_pinned = ~jnp.all(self.groups.any((alpha > 0) & (alpha < self.upper)))
+        return DualSolution(updated(result, x=alpha / margin), jnp.mean(multipliers) / margin, margin, gap, is_pinned)
 
 
 def violation(steepest: Array) -> Array:
@@ -244,3 +245,4 @@ class DualSolution(NamedTuple):
     intercept: Array
     margin: Array
     gap: Array
+    is_pinned: Array  # whether some group has no free variable

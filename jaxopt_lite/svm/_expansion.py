@@ -68,7 +68,10 @@ def _sharded_expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: A
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def part(needed: Array, tile: Array) -> Array:
-        return lax.cond(anywhere(needed), lambda: kernel._times(X, take(Z, tile), _padded(v, tile)), lambda: zeros)
+        def product() -> Array:
+            return kernel._times(X, kernel._tile(Z, tile), _padded(v, tile))
+
+        return lax.cond(anywhere(needed), product, lambda: zeros)
 
     total, _ = lax.scan(lambda t, item: (t + part(*item), None), zeros, (jnp.arange(len(columns)) < count, columns))
     return jnp.where(wanted, total, 0)

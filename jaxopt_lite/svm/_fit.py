@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from .._api.options import Options
 from .._api.solve import Solve, solve
 from .._core import failure
-from .._core.derivative import Implicit, Unrolled
+from .._core.derivative import Implicit, Unrolled, without_derivative
 from .._core.result import Result
 from .._data import checks, pytrees, sparse
 from .._jax.backend import has_float64
@@ -233,11 +233,16 @@ def _model_of_solve(solve: Solve, result: Result) -> Model:
 
 def _model(data: Data, dual: Dual, solution: DualSolution) -> Model:
     centred, result = data.centred(), solution.result
-    dual_coef, alpha = dual.by_row(dual.signs * result.x), dual.solution(result.x)
+    variables, intercept = result.x, solution.intercept
+    if (nu := getattr(data.machine, "nu", None)) is not None:
+        # With no free variable in a group, its multiplier jumps at the least change in nu.
+        jump = jnp.where(solution.is_pinned, without_derivative(jnp.zeros_like(intercept), nu), 0)
+        variables, intercept = variables + jump, intercept + jump
+    dual_coef, alpha = dual.by_row(dual.signs * variables), dual.solution(variables)
     return Model(
         alpha=alpha,
         dual_coef=dual_coef,
-        intercept=centred.intercept(solution.intercept, dual_coef),
+        intercept=centred.intercept(intercept, dual_coef),
         dual_value=-result.value,
         gap=solution.gap,
         result=updated(result, x=alpha),

@@ -179,7 +179,8 @@ class Tiled(Gram):
         return self.kernel._diagonal(self.rows)
 
     def block(self, index: Array | None) -> Array:
-        return self.kernel._matrix(self.tile(index), self.tile(index))
+        rows = self.tile(index)
+        return self.kernel._matrix(rows, rows)
 
     def times(self, v: Columns, rows: Tiles | None = None) -> Array:
         height, shards, n = sizes().height, devices(self.rows), len(self)

@@ -30,8 +30,10 @@ class Program(NamedTuple):
 
 class Machine(Module):
     copies: ClassVar[int] = 1  # variables a row. Regression has two: for a fit below y, then above
+    has_labels: ClassVar[bool] = True
+    is_regression: ClassVar[bool] = False
     starts_at_zero: ClassVar[bool] = True  # whether α = 0 is feasible
-    is_balanced: ClassVar[bool] = True  # whether Σβ = 0, so that a linear model does not depend on the origin
+    sums_to_zero: ClassVar[bool] = True  # whether Σβ = 0, so that a linear model does not depend on the origin
     has_linear_term: ClassVar[bool] = True
     finds_margin: ClassVar[bool] = False  # whether the margin's width is an unknown, by which the model is divided
     remedy: ClassVar[str] = "Use a smaller, finite C"  # for a dual that is ill-conditioned
@@ -130,7 +132,7 @@ class Regression(Machine):
     C: Any
     epsilon: Any
 
-    copies = 2
+    copies, is_regression = 2, True
 
     def __post_init__(self) -> None:
         checks.assign(self, C=checks.positive("C", self.C), epsilon=checks.size("epsilon", self.epsilon))
@@ -165,7 +167,7 @@ class OneClass(Machine):
 
     nu: Any
 
-    starts_at_zero, has_linear_term, is_balanced = False, False, False
+    starts_at_zero, has_linear_term, sums_to_zero, has_labels = False, False, False, False
     remedy = "Raise nu"
 
     def __post_init__(self) -> None:

@@ -40,8 +40,7 @@ class OnMargin(Condition):
     def _beta(self, unknowns: Array) -> Array:
         dual, groups = self.dual, self.dual.groups
         beta = dual.signs * jnp.where(self.capped, dual.upper, jnp.where(self.free, unknowns[: len(self.free)], 0))
-        # A group with no free variable is at a kink. The two that limit its multiplier share any change in its sum,
-        # which gives the mean of the two one-sided derivatives.
+        # A group with no free variable must still keep its sum. The two that limit its multiplier share any change.
         return beta + jnp.where(self.free, 0, self._shares * groups.spread(dual.totals - groups.sum(beta)))
 
     def _equations(self, unknowns: Array) -> tuple[Array, Array, Array]:

@@ -27,10 +27,10 @@ class Model(Module):
         alpha: The dual variables, at least 0.
         dual_coef: ``y·alpha``, with the labels as ±1.
         intercept: The ``b`` of the decision function.
-        dual_value: The maximised ``Σα − ½αᵀQα``.
+        dual_value: The maximised dual: with ``C``, ``Σα − ½αᵀQα``.
         gap: The duality gap, which bounds how far ``dual_value`` is from the optimum.
         result: The solver's `Result`. Its ``x`` is alpha, and its ``optimality`` is the largest KKT violation.
-        classes: The two labels, the negative class first; None for regression.
+        classes: The two labels, the negative class first; None for regression, and −1 and 1 for one class.
         kernel: The kernel.
 
     >>> model = jl.svm.fit([[0], [2], [3]], [0, 1, 1], C=10)
@@ -74,10 +74,15 @@ class Model(Module):
             tables.same_width(X, len(self.coef))
             return compiled(times, X, self.coef) + self.intercept
         tables.same_width(X, len(self.alpha) if self._rows is None else self._rows.shape[1])
+        if not len(X):
+            return jnp.zeros(0, self.alpha.dtype)
         return compiled(_scores, self.kernel, X, self._rows, self.dual_coef) + self.intercept
 
     def predict(self, X: Any) -> Array:
-        """The label of each row of ``X``, as it was given to `fit`. After `fit_regression`, its predicted value."""
+        """The label of each row of ``X``, as it was given to `fit`.
+
+        After `fit_regression` it is the predicted value, and after `fit_one_class` +1 inside and −1 outside.
+        """
         values = self.decision_function(X)
         if self.classes is None:
             return values

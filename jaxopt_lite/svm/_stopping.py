@@ -48,11 +48,13 @@ class KKT(Rule[DualForm]):
         kept = dual.upper > 0
         diagonal = jnp.abs(dual.diagonal()) * kept
         max_diagonal, unit, max_upper = reductions([], [diagonal, jnp.abs(dual.linear * kept), dual.upper])
-        if dual.machine.copies > 1:
+        if dual.machine.is_regression:
             sizes = lax.stop_gradient(jnp.abs(dual.linear))
             unit = jnp.fmin(unit, _MAX_UNIT * jnp.nanmedian(jnp.where(kept & (sizes > 0), sizes, jnp.nan)))
+        # With no labels to set their scale, the scores shrink with the weights.
+        scale = 1 if dual.machine.has_labels else jnp.minimum(max_upper, 1)
         return KKT(
-            tol=jnp.asarray(DEFAULT_TOL if tol is None else tol, dual.signs.dtype),
+            tol=jnp.asarray(DEFAULT_TOL if tol is None else tol, dual.signs.dtype) * scale,
             is_tight=(is_differentiated(dual) & implicit) | dual.tight,
             diagonal=diagonal,
             max_diagonal=max_diagonal,
@@ -67,7 +69,7 @@ class KKT(Rule[DualForm]):
         return _ROUNDINGS * jnp.finfo(squares.dtype).eps * jnp.sqrt(self.max_diagonal) * jnp.sqrt(squares)
 
     def limits(self, problem: DualForm, point: Point, stalled: Any = False) -> Limits:
-        alpha, unit = problem.alpha(point), self.unit + problem.level(point)
+        alpha, unit = problem.alpha(point), self.unit + problem.margin_score(point)
         terms = [alpha * alpha * self.diagonal, problem.quadratic_terms(point), point.x]
         squares, squared_norm, total = reductions(terms, [])
         rounding = self.product_rounding(squares) + _ROUNDINGS * jnp.finfo(alpha.dtype).eps * unit
@@ -85,7 +87,8 @@ class KKT(Rule[DualForm]):
         allowed, rounding, unit, hull_distance = self.limits(problem, point, stalled)
         violation = iterate.optimality * unit if self.finds_margin else iterate.optimality
         if self.finds_margin:
-            no_margin = jnp.maximum(unit, violation) <= rounding
+            is_lost = jnp.maximum(violation, rounding) > jnp.maximum(allowed, MAX_ROUNDING * unit)
+            no_margin = jnp.where(stalled, is_lost, jnp.maximum(unit, violation) <= rounding)
         else:
             least = jnp.where(stalled, _TOUCHING_IF_STALLED, _TOUCHING) * problem.eps * self.max_diagonal
             no_margin = self.hard & (hull_distance <= least)

@@ -7,6 +7,7 @@ import pytest
 import sklearn.svm
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.datasets import load_iris
 from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxopt_lite as jl
@@ -88,9 +89,31 @@ def test_derivatives_in_nu_and_the_kernel(machine):
         return jnp.hstack([model.decision_function(-X[:5]), model.intercept, model.dual_value])
 
     jacobian = jax.jit(jax.jacrev(outputs))
-    # With the second, one class has no free support vector, or none has.
     for theta in np.array([[0.33, 0.5], [0.57, 0.01]]):
         np.testing.assert_allclose(jacobian(theta), central_difference(outputs, theta, 1e-7), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_where_the_intercept_jumps_only_the_derivative_in_nu_is_nan():
+    X, y = problem("NuSVR", 80)
+
+    @jax.jit
+    def score(nu, gamma):
+        return jl.svm.fit_regression(X, y, nu=nu, C=1e-3, kernel=RBF(gamma), tol=1e-11).predict(X[:1])[0]
+
+    by_nu, by_gamma = jax.jit(jax.grad(score, (0, 1)))(0.5, 0.5)
+
+    assert abs(score(0.5 + 1e-9, 0.5) - score(0.5 - 1e-9, 0.5)) > 1e-3 and np.isnan(by_nu)
+    np.testing.assert_allclose(by_gamma, (score(0.5, 0.5 + 1e-6) - score(0.5, 0.5 - 1e-6)) / 2e-6, rtol=1e-5)
+
+
+def test_small_weights_only_scale_a_one_class_model():
+    X, _ = rings(rows=80)
+
+    small, plain = (jl.svm.fit_one_class(X, kernel=RBF(0.5), sample_weight=weight) for weight in (1e-6, 1))
+
+    np.testing.assert_allclose(1e6 * small.decision_function(X), plain.decision_function(X), atol=2e-3)
+    assert plain.predict(X[:0]).shape == (0,)
 
 
 def test_one_class_predicts_plus_one_inside_even_when_every_row_is_a_support_vector():
@@ -103,9 +126,11 @@ def test_one_class_predicts_plus_one_inside_even_when_every_row_is_a_support_vec
     assert np.max(every.decision_function(X)) == pytest.approx(0, abs=1e-9)
 
 
-def test_a_nu_too_small_for_any_margin_is_not_claimed():
+@pytest.mark.parametrize("nu", [0.01, 0.02, 0.03, 0.05])
+def test_a_nu_too_small_for_any_margin_is_not_claimed(nu):
+    X, y = load_iris(return_X_y=True)
     with pytest.warns(jl.ConvergenceWarning, match="UNBOUNDED.*Raise nu"):
-        model = jl.svm.fit(*rings(rows=80), nu=0.05)
+        model = jl.svm.fit(X[50:], y[50:], nu=nu)
 
     assert np.isfinite(model.coef).all()
 
