@@ -25,19 +25,23 @@ def automatic(function: Callable[[list[Array]], Any], arrays: list[Array], args:
     """``function(arrays)`` with automatic axes. The output is sharded after ``args``, the pytrees that hold the arrays.
 
     A part of it takes the sharding of an argument of the same form, as ``x`` does that of ``x0``, or else that of any
-    sharded array of its shape. The rest is replicated.
+    sharded array of its shape, or else, as a matrix, that of the rows of one of its height. The rest is replicated.
     """
     sharded = [array for array in arrays if any(spec(array))]
     if not sharded:
         return function(arrays)
     whole = [arg for arg in args if all(isinstance(leaf, Array) for leaf in jax.tree.leaves(arg))]
     models = {_form(model): jax.tree.map(spec, model) for model in sharded + whole}
+    by_height = {len(array): PartitionSpec(spec(array)[0]) for array in sharded if array.ndim == 2}
+
+    def spec_for(part: Any) -> Any:
+        of_rows = by_height.get(part.shape[0]) if getattr(part, "ndim", 0) == 2 else None
+        return models.get(_form(part), of_rows or PartitionSpec())
+
     mesh, traced = jax.typeof(sharded[0]).sharding.mesh, jax.jit(function)
     with use_abstract_mesh(mesh):
         shapes = jax.eval_shape(auto_axes(traced, axes=mesh.explicit_axes, out_sharding=PartitionSpec()), arrays)
-        specs = jax.tree.map(
-            lambda part: models.get(_form(part), PartitionSpec()), shapes, is_leaf=lambda part: _form(part) in models
-        )
+        specs = jax.tree.map(spec_for, shapes, is_leaf=lambda part: _form(part) in models)
         return auto_axes(traced, axes=mesh.explicit_axes, out_sharding=specs)(arrays)
 
 

@@ -21,13 +21,15 @@ from .._data.padding import power_of_two
 from .._data.sparse import Sparse
 from .._jax.compilation import compiled
 from ..svm import _batch, _data, _expansion
+from ..svm._gram import is_costly
 from ..svm._machines import Machine
 from ..svm._sizes import cache_entries
 from ..svm._stopping import DEFAULT_TOL, MAX_ROUNDING
 from ._base import Estimator, report
-from ._padding import DENSE_OR_CSR, padded_rows, padded_size, widened
+from ._padding import DENSE_OR_CSR, DOUBLING, TO_FIT, TO_PREDICT, padded_rows, padded_size, widened
 
 _CHUNK_ENTRIES = 2**21  # about what a prediction holds at once, of kernel values and of scores
+_FEWEST_IN_CHUNK = 8  # rows, so that each pass over the coefficients of many classes serves several
 
 
 class _LacksDigitsError(Exception):
@@ -42,11 +44,21 @@ class Training:
     kernel: kernels.Kernel
     settings: _batch.Settings
 
-    def fit(self, machine: Machine, index: np.ndarray, y: Any, weights: np.ndarray) -> _batch.Fit:
-        """A fit for each row of ``index``, which lists rows of ``X``. ``y`` and ``weights`` have its shape."""
+    @property
+    def ladder(self) -> tuple[int, ...]:
+        """The sizes to pad to. Only products that are computed in tiles, and never stored, can skip the padding."""
+        is_tiled = not isinstance(self.kernel, kernels.Linear | kernels.Precomputed)
+        return TO_FIT if is_tiled and not is_costly(self.X) else DOUBLING
+
+    def fit(self, machine: Machine, index: np.ndarray, y: Any, weights: np.ndarray, length: int) -> _batch.Fit:
+        """A fit for each row of ``index``, which lists rows of ``X`` and, past ``length``, only padding.
+
+        ``y`` and ``weights`` have its shape.
+        """
         dtype, is_stack = self.X.dtype, len(index) > 1
         index, y, weights = (a if is_stack else a[0] for a in (index, y, weights))
-        data = _data.Data(self._rows(index), y.astype(dtype), *pytrees.settings((weights, self.kernel, machine), dtype))
+        settings = pytrees.settings((weights, self.kernel, machine), dtype)
+        data = _data.Data(self._rows(index), y.astype(dtype), *settings)._replace(length=np.int32(length))
         with jax.enable_x64(dtype == np.float64):
             fits = (_batch.fit_stack if is_stack else _batch.fit_one)(data, self.settings)
         if np.any(fits.rounding > self.settings.max_rounding):
@@ -218,8 +230,8 @@ class KernelMachine(Estimator):
             return np.concatenate([self._expanded(matrix) for matrix in self._matrices(X, 1)])[:, 0] + self.intercept_
         if isinstance(self._kernel, kernels.Linear):
             return X @ self.coef_[0] + self.intercept_
-        (kernel, old, convert), length = self._support_for_jax(), X.shape[0]
-        rows = padded_rows(np.arange(length))
+        (kernel, old, convert), length = self._support_for_jax(TO_PREDICT), X.shape[0]
+        rows = padded_rows(np.arange(length), TO_PREDICT)
         v = np.pad(self.dual_coef_[0].astype(old.dtype), (0, len(old) - len(self.support_)))
         with jax.enable_x64(old.dtype == np.float64):
             found = compiled(_expansion.scores, kernel, convert(X[rows]), old, v, np.arange(len(rows)) < length, v != 0)
@@ -228,10 +240,12 @@ class KernelMachine(Estimator):
     def _matrices(self, X: Any, functions: int) -> Iterator[np.ndarray]:
         """The kernel between the rows and the support vectors, for a few rows at a time."""
         length, count = _length(X), len(self.support_)
-        size = min(power_of_two(_CHUNK_ENTRIES // (count + functions) + 1), padded_size(length))
+        size = min(
+            power_of_two(max(_CHUNK_ENTRIES // (count + functions), _FEWEST_IN_CHUNK)), padded_size(length, DOUBLING)
+        )
         is_compiled = count and not isinstance(self._kernel, kernels.Precomputed | kernels.Linear)
         if is_compiled:
-            kernel, old, convert = self._support_for_jax()
+            kernel, old, convert = self._support_for_jax(DOUBLING)
         for start in range(0, length, size):
             rows = np.arange(start, min(start + size, length))
             if is_compiled:
@@ -245,7 +259,7 @@ class KernelMachine(Estimator):
             else:
                 yield safe_sparse_dot(X[rows].astype(float), self.support_vectors_.T, dense_output=True)
 
-    def _support_for_jax(self) -> tuple[kernels.Kernel, Any, Any]:
+    def _support_for_jax(self, ladder: tuple[int, ...]) -> tuple[kernels.Kernel, Any, Any]:
         """The kernel, the support vectors, and a function that gives new rows their format."""
         vectors = self.support_vectors_
         as_sparse = _data.stays_sparse(vectors, self._kernel)
@@ -253,7 +267,7 @@ class KernelMachine(Estimator):
         def convert(X: Any) -> Any:
             return _as_pytree(self._for_kernel(X.astype(vectors.dtype), as_sparse))
 
-        old = convert(vectors[padded_rows(np.arange(len(self.support_)))])
+        old = convert(vectors[padded_rows(np.arange(len(self.support_)), ladder)])
         return pytrees.settings(self._kernel, vectors.dtype), old, convert
 
 

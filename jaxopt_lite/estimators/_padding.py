@@ -10,16 +10,20 @@ DENSE_OR_CSR: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np
 
 _FEWEST_ROWS = 256
 _FEWEST_COLUMNS = 16
-_QUICK_ROWS = 8192  # up to here, compiling costs more than fitting twice the rows
+
+# The sizes that rows are padded to, as long as compiling costs more than the padding.
+DOUBLING = tuple(_FEWEST_ROWS << k for k in range(6))
+TO_FIT = (*DOUBLING[:4], DOUBLING[-1])  # beyond one tile of rows, a fit skips the tiles of padding
+TO_PREDICT = DOUBLING[0], DOUBLING[3], DOUBLING[-1]  # and so does a single expansion
 
 
-def padded_size(rows: int) -> int:
-    return power_of_two(max(rows, _FEWEST_ROWS)) if rows <= _QUICK_ROWS else rounded_up(rows)
+def padded_size(rows: int, ladder: tuple[int, ...] = DOUBLING) -> int:
+    return next((size for size in ladder if size >= rows), rounded_up(rows))
 
 
-def padded_rows(rows: np.ndarray) -> np.ndarray:
+def padded_rows(rows: np.ndarray, ladder: tuple[int, ...] = DOUBLING) -> np.ndarray:
     """The indices, then repeats of them."""
-    return np.resize(rows, padded_size(len(rows)))
+    return np.resize(rows, padded_size(len(rows), ladder))
 
 
 def widened(X: np.ndarray, training_rows: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 A *table* has a column for each sample, and in it an entry for each of the other classes, in their order.
 """
 
+import functools
 import operator
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,7 @@ class _Batch(NamedTuple):
     is_real: np.ndarray  # false for the repeats that pad them
 
 
+@functools.lru_cache(maxsize=1)
 def pairs(classes: int) -> tuple[np.ndarray, np.ndarray]:
     """The first and the second class of each."""
     first, second = np.triu_indices(classes, 1)
@@ -65,7 +67,7 @@ def fit_pairs(training: Training, machine: Machine, labels: np.ndarray, weights:
     def fit(batch: _Batch) -> Result:
         chosen, rows, is_real = batch
         is_first = labels[rows] == first[chosen, None]
-        fits = training.fit(machine, rows, is_first, weights[rows] * is_real)
+        fits = training.fit(machine, rows, is_first, weights[rows] * is_real, is_real.sum(axis=1).max())
         entries = np.where(is_first, second[chosen, None] - 1, first[chosen, None])[is_real], rows[is_real]
         has_no_model = np.isin(fits.result.status, [Status.UNBOUNDED, Status.NONFINITE])[:, None]
         dual_coef[entries], scores[entries] = (
@@ -79,12 +81,14 @@ def fit_pairs(training: Training, machine: Machine, labels: np.ndarray, weights:
     may_stack = len(needed) >= _MANY_PAIRS and not scipy.sparse.issparse(training.X)
     results: list[Result] = []
     with ThreadPoolExecutor(_THREADS) as pool:
-        for size, batches in _batches(labels, needed, may_stack):
+        for size, batches in _batches(labels, needed, may_stack, training.ladder):
             results += (pool.map if size <= SMALL and len(batches) > 1 else map)(fit, batches)
     return PairFits(dual_coef, scores, intercepts, steps, results)
 
 
-def _batches(labels: np.ndarray, needed: np.ndarray, may_stack: bool) -> Iterator[tuple[int, list[_Batch]]]:
+def _batches(
+    labels: np.ndarray, needed: np.ndarray, may_stack: bool, ladder: tuple[int, ...]
+) -> Iterator[tuple[int, list[_Batch]]]:
     """Those of each size."""
     counts, by_class = np.bincount(labels), np.argsort(labels, kind="stable")
     starts, (first, second) = np.cumsum(counts) - counts, pairs(len(counts))
@@ -97,23 +101,24 @@ def _batches(labels: np.ndarray, needed: np.ndarray, may_stack: bool) -> Iterato
         return _Batch(chosen, by_class[places].astype(np.int32), np.arange(size) < length)
 
     lengths, of_pair = np.unique(counts[first[needed]] + counts[second[needed]], return_inverse=True)
-    sizes = np.array([_size(int(length), may_stack) for length in lengths], int)[of_pair]
+    sizes = np.array([_size(int(length), may_stack, ladder) for length in lengths], int)[of_pair]
     for size in np.unique(sizes).tolist():
         members, together = needed[sizes == size], batch_size(size) if may_stack else 1
         groups = np.resize(members, (-(-len(members) // together), together))  # the last repeats some of the first
         yield size, [batch(chosen, size) for chosen in groups]
 
 
-def _size(rows: int, may_stack: bool) -> int:
+def _size(rows: int, may_stack: bool, ladder: tuple[int, ...]) -> int:
     tight = max(power_of_two(rows), _SMALLEST_BATCHED)
-    return tight if may_stack and batch_size(tight) > 1 else padded_size(rows)
+    return tight if may_stack and batch_size(tight) > 1 else padded_size(rows, ladder)
 
 
 def pair_sums(matrix: np.ndarray, table: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """``matrix @ coefficients`` with a column for each pair, for samples in class order, ``counts`` of each."""
     ends, (first, second) = np.cumsum(counts), pairs(len(counts))
     by_class = np.stack([table[:, a:b] @ matrix[:, a:b].T for a, b in zip(ends - counts, ends, strict=True)])
-    return (by_class[first, second - 1] + by_class[second, first]).T
+    flat, others = by_class.reshape(-1, by_class.shape[-1]), len(counts) - 1
+    return (flat.take(first * others + second - 1, axis=0) + flat.take(second * others + first, axis=0)).T
 
 
 class Votes:

@@ -170,11 +170,14 @@ class _Single(KernelMachine):
 
     def _fit(self, training: Training, X: Any, y: Any, sample_weight: Any) -> None:
         length = training.X.shape[0]
-        weights, index = np.asarray(tables.weights(sample_weight, length)), padded_rows(np.arange(length))
+        weights, index = (
+            np.asarray(tables.weights(sample_weight, length)),
+            padded_rows(np.arange(length), training.ladder),
+        )
         y = np.zeros(length) if y is None else np.asarray(tables.targets(y, length), float)
         level = centre(y, weights)  # taken off before y is rounded to the dtype of X
-        padded = index, (y - level)[index], np.pad(weights, (0, len(index) - length))
-        fit = jax.tree.map(lambda a: a[0], training.fit(self._machine(), *(a[None] for a in padded)))
+        y, weights = (y - level)[index], np.pad(weights, (0, len(index) - length))
+        fit = jax.tree.map(lambda a: a[0], training.fit(self._machine(), index[None], y[None], weights[None], length))
 
         support = np.flatnonzero(fit.dual_coef)
         self.dual_coef_, self.intercept_ = fit.dual_coef[None, support].astype(float), np.array([fit.intercept + level])

@@ -30,6 +30,7 @@ class Data(NamedTuple):
     kernel: Kernel
     machine: Machine
     tight: bool = False  # whether to solve as tightly as for a derivative
+    length: Any = None  # the rows before those that only pad the data to a common size. None means all
 
     @property
     def variables(self) -> int:

@@ -50,6 +50,7 @@ class Dual(DualForm):
     linear: Array
     upper: Array
     totals: Array
+    length: Array  # see `Data`. The gradient is not kept up to date in the rows beyond
     machine: type[Machine] = static()
     tight: bool  # whether to solve as tightly as for a derivative
 
@@ -57,7 +58,8 @@ class Dual(DualForm):
     def of(data: Data) -> "Dual":
         data, eps = data.centred().data, float(jnp.finfo(data.X.dtype).eps)
         signs, linear, upper, totals, _ = data.program()
-        return Dual(gram(data.kernel, data.X), signs, linear, upper, totals, type(data.machine), data.tight, eps=eps)
+        matrix, length = gram(data.kernel, data.X), jnp.int32(len(data.y) if data.length is None else data.length)
+        return Dual(matrix, signs, linear, upper, totals, length, type(data.machine), data.tight, eps=eps)
 
     def stored(self) -> "Dual":
         """This dual, with its kernel matrix computed once."""

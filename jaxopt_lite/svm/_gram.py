@@ -11,7 +11,7 @@ from .._data import sparse
 from .._data.arrays import gather, take
 from .._data.sparse import Sparse
 from .._jax.backend import dot, is_cpu
-from .._jax.module import Module, PyTree
+from .._jax.module import Module, PyTree, is_array
 from .._jax.sharding import devices
 from .._jax.tracing import Traced
 from .._linalg.tiles import Tiles, in_order, tiled, tiles_for, tiles_of
@@ -108,7 +108,12 @@ def gram(kernel: Kernel, X: Any) -> Gram:
     if isinstance(kernel, Linear):
         return _Factored(X)
     kernel, rows, _ = prepared(kernel, X, X)
-    return Tiled(kernel, rows, is_costly=isinstance(X, Sparse) or X.shape[1] > _COSTLY_FEATURES)
+    return Tiled(kernel, rows, is_costly(X))
+
+
+def is_costly(X: Any) -> bool:
+    """Whether the kernel's entries on these rows are worth keeping."""
+    return not is_array(X) or X.shape[1] > _COSTLY_FEATURES
 
 
 class _Closed(Kernel):
@@ -167,7 +172,7 @@ class _Factored(Gram):
 class Tiled(Gram):
     kernel: Kernel
     rows: PyTree  # as the kernel prepared them
-    is_costly: bool  # whether its entries are worth a cache
+    is_costly: bool
 
     def __len__(self) -> int:
         return len(jax.tree.leaves(self.rows)[0])

@@ -1,6 +1,6 @@
 """A block of the dual by Mehrotra's (1992) method, whose few steps do not grow with the condition number."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -52,32 +52,29 @@ def interior_point(block: Block, tol: Array) -> Array:
         system = jnp.where(eye, diagonal + barrier, matrix * movable * movable[:, None])
         factor = lax.linalg.cholesky(system.T, symmetrize_input=False), True
 
-        def direction(solved: Array, aim: Any) -> _Interior:
-            shifts = groups.multipliers(by_shifts, groups.sum(solved + at.move))
-            move = solved - jnp.sum(shifts[:, None] * by_shifts, axis=0)
-            multipliers = (aim - at.multipliers * sides * move) / at.slacks - at.multipliers
-            return _Interior(move, -at.stationarity, sides * move, multipliers * movable)
+        def newton_step(turn: Array, last: tuple[_Interior, Array]) -> tuple[_Interior, Array]:
+            """Towards ``slacks·multipliers = aim``. The predictor and the corrector share its compiled code."""
+            _, aim = last
+            right = jnp.vstack([stationarity + jnp.sum(sides * aim / at.slacks, axis=0), groups.members])
+            solved, by_shifts = jnp.split(cho_solve(factor, (movable * right).T).T, [1])
+            shifts = groups.multipliers(by_shifts, groups.sum(solved[0] + at.move))
+            move = solved[0] - jnp.sum(shifts[:, None] * by_shifts, axis=0)
+            multipliers = movable * ((aim - at.multipliers * sides * move) / at.slacks - at.multipliers)
+            change = _Interior(move, -at.stationarity, sides * move, multipliers)
 
-        def along(change: _Interior, share: float) -> _Interior:
             limit = jnp.maximum(*reductions([], [-change.slacks / at.slacks, -change.multipliers / at.multipliers]))
-            return _Interior(*(a + b / jnp.maximum(limit / share, 1) for a, b in zip(at, change, strict=True)))
+            length = 1 / jnp.maximum(jnp.where(turn == 0, limit, limit / _TO_BOUNDARY), 1)
+            new = _Interior(*(a + length * b for a, b in zip(at, change, strict=True)))
+            terms = [new.slacks * new.multipliers, at.slacks * at.multipliers, jnp.ones_like(aim)]
+            new_gap, gap, count = reductions([movable * term for term in terms], [])
+            return new, (new_gap / gap) ** 2 * new_gap / count - change.slacks * change.multipliers
 
-        solutions = cho_solve(factor, (movable * jnp.vstack([stationarity, groups.members])).T).T
-        solved, by_shifts = solutions[0], solutions[1:]
-        predictor = direction(solved, 0)
-        aim = gap(along(predictor, 1)) ** 3 / gap(at) ** 2 - predictor.slacks * predictor.multipliers
-        solved = cho_solve(factor, movable * (stationarity + jnp.sum(sides * aim / at.slacks, axis=0)))
-        following = along(direction(solved, aim), _TO_BOUNDARY)
+        following, _ = lax.fori_loop(0, 2, newton_step, (at, jnp.zeros_like(at.slacks)))
         # Done when every bound is either so near or so weak that deciding it moves no gradient by tol.
         doubts = movable * jnp.minimum(following.slacks * max_curvature, following.multipliers)
         size, undecided = reductions([following.slacks * following.multipliers], [doubts])
         sound = jnp.isfinite(size)
         return _Mehrotra(select(sound, following, at), sound & (undecided > tol), state.steps + 1)
-
-    def gap(at: _Interior) -> Array:
-        """The mean, over the bounds of the variables that can move."""
-        counted = jnp.broadcast_to(movable, at.slacks.shape)
-        return jnp.divide(*reductions([counted * at.slacks * at.multipliers, counted], []))
 
     margin = (high - low) * jnp.where(high - low < upper - lower, _OPEN_START_DEPTH, _START_DEPTH)
     middle = clip(beta, low + margin, high - margin)

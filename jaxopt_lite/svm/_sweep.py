@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 import jax.numpy as jnp
 from jax import Array
 
-from .._data.arrays import counts, gather, reductions, scatter
+from .._data.arrays import counts, gather, reductions, scatter, take
 from .._jax.control import while_loop
 from .._linalg.tiles import Tiles, in_order, least, tiled, tiles_for
 from ._block import Block, pair_steps
@@ -34,7 +34,7 @@ class Sweep(NamedTuple):
     beta: Array
     residual: Array  # minus the gradient; up to date for the active variables only
     active: Array
-    others: Tiles | None  # the rows of the other variables, where a product can leave rows out
+    others: Tiles | None  # the rows of the other variables, and then those of the active ones
     violation: Array  # among the active variables, or 0 if it is not known
     drift: Array  # Σ move²·Kᵢᵢ
     blocks: Array  # that were solved by pair steps
@@ -120,7 +120,7 @@ class Start(NamedTuple):
         """For every variable: by catching up with the step's moves, or else from the start."""
         dual, rows = self.dual, sweep.others
         if rows is not None:
-            rows = rows._replace(used=jnp.where(afresh, len(rows.places), rows.used))
+            rows = rows._replace(used=jnp.where(afresh, tiles_for(dual.length, sizes().height), rows.used))
         move = jnp.where(afresh, sweep.beta, 0 if rows is None else sweep.beta - self.beta)
         base = jnp.where(afresh, -dual.signs * dual.linear, self.residual)
         return jnp.where(afresh | ~sweep.active, base - dual.times(move, rows), sweep.residual)
@@ -128,7 +128,10 @@ class Start(NamedTuple):
     def _jump(self, beta: Array, blocks: Array) -> Sweep:
         """A step of one block. Its unbounded drift has every residual computed afresh."""
         places = tiled(jnp.arange(self.dual.rows, dtype=jnp.int32), sizes().height, self.dual.rows)
-        rows, zero = Tiles(places, jnp.int32(len(places))) if self.plan.active else None, jnp.zeros_like(self.target)
+        rows, zero = (
+            Tiles(places, tiles_for(self.dual.length, sizes().height)) if self.plan.active else None,
+            jnp.zeros_like(self.target),
+        )
         return Sweep(beta, self.residual, jnp.zeros(len(beta), bool), rows, zero, zero + jnp.inf, blocks)
 
     def _cut(self, beta: Array, residual: Array, index: Array | None, may_move: Any = True) -> Block:
@@ -152,12 +155,15 @@ class Start(NamedTuple):
             return True, None, None
         dual, height = self.dual, sizes().height
         ranks = jnp.min(self._rank(steepest).reshape(-1, dual.rows), axis=0)
+        ranks = jnp.where(jnp.arange(dual.rows) < dual.length, jnp.fmin(ranks, 1 / dual.eps), jnp.inf)
         free, violators = counts(ranks == 0, ranks <= 1)
         used = tiles_for(jnp.minimum(violators, jnp.maximum(2 * free, self.plan.active)), height)
         places = tiled(in_order(ranks), height, dual.rows)
         is_used = jnp.broadcast_to(jnp.arange(len(places))[:, None] < used, places.shape)
         active = jnp.zeros(dual.rows, bool).at[places].set(is_used, mode="drop")
-        return dual.by_variable(active), Tiles(places, used), Tiles(places[::-1], len(places) - used)
+        needed = tiles_for(dual.length, height)
+        others = Tiles(take(places, (jnp.arange(len(places)) + used) % needed), needed - used)
+        return dual.by_variable(active), Tiles(places, used), others
 
 
 def _choose(dual: Dual, at: _Blocks, active: Any, size: int) -> tuple[Array, Array]:
