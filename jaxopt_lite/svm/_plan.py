@@ -32,6 +32,7 @@ class Plan(NamedTuple):
         picks_rows = isinstance(gram, Tiled) and devices(gram.rows) == 1
         is_costly = picks_rows and isinstance(gram, Tiled) and gram.is_costly and is_cpu()
 
+        # Regression's block repeats the matrix for both variables of each row.
         stored = dual.rows**2 + (n**2 if n > dual.rows else 0)
         is_one_block = n <= _SMALLEST_BLOCK or ((n <= largest or is_costly) and stored <= _STORED_SHARE * entries)
         room = max(entries - is_one_block * stored, 0) // _BLOCK_COPIES

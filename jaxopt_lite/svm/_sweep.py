@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 import jax.numpy as jnp
 from jax import Array
 
-from .._data.arrays import counts, gather, reductions, scatter, take
+from .._data.arrays import counts, gather, inner, reductions, scatter, take
 from .._jax.control import while_loop
 from .._linalg.tiles import Tiles, in_order, least, tiled, tiles_for
 from ._block import Block, pair_steps
@@ -61,18 +61,20 @@ class Start(NamedTuple):
     dual: Dual
     beta: Array
     residual: Array
+    diagonal: Array  # of the kernel matrix
     target: Array
     plan: Plan
 
-    def by_pairs(self, most_blocks: Array, diagonal: Array) -> Sweep:
+    def by_pairs(self, most_blocks: Array) -> Sweep:
         if self.plan.is_one_block:
             block = self._cut(self.beta, self.residual, None)
             most_pairs = jnp.where(most_blocks > 0, _PAIRS_A_VARIABLE_IN_ONE_BLOCK * len(self.beta), 0)
-            return self._jump(block.balanced(pair_steps(block, self.target, most_pairs)), most_blocks)
-        steepest = self.dual.steepest(self.beta, self.residual)
+            return self.jump(block.balanced(pair_steps(block, self.target, most_pairs)), most_blocks)
+
+        dual, size = self.dual, self.plan.block
+        steepest = dual.steepest(self.beta, self.residual)
         active, rows, others = self._active(steepest)
         goal = self.target if rows is None else jnp.maximum(self.target, violation(steepest) / _ACTIVE_REDUCTION)
-        dual, size = self.dual, self.plan.block
         height = dual.rows if rows is None else rows.used * sizes().height
 
         def going(at: _Blocks) -> Array:
@@ -89,7 +91,7 @@ class Start(NamedTuple):
             else:
                 product, cache = at.cache.times(cast(Tiled, dual.gram), dual.row_of(index), move, rows)
             beta, residual = scatter(at.beta, index, solved), at.residual - dual.by_variable(product)
-            drift, moved = reductions([move**2 * gather(diagonal, index), (move != 0).astype(move.dtype)], [])
+            drift, moved = reductions([move**2 * gather(self.diagonal, index), (move != 0).astype(move.dtype)], [])
             return _Blocks(
                 beta=beta,
                 residual=residual,
@@ -114,25 +116,32 @@ class Start(NamedTuple):
         if len(self.beta) > self.plan.large_block:
             index = least(self._rank(self.dual.steepest(self.beta, self.residual)), self.plan.large_block)
         solved = interior_point(self._cut(self.beta, self.residual, index), self.target / _INTERIOR_POINT_MARGIN)
-        return self._jump(solved if index is None else scatter(self.beta, index, solved), jnp.int32(0))
+        return self.jump(solved if index is None else scatter(self.beta, index, solved))
 
     def residual_after(self, sweep: Sweep, afresh: Array) -> Array:
         """For every variable: by catching up with the step's moves, or else from the start."""
         dual, rows = self.dual, sweep.others
         if rows is not None:
             rows = rows._replace(used=jnp.where(afresh, tiles_for(dual.length, sizes().height), rows.used))
-        move = jnp.where(afresh, sweep.beta, 0 if rows is None else sweep.beta - self.beta)
+        is_behind = True if self.plan.active or self.plan.is_one_block else ~jnp.all(sweep.active)
+        move = jnp.where(afresh, sweep.beta, jnp.where(is_behind, sweep.beta - self.beta, 0))
         base = jnp.where(afresh, -dual.signs * dual.linear, self.residual)
         return jnp.where(afresh | ~sweep.active, base - dual.times(move, rows), sweep.residual)
 
-    def _jump(self, beta: Array, blocks: Array) -> Sweep:
-        """A step of one block. Its unbounded drift has every residual computed afresh."""
-        places = tiled(jnp.arange(self.dual.rows, dtype=jnp.int32), sizes().height, self.dual.rows)
-        rows, zero = (
-            Tiles(places, tiles_for(self.dual.length, sizes().height)) if self.plan.active else None,
-            jnp.zeros_like(self.target),
+    def jump(self, beta: Array, blocks: Any = 0) -> Sweep:
+        """A step of one block, after which no residual is up to date."""
+        length, height, zero = self.dual.length, sizes().height, jnp.zeros_like(self.target)
+        places = tiled(jnp.arange(self.dual.rows, dtype=jnp.int32), height, self.dual.rows)
+        return Sweep(
+            beta=beta,
+            residual=self.residual,
+            active=jnp.zeros(len(beta), bool),
+            others=Tiles(places, tiles_for(length, height)) if self.plan.active else None,
+            violation=zero,
+            # From a stored matrix, a fresh gradient costs no more than an update.
+            drift=zero + jnp.inf if self.plan.is_one_block else inner((beta - self.beta) ** 2, self.diagonal),
+            blocks=jnp.int32(blocks),
         )
-        return Sweep(beta, self.residual, jnp.zeros(len(beta), bool), rows, zero, zero + jnp.inf, blocks)
 
     def _cut(self, beta: Array, residual: Array, index: Array | None, may_move: Any = True) -> Block:
         dual = self.dual

@@ -3,13 +3,13 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
 from .._data.arrays import reductions
-from .._jax.control import in_turn
+from .._jax.control import in_turn, when
 from .._jax.module import static
 from . import _sweep
 from ._dual import Dual
@@ -70,17 +70,17 @@ class WorkingSet(Solver[Dual]):
         limits = self.rule.limits(dual, point)
         wants_all_digits = self.rule.is_tight & self.plan.is_one_block  # where they cost little
         target = jnp.maximum(jnp.where(wants_all_digits, 0, limits.allowed / 2), _ROUNDING_SHARE * limits.rounding)
-        start = _sweep.Start(dual, dual.signs * point.x, -dual.signs * point.gradient, target, self.plan)
-
-        def by_pairs() -> _sweep.Sweep:
-            return start.by_pairs(state.blocks_left, self.rule.diagonal)
+        beta, residual = dual.signs * point.x, -dual.signs * point.gradient
+        start = _sweep.Start(dual, beta, residual, self.rule.diagonal, target, self.plan)
 
         use_interior_point: Any = self.use_interior_point
         if use_interior_point is None:
-            use_interior_point = state.blocks_left <= 0
-            sweep = lax.cond(use_interior_point, start.by_interior_point, by_pairs)
+            # Under vmap, a member that has finished takes steps too, and must not ask for the costly kind.
+            use_interior_point = (state.blocks_left <= 0) & (dual.violation(point.x, point.gradient) > limits.allowed)
+            sweep = when(use_interior_point, lambda _: start.by_interior_point(), start.jump(beta))
+            sweep = when(~use_interior_point, lambda _: start.by_pairs(state.blocks_left), sweep)
         else:
-            sweep = start.by_interior_point() if use_interior_point else by_pairs()
+            sweep = start.by_interior_point() if use_interior_point else start.by_pairs(state.blocks_left)
 
         # No claim may rest on a gradient that has drifted, or on the luck of one that is only rounding error.
         drift, is_noisy = state.drift + sweep.drift, limits.rounding > limits.allowed
