@@ -30,12 +30,25 @@ STORED = {
     "jaxopt_lite.losses.Squared": "",
     "jaxopt_lite.estimators._svm.SVC": (
         "C _kernel break_ties cache_size class_weight class_weight_ classes_ coef0 decision_function_shape degree "
-        "dual_coef_ fit_status_ gamma intercept_ kernel max_iter n_features_in_ n_iter_ n_support_ probability "
-        "random_state shape_fit_ shrinking support_ support_vectors_ tol verbose"
+        "dual_coef_ fit_status_ gamma intercept_ kernel max_iter n_features_in_ n_iter_ n_support_ probA_ probB_ "
+        "probability random_state shape_fit_ shrinking support_ support_vectors_ tol verbose"
     ),
     "jaxopt_lite.estimators._svm.SVR": (
         "C _kernel cache_size coef0 degree dual_coef_ epsilon fit_status_ gamma intercept_ kernel max_iter "
         "n_features_in_ n_iter_ n_support_ shape_fit_ shrinking support_ support_vectors_ tol verbose"
+    ),
+    "jaxopt_lite.estimators._svm.NuSVC": (
+        "_kernel break_ties cache_size class_weight class_weight_ classes_ coef0 decision_function_shape degree "
+        "dual_coef_ fit_status_ gamma intercept_ kernel max_iter n_features_in_ n_iter_ n_support_ nu probA_ probB_ "
+        "probability random_state shape_fit_ shrinking support_ support_vectors_ tol verbose"
+    ),
+    "jaxopt_lite.estimators._svm.NuSVR": (
+        "C _kernel cache_size coef0 degree dual_coef_ fit_status_ gamma intercept_ kernel max_iter "
+        "n_features_in_ n_iter_ n_support_ nu shape_fit_ shrinking support_ support_vectors_ tol verbose"
+    ),
+    "jaxopt_lite.estimators._svm.OneClassSVM": (
+        "_kernel cache_size coef0 degree dual_coef_ fit_status_ gamma intercept_ kernel max_iter "
+        "n_features_in_ n_iter_ n_support_ nu offset_ shape_fit_ shrinking support_ support_vectors_ tol verbose"
     ),
     "jaxopt_lite.estimators._linear.LinearClassifier": (
         "class_weight class_weight_ classes_ coef_ dual_gap_ fit_intercept intercept_ loss max_iter n_features_in_ "

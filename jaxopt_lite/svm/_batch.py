@@ -47,7 +47,7 @@ def fit_one(data: Data, settings: Settings) -> Fit:
     """A small problem is first tried by pair steps alone, in one call."""
     if data.variables <= SMALL:
         fit = jax.device_get(compiled(_by_pair_steps, data, settings))
-        if fit.result.status != Status.STALLED:
+        if not _gave_up(fit):
             return fit
     return _by_any_steps(data, settings)
 
@@ -55,11 +55,16 @@ def fit_one(data: Data, settings: Settings) -> Fit:
 def fit_stack(stack: Data, settings: Settings) -> Fit:
     """For problems whose ``X``, ``y`` and ``weights`` are stacked."""
     fits = jax.tree.map(np.array, compiled(_stack_by_pair_steps, stack, settings))
-    for i in np.flatnonzero(fits.result.status == Status.STALLED):
+    for i in np.flatnonzero(_gave_up(fits)):
         again = _by_any_steps(stack._replace(X=stack.X[i], y=stack.y[i], weights=stack.weights[i]), settings)
         for column, value in zip(*map(jax.tree.leaves, (fits, again)), strict=True):
             column[i] = value
     return fits
+
+
+def _gave_up(fit: Fit) -> np.ndarray:
+    """Whether pair steps stalled, which the stopping rule may take for the lack of a margin."""
+    return np.isin(fit.result.status, [Status.STALLED, Status.UNBOUNDED])
 
 
 def _by_any_steps(data: Data, settings: Settings) -> Fit:
@@ -68,7 +73,7 @@ def _by_any_steps(data: Data, settings: Settings) -> Fit:
 
 
 def _by_pair_steps(data: Data, settings: Settings) -> Fit:
-    """It ends STALLED if an interior-point step is due."""
+    """It stalls if an interior-point step is due."""
     tol, options, entries, _ = settings
     search = Search.of(data, None, tol, options, entries).with_steps_by(interior_point=False)
     return _read(data, search._replace(state=search.loop(options).run(search.state)), options)
