@@ -22,7 +22,7 @@ from .tracing import Traced
 
 _MAX_TERMS = 4095  # of a reduction, or along an axis that a product may reduce. XLA hands more to a library
 _MAX_ENTRIES = 2**15  # of an array that is worked on. Work on a larger one outweighs the launches
-_MAX_SLICED = 2**20  # entries, in any shape, of one that a slice reads, as in the SVM. The kernel may copy it
+_MAX_SLICED = 2**18  # entries, in any shape, of one that a slice reads, as in the SVM. The kernel may copy it
 
 _DTYPES = frozenset(map(np.dtype, ["bool", "int32", "int64", "uint32", "uint64", "float32", "float64"]))
 _ARITHMETIC = """
