@@ -50,10 +50,13 @@ def pairs(classes: int) -> tuple[np.ndarray, np.ndarray]:
 
 def pair_table(labels: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
     """Two tables: the pair that each entry belongs to, and whether its sample is of that pair's first class."""
-    other = np.arange(classes - 1)[:, None]
-    is_first = other >= labels
+    other, is_first = np.arange(classes - 1)[:, None], _is_first(labels, classes)
     first, second = np.where(is_first, labels, other), np.where(is_first, other + 1, labels)
     return first * (2 * classes - first - 3) // 2 + second - 1, is_first
+
+
+def _is_first(labels: np.ndarray, classes: int) -> np.ndarray:
+    return np.arange(classes - 1)[:, None] >= labels
 
 
 def fit_pairs(training: Training, machine: Machine, labels: np.ndarray, weights: np.ndarray) -> PairFits:
@@ -62,18 +65,18 @@ def fit_pairs(training: Training, machine: Machine, labels: np.ndarray, weights:
     first, second = pairs(len(is_present))
     intercepts, steps = is_present[first] - 1.0 * is_present[second], np.zeros(len(first), int)
     dual_coef = np.zeros((len(is_present) - 1, len(labels)))
-    scores = np.where(np.arange(len(dual_coef))[:, None] >= labels, 1.0, -1.0) * np.where(is_present, 1, -1)[labels]
+    scores = np.where(_is_first(labels, len(is_present)) == is_present[labels], 1.0, -1.0)
+    device = jax.config.jax_default_device  # which a new thread does not inherit
 
     def fit(batch: _Batch) -> Result:
         chosen, rows, is_real = batch
         is_first = labels[rows] == first[chosen, None]
-        fits = training.fit(machine, rows, is_first, weights[rows] * is_real, is_real.sum(axis=1).max())
+        with jax.default_device(device):
+            fits = training.fit(machine, rows, is_first, weights[rows] * is_real, is_real.sum(axis=1).max())
         entries = np.where(is_first, second[chosen, None] - 1, first[chosen, None])[is_real], rows[is_real]
         has_no_model = np.isin(fits.result.status, [Status.UNBOUNDED, Status.NONFINITE])[:, None]
-        dual_coef[entries], scores[entries] = (
-            fits.dual_coef[is_real],
-            np.where(has_no_model, np.nan, fits.scores)[is_real],
-        )
+        dual_coef[entries] = fits.dual_coef[is_real]
+        scores[entries] = np.where(has_no_model, np.nan, fits.scores)[is_real]
         intercepts[chosen], steps[chosen] = fits.intercept, fits.result.steps
         return jax.tree.map(operator.itemgetter(fits.result.status.argmax()), fits.result)
 

@@ -11,6 +11,7 @@ from .._core.problem import Condition, Linearisation
 from .._data.arrays import divide, largest
 from .._jax.module import frozen
 from .._linalg.checked import solve_iteratively
+from .._linalg.tiles import least
 from ._interior_point import ridge
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def _solve_bordered(dual: "Dual", free: Array, tol: Any, max_steps: Any, _: Any,
     """By checked solves with ``K + c·MᵀM``, which is singular only where the bordered matrix is."""
     groups, diagonal, (rows, border) = dual.groups, dual.diagonal(), jnp.split(b, [len(free)])
     c, free_rows = jnp.max(diagonal, where=free, initial=0), dual.gram.in_tiles(dual.by_row(free))
-    _, index = lax.top_k(free.astype(jnp.float32), min(_FACTORED, len(free)))
+    index = least(~free, min(_FACTORED, len(free)))
     members = groups.members[:, index]
     in_one_group = jnp.any(members[:, :, None] & members[:, None], axis=0)
     block = jnp.where(free[index] & free[index, None], dual.block(index) + c * in_one_group, 0)

@@ -94,3 +94,15 @@ def test_the_memory_follows_cache_mb():
         return fit.lower(np.zeros((12_000, 130)), np.zeros(12_000)).compile().memory_analysis().temp_size_in_bytes / 1e6
 
     assert 50 < megabytes(100) - megabytes(1) <= 100
+
+
+@pytest.mark.slow
+@pytest.mark.default_precision
+def test_a_nu_fit_on_raw_breast_cancer_in_float32():
+    X, y = load_breast_cancer(return_X_y=True)
+
+    model = jl.svm.fit(X, y, nu=0.1)
+
+    margins = (2 * y - 1) * (X @ np.float64(model.coef) + float(model.intercept))
+    assert np.mean(margins < 0.99) <= 0.1 <= np.mean(model.support)
+    assert np.mean(margins > 0) > 0.95
