@@ -55,7 +55,8 @@ class LBFGS(LineSearchSolver):
         x = point.x
         m = min(self.memory, 2 * x.size)  # older pairs would be all but overwritten by newer ones
         ring, square, vector = (jnp.zeros(shape, x.dtype) for shape in [(m, x.size), (m, m), m])
-        return Memory(ring, ring, square, vector, vector, jnp.full_like(x, or_one(step_size)), jnp.int32(0))
+        oldest = jnp.zeros((), f"int{8 * x.dtype.itemsize}")  # under vmap, mixed widths can abort LLVM with AVX-512
+        return Memory(ring, ring, square, vector, vector, jnp.full_like(x, or_one(step_size)), oldest)
 
     def _direction(self, problem: Composite, memory: Memory, trial: Trial) -> Direction:
         pair, gradient = Secant.of(trial), projected_gradient(problem, trial.point)
@@ -79,7 +80,7 @@ def _remembered(memory: Memory, pair: Secant, gradient: Array, y_is_whole: bool)
     s_dot_y = sg - memory.sg if y_is_whole else dot(s, pair.y)  # the difference saves a pass over S
 
     # Dropping the oldest pair drops a row and a column of R⁻¹, and the newest adds a column.
-    is_new = jnp.arange(len(s)) == memory.oldest
+    is_new = jnp.arange(len(s), dtype=memory.oldest.dtype) == memory.oldest
     r_inverse = jnp.where(is_new | is_new[:, None], 0, memory.r_inverse)
     column = jnp.where(is_new, 1, -dot(r_inverse, s_dot_y)) * divide(1, pair.sy)
     r_inverse = jnp.where(is_new, column[:, None], r_inverse)
