@@ -18,6 +18,7 @@ SUITES = (
     "robustness",
     "ablation",
     "bootstrap",
+    "least-squares",
     "derivatives",
     "svm",
     "svm-estimators",

@@ -1,4 +1,4 @@
-"""Losses for `jaxopt_lite.risk`. Each is called as ``loss(prediction, y)``, and gives a value for every row."""
+"""Losses for `jaxopt_lite.risk` and `least_squares`. ``loss(prediction, y)`` gives a value for every row."""
 
 from abc import abstractmethod
 from typing import Any, ClassVar
@@ -14,7 +14,18 @@ from ._data.arrays import as_array, divide
 from ._jax.module import Module, redefines
 from ._jax.tracing import Traced, known_value
 
-__all__ = ["Hinge", "Huber", "Logistic", "Loss", "Multinomial", "Poisson", "Squared", "SquaredHinge"]
+__all__ = [
+    "Cauchy",
+    "Hinge",
+    "Huber",
+    "Logistic",
+    "Loss",
+    "Multinomial",
+    "Poisson",
+    "SoftL1",
+    "Squared",
+    "SquaredHinge",
+]
 
 
 _LARGEST_LOG_RATE = 60  # whose exponential float32 can still sum
@@ -47,6 +58,11 @@ class Loss(Module):
     def _predicts(self) -> str:
         """How a model turns scores into predictions: "score", "rate", "sign" or "largest"."""
         return "score"
+
+    @property
+    def _takes_any_labels(self) -> bool:
+        """Whether only their order matters."""
+        return False
 
     def _as_defined(self, y: Any, weights: Any) -> "Loss":
         """This loss, without the closed forms that it inherits if it redefines what they were derived from."""
@@ -152,6 +168,43 @@ class Huber(_Convex):
         return u * (u / 2 + y)
 
 
+class SoftL1(_Convex):
+    """``delta²·(√(1 + (r/delta)²) − 1)``, where ``r = prediction − y``: a smooth form of `Huber`.
+
+    >>> print(jl.losses.SoftL1(delta=3)([0, 4], [0, 0]))
+    [0. 6.]
+    """
+
+    delta: Any = 1.0
+
+    def __post_init__(self) -> None:
+        checks.assign(self, delta=checks.positive("SoftL1's delta", self.delta))
+
+    def __call__(self, prediction: Any, y: Any) -> Array:
+        r = as_array(prediction) - as_array(y)
+        return r * r / (1 + jnp.sqrt(1 + (r / self.delta) ** 2))  # the same, without cancellation
+
+    def _conjugate(self, u: Array, y: Array) -> Array:
+        return u * (u / (1 + jnp.sqrt(jnp.maximum(1 - (u / self.delta) ** 2, 0))) + y)
+
+
+class Cauchy(Loss):
+    """``½·delta²·log(1 + (r/delta)²)``, where ``r = prediction − y``. It all but ignores outliers, and is not convex.
+
+    >>> print(jl.losses.Cauchy(delta=1)([0, 1], [0, 0]).round(3))
+    [0.    0.347]
+    """
+
+    delta: Any = 1.0
+
+    def __post_init__(self) -> None:
+        checks.assign(self, delta=checks.positive("Cauchy's delta", self.delta))
+
+    def __call__(self, prediction: Any, y: Any) -> Array:
+        r = as_array(prediction) - as_array(y)
+        return self.delta**2 * jnp.log1p((r / self.delta) ** 2) / 2
+
+
 class Poisson(_Convex):
     """``exp(prediction) − y·prediction``, for counts or rates ``y >= 0``. The prediction is the mean's logarithm.
 
@@ -191,6 +244,10 @@ class _TwoClass(_Convex):
     """A function of the margin ``±prediction``. Called directly, it takes ``y > 0`` as the positive class."""
 
     _predicts = "sign"
+
+    @property
+    def _takes_any_labels(self) -> bool:
+        return not redefines(self, "__call__")
 
     def __call__(self, prediction: Any, y: Any) -> Array:
         prediction = as_array(prediction)
@@ -277,6 +334,10 @@ class Multinomial(_Convex):
 
     _predicts = "largest"
     _couples_outputs = True
+
+    @property
+    def _takes_any_labels(self) -> bool:
+        return self.n_classes is None and not redefines(self, "__call__")
 
     def __post_init__(self) -> None:
         if self.n_classes is not None:

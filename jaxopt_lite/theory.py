@@ -49,15 +49,15 @@ def curvature(fun: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = ()) ->
     >>> print(sigma, L)
     2.0 10.0
     """
-    x, dtype = pytrees.variables(x)
-    return compiled(_curvature, Objective.checked(fun, args, dtype, False, False), x)
+    x, dtype, held = pytrees.variables(x)
+    return compiled(_curvature, Objective.checked(fun, args, dtype, False, False, held=held).called_on(x), x)
 
 
 def _curvature(objective: Objective, x: PyTree) -> tuple[Array, Array]:
     problem, x = objective.problem(x, None), Layout.of(x).ravel(x)
     values = jnp.linalg.eigvalsh((columns if x.size <= _PRODUCTS else _lanczos)(problem.hessian_product(x), x))
     least, L = jnp.min(values), jnp.max(abs(values))
-    return jnp.where((least < 0) & (least >= -FLAT * problem.eps * L), 0, least), L
+    return jnp.where((least < 0) & (least >= -FLAT * problem.hessian_eps * L), 0, least), L
 
 
 def _lanczos(product: LinearMap, like: Array) -> Array:

@@ -19,14 +19,19 @@ def bregman(f: Callable[[PyTree], Array], x: PyTree, z: PyTree) -> Array:
     >>> print(jl.bregman(lambda x: jnp.sum(x**2), jnp.array([1.0, 2.0]), jnp.array([4.0, 6.0])))
     25.0
     """
-    (x, z), _ = pytrees.variables((x, z))
+    (x, z), _, held = pytrees.variables((x, z))
     layout, other = Layout.of(x), Layout.of(z)
     forms = [(each.treedef, each.shapes) for each in (layout, other)]
     if len(set(forms)) > 1:
         raise ValueError("x and z must have the same structure and shapes, but got {} and {}.".format(*forms))
     layout = layout._replace(dtypes=tuple(map(jnp.promote_types, layout.dtypes, other.dtypes)))
     x, z = layout.ravel(x), layout.ravel(z)
-    value, gradient = jax.value_and_grad(lambda z: f(layout.unravel(z)))(z)
+
+    def at(vector: Array) -> Array:
+        tree, _ = held.restore((layout.unravel(vector),) * 2)
+        return f(tree)
+
+    value, gradient = jax.value_and_grad(at)(z)
     # An entry that does not move adds nothing, even on the edge of f's domain, where the slope is infinite.
     gradient = jnp.where((x == z) & ~jnp.isfinite(gradient), 0, gradient)
-    return f(layout.unravel(x)) - value - jnp.sum((x - z) * gradient)
+    return at(x) - value - jnp.sum((x - z) * gradient)

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.objective import Objective
+from .._data.pytrees import NOTHING_HELD
 from .._data.rows import count_rows
 from .._jax.module import PyTree
 from .._jax.sharding import devices
+from .._jax.tracing import attempt
 
 _WORKING_BYTES = 2**28  # what a gradient on the whole data may store on a device, beyond a copy of the data
 
@@ -26,8 +28,8 @@ def within_memory(objective: Objective, x0: PyTree, data: PyTree, least: int) ->
     def size_of(tree: PyTree) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
-    _, pullback = jax.eval_shape(lambda x: jax.vjp(lambda x: value(x, data), x), x0)
-    stored = size_of(pullback) - size_of(data)
+    pullback = attempt(lambda x: jax.vjp(lambda x: value(x, data), x)[1], x0)
+    stored = 0 if pullback is None else size_of(pullback.shapes) - size_of(data)  # forward mode stores nothing
     shards = math.gcd(rows, devices(data))
     height, size = rows // shards, max(-(-least // shards), rows * _WORKING_BYTES // max(stored, 1))
     if size >= height:
@@ -50,4 +52,4 @@ def within_memory(objective: Objective, x0: PyTree, data: PyTree, least: int) ->
         _, aux = objective.on_batch(data).output_and_aux(x)
         return total, aux
 
-    return objective._replace(fun=chunked, args=())
+    return objective._replace(fun=chunked, args=(), held=NOTHING_HELD)

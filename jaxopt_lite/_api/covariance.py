@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.minimization import LeastSquares
+from .._core.least_squares import LeastSquares
 from .._core.objective import Objective
 from .._core.result import Result
 from .._data import checks, pytrees
@@ -16,7 +16,7 @@ from .._data.layout import Layout
 from .._jax.backend import dot
 from .._jax.compilation import compiled
 from .._jax.module import Module, PyTree
-from .._linalg.operators import LinearMap, columns
+from .._linalg.operators import columns
 from .._linalg.spectrum import FLAT
 
 
@@ -33,7 +33,7 @@ class Covariance(Module):
 
 
 def covariance(
-    fun: Callable[..., Any], result: Result, args: tuple[Any, ...] = (), *, term: PyTree = None
+    fun: Callable[..., Any], result: Result, args: tuple[Any, ...] = (), *, term: PyTree = None, loss: Any = None
 ) -> Covariance:
     """The inverse Hessian at a solution, on the variables that the term leaves free.
 
@@ -46,6 +46,7 @@ def covariance(
         result: What the solve returned.
         args: The same ``args``.
         term: The same term.
+        loss: The same robust loss. ``s²`` is then Huber's estimate, from the slopes and curvatures of the loss.
 
     >>> fun = lambda mean: jnp.sum((jnp.array([1.0, 2.0, 3.0, 6.0]) - mean) ** 2) / 2
     >>> round(float(jl.covariance(fun, jl.minimize(fun, 0.0)).standard_errors), 3)
@@ -55,8 +56,8 @@ def covariance(
         raise TypeError(f"result must be what minimize or least_squares returned, but got {type(result).__name__}.")
     if jnp.ndim(result.status):
         raise ValueError("result holds a batch of solves. Call covariance under vmap too.")
-    x, dtype = pytrees.variables(result.x)
-    objective = Objective.checked(fun, args, dtype, has_aux=result.aux is not None, least_squares=False)
+    x, dtype, held = pytrees.variables(result.x)
+    objective = Objective.checked(fun, args, dtype, result.aux is not None, False, loss, held)
     return compiled(_covariance, objective.called_on(x), x, pytrees.settings(term, dtype), result.converged)
 
 
@@ -64,7 +65,7 @@ def _covariance(objective: Objective, x: PyTree, term: PyTree, converged: Array)
     layout = Layout.of(x)
     output, _ = jax.eval_shape(lambda: objective.output_and_aux(x))
     is_scalar = getattr(output, "shape", None) == ()
-    problem = objective._replace(least_squares=not is_scalar).problem(x, term)
+    problem = objective._replace(least_squares=not is_scalar or objective.loss is not None).problem(x, term)
     point = problem.evaluate(layout.ravel(x))
     checks.room_for(
         "covariance",
@@ -77,9 +78,9 @@ def _covariance(objective: Objective, x: PyTree, term: PyTree, converged: Array)
     face = problem.face(point, step, problem.hessian_product(point.x))
     projector = columns(face.tangent, point.x)
     if isinstance(problem, LeastSquares):
-        matrix = _from_jacobian(problem, point.x, face.tangent, projector, sum(Layout.of(output).sizes))
+        matrix = _from_jacobian(problem, point.x, projector, sum(Layout.of(output).sizes))
     else:
-        matrix = jax.vmap(lambda column: face.solve(face.step * column, direct=True))(projector)
+        matrix = columns(lambda v: face.solve(face.step * face.tangent(v), direct=True), point.x)
         converged &= face.is_positive_definite(point.x) & jnp.all(jnp.isfinite(matrix))
     pinned = jnp.diagonal(projector) <= FLAT * problem.eps
     # A factor of NaN, unlike a select, makes the derivatives NaN too.
@@ -88,10 +89,10 @@ def _covariance(objective: Objective, x: PyTree, term: PyTree, converged: Array)
     return Covariance(matrix, layout.unravel(jnp.where(pinned, jnp.nan, errors)))
 
 
-def _from_jacobian(problem: LeastSquares, x: Array, project: LinearMap, projector: Array, count: int) -> Array:
+def _from_jacobian(problem: LeastSquares, x: Array, projector: Array, count: int) -> Array:
     """``s²(JᵀJ)⁻¹`` on the face, from a QR factorisation, which does not square the condition number."""
-    residual, product = problem.linearised_residual(x)
-    jacobian = columns(lambda v: product(project(v)), x)
+    residual, jacobian = problem.residual_and_jacobian(x)
+    jacobian = jacobian if problem.term is None else dot(jacobian, projector)
     identity = jnp.eye(x.size, dtype=x.dtype)
     # Rows that hold the directions off the face make the factor regular, and the projector removes them again.
     stacked = jnp.concatenate([jacobian, jax.lax.stop_gradient(or_one(norm(jacobian))) * (identity - projector)])
@@ -101,4 +102,16 @@ def _from_jacobian(problem: LeastSquares, x: Array, project: LinearMap, projecto
     freedom = count - jnp.trace(projector)
     rounding = 2 * (FLAT + count**0.5) * problem.eps  # of a pivot, which is a sum over the residuals
     regular = (jnp.min(jnp.abs(jnp.diagonal(factor))) > rounding) & (jnp.round(freedom) >= 1)
-    return dot(root, root.T) * divide(inner(residual, residual), freedom) * jnp.where(regular, 1, jnp.nan)
+    return dot(root, root.T) * _variance(problem, residual, count, freedom) * jnp.where(regular, 1, jnp.nan)
+
+
+def _variance(problem: LeastSquares, residual: Array, count: int, freedom: Array) -> Array:
+    """``s²``. With a loss it is the first of the estimates of Huber (1981, section 7.6)."""
+    slopes, curvatures = problem.weights(residual)
+    variance = divide(inner(slopes, slopes), freedom)
+    if problem.loss is None:
+        return variance
+    _, at_zero = problem.weights(jnp.zeros_like(residual))  # which the zeros that pad a sharded residual have
+    mean, mean_square = ((jnp.sum(curvatures**k) - (len(residual) - count) * at_zero[0] ** k) / count for k in (1, 2))
+    correction = 1 + (1 - freedom / count) * (mean_square / mean**2 - 1)
+    return jnp.where(mean > 0, variance * (correction / mean) ** 2, jnp.nan)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+from jax import Array
+
 from .._core.derivative import Implicit, Unrolled
 from .._core.failure import report
 from .._core.objective import Objective
@@ -33,11 +35,13 @@ def minimize(
 ) -> Result:
     """Minimise ``fun(x, *args) + term(x)``.
 
-    It works eagerly and under ``jit``, ``vmap``, ``scan`` and ``grad``, and compiles once per function and shapes.
+    It works eagerly and under ``jit``, ``vmap``, ``scan`` and ``grad``, and compiles once for each computation.
+    Every call sees what ``fun`` captures at that time.
 
     Args:
         fun: A smooth JAX function that returns a real scalar.
-        x0: The start: any pytree of arrays or numbers. One outside the term's set is projected onto it.
+        x0: The start: any pytree. Its functions, strings, booleans and random keys are held fixed. A start outside the
+            term's set is projected onto it.
         args: A tuple of further arguments. Arrays and floats are traced; other leaves are static.
         solver: The method: a solver object or any optax optimiser. None picks one from the term and the size.
         term: A penalty or a set from `jaxopt_lite.terms`, or a pytree of them that matches ``x0``.
@@ -58,7 +62,7 @@ def minimize(
     [1. 0.] True
     """
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
-    return _minimize(fun, x0, args, term, tol, options, has_aux=has_aux, least_squares=False)
+    return _minimize(fun, x0, args, term, tol, options, has_aux, least_squares=False)
 
 
 def least_squares(
@@ -66,6 +70,7 @@ def least_squares(
     x0: PyTree,
     args: tuple[Any, ...] = (),
     *,
+    loss: Callable[[Array, Array], Array] | None = None,
     solver: Any = None,
     term: PyTree = None,
     tol: Any = None,
@@ -76,9 +81,13 @@ def least_squares(
     on_failure: Literal["warn", "raise", "ignore"] = "warn",
     diff: Implicit | Unrolled | None = None,
 ) -> Result:
-    """Minimise ``½‖residual(x, *args)‖² + term(x)``, by `LevenbergMarquardt` unless the size or the term forbids.
+    """Minimise ``½‖residual(x, *args)‖² + term(x)``, by `LevenbergMarquardt` unless the term forbids.
 
-    ``residual`` returns an array or any pytree of arrays. The keywords are those of `minimize`.
+    ``residual`` returns an array or any pytree of arrays. The other keywords are those of `minimize`.
+
+    Args:
+        loss: A robust loss such as `losses.Huber`, `losses.SoftL1` or `losses.Cauchy`. The value is then
+            ``Σ loss(residual, 0)``.
 
     >>> t, y = jnp.array([0.0, 1.0, 2.0]), jnp.array([2.0, 1.0, 0.5])
     >>> result = jl.least_squares(lambda p: p[0] * p[1] ** t - y, jnp.ones(2))
@@ -86,19 +95,19 @@ def least_squares(
     [2.  0.5]
     """
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
-    return _minimize(residual, x0, args, term, tol, options, has_aux=has_aux, least_squares=True)
+    return _minimize(residual, x0, args, term, tol, options, has_aux, least_squares=True, loss=loss)
 
 
 def _minimize(
-    fun: Any, x0: PyTree, args: Any, term: PyTree, tol: Any, options: Options, *, has_aux: bool, least_squares: bool
+    fun: Any, x0: PyTree, args: Any, term: PyTree, tol: Any, options: Options, has_aux: bool, **kind: Any
 ) -> Result:
-    (x0, dtype), tol = pytrees.variables(x0), checks.tolerance(tol)
-    objective = Objective.checked(fun, args, dtype, has_aux, least_squares).called_on(x0)
+    (x0, dtype, held), tol = pytrees.variables(x0), checks.tolerance(tol)
+    objective = Objective.checked(fun, args, dtype, has_aux, held=held, **kind).called_on(x0)
     if options.solver is not None:
         options.solver._check_start(x0, term)
-    settings = pytrees.settings((term, stopping_rule(tol), options), dtype)
-    result = solve(set_up, Solve.users_result, objective, x0, *settings)
-    result = updated(result, x=placed_like(x0, result.x))
+    term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
+    result = solve(set_up, Solve.users_result, objective, x0, term, rule, options.recording(x0, held))
+    result = updated(result, x=held.restore(placed_like(x0, result.x)))
     report(result, options.on_failure, tol)
     return result
 

@@ -15,7 +15,9 @@ from .._core.result import Result
 from .._core.solver import Solver
 from .._core.stopping.rules import Rule, Tolerance
 from .._data import checks
+from .._data.pytrees import Held
 from .._jax.module import PyTree
+from .._jax.snapshot import Snapshot
 from .._solvers.choice import choose_solver
 from .._solvers.optax import Optax, is_optax
 
@@ -63,10 +65,16 @@ class Options(NamedTuple):
     def unrolled(self) -> bool:
         return isinstance(self.diff, Unrolled)
 
+    def recording(self, x: PyTree, held: Held) -> "Options":
+        """With a function for the history as it is now, and made to see the leaves that are held too."""
+        if not callable(record := self.history):
+            return self
+        return self._replace(history=Snapshot.of(lambda x: record(held.restore(x)), x))
+
     def solver_for(self, problem: Composite, x: Array, rule: Rule[Any]) -> Solver[Any]:
         # A tolerance says nothing of an unrolled derivative, which converges later than the iterates.
         wants_all_digits = self.unrolled or not isinstance(rule, Tolerance)
-        return choose_solver(self.solver, problem, x, wants_all_digits)
+        return choose_solver(self.solver, problem, x, wants_all_digits, self.unrolled)
 
     def loop(self, problem: Problem, solver: Solver[Any], rule: Rule[Any]) -> Loop:
         # Arithmetic, not a select, so that a Python integer stays one.

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -18,9 +18,11 @@ from .._core.result import RUNNING, Result, Status
 from .._core.stopping.automatic import stopping_rule
 from .._data import checks, pytrees
 from .._data.arrays import largest, or_one, sign_pattern
+from .._data.pytrees import Held
 from .._jax.compilation import compiled
-from .._jax.module import PyTree, frozen, updated
+from .._jax.module import PyTree, frozen, split, updated
 from .._jax.sharding import is_distributed
+from .._jax.signature import key_of
 from .._jax.tracing import is_eager, is_traced, known_value
 from .._solvers.choice import resumed_default
 from .options import Options
@@ -86,10 +88,10 @@ class Stepper:
         self._fun, self._has_aux, self._least_squares = fun, has_aux, bool(least_squares)
         self._term, self._tol, self._options = term, checks.tolerance(tol), Options.checked(solver, checks.MAX_STEPS)
         self._bursts = Bursts()
-        self._latest: list[Any] = []  # the leaves of the last state that was returned, and of its args
+        self._latest: Hashable = None  # identifies the last state that was returned, with its objective
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_latest": []}
+        return vars(self) | {"_latest": None}
 
     def init(self, x0: PyTree, args: tuple[Any, ...] = (), *, warm: State | None = None) -> State:
         """The state at ``x0``, before any step.
@@ -97,54 +99,67 @@ class Stepper:
         Args:
             warm: A state of the same solver on a nearby problem. What that solver learnt of the curvature is kept.
         """
-        x0, _ = pytrees.variables(x0)
+        task, x0, held = self._task(x0, args)
         if warm is not None:
             _check_is_state("warm", warm)
+            warm = warm._replace(x=None)
         elif self._options.solver is not None:
             self._options.solver._check_start(x0, self._term)
-        task = self._task(x0, args)
         state, _ = compiled(_update, task, compiled(_init, task, x0, warm), np.int32(0))  # x0 may be a solution
-        return self._remember(state, args)
+        return self._remember(task, state, held)
 
     def update(self, state: State, args: tuple[Any, ...] = (), *, steps: Any = 1) -> State:
         """Take up to ``steps`` accepted steps, or none if the state is done. ``args`` must be those of `init`."""
-        _check_is_state("state", state)
-        task, steps = self._task(state.x, args), checks.budget("steps", steps)
+        (task, state, held), steps = self._resumed(state, args), checks.budget("steps", steps)
         advance = functools.partial(compiled, _update, task)
         if not is_eager():
             state, _ = advance(state, jnp.int32(steps))
-            return state
-        if not self._is_latest(state, args):
+            return state._replace(x=held.restore(state.x))
+        if not self._is_latest(task, state):
             _confirm(task, state)
         if is_distributed((state, args)):  # the devices must not lose step
             state, _ = advance(state, np.int32(steps))
-            return self._remember(state, args)
-        return self._remember(self._bursts.run(advance, state, steps), args)
+            return self._remember(task, state, held)
+        return self._remember(task, self._bursts.run(advance, state, steps), held)
 
     def result(
         self, state: State, args: tuple[Any, ...] = (), *, on_failure: Literal["warn", "raise", "ignore"] = "warn"
     ) -> Result:
         """The `Result`, with its implicit derivative in ``args``. A state that is not done gives ``MAX_STEPS``."""
-        _check_is_state("state", state)
         checks.choice("on_failure", on_failure, "warn", "raise", "ignore")
-        task = self._task(state.x, args)
+        task, state, held = self._resumed(state, args)
         result = compiled(_result, task, state, _confirm(task, state), on_failure == "ignore")
+        result = updated(result, x=held.restore(result.x))
         report(result, on_failure, self._tol, _explain)
         return result
 
-    def _task(self, x: PyTree, args: Any) -> "_Task":
-        x, dtype = pytrees.variables(x)
-        objective = Objective.checked(self._fun, args, dtype, self._has_aux, self._least_squares).called_on(x)
-        return _Task(objective, *pytrees.settings((self._term, self._tol, self._options), dtype))
+    def _task(self, x: PyTree, args: Any) -> tuple["_Task", PyTree, Held]:
+        """Also the variables of ``x``, and its other leaves."""
+        x, dtype, held = pytrees.variables(x)
+        objective = Objective.checked(self._fun, args, dtype, self._has_aux, self._least_squares, held=held)
+        settings = pytrees.settings((self._term, self._tol, self._options), dtype)
+        return _Task(objective.called_on(x), *settings), x, held
 
-    def _remember(self, state: State, args: Any) -> State:
-        self._latest = [] if is_traced((state, args)) else jax.tree.leaves((state, args))
-        return state
+    def _resumed(self, state: State, args: Any) -> tuple["_Task", State, Held]:
+        _check_is_state("state", state)
+        try:
+            task, x, held = self._task(state.x, args)
+        except (TypeError, ValueError, LookupError) as error:
+            raise ValueError(f"state comes from another problem, or args are not those of init: {error}") from error
+        return task, state._replace(x=x), held
 
-    def _is_latest(self, state: State, args: Any) -> bool:
-        """Whether the state was just returned for these very ``args``. Confirming it would take two evaluations."""
-        leaves = jax.tree.leaves((state, args))
-        return len(leaves) == len(self._latest) and all(map(operator.is_, leaves, self._latest))
+    def _remember(self, task: "_Task", state: State, held: Held) -> State:
+        self._latest = None if is_traced((task, state)) else _identify(task, state)
+        return state._replace(x=held.restore(state.x))
+
+    def _is_latest(self, task: "_Task", state: State) -> bool:
+        """Whether the state was just returned for this very problem. Confirming it would take two evaluations."""
+        return _identify(task, state) == self._latest
+
+
+def _identify(task: "_Task", state: State) -> Hashable:
+    arrays, skeleton = split((task.objective, state))
+    return skeleton, key_of(tuple(arrays))
 
 
 def _confirm(task: "_Task", state: State) -> Array:

@@ -65,13 +65,14 @@ def minimize_stochastic(
     """
     max_epochs = checks.budget("max_epochs", max_epochs)
     options = Options.checked(_checked_solver(solver), max_epochs, history, progress, on_failure, diff)
-    (x0, dtype), tol = pytrees.variables(x0), checks.tolerance(tol)
-    objective = Objective.checked(loss, args, dtype, has_aux, False)
+    (x0, dtype, held), tol = pytrees.variables(x0), checks.tolerance(tol)
+    objective = Objective.checked(loss, args, dtype, has_aux, False, held=held)
     data = checked_rows(data, dtype)
     size = min(checks.count("batch_size", batch_size, 1), count_rows(data))
-    settings = pytrees.settings((term, stopping_rule(tol), options), dtype)
+    term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
     objective, key = objective.called_on(x0, data), checks.random_key(key)
-    result = solve(_set_up, Solve.users_result, objective, data, size, key, x0, *settings)
+    result = solve(_set_up, Solve.users_result, objective, data, size, key, x0, term, rule, options.recording(x0, held))
+    result = updated(result, x=held.restore(result.x))
     failure.report(result, on_failure, tol, _explain)
     return result
 

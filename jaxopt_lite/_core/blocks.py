@@ -97,7 +97,7 @@ def blocks(term: PyTree, x: PyTree) -> Blocks | None:
         ) from None
 
     dtype = Layout.of(x).dtype
-    pairs = [(t, Layout.of(subtree)) for t, subtree in zip(terms, subtrees, strict=True)]
+    pairs = [(t and t._on_tree(subtree), Layout.of(subtree)) for t, subtree in zip(terms, subtrees, strict=True)]
     pairs = [(t, _view(t, layout, dtype)) for t, layout in pairs if sum(layout.sizes)]
     if all(t is None for t, _ in pairs):
         return None

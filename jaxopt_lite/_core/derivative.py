@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from .._data import checks
 from .._jax.autodiff import keeping_rule_in_scan, nonzero_tangents, partial_jvp
+from .._jax.backend import standard_promotion
 from .._jax.module import Module, PyTree, Skeleton, split
 from .problem import Condition
 
@@ -90,6 +91,7 @@ def _solution(skeleton: Skeleton, parameters: Any, settings: Implicit, found: So
     return Solution(unknowns, value, skeleton.fill(parameters).aux(unknowns), found.history)
 
 
+@standard_promotion()
 def _implicit_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
     (parameters, settings, _, valid), (parameter_tangents, *_) = primals, tangents
     # Everything below is a function of this solution, so differentiating the rule again gives the higher orders.
@@ -138,6 +140,7 @@ def _without_derivative(outputs: PyTree, parameters: list[Array]) -> PyTree:
 
 
 @functools.partial(_without_derivative.defjvp, symbolic_zeros=True)
+@standard_promotion()
 def _without_derivative_jvp(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
     (outputs, _), (_, parameter_tangents) = primals, tangents
     return _without_derivative(*primals), jax.tree.map(_undefined(nonzero_tangents(parameter_tangents)), outputs)

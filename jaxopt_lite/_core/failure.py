@@ -8,6 +8,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from .._jax.module import is_inexact
 from .._jax.tracing import known_value
 from .result import Result, Status
 
@@ -54,7 +55,8 @@ def explain(status: Status, result: Result) -> str:
             "No step makes progress. If rounding is the limit, loosen tol, rescale the variables or use float64; "
             "otherwise check that fun is smooth, that its gradient is right, and that x is not on a plateau."
         )
-    if not all(leaf is None or np.isfinite(leaf).all() for leaf in map(known_value, jax.tree.leaves(result.x))):
+    variables = map(known_value, filter(is_inexact, jax.tree.leaves(result.x)))
+    if not all(leaf is None or np.isfinite(leaf).all() for leaf in variables):
         return "x0 is not finite, or the constraint set is empty. Check x0 and the term's parameters."
     if not np.isfinite(value):
         return f"The value of fun is {value} at x0. Start inside its domain, and check the data for NaN."

@@ -1,23 +1,25 @@
-"""The problem ``min fun(x) + term(x)``, and least squares as a case of it."""
+"""The problem ``min fun(x) + term(x)``."""
 
 import functools
 from abc import abstractmethod
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, finite_part, inner, largest, norm, or_one, sign_pattern
+from .._data.arrays import finite_part, inner, largest, norm, or_one, sign_pattern
 from .._data.layout import Layout
-from .._jax.module import PyTree, frozen, static
+from .._jax.compilation import compiled
+from .._jax.module import PyTree, frozen, static, updated
 from .._jax.tracing import Traced, operand_sizes
 from .._linalg.operators import LinearMap, transposed
 from .face import Face
+from .modes import Modes, with_all_modes
 from .problem import Condition, Linearisation, Point, Problem
 from .term import Term
 
-_DIRECT_SIZE = 256  # up to this many variables the backward solve forms its matrix
+DIRECT_SIZE = 256  # up to this many variables the backward solve forms its matrix
 
 
 class Composite(Problem):
@@ -33,6 +35,11 @@ class Composite(Problem):
     def data_size(self) -> int:
         """The size of the largest array that the function is known to read, as a guide to its cost."""
         return 0
+
+    @property
+    def hessian_eps(self) -> float:
+        """The relative error of a Hessian product."""
+        return self.eps
 
     def aux(self, x: Array) -> PyTree:
         return None
@@ -67,23 +74,15 @@ class Composite(Problem):
         return point.grad_norm if self.term is None else largest(self.gradient_mapping(point))
 
     def condition(self, point: Point) -> tuple[Condition, Array]:
-        return _ProxFixedPoint(self), point.x
+        return ProxFixedPoint(self), point.x
 
     def hessian_product(self, x: Array) -> LinearMap:
         # Reverse over reverse, because forward mode cannot pass through a custom_vjp such as an ODE solve.
         return transposed(jax.grad(self.smooth), x)
 
     def finite_hessian_product(self, point: Point) -> LinearMap:
-        """`hessian_product` for steps and tests: never NaN, and defined wherever the gradient is."""
-        try:
-            product = self.hessian_product(point.x)
-            jax.eval_shape(product, point.x)
-        except (TypeError, ValueError, NotImplementedError):  # fun has one derivative only: use differences
-
-            def product(v: Array) -> Array:
-                h = divide(self.eps**0.5 * or_one(point.x_norm), largest(v))
-                return divide(jax.grad(self.smooth)(point.x + h * v) - point.gradient, h)
-
+        """`hessian_product` for steps and tests, which is never NaN."""
+        product = self.hessian_product(point.x)
         return lambda v: finite_part(product(v))
 
     def inverse_curvature(self, point: Point) -> tuple[Array, int]:
@@ -98,9 +97,9 @@ class Composite(Problem):
     def face(self, point: Point, step: Array, hessian: LinearMap) -> Face:
         """The optimality condition, linearised at the point."""
         if self.term is None:
-            return Face(hessian, None, 1, self.eps)
+            return Face(hessian, None, 1, self.hessian_eps)
         _, prox_jacobian = jax.linearize(lambda z: self.prox(z, step), point.x - step * point.gradient)
-        return Face(hessian, prox_jacobian, step, self.eps)
+        return Face(hessian, prox_jacobian, step, self.hessian_eps)
 
     @property
     def horizon(self) -> Array:
@@ -116,6 +115,25 @@ class Minimization(Composite):
     """A user's function of a pytree."""
 
     function: Traced  # from the vector to (output, aux)
+    modes: Modes = static(default=Modes.REVERSE_TWICE)
+    start: Array | None = None  # if some modes are missing
+
+    def with_its_modes(self, start: Array) -> Self:
+        modes = Modes.of(self._value, self._parameters, jax.ShapeDtypeStruct(start.shape, start.dtype))
+        return self if modes is Modes.REVERSE_TWICE else updated(self, modes=modes, start=start)
+
+    @property
+    def _parameters(self) -> Any:
+        return self.function
+
+    @staticmethod
+    def _value(parameters: Any, x: Array) -> Array:
+        value, _ = parameters(x)
+        return value
+
+    @property
+    def hessian_eps(self) -> float:
+        return self.modes.eps(self.eps)
 
     @property
     def data_size(self) -> int:
@@ -126,7 +144,9 @@ class Minimization(Composite):
         return output
 
     def smooth(self, x: Array) -> Array:
-        return self.output(x)
+        if self.modes is Modes.REVERSE_TWICE:
+            return self._value(self._parameters, x)
+        return compiled(with_all_modes, self._value, self._parameters, x, self.start)  # so its rules are traced once
 
     def aux(self, x: Array) -> PyTree:
         _, structure = self.function.outputs.children()
@@ -136,31 +156,7 @@ class Minimization(Composite):
         return aux
 
 
-class LeastSquares(Minimization):
-    """The function's output is a vector of residuals, and the value is half their sum of squares."""
-
-    def smooth(self, x: Array) -> Array:
-        residual = self.output(x)
-        return inner(residual, residual) / 2
-
-    def diverges(self, point: Point) -> Array:
-        return jnp.bool_(False)
-
-    def linearised_residual(self, x: Array) -> tuple[Array, LinearMap]:
-        """The residual, and products with its Jacobian. Like `hessian_product`, these use reverse mode alone."""
-        residual, pullback = jax.vjp(self.output, x)
-
-        def transposed_product(u: Array) -> Array:
-            (product,) = pullback(u)
-            return product
-
-        return residual, transposed(transposed_product, residual)
-
-    def jacobian_shape(self, x: Array) -> tuple[int, int]:
-        return jax.eval_shape(lambda: self.output(x)).size, x.size
-
-
-class _ProxFixedPoint(Condition):
+class ProxFixedPoint(Condition):
     """``x = prox(x − s∇fun(x), s)``."""
 
     problem: Composite
@@ -172,10 +168,10 @@ class _ProxFixedPoint(Condition):
         point = self.problem.evaluate(x)
         step, _ = self.problem.inverse_curvature(point)
 
-        def fixed_point_map(moved: _ProxFixedPoint, x: Array) -> Array:
+        def fixed_point_map(moved: ProxFixedPoint, x: Array) -> Array:
             return moved.problem.prox(x - step * jax.grad(moved.problem.smooth)(x), step)
 
-        def envelope(moved: _ProxFixedPoint, x: Array) -> Array:
+        def envelope(moved: ProxFixedPoint, x: Array) -> Array:
             # x is carried along by the term's parameters: a moving bound moves the value.
             problem = moved.problem
             if problem.term is None:
@@ -184,5 +180,5 @@ class _ProxFixedPoint(Condition):
             return problem.smooth(x) + inner(point.gradient, carried) + problem.penalty(carried)
 
         face = self.problem.face(point, step, self.problem.hessian_product(x))
-        solve = functools.partial(face.solve, direct=x.size <= _DIRECT_SIZE, tol=tol, max_steps=max_steps)
+        solve = functools.partial(face.solve, direct=x.size <= DIRECT_SIZE, tol=tol, max_steps=max_steps)
         return Linearisation(fixed_point_map, solve, envelope)

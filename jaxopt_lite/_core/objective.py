@@ -1,6 +1,6 @@
 """From the user's function to a problem."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +9,14 @@ from jax import Array
 
 from .._data import pytrees
 from .._data.layout import Layout
-from .._jax.module import PyTree, is_array
-from .._jax.sharding import as_given, joined
+from .._data.pytrees import NOTHING_HELD, Held
+from .._jax.module import PyTree, is_array, split
+from .._jax.sharding import as_given, is_distributed, joined
+from .._jax.snapshot import Captures, Snapshot, is_jitted
 from .._jax.tracing import Traced
 from .blocks import blocks
-from .minimization import LeastSquares, Minimization
+from .least_squares import LeastSquares
+from .minimization import Minimization
 
 
 class Objective(NamedTuple):
@@ -23,40 +26,63 @@ class Objective(NamedTuple):
     args: tuple[Any, ...]
     has_aux: bool = False
     least_squares: bool = False
+    loss: Any = None  # of least squares
+    held: Held = NOTHING_HELD
+    captures: Hashable = None  # tells apart the programs of a function whose captured values have changed
 
     @staticmethod
-    def checked(fun: Any, args: Any, dtype: Any, has_aux: bool, least_squares: bool) -> "Objective":
+    def checked(
+        fun: Any, args: Any, dtype: Any, has_aux: bool, least_squares: bool, loss: Any = None, held: Held = NOTHING_HELD
+    ) -> "Objective":
         if not callable(fun):
             raise TypeError(f"fun must be a function, but got {type(fun).__name__}.")
         if not isinstance(args, tuple):
             raise TypeError(
                 f"args must be a tuple, but got {type(args).__name__}. For one argument write args=(value,)."
             )
-        return Objective(pytrees.arguments(fun, dtype), pytrees.arguments(args, dtype), bool(has_aux), least_squares)
+        fun, args = pytrees.arguments("fun", fun, dtype), pytrees.arguments("args", args, dtype)
+        return Objective(fun, args, bool(has_aux), least_squares, _checked_loss(loss, dtype), held)
 
-    def called_on(self, *leading: PyTree) -> "Objective":
-        """The objective for calls on pytrees that are sharded as these are, followed by ``args``."""
-        return self._replace(fun=as_given(self.fun, *leading, *self.args))
+    def called_on(self, x: PyTree, *data: PyTree) -> "Objective":
+        """The objective as it is now, for calls on pytrees like these. Batches of ``data`` may have fewer rows."""
+        fun = as_given(self.fun, self.held.restore(x), *data, *self.args)
+        if is_jitted(self.fun):
+            return self._replace(fun=fun)
+        arrays, skeleton = split((self.fun, self.held, self.args))
+
+        def call(x: PyTree, arrays: list[Array], *data: PyTree) -> Any:
+            fun, held, args = skeleton.fill(arrays)
+            return fun(held.restore(x), *data, *args)
+
+        snapshot = Snapshot.of(call, x, arrays, *data)
+        if data or not snapshot.is_whole or is_distributed((snapshot, x, arrays)):
+            return self._replace(fun=fun, captures=Captures(snapshot.key))  # it will be traced again
+        return self._replace(fun=snapshot, args=(arrays,), held=NOTHING_HELD)
 
     def problem(self, x0: PyTree, term: PyTree) -> Minimization:
-        """The problem on the vector ``Layout.of(x0).ravel(x0)``. ``fun`` is traced here, once."""
+        """The problem on the vector ``Layout.of(x0).ravel(x0)``."""
         layout = Layout.of(x0)
         dtypes = list(layout.dtypes)
 
         def of_vector(vector: Array) -> tuple[Array, PyTree]:
-            output, aux = self.output_and_aux(layout.unravel(vector))
-            output = _residuals(output) if self.least_squares else _scalar(output)
+            x = layout.unravel(vector)
+            output, aux = self.output_and_aux(x)
+            output = _residuals(output) if self.least_squares else _scalar(output, x)
             dtypes.extend(leaf.dtype for leaf in jax.tree.leaves(output))
             if self.least_squares:
                 output = joined([Layout.of(leaf).ravel(leaf) for leaf in output])
             return output.astype(layout.dtype), aux
 
         function = Traced.of(of_vector, jax.ShapeDtypeStruct((sum(layout.sizes),), layout.dtype))
-        eps = max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
-        return (LeastSquares if self.least_squares else Minimization)(blocks(term, x0), layout, function, eps=eps)
+        parts, eps = (blocks(term, x0), layout, function), max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
+        if not self.least_squares:
+            return Minimization(*parts, eps=eps).with_its_modes(layout.ravel(x0))
+        residual, _ = function.shapes
+        loss = self.loss and Traced.of(lambda r: self.loss(r, jnp.zeros_like(r)).astype(r.dtype), residual)
+        return LeastSquares(*parts, loss=loss, eps=eps).with_its_modes(layout.ravel(x0))
 
     def output_and_aux(self, x: PyTree) -> tuple[Any, PyTree]:
-        output = self.fun(x, *self.args)
+        output = self.fun(self.held.restore(x), *self.args)
         if not self.has_aux:
             return output, None
         if not isinstance(output, tuple | list) or len(output) != 2:
@@ -69,9 +95,22 @@ class Objective(NamedTuple):
         return self._replace(args=(batch, *self.args))
 
 
-def _scalar(output: Any) -> Array:
+def _checked_loss(loss: Any, dtype: Any) -> Any:
+    if loss is None:
+        return None
+    if isinstance(loss, type) or not callable(loss) or getattr(loss, "_predicts", "score") != "score":
+        raise TypeError(f"loss must be None, or a loss for residuals such as jl.losses.Huber(), but got {loss!r}.")
+    return pytrees.arguments("loss", loss, dtype)
+
+
+def _scalar(output: Any, x: PyTree) -> Array:
     if not (is_array(output) or isinstance(output, float)):
         hint = " If it returns (value, aux), pass has_aux=True." if isinstance(output, tuple) else ""
+        if hint and len(output) == 2 and _form(output[1]) == _form(x):
+            hint = (
+                " If that is a value and its gradient, pass the function itself, since JAX finds the gradient. "
+                "To use a gradient of your own, give the function a jax.custom_vjp."
+            )
         raise TypeError(f"fun must return a scalar, but returned a {type(output).__name__}.{hint}")
     output = jnp.asarray(output)
     if output.ndim:
@@ -81,6 +120,10 @@ def _scalar(output: Any) -> Array:
     if not jnp.issubdtype(output.dtype, jnp.floating):
         raise TypeError(f"fun must return a real floating-point scalar, but returned {output.dtype}.")
     return output
+
+
+def _form(tree: PyTree) -> tuple[Any, list[Any]]:
+    return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 def _residuals(output: Any) -> list[Array]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._jax.control import most
 from .._jax.module import Module, PyTree, updated
 from .problem import Problem
 from .result import History
@@ -61,26 +62,28 @@ def _floating(a: Any, default: Array) -> Any:
 
 
 class ProgressBar:
-    """A tqdm bar that the compiled loop updates through host callbacks."""
+    """A tqdm bar that the compiled loop updates through host callbacks. Of a batch it shows the worst."""
 
     def __init__(self, label: str) -> None:
         self.label = label
         self.bar: Any = None
 
     def update(self, iterate: Iterate) -> None:
-        interval = 1 + iterate.steps // _EVERY_STEP_UNTIL * (_EVERY_STEP_UNTIL // _UPDATES_PER_DOUBLING)
-        lax.cond(iterate.steps % interval == 0, lambda: self._send(iterate, False), lambda: None)
+        steps = most(iterate.steps)
+        interval = 1 + steps // _EVERY_STEP_UNTIL * (_EVERY_STEP_UNTIL // _UPDATES_PER_DOUBLING)
+        lax.cond(steps % interval == 0, lambda: self._send(iterate, False), lambda: None)
 
     def close(self, iterate: Iterate) -> None:
         self._send(iterate, True)
 
     def _send(self, iterate: Iterate, last: bool) -> None:
-        jax.debug.callback(self._show, iterate.steps, iterate.point.value, iterate.optimality, last)
+        shown = lax.stop_gradient((iterate.steps, iterate.point.value, iterate.optimality))
+        jax.debug.callback(self._show, *map(most, shown), last)
 
     def _show(self, steps: Any, value: Any, optimality: Any, last: Any) -> None:
         from tqdm.auto import tqdm
 
-        if self.bar is None or steps < self.bar.n:  # an interrupted run leaves its bar behind
+        if self.bar is None or (steps <= 1 < self.bar.n and not last):  # an interrupted run leaves its bar behind
             self.bar = tqdm(desc=self.label, unit=" steps")
         self.bar.set_postfix(value=f"{float(value):.8g}", optimality=f"{float(optimality):.1e}", refresh=False)
         self.bar.update(int(steps) - self.bar.n)

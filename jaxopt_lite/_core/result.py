@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._jax.module import Module, PyTree
+from .._jax.module import Module, PyTree, is_array
 from .._jax.tracing import known_value
 
 _MAX_ENTRIES_SHOWN, _LONGEST_LINE = 8, 200  # in a repr
@@ -91,7 +91,9 @@ class Result(Module):
 
 def _brief(tree: PyTree) -> str:
     def text(leaf: Any) -> str:
-        array = known_value(leaf)
+        if not is_array(leaf):
+            return getattr(leaf, "__name__", str(leaf))
+        array = known_value(leaf) if isinstance(leaf.dtype, np.dtype) else None  # a random key has no NumPy form
         if array is None:
             return f"{leaf.dtype}{list(leaf.shape)}"
         if array.size > _MAX_ENTRIES_SHOWN:

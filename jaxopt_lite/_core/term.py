@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._jax.module import Module, redefines
+from .._jax.module import Module, PyTree, redefines
 
 
 class Term(Module):
@@ -40,6 +40,18 @@ class Term(Module):
         """The ``z`` that minimises ``value(z) + ‖z − x‖² / (2·step)``."""
         raise NotImplementedError(f"{type(self).__name__} must define prox(self, x, step).")
 
+    def __add__(self, other: "Term") -> "Term":
+        if not isinstance(other, Term):
+            return NotImplemented
+        one, other = self._as_defined(), other._as_defined()
+        if (total := one._plus(other) or other._plus(one)) is None:
+            raise ValueError(
+                f"{one._description} + {other._description} has no exact prox. Bounds add to bounds, to Simplex, "
+                "and to L1, SquaredL2 and ElasticNet, which also add to each other. Put a smooth penalty into fun. "
+                "Any other sum needs general constraints=, which minimize does not take yet."
+            )
+        return total
+
     # The methods below follow from those two. Built-in terms override them with sharper forms.
 
     def _check(self, x: Array) -> None:
@@ -48,6 +60,18 @@ class Term(Module):
     def _bounds(self, x: Array) -> tuple[Array, Array] | None:
         """The lower and upper bounds, shaped like ``x``, if this term is a box."""
         return None
+
+    def _plus(self, other: "Term") -> "Term | None":
+        """The sum, if this term knows its prox."""
+        return None
+
+    def _on_tree(self, x: PyTree) -> "Term":
+        """This term with any parameters that are pytrees like ``x`` joined, as the arrays of ``x`` will be."""
+
+        def is_part(node: Any) -> bool:
+            return isinstance(node, Term) and node is not self
+
+        return jax.tree.map(lambda node: node._on_tree(x) if is_part(node) else node, self, is_leaf=is_part)
 
     def _prepared(self, x: Array) -> "Term":
         """This term, with any work that all proxes on arrays like ``x`` share already done."""
@@ -84,6 +108,10 @@ class Term(Module):
     def _l1_weight(self) -> Any:
         """If this term is ``Σ weight·|x|`` within bounds, the weight, which may be 0. Otherwise None."""
         return None
+
+    def _domain(self, x: Array) -> tuple[Array, Array] | None:
+        """Those bounds."""
+        return self._bounds(x)
 
     def _rescaled(self, scale: Array, shape: tuple[int, ...]) -> "Term | None":
         """This term as a function of ``scale·x``, with a scale for each row. None if it would lose its form."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from .._jax.backend import fits_in_memory
 from .._jax.tracing import is_traced, known_value
+from . import host
 
 MAX_STEPS = 2**31 - 1  # steps are counted in 32 bits
 
@@ -19,6 +20,7 @@ def real(name: str, value: Any) -> Any:
     """A Python float or an array of floats, so that a new value never compiles anything."""
     if isinstance(value, float):
         return float(value)
+    host.check_unmasked(name, value)
     try:
         if isinstance(value, jax.Array):
             return value if value.dtype.kind == "f" else value.astype(float)

@@ -20,7 +20,7 @@ def checked_rows(data: PyTree, dtype: Any) -> PyTree:
             return bool(node) and (np.isscalar(node[0]) or (isinstance(node[0], list) and is_table(node[0])))
         return hasattr(node, "todense")
 
-    def convert(leaf: Any) -> Any:
+    def convert(path: Any, leaf: Any) -> Any:
         if hasattr(leaf, "todense"):
             raise TypeError("data cannot hold a sparse matrix. Make it dense, or pass its rows' indices and values.")
         if isinstance(leaf, list):
@@ -29,12 +29,12 @@ def checked_rows(data: PyTree, dtype: Any) -> PyTree:
             except ValueError:
                 raise ValueError("A list in data has rows of unequal lengths. Put its parts in a tuple.") from None
             leaf = leaf.astype(dtype) if leaf.dtype.kind == "f" else leaf
-        leaf = pytrees.arguments(leaf, dtype)
-        if not is_array(leaf) or not leaf.ndim or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SUMm"):
+        leaf = pytrees.arguments(f"data{jax.tree_util.keystr(path)}", leaf, dtype)
+        if not is_array(leaf) or not leaf.ndim:
             raise TypeError(f"data must hold numeric arrays, rows first, but holds {leaf!r}. Pass constants in args.")
         return leaf
 
-    data = jax.tree.map(convert, data, is_leaf=is_table)
+    data = jax.tree.map_with_path(convert, data, is_leaf=is_table)
     lengths = {f"data{jax.tree_util.keystr(path)}": len(leaf) for path, leaf in jax.tree.leaves_with_path(data)}
     if len(set(lengths.values())) > 1:
         found = ", ".join(f"{name} has {length}" for name, length in lengths.items())

@@ -8,16 +8,17 @@ import numpy as np
 import scipy  # which loads scipy.sparse on first use; that takes longer than importing all of this package
 
 from .._jax.compilation import compiled
-from .._jax.tracing import concrete, known_value
-from . import checks
+from .._jax.tracing import concrete, is_traced, known_value
+from . import checks, host
 
 
 def numbers(name: str, value: Any) -> Any:
     """A dense array of real numbers."""
     if isinstance(value, jax.Array) and value.dtype.kind != "c":
         return value
+    host.check_unmasked(name, value)
     try:
-        array = np.asarray(value.toarray() if scipy.sparse.issparse(value) else value)
+        array = host.as_numpy(name, value.toarray() if scipy.sparse.issparse(value) else value)
         return array if array.dtype.kind in "biuf" else array.astype(object).astype(float)
     except (TypeError, ValueError) as error:
         raise ValueError(
@@ -25,12 +26,47 @@ def numbers(name: str, value: Any) -> Any:
         ) from None
 
 
-def features(X: Any) -> Any:
+def from_jax_sparse(X: Any) -> Any:
+    """A ``BCOO`` or a ``BCSR`` matrix as SciPy's, and any other table as it is."""
+    if not type(X).__module__.startswith("jax.experimental.sparse"):
+        return X
+    if is_traced(X) or not hasattr(X, "n_batch") or X.ndim != 2:
+        raise TypeError(f"X is a {type(X).__name__} that is traced or no matrix. Pass a SciPy matrix or X.todense().")
+    if X.n_batch or X.n_dense:
+        return X.todense()
+    X = X.to_bcoo() if hasattr(X, "to_bcoo") else X
+    values, places = np.asarray(X.data), np.asarray(X.indices)
+    is_entry = np.all(places < X.shape, axis=1)  # the others pad it
+    return scipy.sparse.csr_array((values[is_entry], places[is_entry].T), X.shape)
+
+
+def column_names(X: Any) -> tuple[Any, ...] | None:
+    """Of a DataFrame."""
+    return tuple(X.columns) if hasattr(X, "columns") else None
+
+
+def in_order(X: Any, names: tuple[Any, ...] | None) -> Any:
+    """A DataFrame with its columns in the order of those that a model was fitted on."""
+    found = column_names(X)
+    if names is None or found is None or found == names:
+        return X
+    if set(found) != set(names) or not len(set(names)) == len(names) == len(found):
+        raise ValueError(
+            f"The model was fitted on the columns {list(names)}, but X has {list(found)}. "
+            "Select those columns, or pass a plain array to go by position."
+        )
+    return X[list(names)]
+
+
+def features(X: Any, to_fit: bool = False) -> Any:
     """A matrix of finite floats. A sparse one stays SciPy's, in compressed rows or columns."""
+    X = from_jax_sparse(X)
     is_sparse = scipy.sparse.issparse(X) and X.ndim == 2 and X.dtype.kind != "c"
     X = (X if X.format == "csc" else X.tocsr()) if is_sparse else numbers("X", X)
     if X.ndim != 2 or not X.shape[1]:
         raise ValueError(f"X must be rows × features, but has shape {X.shape}. For one feature use X.reshape(-1, 1).")
+    if to_fit and isinstance(X, np.ndarray):
+        host.check_digits("X", X)
     floating = jnp.issubdtype(X.dtype, jnp.floating)
     dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(X.dtype, jnp.float32) if floating else float)
     X = X if X.dtype == dtype else X.astype(dtype)
@@ -49,7 +85,10 @@ def targets(y: Any, rows: int, several: bool = False) -> Any:
     y = _one_per_row("y", y, rows, several)
     if (known := known_value(y)) is not None and not np.isfinite(known).all():
         raise ValueError("y holds NaN or inf. Drop those rows.")
-    return y
+    if not isinstance(y, np.ndarray):
+        return y
+    host.check_digits("y", y)
+    return y.astype(float) if host.wraps(y) else y
 
 
 def weights(sample_weight: Any, rows: int) -> Any:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from .backend import standard_promotion
 from .module import PyTree, split
 
 
@@ -38,6 +39,7 @@ def with_derivative_of(differentiable: Callable[..., Any], function: Callable[..
     """
     arrays, skeleton = split(args)
 
+    @standard_promotion()
     def rule(primals: Any, tangents: Any) -> Any:
         (arrays,), (moves,) = primals, tangents
         return partial_jvp(lambda arrays: differentiable(*skeleton.fill(arrays)), arrays, nonzero_tangents(moves))

@@ -1,7 +1,8 @@
 """What the device is, how much it holds, and how JAX is set to use it."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -27,6 +28,13 @@ def has_float64() -> bool:
 def checks_outputs() -> bool:
     """Whether JAX raises an error for any NaN or inf that a compiled function returns."""
     return bool(jax.config.jax_debug_nans or jax.config.jax_debug_infs)
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """The library's own code broadcasts and mixes dtypes, whatever the user forbids in theirs. Also a decorator."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def fits_in_memory(entries: int, dtype: Any) -> bool:

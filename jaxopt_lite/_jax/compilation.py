@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .backend import standard_promotion
 from .bundle import SMALL_ARRAY
 from .explicit import automatic, on_mesh
 from .module import Module, PyTree, Skeleton, split, static
@@ -26,6 +27,7 @@ def compiled(function: Callable[..., Any], *args: Any) -> Any:
 
 @functools.lru_cache(maxsize=_CACHE_SIZE)
 def _jitted(function: Callable[..., Any], skeleton: Skeleton) -> Callable[[list[Any]], Any]:
+    @standard_promotion()
     def jaxopt_lite(arrays: list[Any]) -> Any:
         return automatic(lambda arrays: function(*skeleton.fill(arrays)), arrays, skeleton.fill(arrays))
 
@@ -71,6 +73,7 @@ class _Setup(Module):
 
 @functools.lru_cache(maxsize=_CACHE_SIZE)
 def _jitted_setup(function: Callable[..., Any], skeleton: Skeleton) -> Callable[[list[Any]], _Setup]:
+    @standard_promotion()
     def jaxopt_lite(inputs: list[Any]) -> _Setup:
         leaves, treedef = jax.tree.flatten(function(*skeleton.fill(inputs)))
         given = set(map(id, inputs))

@@ -28,6 +28,17 @@ def _anywhere_in_batch(size: int, batched: Any, flag: Array) -> tuple[Array, boo
 
 
 @jax.custom_batching.custom_vmap
+def most(number: Array) -> Array:
+    """The largest in all the members of the enclosing ``vmap``s."""
+    return number
+
+
+@most.def_vmap
+def _most_in_batch(size: int, batched: Any, number: Array) -> tuple[Array, bool]:
+    return most(number.max(axis=0)), False
+
+
+@jax.custom_batching.custom_vmap
 def _given_anywhere(flag: Array) -> Array:
     """The flag, given that `anywhere` holds. Outside ``vmap`` it must then be true, so a select on it is free."""
     return jnp.bool_(True)

@@ -8,10 +8,15 @@ from typing import Any, NamedTuple, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
+from .backend import standard_promotion
+
 PyTree = Any
 M = TypeVar("M")
 
 _STATIC_TYPES = (int, bool, str, "int", "bool", "str", int | None, "int | None")
+_CALLED_DIRECTLY = frozenset(
+    {"__call__", "value", "prox", "project", "potential"}
+)  # under the promotion rules of users
 
 
 def static(**options: Any) -> Any:
@@ -29,6 +34,8 @@ class Module:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        for name in _CALLED_DIRECTLY & vars(cls).keys() if cls.__module__.startswith("jaxopt_lite.") else ():
+            setattr(cls, name, standard_promotion()(vars(cls)[name]))
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
         fixed = [f.name for f in fields if f.metadata.get("static", f.type in _STATIC_TYPES)]
         children = [f.name for f in fields if f.name not in fixed]
@@ -84,6 +91,10 @@ class Skeleton(NamedTuple):
 
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def is_inexact(leaf: Any) -> bool:
+    return is_array(leaf) and jax.numpy.issubdtype(leaf.dtype, jax.numpy.inexact)
 
 
 def is_weakly_typed(array: Any) -> bool:

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from jax import Array
 from jax.core import Tracer, eval_context
-from jax.extend.core import ClosedJaxpr, Jaxpr, find_top_trace, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, find_top_trace, jaxpr_as_fun, jaxprs_in_params
 
+from .backend import IS_JAX_0_10, is_cpu
 from .module import Module, PyTree, static
 
 with eval_context():
@@ -37,12 +38,17 @@ def known_value(value: Any) -> Any:
     return None if value is None or elsewhere else np.asarray(value)
 
 
-def operand_sizes(jaxpr: Jaxpr) -> Iterator[int]:
-    """The size of every array that an operation reads, in nested functions too."""
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every operation, in nested functions too."""
     for equation in jaxpr.eqns:
-        yield from (getattr(operand.aval, "size", 0) for operand in equation.invars)
+        yield equation
         for nested in jaxprs_in_params(equation.params):
-            yield from operand_sizes(nested)
+            yield from equations(nested)
+
+
+def operand_sizes(jaxpr: Jaxpr) -> Iterator[int]:
+    """The size of every array that an operation reads."""
+    return (getattr(operand.aval, "size", 0) for equation in equations(jaxpr) for operand in equation.invars)
 
 
 class Traced(Module):
@@ -54,7 +60,8 @@ class Traced(Module):
 
     @staticmethod
     def of(function: Callable[..., PyTree], *inputs: PyTree) -> "Traced":
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*inputs)
+        # For a function that it has seen, JAX would give the old trace, with the values that were captured then.
+        closed, shapes = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*inputs)
         return Traced(list(closed.consts), closed.jaxpr, jax.tree.structure(shapes))
 
     def __call__(self, *inputs: PyTree) -> PyTree:
@@ -65,6 +72,13 @@ class Traced(Module):
         """Of its output."""
         return self.outputs.unflatten([jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in self.jaxpr.outvars])
 
+    @property
+    def takes_vmap(self) -> bool:
+        """A callback may have no rule for it, and in JAX 0.10 batched triangular solves can deadlock on few cores."""
+        unsafe = {"triangular_solve"} if IS_JAX_0_10 and is_cpu() else set()
+        found = equations(self.jaxpr)
+        return not any(each.primitive.name in unsafe or each.params.get("vmap_method", "") is None for each in found)
+
     def jitted(self) -> Callable[..., PyTree]:
         """The compiled function of ``(constants, *inputs)``. It does not keep these constants, which may be tracers."""
         jaxpr, outputs = self.jaxpr, self.outputs
@@ -73,3 +87,15 @@ class Traced(Module):
             return Traced(constants, jaxpr, outputs)(*inputs)
 
         return jax.jit(jaxopt_lite)
+
+
+def attempt(function: Callable[..., PyTree], *inputs: PyTree, errors: list[Exception] | None = None) -> Traced | None:
+    """The traced function, or None if it takes a derivative that JAX cannot. The reason is added to ``errors``."""
+    try:
+        traced = Traced.of(function, *inputs)
+    except Exception as error:  # of many kinds, since rules and libraries raise their own
+        if errors is not None:
+            errors.append(error)
+        return None
+    # Forward mode through a custom_vjp leaves this operation, which fails only when it is compiled.
+    return None if any(equation.primitive.name == "custom_lin" for equation in equations(traced.jaxpr)) else traced

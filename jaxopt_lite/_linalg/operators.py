@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._jax.tracing import Traced
+
 LinearMap = Callable[[Array], Array]
 
 
@@ -25,10 +27,16 @@ def transposed(function: LinearMap, at: Array) -> LinearMap:
 
 def columns(matvec: Callable[[Array], Array], like: Array) -> Array:
     """The matrix of a linear map, built a block of columns at a time to bound the memory."""
-    n = like.size
+    n, matvec = like.size, Traced.of(matvec, like)
     blocks = -(-n // _COLUMNS_AT_ONCE)
     indices = jnp.arange(blocks * -(-n // blocks)).reshape(blocks, -1)
-    block = jax.vmap(lambda i: matvec((jnp.arange(n) == i).astype(like.dtype)))
+
+    def column(i: Array) -> Array:
+        return matvec((jnp.arange(n) == i).astype(like.dtype))
+
+    if not matvec.takes_vmap:
+        return lax.map(column, jnp.arange(n)).T
+    block = jax.vmap(column)
     if blocks == 1:
         return block(indices[0]).T
     return lax.map(block, indices).reshape(indices.size, -1)[:n].T

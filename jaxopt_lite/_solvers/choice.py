@@ -1,15 +1,17 @@
 """Which solver suits a problem."""
 
-from typing import Any
+from typing import Any, cast
 
 from jax import Array
 
-from .._core.minimization import Composite, LeastSquares
+from .._core.least_squares import LeastSquares
+from .._core.minimization import Composite
+from .._core.modes import Modes
 from .._core.solver import Solver
 from .._jax.backend import fits_in_memory
 from .bfgs import BFGS
 from .lbfgs import LBFGS
-from .levenberg_marquardt import LevenbergMarquardt
+from .levenberg_marquardt import LevenbergMarquardt, MatrixFreeLevenbergMarquardt, is_quicker_dense
 from .newton import Newton
 from .proximal_gradient import ProximalGradient
 
@@ -18,18 +20,27 @@ _DENSE_SIZE = 128  # up to this many, it is cheap beside a function whose data i
 _JACOBIAN_SIZE = 2000  # up to this many, the SVD of a Jacobian costs no more than the steps that it saves
 
 
-def choose_solver(given: Solver[Any] | None, problem: Composite, x: Array, wants_all_digits: bool) -> Solver[Any]:
+def choose_solver(
+    given: Solver[Any] | None, problem: Composite, x: Array, wants_all_digits: bool, unrolled: bool
+) -> Solver[Any]:
     """The solver that was given, if it takes the problem's term, or else the default.
 
     Newton's method ends with every digit right, but BFGS is quicker to any stated tolerance.
     """
-    if given is None:
-        return _default(problem, x, wants_all_digits)
-    if problem.term is None or given._terms == "all" or (given._terms == "bounds" and problem.bounds(x) is not None):
-        return given
-    takes = "no term" if given._terms == "none" else "only Box and NonNegative"
-    advice = type(_default(problem, x, wants_all_digits)).__name__
-    raise ValueError(f"{type(given).__name__} takes {takes}, but got {problem.term}. Use {advice}.")
+    default = _default(problem, x, wants_all_digits, unrolled)
+    solver = default if given is None else given
+    if not (problem.term is None or solver._terms == "all" or (solver._terms == "bounds" and problem.bounds(x))):
+        takes = "no term" if solver._terms == "none" else "only Box and NonNegative"
+        raise ValueError(
+            f"{type(solver).__name__} takes {takes}, but got {problem.term}. Use {type(default).__name__}."
+        )
+    if type(solver) is LevenbergMarquardt and _may_be_matrix_free(problem, unrolled):
+        return solver if is_quicker_dense(cast(LeastSquares, problem), x) else MatrixFreeLevenbergMarquardt()
+    return solver
+
+
+def _may_be_matrix_free(problem: Composite, unrolled: bool) -> bool:
+    return isinstance(problem, LeastSquares) and problem.modes is Modes.REVERSE_TWICE and not unrolled
 
 
 def resumed_default(default: Solver[Any], problem: Composite, earlier: str) -> Solver[Any]:
@@ -38,12 +49,13 @@ def resumed_default(default: Solver[Any], problem: Composite, earlier: str) -> S
     return alike.get(earlier, default) if problem.term is None and type(default).__name__ in alike else default
 
 
-def _default(problem: Composite, x: Array, wants_all_digits: bool) -> Solver[Any]:
+def _default(problem: Composite, x: Array, wants_all_digits: bool, unrolled: bool) -> Solver[Any]:
     if problem.term is not None and problem.bounds(x) is None:
         return ProximalGradient()
     if isinstance(problem, LeastSquares):
         rows, columns = problem.jacobian_shape(x)
-        if columns <= _JACOBIAN_SIZE and fits_in_memory(rows * columns, x.dtype):
+        may_be_dense = columns <= _JACOBIAN_SIZE and fits_in_memory(rows * columns, x.dtype)
+        if may_be_dense or _may_be_matrix_free(problem, unrolled):
             return LevenbergMarquardt()
     if problem.term is not None:
         return LBFGS()

@@ -3,24 +3,34 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.minimization import LeastSquares
+from .._core.least_squares import LeastSquares
 from .._core.problem import Point
 from .._data import checks
-from .._data.arrays import finite_part, norm
-from .._jax.backend import dot
+from .._data.arrays import divide, finite_part, norm, normalised, sign_pattern
+from .._jax.backend import dot, fits_in_memory
 from .._jax.sharding import devices
+from .._jax.tracing import operand_sizes
+from .._linalg.krylov import conjugate_gradients
 from .._linalg.operators import columns
 from .._linalg.spectrum import FLAT
+from .._linalg.triangle import triangle
 from .bounds import zero_where_blocked
 from .subproblem import QuadraticModel
 from .trust_region import Region, TrustRegion, variable_scales
+
+_ALWAYS_DENSE = 128  # variables
+_SVD_OPERATIONS = 10  # times the cube of the side
+_OPERATIONS_AN_ENTRY = 4000  # that a matrix-free step costs, for each entry that the residual reads
+_PROBES = 16  # from which the norms of the columns are estimated
+_FORCING = 0.01  # the relative residual of the Gauss–Newton equations that conjugate gradients aim for
+_PRODUCTS_PER_VARIABLE, _MAX_PRODUCTS = 3, 1000  # in one step
 
 
 class LevenbergMarquardt(TrustRegion[LeastSquares]):
     """Gauss–Newton steps in a scaled trust region, for `least_squares`. It takes the same bounds as `LBFGS`.
 
     Steps come from the singular values of the Jacobian, so its condition number is never squared. The residual
-    is never evaluated outside the box.
+    is never evaluated outside the box. Where a dense Jacobian would be slow, the method is matrix-free.
 
     >>> solver, term = jl.LevenbergMarquardt(), jl.terms.Box(upper=1)
     >>> print(jl.least_squares(lambda x: x - jnp.array([0.5, 2]), jnp.zeros(2), solver=solver, term=term).x.round(3))
@@ -42,12 +52,8 @@ class LevenbergMarquardt(TrustRegion[LeastSquares]):
     def _model(self, problem: LeastSquares, point: Point, least_scale: Array) -> QuadraticModel:
         residual, jacobian = _residual_and_jacobian(problem, point)
         scale, free = variable_scales(norm(jacobian, axis=0), least_scale, point), _free(problem, point)
-        jacobian, residual = _condensed(jacobian * (free / scale), residual, devices((problem, residual)))
-        left, singular, right = jnp.linalg.svd(lax.stop_gradient(jacobian), full_matrices=False)
-        # Rounding alone gives such singular values, and their vectors are arbitrary.
-        singular = jnp.where(singular > FLAT * problem.eps * jnp.max(singular), singular, 0)
-        slopes = singular * dot(residual, left)
-        return QuadraticModel(scale, singular**2, free[:, None] * right.T, slopes, jnp.zeros_like(point.value))
+        model = _diagonalised(problem, jacobian * (free / scale), residual, scale)
+        return model._replace(vectors=free[:, None] * model.vectors)
 
     def _equations(self, problem: LeastSquares, point: Point, scale: Array) -> tuple[Array, Array]:
         (residual, jacobian), free = _residual_and_jacobian(problem, point), _free(problem, point)
@@ -55,21 +61,70 @@ class LevenbergMarquardt(TrustRegion[LeastSquares]):
         return dot(jacobian.T, jacobian) + jnp.diag(1 - free), dot(residual, jacobian)
 
 
+class MatrixFreeLevenbergMarquardt(LevenbergMarquardt):
+    """The model on the plane of the gradient and the Gauss–Newton step (Byrd, Schnabel and Shultz, 1988).
+
+    That step comes from conjugate gradients, preconditioned by the norms of the Jacobian's columns.
+    """
+
+    def _init(self, problem: LeastSquares, point: Point, warm: Region | None) -> Region:
+        return TrustRegion._init(self, problem, point, warm)
+
+    def _rank(self, problem: LeastSquares, x: Array) -> int:
+        return min(2, *problem.jacobian_shape(x))
+
+    def _model(self, problem: LeastSquares, point: Point, least_scale: Array) -> QuadraticModel:
+        residual, product, transposed_product = problem.linearised_residual(point.x)
+        (residual, weights), free = problem.reweighted(residual), _free(problem, point)
+
+        def times(v: Array) -> Array:
+            return finite_part(weights * product(v))
+
+        def transposed_times(u: Array) -> Array:
+            return finite_part(transposed_product(weights * u))
+
+        def add_probe(seed: Array, total: Array) -> Array:
+            return jnp.hypot(total, transposed_times(sign_pattern(residual, seed)))
+
+        # For random signs u, the mean of (Jᵀu)² is the diagonal of JᵀJ (Hutchinson, 1989).
+        sizes = lax.fori_loop(0, _PROBES, add_probe, jnp.zeros_like(point.x)) / _PROBES**0.5
+        scale, unit = variable_scales(sizes, least_scale, point), divide(free, sizes)
+        budget = min(_PRODUCTS_PER_VARIABLE * point.x.size, _MAX_PRODUCTS)
+        krylov = conjugate_gradients(
+            lambda v: unit * transposed_times(times(unit * v)), -unit * point.gradient, _FORCING, budget, problem.eps
+        )
+        plane = jnp.stack([normalised(scale * unit * krylov.x), normalised(free * point.gradient / scale)], axis=1)
+        basis = free[:, None] * jnp.linalg.qr(plane).Q
+        model = _diagonalised(problem, columns(lambda c: times(dot(basis, c) / scale), basis[0]), residual, scale)
+        return model._replace(vectors=dot(basis, model.vectors))
+
+
+def is_quicker_dense(problem: LeastSquares, x: Array) -> bool:
+    """Whether factoring the Jacobian takes less time than a hundred or so products with it."""
+    rows, size = problem.jacobian_shape(x)
+    rank = min(rows, size)
+    factoring = rows * size * rank + _SVD_OPERATIONS * rank**3
+    is_quicker = size <= _ALWAYS_DENSE or factoring <= _OPERATIONS_AN_ENTRY * sum(operand_sizes(problem.function.jaxpr))
+    return is_quicker and fits_in_memory(rows * size, x.dtype)
+
+
+def _diagonalised(problem: LeastSquares, jacobian: Array, residual: Array, scale: Array) -> QuadraticModel:
+    """The model ``½‖residual + jacobian·s‖²``."""
+    (rows, size), both = jacobian.shape, lax.stop_gradient(jnp.column_stack([jacobian, residual]))
+    # The SVD of a tall matrix would be slower, and on a GPU it can ask for a square buffer of its height.
+    both = triangle(both, devices((problem, residual)))[:size] if rows > size else both
+    left, singular, right = jnp.linalg.svd(both[:, :-1], full_matrices=False)
+    # Rounding alone gives such singular values, and their vectors are arbitrary.
+    singular = jnp.where(singular > FLAT * problem.eps * jnp.max(singular), singular, 0)
+    return QuadraticModel(scale, singular**2, right.T, singular * dot(both[:, -1], left), jnp.zeros((), scale.dtype))
+
+
 def _residual_and_jacobian(problem: LeastSquares, point: Point) -> tuple[Array, Array]:
-    residual, product = problem.linearised_residual(point.x)
-    return residual, finite_part(columns(product, point.x))
+    residual, jacobian = problem.residual_and_jacobian(point.x)
+    residual, weights = problem.reweighted(residual)
+    return residual, finite_part(weights[:, None] * jacobian)
 
 
 def _free(problem: LeastSquares, point: Point) -> Array:
     """1 for each variable that may move downhill, and 0 for each that a bound holds."""
     return zero_where_blocked(problem, point.x, -point.gradient, jnp.ones_like(point.x))
-
-
-def _condensed(jacobian: Array, residual: Array, shards: int) -> tuple[Array, Array]:
-    """The same linear least-squares problem in few rows: each device factors its own, and only triangles move."""
-    width = jacobian.shape[1] + 1
-    if shards == 1 or len(residual) % shards or len(residual) <= shards * width:
-        return jacobian, residual
-    both = lax.stop_gradient(jnp.column_stack([jacobian, residual])).reshape(shards, -1, width)
-    triangles = jnp.linalg.qr(both, mode="r").reshape(-1, width)
-    return triangles[:, :-1], triangles[:, -1]

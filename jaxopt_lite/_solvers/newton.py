@@ -33,9 +33,9 @@ class Newton(TrustRegion[Composite]):
 
     def _model(self, problem: Composite, point: Point, least_scale: Array) -> QuadraticModel:
         hessian = columns(problem.finite_hessian_product(point), point.x)
-        scale = variable_scales(diagonal_sizes(hessian, problem.eps), least_scale, point)
+        scale = variable_scales(diagonal_sizes(hessian, problem.hessian_eps), least_scale, point)
         curvatures, vectors = jnp.linalg.eigh(lax.stop_gradient(hessian / scale / scale[:, None]))
-        floor = FLAT * problem.eps * largest(curvatures)
+        floor = FLAT * problem.hessian_eps * largest(curvatures)
         return QuadraticModel(scale, curvatures, vectors, dot(point.gradient / scale, vectors), floor)
 
     def _equations(self, problem: Composite, point: Point, scale: Array) -> tuple[Array, Array]:

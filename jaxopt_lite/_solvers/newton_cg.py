@@ -49,4 +49,4 @@ class NewtonCG(LineSearchSolver):
 def _solve_newton_equations(problem: Composite, point: Point, rtol: Array, reverse_mode: bool = False) -> Krylov:
     budget = min(_PRODUCTS_PER_VARIABLE * point.x.size, _MAX_PRODUCTS)
     hessian = problem.finite_hessian_product(point)
-    return conjugate_gradients(hessian, -point.gradient, rtol, budget, problem.eps, reverse_mode=reverse_mode)
+    return conjugate_gradients(hessian, -point.gradient, rtol, budget, problem.hessian_eps, reverse_mode=reverse_mode)

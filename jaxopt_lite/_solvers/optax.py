@@ -19,6 +19,14 @@ from .._data.arrays import finite_part, largest
 from .batches import Batch
 from .epochs import Epoch, EpochState, Stochastic
 
+# By the class of their states.
+_REFUSED = {
+    "LookaheadState": "lookahead is not supported: it keeps two copies of the variables",
+    "SAMState": "sam is not supported: it takes gradients at points of its own",
+    "HutchinsonState": "sophia is not supported: it needs the objective to estimate a Hessian",
+    "ScheduleFreeState": "schedule_free optimisers are not supported: their answer is not the point that they move",
+}
+
 
 def is_optax(solver: Any) -> bool:
     return all(callable(getattr(solver, name, None)) for name in ("init", "update"))
@@ -76,7 +84,7 @@ class StochasticOptax(Stochastic):
     def _epoch(self, problem: Composite, point: Point, state: EpochState, order: Array) -> Epoch:
         adapter, batches, s, passes = _Adapter(self.optimiser, problem), self._batches, None, 1.0
         if problem.term is not None:
-            s = adapter.prox_step(state.method, point, batches.safe_step(order, point), problem.smooth)
+            s = adapter.prox_step(state.method, point, batches.safe_step(order, point), _no_search)
             passes += batches.probing_passes
 
         def update(old: OptaxState, batch: Batch) -> OptaxState:
@@ -95,7 +103,11 @@ class _Adapter(NamedTuple):
         if term is not None:  # from a step so short that x hardly moves
             step = self.problem.eps**0.5 * safe_step()
             subgradient = term._gradient_mapping(point.x, point.gradient, step) - point.gradient
-        return OptaxState(point.x, subgradient, self.optimiser.init(self.problem.layout.unravel(point.x)))
+        state = self.optimiser.init(self.problem.layout.unravel(point.x))
+        for node in jax.tree.leaves(state, is_leaf=lambda node: type(node).__name__ in _REFUSED):
+            if reason := _REFUSED.get(type(node).__name__):
+                raise ValueError(f"optax's {reason}. Use another optimiser, or run it in a loop of your own.")
+        return OptaxState(point.x, subgradient, state)
 
     def prox_step(self, state: OptaxState, point: Point, safe_step: Array, value_fn: Any) -> Array | None:
         """The ``s`` of the normal map. ``z − x`` is stable only if that is at least the optimiser's own step size."""

@@ -1,5 +1,6 @@
 """Checking and converting the arguments of a fit."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import scipy
 
 from .._core.term import Term
 from .._data import checks, pytrees, sparse, tables
+from .._jax.snapshot import captures
 from .._jax.tracing import known_value
 from .._solvers.epochs import Stochastic
 from ..losses import Hinge, Loss, _Function
@@ -25,6 +27,7 @@ class Data(NamedTuple):
     intercept: bool
     key: Any
     batch_size: int
+    captures: Hashable  # of the user's loss
 
     @property
     def dtype(self) -> Any:
@@ -52,9 +55,10 @@ def checked(
         raise TypeError(f"penalty must be a term, such as jl.terms.L1(0.1), or None, but got {penalty!r}.")
     if not isinstance(intercept, bool | np.bool_):
         raise TypeError(f"intercept must be True or False, but got {intercept!r}. Under jit, make it static.")
-    X = tables.features(X)
+    X = tables.features(X, to_fit=True)
     y, weights = tables.targets(y, X.shape[0], several=True), tables.weights(sample_weight, X.shape[0])
-    loss = pytrees.arguments(loss._as_defined(y, weights) if isinstance(loss, Loss) else _Function(loss), X.dtype)
+    loss = loss._as_defined(y, weights) if isinstance(loss, Loss) else _Function(loss)
+    loss = pytrees.arguments("loss", loss, X.dtype)
     penalty = penalty and penalty._as_defined()
     if isinstance(loss, Hinge):
         _check_hinge(penalty, solver)
@@ -72,7 +76,13 @@ def checked(
         intercept=bool(intercept),
         key=checks.random_key(jax.random.key(0) if key is None else key) if stochastic else None,
         batch_size=min(checks.count("batch_size", batch_size, 1), X.shape[0]) if stochastic else 0,
+        captures=_captures(loss, y, classes, X.dtype) if isinstance(loss, _Function) else None,
     )
+
+
+def _captures(loss: Loss, y: Any, classes: Any, dtype: Any) -> Hashable:
+    scores = jax.ShapeDtypeStruct(y.shape if classes is None else (len(y), len(classes)), dtype)
+    return captures(lambda z, loss, y: loss._values(z, y), scores, loss, np.broadcast_to(dtype.type(0), scores.shape))
 
 
 def _check_hinge(penalty: Term | None, solver: Any) -> None:

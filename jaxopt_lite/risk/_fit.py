@@ -15,6 +15,7 @@ from .._core.derivative import Implicit, Unrolled
 from .._core.result import Result, Status, worst_of
 from .._core.term import Term
 from .._data import checks, pytrees
+from .._data.names import Names
 from .._jax.compilation import compiled, compiled_setup
 from .._jax.module import PyTree, updated
 from .._jax.sharding import is_distributed
@@ -22,7 +23,7 @@ from .._jax.tracing import known_value
 from .._solvers.epochs import Stochastic
 from .._solvers.optax import StochasticOptax, is_optax
 from .._solvers.svrg import SVRG
-from ..losses import Hinge, Squared
+from ..losses import Hinge, Loss, Squared
 from . import _data
 from ._data import Data
 from ._hinge import fit_hinge
@@ -75,10 +76,11 @@ def fit(
     [1.6 0. ] 1.0
     """
     options = _options(solver, max_steps, history, progress, on_failure, diff)
+    names, y = _names(X, y, loss)
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight, options.solver, key, batch_size)
     model = _fit(data, *pytrees.settings((_start(init, data), checks.tolerance(tol), options), data.dtype))
     failure.report(model.result, on_failure, tol, explain)
-    return model
+    return names.given_to(model)
 
 
 def path(
@@ -114,6 +116,7 @@ def path(
     [0.  1.  1.6]
     """
     options = _options(solver, max_steps, history, progress, on_failure, diff)
+    names, y = _names(X, y, loss)
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight, options.solver, key, batch_size)
     if scales is None:
         _check_zeroes(data.penalty, "Pass scales.")
@@ -124,7 +127,7 @@ def path(
     settings = pytrees.settings((scales, _start(init, data), checks.tolerance(tol), options), data.dtype)
     models, worst = compiled(_path, data, *settings)
     failure.report(worst, on_failure, tol, explain)
-    return models
+    return names.given_to(models)
 
 
 def lambda_max(
@@ -144,11 +147,16 @@ def lambda_max(
     >>> print(jl.risk.lambda_max([[1, 0], [2, 1], [3, 0], [4, 1]], [2, 4, 6, 8], penalty=jl.terms.L1()).round(3))
     2.5
     """
+    _, y = _names(X, y, loss)
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight)
     _check_zeroes(data.penalty, "It has no lambda_max.")
     scale, result = compiled(_lambda_max, data, Options.checked())
     failure.report(result, "warn", None, explain)
     return scale
+
+
+def _names(X: Any, y: Any, loss: Any) -> tuple[Names, Any]:
+    return Names.of(X, y, has_labels=isinstance(loss, Loss) and loss._takes_any_labels)
 
 
 def _options(solver: Any, max_steps: Any, *others: Any) -> Options:

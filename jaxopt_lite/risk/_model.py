@@ -9,8 +9,9 @@ from jax import Array
 
 from .._core.result import Result
 from .._data import sparse, tables
+from .._data.names import Labels
 from .._jax.compilation import compiled
-from .._jax.module import Module
+from .._jax.module import Module, static
 from .._jax.tracing import known_value
 
 
@@ -40,17 +41,19 @@ class Model(Module):
     scales: Array | None
     _slopes: Array | None  # of the hinge loss in each row, which is the dual solution that a warm start needs
     _predicts: str
+    _columns: tuple[Any, ...] | None = static(default=None)  # of the DataFrame that it was fitted on
 
     def decision_function(self, X: Any) -> Array:
         """``X @ coef + intercept``."""
         return compiled(_scores, self, self._rows(X))
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Any) -> Any:
         """Labels, as they were given to `fit`; the mean for `Poisson`; otherwise the decision function."""
-        return compiled(_predictions, self, self._rows(X))
+        found = compiled(_predictions, self, self._rows(X))
+        return self.classes.at(found) if isinstance(self.classes, Labels) else found
 
     def _rows(self, X: Any) -> Any:
-        X = sparse.as_pytree(tables.features(X))
+        X = sparse.as_pytree(tables.features(tables.in_order(X, self._columns)))
         tables.same_width(X, self.coef.shape[self.gap.ndim])
         return X
 
@@ -76,4 +79,5 @@ def _predictions(model: Model, X: Any) -> Array:
     scores = _scores(model, X)
     if model.classes is None:
         return jnp.exp(scores) if model._predicts == "rate" else scores
-    return model.classes[(scores > 0).astype(jnp.int32) if model._predicts == "sign" else jnp.argmax(scores, axis=1)]
+    index = (scores > 0).astype(jnp.int32) if model._predicts == "sign" else jnp.argmax(scores, axis=1)
+    return index if isinstance(model.classes, Labels) else model.classes[index]

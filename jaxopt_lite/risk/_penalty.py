@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._core.term import Term
-from .._data.arrays import by_row, divide, largest
+from .._data.arrays import by_row, clip, divide, largest
 from .._jax.module import Module, static
 
 
@@ -60,7 +60,7 @@ class Penalty(Module):
 
     def separable_part(self, like: Array) -> Separable:
         """Shaped like ``like``, a ``coef``."""
-        zeros, bounds = jnp.zeros_like(like), self.term and self.term._bounds(like)
+        zeros, bounds = jnp.zeros_like(like), self.term and self.term._domain(like)
         l1 = zeros + self.term._l1_weight() if self.term is not None and self.is_separable else zeros
         lower, upper = bounds or (zeros - jnp.inf, zeros + jnp.inf)
         return Separable(zeros if self.ridge is None else self.ridge, l1, lower, upper)
@@ -86,5 +86,6 @@ class Penalty(Module):
             return jnp.where(jnp.all(weight > 0), c, jnp.nan), jnp.zeros_like(c)
         part = self.separable_part(v)
         c = 1 / jnp.maximum(jnp.max(divide(jnp.abs(v), part.l1) * (part.ridge == 0)), 1)
-        value = jnp.sum(divide(jnp.maximum(c * jnp.abs(v) - part.l1, 0) ** 2, 2 * part.ridge))
+        best = clip(divide(c * v - clip(c * v, -part.l1, part.l1), part.ridge), part.lower, part.upper)
+        value = jnp.sum(best * (c * v - part.ridge * best / 2) - part.l1 * abs(best))
         return jnp.where(jnp.all((part.ridge > 0) | (part.l1 > 0)), c, jnp.nan), value

@@ -1,7 +1,9 @@
 """Checking and converting training data."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
@@ -11,6 +13,7 @@ from .._data import checks, pytrees, sparse, tables
 from .._data.arrays import counts
 from .._data.centring import centre
 from .._data.sparse import Sparse
+from .._jax.snapshot import captures
 from .._jax.tracing import known_value
 from ..kernels import Kernel, Linear, Precomputed, _Function
 from ._machines import Machine, Program
@@ -31,6 +34,7 @@ class Data(NamedTuple):
     machine: Machine
     tight: bool = False  # whether to solve as tightly as for a derivative
     length: Any = None  # the rows before those that only pad the data to a common size. None means all
+    captures: Hashable = None  # of the user's kernel
 
     @property
     def variables(self) -> int:
@@ -79,9 +83,9 @@ def dense(X: Any) -> Any:
     return X.toarray()
 
 
-def rows(X: Any, keep_sparse: bool) -> Any:
+def rows(X: Any, keep_sparse: bool, to_fit: bool = False) -> Any:
     """A table as a matrix of floats."""
-    return sparse.as_pytree(tables.features(X if keep_sparse else dense(X)))
+    return sparse.as_pytree(tables.features(X if keep_sparse else dense(X), to_fit))
 
 
 def checked_kernel(kernel: Any) -> Kernel:
@@ -93,15 +97,23 @@ def checked_kernel(kernel: Any) -> Kernel:
 
 
 def checked(X: Any, y: Any, sample_weight: Any, kernel: Any, machine: Machine) -> Data:
-    kernel = checked_kernel(kernel)
-    X = rows(X, stays_sparse(X, kernel))
+    kernel, X = checked_kernel(kernel), tables.from_jax_sparse(X)
+    X = rows(X, stays_sparse(X, kernel), to_fit=not isinstance(kernel, Precomputed))
     if isinstance(kernel, Precomputed):
         check_precomputed(X)
     weights = tables.weights(sample_weight, len(X))
     y = tables.targets(y, len(X)) if machine.has_labels else np.zeros(len(X), X.dtype)
     machine.check(y, weights)
     y = y.astype(X.dtype) if machine.is_regression else y
-    return Data(X, y, *pytrees.settings((weights, kernel, machine), X.dtype))
+    weights, kernel, machine = pytrees.settings((weights, kernel, machine), X.dtype)
+    return Data(X, y, weights, kernel, machine, captures=kernel_captures(kernel, X))
+
+
+def kernel_captures(kernel: Kernel, X: Any) -> Hashable:
+    if not isinstance(kernel, _Function):
+        return None
+    row = jax.ShapeDtypeStruct(X.shape[1:], X.dtype)
+    return captures(kernel.function, row, np.zeros(row.shape, row.dtype))
 
 
 def check_precomputed(matrix: Any) -> None:

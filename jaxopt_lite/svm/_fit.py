@@ -16,6 +16,7 @@ from .._core import failure
 from .._core.derivative import Implicit, Unrolled, without_derivative
 from .._core.result import Result
 from .._data import checks, pytrees, sparse
+from .._data.names import Names
 from .._jax.backend import has_float64
 from .._jax.compilation import compiled, compiled_setup
 from .._jax.module import PyTree, updated
@@ -25,7 +26,7 @@ from ..terms import BoxHyperplane
 from . import _data, _dense, _search
 from ._data import Data
 from ._dual import Dual, DualSolution
-from ._machines import Classification, NuClassification, NuRegression, OneClass, Regression
+from ._machines import Classification, Machine, NuClassification, NuRegression, OneClass, Regression
 from ._model import Model
 from ._search import Search
 from ._sizes import cache_entries
@@ -52,6 +53,7 @@ def dual(
     >>> print(jl.minimize(fun, alpha0, term=term).x.round(3))
     [0.5 0.5]
     """
+    _, y = Names.of(X, y, has_labels=True)
     data = _data.checked(X, y, None, kernel, Classification(C))
     _check_room(data)
     fun, signs = compiled(_dual_and_signs, data)
@@ -93,7 +95,7 @@ def fit(
 
     Args:
         X: Rows × features, as an array, a list, a DataFrame or a SciPy sparse matrix.
-        y: Labels: any two numbers, of which the larger is the positive class.
+        y: Labels: any two numbers or strings, of which the larger is the positive class.
         C: The cost of a margin violation. ``math.inf`` asks for a hard margin.
         nu: In place of ``C``: at most this share of the rows violate the margin, and at least it are support vectors.
         kernel: One of `jaxopt_lite.kernels`, or any JAX function of two rows.
@@ -112,7 +114,7 @@ def fit(
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
     _check_not_both(nu, "C", C)
     machine = Classification(C) if nu is None else NuClassification(nu)
-    return _fit(_data.checked(X, y, sample_weight, kernel, machine), init, tol, cache_mb, options)
+    return _fit(X, y, sample_weight, kernel, machine, init, tol, cache_mb, options)
 
 
 def fit_regression(
@@ -146,7 +148,7 @@ def fit_regression(
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
     _check_not_both(nu, "epsilon", epsilon)
     machine = Regression(C, epsilon) if nu is None else NuRegression(C, 0.0, nu)
-    return _fit(_data.checked(X, y, sample_weight, kernel, machine), init, tol, cache_mb, options)
+    return _fit(X, y, sample_weight, kernel, machine, init, tol, cache_mb, options)
 
 
 def fit_one_class(
@@ -175,7 +177,7 @@ def fit_one_class(
     [ 1 -1]
     """
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
-    return _fit(_data.checked(X, None, sample_weight, kernel, OneClass(nu)), init, tol, cache_mb, options)
+    return _fit(X, None, sample_weight, kernel, OneClass(nu), init, tol, cache_mb, options)
 
 
 def _check_not_both(nu: Any, name: str, value: Any) -> None:
@@ -183,13 +185,17 @@ def _check_not_both(nu: Any, name: str, value: Any) -> None:
         raise ValueError(f"nu takes the place of {name}, but both were given. Pass only one of them.")
 
 
-def _fit(data: Data, init: Model | None, tol: Any, cache_mb: float | None, options: Options) -> Model:
+def _fit(
+    X: Any, y: Any, weights: Any, kernel: Any, machine: Machine, init: Any, tol: Any, cache_mb: Any, options: Options
+) -> Model:
+    names, y = Names.of(X, y, has_labels=machine.has_labels and not machine.is_regression)
+    data = _data.checked(X, y, weights, kernel, machine)
     if init is not None and not (isinstance(init, Model) and init.alpha.shape == data.y.shape):
         raise ValueError(f"init must be a model that was fitted on the same {len(data.y)} rows.")
     start, tol, options = pytrees.settings((init and init.dual_coef, checks.tolerance(tol), options), data.X.dtype)
     model = fit_checked(data, start, tol, cache_mb, options)
     failure.report(model.result, options.on_failure, tol, data.machine.explain)
-    return model
+    return names.given_to(model)
 
 
 def fit_checked(data: Data, start: Array | None, tol: Array | None, cache_mb: float | None, options: Options) -> Model:

@@ -9,14 +9,15 @@ from jax import Array
 
 from .._core.result import Result
 from .._data import tables
+from .._data.names import Labels
 from .._data.sparse import Sparse, times
 from .._jax.autodiff import is_differentiated
 from .._jax.backend import dot
 from .._jax.compilation import compiled
-from .._jax.module import Module
+from .._jax.module import Module, static
 from .._jax.tracing import is_traced
 from ..kernels import Kernel, Precomputed
-from ._data import rows
+from ._data import kernel_captures, rows
 from ._expansion import scores
 
 
@@ -48,6 +49,7 @@ class Model(Module):
     kernel: Kernel
     _rows: Array | Sparse | None  # the training rows, where the kernel needs them to predict
     _coef: Array | None
+    _columns: tuple[Any, ...] | None = static(default=None)  # of the DataFrame that it was fitted on
 
     @property
     def support(self) -> Array:
@@ -65,6 +67,7 @@ class Model(Module):
         """``Σ dual_coef·k(row, x) + intercept`` for each row ``x`` of ``X``. It is positive for the larger label."""
         if self.alpha.ndim != 1:
             raise ValueError("This is a stack of models. Predict under vmap: jax.vmap(lambda m: m.predict(X))(models).")
+        X = tables.from_jax_sparse(X if isinstance(self.kernel, Precomputed) else tables.in_order(X, self._columns))
         if isinstance(self.kernel, Precomputed) and (X := tables.numbers("X", X)).shape[1:] == self.alpha.shape:
             X = jnp.where(self.support | jnp.isfinite(X), X, 0)  # the other columns need not have been computed
         if isinstance(self._rows, Sparse) and not (scipy.sparse.issparse(X) or is_traced(X)):
@@ -76,9 +79,12 @@ class Model(Module):
         tables.same_width(X, len(self.alpha) if self._rows is None else self._rows.shape[1])
         if not len(X):
             return jnp.zeros(0, self.alpha.dtype)
-        return compiled(_scores, self.kernel, X, self._rows, self.dual_coef) + self.intercept
+        return (
+            compiled(_scores, self.kernel, X, self._rows, self.dual_coef, kernel_captures(self.kernel, X))
+            + self.intercept
+        )
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Any) -> Any:
         """The label of each row of ``X``, as it was given to `fit`.
 
         After `fit_regression` it is the predicted value, and after `fit_one_class` +1 inside and −1 outside.
@@ -86,6 +92,8 @@ class Model(Module):
         values = self.decision_function(X)
         if self.classes is None:
             return values
+        if isinstance(self.classes, Labels):
+            return self.classes.at(jnp.where(values > 0, 1, 0))
         negative, positive = self.classes
         return jnp.where(values > 0, positive, negative)
 
@@ -98,7 +106,7 @@ class Model(Module):
         )
 
 
-def _scores(kernel: Kernel, X: Any, Z: Any, dual_coef: Array) -> Array:
+def _scores(kernel: Kernel, X: Any, Z: Any, dual_coef: Array, captures: Any) -> Array:
     if isinstance(kernel, Precomputed):
         return dot(X, dual_coef)
     # A row of weight 0 is no support vector, but its coefficient can have a derivative.

@@ -11,6 +11,7 @@ from .._data import checks
 from .._data.arrays import as_array, by_row, clip, divide, like, norm, normalised
 from .._jax.module import updated
 from . import _spectral
+from ._sets import _Bounds
 
 
 class _Penalty(Term):
@@ -31,6 +32,71 @@ class _Entrywise(_Penalty):
 
     def _by_feature(self) -> Term:
         return self._with_columns()
+
+    def _plus(self, other: Term) -> Term | None:
+        if isinstance(other, _Bounds):
+            return _Bounded(self, other)
+        if not isinstance(other, _Entrywise):
+            return None
+        (l2, lasso), (other_l2, other_lasso) = self._without_ridge(), other._without_ridge()
+        l1s, l2s = [t._l1_weight() for t in (lasso, other_lasso) if t], [w for w in (l2, other_l2) if w is not None]
+        return ElasticNet(sum(l1s), sum(l2s)) if l1s and l2s else L1(sum(l1s)) if l1s else SquaredL2(sum(l2s))
+
+
+class _Bounded(Term):
+    """An entrywise penalty within bounds. In one variable, the prox of such a sum is the penalty's, clipped."""
+
+    penalty: Any
+    bounds: Any
+
+    def value(self, x: Array) -> Array:
+        return self.penalty.value(x) + self.bounds.value(x)
+
+    def prox(self, x: Array, step: ArrayLike) -> Array:
+        return self.bounds.project(self.penalty.prox(x, step))
+
+    def _plus(self, other: Term) -> Term | None:
+        if isinstance(other, _Bounded):
+            return _Bounded(self.penalty + other.penalty, self.bounds + other.bounds)
+        if isinstance(other, _Bounds):
+            return _Bounded(self.penalty, self.bounds + other)
+        return _Bounded(self.penalty + other, self.bounds) if isinstance(other, _Entrywise) else None
+
+    def _check(self, x: Array) -> None:
+        self.penalty._check(x)
+        self.bounds._check(x)
+
+    def _into_domain(self, x: Array) -> Array:
+        return self.bounds.project(x)
+
+    def _penalty(self, x: Array) -> Array:
+        return self.penalty.value(x)
+
+    def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
+        return self.bounds._gradient_mapping(x, self.penalty._gradient_mapping(x, gradient, step), step)
+
+    def _by_feature(self) -> Term:
+        return self._with_columns()
+
+    def _without_ridge(self) -> tuple[Any, Term]:
+        ridge, rest = self.penalty._without_ridge()
+        return ridge, self.bounds if rest is None else _Bounded(rest, self.bounds)
+
+    def _l1_weight(self) -> Any:
+        return self.penalty._l1_weight()
+
+    def _domain(self, x: Array) -> tuple[Array, Array]:
+        return self.bounds._bounds(x)
+
+    def _rescaled(self, scale: Array, shape: tuple[int, ...]) -> Term:
+        return _Bounded(self.penalty._rescaled(scale, shape), self.bounds._rescaled(scale, shape))
+
+    def _multiplied(self, factor: Array) -> Term:
+        return _Bounded(self.penalty._multiplied(factor), self.bounds)
+
+    @property
+    def _description(self) -> str:
+        return f"{self.penalty._description} + {self.bounds._description}"
 
 
 class _Norm(_Penalty):

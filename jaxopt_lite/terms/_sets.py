@@ -1,5 +1,6 @@
 """Constraint sets."""
 
+import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable
@@ -14,9 +15,9 @@ from jax.typing import ArrayLike
 from .._core.term import Term
 from .._data import checks
 from .._data.arrays import as_array, by_row, clip, inner, like, log
-from .._jax.module import updated
+from .._jax.module import PyTree, updated
 from .._jax.tracing import known_value
-from . import _knapsack
+from . import _knapsack, _limits
 
 _INSIDE_ROUNDINGS = 64  # a point that is outside by this·eps of its size counts as inside
 _SUM_ROUNDINGS = 4
@@ -78,6 +79,9 @@ class _Bounds(_Set):
     def _l1_weight(self) -> Any:
         return 0
 
+    def _plus(self, other: Term) -> Term | None:
+        return _Intersection(self, other) if isinstance(other, _Bounds) else None
+
     def _entropic(self, logs: Array) -> tuple[Array, Array]:
         lower, upper = self._bounds(logs)
         low, high = log(lower), log(upper)
@@ -86,7 +90,7 @@ class _Bounds(_Set):
 
 
 class Box(_Bounds):
-    """The set ``lower <= x <= upper``.
+    """The set ``lower <= x <= upper``. None is no bound. For a pytree of variables a bound may be a matching pytree.
 
     >>> print(jl.terms.Box(0, 1).project(jnp.array([-1.0, 0.5, 2.0])))
     [0.  0.5 1. ]
@@ -100,6 +104,9 @@ class Box(_Bounds):
 
     def _bounds(self, x: Array) -> tuple[Array, Array]:
         return jnp.full_like(x, self.lower), jnp.full_like(x, self.upper)
+
+    def _on_tree(self, x: PyTree) -> Term:
+        return updated(self, lower=_limits.joined("lower", self.lower, x), upper=_limits.joined("upper", self.upper, x))
 
     def _by_feature(self) -> Term:
         return self._with_columns()
@@ -121,6 +128,40 @@ class NonNegative(_Bounds):
 
     def _rescaled(self, scale: Array, shape: tuple[int, ...]) -> Term:
         return self
+
+
+class _Intersection(_Bounds):
+    first: Any
+    second: Any
+
+    def __post_init__(self) -> None:
+        for one, other in (self.first, self.second), (self.second, self.first):
+            for lower, upper in itertools.product(_boxes(one), _boxes(other)):
+                _limits.check_order("sum of bounds", lower.lower, upper.upper)
+
+    def _bounds(self, x: Array) -> tuple[Array, Array]:
+        (lower, upper), (low, high) = self.first._bounds(x), self.second._bounds(x)
+        return jnp.where(lower >= low, lower, low), jnp.where(upper <= high, upper, high)
+
+    def _check(self, x: Array) -> None:
+        self.first._check(x)
+        self.second._check(x)
+
+    def _by_feature(self) -> Term:
+        return self._with_columns()
+
+    def _rescaled(self, scale: Array, shape: tuple[int, ...]) -> Term:
+        return updated(self, first=self.first._rescaled(scale, shape), second=self.second._rescaled(scale, shape))
+
+    @property
+    def _description(self) -> str:
+        return f"{self.first._description} + {self.second._description}"
+
+
+def _boxes(bounds: _Bounds) -> list[Box]:
+    if isinstance(bounds, _Intersection):
+        return _boxes(bounds.first) + _boxes(bounds.second)
+    return [bounds if isinstance(bounds, Box) else Box(0)]
 
 
 class Simplex(_Set):
@@ -178,6 +219,42 @@ class Simplex(_Set):
         self._check_axis(x, self.axis)
         super()._check(jnp.sum(x, self.axis))
 
+    def _plus(self, other: Term) -> Term | None:
+        return _CappedSimplex(self, NonNegative() + other) if isinstance(other, _Bounds) else None
+
+
+class _CappedSimplex(_Set):
+    simplex: Simplex
+    bounds: Any  # which include x >= 0
+
+    def project(self, x: Array) -> Array:
+        def one(total: Array, x: Array, lower: Array, upper: Array) -> Array:
+            return BoxHyperplane(lower, upper, 1, total).project(x)
+
+        x = as_array(x)
+        return self.simplex._each(one, x, *self.bounds._bounds(x))
+
+    def _contains(self, x: Array, slack: Any) -> Array:
+        return self.simplex._contains(x, slack) & self.bounds._contains(x, slack)
+
+    def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
+        def one(_: Array, gradient: Array, low: Array, high: Array) -> Array:
+            return _knapsack.project(gradient, low, high, 1, like(x, 0))
+
+        lower, upper = self.bounds._bounds(x)
+        return self.simplex._each(one, gradient, (x - upper) / step, (x - lower) / step)
+
+    def _check(self, x: Array) -> None:
+        self.simplex._check(x)
+        self.bounds._check(x)
+
+    def _plus(self, other: Term) -> Term | None:
+        return self.simplex._plus(self.bounds + other) if isinstance(other, _Bounds) else None
+
+    @property
+    def _description(self) -> str:
+        return "Simplex + bounds"
+
 
 class BoxHyperplane(_Set):
     """The set ``lower <= x <= upper`` with ``Σ normal·x == offset``, on which the SVM's dual lives.
@@ -233,12 +310,9 @@ class BoxHyperplane(_Set):
 
 def _assign_bounds(term: Box | BoxHyperplane) -> None:
     name = type(term).__name__
-    lower = checks.require(f"{name}'s lower", term.lower, lambda v: v < np.inf, "a number, or -inf for no bound")
-    upper = checks.require(f"{name}'s upper", term.upper, lambda v: v > -np.inf, "a number, or inf for no bound")
+    lower, upper = _limits.checked(name, "lower", term.lower), _limits.checked(name, "upper", term.upper)
     checks.assign(term, lower=lower, upper=upper)
-    low, high = known_value(lower), known_value(upper)
-    if low is not None and high is not None and np.any(low > high):
-        raise ValueError(f"The {name} is empty: lower={low} exceeds upper={high}. Swap them, or widen the bounds.")
+    _limits.check_order(name, lower, upper)
 
 
 def _within(x: Array, lower: Array, upper: Array, slack: Any) -> Array:

@@ -1,0 +1,122 @@
+"""A hashable description of a traced computation. Two traces have the same one only if they compute the same."""
+
+import dataclasses
+import functools
+import hashlib
+import weakref
+from collections.abc import Hashable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+_TOKENS = 4096  # that are remembered. Forgetting one costs only a compilation
+_CLOSURE_DEPTH = 4  # of the functions inside a callback that are compared by their code, and not by their identity
+_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})  # parameters that are not traced yet
+
+
+class Signature(NamedTuple):
+    operations: Hashable
+    literals: tuple[Hashable, ...]  # the values of the `float_literals`, which `operations` leaves out
+    rules: tuple[Hashable, ...]  # what holds a derivative rule that may read more than the operations show
+
+    @staticmethod
+    def of(jaxpr: Jaxpr) -> "Signature":
+        numbers = {variable: i for i, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+        operations: list[Hashable] = [len(jaxpr.constvars), *(variable.aval for variable in numbers)]
+        rules: list[Hashable] = []
+
+        def operand(atom: Any) -> Hashable:
+            if not isinstance(atom, Literal):
+                return numbers[atom]
+            return atom.aval if is_float_literal(atom) else (atom.aval, _bytes(atom))
+
+        for equation in jaxpr.eqns:
+            settings = [(name, _key(value, rules)) for name, value in equation.params.items() if name not in _RULES]
+            operations.append((equation.primitive, equation.ctx, *settings, *map(operand, equation.invars)))
+            numbers |= {variable: (len(operations), i) for i, variable in enumerate(equation.outvars)}  # type: ignore[misc]
+            if _has_open_rule(equation):
+                rules.append(object())
+        operations += [(a.aval, _bytes(a)) if isinstance(a, Literal) else numbers[a] for a in jaxpr.outvars]
+        return Signature(_token(tuple(operations)), tuple(map(_bytes, float_literals(jaxpr))), tuple(rules))
+
+
+def is_float_literal(atom: Any) -> bool:
+    return isinstance(atom, Literal) and atom.aval.dtype.kind == "f"  # type: ignore[attr-defined]
+
+
+def float_literals(jaxpr: Jaxpr) -> list[Any]:
+    """The floats that are written into the operations, as every captured Python number is."""
+    return [atom for equation in jaxpr.eqns for atom in equation.invars if is_float_literal(atom)]
+
+
+def key_of(value: Any) -> Hashable:
+    """Equal only for values that can stand in for each other."""
+    return _key(value, [])
+
+
+def _has_open_rule(equation: JaxprEqn) -> bool:
+    """JAX's own rules, such as that of ``relu``, read nothing but their arguments."""
+    if _RULES.isdisjoint(equation.params):
+        return False
+    source = equation.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
+    return bool(equation.params["num_consts"]) or not source.startswith(jax.__path__[0] + "/_src/")
+
+
+@functools.lru_cache(maxsize=_TOKENS)
+def _token(description: Hashable) -> Hashable:
+    """A stand-in that is quick to hash and to compare."""
+    return object()
+
+
+_NESTED: weakref.WeakKeyDictionary[Jaxpr, Signature] = weakref.WeakKeyDictionary()
+
+
+def _key(value: Any, rules: list[Hashable], depth: int = _CLOSURE_DEPTH) -> Any:
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        jaxpr = getattr(value, "jaxpr", value)
+        signature = _NESTED.get(jaxpr) or _NESTED.setdefault(jaxpr, Signature.of(jaxpr))
+        rules += signature.rules
+        return signature.operations, signature.literals, *map(key_of, getattr(value, "consts", ()))
+    if isinstance(value, tuple):
+        return tuple(_key(entry, rules, depth) for entry in value)
+    if isinstance(value, functools.partial):
+        return _key((value.func, value.args, tuple(value.keywords.items())), rules, depth)
+    if isinstance(value, FunctionType) and depth:
+        return _function_key(value, depth - 1)
+    if type(value).__name__ == "_FlatCallback":  # JAX's wrapper
+        return _key(tuple(getattr(value, field.name) for field in dataclasses.fields(value)), rules, depth)
+    if hasattr(value, "__array__") and not isinstance(value, jax.Array | type):
+        array = np.ascontiguousarray(value)
+        return array.dtype, np.shape(value), hashlib.sha256(array.tobytes()).digest()
+    try:
+        hash(value)
+    except TypeError:
+        return _Identity(value)
+    return type(value), value
+
+
+def _function_key(function: FunctionType, depth: int) -> Hashable:
+    """A callback that is defined inside ``fun`` is a new object in every trace."""
+    if function.__globals__.get("__name__") == "equinox._errors":  # its checks only raise, and hold a stack trace
+        return function.__code__
+    cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
+    defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).values())
+    return function.__code__, id(function.__globals__), _key((cells, defaults), [], depth)
+
+
+def _bytes(literal: Any) -> bytes:
+    return np.asarray(literal.val).tobytes()
+
+
+@dataclasses.dataclass(eq=False)
+class _Identity:
+    value: Any
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value

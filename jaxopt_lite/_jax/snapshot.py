@@ -1,0 +1,154 @@
+"""A function as it is now. It is traced at every call, and compiled again only if its operations have changed."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.errors import UnexpectedTracerError
+from jax.extend.core import Jaxpr, Var
+
+from .module import Module, PyTree, split, static
+from .signature import Signature, float_literals, is_float_literal, key_of
+from .tracing import Traced
+
+_HISTORIES = 512  # that are remembered
+_JITTED = type(jax.jit(lambda: None))
+_LEAKS = "a derivative rule closes over an argument"
+
+
+def is_jitted(function: Any) -> bool:
+    """JAX itself keeps such a function's first trace."""
+    return isinstance(function, _JITTED)
+
+
+@dataclasses.dataclass(eq=False)
+class _History:
+    """Of the traces that have the same operations."""
+
+    literals: tuple[Hashable, ...]  # in the first
+    varying: frozenset[int] = frozenset()  # those that have had another value since
+    derivative: tuple[Hashable, Hashable] = None, None  # the last key of a derivative, after what it was found for
+
+
+@functools.lru_cache(maxsize=_HISTORIES)
+def _histories(operations: Hashable) -> list[_History]:
+    return []
+
+
+@dataclasses.dataclass(frozen=True)
+class _Operations:
+    """A jaxpr in which some literals are inputs. Those that have equal keys share their compiled code."""
+
+    key: tuple[Hashable, ...]
+    varying: frozenset[int]
+    outputs: Any
+    jaxpr: Jaxpr = dataclasses.field(compare=False)
+
+    def __call__(self, constants: list[Array], literals: list[Array], *inputs: PyTree) -> PyTree:
+        return Traced(constants, self._with_inputs() if literals else self.jaxpr, self.outputs)(literals, *inputs)
+
+    def _with_inputs(self) -> Jaxpr:
+        places, inputs = itertools.count(), []
+
+        def operand(atom: Any) -> Any:
+            if not (is_float_literal(atom) and next(places) in self.varying):
+                return atom
+            inputs.append(Var(atom.aval))
+            return inputs[-1]
+
+        equations = [equation.replace(invars=list(map(operand, equation.invars))) for equation in self.jaxpr.eqns]
+        return self.jaxpr.replace(invars=[*inputs, *self.jaxpr.invars], eqns=equations)
+
+
+class Snapshot(Module):
+    """A traced function whose leaves are the arrays that it captures, and the numbers that have been seen to change.
+
+    The other numbers stay in the operations, where the compiler can use their values.
+    """
+
+    constants: list[Array]
+    literals: list[Array]
+    operations: _Operations = static()
+
+    @staticmethod
+    def of(function: Callable[..., PyTree], x: PyTree, *others: PyTree) -> "Snapshot":
+        """The function will be differentiated in ``x``."""
+        traced = Traced.of(function, x, *others)
+        signature = Signature.of(traced.jaxpr)
+        if not (found := _histories(signature.operations)):
+            found.append(_History(signature.literals))
+        (history,) = found
+        history.varying |= {i for i, value in enumerate(signature.literals) if value != history.literals[i]}
+
+        constants = [a if isinstance(a, Array) else np.asarray(a) for a in traced.constants]
+        atoms = float_literals(traced.jaxpr) if history.varying else []
+        literals: Any = [np.asarray(atoms[i].val, atoms[i].aval.dtype) for i in sorted(history.varying)]
+        operations = _Operations((history,), history.varying, traced.outputs, traced.jaxpr)
+        snapshot = Snapshot(constants, literals, operations)
+        if not signature.rules:
+            return snapshot
+        # A custom derivative rule captures values too, and shows them only when it is used.
+        if history.derivative[0] != (rules := (signature.rules, history.varying)):
+            history.derivative = rules, _key_of_derivative(snapshot, x, *others)
+        return Snapshot(constants, literals, dataclasses.replace(operations, key=(history, history.derivative[1])))
+
+    def __call__(self, *inputs: PyTree) -> PyTree:
+        return self.operations(self.constants, self.literals, *inputs)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it can take the function's place. A rule that closes over an argument works only within its trace."""
+        return _LEAKS not in self.operations.key
+
+    @property
+    def key(self) -> Hashable:
+        """Changes with anything that the function captures."""
+        return self.operations, key_of((*self.constants, *self.literals))
+
+
+def captures(function: Callable[..., PyTree], *inputs: PyTree) -> Hashable:
+    """A static leaf to pass beside a function that is traced later, so that no stale program serves it."""
+    arrays, skeleton = split((function, inputs[1:]))
+
+    def call(x: PyTree, arrays: list[Array]) -> PyTree:
+        function, others = skeleton.fill(arrays)
+        return function(x, *others)
+
+    return None if is_jitted(function) else Captures(Snapshot.of(call, inputs[0], arrays).key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Captures:
+    """A key as a single leaf."""
+
+    key: Hashable
+
+
+def _key_of_derivative(snapshot: Snapshot, x: PyTree, *others: PyTree) -> Hashable:
+    def in_reverse(function: Snapshot, x: PyTree, *others: PyTree) -> PyTree:
+        output, pullback = jax.vjp(lambda x: _floats(function(x, *others)), x)
+        return pullback(output)
+
+    def forward(function: Snapshot, x: PyTree, *others: PyTree) -> PyTree:
+        return jax.jvp(lambda x: _floats(function(x, *others)), (x,), (x,))
+
+    for derivative in (in_reverse, forward):
+        with contextlib.suppress(Exception):  # JAX raises many kinds of error for a mode that is missing
+            try:
+                traced = Traced.of(derivative, snapshot, x, *others)
+            except UnexpectedTracerError:
+                return _LEAKS
+            signature = Signature.of(traced.jaxpr)
+            return signature.operations, signature.literals, key_of(tuple(traced.constants))
+    return None
+
+
+def _floats(tree: PyTree) -> list[Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)]

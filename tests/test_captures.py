@@ -1,0 +1,155 @@
+"""An eager call sees what its function captures now, and compiles only for a new computation."""
+
+import dataclasses
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxopt_lite as jl
+
+TARGET = 1.0
+
+
+def solve(fun, *args):
+    return float(jl.minimize(fun, 0.0, args, solver=jl.GradientDescent(0.25), tol=1e-9).x)
+
+
+@dataclasses.dataclass
+class Holder:  # which cannot be hashed
+    target: float
+
+    def __call__(self, x):
+        return (x - self.target) ** 2
+
+
+def to_global(x):
+    return (x - TARGET) ** 2
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "a new jit"])
+def test_a_global_that_changes(monkeypatch, wrap):
+    found = []
+    for target in (1.0, 2.0, -3.0):
+        monkeypatch.setitem(globals(), "TARGET", target)
+        found.append(wrap(lambda: jl.minimize(to_global, 0.0, solver=jl.GradientDescent(0.25), tol=1e-9).x)())
+
+    np.testing.assert_allclose(found, [1, 2, -3], atol=1e-8)
+
+
+@pytest.mark.parametrize("bind", [lambda holder: holder, lambda holder: holder.__call__], ids=["object", "method"])
+def test_an_attribute_that_changes(bind):
+    holder = Holder(1.0)
+    first, holder.target = solve(bind(holder)), 2.0
+
+    assert (first, solve(bind(holder))) == pytest.approx((1, 2))
+
+
+def test_a_function_that_the_user_jitted_keeps_its_first_trace():
+    holder = Holder(1.0)
+    fun = jax.jit(holder.__call__)
+    first, holder.target = solve(fun), 2.0
+
+    assert (first, solve(fun)) == pytest.approx((1, 1))
+
+
+@pytest.mark.parametrize("convert", [np.array, jnp.array])
+def test_fresh_lambdas_with_new_arrays_compile_nothing_and_are_not_kept(convert, compilations):
+    def mean_of(data):
+        return lambda x: jnp.mean(jax.nn.relu(x - data) ** 2 + jax.nn.relu(data - x) ** 2)
+
+    first, second = convert([1.0, 2.0]), convert([5.0, 6.0])
+    solve(mean_of(first))
+    compilations.clear()
+    found, reference = solve(mean_of(second)), weakref.ref(second)
+    del second
+    gc.collect()
+
+    assert (found, compilations, reference()) == (pytest.approx(5.5), [], None)
+
+
+def test_a_number_that_varies_compiles_once_more_and_no_further(compilations):
+    def to(target):
+        return lambda x: jnp.cosh(x - target) * 2.0
+
+    solve(to(0.5)), solve(to(0.6))
+    compilations.clear()
+
+    assert [solve(to(target)) for target in (0.7, 0.5)] == pytest.approx([0.7, 0.5])
+    assert not compilations
+
+
+def test_an_array_that_is_changed_in_place():
+    data = np.array([1.0, 2.0])
+
+    def fun(x):
+        return jnp.mean((x - data) ** 2)
+
+    first, data[:] = solve(fun), (5, 7)
+
+    assert (first, solve(fun)) == pytest.approx((1.5, 6))
+
+
+def test_lambdas_of_the_same_code_that_call_different_functions():
+    def through(link):
+        return lambda x: (link(x) - 0.5) ** 2
+
+    assert [solve(through(link)) for link in (jnp.sin, jnp.tanh)] == pytest.approx([np.arcsin(0.5), np.arctanh(0.5)])
+
+
+def test_values_inside_a_loop_a_callback_and_a_derivative_rule(compilations):
+    holder = Holder(1.0)
+
+    def in_loop(x):
+        return jax.lax.fori_loop(0, 2, lambda _, x: x - holder.target / 2, x) ** 2
+
+    def outside(x):
+        target = holder.target
+        return (x - jax.pure_callback(lambda: np.float64(target), jax.ShapeDtypeStruct((), float))) ** 2
+
+    def with_rule(x):
+        @jax.custom_vjp
+        def square(x):
+            return jnp.sum((x - np.full(2, holder.target)) ** 2) / 2
+
+        square.defvjp(lambda x: (square(x), x), lambda x, g: (g * jnp.sum(x - np.full(2, holder.target)),))
+        return square(x)
+
+    for holder.target in (1.0, 2.0):
+        assert [solve(fun) for fun in (in_loop, outside, with_rule)] == pytest.approx([holder.target] * 3)
+    compilations.clear()
+    assert [solve(fun) for fun in (in_loop, outside, with_rule)] == pytest.approx([2] * 3)
+    assert not compilations
+
+
+def test_a_stepper_notices_that_its_problem_has_changed():
+    holder = Holder(1.0)
+    stepper = jl.Stepper(holder, solver=jl.GradientDescent(0.25), tol=1e-9)
+    state, holder.target = stepper.init(0.0), 2.0
+
+    with pytest.raises(ValueError, match="another problem"):
+        stepper.update(state)
+
+
+@pytest.mark.slow
+def test_the_functions_of_the_other_entry_points():
+    holder, X, y = Holder(1.0), np.array([[0.0], [1.0]]), np.array([0.0, 1.0])
+
+    def on_batch(x, rows):
+        return jnp.mean((x - holder.target * rows) ** 2)
+
+    def loss(prediction, y):
+        return (prediction - holder.target * y) ** 2
+
+    def kernel(x, z):
+        return holder.target * x @ z
+
+    for holder.target in (1.0, 2.0):
+        mean = jl.minimize_stochastic(on_batch, 0.0, np.ones(4), key=jax.random.key(0), solver=jl.SGD(0.25)).x
+        slope = jl.risk.fit(X, y, loss=loss, solver=jl.BFGS(), tol=1e-9).coef[0]
+        machine = jl.svm.fit(X, y, C=10, kernel=kernel)
+        assert (mean, slope, 2 / machine.alpha[0]) == pytest.approx((holder.target,) * 3)
+        np.testing.assert_allclose(machine.decision_function(X), [-1, 1])
