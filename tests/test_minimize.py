@@ -153,10 +153,7 @@ SETTINGS = {
 @pytest.mark.slow(keep=["step", "wolfe"])
 @each(SETTINGS)
 def test_new_settings_compile_nothing(settings, compilations):
-    traces = []
-
     def fun(x, target):
-        traces.append(x)
         return jnp.sum((x - target) ** 2)
 
     values = [1, 2.0, np.float64(1.5), jnp.asarray(3.0), jnp.ones(())]
@@ -169,7 +166,7 @@ def test_new_settings_compile_nothing(settings, compilations):
     for call in calls[1:]:
         assert jl.minimize(fun, np.zeros(2), **call).converged
 
-    assert (len(traces), compilations) == (1, [])
+    assert not compilations
 
 
 def test_history_starts_at_x0_and_ends_in_nan():

@@ -135,6 +135,19 @@ def test_a_long_newton_step_leads_off_a_plateau():
     assert solve(lambda x: jnp.sum(problem.residual(x) ** 2), 100 * problem.x0, solver=jl.LBFGS()).value < 1e-12
 
 
+@needs("escape.NOTICED_MOVE")
+def test_a_curve_whose_height_is_zero_and_whose_shape_has_saturated_is_no_fit():
+    t = np.arange(27, dtype=np.float32)
+    y = (t > 16) * (1 + np.linspace(0, 0.1, 6)[:, None] * np.random.default_rng(0).normal(size=(6, 27)))
+
+    def fit(y):
+        return jl.least_squares(lambda p: p[0] * jax.nn.sigmoid(p[1] + p[2] * t) - y, np.ones(3, np.float32))
+
+    results = jax.vmap(fit)(np.float32(y))
+
+    assert np.all((results.value < 0.1) | (results.status == jl.Status.STALLED))
+
+
 @needs("escape.FAR_OUT")
 def test_a_curved_valley_that_runs_to_infinity_is_not_claimed():
     problem = mgh.PROBLEMS["powell_badly_scaled"]
@@ -228,7 +241,7 @@ def test_a_batch_of_medium_hessians_is_judged_as_their_eigenvalues_say():
     H = np.stack([Q * np.append(value, np.linspace(1, 2, 47)) @ Q.T for value in least])
     rhs = rng.normal(size=48)
 
-    reduced = jax.vmap(lambda H: _by_factoring(H, rhs, rhs, np.finfo(float).eps))(H)
+    reduced = jax.vmap(lambda H: _by_factoring(H, rhs, rhs, rhs, np.finfo(float).eps))(H)
 
     np.testing.assert_array_equal(reduced.is_flat, abs(least) < 1e-15)
     np.testing.assert_allclose(reduced.w[:3], np.linalg.solve(H[:3], rhs), rtol=1e-4)

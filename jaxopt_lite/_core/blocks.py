@@ -10,12 +10,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .._core.term import Term
+from .._data.arrays import largest, or_one
 from .._data.layout import Layout
 from .._jax.module import PyTree, static
 
 
 class _Free(Term):
     """Stands in for None."""
+
+    _is_entrywise = True
 
     def value(self, x: Array) -> Array:
         return jnp.zeros((), x.dtype)
@@ -61,7 +64,9 @@ class Blocks(Term):
         return functools.reduce(jnp.add, (term.value(block) for term, block in self._parts(x)))
 
     def prox(self, x: Array, step: ArrayLike) -> Array:
-        return self._join(term.prox(block, step) for term, block in self._parts(x))
+        """A vector of steps must come from `_shared`."""
+        pairs = zip(self._parts(x), self._steps(step), strict=True)
+        return self._join(term.prox(block, step) for (term, block), step in pairs)
 
     def _into_domain(self, x: Array) -> Array:
         return self._join(term._into_domain(block) for term, block in self._parts(x))
@@ -70,7 +75,27 @@ class Blocks(Term):
         return functools.reduce(jnp.add, (term._penalty(block) for term, block in self._parts(x))).astype(x.dtype)
 
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
-        return self._join(term._gradient_mapping(*blocks, step) for term, *blocks in self._parts(x, gradient))
+        pairs = zip(self._parts(x, gradient), self._steps(step), strict=True)
+        return self._join(term._gradient_mapping(*blocks, step) for (term, *blocks), step in pairs)
+
+    def _steps(self, step: Any) -> list[Any]:
+        if not jnp.ndim(step):
+            return [step] * len(self.terms)
+        return [steps if _takes_steps(term, steps) else jnp.max(steps.real) for term, steps in self._parts(step)]
+
+    def _shared(self, scale: Array, x: Array, gradient: Array) -> Array:
+        """A scale for each variable, made the same within a block whose term ties its variables together.
+
+        There ``1/scale²`` is also no step that moves the block by more than its own size.
+        """
+
+        def of_block(term: Term, scale: Array, x: Array, gradient: Array) -> Array:
+            if _takes_steps(term, scale):
+                return scale
+            common = jnp.maximum(jnp.max(scale.real), jnp.sqrt(largest(gradient) / or_one(largest(x))))
+            return jnp.full_like(scale, common * (1 + 1j) if jnp.iscomplexobj(scale) else common)
+
+        return self._join(of_block(*parts) for parts in self._parts(scale, x, gradient))
 
     def _bounds(self, x: Array) -> tuple[Array, Array] | None:
         bounds = [term._bounds(block) for term, block in self._parts(x)]
@@ -78,6 +103,10 @@ class Blocks(Term):
             return None
         lower, upper = zip(*bounds, strict=True)
         return self._join(lower), self._join(upper)
+
+
+def _takes_steps(term: Term, block: Array) -> bool:
+    return term._is_entrywise and not jnp.iscomplexobj(block)
 
 
 def blocks(term: PyTree, x: PyTree) -> Blocks | None:

@@ -58,7 +58,7 @@ class Loop(Module):
         """The state before the first step. ``warm`` is the solver's last state on a nearby problem."""
         loop, point, warm = self._differentiable((self, point, warm))
         step, cost = loop.problem.inverse_curvature(point)
-        scales = Scales(point.x_norm, point.value, step)
+        scales = Scales(point.x_norm, abs(point.x), point.value, step)
         problem, inf = updated(loop.problem, scales=scales), jnp.full_like(point.value, jnp.inf)
         iterate, evaluations = Iterate(point, problem.optimality(point), inf, jnp.int32(0)), jnp.int32(1 + cost)
         state = LoopState(

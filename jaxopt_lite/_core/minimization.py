@@ -14,10 +14,10 @@ from .._jax.compilation import compiled
 from .._jax.module import PyTree, frozen, static, updated
 from .._jax.tracing import Traced, operand_sizes
 from .._linalg.operators import LinearMap, transposed
+from .blocks import Blocks
 from .face import Face
 from .modes import Modes, with_all_modes
 from .problem import Condition, Linearisation, Point, Problem
-from .term import Term
 
 DIRECT_SIZE = 256  # up to this many variables the backward solve forms its matrix
 
@@ -25,7 +25,7 @@ DIRECT_SIZE = 256  # up to this many variables the backward solve forms its matr
 class Composite(Problem):
     """A smooth function plus a term. A subclass supplies the function."""
 
-    term: Term | None
+    term: Blocks | None
     layout: Layout = static()  # of the pytree behind the vector
 
     @abstractmethod

@@ -18,6 +18,8 @@ from .blocks import blocks
 from .least_squares import LeastSquares
 from .minimization import Minimization
 
+_NO_GRADIENT = "pass the function itself, since JAX finds the gradient. For one of your own, give it a jax.custom_vjp."
+
 
 class Objective(NamedTuple):
     """The user's function with its arguments."""
@@ -36,6 +38,8 @@ class Objective(NamedTuple):
     ) -> "Objective":
         if not callable(fun):
             raise TypeError(f"fun must be a function, but got {type(fun).__name__}.")
+        if not has_aux and str(fun.__doc__).startswith("Value and gradient of"):
+            raise TypeError(f"fun comes from jax.value_and_grad. Instead {_NO_GRADIENT}")
         if not isinstance(args, tuple):
             raise TypeError(
                 f"args must be a tuple, but got {type(args).__name__}. For one argument write args=(value,)."
@@ -107,10 +111,7 @@ def _scalar(output: Any, x: PyTree) -> Array:
     if not (is_array(output) or isinstance(output, float)):
         hint = " If it returns (value, aux), pass has_aux=True." if isinstance(output, tuple) else ""
         if hint and len(output) == 2 and _form(output[1]) == _form(x):
-            hint = (
-                " If that is a value and its gradient, pass the function itself, since JAX finds the gradient. "
-                "To use a gradient of your own, give the function a jax.custom_vjp."
-            )
+            hint += f" If it returns its gradient too, {_NO_GRADIENT}"
         raise TypeError(f"fun must return a scalar, but returned a {type(output).__name__}.{hint}")
     output = jnp.asarray(output)
     if output.ndim:

@@ -50,6 +50,7 @@ class Scales(NamedTuple):
     """The only hints of scale that a problem gives."""
 
     x_norm: Array  # at the start
+    sizes: Array  # of each variable there
     value: Array  # at the start
     step: Array  # one over a typical curvature, measured at the start and at every convergence check
 
@@ -141,6 +142,10 @@ class Problem(Module, ABC):
     def typical_size(self, point: Point) -> Array:
         """What a change in ``x`` is small or large beside. The start keeps it from vanishing with ``x``."""
         return jnp.maximum(point.x_norm, jnp.minimum(self.scales.x_norm, 1))
+
+    def sizes(self, point: Point) -> Array:
+        """The same for each variable, in its own units. It is 0 for one that was 0 at the start too."""
+        return jnp.maximum(abs(point.x), self.scales.sizes)
 
     def is_short(self, distance: Array, point: Point) -> Array:
         """Whether a step is so short that the function is quadratic along it, to working precision."""

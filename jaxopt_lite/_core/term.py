@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,8 @@ class Term(Module):
     >>> round(float(result.x), 3)
     1.0
     """
+
+    _is_entrywise: ClassVar[bool] = False  # whether its prox takes a step for each entry
 
     @abstractmethod
     def value(self, x: Array) -> Array:

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, finite_part, or_one, uniform_pattern
-from .operators import LinearMap
+from .._data.arrays import divide, finite_part, norm, or_one, sign_pattern, uniform_pattern
+from .operators import LinearMap, columns
+from .spectrum import diagonal_sizes
 
+_EXTREME_POWER = 0.2  # of the largest float
 _PROBES = 6  # products in a sweep
 _SWEEPS = 10  # each at least halves the logarithm of the ratio between two rows' norms
 
@@ -24,6 +26,21 @@ def scaled(matvec: LinearMap, scale: Array) -> LinearMap:
     return lambda v: inverse * matvec(inverse * v)
 
 
+def rough_scale(gradient: Array) -> Array:
+    """A first scale, in which no curvature overflows or underflows. It is 1 unless a slope is extreme."""
+    slopes, limit = abs(lax.stop_gradient(gradient)), jnp.finfo(gradient.dtype).max ** _EXTREME_POWER
+    is_extreme = (slopes > limit) | ((slopes > 0) & (slopes < limit**-2))  # slopes are small near any solution
+    return jnp.where(is_extreme, jnp.sqrt(jnp.clip(slopes, limit**-2, limit**2)), 1)
+
+
+def dense_in_own_units(matvec: LinearMap, first_scale: Array, eps: float) -> tuple[Array, Array]:
+    """The matrix with a diagonal of ±1, and the scale that gives it that. A row of zeros has a scale of 0."""
+    matrix = columns(scaled(matvec, first_scale), first_scale)
+    sizes = diagonal_sizes(matrix, eps)
+    inverse = divide(1, sizes)
+    return matrix * inverse * inverse[:, None], sizes * first_scale
+
+
 def equilibrating_scale(matvec: LinearMap, like: Array, is_wanted: Any = True) -> Array:
     """The scale that gives all rows about the same norm. It is 1 if the first sweep finds that they have it."""
 
@@ -37,6 +54,13 @@ def equilibrating_scale(matvec: LinearMap, like: Array, is_wanted: Any = True) -
 
     start = _Scaling(jnp.ones_like(like), jnp.int32(0), jnp.bool_(is_wanted))
     return lax.while_loop(lambda state: state.is_needed & (state.sweeps < _SWEEPS), sweep, start).scale
+
+
+def estimated_scale(matvec: LinearMap, first_scale: Array) -> Array:
+    """About the scale of `dense_in_own_units`, from a few products."""
+    scale = first_scale * equilibrating_scale(scaled(matvec, first_scale), first_scale)
+    product = abs(scaled(matvec, scale)(sign_pattern(scale)))
+    return jnp.where(product > 0, scale * jnp.sqrt(norm(product) / scale.size**0.5), 0)
 
 
 def _are_uneven(sizes: Array) -> Array:

@@ -13,7 +13,10 @@ FLAT = 8  # curvature below FLAT·eps times the largest is rounding error
 def diagonal_sizes(matrix: Array, eps: float) -> Array:
     """The scale of each variable in a symmetric matrix: ``√|diagonal|``, which is 0 only where its row is."""
     # The derivative of a maximum is NaN if XLA computes the entries a second time, and rounds them differently.
-    squares = jnp.maximum(jnp.abs(jnp.diagonal(matrix)), eps * jnp.max(jnp.abs(lax.stop_gradient(matrix)), axis=0))
+    entries = jnp.abs(lax.stop_gradient(matrix))
+    # Only an indefinite matrix has a diagonal entry below Mᵢⱼ²/Mⱼⱼ, whatever the units of its variables.
+    least = jnp.max(entries * jnp.fmin(entries / jnp.diagonal(entries), 1), axis=1)
+    squares = jnp.maximum(jnp.abs(jnp.diagonal(matrix)), eps * least)
     return jnp.where(squares > 0, jnp.sqrt(or_one(squares)), 0)
 
 

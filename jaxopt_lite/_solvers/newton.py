@@ -8,8 +8,9 @@ from .._core.problem import Point
 from .._data import checks
 from .._data.arrays import largest
 from .._jax.backend import dot
+from .._linalg.equilibration import dense_in_own_units, rough_scale, scaled
 from .._linalg.operators import columns
-from .._linalg.spectrum import FLAT, diagonal_sizes
+from .._linalg.spectrum import FLAT
 from .subproblem import QuadraticModel
 from .trust_region import Region, TrustRegion, variable_scales
 
@@ -32,15 +33,16 @@ class Newton(TrustRegion[Composite]):
         return super()._init(problem, point, warm)
 
     def _model(self, problem: Composite, point: Point, least_scale: Array) -> QuadraticModel:
-        hessian = columns(problem.finite_hessian_product(point), point.x)
-        scale = variable_scales(diagonal_sizes(hessian, problem.hessian_eps), least_scale, point)
-        curvatures, vectors = jnp.linalg.eigh(lax.stop_gradient(hessian / scale / scale[:, None]))
+        product, first_scale = problem.finite_hessian_product(point), rough_scale(point.gradient)
+        hessian, sizes = dense_in_own_units(product, first_scale, problem.hessian_eps)
+        scale = variable_scales(sizes, least_scale, point)
+        shares = sizes / scale
+        curvatures, vectors = jnp.linalg.eigh(lax.stop_gradient(hessian * shares * shares[:, None]))
         floor = FLAT * problem.hessian_eps * largest(curvatures)
         return QuadraticModel(scale, curvatures, vectors, dot(point.gradient / scale, vectors), floor)
 
     def _equations(self, problem: Composite, point: Point, scale: Array) -> tuple[Array, Array]:
-        hessian = columns(problem.finite_hessian_product(point), point.x)
-        return hessian / scale / scale[:, None], point.gradient / scale
+        return columns(scaled(problem.finite_hessian_product(point), scale), point.x), point.gradient / scale
 
     def _first_radius(self, model: QuadraticModel, point: Point) -> Array:
         """Try the whole Newton step if there is one."""

@@ -30,6 +30,8 @@ class _Penalty(Term):
 class _Entrywise(_Penalty):
     """A sum over the entries, in which zeros cost nothing."""
 
+    _is_entrywise = True
+
     def _by_feature(self) -> Term:
         return self._with_columns()
 
@@ -48,6 +50,8 @@ class _Bounded(Term):
 
     penalty: Any
     bounds: Any
+
+    _is_entrywise = True
 
     def value(self, x: Array) -> Array:
         return self.penalty.value(x) + self.bounds.value(x)

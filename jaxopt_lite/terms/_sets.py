@@ -61,6 +61,8 @@ class _Set(Term):
 
 
 class _Bounds(_Set):
+    _is_entrywise = True
+
     def _bounds(self, x: Array) -> tuple[Array, Array]:
         raise NotImplementedError
 

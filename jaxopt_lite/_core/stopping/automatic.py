@@ -25,11 +25,8 @@ class Automatic(Rule[Composite]):
         return (iterate.distance <= resolution(problem, iterate.point)) | (iterate.optimality == 0)
 
     def check_convergence(self, problem: Composite, iterate: Iterate, stalled: Array) -> Termination:
-        point = iterate.point
-        face = problem.face(point, problem.scales.step, problem.finite_hessian_product(point))
-        newton = newton_step(problem, face, iterate)
-
-        moves = nudges(problem, point, face, newton), escapes(problem, point, newton, stalled)
+        point, newton = iterate.point, newton_step(problem, iterate)
+        moves = nudges(problem, point, newton), escapes(problem, point, newton, stalled)
         (_, escape_moves), (nudge_changes, escape_changes) = moves, _changes_in_value(problem, point, moves)
         certificate = Certificate.of(problem, point, newton, nudge_changes)
         escape = Escape.of(problem, point, newton, certificate, escape_moves, escape_changes)

@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array
 
 from ..._data.arrays import by_row, divide, finite_part, largest, or_one, sign_pattern
-from ..face import Face
 from ..minimization import Composite
 from ..problem import Point, Problem
 from .newton_step import NewtonStep
@@ -21,7 +20,7 @@ _FLOAT64_ACCURACY, _FLOAT32_ACCURACY = 1e-8, 1e-5
 
 ROUNDING_MARGIN = 4  # on the value's rounding error, since the nudges are only a sample of it
 VANISHING_SHARE = 0.05  # a variable is heading for zero if the Newton step takes more than this share off it
-VANISHING_SIZE = 1e-3  # such a variable has no size of its own, and counts as this share of the start's
+VANISHING_SIZE = 1e-3  # such a variable has no size of its own, and counts as this share of its start
 PLATEAU_NUDGE = 0.03  # of a variable's size. If this changes the value by no more than rounding, x is on a plateau
 # Near the minimum of x⁴, the decrease that a Newton step promises falls only as fast as the value itself. It counts as
 # negligible below this share of the rise in value a short way to either side.
@@ -47,12 +46,12 @@ class Nudges(NamedTuple):
     plateau_test: Array  # only the variable that is furthest from its solution moves
 
 
-def nudges(problem: Composite, point: Point, face: Face, newton: NewtonStep) -> Nudges:
+def nudges(problem: Composite, point: Point, newton: NewtonStep) -> Nudges:
     x = point.x
     # Two patterns of signs. Rounding is sampled three times, with the first pattern at two lengths.
-    patterns = jax.vmap(lambda seed: face.tangent(sign_pattern(x, seed)))(jnp.array([1, 0, 1]))
+    patterns = jax.vmap(lambda seed: newton.tangent(sign_pattern(x, seed)))(jnp.array([1, 0, 1]))
     vanishing = x * newton.move < -VANISHING_SHARE * x * x
-    sizes = abs(x) + VANISHING_SIZE * jnp.minimum(problem.scales.x_norm, 1) * vanishing
+    sizes = abs(x) + VANISHING_SIZE * jnp.minimum(problem.scales.sizes, 1) * vanishing
 
     at_least_one = jnp.maximum(abs(x), 1)
     remaining = newton.remaining / at_least_one

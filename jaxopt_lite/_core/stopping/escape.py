@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..._data.arrays import divide, finite_part, largest, or_one
+from ..._data.arrays import divide, finite_part, largest, or_one, sign_pattern
 from ..minimization import Composite
 from ..problem import Point
 from .certificate import Certificate, is_near_solution
@@ -18,6 +18,7 @@ VALLEY_LENGTH = 0.5
 SADDLE_POWER = 0.2
 SHORT_POWER = 0.32
 PLATEAU_LENGTH = 0.9  # the most that the move changes any variable by, as a share of that variable
+NOTICED_MOVE = 8  # times the move of a variable whose curvature changes the value by a rounding
 FAR_OUT = 1e3  # times the size of the start
 
 
@@ -30,20 +31,26 @@ class Escapes(NamedTuple):
     off_inflection: Array  # a moderate way along the soft direction: scaling hides a lone variable's low curvature
     off_bounds: Array | None  # all variables with a zero gradient: on a bound, the Newton step treats them as fixed
     over_plateau: Array  # far along a long Newton step; else towards zero along flat directions, to undo saturation
+    across_plateau: Array  # the variables that have no effect go to zero, where the others may have a slope again
 
 
 def escapes(problem: Composite, point: Point, newton: NewtonStep, stalled: Array) -> Escapes:
     def both_ways(move: Array) -> Array:
         return jnp.array([[1], [-1]], move.dtype) * move
 
-    size = or_one(problem.typical_size(point))
-    least_curved = size * divide(newton.least_curved, largest(newton.least_curved))
-    soft = size * divide(newton.soft, largest(newton.soft))
+    # A variable in small units goes no further than would cost as much as the largest move of any other.
+    reach = largest(newton.sizes * problem.sizes(point)) / newton.sizes
+    size = jnp.fmin(or_one(problem.typical_size(point)), jnp.where(reach > 0, reach, jnp.inf))
+    least_curved, soft = (divide(v, largest(v / size)) for v in (newton.least_curved, newton.soft))
     newton_direction = divide(newton.move, largest(divide(newton.move, point.x)))
     is_near = is_near_solution(problem, point, newton)
     # A stall with a long Newton step still to go means that the value is level, to rounding, whatever its curvature.
     is_level = newton.is_flat | (stalled & ~is_near)
     moderate = problem.eps**SADDLE_POWER
+    noticed = NOTICED_MOVE * jnp.sqrt(problem.eps * abs(point.value)) / newton.sizes
+    has_effect = noticed <= jnp.where(problem.sizes(point) > 0, problem.sizes(point), size)
+    idle_part = jnp.where(has_effect, newton.flat_part, point.x)
+    sideways = jnp.where(has_effect & jnp.any(idle_part != 0), noticed * sign_pattern(noticed), 0)
     return Escapes(
         along_valley=both_ways(VALLEY_LENGTH * is_level * least_curved),
         off_saddle=both_ways(moderate * least_curved),
@@ -51,6 +58,7 @@ def escapes(problem: Composite, point: Point, newton: NewtonStep, stalled: Array
         off_inflection=both_ways(moderate * soft),
         off_bounds=None if problem.term is None else both_ways(moderate * size * (point.gradient == 0)),
         over_plateau=PLATEAU_LENGTH * jnp.where(is_near, -newton.flat_part, newton_direction)[None],
+        across_plateau=both_ways(sideways) - idle_part,
     )
 
 

@@ -1,5 +1,10 @@
-"""The Newton step on the active face, as an estimate of how far the solution still is."""
+"""The Newton step on the active face, as an estimate of how far the solution still is.
 
+It is found in variables ``scale·x``, in which each has about unit curvature. So it does not depend on their units.
+"""
+
+import dataclasses
+import functools
 import operator
 from typing import Any, NamedTuple
 
@@ -8,14 +13,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from ..._data.arrays import divide, fused_dot, inner, largest, norm, or_one, sign_pattern
+from ..._data.arrays import divide, fused_dot, inner, largest, norm, normalised, or_one, sign_pattern
 from ..._jax.backend import one_at_a_time
 from ..._jax.control import when
+from ..._linalg.equilibration import dense_in_own_units, estimated_scale, rough_scale, scaled
 from ..._linalg.krylov import Krylov, conjugate_gradients
-from ..._linalg.operators import columns
+from ..._linalg.operators import LinearMap, columns
 from ..._linalg.spectrum import FLAT, Spectrum, diagonal_sizes
 from ..face import Face
 from ..minimization import Composite
+from ..problem import Point
 from .rules import Iterate
 
 _SPECTRUM_SIZE = 32  # up to this many variables a spectrum takes too little time to repay compiling a shortcut
@@ -37,6 +44,8 @@ class NewtonStep(NamedTuple):
     is_flat: Array  # whether that curvature is zero, to rounding
     soft: Array  # the step for an arbitrary gradient. It leans towards low curvature in the variables' own units
     flat_part: Array  # of x: its projection onto the directions with no curvature, if all of those are known
+    sizes: Array  # the square root of each variable's curvature, or 0 where it has none
+    tangent: LinearMap  # keeps a move on the active face
     evaluations: Any
 
 
@@ -53,38 +62,71 @@ class _Reduced(NamedTuple):
     evaluations: Any
 
 
-def newton_step(problem: Composite, face: Face, iterate: Iterate) -> NewtonStep:
-    mapping = problem.gradient_mapping(iterate.point)
-    normal, c = face.split(-face.step * mapping)
-    rhs = face.tangent(c)
-    if rhs.size <= _DIRECT_SIZE:
-        reduced = _by_factoring(columns(face.completed, rhs), rhs, iterate.point.x, face.eps)
+def newton_step(problem: Composite, iterate: Iterate) -> NewtonStep:
+    point, eps = iterate.point, problem.hessian_eps
+    product, first_scale = problem.finite_hessian_product(point), rough_scale(point.gradient)
+    if is_dense := point.x.size <= _DIRECT_SIZE:
+        matrix, sizes = dense_in_own_units(product, first_scale, eps)
+        scale = _scale(problem, point, sizes)
+        matrix *= (sizes / scale) * (sizes / scale)[:, None]
+        product = functools.partial(fused_dot, matrix)
+    else:
+        sizes = estimated_scale(product, first_scale)
+        scale = _scale(problem, point, sizes)
+        product = scaled(product, scale)
+
+    face, mapping = _face(problem, point, scale, product)
+    normal, c = face.split(-mapping)
+    rhs, arbitrary = face.tangent(c), normalised(sign_pattern(c) / scale)
+    if is_dense:
+        matrix = matrix if problem.term is None else columns(face.completed, rhs)
+        reduced = _by_factoring(matrix, rhs, scale * point.x, arbitrary, eps)
     else:
         reduced = _by_conjugate_gradients(face, rhs, iterate.steps)
     move = normal + face.tangent(reduced.w)
     return NewtonStep(
-        move=move,
-        remaining=jnp.maximum(abs(move), reduced.remaining),
+        move=move / scale,
+        remaining=jnp.maximum(abs(move), reduced.remaining) / scale,
         decrease=abs(inner(mapping, move)) / 2,
-        flat_decrease=reduced.flat_decrease / face.step,
-        least_curved=face.tangent(reduced.least_curved),
+        flat_decrease=reduced.flat_decrease,
+        least_curved=face.tangent(reduced.least_curved) / scale,
         is_flat=reduced.is_flat,
-        soft=face.tangent(reduced.soft),
-        flat_part=face.tangent(reduced.flat_part),
+        soft=face.tangent(reduced.soft) / scale,
+        flat_part=face.tangent(reduced.flat_part) / scale,
+        sizes=sizes,
+        tangent=face.tangent,
         evaluations=reduced.evaluations,
     )
 
 
-def _by_factoring(matrix: Array, rhs: Array, x: Array, eps: float) -> _Reduced:
+def _scale(problem: Composite, point: Point, sizes: Array) -> Array:
+    """A variable with no curvature gets the scale in which a gradient step would move it by its size, or by 1."""
+    length = jnp.maximum(abs(point.x), 1)
+    scale = or_one(jnp.where(sizes > 0, sizes, jnp.sqrt(abs(point.gradient)) * lax.rsqrt(length)))
+    if problem.term is None:
+        return scale
+    return or_one(problem.term._shared(jnp.where(point.gradient == 0, sizes, scale), point.x, point.gradient))
+
+
+def _face(problem: Composite, point: Point, scale: Array, hessian: LinearMap) -> tuple[Face, Array]:
+    """The face and the gradient mapping in the scaled variables, for a step of 1."""
+    if problem.term is None:
+        return problem.face(point, scale, hessian), point.gradient / scale
+    step = jnp.clip(scale**-2, jnp.finfo(scale.dtype).tiny, jnp.finfo(scale.dtype).max)
+    face = dataclasses.replace(problem.face(point, step, hessian), step=1)
+    return face, problem.term._gradient_mapping(point.x, point.gradient, step) / scale
+
+
+def _by_factoring(matrix: Array, rhs: Array, x: Array, arbitrary: Array, eps: float) -> _Reduced:
     """Most minima have no flat direction. A Cholesky factor shows that, for a fraction of the cost of a spectrum."""
     if rhs.size <= _SPECTRUM_SIZE:
-        return _by_spectrum(matrix, rhs, x, eps)
-    reduced, condition = _by_cholesky(matrix, rhs, eps)
+        return _by_spectrum(matrix, rhs, x, arbitrary, eps)
+    reduced, condition = _by_cholesky(matrix, rhs, arbitrary, eps)
     is_reliable = condition <= eps**-0.5  # half of the digits are then certain
-    return when(~is_reliable, lambda _: _by_spectrum(matrix, rhs, x, eps), reduced)
+    return when(~is_reliable, lambda _: _by_spectrum(matrix, rhs, x, arbitrary, eps), reduced)
 
 
-def _by_cholesky(matrix: Array, rhs: Array, eps: float) -> tuple[_Reduced, Array]:
+def _by_cholesky(matrix: Array, rhs: Array, arbitrary: Array, eps: float) -> tuple[_Reduced, Array]:
     """Also an upper bound on the scaled matrix's condition number, or NaN if it has no factor."""
 
     @one_at_a_time
@@ -106,14 +148,14 @@ def _by_cholesky(matrix: Array, rhs: Array, eps: float) -> tuple[_Reduced, Array
         flat_decrease=jnp.zeros((), rhs.dtype),
         least_curved=least_curved / scale,
         is_flat=jnp.bool_(False),
-        soft=solve(sign_pattern(rhs)),
+        soft=solve(arbitrary),
         flat_part=jnp.zeros_like(rhs),
         evaluations=rhs.size,
     )
     return reduced, jnp.linalg.norm(matrix) * jnp.linalg.norm(inverse)
 
 
-def _by_spectrum(matrix: Array, rhs: Array, x: Array, eps: float) -> _Reduced:
+def _by_spectrum(matrix: Array, rhs: Array, x: Array, arbitrary: Array, eps: float) -> _Reduced:
     spectrum = Spectrum.of(matrix, eps)
     slopes, curvatures = spectrum.coordinates(rhs), abs(spectrum.values)
     flat = curvatures <= spectrum.floor
@@ -129,7 +171,7 @@ def _by_spectrum(matrix: Array, rhs: Array, x: Array, eps: float) -> _Reduced:
         flat_decrease=jnp.sum(jnp.where(flat & (slopes != 0), flat_decreases, 0)),
         least_curved=spectrum.vectors[:, 0] / spectrum.scale,
         is_flat=flat[0],
-        soft=solve(sign_pattern(rhs)),
+        soft=solve(arbitrary),
         flat_part=spectrum.combine(flat * spectrum.coordinates(spectrum.scale**2 * x)),
         evaluations=rhs.size,
     )
