@@ -3,6 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+import scipy.optimize
+from sklearn.linear_model import Lasso
 
 import jaxopt_lite as jl
 from jaxopt_lite.terms import L1, Box

@@ -68,7 +68,7 @@ class Solve(NamedTuple):
 
     def run(self) -> Result:
         """With ``x`` as the unknowns of the problem's condition."""
-        return self.options.result(self.loop, self.loop.run_from(self.loop.start_point(self.x0)))
+        return self.options.result(self.loop, self.loop.run_from(self.x0))
 
     def users_result(self, result: Result) -> Result:
         """With ``x`` as the user knows it."""

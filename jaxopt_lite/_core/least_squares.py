@@ -12,7 +12,7 @@ from .._jax.backend import dot, fits_in_memory
 from .._jax.module import frozen
 from .._jax.sharding import devices
 from .._jax.tracing import attempt
-from .._linalg.operators import LinearMap, columns, transposed
+from .._linalg.operators import COLUMNS_AT_ONCE, LinearMap, columns, transposed
 from .._linalg.spectrum import FLAT
 from .._linalg.triangle import triangle
 from .minimization import DIRECT_SIZE, Minimization, ProxFixedPoint
@@ -42,7 +42,10 @@ class LeastSquares(Minimization):
     def _value(parameters: Any, x: Array) -> Array:
         function, loss = parameters
         residual, _ = function(x)
-        return inner(residual, residual) / 2 if loss is None else jnp.sum(loss(residual))
+        return _total(loss, residual)
+
+    def total(self, residual: Array) -> Array:
+        return _total(self.loss, residual)
 
     def diverges(self, point: Point) -> Array:
         return jnp.bool_(False)
@@ -87,7 +90,10 @@ class LeastSquares(Minimization):
         """By columns if the residual allows, and otherwise by rows."""
 
         def forward(x: Array) -> tuple[Array, Array]:
-            return self.output(x), columns(lambda v: jax.jvp(self.output, (x,), (v,))[1], x)
+            if x.size > COLUMNS_AT_ONCE or not self.function.takes_vmap:
+                return self.output(x), columns(lambda v: jax.jvp(self.output, (x,), (v,))[1], x)
+            products = jax.vmap(lambda v: jax.jvp(self.output, (x,), (v,)), out_axes=(None, 1))
+            return products(jnp.eye(x.size, dtype=x.dtype))  # in which a loop runs only once
 
         if (traced := attempt(forward, x)) is not None:
             return traced(x)
@@ -96,6 +102,10 @@ class LeastSquares(Minimization):
             return residual, columns(product, x)
         residual, pullback = jax.vjp(self.output, x)
         return residual, columns(lambda u: pullback(u)[0], residual).T
+
+
+def _total(loss: Any, residual: Array) -> Array:
+    return inner(residual, residual) / 2 if loss is None else jnp.sum(loss(residual))
 
 
 class _Orthogonalised(ProxFixedPoint):

@@ -100,11 +100,12 @@ class Loop(Module):
         most_checks = _UNROLLED_CHECKS if self.unrolled else None
         return while_loop(lambda s: s.check_due | (s.running & may_step(s)), until_checked, state, most_checks)
 
-    def run_from(self, point: Point) -> LoopState:
+    def run_from(self, x: Array) -> LoopState:
         """The last state of a whole run."""
-        loop, point = self._differentiable((self, point))
+        loop, x = self._differentiable((self, x))
         # XLA would spread the first state's many scalars over threads, which takes longer than a tiny solve.
-        return as_one_kernel(lambda point: loop.run(loop.init(point)), point)
+        in_turn = self.solver._is_quicker_in_turn
+        return as_one_kernel(lambda x: loop.run(loop.init(loop.start_point(x))), x, in_turn=in_turn)
 
     def stop(self, state: LoopState) -> LoopState:
         """End an unfinished run as if its budget had run out, but with no last check."""

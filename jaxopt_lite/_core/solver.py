@@ -40,6 +40,7 @@ class Solver(Module, ABC, Generic[P]):
 
     _max_steps: ClassVar[int] = 10_000  # the default budget
     _terms: ClassVar[Literal["none", "bounds", "all"]] = "none"  # which it takes
+    _is_quicker_in_turn: ClassVar[bool] = False  # than in lockstep, for a vmap of solves that are each one kernel
 
     @property
     def _monotone(self) -> bool:

@@ -40,15 +40,19 @@ _CALLS = "closed_call cond custom_jvp_call custom_vjp_call custom_vmap_call jit 
 _PLAIN, _REDUCING, _NESTING = (frozenset(names.split()) for names in (_ARITHMETIC + _MOVES, _REDUCTIONS, _CALLS))
 
 
-def as_one_kernel(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """``function(*args)``, for pytrees of arrays, compiled as one kernel if that is safe and quicker."""
+def as_one_kernel(function: Callable[..., PyTree], *args: PyTree, in_turn: bool = False) -> PyTree:
+    """``function(*args)``, for pytrees of arrays, compiled as one kernel if that is safe and quicker.
+
+    With ``in_turn``, a ``vmap`` runs that kernel for one member after another.
+    """
     # With several devices, XLA may add communication that the traced operations do not show.
     if not is_cpu() or jax.device_count() > 1 or is_distributed(args):
         return function(*args)
     traced = Traced.of(function, *args)
     if not _is_small(traced.jaxpr):
         return traced(*args)
-    return with_derivative_of(operator.call, _marked, traced, *args)  # a derivative has other operations
+    kernel = jax.custom_batching.sequential_vmap(_marked) if in_turn else _marked
+    return with_derivative_of(operator.call, kernel, traced, *args)  # a derivative has other operations
 
 
 def loop_as_one_kernel(loop: Callable[..., PyTree], *args: PyTree) -> PyTree:

@@ -11,7 +11,7 @@ from .._jax.tracing import Traced
 LinearMap = Callable[[Array], Array]
 
 
-_COLUMNS_AT_ONCE = 128
+COLUMNS_AT_ONCE = 128
 
 
 def transposed(function: LinearMap, at: Array) -> LinearMap:
@@ -28,7 +28,7 @@ def transposed(function: LinearMap, at: Array) -> LinearMap:
 def columns(matvec: Callable[[Array], Array], like: Array) -> Array:
     """The matrix of a linear map, built a block of columns at a time to bound the memory."""
     n, matvec = like.size, Traced.of(matvec, like)
-    blocks = -(-n // _COLUMNS_AT_ONCE)
+    blocks = -(-n // COLUMNS_AT_ONCE)
     indices = jnp.arange(blocks * -(-n // blocks)).reshape(blocks, -1)
 
     def column(i: Array) -> Array:

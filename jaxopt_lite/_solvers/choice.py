@@ -1,6 +1,6 @@
 """Which solver suits a problem."""
 
-from typing import Any, cast
+from typing import Any
 
 from jax import Array
 
@@ -11,7 +11,7 @@ from .._core.solver import Solver
 from .._jax.backend import fits_in_memory
 from .bfgs import BFGS
 from .lbfgs import LBFGS
-from .levenberg_marquardt import LevenbergMarquardt, MatrixFreeLevenbergMarquardt, is_quicker_dense
+from .levenberg_marquardt import LevenbergMarquardt, variant
 from .newton import Newton
 from .proximal_gradient import ProximalGradient
 
@@ -34,13 +34,9 @@ def choose_solver(
         raise ValueError(
             f"{type(solver).__name__} takes {takes}, but got {problem.term}. Use {type(default).__name__}."
         )
-    if type(solver) is LevenbergMarquardt and _may_be_matrix_free(problem, unrolled):
-        return solver if is_quicker_dense(cast(LeastSquares, problem), x) else MatrixFreeLevenbergMarquardt()
+    if type(solver) is LevenbergMarquardt and isinstance(problem, LeastSquares) and not unrolled:
+        return variant(problem, x)
     return solver
-
-
-def _may_be_matrix_free(problem: Composite, unrolled: bool) -> bool:
-    return isinstance(problem, LeastSquares) and problem.modes is Modes.REVERSE_TWICE and not unrolled
 
 
 def resumed_default(default: Solver[Any], problem: Composite, earlier: str) -> Solver[Any]:
@@ -55,7 +51,7 @@ def _default(problem: Composite, x: Array, wants_all_digits: bool, unrolled: boo
     if isinstance(problem, LeastSquares):
         rows, columns = problem.jacobian_shape(x)
         may_be_dense = columns <= _JACOBIAN_SIZE and fits_in_memory(rows * columns, x.dtype)
-        if may_be_dense or _may_be_matrix_free(problem, unrolled):
+        if may_be_dense or (problem.modes is Modes.REVERSE_TWICE and not unrolled):
             return LevenbergMarquardt()
     if problem.term is not None:
         return LBFGS()

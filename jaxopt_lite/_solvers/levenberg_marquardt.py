@@ -4,24 +4,30 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.least_squares import LeastSquares
-from .._core.problem import Point
+from .._core.minimization import Composite
+from .._core.modes import Modes
+from .._core.problem import Point, Trial
+from .._core.solver import Proposal, Update
 from .._data import checks
 from .._data.arrays import divide, finite_part, norm, normalised, sign_pattern
 from .._jax.backend import dot, fits_in_memory
 from .._jax.sharding import devices
 from .._jax.tracing import operand_sizes
+from .._linalg.equilibration import rough_scale
 from .._linalg.krylov import conjugate_gradients
 from .._linalg.operators import columns
+from .._linalg.small import gram_schmidt, jacobi, row_sums
 from .._linalg.spectrum import FLAT
 from .._linalg.triangle import triangle
 from .bounds import zero_where_blocked
 from .subproblem import QuadraticModel
 from .trust_region import Region, TrustRegion, variable_scales
 
+_SMALL_SIZE, _SMALL_ENTRIES = 12, 2**16  # variables, and entries of the Jacobian
 _ALWAYS_DENSE = 128  # variables
 _SVD_OPERATIONS = 10  # times the cube of the side
 _OPERATIONS_AN_ENTRY = 4000  # that a matrix-free step costs, for each entry that the residual reads
-_PROBES = 16  # from which the norms of the columns are estimated
+_PROBES = 8  # from which the norms of the columns are estimated
 _FORCING = 0.01  # the relative residual of the Gauss–Newton equations that conjugate gradients aim for
 _PRODUCTS_PER_VARIABLE, _MAX_PRODUCTS = 3, 1000  # in one step
 
@@ -39,6 +45,7 @@ class LevenbergMarquardt(TrustRegion[LeastSquares]):
 
     _terms = "bounds"
     _first_share = 0.03
+    _tries_longer_first = True
 
     def _init(self, problem: LeastSquares, point: Point, warm: Region | None) -> Region:
         if not isinstance(problem, LeastSquares):
@@ -49,9 +56,9 @@ class LevenbergMarquardt(TrustRegion[LeastSquares]):
     def _rank(self, problem: LeastSquares, x: Array) -> int:
         return min(problem.jacobian_shape(x))
 
-    def _model(self, problem: LeastSquares, point: Point, least_scale: Array) -> QuadraticModel:
+    def _model(self, problem: LeastSquares, point: Point, state: Region) -> QuadraticModel:
         residual, jacobian = _residual_and_jacobian(problem, point)
-        scale, free = variable_scales(norm(jacobian, axis=0), least_scale, point), _free(problem, point)
+        scale, free = variable_scales(norm(jacobian, axis=0), state.model.scale, point), _free(problem, point)
         model = _diagonalised(problem, jacobian * (free / scale), residual, scale)
         return model._replace(vectors=free[:, None] * model.vectors)
 
@@ -59,6 +66,44 @@ class LevenbergMarquardt(TrustRegion[LeastSquares]):
         (residual, jacobian), free = _residual_and_jacobian(problem, point), _free(problem, point)
         jacobian *= free / scale
         return dot(jacobian.T, jacobian) + jnp.diag(1 - free), dot(residual, jacobian)
+
+
+class SmallLevenbergMarquardt(LevenbergMarquardt):
+    """For a few variables. Each trial takes its value, its gradient and its triangle from one Jacobian."""
+
+    _is_quicker_in_turn = True
+
+    def _init(self, problem: LeastSquares, point: Point, warm: Region | None) -> Region:
+        _, _, factor = _evaluated(problem, point.x, point)
+        return super()._init(problem, point, warm)._replace(found=factor)
+
+    def _rank(self, problem: LeastSquares, x: Array) -> int:
+        return x.size
+
+    def _propose(self, problem: LeastSquares, point: Point, state: Region) -> Proposal:
+        x, state, _ = super()._propose(problem, point, state)
+        value, gradient, factor = _evaluated(problem, x, point)
+        return Proposal(x, state._replace(found=factor), (value, gradient))
+
+    def _backtrack(self, problem: Composite, state: Region, trial: Trial) -> Update:
+        return super()._backtrack(problem, state, trial)._replace(evaluations=trial.point.x.size)
+
+    def _model(self, problem: LeastSquares, point: Point, state: Region) -> QuadraticModel:
+        factor, residual = state.found[:-1], state.found[-1]
+        scale, free = variable_scales(norm(factor, axis=1), state.model.scale, point), _free(problem, point)
+        images, vectors = jacobi(factor * (free / scale)[:, None])
+        curvatures, slopes = row_sums(images**2, images * residual)
+        is_kept = curvatures > (FLAT * problem.eps) ** 2 * jnp.max(curvatures)
+        curvatures, slopes = is_kept * curvatures, is_kept * slopes
+        return QuadraticModel(scale, curvatures, free[:, None] * vectors.T, slopes, jnp.zeros((), scale.dtype))
+
+
+def _evaluated(problem: LeastSquares, x: Array, near: Point) -> tuple[Array, Array, Array]:
+    """The value, the gradient, and the columns of the triangle of ``[J r]``."""
+    residual, jacobian = problem.residual_and_jacobian(x)
+    (target, weights), scale = problem.reweighted(residual), jnp.append(rough_scale(near.gradient), 1)[:, None]
+    factor = gram_schmidt(jnp.vstack([jacobian.T * weights, target]) * (1 / scale)) * scale
+    return problem.total(residual), dot(jacobian.T, problem.weights(residual).slopes), finite_part(factor)
 
 
 class MatrixFreeLevenbergMarquardt(LevenbergMarquardt):
@@ -73,7 +118,7 @@ class MatrixFreeLevenbergMarquardt(LevenbergMarquardt):
     def _rank(self, problem: LeastSquares, x: Array) -> int:
         return min(2, *problem.jacobian_shape(x))
 
-    def _model(self, problem: LeastSquares, point: Point, least_scale: Array) -> QuadraticModel:
+    def _model(self, problem: LeastSquares, point: Point, state: Region) -> QuadraticModel:
         residual, product, transposed_product = problem.linearised_residual(point.x)
         (residual, weights), free = problem.reweighted(residual), _free(problem, point)
 
@@ -88,7 +133,7 @@ class MatrixFreeLevenbergMarquardt(LevenbergMarquardt):
 
         # For random signs u, the mean of (Jᵀu)² is the diagonal of JᵀJ (Hutchinson, 1989).
         sizes = lax.fori_loop(0, _PROBES, add_probe, jnp.zeros_like(point.x)) / _PROBES**0.5
-        scale, unit = variable_scales(sizes, least_scale, point), divide(free, sizes)
+        scale, unit = variable_scales(sizes, state.model.scale, point), divide(free, sizes)
         budget = min(_PRODUCTS_PER_VARIABLE * point.x.size, _MAX_PRODUCTS)
         krylov = conjugate_gradients(
             lambda v: unit * transposed_times(times(unit * v)), -unit * point.gradient, _FORCING, budget, problem.eps
@@ -99,7 +144,16 @@ class MatrixFreeLevenbergMarquardt(LevenbergMarquardt):
         return model._replace(vectors=dot(basis, model.vectors))
 
 
-def is_quicker_dense(problem: LeastSquares, x: Array) -> bool:
+def variant(problem: LeastSquares, x: Array) -> LevenbergMarquardt:
+    """The quickest form of the method for this problem. Only the plain one can be unrolled."""
+    rows, size = problem.jacobian_shape(x)
+    if size <= _SMALL_SIZE and rows * size <= _SMALL_ENTRIES and devices(problem) == 1:
+        return SmallLevenbergMarquardt()
+    is_matrix_free = problem.modes is Modes.REVERSE_TWICE and not _is_quicker_dense(problem, x)
+    return MatrixFreeLevenbergMarquardt() if is_matrix_free else LevenbergMarquardt()
+
+
+def _is_quicker_dense(problem: LeastSquares, x: Array) -> bool:
     """Whether factoring the Jacobian takes less time than a hundred or so products with it."""
     rows, size = problem.jacobian_shape(x)
     rank = min(rows, size)

@@ -32,10 +32,10 @@ class Newton(TrustRegion[Composite]):
         checks.room_for("Newton", (point.x.size, point.x.size), point.x.dtype, "Use NewtonCG or LBFGS.")
         return super()._init(problem, point, warm)
 
-    def _model(self, problem: Composite, point: Point, least_scale: Array) -> QuadraticModel:
+    def _model(self, problem: Composite, point: Point, state: Region) -> QuadraticModel:
         product, first_scale = problem.finite_hessian_product(point), rough_scale(point.gradient)
         hessian, sizes = dense_in_own_units(product, first_scale, problem.hessian_eps)
-        scale = variable_scales(sizes, least_scale, point)
+        scale = variable_scales(sizes, state.model.scale, point)
         shares = sizes / scale
         curvatures, vectors = jnp.linalg.eigh(lax.stop_gradient(hessian * shares * shares[:, None]))
         floor = FLAT * problem.hessian_eps * largest(curvatures)

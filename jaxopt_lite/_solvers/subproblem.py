@@ -1,16 +1,15 @@
 """The trust-region subproblem, solved exactly from an eigendecomposition (Moré and Sorensen, 1983)."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, inner, norm
+from .._data.arrays import divide, inner, norm, reductions
 from .._data.layout import Layout
 from .._jax.backend import dot
-from .._jax.one_kernel import loop_as_one_kernel
+from .._jax.control import while_loop
 
 _SECULAR_STEPS = 10
 _SLOPE_NOISE = 1 / 32  # of the curvature floor times the size of x: a smaller slope is rounding error
@@ -37,6 +36,11 @@ class SubproblemSolution(NamedTuple):
     shift: Array
 
 
+class _Secular(NamedTuple):
+    shift: Array
+    steps_left: Array
+
+
 def solve_subproblem(model: QuadraticModel, radius: Array, x: Array) -> SubproblemSolution:
     """Minimise the model within the radius."""
     flat = jnp.abs(model.curvatures) <= model.floor
@@ -46,15 +50,16 @@ def solve_subproblem(model: QuadraticModel, radius: Array, x: Array) -> Subprobl
     least = jnp.minimum(jnp.min(curvatures), 0)
     slopes, curvatures = jnp.where(is_noise, 0, model.slopes), curvatures - least
 
-    def refine(_: int, shift: Array) -> Array:
+    def refine(state: _Secular) -> _Secular:
         # Newton's method on the secular equation 1/‖step‖ = 1/radius rises monotonically to the root.
-        step = divide(slopes, curvatures + shift) / radius
-        squares = inner(step, step)
-        rate = inner(step, divide(step, curvatures + shift))
-        return shift + jnp.where(squares > 1, squares * (jnp.sqrt(squares) - 1) / rate, 0)
+        step = divide(slopes, curvatures + state.shift) / radius
+        squares, rate = reductions([step * step, step * divide(step, curvatures + state.shift)], [])
+        shift = state.shift + jnp.where(squares > 1, squares * (jnp.sqrt(squares) - 1) / rate, 0)
+        is_near = ~(squares > 1 + jnp.finfo(shift.dtype).eps ** 0.5)  # this step has then squared the error
+        return _Secular(shift, jnp.where(is_near, 0, state.steps_left - 1))
 
     lower_bound = jnp.maximum(jnp.max(jnp.abs(slopes) / radius - curvatures), 0)
-    shift = loop_as_one_kernel(functools.partial(lax.fori_loop, 0, _SECULAR_STEPS, refine), lower_bound)
+    shift = while_loop(lambda s: s.steps_left > 0, refine, _Secular(lower_bound, jnp.int32(_SECULAR_STEPS))).shift
     coordinates = -divide(slopes, curvatures + shift)
 
     # The hard case: at a saddle the gradient says nothing of the way down, so spend the rest of the radius on it.

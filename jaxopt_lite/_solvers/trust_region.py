@@ -2,7 +2,7 @@
 
 import functools
 from abc import abstractmethod
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -37,6 +37,8 @@ class Region(NamedTuple):
     trials: Array  # rejected since the last step
     escape: Array  # a move from the stopping rule
     is_escaping: Array  # whether that move is the next trial
+    fallback: Array  # the radius to use if this longer first trial is rejected, or 0 if it is no such trial
+    found: Any = None  # whatever a method keeps of its last trial, to form the model if that is accepted
 
 
 class TrustRegion(Solver[C]):
@@ -44,10 +46,12 @@ class TrustRegion(Solver[C]):
 
     # The first radius, as a share of the size of x. Larger ones lose more of the standard problems.
     _first_share: ClassVar[float]
+    # Whether to try a radius as large as x before that. The step must then agree closely with the model.
+    _tries_longer_first: ClassVar[bool] = False
 
     @abstractmethod
-    def _model(self, problem: C, point: Point, least_scale: Array) -> QuadraticModel:
-        """The model at a point, in which no variable has a scale below ``least_scale``."""
+    def _model(self, problem: C, point: Point, state: Region) -> QuadraticModel:
+        """The model at a point, in which no variable has a scale below that of the state's."""
 
     @abstractmethod
     def _equations(self, problem: C, point: Point, scale: Array) -> tuple[Array, Array]:
@@ -69,11 +73,15 @@ class TrustRegion(Solver[C]):
             trials=jnp.int32(0),
             escape=jnp.zeros_like(point.x),
             is_escaping=jnp.bool_(False),
+            fallback=jnp.zeros_like(point.value),
         )
 
     def _with_model(self, problem: C, point: Point, state: Region) -> Region:
-        model = self._model(problem, point, state.model.scale)
+        model = self._model(problem, point, state)
         radius = jnp.where(state.is_first, jnp.maximum(self._first_radius(model, point), state.radius), state.radius)
+        if self._tries_longer_first:
+            longer = state.is_first * _scaled_size(model, point)
+            radius, state = jnp.maximum(radius, longer), state._replace(fallback=jnp.where(longer > radius, radius, 0))
         return state._replace(model=model, is_stale=jnp.bool_(False), radius=radius, is_first=jnp.bool_(False))
 
     def _propose(self, problem: C, point: Point, state: Region) -> Proposal:
@@ -85,7 +93,9 @@ class TrustRegion(Solver[C]):
         return Proposal(x if bounds is None else clip(x, *bounds), state)
 
     def _accepts(self, problem: Composite, state: Region, trial: Trial) -> Array:
-        return jnp.where(state.is_escaping, trial.change < 0, _ratio(state.model, trial) > _ACCEPTED_RATIO)
+        is_doubted = (state.fallback > 0) & (_scaled_length(state.model, trial) > state.fallback)
+        least_ratio = jnp.where(is_doubted, _HIGH_RATIO, _ACCEPTED_RATIO)
+        return jnp.where(state.is_escaping, trial.change < 0, _ratio(state.model, trial) > least_ratio)
 
     def _update(self, problem: C, state: Region, trial: Trial) -> Update:
         ratio, length = _ratio(state.model, trial), _scaled_length(state.model, trial)
@@ -111,7 +121,8 @@ class TrustRegion(Solver[C]):
     def _backtrack(self, problem: Composite, state: Region, trial: Trial) -> Update:
         shorter = _REJECTED_SHRINK * jnp.fmin(_scaled_length(state.model, trial), state.radius)
         shorter = jnp.fmin(shorter, _LARGEST_RETRY * _scaled_size(state.model, trial.origin))
-        retried = state._replace(radius=shorter, trials=state.trials + 1)
+        shorter = jnp.where(state.fallback > 0, jnp.minimum(shorter, state.fallback), shorter)
+        retried = state._replace(radius=shorter, trials=state.trials + 1, fallback=jnp.zeros_like(shorter))
         following = select(state.is_escaping, state._replace(is_escaping=jnp.bool_(False)), retried)
         stuck = ((trial.distance == 0) & ~state.is_escaping) | (following.trials >= MAX_TRIALS)
         return Update(following, status=status_if(stuck, Status.STALLED))

@@ -1,0 +1,74 @@
+"""Factorisations of matrices with a few columns, in plain operations.
+
+A call to LAPACK costs more than their arithmetic, keeps a small solve from being one kernel, and takes a batch in turn.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._data.arrays import divide
+from .._jax.backend import dot
+
+_MAX_SWEEPS = 30
+_LAST_COSINE_POWER = 0.25  # of eps. Convergence is quadratic, so a sweep of such small rotations leaves its square
+
+
+def gram_schmidt(columns: Array) -> Array:
+    """The transposed triangle of a matrix that is given by its columns, which may be dependent.
+
+    The modified method is as stable for least squares as Householder's (Björck, 1967).
+    """
+    places = jnp.arange(len(columns))
+
+    def eliminate(columns: Array, k: Array) -> tuple[Array, Array]:
+        pivot = lax.dynamic_index_in_dim(columns, k, keepdims=False, allow_negative_indices=False)
+        products = dot(columns, pivot)
+        squares = lax.dynamic_index_in_dim(products, k, allow_negative_indices=False)
+        shares = jnp.where(places >= k, divide(products, squares), 0)
+        return columns - shares[:, None] * pivot, shares * jnp.sqrt(squares)
+
+    _, rows = lax.scan(eliminate, columns, places[:-1])
+    return rows.T
+
+
+def row_sums(*matrices: Array) -> list[Array]:
+    """Of several at once. XLA hands a single sum to a library, which is slow on a batch of short rows."""
+    zeros = [matrix.dtype.type(0) for matrix in matrices]
+    return lax.reduce(list(matrices), zeros, lambda a, b: list(map(lax.add, a, b)), [1])
+
+
+class _Jacobi(NamedTuple):
+    rows: Array  # each is a column of AV, and then that of V
+    quiet: Array  # rounds in a row that hardly turned anything
+    rounds: Array
+
+
+def jacobi(columns: Array) -> tuple[Array, Array]:
+    """For a square ``A`` that is given by its columns, those of ``AV``, which are orthogonal, and those of ``V``.
+
+    This is the one-sided method of Hestenes (1958), with the pairs of a round robin turned together.
+    """
+    size, eps = len(columns), jnp.finfo(columns.dtype).eps
+    half = -(-size // 2)
+    sweep = 2 * half - 1
+
+    def turn(state: _Jacobi) -> _Jacobi:
+        u, v = state.rows[:half], state.rows[half:]
+        uu, vv, uv = (a[:, None] for a in row_sums(*((b * c)[:, :size] for b, c in [(u, u), (v, v), (u, v)])))
+        gap = (vv - uu) / 2
+        tangent = divide(jnp.where(gap < 0, -uv, uv), abs(gap) + jnp.sqrt(gap * gap + uv * uv))
+        cosine = lax.rsqrt(1 + tangent * tangent)
+        u, v = cosine * (u - tangent * v), cosine * (v + tangent * u)
+        is_large = (uv * uv > eps ** (2 * _LAST_COSINE_POWER) * uu * vv) & (abs(tangent) > eps)
+        order = [u[:1], v[:1], u[1:-1], v[1:], u[-1:]] if half > 1 else [u, v]
+        return _Jacobi(jnp.concatenate(order), jnp.where(jnp.any(is_large), 0, state.quiet + 1), state.rounds + 1)
+
+    def going(state: _Jacobi) -> Array:
+        # Only a whole sweep brings the rows back to their places, and so the padding to the end.
+        return (state.rounds % sweep > 0) | ((state.quiet < sweep) & (state.rounds < _MAX_SWEEPS * sweep))
+
+    rows = jnp.pad(jnp.hstack([columns, jnp.eye(size, dtype=columns.dtype)]), [(0, size % 2), (0, 0)])
+    rows = lax.while_loop(going, turn, _Jacobi(rows, jnp.int32(0), jnp.int32(0))).rows
+    return rows[:size, :size], rows[:size, size:]
