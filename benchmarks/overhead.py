@@ -1,5 +1,6 @@
 """What an eager call, stepping and the default stop cost, and how soon Ctrl-C is heard."""
 
+import resource
 import signal
 import threading
 import time
@@ -44,6 +45,20 @@ def cost_of_default_stop(fun: Callable[..., Array], x0: Array, args: tuple[Array
     return {"problem": f"{fun.__name__}, {x0.size}"} | {f"{stop} stop, ms": 1e3 * t for stop, t in times.items()}
 
 
+def growth_with_fresh_lambdas(x0: Array, X: Array, y: Array) -> float:
+    """Each captures another number and another array."""
+
+    def solve(weight: float, rows: Array) -> None:
+        jl.minimize(lambda w: logistic(w, rows, y, weight), x0, solver=jl.LBFGS(), tol=1e-3)
+
+    peaks = []
+    for calls in (10, 1000):
+        for i in range(calls):
+            solve(1e-3 * (1 + i), X + 1e-6 * i)
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3)
+    return peaks[1] - peaks[0]
+
+
 def run(options: Options, report: Report) -> None:
     X, y = data.breast_cancer()
     x0, args = jax.device_put((jnp.zeros(X.shape[1]), (X, y, 1e-3)))
@@ -51,6 +66,7 @@ def run(options: Options, report: Report) -> None:
     def solve(x0: Array, args: tuple[Array, ...]) -> Array:
         return jl.minimize(logistic, x0, args, solver=jl.LBFGS(), tol=1e-6).x
 
+    jitted = jax.jit(logistic)
     stepper = jl.Stepper(logistic, solver=jl.LBFGS(), tol=1e-6)
 
     def step_by_step() -> Array:
@@ -61,6 +77,8 @@ def run(options: Options, report: Report) -> None:
 
     calls: dict[str, Callable[[], Any]] = {
         "eager": partial(solve, x0, args),
+        "eager, with fun jitted": lambda: jl.minimize(jitted, x0, args, solver=jl.LBFGS(), tol=1e-6).x,
+        "one trace of fun": lambda: jax.make_jaxpr(lambda *inputs: logistic(*inputs))(x0, *args),
         "jit": partial(jax.jit(solve), x0, args),
         "Stepper, a step a call": step_by_step,
     }
@@ -69,6 +87,8 @@ def run(options: Options, report: Report) -> None:
     times = medians(calls)
     rows = [{"call": name, "warm ms": 1e3 * t, "over jit": t / times["jit"]} for name, t in times.items()]
     report.table("L-BFGS on breast cancer", rows)
+
+    report.fact("memory that 1,000 calls with fresh lambdas add, MB", growth_with_fresh_lambdas(x0, *args[:2]))
 
     rows = [cost_of_default_stop(chained_rosenbrock, jnp.asarray(rosenbrock_start(n))) for n in (2, 10, 100)]
     report.table("the default stop", [*rows, cost_of_default_stop(logistic, x0, args)])

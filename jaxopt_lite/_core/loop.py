@@ -52,7 +52,7 @@ class Loop(Module):
 
     def start_point(self, x: Array) -> Point:
         loop, x = self._differentiable((self, x))
-        return loop.problem.evaluate(loop.solver._feasible_start(loop.problem, x))
+        return loop.solver._evaluate_start(loop.problem, loop.solver._feasible_start(loop.problem, x))
 
     def init(self, point: Point, warm: Any = None) -> LoopState:
         """The state before the first step. ``warm`` is the solver's last state on a nearby problem."""

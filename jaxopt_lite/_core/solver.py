@@ -74,6 +74,9 @@ class Solver(Module, ABC, Generic[P]):
     def _check_start(self, x0: PyTree, term: PyTree) -> None:
         """Refuse a start or a term by its values, which are known only before the solve is traced."""
 
+    def _evaluate_start(self, problem: P, x: Array) -> Point:
+        return problem.evaluate(x)
+
     def _feasible_start(self, problem: P, x: Array) -> Array:
         return problem.feasible(x)
 

@@ -12,6 +12,7 @@ from .._data import checks
 from .._data.arrays import divide, finite_part, norm, normalised, sign_pattern
 from .._jax.backend import dot, fits_in_memory
 from .._jax.sharding import devices
+from .._jax.short_sums import with_short_sums_written_out
 from .._jax.tracing import operand_sizes
 from .._linalg.equilibration import rough_scale
 from .._linalg.krylov import conjugate_gradients
@@ -74,15 +75,19 @@ class SmallLevenbergMarquardt(LevenbergMarquardt):
     _is_quicker_in_turn = True
 
     def _init(self, problem: LeastSquares, point: Point, warm: Region | None) -> Region:
-        _, _, factor = _evaluated(problem, point.x, point)
+        _, _, factor = _evaluated(problem, point.x)
         return super()._init(problem, point, warm)._replace(found=factor)
+
+    def _evaluate_start(self, problem: LeastSquares, x: Array) -> Point:
+        value, gradient, _ = _evaluated(problem, x)  # as `_init` does, so that the compiler keeps one of the two
+        return Point.of(x, value, gradient)
 
     def _rank(self, problem: LeastSquares, x: Array) -> int:
         return x.size
 
     def _propose(self, problem: LeastSquares, point: Point, state: Region) -> Proposal:
         x, state, _ = super()._propose(problem, point, state)
-        value, gradient, factor = _evaluated(problem, x, point)
+        value, gradient, factor = _evaluated(problem, x)
         return Proposal(x, state._replace(found=factor), (value, gradient))
 
     def _backtrack(self, problem: Composite, state: Region, trial: Trial) -> Update:
@@ -98,12 +103,13 @@ class SmallLevenbergMarquardt(LevenbergMarquardt):
         return QuadraticModel(scale, curvatures, free[:, None] * vectors.T, slopes, jnp.zeros((), scale.dtype))
 
 
-def _evaluated(problem: LeastSquares, x: Array, near: Point) -> tuple[Array, Array, Array]:
+def _evaluated(problem: LeastSquares, x: Array) -> tuple[Array, Array, Array]:
     """The value, the gradient, and the columns of the triangle of ``[J r]``."""
     residual, jacobian = problem.residual_and_jacobian(x)
-    (target, weights), scale = problem.reweighted(residual), jnp.append(rough_scale(near.gradient), 1)[:, None]
+    gradient = dot(jacobian.T, problem.weights(residual).slopes)
+    (target, weights), scale = problem.reweighted(residual), jnp.append(rough_scale(gradient), 1)[:, None]
     factor = gram_schmidt(jnp.vstack([jacobian.T * weights, target]) * (1 / scale)) * scale
-    return problem.total(residual), dot(jacobian.T, problem.weights(residual).slopes), finite_part(factor)
+    return problem.total(residual), gradient, finite_part(factor)
 
 
 class MatrixFreeLevenbergMarquardt(LevenbergMarquardt):
@@ -121,6 +127,8 @@ class MatrixFreeLevenbergMarquardt(LevenbergMarquardt):
     def _model(self, problem: LeastSquares, point: Point, state: Region) -> QuadraticModel:
         residual, product, transposed_product = problem.linearised_residual(point.x)
         (residual, weights), free = problem.reweighted(residual), _free(problem, point)
+        product = with_short_sums_written_out(product, point.x)
+        transposed_product = with_short_sums_written_out(transposed_product, residual)
 
         def times(v: Array) -> Array:
             return finite_part(weights * product(v))
