@@ -39,6 +39,7 @@ nav:
       - solving.md
       - stopping.md
       - stepping.md
+      - recipes.md
       - terms.md
       - derivatives.md
       - mirror.md

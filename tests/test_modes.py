@@ -1,5 +1,6 @@
 """Functions that have only some modes of differentiation, against the same functions with all of them."""
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -126,7 +127,6 @@ def test_no_mode_at_all_is_refused_before_anything_compiles(fun, compilations):
 @pytest.mark.slow
 @pytest.mark.parametrize("adjoint", ["ForwardMode", "RecursiveCheckpointAdjoint"])
 def test_an_ode_fit_agrees_with_scipy(adjoint):
-    diffrax = pytest.importorskip("diffrax")
     fun, x0, (observed,) = fits.ode(getattr(diffrax, adjoint)())
 
     def by_scipy(observed):

@@ -50,12 +50,14 @@ def in_order(X: Any, names: tuple[Any, ...] | None) -> Any:
     found = column_names(X)
     if names is None or found is None or found == names:
         return X
-    if set(found) != set(names) or not len(set(names)) == len(names) == len(found):
+    if set(found) == set(names) and len(set(names)) == len(names) == len(found):
+        return X[list(names)]
+    if all(isinstance(name, str) for name in (*names, *found)):  # numbers may be only places
         raise ValueError(
             f"The model was fitted on the columns {list(names)}, but X has {list(found)}. "
             "Select those columns, or pass a plain array to go by position."
         )
-    return X[list(names)]
+    return X
 
 
 def features(X: Any, to_fit: bool = False) -> Any:
