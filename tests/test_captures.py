@@ -107,8 +107,7 @@ def test_values_inside_a_loop_a_callback_and_a_derivative_rule(compilations):
         return jax.lax.fori_loop(0, 2, lambda _, x: x - holder.target / 2, x) ** 2
 
     def outside(x):
-        target = holder.target
-        return (x - jax.pure_callback(lambda: np.float64(target), jax.ShapeDtypeStruct((), float))) ** 2
+        return (x - jax.pure_callback(lambda: np.float64(holder.target), jax.ShapeDtypeStruct((), float))) ** 2
 
     def with_rule(x):
         @jax.custom_vjp
@@ -123,6 +122,44 @@ def test_values_inside_a_loop_a_callback_and_a_derivative_rule(compilations):
     compilations.clear()
     assert [solve(fun) for fun in (in_loop, outside, with_rule)] == pytest.approx([2] * 3)
     assert not compilations
+
+
+def test_a_callback_of_an_earlier_solve_is_not_called_for_a_later_one():
+    def sweep():
+        def fun(x):
+            return (x - jax.pure_callback(lambda: np.float64(holder.target), jax.ShapeDtypeStruct((), float))) ** 2
+
+        holder = Holder(1.0)
+        first, holder = solve(fun), Holder(2.0)
+        return first, solve(fun)
+
+    assert [*sweep(), *sweep()] == pytest.approx([1, 2, 1, 2])
+
+
+def test_a_debug_callback_compiles_once(compilations):
+    seen = []
+
+    def fun(x):
+        jax.debug.callback(seen.append, x)
+        return (x - 1) ** 2
+
+    solve(fun)
+    compilations.clear(), seen.clear()
+
+    assert (solve(fun), compilations, seen[0]) == (pytest.approx(1), [], 0)
+
+
+@pytest.mark.slow
+def test_a_rule_that_only_an_argument_passes_through():
+    holder = Holder(1.0)
+    scaled = jax.custom_jvp(lambda a: a)
+    scaled.defjvp(lambda primals, tangents: (primals[0], holder.target * tangents[0]))
+
+    def solution(a):
+        return jl.minimize(lambda x, a: (x - scaled(a)) ** 2, 0.0, (a,), solver=jl.GradientDescent(0.25), tol=1e-9).x
+
+    for holder.target in (1.0, 3.0):
+        assert jax.grad(solution)(2.0) == pytest.approx(holder.target)
 
 
 def test_a_stepper_notices_that_its_problem_has_changed():

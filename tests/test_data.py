@@ -74,10 +74,10 @@ def test_unusual_arrays(convert):
     assert jl.least_squares(line, convert(np.ones(1)), (convert(Y), convert(3 * Y))).x == pytest.approx(3)
 
 
-def test_large_whole_targets_and_a_constant_that_float64_rounded():
+def test_large_whole_targets_and_columns_that_float32_harmlessly_flattens():
     ones = (X[:, :1] + 1) - X[:, :1]
 
-    model = jl.risk.fit(np.hstack([X[:, :1], ones]), (1e10 * X[:, 0]).astype(int))
+    model = jl.risk.fit(np.hstack([X[:, :1], ones, 1e-60 * X[:, 1:]]), (1e10 * X[:, 0]).astype(int))
 
     assert np.ptp(ones) > 0
     assert model.coef[0] == pytest.approx(1e10, rel=1e-5)

@@ -31,7 +31,7 @@ try:
     print("running", flush=True)
     solve(10**9)
 except KeyboardInterrupt:
-    print("interrupted after", sum("compile" in name for name in compilations), "compilations")
+    print("interrupted after", sum("backend_compile" in name for name in compilations), "compilations")
 """
 CALLS = {
     "minimize": "jl.minimize(loss, np.ones(4), ((X, y),), solver=adam, tol=0, max_steps=steps)",

@@ -22,7 +22,9 @@ X, Y = np.array([[0.0, 1.0], [1.0, 0.0], [2.0, 3.0], [3.0, 2.0]]), np.array([0, 
 STORED = {
     "jaxopt_lite._core.result.Result": "aux evaluations history optimality status steps value x",
     "jaxopt_lite._core.result.History": "evaluations optimality recorded step_size value",
-    "jaxopt_lite.svm._model.Model": "_coef _columns _rows alpha classes dual_coef dual_value gap intercept kernel result",
+    "jaxopt_lite.svm._model.Model": (
+        "_coef _columns _rows alpha classes dual_coef dual_value gap intercept kernel result"
+    ),
     "jaxopt_lite.risk._model.Model": "_columns _predicts _slopes classes coef gap intercept result scales",
     "jaxopt_lite.kernels.RBF": "gamma",
     "jaxopt_lite.kernels._Function": "function",

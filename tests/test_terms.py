@@ -262,7 +262,7 @@ def test_subclasses_with_the_same_fields_are_not_confused():
         (lambda: GroupLasso(axis=2).prox(np.zeros(3), 1), "axis is 2"),
         (lambda: GroupLasso(ROW).prox(np.zeros((2, 3)), 1), "does not broadcast"),
         (lambda: L1(-1), "weight must be"),
-        (lambda: Box({"a": 0}), "number or an array"),
+        (lambda: Box({"a": 0}).project(0.0), "number or an array"),
     ],
 )
 def test_bad_parameters_are_named(build, message):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -69,7 +70,12 @@ class Options(NamedTuple):
         """With a function for the history as it is now, and made to see the leaves that are held too."""
         if not callable(record := self.history):
             return self
-        return self._replace(history=Snapshot.of(lambda x: record(held.restore(x)), x))
+
+        def numbers(x: PyTree) -> PyTree:
+            """A model's functions have no history."""
+            return jax.tree.map(lambda a: None if callable(a) or isinstance(a, str) else a, record(held.restore(x)))
+
+        return self._replace(history=Snapshot.of(numbers, x))
 
     def solver_for(self, problem: Composite, x: Array, rule: Rule[Any]) -> Solver[Any]:
         # A tolerance says nothing of an unrolled derivative, which converges later than the iterates.

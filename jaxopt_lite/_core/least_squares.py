@@ -16,7 +16,6 @@ from .._linalg.operators import COLUMNS_AT_ONCE, LinearMap, columns, transposed
 from .._linalg.spectrum import FLAT
 from .._linalg.triangle import triangle
 from .minimization import DIRECT_SIZE, Minimization, ProxFixedPoint
-from .modes import Modes
 from .problem import Condition, Linearisation, Point
 
 _MIN_CURVATURE = 0.1  # of loss′(r)/r, the curvature of the parabola that lies above a robust loss
@@ -54,7 +53,7 @@ class LeastSquares(Minimization):
         rows, size = self.jacobian_shape(point.x)
         is_dense = size <= min(DIRECT_SIZE, rows) and fits_in_memory(rows * size, point.x.dtype)
         is_box = self.term is None or self.bounds(point.x) is not None
-        is_factored = is_dense and is_box and self.modes is Modes.REVERSE_TWICE
+        is_factored = is_dense and is_box and self.has_all_modes
         return (_Orthogonalised if is_factored else ProxFixedPoint)(self), point.x
 
     def jacobian_shape(self, x: Array) -> tuple[int, int]:
@@ -77,7 +76,7 @@ class LeastSquares(Minimization):
         return divide(slopes, w), w
 
     def linearised_residual(self, x: Array) -> tuple[Array, LinearMap, LinearMap]:
-        """The residual, and products with its Jacobian and with the transpose. They need `Modes.REVERSE_TWICE`."""
+        """The residual, and products with its Jacobian and with the transpose. They need `has_all_modes`."""
         residual, pullback = jax.vjp(self.output, x)
 
         def transposed_product(u: Array) -> Array:
@@ -97,7 +96,7 @@ class LeastSquares(Minimization):
 
         if (traced := attempt(forward, x)) is not None:
             return traced(x)
-        if self.modes is Modes.REVERSE_TWICE:
+        if self.has_all_modes:
             residual, product, _ = self.linearised_residual(x)
             return residual, columns(product, x)
         residual, pullback = jax.vjp(self.output, x)

@@ -37,6 +37,11 @@ class Composite(Problem):
         return 0
 
     @property
+    def has_all_modes(self) -> bool:
+        """Whether the function has its own derivatives of every order, in reverse mode."""
+        return True
+
+    @property
     def hessian_eps(self) -> float:
         """The relative error of a Hessian product."""
         return self.eps
@@ -132,6 +137,10 @@ class Minimization(Composite):
         return value
 
     @property
+    def has_all_modes(self) -> bool:
+        return self.modes is Modes.REVERSE_TWICE
+
+    @property
     def hessian_eps(self) -> float:
         return self.modes.eps(self.eps)
 
@@ -144,7 +153,7 @@ class Minimization(Composite):
         return output
 
     def smooth(self, x: Array) -> Array:
-        if self.modes is Modes.REVERSE_TWICE:
+        if self.has_all_modes:
             return self._value(self._parameters, x)
         return compiled(with_all_modes, self._value, self._parameters, x, self.start)  # so its rules are traced once
 

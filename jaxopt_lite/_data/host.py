@@ -57,7 +57,8 @@ def check_digits(name: str, array: np.ndarray, least_size: float = 0) -> None:
     limits, size = np.finfo(np.float32), abs(first)
     with np.errstate(invalid="ignore", over="ignore"):
         is_level = _MAX_LOSS * (abs(first - middle) + abs(first - last)) < limits.eps * size
-        suspects = np.flatnonzero((is_level | (size < limits.tiny) | (size > limits.max)) & (size > least_size))
+        underflows = size.max() < limits.tiny and abs(columns).max() < limits.tiny  # one such column may be harmless
+        suspects = np.flatnonzero((is_level | underflows | (size > limits.max)) & (size > least_size))
         found = columns[:, suspects].astype(float)
         span, loss = np.ptp(found, axis=0), abs(found.astype(np.float32) - found).max(axis=0)
         is_lost = (loss > _MAX_LOSS * span) & ((span > _JITTER * size[suspects]) | (loss == np.inf))

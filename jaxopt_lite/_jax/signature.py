@@ -13,7 +13,6 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 _TOKENS = 4096  # that are remembered. Forgetting one costs only a compilation
-_CLOSURE_DEPTH = 4  # of the functions inside a callback that are compared by their code, and not by their identity
 _RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})  # parameters that are not traced yet
 
 
@@ -74,23 +73,34 @@ def _token(description: Hashable) -> Hashable:
 _NESTED: weakref.WeakKeyDictionary[Jaxpr, Signature] = weakref.WeakKeyDictionary()
 
 
-def _key(value: Any, rules: list[Hashable], depth: int = _CLOSURE_DEPTH) -> Any:
+def _key(value: Any, rules: list[Hashable]) -> Any:
     if isinstance(value, Jaxpr | ClosedJaxpr):
         jaxpr = getattr(value, "jaxpr", value)
         signature = _NESTED.get(jaxpr) or _NESTED.setdefault(jaxpr, Signature.of(jaxpr))
         rules += signature.rules
         return signature.operations, signature.literals, *map(key_of, getattr(value, "consts", ()))
     if isinstance(value, tuple):
-        return tuple(_key(entry, rules, depth) for entry in value)
-    if isinstance(value, functools.partial):
-        return _key((value.func, value.args, tuple(value.keywords.items())), rules, depth)
-    if isinstance(value, FunctionType) and depth:
-        return _function_key(value, depth - 1)
-    if type(value).__name__ == "_FlatCallback":  # JAX's wrapper
-        return _key(tuple(getattr(value, field.name) for field in dataclasses.fields(value)), rules, depth)
+        return tuple(_key(entry, rules) for entry in value)
     if hasattr(value, "__array__") and not isinstance(value, jax.Array | type):
         array = np.ascontiguousarray(value)
         return array.dtype, np.shape(value), hashlib.sha256(array.tobytes()).digest()
+    return _callback_key(value)
+
+
+def _callback_key(value: Any) -> Any:
+    """A callback that is defined inside ``fun`` is new in every trace. A compiled program goes on calling the old one.
+
+    So the two count as equal only if they read the very same variables and arrays, whatever those may come to hold.
+    """
+    if isinstance(value, tuple):
+        return tuple(map(_callback_key, value))
+    if type(value).__name__ == "_FlatCallback":  # JAX's wrapper
+        return _callback_key(tuple(getattr(value, field.name) for field in dataclasses.fields(value)))
+    if isinstance(value, functools.partial):
+        return _callback_key((value.func, value.args, tuple(value.keywords.items())))
+    if isinstance(value, FunctionType):
+        defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).values())
+        return value.__code__, id(value.__globals__), _callback_key((_cells(value), defaults))
     try:
         hash(value)
     except TypeError:
@@ -98,13 +108,11 @@ def _key(value: Any, rules: list[Hashable], depth: int = _CLOSURE_DEPTH) -> Any:
     return type(value), value
 
 
-def _function_key(function: FunctionType, depth: int) -> Hashable:
-    """A callback that is defined inside ``fun`` is a new object in every trace."""
-    if function.__globals__.get("__name__") == "equinox._errors":  # its checks only raise, and hold a stack trace
-        return function.__code__
-    cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
-    defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).values())
-    return function.__code__, id(function.__globals__), _key((cells, defaults), [], depth)
+def _cells(function: FunctionType) -> tuple[Any, ...]:
+    cells, module = function.__closure__ or (), function.__globals__.get("__name__")
+    if module == "jax._src.debugging":  # whose wrappers never change
+        return tuple(tuple(a.items()) if isinstance(a := cell.cell_contents, dict) else a for cell in cells)
+    return () if module == "equinox._errors" else cells  # whose checks only raise, and hold a stack trace
 
 
 def _bytes(literal: Any) -> bytes:

@@ -1,6 +1,5 @@
 """A function as it is now. It is traced at every call, and compiled again only if its operations have changed."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -14,9 +13,9 @@ from jax import Array
 from jax.errors import UnexpectedTracerError
 from jax.extend.core import Jaxpr, Var
 
-from .module import Module, PyTree, split, static
+from .module import Module, PyTree, is_inexact, split, static
 from .signature import Signature, float_literals, is_float_literal, key_of
-from .tracing import Traced
+from .tracing import Traced, attempt
 
 _HISTORIES = 512  # that are remembered
 _JITTED = type(jax.jit(lambda: None))
@@ -132,21 +131,27 @@ class Captures:
 
 
 def _key_of_derivative(snapshot: Snapshot, x: PyTree, *others: PyTree) -> Hashable:
-    def in_reverse(function: Snapshot, x: PyTree, *others: PyTree) -> PyTree:
-        output, pullback = jax.vjp(lambda x: _floats(function(x, *others)), x)
+    """In all the inputs if there is one, and otherwise in ``x``."""
+
+    def in_reverse(function: Callable[[PyTree], PyTree], at: PyTree) -> PyTree:
+        output, pullback = jax.vjp(function, at)
         return pullback(output)
 
-    def forward(function: Snapshot, x: PyTree, *others: PyTree) -> PyTree:
-        return jax.jvp(lambda x: _floats(function(x, *others)), (x,), (x,))
+    def forward(function: Callable[[PyTree], PyTree], at: PyTree) -> PyTree:
+        return jax.jvp(function, (at,), (at,))
 
-    for derivative in (in_reverse, forward):
-        with contextlib.suppress(Exception):  # JAX raises many kinds of error for a mode that is missing
-            try:
-                traced = Traced.of(derivative, snapshot, x, *others)
-            except UnexpectedTracerError:
-                return _LEAKS
+    def derivative(mode: Callable[..., PyTree], in_all: bool, snapshot: Snapshot, x: PyTree, *others: PyTree) -> PyTree:
+        moving, fixed = split(others, lambda leaf: in_all and is_inexact(leaf))
+        return mode(lambda at: _floats(snapshot(at[0], *fixed.fill(at[1]))), (x, moving))
+
+    for in_all, mode in itertools.product((True, False), (in_reverse, forward)):
+        errors: list[Exception] = []
+        traced = attempt(functools.partial(derivative, mode, in_all), snapshot, x, *others, errors=errors)
+        if traced is not None:
             signature = Signature.of(traced.jaxpr)
             return signature.operations, signature.literals, key_of(tuple(traced.constants))
+        if any(isinstance(error, UnexpectedTracerError) for error in errors):
+            return _LEAKS
     return None
 
 

@@ -6,18 +6,15 @@ from jax import Array
 
 from .._core.least_squares import LeastSquares
 from .._core.minimization import Composite
-from .._core.modes import Modes
 from .._core.solver import Solver
-from .._jax.backend import fits_in_memory
 from .bfgs import BFGS
 from .lbfgs import LBFGS
-from .levenberg_marquardt import LevenbergMarquardt, variant
+from .levenberg_marquardt import LevenbergMarquardt, may_be_dense, variant
 from .newton import Newton
 from .proximal_gradient import ProximalGradient
 
 _SMALL_SIZE = 16  # up to this many variables, a dense matrix is cheap beside any function
 _DENSE_SIZE = 128  # up to this many, it is cheap beside a function whose data is as large
-_JACOBIAN_SIZE = 2000  # up to this many, the SVD of a Jacobian costs no more than the steps that it saves
 
 
 def choose_solver(
@@ -48,11 +45,10 @@ def resumed_default(default: Solver[Any], problem: Composite, earlier: str) -> S
 def _default(problem: Composite, x: Array, wants_all_digits: bool, unrolled: bool) -> Solver[Any]:
     if problem.term is not None and problem.bounds(x) is None:
         return ProximalGradient()
-    if isinstance(problem, LeastSquares):
-        rows, columns = problem.jacobian_shape(x)
-        may_be_dense = columns <= _JACOBIAN_SIZE and fits_in_memory(rows * columns, x.dtype)
-        if may_be_dense or (problem.modes is Modes.REVERSE_TWICE and not unrolled):
-            return LevenbergMarquardt()
+    if unrolled and not problem.has_all_modes:  # a step that takes curvature would need a third derivative
+        return LBFGS()
+    if isinstance(problem, LeastSquares) and (may_be_dense(problem, x) or (problem.has_all_modes and not unrolled)):
+        return LevenbergMarquardt()
     if problem.term is not None:
         return LBFGS()
     if x.size <= _SMALL_SIZE:

@@ -5,12 +5,12 @@ from jax import Array, lax
 
 from .._core.least_squares import LeastSquares
 from .._core.minimization import Composite
-from .._core.modes import Modes
 from .._core.problem import Point, Trial
 from .._core.solver import Proposal, Update
 from .._data import checks
 from .._data.arrays import divide, finite_part, norm, normalised, sign_pattern
 from .._jax.backend import dot, fits_in_memory
+from .._jax.control import when
 from .._jax.sharding import devices
 from .._jax.short_sums import with_short_sums_written_out
 from .._jax.tracing import operand_sizes
@@ -25,7 +25,8 @@ from .subproblem import QuadraticModel
 from .trust_region import Region, TrustRegion, variable_scales
 
 _SMALL_SIZE, _SMALL_ENTRIES = 12, 2**16  # variables, and entries of the Jacobian
-_ALWAYS_DENSE = 128  # variables
+_MOST_DENSE = 2000  # variables. Up to so many, the SVD of a Jacobian costs no more than the steps that it saves
+_FEW_OPERATIONS = 2e9  # a factorisation of about a tenth of a second is always worth its exact steps
 _SVD_OPERATIONS = 10  # times the cube of the side
 _OPERATIONS_AN_ENTRY = 4000  # that a matrix-free step costs, for each entry that the residual reads
 _PROBES = 8  # from which the norms of the columns are estimated
@@ -115,7 +116,8 @@ def _evaluated(problem: LeastSquares, x: Array) -> tuple[Array, Array, Array]:
 class MatrixFreeLevenbergMarquardt(LevenbergMarquardt):
     """The model on the plane of the gradient and the Gauss–Newton step (Byrd, Schnabel and Shultz, 1988).
 
-    That step comes from conjugate gradients, preconditioned by the norms of the Jacobian's columns.
+    That step comes from conjugate gradients, preconditioned by the norms of the Jacobian's columns. Where they fail
+    on a Jacobian that can be factored, it comes from that.
     """
 
     def _init(self, problem: LeastSquares, point: Point, warm: Region | None) -> Region:
@@ -146,7 +148,14 @@ class MatrixFreeLevenbergMarquardt(LevenbergMarquardt):
         krylov = conjugate_gradients(
             lambda v: unit * transposed_times(times(unit * v)), -unit * point.gradient, _FORCING, budget, problem.eps
         )
-        plane = jnp.stack([normalised(scale * unit * krylov.x), normalised(free * point.gradient / scale)], axis=1)
+
+        def by_factoring(_: Array) -> Array:
+            model = _diagonalised(problem, columns(lambda v: times(unit * v), unit), residual, scale)
+            return -dot(model.vectors, divide(model.slopes, model.curvatures))
+
+        is_unsolved = (krylov.steps >= budget) | krylov.flat
+        step = when(is_unsolved, by_factoring, krylov.x) if may_be_dense(problem, point.x) else krylov.x
+        plane = jnp.stack([normalised(scale * unit * step), normalised(free * point.gradient / scale)], axis=1)
         basis = free[:, None] * jnp.linalg.qr(plane).Q
         model = _diagonalised(problem, columns(lambda c: times(dot(basis, c) / scale), basis[0]), residual, scale)
         return model._replace(vectors=dot(basis, model.vectors))
@@ -157,7 +166,7 @@ def variant(problem: LeastSquares, x: Array) -> LevenbergMarquardt:
     rows, size = problem.jacobian_shape(x)
     if size <= _SMALL_SIZE and rows * size <= _SMALL_ENTRIES and devices(problem) == 1:
         return SmallLevenbergMarquardt()
-    is_matrix_free = problem.modes is Modes.REVERSE_TWICE and not _is_quicker_dense(problem, x)
+    is_matrix_free = problem.has_all_modes and not _is_quicker_dense(problem, x)
     return MatrixFreeLevenbergMarquardt() if is_matrix_free else LevenbergMarquardt()
 
 
@@ -166,8 +175,13 @@ def _is_quicker_dense(problem: LeastSquares, x: Array) -> bool:
     rows, size = problem.jacobian_shape(x)
     rank = min(rows, size)
     factoring = rows * size * rank + _SVD_OPERATIONS * rank**3
-    is_quicker = size <= _ALWAYS_DENSE or factoring <= _OPERATIONS_AN_ENTRY * sum(operand_sizes(problem.function.jaxpr))
-    return is_quicker and fits_in_memory(rows * size, x.dtype)
+    products = _OPERATIONS_AN_ENTRY * sum(operand_sizes(problem.function.jaxpr))
+    return factoring <= max(products, _FEW_OPERATIONS) and fits_in_memory(rows * size, x.dtype)
+
+
+def may_be_dense(problem: LeastSquares, x: Array) -> bool:
+    rows, size = problem.jacobian_shape(x)
+    return size <= _MOST_DENSE and fits_in_memory(rows * size, x.dtype)
 
 
 def _diagonalised(problem: LeastSquares, jacobian: Array, residual: Array, scale: Array) -> QuadraticModel:

@@ -173,7 +173,7 @@ def _check_zeroes(penalty: Term | None, remedy: str) -> None:
     if weight is not None and not np.any(weight):
         raise ValueError(
             "Only L1, ElasticNet, GroupLasso and NuclearNorm have a known multiple that zeroes the coefficients, "
-            f"and only if they have some weight, but the penalty is {penalty and penalty._as_given()}. {remedy}"
+            f"and only if they have some weight, but the penalty is {penalty and penalty._description}. {remedy}"
         )
 
 

@@ -51,7 +51,7 @@ def check_order(owner: str, lower: PyTree, upper: PyTree) -> None:
 def joined(side: str, bound: PyTree, x: PyTree) -> Any:
     """The bound for the arrays of ``x``, ravelled and joined if there are several."""
     size = sum(leaf.size for leaf in jax.tree.leaves(x))
-    if _is_array(bound) and (np.shape(bound) == (size,) or not _has_row_for_each_part(bound, x)):
+    if is_one_array(bound) and (np.shape(bound) == (size,) or not _has_row_for_each_part(bound, x)):
         return bound
     parts = _spread(side, (), bound, x)
     return parts[0] if len(parts) == 1 else jnp.concatenate([jnp.ravel(part) for part in parts] or [np.zeros(0)])
@@ -66,7 +66,7 @@ def _spread(side: str, path: Any, bound: PyTree, x: PyTree) -> list[Any]:
             return [jnp.broadcast_to(jnp.asarray(bound, jnp.finfo(x.dtype).dtype), x.shape)]
         node: Any
         parts, node = jax.tree.flatten_with_path(x, is_leaf=lambda part: part is not x)
-        if _is_array(bound):
+        if is_one_array(bound):
             bounds = list(bound) if _has_row_for_each_part(bound, x) else [bound] * len(parts)
         else:
             bounds = node.flatten_up_to(type(x)(bound) if {type(x), type(bound)} == {list, tuple} else bound)
@@ -78,8 +78,8 @@ def _spread(side: str, path: Any, bound: PyTree, x: PyTree) -> list[Any]:
     return [a for (key, part), b in zip(parts, bounds, strict=True) for a in _spread(side, path + key, b, part)]
 
 
-def _is_array(bound: PyTree) -> bool:
-    return is_array(bound) or isinstance(bound, float)
+def is_one_array(bound: PyTree) -> bool:
+    return is_array(bound) or isinstance(bound, int | float)
 
 
 def _has_row_for_each_part(bound: Any, x: PyTree) -> bool:

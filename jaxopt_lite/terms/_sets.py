@@ -105,7 +105,13 @@ class Box(_Bounds):
         _assign_bounds(self)
 
     def _bounds(self, x: Array) -> tuple[Array, Array]:
+        if not (_limits.is_one_array(self.lower) and _limits.is_one_array(self.upper)):
+            raise TypeError("For one array, each bound of a Box must be a number or an array, but one is a pytree.")
         return jnp.full_like(x, self.lower), jnp.full_like(x, self.upper)
+
+    def _check(self, x: Array) -> None:
+        super()._check(x)
+        self._bounds(x)
 
     def _on_tree(self, x: PyTree) -> Term:
         return updated(self, lower=_limits.joined("lower", self.lower, x), upper=_limits.joined("upper", self.upper, x))

@@ -158,7 +158,7 @@ def test_nor_is_it_squared_in_the_derivative(dtype, condition, rtol):
 
 @pytest.mark.slow
 def test_a_bundle_adjustment_is_matrix_free_and_reaches_scipys_value():
-    fit = fits.bundle(10, 600)
+    fit = fits.bundle(10, 700)
     solve = jax.jit(lambda x0: jl.least_squares(fit.residual, x0, fit.args)).lower(fit.x0).compile()
 
     result = solve(fit.x0)
@@ -184,12 +184,23 @@ def test_matrix_free_steps_with_bounds_and_a_robust_loss():
     np.testing.assert_allclose(np.clip(x - gradient, -1, 1), x, atol=1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [200, 700])
+def test_a_boundary_value_problem_that_is_too_ill_conditioned_for_conjugate_gradients(size):
+    t = np.linspace(0, 1, size + 2)[1:-1]
+
+    result = jl.least_squares(lambda u: jnp.diff(jnp.pad(u, 1), 2) / t[0] ** 2 + 1, np.zeros(size))
+
+    np.testing.assert_allclose(result.x, t * (1 - t) / 2, atol=1e-8)
+    assert result.steps < 30
+
+
 @pytest.mark.parametrize("size", [3, 20])
 def test_a_gpu_is_asked_for_no_square_buffer_of_the_jacobians_height(size):
     def fit(A):
         return jl.least_squares(linear, jnp.zeros(size), (A, 1.0), tol=1e-6).x
 
-    program = jax.jit(jax.vmap(fit)).trace(np.ones((7, 1000, size))).lower(lowering_platforms=["cuda"]).as_text()
+    program = jax.jit(jax.vmap(fit)).trace(np.ones((7, 1000, size))).lower(lowering_platforms=("cuda",)).as_text()
 
     assert "7x1000x" in program and "1000x1000" not in program
 

@@ -247,7 +247,7 @@ def test_bad_traced_data_never_converges():
         ({"y": [1, 1, 1]}, "only one class"),
         ({"y": [0, 1, 2]}, "3 classes"),
         ({"y": [0, 1]}, "3 rows, so y"),
-        ({"y": ["a", "b", "a"]}, "y must be"),
+        ({"y": ["a", None, "a"]}, "y must be"),
         ({"sample_weight": [0, 1, 1]}, "class 0 is 0"),
         ({"sample_weight": [1, -1, 1]}, "sample_weight must be"),
         ({"X": [[0], [np.nan], [2]]}, "NaN or inf, first in row 1"),

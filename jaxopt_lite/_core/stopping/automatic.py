@@ -31,7 +31,9 @@ class Automatic(Rule[Composite]):
         certificate = Certificate.of(problem, point, newton, nudge_changes)
         escape = Escape.of(problem, point, newton, certificate, escape_moves, escape_changes)
 
-        certified = certificate.holds | (stalled & certificate.holds_after_stall(escape.rise))
+        # Where the Newton step is an estimate, a solver that is still moving knows better.
+        has_settled = newton.is_exact | stalled | self.may_have_converged(problem, iterate)
+        certified = (certificate.holds & has_settled) | (stalled & certificate.holds_after_stall(escape.rise))
         return Termination(
             status=status_if(certified & ~escape.refutes, Status.CONVERGED),
             evaluations=newton.evaluations + sum(map(len, jax.tree.leaves(moves))),

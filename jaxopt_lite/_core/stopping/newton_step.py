@@ -46,6 +46,7 @@ class NewtonStep(NamedTuple):
     flat_part: Array  # of x: its projection onto the directions with no curvature, if all of those are known
     sizes: Array  # the square root of each variable's curvature, or 0 where it has none
     tangent: LinearMap  # keeps a move on the active face
+    is_exact: bool  # conjugate gradients may stop before they have seen the least curved directions
     evaluations: Any
 
 
@@ -95,6 +96,7 @@ def newton_step(problem: Composite, iterate: Iterate) -> NewtonStep:
         flat_part=face.tangent(reduced.flat_part) / scale,
         sizes=sizes,
         tangent=face.tangent,
+        is_exact=is_dense,
         evaluations=reduced.evaluations,
     )
 
