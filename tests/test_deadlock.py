@@ -21,4 +21,4 @@ assert results.converged.all() and np.ptp(results.value) < 1e-8, results
 
 
 def test_a_batch_of_gaussian_process_fits_ends():
-    subprocess.run([sys.executable, "-c", PROGRAM], check=True, timeout=180)
+    subprocess.run([sys.executable, "-c", PROGRAM], check=True, timeout=120)

@@ -89,7 +89,7 @@ class LeastSquares(Minimization):
         """By columns if the residual allows, and otherwise by rows."""
 
         def forward(x: Array) -> tuple[Array, Array]:
-            if x.size > COLUMNS_AT_ONCE or not self.function.takes_vmap:
+            if x.size > COLUMNS_AT_ONCE or not self.takes_vmap:
                 return self.output(x), columns(lambda v: jax.jvp(self.output, (x,), (v,))[1], x)
             products = jax.vmap(lambda v: jax.jvp(self.output, (x,), (v,)), out_axes=(None, 1))
             return products(jnp.eye(x.size, dtype=x.dtype))  # in which a loop runs only once

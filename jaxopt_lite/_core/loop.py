@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._jax.control import select, strongly_typed, typed_like, when, while_loop
+from .._jax.control import in_turn, select, strongly_typed, typed_like, when, while_loop
 from .._jax.module import Module, frozen, updated
 from .._jax.one_kernel import as_one_kernel
 from .derivative import Implicit, Solution, Unrolled, differentiable
@@ -103,9 +103,13 @@ class Loop(Module):
     def run_from(self, x: Array) -> LoopState:
         """The last state of a whole run."""
         loop, x = self._differentiable((self, x))
+        if not (self.unrolled or self.problem.takes_vmap):
+            return in_turn(Loop._run_whole)(loop, x)
         # XLA would spread the first state's many scalars over threads, which takes longer than a tiny solve.
-        in_turn = self.solver._is_quicker_in_turn
-        return as_one_kernel(lambda x: loop.run(loop.init(loop.start_point(x))), x, in_turn=in_turn)
+        return as_one_kernel(loop._run_whole, x, in_turn=self.solver._is_quicker_in_turn)
+
+    def _run_whole(self, x: Array) -> LoopState:
+        return self.run(self.init(self.start_point(x)))
 
     def stop(self, state: LoopState) -> LoopState:
         """End an unfinished run as if its budget had run out, but with no last check."""

@@ -128,6 +128,10 @@ class Minimization(Composite):
         return self if modes is Modes.REVERSE_TWICE else updated(self, modes=modes, start=start)
 
     @property
+    def takes_vmap(self) -> bool:
+        return self.function.takes_vmap
+
+    @property
     def _parameters(self) -> Any:
         return self.function
 

@@ -91,6 +91,11 @@ class Problem(Module, ABC):
     def condition(self, point: Point) -> tuple[Condition, Array]:
         """The optimality condition at a solution, and its unknowns: ``x``, then any multipliers."""
 
+    @property
+    def takes_vmap(self) -> bool:
+        """If not, a batch of solves runs in turn."""
+        return True
+
     def merit(self, point: Point) -> Array:
         """Of two points, the one with the lower merit is the better."""
         return point.value

@@ -75,7 +75,7 @@ class Traced(Module):
     @property
     def takes_vmap(self) -> bool:
         """A callback may have no rule for it, and in JAX 0.10 batched triangular solves can deadlock on few cores."""
-        unsafe = {"triangular_solve"} if IS_JAX_0_10 and is_cpu() else set()
+        unsafe = {"triangular_solve", "cholesky", "lu"} if IS_JAX_0_10 and is_cpu() else set()
         found = equations(self.jaxpr)
         return not any(each.primitive.name in unsafe or each.params.get("vmap_method", "") is None for each in found)
 

@@ -165,7 +165,7 @@ def test_a_bundle_adjustment_is_matrix_free_and_reaches_scipys_value():
 
     best = least_squares.in_scipy(fit, is_large=True, is_batch=False)(1e-10)
     assert result.converged
-    assert result.value == pytest.approx(np.sum(fit.residual(best, *fit.args) ** 2) / 2, rel=1e-8)
+    assert result.value == pytest.approx(float(np.sum(fit.residual(best, *fit.args) ** 2)) / 2, rel=1e-8)
     assert solve.memory_analysis().temp_size_in_bytes < 8 * fit.x0.size**2 / 2
 
 
