@@ -77,6 +77,7 @@ def run(options: Options, report: Report) -> None:
 
     calls: dict[str, Callable[[], Any]] = {
         "eager": partial(solve, x0, args),
+        "eager, with a closure": lambda: jl.minimize(lambda w: logistic(w, *args), x0, solver=jl.LBFGS(), tol=1e-6).x,
         "eager, with fun jitted": lambda: jl.minimize(jitted, x0, args, solver=jl.LBFGS(), tol=1e-6).x,
         "one trace of fun": lambda: jax.make_jaxpr(lambda *inputs: logistic(*inputs))(x0, *args),
         "jit": partial(jax.jit(solve), x0, args),

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxopt_lite as jl
+from jaxopt_lite._jax.sealed import sealed
 
 TARGET = 1.0
 
@@ -38,6 +39,24 @@ def test_a_global_that_changes(monkeypatch, wrap):
         found.append(wrap(lambda: jl.minimize(to_global, 0.0, solver=jl.GradientDescent(0.25), tol=1e-9).x)())
 
     np.testing.assert_allclose(found, [1, 2, -3], atol=1e-8)
+
+
+def link(x):
+    return jnp.sin(x)
+
+
+def through_link(x):
+    return (link(x) - 0.5) ** 2
+
+
+def test_a_function_that_captures_nothing_is_traced_again_only_if_one_that_it_calls_is_replaced(monkeypatch):
+    assert sealed(through_link, ()) is not None
+    assert sealed(lambda x: through_link(x) + to_global(x), ()) is sealed(through_link, (Holder(1.0),)) is None
+
+    first = solve(through_link)
+    monkeypatch.setitem(globals(), "link", lambda x: jnp.tanh(x))
+
+    assert (first, solve(through_link)) == pytest.approx((np.arcsin(0.5), np.arctanh(0.5)))
 
 
 @pytest.mark.parametrize("bind", [lambda holder: holder, lambda holder: holder.__call__], ids=["object", "method"])

@@ -9,7 +9,7 @@ import pytest
 
 import jaxopt_lite as jl
 from benchmarks import ablation, mgh
-from jaxopt_lite._core.stopping.newton_step import _by_factoring
+from jaxopt_lite._core.stopping.newton_step import _by_factoring, _System
 from tests.common import Quadratic, quadratic
 
 GUARDED = {}  # by constant, its test
@@ -241,7 +241,9 @@ def test_a_batch_of_medium_hessians_is_judged_as_their_eigenvalues_say():
     H = np.stack([Q * np.append(value, np.linspace(1, 2, 47)) @ Q.T for value in least])
     rhs = rng.normal(size=48)
 
-    reduced = jax.vmap(lambda H: _by_factoring(H, rhs, rhs, rhs, np.finfo(float).eps))(H)
+    reduced = jax.vmap(lambda H: _by_factoring(_System(H, jnp.diagonal(H) ** 0.5, rhs, rhs, rhs), np.finfo(float).eps))(
+        H
+    )
 
     np.testing.assert_array_equal(reduced.is_flat, abs(least) < 1e-15)
     np.testing.assert_allclose(reduced.w[:3], np.linalg.solve(H[:3], rhs), rtol=1e-4)

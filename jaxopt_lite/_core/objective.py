@@ -11,6 +11,7 @@ from .._data import pytrees
 from .._data.layout import Layout
 from .._data.pytrees import NOTHING_HELD, Held
 from .._jax.module import PyTree, is_array, split
+from .._jax.sealed import sealed
 from .._jax.sharding import as_given, is_distributed, joined
 from .._jax.snapshot import Captures, Snapshot, is_jitted
 from .._jax.tracing import Traced
@@ -49,8 +50,10 @@ class Objective(NamedTuple):
 
     def called_on(self, x: PyTree, *data: PyTree) -> "Objective":
         """The objective as it is now, for calls on pytrees like these. Batches of ``data`` may have fewer rows."""
-        fun = as_given(self.fun, self.held.restore(x), *data, *self.args)
-        if is_jitted(self.fun):
+        inputs = self.held.restore(x), *data, *self.args
+        unchanging = self.fun if is_jitted(self.fun) else sealed(self.fun, inputs)
+        fun = as_given(self.fun if unchanging is None else unchanging, *inputs)
+        if unchanging is not None:
             return self._replace(fun=fun)
         arrays, skeleton = split((self.fun, self.held, self.args))
 

@@ -29,8 +29,8 @@ class Spectrum(NamedTuple):
     floor: Array  # eigenvalues smaller than this count as zero
 
     @staticmethod
-    def of(matrix: Array, eps: float) -> "Spectrum":
-        scale = or_one(diagonal_sizes(matrix, eps))
+    def of(matrix: Array, eps: float, scale: Array | None = None) -> "Spectrum":
+        scale = or_one(diagonal_sizes(matrix, eps)) if scale is None else scale
         values, vectors = jnp.linalg.eigh(matrix / scale / scale[:, None])
         return Spectrum(scale, values, vectors, FLAT * eps * largest(values))
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from ..._data.arrays import divide, fused_dot, inner, largest, norm, normalised, or_one, sign_pattern
+from ..._data.arrays import divide, fused_dot, inner, largest, norm, or_one, sign_pattern
 from ..._jax.backend import one_at_a_time
 from ..._jax.control import when
 from ..._linalg.equilibration import dense_in_own_units, estimated_scale, rough_scale, scaled
@@ -63,13 +63,22 @@ class _Reduced(NamedTuple):
     evaluations: Any
 
 
+class _System(NamedTuple):
+    matrix: Array
+    scale: Array  # that gives it a unit diagonal
+    rhs: Array
+    x: Array
+    arbitrary: Array  # the gradient for `NewtonStep.soft`
+
+
 def newton_step(problem: Composite, iterate: Iterate) -> NewtonStep:
     point, eps = iterate.point, problem.hessian_eps
     product, first_scale = problem.finite_hessian_product(point), rough_scale(point.gradient)
     if is_dense := point.x.size <= _DIRECT_SIZE:
         matrix, sizes = dense_in_own_units(product, first_scale, eps)
         scale = _scale(problem, point, sizes)
-        matrix *= (sizes / scale) * (sizes / scale)[:, None]
+        if problem.term is not None:
+            matrix *= (sizes / scale) * (sizes / scale)[:, None]
         product = functools.partial(fused_dot, matrix)
     else:
         sizes = estimated_scale(product, first_scale)
@@ -78,10 +87,12 @@ def newton_step(problem: Composite, iterate: Iterate) -> NewtonStep:
 
     face, mapping = _face(problem, point, scale, product)
     normal, c = face.split(-mapping)
-    rhs, arbitrary = face.tangent(c), normalised(sign_pattern(c) / scale)
+    rhs, arbitrary = face.tangent(c), sign_pattern(c) / scale
     if is_dense:
         matrix = matrix if problem.term is None else columns(face.completed, rhs)
-        reduced = _by_factoring(matrix, rhs, scale * point.x, arbitrary, eps)
+        # Only variables that share a scale can be left without a unit diagonal.
+        rest = jnp.ones_like(rhs) if problem.term is None else or_one(diagonal_sizes(matrix, eps))
+        reduced = _by_factoring(_System(matrix, rest, rhs, scale * point.x, arbitrary), eps)
     else:
         reduced = _by_conjugate_gradients(face, rhs, iterate.steps)
     move = normal + face.tangent(reduced.w)
@@ -119,23 +130,23 @@ def _face(problem: Composite, point: Point, scale: Array, hessian: LinearMap) ->
     return face, problem.term._gradient_mapping(point.x, point.gradient, step) / scale
 
 
-def _by_factoring(matrix: Array, rhs: Array, x: Array, arbitrary: Array, eps: float) -> _Reduced:
+def _by_factoring(system: _System, eps: float) -> _Reduced:
     """Most minima have no flat direction. A Cholesky factor shows that, for a fraction of the cost of a spectrum."""
-    if rhs.size <= _SPECTRUM_SIZE:
-        return _by_spectrum(matrix, rhs, x, arbitrary, eps)
-    reduced, condition = _by_cholesky(matrix, rhs, arbitrary, eps)
+    if system.rhs.size <= _SPECTRUM_SIZE:
+        return _by_spectrum(system, eps)
+    reduced, condition = _by_cholesky(system, eps)
     is_reliable = condition <= eps**-0.5  # half of the digits are then certain
-    return when(~is_reliable, lambda _: _by_spectrum(matrix, rhs, x, arbitrary, eps), reduced)
+    return when(~is_reliable, lambda _: _by_spectrum(system, eps), reduced)
 
 
-def _by_cholesky(matrix: Array, rhs: Array, arbitrary: Array, eps: float) -> tuple[_Reduced, Array]:
+def _by_cholesky(system: _System, eps: float) -> tuple[_Reduced, Array]:
     """Also an upper bound on the scaled matrix's condition number, or NaN if it has no factor."""
+    matrix, scale, rhs, _, arbitrary = system
 
     @one_at_a_time
     def invert(matrix: Array) -> Array:
         return cho_solve((lax.linalg.cholesky(matrix), True), jnp.eye(rhs.size, dtype=matrix.dtype))
 
-    scale = or_one(diagonal_sizes(matrix, eps))
     matrix = matrix / scale / scale[:, None]
     inverse = invert(matrix)
 
@@ -157,8 +168,9 @@ def _by_cholesky(matrix: Array, rhs: Array, arbitrary: Array, eps: float) -> tup
     return reduced, jnp.linalg.norm(matrix) * jnp.linalg.norm(inverse)
 
 
-def _by_spectrum(matrix: Array, rhs: Array, x: Array, arbitrary: Array, eps: float) -> _Reduced:
-    spectrum = Spectrum.of(matrix, eps)
+def _by_spectrum(system: _System, eps: float) -> _Reduced:
+    matrix, scale, rhs, x, arbitrary = system
+    spectrum = Spectrum.of(matrix, eps, scale)
     slopes, curvatures = spectrum.coordinates(rhs), abs(spectrum.values)
     flat = curvatures <= spectrum.floor
 
