@@ -13,7 +13,7 @@ NUMBERS = {
     "LBFGS": [d + 1],
     "NewtonCG": [d + 1, d],
     "ProximalGradient": [d + 1],
-    "least_squares": [p * d * (d + 1) + 4 * d + 1],
+    "least_squares": [p * (d + 1) ** 2 + 3 * d + 1],
     "SVRG": [(2 * n + 32 * BATCH + 1) * (d + 1)],
     "risk.fit": [(d + 1) * (d + 2) + 3, 1],
     "LBFGS on Rosenbrock": [2 * m + 8 + 2],  # the function itself needs a neighbour on each side
