@@ -9,7 +9,7 @@ from jax import Array
 from ..._data.arrays import divide, finite_part, largest, or_one, sign_pattern
 from ..minimization import Composite
 from ..problem import Point
-from .certificate import Certificate, is_near_solution
+from .certificate import Certificate, accuracy, is_near_solution
 from .newton_step import NewtonStep
 
 # Lengths of moves, relative to the size of x. A move of eps^p changes a value that starts with x^k by eps^(kp), which
@@ -30,6 +30,7 @@ class Escapes(NamedTuple):
     short: Array  # a short way along it, for a dip that the longer move would jump over
     off_inflection: Array  # a moderate way along the soft direction: scaling hides a lone variable's low curvature
     off_bounds: Array | None  # all variables with a zero gradient: on a bound, the Newton step treats them as fixed
+    onto_kinks: Array | None  # the Newton step: a variable that it takes to a kink gains more than it promises
     over_plateau: Array  # far along a long Newton step; else towards zero along flat directions, to undo saturation
     across_plateau: Array  # the variables that have no effect go to zero, where the others may have a slope again
 
@@ -46,6 +47,7 @@ def escapes(problem: Composite, point: Point, newton: NewtonStep, stalled: Array
     is_near = is_near_solution(problem, point, newton)
     # A stall with a long Newton step still to go means that the value is level, to rounding, whatever its curvature.
     is_level = newton.is_flat | (stalled & ~is_near)
+    is_unsettled = stalled | (largest(divide(newton.move, problem.sizes(point))) > accuracy(problem) ** 0.5)
     moderate = problem.eps**SADDLE_POWER
     noticed = NOTICED_MOVE * jnp.sqrt(problem.eps * abs(point.value)) / newton.sizes
     has_effect = noticed <= jnp.where(problem.sizes(point) > 0, problem.sizes(point), size)
@@ -57,6 +59,7 @@ def escapes(problem: Composite, point: Point, newton: NewtonStep, stalled: Array
         short=both_ways(problem.eps**SHORT_POWER * least_curved),
         off_inflection=both_ways(moderate * soft),
         off_bounds=None if problem.term is None else both_ways(moderate * size * (point.gradient == 0)),
+        onto_kinks=None if problem.term is None else (is_unsettled * newton.move)[None],
         over_plateau=PLATEAU_LENGTH * jnp.where(is_near, -newton.flat_part, newton_direction)[None],
         across_plateau=both_ways(sideways) - idle_part,
     )
