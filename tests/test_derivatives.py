@@ -343,11 +343,17 @@ def test_a_simplex_layer_trains_in_float32():
 def test_a_nearly_singular_system_is_right_or_nan_in_both_modes(dtype, origin, within_reach):
     t = np.arange(31, dtype=dtype)
 
-    def slope(y):
-        return jl.least_squares(lambda p: p[0] + p[1] * (origin + t) - y, np.zeros(2, dtype), on_failure="ignore").x[1]
+    def residual(p, y):
+        return p[0] + p[1] * (origin + t) - y
 
-    for found in jax.jit(lambda y: [mode(slope)(y)[:5] for mode in (jax.jacfwd, jax.jacrev)])(np.sin(t)):
-        np.testing.assert_allclose(found, (t[:5] - 15) / 2480 if within_reach else np.nan, rtol=0.02)
+    def slopes(y):
+        start, settings = np.zeros(2, dtype), {"args": (y,), "on_failure": "ignore"}
+        squared = jl.minimize(lambda p, y: jnp.sum(residual(p, y) ** 2) / 2, start, **settings)
+        return squared.x[1], jl.least_squares(residual, start, **settings).x[1]
+
+    for squared, factored in jax.jit(lambda y: [mode(slopes)(y) for mode in (jax.jacfwd, jax.jacrev)])(np.sin(t)):
+        np.testing.assert_allclose(squared[:5], (t[:5] - 15) / 2480 if within_reach else np.nan, rtol=0.02)
+        np.testing.assert_allclose(factored[:5], (t[:5] - 15) / 2480, rtol=0.02)
 
 
 def test_infinite_curvature_on_a_pinned_variable_spoils_nothing():
