@@ -42,7 +42,7 @@ OFF: dict[str, float] = {
     "escape.SADDLE_POWER": math.inf,
     "escape.SHORT_POWER": math.inf,
     "escape.PLATEAU_LENGTH": 0,
-    "escape.NOTICED_MOVE": 0,
+    "escape.VISIBLE_MOVE": 0,
     "escape.FAR_OUT": math.inf,
     "newton_step.CG_STEPS": 0,
     "newton_step.CG_STEPS_SHARE": 0,

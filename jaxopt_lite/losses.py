@@ -149,17 +149,21 @@ class Squared(_Convex):
         return u * (u / 2 + y)
 
 
-class Huber(_Convex):
+class _Robust(Loss):
+    """Half the square of a residual that is small beside ``delta``, and less than that for a larger one."""
+
+    delta: Any = 1.0
+
+    def __post_init__(self) -> None:
+        checks.assign(self, delta=checks.positive(f"{type(self).__name__}'s delta", self.delta))
+
+
+class Huber(_Robust, _Convex):
     """``½r²`` up to ``|r| = delta`` and ``delta·(|r| − ½·delta)`` beyond, where ``r = prediction − y``.
 
     >>> print(jl.losses.Huber(delta=1)([0.5, 3], [0, 0]))
     [0.125 2.5  ]
     """
-
-    delta: Any = 1.0
-
-    def __post_init__(self) -> None:
-        checks.assign(self, delta=checks.positive("Huber's delta", self.delta))
 
     def __call__(self, prediction: Any, y: Any) -> Array:
         return _optax().huber_loss(as_array(prediction) - jnp.asarray(y), delta=self.delta)
@@ -168,17 +172,12 @@ class Huber(_Convex):
         return u * (u / 2 + y)
 
 
-class SoftL1(_Convex):
+class SoftL1(_Robust, _Convex):
     """``delta²·(√(1 + (r/delta)²) − 1)``, where ``r = prediction − y``: a smooth form of `Huber`.
 
     >>> print(jl.losses.SoftL1(delta=3)([0, 4], [0, 0]))
     [0. 6.]
     """
-
-    delta: Any = 1.0
-
-    def __post_init__(self) -> None:
-        checks.assign(self, delta=checks.positive("SoftL1's delta", self.delta))
 
     def __call__(self, prediction: Any, y: Any) -> Array:
         r = as_array(prediction) - as_array(y)
@@ -188,17 +187,12 @@ class SoftL1(_Convex):
         return u * (u / (1 + jnp.sqrt(jnp.maximum(1 - (u / self.delta) ** 2, 0))) + y)
 
 
-class Cauchy(Loss):
+class Cauchy(_Robust):
     """``½·delta²·log(1 + (r/delta)²)``, where ``r = prediction − y``. It all but ignores outliers, and is not convex.
 
     >>> print(jl.losses.Cauchy(delta=1)([0, 1], [0, 0]).round(3))
     [0.    0.347]
     """
-
-    delta: Any = 1.0
-
-    def __post_init__(self) -> None:
-        checks.assign(self, delta=checks.positive("Cauchy's delta", self.delta))
 
     def __call__(self, prediction: Any, y: Any) -> Array:
         r = as_array(prediction) - as_array(y)

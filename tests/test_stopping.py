@@ -135,7 +135,7 @@ def test_a_long_newton_step_leads_off_a_plateau():
     assert solve(lambda x: jnp.sum(problem.residual(x) ** 2), 100 * problem.x0, solver=jl.LBFGS()).value < 1e-12
 
 
-@needs("escape.NOTICED_MOVE")
+@needs("escape.VISIBLE_MOVE")
 def test_a_curve_whose_height_is_zero_and_whose_shape_has_saturated_is_no_fit():
     t = np.arange(27, dtype=np.float32)
     y = (t > 16) * (1 + np.linspace(0, 0.1, 6)[:, None] * np.random.default_rng(0).normal(size=(6, 27)))

@@ -126,11 +126,11 @@ class _Orthogonalised(ProxFixedPoint):
             """``Jᵀ·slopes``, with the slopes held. Its derivative in ``x`` is ``S``."""
             return transposed(problem.output, x)(slopes)
 
-        bending = columns(transposed(functools.partial(through_jacobian, problem), x), x)
+        second_order = columns(transposed(functools.partial(through_jacobian, problem), x), x)
         free = problem.face(point, step, lambda v: v).tangent(jnp.ones_like(x))
-        P = _basis(*frozen((problem, jacobian, bending, free)))
+        P = _basis(*frozen((problem, jacobian, second_order, free)))
         Q = dot(jacobian, P)
-        hessian = dot(Q.T * curvatures, Q) + dot(P.T, dot(bending, P))
+        hessian = dot(Q.T * curvatures, Q) + dot(P.T, dot(second_order, P))
         # On the free variables the step only scales their equations, and must not push them past a bound.
         face = problem.face(point, step, functools.partial(dot, (hessian + hessian.T) / 2))
 
@@ -142,13 +142,13 @@ class _Orthogonalised(ProxFixedPoint):
         return Linearisation(fixed_point_map, lambda b: dot(P, face.solve(b, direct=True)), plain.envelope)
 
 
-def _basis(problem: LeastSquares, jacobian: Array, bending: Array, free: Array) -> Array:
+def _basis(problem: LeastSquares, jacobian: Array, second_order: Array, free: Array) -> Array:
     """``P``. It is the identity on the variables that a bound holds, and on all of them if ``J`` is singular."""
     (rows, size), scale = jacobian.shape, or_one(norm(jacobian, axis=0))
     identity, fixed = jnp.eye(size, dtype=scale.dtype), jnp.diag(1 - free)
     factor = triangle(finite_part(jacobian) * (free / scale), devices((problem, jacobian)))
     # A multiple of the identity for S keeps its rounding errors from growing.
-    ridge = jnp.sqrt(largest(finite_part(bending * (free / scale) * (free / scale)[:, None])))
+    ridge = jnp.sqrt(largest(finite_part(second_order * (free / scale) * (free / scale)[:, None])))
     _, singular, right = jnp.linalg.svd(factor + fixed)
     inverse_root = dot(right.T / jnp.hypot(singular, ridge), right) / scale[:, None]
     is_regular = jnp.min(singular) > 2 * (FLAT + rows**0.5) * problem.eps * jnp.max(singular)

@@ -17,17 +17,6 @@ T = TypeVar("T")
 
 
 @jax.custom_batching.custom_vmap
-def anywhere(flag: Array) -> Array:
-    """Whether the flag is set in any member of the enclosing ``vmap``s, so that a ``cond`` on it can skip."""
-    return flag
-
-
-@anywhere.def_vmap
-def _anywhere_in_batch(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
-    return anywhere(flag.any()), False
-
-
-@jax.custom_batching.custom_vmap
 def most(number: Array) -> Array:
     """The largest in all the members of the enclosing ``vmap``s."""
     return number
@@ -35,7 +24,12 @@ def most(number: Array) -> Array:
 
 @most.def_vmap
 def _most_in_batch(size: int, batched: Any, number: Array) -> tuple[Array, bool]:
-    return most(number.max(axis=0)), False
+    return most(number.max()), False
+
+
+def anywhere(flag: Array) -> Array:
+    """Whether the flag is set in any member of the enclosing ``vmap``s, so that a ``cond`` on it can skip."""
+    return most(flag)
 
 
 @jax.custom_batching.custom_vmap

@@ -10,6 +10,13 @@ from .._jax.control import select, while_loop
 from .operators import LinearMap
 from .spectrum import FLAT
 
+_PRODUCTS_PER_VARIABLE, _MAX_PRODUCTS = 3, 1000
+
+
+def step_budget(variables: int) -> int:
+    """The products that one step of a truncated Newton method may take."""
+    return min(_PRODUCTS_PER_VARIABLE * variables, _MAX_PRODUCTS)
+
 
 class Krylov(NamedTuple):
     """The state of conjugate gradients."""

@@ -15,7 +15,7 @@ from .._jax.sharding import devices
 from .._jax.short_sums import with_short_sums_written_out
 from .._jax.tracing import operand_sizes
 from .._linalg.equilibration import rough_scale
-from .._linalg.krylov import conjugate_gradients
+from .._linalg.krylov import conjugate_gradients, step_budget
 from .._linalg.operators import columns
 from .._linalg.small import gram_schmidt, jacobi, row_sums
 from .._linalg.spectrum import FLAT
@@ -31,7 +31,6 @@ _SVD_OPERATIONS = 10  # times the cube of the side
 _OPERATIONS_AN_ENTRY = 4000  # that a matrix-free step costs, for each entry that the residual reads
 _PROBES = 8  # from which the norms of the columns are estimated
 _FORCING = 0.01  # the relative residual of the Gauss–Newton equations that conjugate gradients aim for
-_PRODUCTS_PER_VARIABLE, _MAX_PRODUCTS = 3, 1000  # in one step
 
 
 class LevenbergMarquardt(TrustRegion[LeastSquares]):
@@ -77,7 +76,7 @@ class SmallLevenbergMarquardt(LevenbergMarquardt):
 
     def _init(self, problem: LeastSquares, point: Point, warm: Region | None) -> Region:
         _, _, factor = _evaluated(problem, point.x)
-        return super()._init(problem, point, warm)._replace(found=factor)
+        return super()._init(problem, point, warm)._replace(triangle=factor)
 
     def _evaluate_start(self, problem: LeastSquares, x: Array) -> Point:
         value, gradient, _ = _evaluated(problem, x)  # as `_init` does, so that the compiler keeps one of the two
@@ -89,13 +88,13 @@ class SmallLevenbergMarquardt(LevenbergMarquardt):
     def _propose(self, problem: LeastSquares, point: Point, state: Region) -> Proposal:
         x, state, _ = super()._propose(problem, point, state)
         value, gradient, factor = _evaluated(problem, x)
-        return Proposal(x, state._replace(found=factor), (value, gradient))
+        return Proposal(x, state._replace(triangle=factor), (value, gradient))
 
     def _backtrack(self, problem: Composite, state: Region, trial: Trial) -> Update:
         return super()._backtrack(problem, state, trial)._replace(evaluations=trial.point.x.size)
 
     def _model(self, problem: LeastSquares, point: Point, state: Region) -> QuadraticModel:
-        factor, residual = state.found[:-1], state.found[-1]
+        factor, residual = state.triangle[:-1], state.triangle[-1]
         scale, free = variable_scales(norm(factor, axis=1), state.model.scale, point), _free(problem, point)
         images, vectors = jacobi(factor * (free / scale)[:, None])
         curvatures, slopes = row_sums(images**2, images * residual)
@@ -144,7 +143,7 @@ class MatrixFreeLevenbergMarquardt(LevenbergMarquardt):
         # For random signs u, the mean of (Jᵀu)² is the diagonal of JᵀJ (Hutchinson, 1989).
         sizes = lax.fori_loop(0, _PROBES, add_probe, jnp.zeros_like(point.x)) / _PROBES**0.5
         scale, unit = variable_scales(sizes, state.model.scale, point), divide(free, sizes)
-        budget = min(_PRODUCTS_PER_VARIABLE * point.x.size, _MAX_PRODUCTS)
+        budget = step_budget(point.x.size)
         krylov = conjugate_gradients(
             lambda v: unit * transposed_times(times(unit * v)), -unit * point.gradient, _FORCING, budget, problem.eps
         )

@@ -9,10 +9,9 @@ from .._core.minimization import Composite
 from .._core.problem import Point, Trial
 from .._data.arrays import divide, inner, largest
 from .._jax.autodiff import with_derivative_of
-from .._linalg.krylov import Krylov, conjugate_gradients
+from .._linalg.krylov import Krylov, conjugate_gradients, step_budget
 from .line_search_solver import Direction, LineSearchSolver
 
-_PRODUCTS_PER_VARIABLE, _MAX_PRODUCTS = 3, 1000  # in one step
 _LOOSEST_FORCING = 0.25  # the relative residual of the Newton equations far from a solution
 
 
@@ -47,6 +46,6 @@ class NewtonCG(LineSearchSolver):
 
 
 def _solve_newton_equations(problem: Composite, point: Point, rtol: Array, reverse_mode: bool = False) -> Krylov:
-    budget = min(_PRODUCTS_PER_VARIABLE * point.x.size, _MAX_PRODUCTS)
+    budget = step_budget(point.x.size)
     hessian = problem.finite_hessian_product(point)
     return conjugate_gradients(hessian, -point.gradient, rtol, budget, problem.hessian_eps, reverse_mode=reverse_mode)

@@ -38,7 +38,7 @@ class Region(NamedTuple):
     escape: Array  # a move from the stopping rule
     is_escaping: Array  # whether that move is the next trial
     fallback: Array  # the radius to use if this longer first trial is rejected, or 0 if it is no such trial
-    found: Any = None  # whatever a method keeps of its last trial, to form the model if that is accepted
+    triangle: Any = None  # of the last trial's Jacobian, for a method that forms its model from that
 
 
 class TrustRegion(Solver[C]):
@@ -93,8 +93,8 @@ class TrustRegion(Solver[C]):
         return Proposal(x if bounds is None else clip(x, *bounds), state)
 
     def _accepts(self, problem: Composite, state: Region, trial: Trial) -> Array:
-        is_doubted = (state.fallback > 0) & (_scaled_length(state.model, trial) > state.fallback)
-        least_ratio = jnp.where(is_doubted, _HIGH_RATIO, _ACCEPTED_RATIO)
+        is_tentative = (state.fallback > 0) & (_scaled_length(state.model, trial) > state.fallback)
+        least_ratio = jnp.where(is_tentative, _HIGH_RATIO, _ACCEPTED_RATIO)
         return jnp.where(state.is_escaping, trial.change < 0, _ratio(state.model, trial) > least_ratio)
 
     def _update(self, problem: C, state: Region, trial: Trial) -> Update:

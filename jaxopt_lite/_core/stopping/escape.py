@@ -18,7 +18,7 @@ VALLEY_LENGTH = 0.5
 SADDLE_POWER = 0.2
 SHORT_POWER = 0.32
 PLATEAU_LENGTH = 0.9  # the most that the move changes any variable by, as a share of that variable
-NOTICED_MOVE = 8  # times the move of a variable whose curvature changes the value by a rounding
+VISIBLE_MOVE = 8  # times the move of a variable whose curvature changes the value by a rounding
 FAR_OUT = 1e3  # times the size of the start
 
 
@@ -49,10 +49,10 @@ def escapes(problem: Composite, point: Point, newton: NewtonStep, stalled: Array
     is_level = newton.is_flat | (stalled & ~is_near)
     is_unsettled = stalled | (largest(divide(newton.move, problem.sizes(point))) > accuracy(problem) ** 0.5)
     moderate = problem.eps**SADDLE_POWER
-    noticed = NOTICED_MOVE * jnp.sqrt(problem.eps * abs(point.value)) / newton.sizes
-    has_effect = noticed <= jnp.where(problem.sizes(point) > 0, problem.sizes(point), size)
+    visible = VISIBLE_MOVE * jnp.sqrt(problem.eps * abs(point.value)) / newton.sizes
+    has_effect = visible <= jnp.where(problem.sizes(point) > 0, problem.sizes(point), size)
     idle_part = jnp.where(has_effect, newton.flat_part, point.x)
-    sideways = jnp.where(has_effect & jnp.any(idle_part != 0), noticed * sign_pattern(noticed), 0)
+    sideways = jnp.where(has_effect & jnp.any(idle_part != 0), visible * sign_pattern(visible), 0)
     return Escapes(
         along_valley=both_ways(VALLEY_LENGTH * is_level * least_curved),
         off_saddle=both_ways(moderate * least_curved),
