@@ -63,10 +63,12 @@ def run(options: Options, report: Report) -> None:
     X, y = data.breast_cancer()
     x0, args = jax.device_put((jnp.zeros(X.shape[1]), (X, y, 1e-3)))
 
-    def solve(x0: Array, args: tuple[Array, ...]) -> Array:
-        return jl.minimize(logistic, x0, args, solver=jl.LBFGS(), tol=1e-6).x
+    def solve(x0: Array, args: tuple[Array, ...], fun: Callable[..., Array] = logistic) -> Array:
+        return jl.minimize(fun, x0, args, solver=jl.LBFGS(), tol=1e-6).x
 
-    jitted = jax.jit(logistic)
+    def closure(w: Array) -> Array:
+        return logistic(w, *args)
+
     stepper = jl.Stepper(logistic, solver=jl.LBFGS(), tol=1e-6)
 
     def step_by_step() -> Array:
@@ -77,8 +79,9 @@ def run(options: Options, report: Report) -> None:
 
     calls: dict[str, Callable[[], Any]] = {
         "eager": partial(solve, x0, args),
-        "eager, with a closure": lambda: jl.minimize(lambda w: logistic(w, *args), x0, solver=jl.LBFGS(), tol=1e-6).x,
-        "eager, with fun jitted": lambda: jl.minimize(jitted, x0, args, solver=jl.LBFGS(), tol=1e-6).x,
+        "eager, with a closure": partial(solve, x0, (), closure),
+        "eager, with a fresh closure": lambda: solve(x0, (), lambda w: logistic(w, *args)),
+        "eager, with fun jitted": partial(solve, x0, args, jax.jit(logistic)),
         "one trace of fun": lambda: jax.make_jaxpr(lambda *inputs: logistic(*inputs))(x0, *args),
         "jit": partial(jax.jit(solve), x0, args),
         "Stepper, a step a call": step_by_step,

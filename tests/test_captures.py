@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxopt_lite as jl
-from jaxopt_lite._jax.sealed import sealed
+from jaxopt_lite._jax.snapshot import Snapshot
 
 TARGET = 1.0
 
@@ -49,14 +49,77 @@ def through_link(x):
     return (link(x) - 0.5) ** 2
 
 
-def test_a_function_that_captures_nothing_is_traced_again_only_if_one_that_it_calls_is_replaced(monkeypatch):
-    assert sealed(through_link, ()) is not None
-    assert sealed(lambda x: through_link(x) + to_global(x), ()) is sealed(through_link, (Holder(1.0),)) is None
+@pytest.fixture
+def traces(monkeypatch):
+    calls, trace = [], Snapshot.of
+    monkeypatch.setattr(Snapshot, "of", lambda *args: calls.append(1) or trace(*args))
+    return calls
 
+
+def test_a_function_is_traced_again_only_if_one_that_it_calls_is_replaced(monkeypatch, traces):
     first = solve(through_link)
-    monkeypatch.setitem(globals(), "link", lambda x: jnp.tanh(x))
+    traces.clear()
+    assert (solve(through_link), traces) == (first, [])
 
+    monkeypatch.setitem(globals(), "link", lambda x: jnp.tanh(x))
     assert (first, solve(through_link)) == pytest.approx((np.arcsin(0.5), np.arctanh(0.5)))
+
+
+def test_a_closure_is_traced_again_only_if_something_that_it_can_reach_has_changed(traces):
+    parts, number = {"list": [1.0], "numpy": np.zeros(2), "jax": jnp.zeros(2)}, 0.0
+
+    def fun(x, default=0.0):
+        return (x - sum(parts["list"]) - parts["numpy"][1] - parts["jax"][1] - number - default) ** 2
+
+    def expect(target):
+        traces.clear()
+        assert ([solve(fun), solve(fun)], len(traces)) == (pytest.approx([target] * 2), 1)
+
+    expect(1)
+    parts["list"].append(1.0)
+    expect(2)
+    parts["numpy"][1] = 1
+    expect(3)
+    parts["jax"] = jnp.ones(2)
+    expect(4)
+    number = 1.0
+    expect(5)
+    fun.__defaults__ = (1.0,)
+    expect(6)
+
+
+def test_a_change_of_jaxs_settings_is_seen():
+    def fun(x):
+        return jnp.sum((x * jnp.ones((2, 2)) - jnp.ones(2)) ** 2) / 4
+
+    assert solve(fun) == pytest.approx(1)
+    with jax.numpy_rank_promotion("raise"), pytest.raises(ValueError, match="broadcast"):
+        solve(fun)
+
+
+def test_a_global_array_is_not_kept_beyond_its_lambda(monkeypatch):
+    monkeypatch.setitem(globals(), "TARGET", None)
+    for target in (2.0, 3.0):  # the first is compiled, and JAX keeps that trace
+        globals()["TARGET"] = jnp.full(2, target)
+        found = solve(lambda x: jnp.cosh(x - TARGET).mean())
+    reference = weakref.ref(globals().pop("TARGET"))
+    gc.collect()
+
+    assert (found, reference()) == (pytest.approx(3), None)
+
+
+def test_a_plain_function_as_the_loss_of_least_squares():
+    weights = np.array([1.0, 1.0])
+
+    def fit():
+        return jl.least_squares(lambda x: x - jnp.array([0.0, 4.0]), 0.0, loss=loss).x
+
+    def loss(r, _):
+        return weights * r**2
+
+    first, weights = fit(), np.array([1.0, 3.0])
+
+    assert (first, fit()) == pytest.approx((2, 3))
 
 
 @pytest.mark.parametrize("bind", [lambda holder: holder, lambda holder: holder.__call__], ids=["object", "method"])

@@ -88,7 +88,7 @@ class Stepper:
         self._fun, self._has_aux, self._least_squares = fun, has_aux, bool(least_squares)
         self._term, self._tol, self._options = term, checks.tolerance(tol), Options.checked(solver, checks.MAX_STEPS)
         self._bursts = Bursts()
-        self._latest: Hashable = None  # identifies the last state that was returned, with its objective
+        self._latest: tuple[Hashable, list[Array]] | None = None  # the last objective, and the state returned for it
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_latest": None}
@@ -106,7 +106,7 @@ class Stepper:
         elif self._options.solver is not None:
             self._options.solver._check_start(x0, self._term)
         state, _ = compiled(_update, task, compiled(_init, task, x0, warm), np.int32(0))  # x0 may be a solution
-        return self._remember(task, state, held)
+        return self._remember(_identify(task), state, held)
 
     def update(self, state: State, args: tuple[Any, ...] = (), *, steps: Any = 1) -> State:
         """Take up to ``steps`` accepted steps, or none if the state is done. ``args`` must be those of `init`."""
@@ -115,12 +115,12 @@ class Stepper:
         if not is_eager():
             state, _ = advance(state, jnp.int32(steps))
             return state._replace(x=held.restore(state.x))
-        if not self._is_latest(task, state):
+        if not self._is_latest(problem := _identify(task), state):
             _confirm(task, state)
         if is_distributed((state, args)):  # the devices must not lose step
             state, _ = advance(state, np.int32(steps))
-            return self._remember(task, state, held)
-        return self._remember(task, self._bursts.run(advance, state, steps), held)
+            return self._remember(problem, state, held)
+        return self._remember(problem, self._bursts.run(advance, state, steps), held)
 
     def result(
         self, state: State, args: tuple[Any, ...] = (), *, on_failure: Literal["warn", "raise", "ignore"] = "warn"
@@ -148,18 +148,19 @@ class Stepper:
             raise ValueError(f"state comes from another problem, or args are not those of init: {error}") from error
         return task, state._replace(x=x), held
 
-    def _remember(self, task: "_Task", state: State, held: Held) -> State:
-        self._latest = None if is_traced((task, state)) else _identify(task, state)
+    def _remember(self, problem: Hashable, state: State, held: Held) -> State:
+        self._latest = None if problem is None or is_traced(state) else (problem, jax.tree.leaves(state))
         return state._replace(x=held.restore(state.x))
 
-    def _is_latest(self, task: "_Task", state: State) -> bool:
+    def _is_latest(self, problem: Hashable, state: State) -> bool:
         """Whether the state was just returned for this very problem. Confirming it would take two evaluations."""
-        return _identify(task, state) == self._latest
+        last_problem, leaves = self._latest or (None, [])
+        return problem == last_problem and list(map(id, jax.tree.leaves(state))) == list(map(id, leaves))
 
 
-def _identify(task: "_Task", state: State) -> Hashable:
-    arrays, skeleton = split((task.objective, state))
-    return skeleton, key_of(tuple(arrays))
+def _identify(task: "_Task") -> Hashable:
+    arrays, skeleton = split(task.objective)
+    return None if is_traced(arrays) else (skeleton, key_of(tuple(arrays)))
 
 
 def _confirm(task: "_Task", state: State) -> Array:

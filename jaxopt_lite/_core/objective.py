@@ -1,20 +1,22 @@
 """From the user's function to a problem."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._data import pytrees
 from .._data.layout import Layout
 from .._data.pytrees import NOTHING_HELD, Held
-from .._jax.module import PyTree, is_array, split
-from .._jax.sealed import sealed
+from .._jax.fingerprint import Fingerprinted
+from .._jax.module import Module, PyTree, form, is_array, split
 from .._jax.sharding import as_given, is_distributed, joined
-from .._jax.snapshot import Captures, Snapshot, is_jitted
-from .._jax.tracing import Traced
+from .._jax.snapshot import Captures, Snapshot, captures
+from .._jax.tracing import Traced, is_jitted
 from .blocks import blocks
 from .least_squares import LeastSquares
 from .minimization import Minimization
@@ -50,20 +52,28 @@ class Objective(NamedTuple):
 
     def called_on(self, x: PyTree, *data: PyTree) -> "Objective":
         """The objective as it is now, for calls on pytrees like these. Batches of ``data`` may have fewer rows."""
+        objective = self._with_fun_as_it_is(x, *data)
+        if self.loss is None or isinstance(self.loss, Module):
+            return objective
+        output, _ = jax.eval_shape(lambda: objective.output_and_aux(x))
+        layout = Layout.of(output)
+        zeros = np.broadcast_to(layout.dtype.type(0), sum(layout.sizes))
+        return objective._replace(captures=(objective.captures, captures(self.loss, zeros, zeros)))
+
+    def _with_fun_as_it_is(self, x: PyTree, *data: PyTree) -> "Objective":
         inputs = self.held.restore(x), *data, *self.args
-        unchanging = self.fun if is_jitted(self.fun) else sealed(self.fun, inputs)
-        fun = as_given(self.fun if unchanging is None else unchanging, *inputs)
-        if unchanging is not None:
-            return self._replace(fun=fun)
+        if is_jitted(self.fun):
+            return self._replace(fun=as_given(self.fun, *inputs))
         arrays, skeleton = split((self.fun, self.held, self.args))
 
         def call(x: PyTree, arrays: list[Array], *data: PyTree) -> Any:
             fun, held, args = skeleton.fill(arrays)
             return fun(held.restore(x), *data, *args)
 
-        snapshot = Snapshot.of(call, x, arrays, *data)
-        if data or not snapshot.is_whole or is_distributed((snapshot, x, arrays)):
-            return self._replace(fun=fun, captures=Captures(snapshot.key))  # it will be traced again
+        known, trace = Fingerprinted.of(self.fun, inputs), functools.partial(Snapshot.of, call, x, arrays, *data)
+        snapshot = trace() if known is None else known.remembered(trace)
+        if data or not snapshot.is_whole or is_distributed((snapshot, x, arrays)):  # it will be traced again
+            return self._replace(fun=as_given(known or self.fun, *inputs), captures=Captures(snapshot.key))
         return self._replace(fun=snapshot, args=(arrays,), held=NOTHING_HELD)
 
     def problem(self, x0: PyTree, term: PyTree) -> Minimization:
@@ -113,7 +123,7 @@ def _checked_loss(loss: Any, dtype: Any) -> Any:
 def _scalar(output: Any, x: PyTree) -> Array:
     if not (is_array(output) or isinstance(output, float)):
         hint = " If it returns (value, aux), pass has_aux=True." if isinstance(output, tuple) else ""
-        if hint and len(output) == 2 and _form(output[1]) == _form(x):
+        if hint and len(output) == 2 and form(output[1]) == form(x):
             hint += f" If it returns its gradient too, {_NO_GRADIENT}"
         raise TypeError(f"fun must return a scalar, but returned a {type(output).__name__}.{hint}")
     output = jnp.asarray(output)
@@ -124,10 +134,6 @@ def _scalar(output: Any, x: PyTree) -> Array:
     if not jnp.issubdtype(output.dtype, jnp.floating):
         raise TypeError(f"fun must return a real floating-point scalar, but returned {output.dtype}.")
     return output
-
-
-def _form(tree: PyTree) -> tuple[Any, list[Any]]:
-    return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 def _residuals(output: Any) -> list[Array]:

@@ -8,6 +8,8 @@ from jax import Array
 from jax.core import Tracer
 from jax.sharding import PartitionSpec, auto_axes, get_abstract_mesh, reshard, use_abstract_mesh
 
+from .module import form
+
 
 def spec(leaf: Any) -> PartitionSpec:
     """The explicit axes over which each dimension is sharded."""
@@ -31,19 +33,15 @@ def automatic(function: Callable[[list[Array]], Any], arrays: list[Array], args:
     if not sharded:
         return function(arrays)
     whole = [arg for arg in args if all(isinstance(leaf, Array) for leaf in jax.tree.leaves(arg))]
-    models = {_form(model): jax.tree.map(spec, model) for model in sharded + whole}
+    models = {form(model): jax.tree.map(spec, model) for model in sharded + whole}
     by_height = {len(array): PartitionSpec(spec(array)[0]) for array in sharded if array.ndim == 2}
 
     def spec_for(part: Any) -> Any:
         of_rows = by_height.get(part.shape[0]) if getattr(part, "ndim", 0) == 2 else None
-        return models.get(_form(part), of_rows or PartitionSpec())
+        return models.get(form(part), of_rows or PartitionSpec())
 
     mesh, traced = jax.typeof(sharded[0]).sharding.mesh, jax.jit(function)
     with use_abstract_mesh(mesh):
         shapes = jax.eval_shape(auto_axes(traced, axes=mesh.explicit_axes, out_sharding=PartitionSpec()), arrays)
-        specs = jax.tree.map(spec_for, shapes, is_leaf=lambda part: _form(part) in models)
+        specs = jax.tree.map(spec_for, shapes, is_leaf=lambda part: form(part) in models)
         return auto_axes(traced, axes=mesh.explicit_axes, out_sharding=specs)(arrays)
-
-
-def _form(tree: Any) -> Any:
-    return jax.tree.structure(tree), tuple(getattr(leaf, "shape", None) for leaf in jax.tree.leaves(tree))

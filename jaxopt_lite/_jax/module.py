@@ -102,6 +102,11 @@ def is_weakly_typed(array: Any) -> bool:
     return getattr(array, "weak_type", False)
 
 
+def form(tree: PyTree) -> Any:
+    """Its structure, and the shapes of its leaves."""
+    return jax.tree.structure(tree), tuple(getattr(leaf, "shape", None) for leaf in jax.tree.leaves(tree))
+
+
 def split(tree: PyTree, take: Callable[[Any], bool] = is_array) -> tuple[list[Any], Skeleton]:
     """Take out the leaves that JAX can trace."""
     leaves, treedef = jax.tree.flatten(tree)

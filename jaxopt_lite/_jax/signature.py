@@ -81,7 +81,9 @@ def _key(value: Any, rules: list[Hashable]) -> Any:
         return signature.operations, signature.literals, *map(key_of, getattr(value, "consts", ()))
     if isinstance(value, tuple):
         return tuple(_key(entry, rules) for entry in value)
-    if hasattr(value, "__array__") and not isinstance(value, jax.Array | type):
+    if isinstance(value, jax.Array):
+        return Identity(value)
+    if hasattr(value, "__array__") and not isinstance(value, type):
         array = np.ascontiguousarray(value)
         return array.dtype, np.shape(value), hashlib.sha256(array.tobytes()).digest()
     return _callback_key(value)
@@ -104,7 +106,7 @@ def _callback_key(value: Any) -> Any:
     try:
         hash(value)
     except TypeError:
-        return _Identity(value)
+        return Identity(value)
     return type(value), value
 
 
@@ -120,11 +122,11 @@ def _bytes(literal: Any) -> bytes:
 
 
 @dataclasses.dataclass(eq=False)
-class _Identity:
+class Identity:
     value: Any
 
     def __hash__(self) -> int:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+        return isinstance(other, Identity) and other.value is self.value

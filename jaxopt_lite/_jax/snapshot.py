@@ -15,16 +15,10 @@ from jax.extend.core import Jaxpr, Var
 
 from .module import Module, PyTree, is_inexact, split, static
 from .signature import Signature, float_literals, is_float_literal, key_of
-from .tracing import Traced, attempt
+from .tracing import Traced, attempt, is_jitted
 
 _HISTORIES = 512  # that are remembered
-_JITTED = type(jax.jit(lambda: None))
 _LEAKS = "a derivative rule closes over an argument"
-
-
-def is_jitted(function: Any) -> bool:
-    """JAX itself keeps such a function's first trace."""
-    return isinstance(function, _JITTED)
 
 
 @dataclasses.dataclass(eq=False)

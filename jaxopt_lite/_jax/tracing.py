@@ -14,6 +14,12 @@ from .module import Module, PyTree, static
 
 with eval_context():
     _EAGER = find_top_trace(())
+_JITTED = type(jax.jit(lambda: None))
+
+
+def is_jitted(function: Any) -> bool:
+    """JAX itself keeps such a function's first trace."""
+    return isinstance(function, _JITTED)
 
 
 def is_eager() -> bool:
