@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import scipy.signal
 from sklearn import datasets
 from sklearn.preprocessing import scale
 
@@ -38,3 +39,21 @@ def digits() -> Rows:
 def a9a(folder: Path) -> Rows:
     X, y = datasets.load_svmlight_file(str(folder / "a9a.bz2"), n_features=123, zero_based=False)
     return X.toarray(), y
+
+
+def correlated(rows: int, features: int, seed: int = 0) -> np.ndarray:
+    """Standard normal columns, of which neighbours have a correlation of ½."""
+    noise = np.random.default_rng(seed).normal(size=(rows, features))
+    return np.ascontiguousarray(scipy.signal.lfilter([0.75**0.5], [1, -0.5], noise))
+
+
+def wide_regression() -> Rows:
+    """300 × 8,000, with 20 coefficients that are not zero."""
+    X, rng = correlated(300, 8000), np.random.default_rng(1)
+    return X, X[:, rng.choice(8000, 20, replace=False)] @ rng.normal(size=20) + rng.normal(size=300)
+
+
+def wide_counts(seed: int = 0) -> Rows:
+    """200 × 5,000, with counts from 0 to many millions."""
+    X = correlated(200, 5000, seed)
+    return X, np.random.default_rng(seed).poisson(np.exp(X[:, :3] @ [5, 3, -2])).astype(float)

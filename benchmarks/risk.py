@@ -2,19 +2,22 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
-from scipy.special import entr, expit, logsumexp, softmax
+from scipy.special import entr, expit, kl_div, logsumexp, softmax
 from sklearn import datasets, linear_model
 
 import jaxopt_lite as jl
-from benchmarks.data import repeated
+from benchmarks.data import Rows, repeated, wide_counts, wide_regression
 from benchmarks.report import Options, Report, Row, library, version
-from benchmarks.timing import Contender, race, speedup
+from benchmarks.timing import Contender, peak_megabytes, race, seconds, speedup
 
 ACCURACY = 1e-8
 TOLERANCES = tuple(10.0**-k for k in range(3, 15))
@@ -28,13 +31,13 @@ class Case(NamedTuple):
     gap: Callable[[Answer], float]  # relative to the value at the best constant prediction
 
 
-def logistic_gap(X: Any, y: np.ndarray, l1: float, l2: float, answer: Answer) -> float:
+def logistic_gap(X: Any, y: np.ndarray, l1: float, l2: float, has_intercept: bool, answer: Answer) -> float:
     """For labels ±1. The dual point is the probability of each row's wrong label, shrunk until it is feasible."""
     coef, intercept = (np.asarray(part).ravel() for part in answer)
     margins, share = y * (X @ coef + intercept), np.mean(y > 0)
     primal = np.logaddexp(0, -margins).mean() + l1 * np.abs(coef).sum() + l2 * coef @ coef / 2
     doubt = expit(-margins)
-    if not l1:  # the intercept's constraint
+    if has_intercept:
         totals = np.where(y > 0, doubt[y > 0].sum(), doubt[y < 0].sum())
         doubt *= totals.min() / totals
     pull = X.T @ (y * doubt) / len(y)
@@ -64,6 +67,16 @@ def path_gap(X: Any, y: np.ndarray, scales: np.ndarray, answer: Answer) -> float
     return np.max(primal - np.mean(residual * (y[:, None] - residual / 2), axis=0)) / (y.var() / 2)
 
 
+def poisson_gap(X: np.ndarray, y: np.ndarray, l1: float, answer: Answer) -> float:
+    coef, intercept = (np.asarray(part).ravel() for part in answer)
+    rates = np.exp(X @ coef + intercept)
+    primal = kl_div(y, rates).mean() + l1 * np.abs(coef).sum()
+    slopes = rates * (y.sum() / rates.sum()) - y
+    slopes *= min(1, l1 * len(y) / np.abs(X.T @ slopes).max())
+    dual = np.mean(entr(y + slopes) - entr(y) + slopes)
+    return (primal - dual) / kl_div(y, y.mean()).mean()
+
+
 def _ours(function: Callable[..., Any], X: Any, y: np.ndarray, **settings: Any) -> dict[str, Callable[[float], Answer]]:
     """A dense matrix starts on the device, where a user of JAX has it."""
     X = X if scipy.sparse.issparse(X) else jnp.asarray(X)
@@ -80,11 +93,11 @@ def _sklearn(X: Any, y: np.ndarray, solvers: list[str], **settings: Any) -> dict
     return {f"scikit-learn.{solver}": partial(_fitted, partial(make, solver=solver), X, y) for solver in solvers}
 
 
-def _skglm_logistic(X: Any, y: np.ndarray, l1: float, l2: float, tol: float) -> Answer:
+def _skglm_logistic(X: Any, y: np.ndarray, l1: float, l2: float, intercept: bool, tol: float) -> Answer:
     from skglm import SparseLogisticRegression
 
     return _fitted(
-        partial(SparseLogisticRegression, l1 + l2, l1 / (l1 + l2), max_iter=200, fit_intercept=not l1), X, y, tol
+        partial(SparseLogisticRegression, l1 + l2, l1 / (l1 + l2), max_iter=200, fit_intercept=intercept), X, y, tol
     )
 
 
@@ -93,12 +106,16 @@ def _by_columns(X: Any) -> Any:
     return X.tocsc() if scipy.sparse.issparse(X) else np.asfortranarray(X)
 
 
-def l2_logistic(X: np.ndarray, y: np.ndarray) -> Case:
-    l2 = 1 / len(y)
-    contenders = _ours(jl.risk.fit, X, y, loss=jl.losses.Logistic(), penalty=jl.terms.SquaredL2(l2))
-    contenders |= _sklearn(X, y, ["newton-cholesky", "newton-cg", "lbfgs"])
-    contenders["skglm.ProxNewton"] = partial(_skglm_logistic, _by_columns(X), y, 0, l2)
-    return Case(contenders, partial(logistic_gap, X, y, 0, l2))
+def l2_logistic(X: np.ndarray, y: np.ndarray, intercept: bool = True) -> Case:
+    l2, solvers = 1 / len(y), ["newton-cholesky", "newton-cg", "lbfgs"] + ["liblinear"] * (not intercept)
+    problem = {"loss": jl.losses.Logistic(), "penalty": jl.terms.SquaredL2(l2), "intercept": intercept}
+    contenders = _ours(jl.risk.fit, X, y, **problem) | _sklearn(X, y, solvers, fit_intercept=intercept)
+    contenders["skglm.ProxNewton"] = partial(_skglm_logistic, _by_columns(X), y, 0, l2, intercept)
+    return Case(contenders, partial(logistic_gap, X, y, 0, l2, intercept))
+
+
+def l2_through_origin(X: np.ndarray, y: np.ndarray) -> Case:
+    return l2_logistic(X, y, intercept=False)
 
 
 def multinomial(X: np.ndarray, y: np.ndarray) -> Case:
@@ -113,8 +130,8 @@ def l1_logistic(X: Any, y: np.ndarray) -> Case:
     l1 = np.abs(X.T @ y).max() / len(y) / 2 / 100
     contenders = _ours(jl.risk.fit, X, y, loss=jl.losses.Logistic(), penalty=jl.terms.L1(l1), intercept=False)
     contenders |= _sklearn(X, y, ["liblinear"], C=1 / (l1 * len(y)), l1_ratio=1, fit_intercept=False, random_state=0)
-    contenders["skglm.ProxNewton"] = partial(_skglm_logistic, _by_columns(X), y, l1, 0)
-    return Case(contenders, partial(logistic_gap, X, y, l1, 0))
+    contenders["skglm.ProxNewton"] = partial(_skglm_logistic, _by_columns(X), y, l1, 0, False)
+    return Case(contenders, partial(logistic_gap, X, y, l1, 0, False))
 
 
 def lasso_path(X: Any, y: np.ndarray) -> Case:
@@ -138,20 +155,58 @@ def lasso_path(X: Any, y: np.ndarray) -> Case:
     return Case(contenders, partial(path_gap, X, y, scales))
 
 
+def lasso(X: np.ndarray, y: np.ndarray) -> Case:
+    l1, columns = _lambda_max(X, y) / 100, _by_columns(X)
+
+    def skglm(tol: float) -> Answer:
+        from skglm import Lasso
+
+        return _fitted(partial(Lasso, l1, max_iter=200), columns, y, tol)
+
+    contenders = _ours(jl.risk.fit, X, y, penalty=jl.terms.L1(l1)) | {"skglm.Lasso": skglm}
+    contenders["scikit-learn.Lasso"] = partial(_fitted, partial(linear_model.Lasso, l1, max_iter=10**5), columns, y)
+    return Case(contenders, lambda answer: path_gap(X, y, np.array([l1]), (np.array([answer[0]]), answer[1])))
+
+
+def l1_poisson(X: np.ndarray, y: np.ndarray) -> Case:
+    """scikit-learn has no such model."""
+
+    def skglm(tol: float) -> Answer:
+        from skglm import GeneralizedLinearEstimator, datafits, penalties, solvers
+
+        model = GeneralizedLinearEstimator(
+            datafits.Poisson(), penalties.L1(1), solvers.ProxNewton(tol=tol, max_iter=10)
+        )
+        return model.fit(columns, y).coef_, model.intercept_
+
+    columns, contenders = _by_columns(X), _ours(jl.risk.fit, X, y, loss=jl.losses.Poisson(), penalty=jl.terms.L1(1))
+    return Case(contenders | {"skglm.ProxNewton": skglm}, partial(poisson_gap, X, y, 1))
+
+
 def _lambda_max(X: Any, y: np.ndarray) -> float:
     return np.abs(X.T @ (y - y.mean())).max() / len(y)
 
 
-GROUPS = {
-    "smooth": [(l2_logistic, "a9a"), (l2_logistic, "spambase"), (multinomial, "pendigits")],
+GROUPS: dict[str, list[tuple[Callable[..., Case], str]]] = {
+    "smooth": [
+        (l2_logistic, "a9a"),
+        (l2_logistic, "spambase"),
+        (l2_through_origin, "spambase"),
+        (multinomial, "pendigits"),
+    ],
     "L1": [(make, data) for make in (lasso_path, l1_logistic) for data in ("a9a", "spambase", "reuters")],
 }
+GROUPS["L1"] += [(lasso, "wide"), (l1_poisson, "wide_counts")]
+SYNTHETIC: dict[str, Callable[[], Rows]] = {"wide": wide_regression, "wide_counts": wide_counts}
 
 
 def _cases(group: str, options: Options, report: Report) -> Iterator[tuple[str, Case]]:
     for make, data in GROUPS[group]:
         name, file = f"{make.__name__}_{data}", options.data / f"{data}.bz2"
         if not options.wants_problem(name):
+            continue
+        if data in SYNTHETIC:
+            yield name, make(*repeated(SYNTHETIC[data](), options.scale))
             continue
         if not file.exists():
             report.absent(file.name)
@@ -161,6 +216,22 @@ def _cases(group: str, options: Options, report: Report) -> Iterator[tuple[str, 
         X.indices, X.indptr = X.indices.astype(np.int32), X.indptr.astype(np.int32)
         labels = y if make is multinomial else np.where(y > 0, 1.0, -1.0)
         yield name, make(X if data == "reuters" else X.toarray(), labels)
+
+
+def _large_fit(entries: int) -> Row:
+    """100,000 × 1,000,000, whose columns have the long tail of words."""
+    jax.config.update("jax_enable_x64", True)
+    rng, shape = np.random.default_rng(0), (10**5, 10**6)
+    columns, starts = (
+        (shape[1] * rng.random(entries) ** 3).astype(np.int32),
+        np.arange(0, entries + 1, entries // shape[0]),
+    )
+    X = scipy.sparse.csr_array((rng.normal(size=entries), columns, starts.astype(np.int32)), shape)
+    y = X[:, :1000] @ rng.normal(size=1000) + rng.normal(size=shape[0])
+    fit = partial(jl.risk.fit, X, y, penalty=jl.terms.L1(_lambda_max(X, y) / 300))
+    model = fit()
+    found = {"converged": bool(model.result.converged), "nonzero": int(np.count_nonzero(model.coef))}
+    return {"entries": f"{entries:,}", "warm s": seconds(fit), "peak MB": peak_megabytes()} | found
 
 
 def run(options: Options, report: Report) -> None:
@@ -178,3 +249,6 @@ def run(options: Options, report: Report) -> None:
                 for peer in ("scikit-learn", "skglm")
             }
         report.speedups(ratios)
+    if options.wants_problem("memory"):
+        with ProcessPoolExecutor(1, get_context("forkserver"), max_tasks_per_child=1) as pool:
+            report.table("a sparse lasso in a process of its own", list(pool.map(_large_fit, [10**6, 10**7])))

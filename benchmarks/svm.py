@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import resource
-import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -24,7 +22,7 @@ from sklearn.preprocessing import scale
 import jaxopt_lite as jl
 from benchmarks.data import Rows, repeated
 from benchmarks.report import Options, Report, Row, is_ours, version
-from benchmarks.timing import seconds, speedup
+from benchmarks.timing import peak_megabytes, seconds, speedup
 
 ACCURACY = 1e-4  # of the dual value
 PEER_CACHE_MB = 8000
@@ -162,10 +160,6 @@ def tuning(options: Options, report: Report) -> None:
         "tuning C and gamma on spambase by gradient",
         [row | {"s a fit and gradient": seconds(partial(with_gradient, start))}],
     )
-
-
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
 def _large_fit(rows: int) -> Row:

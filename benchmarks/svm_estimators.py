@@ -14,8 +14,8 @@ from sklearn.model_selection import GridSearchCV
 import jaxopt_lite as jl
 from benchmarks.data import Rows
 from benchmarks.report import Options, Report, Row
-from benchmarks.svm import CASES, peak_megabytes, timed
-from benchmarks.timing import seconds
+from benchmarks.svm import CASES, timed
+from benchmarks.timing import peak_megabytes, seconds
 
 MODULES = "jaxopt_lite.estimators", "sklearn.svm"
 

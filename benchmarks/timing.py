@@ -1,7 +1,9 @@
 """Timing at equal accuracy: find each contender's loosest tolerance, then interleave their runs."""
 
 import gc
+import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -83,6 +85,10 @@ def compiled_megabytes(function: Callable[..., Any], *args: Any) -> float | None
     """The working memory that XLA reserves, besides inputs and outputs, where the backend reports it."""
     analysis = jax.jit(function).lower(*args).compile().memory_analysis()
     return None if analysis is None else analysis.temp_size_in_bytes / 1e6
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
 def warm_up_process() -> None:

@@ -84,6 +84,10 @@ class Loss(Module):
         """A good constant prediction, given the mean of the encoded ``y``."""
         return jnp.zeros_like(mean)
 
+    def _mean_offset(self, offset: Array, weights: Array) -> Array:
+        """What that constant loses to an offset. The weights of each column sum to 1."""
+        return jnp.sum(weights * offset, axis=0)
+
     def _recession_gains(self, move: Array, y: Array) -> Array | None:
         """Numbers that are all at least 0 if the loss never rises along this move, and it then has no minimum."""
         return None
@@ -129,13 +133,24 @@ class _Convex(Loss):
         """``max over z of u·z − loss(z, y)``, where that is finite."""
         raise NotImplementedError
 
+    def _slack(self, z: Array, y: Array, u: Array) -> Array:
+        """Of the Fenchel–Young inequality, which is at least 0, and is 0 at the loss's slope."""
+        return self._values(z, y) + self._conjugate(u, y) - u * z
+
     def _balanced(self, u: Array, y: Array, weights: Array) -> Array:
         """Slopes near ``u`` that sum to zero, as a free intercept demands. Shrinking keeps a conjugate finite."""
         up, down = (jnp.sum(weights * jnp.maximum(sign * u, 0), axis=0) for sign in (1, -1))
         return u * divide(jnp.minimum(up, down), jnp.where(u > 0, up, down))
 
 
-class Squared(_Convex):
+class _OfResidual(_Convex):
+    """A function of ``prediction − y``."""
+
+    def _slack(self, z: Array, y: Array, u: Array) -> Array:
+        return super()._slack(z - y, jnp.zeros_like(y), u)  # so that large targets do not cancel
+
+
+class Squared(_OfResidual):
     """``½(prediction − y)²``.
 
     >>> print(jl.losses.Squared()([3, 1], [1, 1]))
@@ -158,7 +173,7 @@ class _Robust(Loss):
         checks.assign(self, delta=checks.positive(f"{type(self).__name__}'s delta", self.delta))
 
 
-class Huber(_Robust, _Convex):
+class Huber(_Robust, _OfResidual):
     """``½r²`` up to ``|r| = delta`` and ``delta·(|r| − ½·delta)`` beyond, where ``r = prediction − y``.
 
     >>> print(jl.losses.Huber(delta=1)([0.5, 3], [0, 0]))
@@ -172,7 +187,7 @@ class Huber(_Robust, _Convex):
         return u * (u / 2 + y)
 
 
-class SoftL1(_Robust, _Convex):
+class SoftL1(_Robust, _OfResidual):
     """``delta²·(√(1 + (r/delta)²) − 1)``, where ``r = prediction − y``: a smooth form of `Huber`.
 
     >>> print(jl.losses.SoftL1(delta=3)([0, 4], [0, 0]))
@@ -229,6 +244,14 @@ class Poisson(_Convex):
     def _conjugate(self, u: Array, y: Array) -> Array:
         rate = jnp.maximum(u + y, 0)
         return xlogy(rate, rate) - rate
+
+    def _slack(self, z: Array, y: Array, u: Array) -> Array:
+        rate = u + y
+        excess = z - _log_or_zero(rate)  # in terms of which large counts do not cancel
+        return jnp.where(rate > 0, rate * (jnp.expm1(excess) - excess), jnp.exp(z))
+
+    def _mean_offset(self, offset: Array, weights: Array) -> Array:
+        return jax.nn.logsumexp(offset, axis=0, b=weights)
 
     def _recession_gains(self, move: Array, y: Array) -> Array:
         return -jnp.where(y > 0, jnp.abs(move), move)
@@ -379,6 +402,9 @@ class Multinomial(_Convex):
     def _conjugate(self, u: Array, y: Array) -> Array:
         p = jnp.maximum(u + y, 0)
         return jnp.sum(xlogy(p, p), axis=1, keepdims=True)
+
+    def _slack(self, z: Array, y: Array, u: Array) -> Array:
+        return self._values(z, y) + self._conjugate(u, y) - jnp.sum(u * z, axis=1, keepdims=True)
 
     def _balanced(self, u: Array, y: Array, weights: Array) -> Array:
         # Mix the probabilities with as little as possible of one that is the same for all rows.

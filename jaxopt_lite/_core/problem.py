@@ -108,6 +108,10 @@ class Problem(Module, ABC):
         """Whether the point proves that there is no minimum. This is asked only at checks, and may be costly."""
         return jnp.bool_(False)
 
+    def refutes(self, point: Point) -> Any:
+        """Whether a certificate of its own overrules a claim of convergence. This is asked once, at the end."""
+        return False
+
     def inverse_curvature(self, point: Point) -> tuple[Array, int]:
         """The ``step`` of `Scales`, and the evaluations that it cost."""
         return jnp.ones_like(point.value), 0

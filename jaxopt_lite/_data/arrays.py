@@ -42,10 +42,14 @@ def reductions(sums: list[Array], maxima: list[Array]) -> list[Array]:
     return lax.reduce(arrays, identities, combine, range(arrays[0].ndim))
 
 
+def sums(arrays: list[Array], *axes: int) -> list[Array]:
+    """Of several at once. XLA hands a single sum to a library, which stores its terms, and is slow on short rows."""
+    return lax.reduce(arrays, [a.dtype.type(0) for a in arrays], lambda a, b: list(map(lax.add, a, b)), axes)
+
+
 def counts(*masks: Array) -> list[Array]:
     """How many entries of each mask are set, in one pass."""
-    ones = [mask.astype(jnp.int32) for mask in masks]
-    return lax.reduce(ones, [np.int32(0)] * len(ones), lambda a, b: list(map(lax.add, a, b)), range(ones[0].ndim))
+    return sums([mask.astype(jnp.int32) for mask in masks], *range(masks[0].ndim))
 
 
 def _separately(sums: list[Array], maxima: list[Array]) -> list[Array]:

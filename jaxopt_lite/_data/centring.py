@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._jax.backend import dot
+
 _SAMPLE = 32  # rows
 _CANDIDATES = 256  # rows among which those with some weight are sought
 _MAX_DEVIATIONS = 4
@@ -23,7 +25,7 @@ def centre(data: Any, weights: Any = None) -> Any:
         mean, sample = xp.mean(data, axis=0), data[rows[:_SAMPLE]]
     else:
         weights = weights if xp is np else lax.stop_gradient(weights)
-        mean = xp.sum((data.T * (weights / xp.sum(weights))).T, axis=0)
+        mean = (np.matmul if xp is np else dot)(weights / xp.sum(weights), data)
         candidates = xp.append(rows, xp.argmax(weights))
         running_count = xp.cumsum(weights[candidates] > 0)
         ranks = np.arange(min(_SAMPLE, len(rows))) % xp.maximum(running_count[-1], 1)

@@ -1,5 +1,6 @@
 """A sparse matrix as a pytree, with the few products that the models need."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ class Pieces(NamedTuple):
 
     def add_product(self, total: Array, w: Array) -> Array:
         """``total + A @ w``, where ``A`` has just these entries."""
-        return scatter_add(total, self.rows, jnp.sum(by_row(self.values, gather(w, self.columns)), axis=1))
+        terms = jnp.unstack(by_row(self.values, gather(w, self.columns)), axis=1)
+        return scatter_add(total, self.rows, functools.reduce(jnp.add, terms))  # which XLA fuses, unlike a sum
 
     def add_transposed_product(self, total: Array, v: Array) -> Array:
         """``total + A.T @ v``."""

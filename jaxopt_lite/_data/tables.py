@@ -136,7 +136,7 @@ def _nonfinite_rows(X: Any) -> Any:
     if X is None or not len(X):
         return []
     if not isinstance(X, jax.Array) or [device.platform for device in X.devices()] == ["cpu"]:
-        return np.flatnonzero(~np.isfinite(np.asarray(X)).all(axis=1))[:1]
+        return [] if (finite := np.isfinite(np.asarray(X))).all() else np.flatnonzero(~finite.all(axis=1))[:1]
     first = known_value(compiled(_first_nonfinite, X))
     return [] if first is None or first == len(X) else [int(first)]
 

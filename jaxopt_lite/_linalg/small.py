@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide
+from .._data.arrays import divide, sums
 from .._jax.backend import dot
 
 _MAX_SWEEPS = 30
@@ -33,12 +33,6 @@ def gram_schmidt(columns: Array) -> Array:
     return rows.T
 
 
-def row_sums(*matrices: Array) -> list[Array]:
-    """Of several at once. XLA hands a single sum to a library, which is slow on a batch of short rows."""
-    zeros = [matrix.dtype.type(0) for matrix in matrices]
-    return lax.reduce(list(matrices), zeros, lambda a, b: list(map(lax.add, a, b)), [1])
-
-
 class _Jacobi(NamedTuple):
     rows: Array  # each is a column of AV, and then that of V
     quiet: Array  # rounds in a row that hardly turned anything
@@ -56,7 +50,7 @@ def jacobi(columns: Array) -> tuple[Array, Array]:
 
     def turn(state: _Jacobi) -> _Jacobi:
         u, v = state.rows[:half], state.rows[half:]
-        uu, vv, uv = (a[:, None] for a in row_sums(*((b * c)[:, :size] for b, c in [(u, u), (v, v), (u, v)])))
+        uu, vv, uv = (a[:, None] for a in sums([(b * c)[:, :size] for b, c in [(u, u), (v, v), (u, v)]], 1))
         gap = (vv - uu) / 2
         tangent = divide(jnp.where(gap < 0, -uv, uv), abs(gap) + jnp.sqrt(gap * gap + uv * uv))
         cosine = lax.rsqrt(1 + tangent * tangent)

@@ -8,7 +8,7 @@ from .._core.minimization import Composite
 from .._core.problem import Point, Trial
 from .._core.solver import Proposal, Update
 from .._data import checks
-from .._data.arrays import divide, finite_part, norm, normalised, sign_pattern
+from .._data.arrays import divide, finite_part, norm, normalised, sign_pattern, sums
 from .._jax.backend import dot, fits_in_memory
 from .._jax.control import when
 from .._jax.sharding import devices
@@ -17,7 +17,7 @@ from .._jax.tracing import operand_sizes
 from .._linalg.equilibration import rough_scale
 from .._linalg.krylov import conjugate_gradients, step_budget
 from .._linalg.operators import columns
-from .._linalg.small import gram_schmidt, jacobi, row_sums
+from .._linalg.small import gram_schmidt, jacobi
 from .._linalg.spectrum import FLAT
 from .._linalg.triangle import triangle
 from .bounds import zero_where_blocked
@@ -97,7 +97,7 @@ class SmallLevenbergMarquardt(LevenbergMarquardt):
         factor, residual = state.triangle[:-1], state.triangle[-1]
         scale, free = variable_scales(norm(factor, axis=1), state.model.scale, point), _free(problem, point)
         images, vectors = jacobi(factor * (free / scale)[:, None])
-        curvatures, slopes = row_sums(images**2, images * residual)
+        curvatures, slopes = sums([images**2, images * residual], 1)
         is_kept = curvatures > (FLAT * problem.eps) ** 2 * jnp.max(curvatures)
         curvatures, slopes = is_kept * curvatures, is_kept * slopes
         return QuadraticModel(scale, curvatures, free[:, None] * vectors.T, slopes, jnp.zeros((), scale.dtype))

@@ -22,6 +22,7 @@ class Data(NamedTuple):
     y: Any
     classes: Any
     weights: Any
+    offset: Any  # None, or a number for each row, or for each row and output
     loss: Loss
     penalty: Term | None
     intercept: bool
@@ -45,6 +46,7 @@ def checked(
     penalty: Any,
     intercept: Any,
     sample_weight: Any,
+    offset: Any,
     solver: Any = None,
     key: Any = None,
     batch_size: Any = 32,
@@ -63,7 +65,8 @@ def checked(
     if isinstance(loss, Hinge):
         _check_hinge(penalty, solver)
     y, classes = loss._checked(y, weights)
-    weights, loss, penalty = pytrees.settings((weights, loss, penalty), X.dtype)
+    offset = checked_offset(offset, y.shape if classes is None else (len(y), len(classes)))
+    weights, offset, loss, penalty = pytrees.settings((weights, offset, loss, penalty), X.dtype)
     is_sparse, stochastic = scipy.sparse.issparse(X), isinstance(solver, Stochastic)
     return Data(
         X=sparse.as_pytree(X) if not is_sparse or stochastic or isinstance(loss, Hinge) else None,
@@ -71,6 +74,7 @@ def checked(
         y=y,
         classes=classes,
         weights=weights,
+        offset=offset,
         loss=loss,
         penalty=penalty,
         intercept=bool(intercept),
@@ -78,6 +82,19 @@ def checked(
         batch_size=min(checks.count("batch_size", batch_size, 1), X.shape[0]) if stochastic else 0,
         captures=_captures(loss, y, classes, X.dtype) if isinstance(loss, _Function) else None,
     )
+
+
+def checked_offset(offset: Any, scores: tuple[int, ...]) -> Any:
+    """For scores of this shape."""
+    if offset is None:
+        return None
+    offset = tables.numbers("offset", offset)
+    if offset.shape not in ((), scores[:1], scores):
+        wanted = f"{scores[:1]} or {scores}" if len(scores) > 1 else scores
+        raise ValueError(f"offset needs a number for each row, so the shape {wanted}, but has shape {offset.shape}.")
+    if (known := known_value(offset)) is not None and not np.isfinite(known).all():
+        raise ValueError("offset holds NaN or inf, as the logarithm of an exposure of 0 does. Drop those rows.")
+    return offset if offset.dtype.kind == "f" else offset.astype(float)
 
 
 def _captures(loss: Loss, y: Any, classes: Any, dtype: Any) -> Hashable:

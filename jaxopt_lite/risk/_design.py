@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._data import sparse
-from .._data.arrays import by_row, gather
+from .._data.arrays import by_row, gather, sums
 from .._data.centring import centre
 from .._data.sparse import Sparse
 from .._jax.backend import dot
@@ -83,8 +83,9 @@ class Dense(Design):
     def standardised(self, weights: Array, intercept: bool, ridge: Any, centres: bool, scales: bool) -> Any:
         X, fixed = self.columns.T, lax.stop_gradient(self.columns.T)
         origin = centre(fixed, weights) if centres else jnp.zeros_like(fixed[0])
-        variance = jnp.sum((fixed - origin) ** 2 * weights[:, None], axis=0)
-        units = Units(_power_of_two(variance + ridge, scales), origin if intercept else None)
+        deviations = abs(fixed - origin)
+        mean, variance = sums([deviations**k * weights[:, None] for k in (1, 2)], 0)
+        units = Units(_scale(mean, variance + ridge, scales), origin if intercept else None)
         return Dense(jnp.pad(((X - origin) / units.scale).T, [(0, int(intercept)), (0, 0)], constant_values=1)), units
 
     def restricted(self, columns: Array | None) -> Any:
@@ -127,7 +128,7 @@ class SparseColumns(Design):
     def standardised(self, weights: Array, intercept: bool, ridge: Any, centres: bool, scales: bool) -> Any:
         mean, squares = centres * self._sums(weights, 1), self._sums(weights, 2)
         variance = jnp.maximum(squares - mean**2, jnp.finfo(mean.dtype).eps ** 0.5 * squares)
-        units = Units(_power_of_two(variance + ridge, scales), mean if intercept else None)
+        units = Units(_scale(abs(self._sums(weights, 1)), variance + ridge, scales), mean if intercept else None)
         pieces = self.transposed._replace(values=self.transposed.values / units.scale[self.transposed.rows, None])
         return SparseColumns(
             pieces, jnp.append(mean / units.scale, -1) if intercept else self.shift, self.height
@@ -160,9 +161,10 @@ class SparseColumns(Design):
         return self._sum(add, jnp.zeros((len(self.shift), *u.shape[1:]), u.dtype), *self.transposed)
 
 
-def _power_of_two(variance: Array, wanted: bool) -> Array:
-    """The one that is nearest to the square root."""
+def _scale(size: Array, variance: Array, wanted: bool) -> Array:
+    """The power of two that is nearest to the deviation, or where its square is out of range, to this size."""
     if not wanted:
         return jnp.ones_like(variance)
-    _, exponent = jnp.frexp(jnp.minimum(lax.stop_gradient(variance), jnp.finfo(variance.dtype).max))
-    return jnp.ldexp(jnp.ones_like(variance), exponent >> 1)
+    size, variance = lax.stop_gradient((size, variance))
+    _, exponent = jnp.frexp(jnp.where((variance > 0) & (variance < jnp.inf), jnp.sqrt(variance), size) / 2**0.5)
+    return jnp.ldexp(jnp.ones_like(variance), exponent)

@@ -1,5 +1,6 @@
 """The entry points for regularised risk."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, cast
 
@@ -16,10 +17,11 @@ from .._core.result import Result, Status, worst_of
 from .._core.term import Term
 from .._data import checks, pytrees
 from .._data.names import Names
+from .._jax.backend import has_float64
 from .._jax.compilation import compiled, compiled_setup
 from .._jax.module import PyTree, updated
 from .._jax.sharding import is_distributed
-from .._jax.tracing import known_value
+from .._jax.tracing import is_eager, known_value
 from .._solvers.epochs import Stochastic
 from .._solvers.optax import StochasticOptax, is_optax
 from .._solvers.svrg import SVRG
@@ -43,6 +45,7 @@ def fit(
     penalty: Term | None = None,
     intercept: bool = True,
     sample_weight: Any = None,
+    offset: Any = None,
     init: Model | None = None,
     solver: Any = None,
     key: Array | None = None,
@@ -54,7 +57,7 @@ def fit(
     on_failure: Literal["warn", "raise", "ignore"] = "warn",
     diff: Implicit | Unrolled | None = None,
 ) -> Model:
-    """Minimise ``penalty(coef) + mean(loss(X @ coef + intercept, y))``.
+    """Minimise ``penalty(coef) + mean(loss(X @ coef + intercept + offset, y))``.
 
     The keywords that are not described here are those of `minimize`.
 
@@ -65,6 +68,7 @@ def fit(
         penalty: Any term. It acts on ``coef``, and never on the intercept.
         intercept: Whether there is one.
         sample_weight: Makes the mean a weighted one. 0 leaves the row out.
+        offset: Added to each row's score, such as the logarithm of an exposure. Give `Model.predict` its own.
         init: An earlier model with the same features, to start from.
         solver: Any solver of `minimize` or `minimize_stochastic`. None picks one from the loss and the penalty.
         key: Orders the rows for a stochastic solver. None means ``jax.random.key(0)``.
@@ -77,8 +81,10 @@ def fit(
     """
     options = _options(solver, max_steps, history, progress, on_failure, diff)
     names, y = _names(X, y, loss)
-    data = _data.checked(X, y, loss, penalty, intercept, sample_weight, options.solver, key, batch_size)
+    data = _data.checked(X, y, loss, penalty, intercept, sample_weight, offset, options.solver, key, batch_size)
     model = _fit(data, *pytrees.settings((_start(init, data), checks.tolerance(tol), options), data.dtype))
+    if _gains_from_float64(data, model, tol, options):
+        model = updated(_in_float64(_fit, data, _start(model, data), None, options), classes=model.classes)
     failure.report(model.result, on_failure, tol, explain)
     return names.given_to(model)
 
@@ -92,6 +98,7 @@ def path(
     scales: Any = None,
     intercept: bool = True,
     sample_weight: Any = None,
+    offset: Any = None,
     init: Model | None = None,
     solver: Any = None,
     key: Array | None = None,
@@ -117,7 +124,7 @@ def path(
     """
     options = _options(solver, max_steps, history, progress, on_failure, diff)
     names, y = _names(X, y, loss)
-    data = _data.checked(X, y, loss, penalty, intercept, sample_weight, options.solver, key, batch_size)
+    data = _data.checked(X, y, loss, penalty, intercept, sample_weight, offset, options.solver, key, batch_size)
     if scales is None:
         _check_zeroes(data.penalty, "Pass scales.")
     elif penalty is None or np.ndim(scales := checks.non_negative("scales", scales)) != 1 or not len(scales):
@@ -126,6 +133,9 @@ def path(
         checks.require("With Hinge, scales", scales, lambda scale: scale > 0, "positive")
     settings = pytrees.settings((scales, _start(init, data), checks.tolerance(tol), options), data.dtype)
     models, worst = compiled(_path, data, *settings)
+    if _gains_from_float64(data, models, tol, options):
+        refined, worst = _in_float64(functools.partial(compiled, _path), data, *settings)
+        models = updated(refined, classes=models.classes)
     failure.report(worst, on_failure, tol, explain)
     return names.given_to(models)
 
@@ -138,6 +148,7 @@ def lambda_max(
     penalty: Term,
     intercept: bool = True,
     sample_weight: Any = None,
+    offset: Any = None,
 ) -> Array:
     """The least multiple of the penalty at which `fit` sets every penalised coefficient to zero.
 
@@ -148,7 +159,7 @@ def lambda_max(
     2.5
     """
     _, y = _names(X, y, loss)
-    data = _data.checked(X, y, loss, penalty, intercept, sample_weight)
+    data = _data.checked(X, y, loss, penalty, intercept, sample_weight, offset)
     _check_zeroes(data.penalty, "It has no lambda_max.")
     scale, result = compiled(_lambda_max, data, Options.checked())
     failure.report(result, "warn", None, explain)
@@ -166,15 +177,34 @@ def _options(solver: Any, max_steps: Any, *others: Any) -> Options:
     return Options.checked(solver, max_steps, *others)
 
 
-def _check_zeroes(penalty: Term | None, remedy: str) -> None:
+def has_lambda_max(penalty: Term | None) -> bool:
     _, rest = (None, None) if penalty is None else penalty._without_ridge()
     weight = rest and rest._norm_weight()
     weight = 0 if weight is None else known_value(weight)
-    if weight is not None and not np.any(weight):
+    return weight is None or bool(np.any(weight))
+
+
+def _check_zeroes(penalty: Term | None, remedy: str) -> None:
+    if not has_lambda_max(penalty):
         raise ValueError(
             "Only L1, ElasticNet, GroupLasso and NuclearNorm have a known multiple that zeroes the coefficients, "
             f"and only if they have some weight, but the penalty is {penalty and penalty._description}. {remedy}"
         )
+
+
+def _gains_from_float64(data: Data, models: Model, tol: Any, options: Options) -> bool:
+    """Whether float32 has failed a default fit that can be seen to fail."""
+    is_default = tol is None and options.solver is None and not isinstance(data.loss, Hinge)
+    if not (is_default and data.dtype == jnp.float32 and is_eager() and has_float64()) or is_distributed(data):
+        return False
+    return bool(np.any(known_value(models.result.status) == Status.STALLED))
+
+
+def _in_float64(function: Callable[..., Any], *args: PyTree) -> Any:
+    """With its output rounded to float32."""
+    with jax.enable_x64(True):
+        output = function(*compiled_setup(pytrees.settings, args, np.dtype("float64")))
+        return compiled(pytrees.settings, output, np.dtype("float32"))
 
 
 class _Start(NamedTuple):
@@ -279,7 +309,7 @@ def explain(status: Status, result: Result) -> str:
         return "The loss or its gradient is not finite. Scale the data, shorten a fixed step, or check the loss."
     if status == Status.STALLED:
         return (
-            "No step makes progress. Loosen tol, raise the penalty, use float64, or look for extreme outliers in X. "
-            "Hinge needs scaled columns, and your own loss must be smooth."
+            "No step makes progress, or the gap stays large. Pass a tol, raise the penalty, use float64, or look for "
+            "extreme outliers in X. Hinge needs scaled columns, and your own loss must be smooth."
         )
     return "The budget ran out. Raise max_steps, loosen tol, raise the penalty or leave the solver to fit."

@@ -14,24 +14,32 @@ from .._jax.compilation import compiled
 from .._jax.module import updated
 from ..kernels import Linear
 from ..svm import _data, _fit
-from ..svm._machines import Classification
+from ..svm._machines import Classification, Program
 from ._model import Model
 from ._penalty import Penalty
 from ._task import Task
 
 
+class _WithOffset(Classification):
+    offset: Array
+
+    def program(self, y: Array, weights: Array) -> Program:
+        program = super().program(y, weights)
+        return program._replace(linear=program.linear + program.signs * self.offset)
+
+
 def fit_hinge(task: Task, penalty: Penalty, slopes: Array | None, tol: Array | None) -> Model:
     """``slopes`` are those of the loss in each row of an earlier fit. An eager call on one output hears Ctrl-C."""
 
-    def one_output(y: Array, ridge: Any, slopes: Array | None) -> tuple[Result, Array]:
-        data, start = compiled(_svm_data, task, y, ridge, slopes)
+    def one_output(y: Array, offset: Array | None, ridge: Any, slopes: Array | None) -> tuple[Result, Array]:
+        data, start = compiled(_svm_data, task, y, offset, ridge, slopes)
         model = _fit.fit_checked(data._replace(tight=tol is None), start, tol, None, task.options)
         return compiled(_from_svm, task, y, ridge, model)
 
     if task.risk.y.ndim == 1:
-        result, slopes = one_output(task.risk.y, penalty.ridge, slopes)
+        result, slopes = one_output(task.risk.y, task.risk.offset, penalty.ridge, slopes)
     else:
-        each, slopes = jax.vmap(one_output, 1, (0, 1))(task.risk.y, penalty.ridge, slopes)
+        each, slopes = jax.vmap(one_output, 1, (0, 1))(task.risk.y, task.risk.offset, penalty.ridge, slopes)
         result = updated(worst_of(each), x=each.x.T)
     return compiled(_model, task, penalty, result, slopes)
 
@@ -41,13 +49,15 @@ def _unit(task: Task, ridge: Array) -> Array:
     return 1 / (jnp.sqrt(ridge) * task.units.scale)
 
 
-def _svm_data(task: Task, y: Array, ridge: Array, slopes: Array | None) -> tuple[_data.Data, Array | None]:
+def _svm_data(task: Task, y: Array, offset: Any, ridge: Array, slopes: Array | None) -> tuple[_data.Data, Array | None]:
     X, weights = sparse.scaled(task.data.X, _unit(task, ridge)), task.risk.weights
     start = None if slopes is None else -weights * slopes
     if not task.data.intercept:  # with the mirror image of every row, the best intercept is 0
         X, y, weights = sparse.mirrored(X), jnp.append(y, -y), jnp.tile(weights / 2, 2)
         start = None if start is None else jnp.append(start, -start) / 2
-    return _data.Data(X, y, weights, Linear(), Classification(jnp.ones((), y.dtype))), start
+        offset = None if offset is None else jnp.append(offset, -offset)
+    C = jnp.ones((), y.dtype)
+    return _data.Data(X, y, weights, Linear(), Classification(C) if offset is None else _WithOffset(C, offset)), start
 
 
 def _from_svm(task: Task, y: Array, ridge: Array, model: svm.Model) -> tuple[Result, Array]:

@@ -9,10 +9,12 @@ from jax import Array
 
 from .._core.result import Result
 from .._data import sparse, tables
+from .._data.arrays import by_row
 from .._data.names import Labels
 from .._jax.compilation import compiled
 from .._jax.module import Module, static
 from .._jax.tracing import known_value
+from ._data import checked_offset
 
 
 class Model(Module):
@@ -43,19 +45,20 @@ class Model(Module):
     _predicts: str
     _columns: tuple[Any, ...] | None = static(default=None)  # of the DataFrame that it was fitted on
 
-    def decision_function(self, X: Any) -> Array:
-        """``X @ coef + intercept``."""
-        return compiled(_scores, self, self._rows(X))
+    def decision_function(self, X: Any, *, offset: Any = None) -> Array:
+        """``X @ coef + intercept + offset``."""
+        return compiled(_scores, self, *self._rows(X, offset))
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Any, *, offset: Any = None) -> Any:
         """Labels, as they were given to `fit`; the mean for `Poisson`; otherwise the decision function."""
-        found = compiled(_predictions, self, self._rows(X))
+        found = compiled(_predictions, self, *self._rows(X, offset))
         return self.classes.at(found) if isinstance(self.classes, Labels) else found
 
-    def _rows(self, X: Any) -> Any:
+    def _rows(self, X: Any, offset: Any) -> tuple[Any, Any]:
         X = sparse.as_pytree(tables.features(tables.in_order(X, self._columns)))
-        tables.same_width(X, self.coef.shape[self.gap.ndim])
-        return X
+        width, *outputs = self.coef.shape[self.gap.ndim :]
+        tables.same_width(X, width)
+        return X, checked_offset(offset, (len(X), *outputs))
 
     def __repr__(self) -> str:
         if np.ndim(self.gap) or (coef := known_value(self.coef)) is None:
@@ -67,16 +70,17 @@ class Model(Module):
         )
 
 
-def _scores(model: Model, X: Any) -> Array:
+def _scores(model: Model, X: Any, offset: Any) -> Array:
     if model.gap.ndim:
-        return jax.vmap(_scores, (0, None))(model, X)
-    return sparse.times(X, model.coef) + model.intercept
+        return jax.vmap(_scores, (0, None, None))(model, X, offset)
+    scores = sparse.times(X, model.coef) + model.intercept
+    return scores if offset is None else scores + by_row(offset.astype(scores.dtype), jnp.ones_like(scores))
 
 
-def _predictions(model: Model, X: Any) -> Array:
+def _predictions(model: Model, X: Any, offset: Any) -> Array:
     if model.gap.ndim:
-        return jax.vmap(_predictions, (0, None))(model, X)
-    scores = _scores(model, X)
+        return jax.vmap(_predictions, (0, None, None))(model, X, offset)
+    scores = _scores(model, X, offset)
     if model.classes is None:
         return jnp.exp(scores) if model._predicts == "rate" else scores
     index = (scores > 0).astype(jnp.int32) if model._predicts == "sign" else jnp.argmax(scores, axis=1)

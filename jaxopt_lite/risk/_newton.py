@@ -11,7 +11,7 @@ from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
 from .._core.stopping.certificate import accuracy
-from .._data.arrays import divide, inner, largest
+from .._data.arrays import divide, inner, largest, scatter, take
 from .._jax.backend import dot
 from .._jax.control import anywhere, select
 from .._solvers.backtracking import Armijo, armijo_search
@@ -19,6 +19,7 @@ from ._penalty import Separable
 from ._problem import Standardised, Typical
 from ._quadratic import Curvature, Kinks, by_conjugate_directions, by_proximal_gradient
 from ._risk import Risk
+from ._working_set import WorkingSet
 
 _COARSE_HESSIANS = 12  # a run that needs more is hard enough for full precision
 _CHEAP_HESSIAN = 64  # variables, beyond which it is worth a few more steps to form it less often
@@ -66,6 +67,7 @@ class ProximalNewton(Solver[Standardised]):
     tol: Array  # the optimality that is asked for
     explicit: bool  # whether the Hessian is formed
     coarse: bool  # whether float32 will do for it
+    room: int = 0  # if it is not, the most variables of a working set on which it is
 
     _max_steps = 1000
     _terms = "all"
@@ -144,6 +146,8 @@ class ProximalNewton(Solver[Standardised]):
 
         part, has_term = _separable_part(problem, point.x), problem.term is not None
         kinks, added = Kinks(part.l1, part.lower, part.upper), part.ridge + state.shift
+        if self.room:
+            return self._on_working_set(problem, point, state, kinks, added, _EXACT_FORCING * forcing * residual)
         working = kinks.working_set(point.x, point.gradient) if has_term else jnp.ones(point.x.size, bool)
         if state.hessian is None:
             columns = jax.vmap(jnp.any)(problem.theta(working)) if has_term else None
@@ -160,7 +164,21 @@ class ProximalNewton(Solver[Standardised]):
         curvature = Curvature.explicit(matrix)
         if not has_term:
             return point.x - curvature.inverse(point.gradient, True)
-        return by_conjugate_directions(curvature, kinks, point, working, _EXACT_FORCING * forcing * residual)
+        return by_conjugate_directions(
+            curvature, kinks, point, working, _EXACT_FORCING * forcing * residual, len(matrix)
+        )
+
+    def _on_working_set(
+        self, problem: Standardised, point: Point, state: State, kinks: Kinks, added: Array, tol: Array
+    ) -> Array:
+        risk, x = cast(Risk, problem.risk), point.x
+        working = WorkingSet.of(kinks.inside(x), kinks.slack(x, point.gradient), self.room)
+        gram = working.gram(risk.design.columns, risk.curvatures(state.scores).ravel())
+        kinks, added, *start = take((kinks, added, x, point.gradient), working.places)
+        curvature = Curvature.explicit(gram + jnp.diag(added + state.damping * jnp.diagonal(gram)))
+        start = point._replace(x=start[0], gradient=start[1])
+        found = by_conjugate_directions(curvature, kinks, start, working.used, tol, working.size)
+        return scatter(x, working.places, jnp.where(working.used, found, start.x))
 
     def _accepts(self, problem: Standardised, state: State, trial: Trial) -> Array:
         return (state.length > 0) & (trial.distance > 0)

@@ -42,6 +42,10 @@ class Penalty(Module):
         """Whether it keeps its form when each feature gets a unit of its own."""
         return self.term is None or self.term._rescaled(jnp.ones(self.shape[:1]), self.shape) is not None
 
+    @property
+    def has_conjugate(self) -> bool:
+        return self.ridge is not None or (self.term is not None and self.term._norm_weight() is not None)
+
     def in_units(self, scale: Array) -> "Penalty":
         """The penalty on ``scale·coef``. Unless it is scalable, ``scale`` must be 1."""
         term = self.term and (self.term._rescaled(scale, self.shape) or self.term)
@@ -73,17 +77,21 @@ class Penalty(Module):
         is_bounded = jnp.isfinite(jnp.where(move > 0, part.upper, part.lower))
         return largest(move * ((part.ridge > 0) | (part.l1 > 0) | is_bounded))
 
-    def conjugate(self, v: Array) -> tuple[Array, Array] | None:
+    def slack(self, coef: Array, gradient: Array) -> tuple[Array, Array]:
+        """A ``c <= 1``, and the Fenchel–Young slack at ``−c·gradient``. NaN without a conjugate."""
+        c, conjugate = self._conjugate(-gradient)
+        return c, self.value(coef) + conjugate + c * jnp.sum(gradient * coef)
+
+    def _conjugate(self, v: Array) -> tuple[Array, Array]:
         """A ``c <= 1`` at which the conjugate of ``c·v`` is finite, and its value there.
 
         They are NaN if an entry is not penalised, since rounding then leaves no such ``c`` but 0.
         """
-        weight = self.term and self.term._norm_weight()
-        if weight is None and self.ridge is None:
-            return None
+        if not self.has_conjugate:
+            return (nan := jnp.full((), jnp.nan, v.dtype)), nan
         if not self.is_separable:
             c = 1 / jnp.maximum(self.term._dual_norm(v), 1)
-            return jnp.where(jnp.all(weight > 0), c, jnp.nan), jnp.zeros_like(c)
+            return jnp.where(jnp.all(self.term._norm_weight() > 0), c, jnp.nan), jnp.zeros_like(c)
         part = self.separable_part(v)
         c = 1 / jnp.maximum(jnp.max(divide(jnp.abs(v), part.l1) * (part.ridge == 0)), 1)
         best = clip(divide(c * v - clip(c * v, -part.l1, part.l1), part.ridge), part.lower, part.upper)

@@ -13,6 +13,7 @@ from .._core.stopping.certificate import accuracy
 from .._core.stopping.rules import Iterate, Rule, Termination
 from .._data.arrays import largest
 from .._data.layout import Layout
+from .._jax.module import frozen
 from ._design import Units
 from ._penalty import Penalty
 from ._risk import Moments, Risk
@@ -20,6 +21,8 @@ from ._risk import Moments, Risk
 _RESIDUAL_SHARE = 0.01  # of the accuracy, since the error in x is the residual over a curvature that may be small
 _RESIDUAL_ROUNDINGS, _STALLED_ROUNDINGS = 4, 64
 _STEP_ROUNDINGS = 16
+_GAP_ROUNDINGS = 4
+_GAP_MARGIN = 10  # by which the estimate of the gap must be below what counts as large
 
 
 class Typical(NamedTuple):
@@ -27,6 +30,15 @@ class Typical(NamedTuple):
 
     slope: Array
     step: Array  # one over the curvature
+    floor: Array  # the least risk that any scores could have
+
+
+class Gap(NamedTuple):
+    """The primal value less a dual one."""
+
+    value: Array  # NaN if there is none
+    rounding: Array  # of the primal value and of the gradient
+    trivial: Array  # the gap to the dual point 0: all that there is left to gain, if the data allowed
 
 
 class Standardised(Composite):
@@ -36,6 +48,7 @@ class Standardised(Composite):
     regulariser: Penalty
     units: Units
     step: Array | None  # for the gradient mapping, if it is known without a pass over the data
+    heeds_gap: bool = False
 
     @staticmethod
     def of(risk: Risk | Moments, penalty: Penalty, units: Units, step: Array | None, theta: Array) -> "Standardised":
@@ -75,7 +88,27 @@ class Standardised(Composite):
     def is_unbounded(self, point: Point) -> Array:
         """A point that separates the classes, for example, can be scaled up for ever."""
         is_free = self.regulariser.largest_penalised_move(self.coef(point.x)) == 0
-        return is_free & self.risk.is_recession_direction(self.scores(point.x), 0)
+        return is_free & self.risk.grows_for_ever(self.scores(point.x))
+
+    def gap(self, x: Array, slopes: Array | None = None) -> Gap:
+        """For a convex loss, as a sum of two Fenchel–Young slacks. ``slopes`` stand in for those of the loss."""
+        problem, x, slopes = frozen((self, x, slopes))
+        penalty, coef = problem.regulariser, problem.coef(x)
+        dual = problem.risk.dual(problem.theta(x), problem.scores(x), self.units.origin is not None, slopes)
+        (c, slack), value = penalty.slack(coef, problem.coef(dual.gradient)), penalty.value(coef)
+        rounding = _GAP_ROUNDINGS * self.eps * (dual.size + value)
+        return Gap(jnp.maximum(dual.slack(c) + slack, 0), rounding, dual.slack(0) + value)
+
+    def is_large(self, gap: Array, trivial: Array, point: Point) -> Array:
+        """With an L1 penalty a gap is only of the first order in the residual, so half the digits are asked for."""
+        of_an_exact_fit = (_GAP_ROUNDINGS * self.eps * point.x_norm) ** 2 / (1 if self.step is None else self.step)
+        return gap > accuracy(self) ** 0.5 * trivial + of_an_exact_fit
+
+    def refutes(self, point: Point) -> Array | bool:
+        if not self.heeds_gap:
+            return False
+        gap = self.gap(point.x)
+        return self.is_large(gap.value, gap.trivial, point)
 
     def residual(self, point: Point) -> Array:
         """The optimality in standardised variables, in which no column counts for more than another."""
@@ -83,7 +116,7 @@ class Standardised(Composite):
 
 
 class NewtonTest(Rule[Standardised]):
-    """Converged when the residual is negligible and the last Newton step was short, which costs nothing to check."""
+    """Converged when the residual is negligible, the last Newton step was short, and no large gap is to be expected."""
 
     typical: Typical
 
@@ -91,7 +124,8 @@ class NewtonTest(Rule[Standardised]):
         # Newton's method squares the error, so a step of √accuracy leaves an error of the accuracy.
         short = accuracy(problem) ** 0.5 * self.typical.slope * self.typical.step
         is_short = iterate.distance <= short + _STEP_ROUNDINGS * problem.eps * iterate.point.x_norm
-        return is_short & self._is_stationary(problem, iterate.point, _RESIDUAL_ROUNDINGS)
+        is_stationary = self._is_stationary(problem, iterate.point, _RESIDUAL_ROUNDINGS)
+        return is_short & is_stationary & ~self._foresees_a_large_gap(problem, iterate.point)
 
     def check_convergence(self, problem: Standardised, iterate: Iterate, stalled: Array) -> Termination:
         is_at_rounding = stalled & self._is_stationary(problem, iterate.point, _STALLED_ROUNDINGS)
@@ -100,7 +134,16 @@ class NewtonTest(Rule[Standardised]):
     def checks_once(self, problem: Standardised) -> bool:
         return True
 
+    def _foresees_a_large_gap(self, problem: Standardised, point: Point) -> Array:
+        """With no pass over the rows. The slack of the loss is taken to be that of the squared loss."""
+        coef, trivial = problem.coef(point.x), point.value - self.typical.floor
+        ridge = problem.regulariser.ridge
+        c, slack = problem.regulariser.slack(
+            coef, problem.coef(point.gradient) - (0 if ridge is None else ridge * coef)
+        )
+        return problem.is_large(_GAP_MARGIN * ((1 - c) ** 2 * trivial + slack), trivial, point)
+
     def _is_stationary(self, problem: Standardised, point: Point, roundings: int) -> Array:
-        slope, step = self.typical
+        slope, step, _ = self.typical
         rounding = problem.eps * (slope + point.x_norm / step)
         return problem.residual(point) <= _RESIDUAL_SHARE * accuracy(problem) * slope + roundings * rounding

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
@@ -11,14 +12,19 @@ from .._core.loop import Loop
 from .._core.minimization import Composite
 from .._core.problem import Point
 from .._core.stopping.rules import Tolerance
-from .._data.arrays import clip, divide, inner, largest, or_one
-from .._jax.backend import dot
-from .._jax.control import select
+from .._data.arrays import clip, divide, gather, inner, largest, or_one, reductions, scatter
+from .._jax.backend import dot, is_cpu
+from .._jax.control import most, select, when
 from .._jax.module import updated
 from .._linalg.operators import LinearMap
+from .._linalg.tiles import least
 from .._solvers.proximal_gradient import ProximalGradient
+from ._coordinates import descend
+from ._working_set import FEWEST_ADMITTED, in_least_size
 
-_FEWEST_ADMITTED = 32
+_PROJECTIONS = 8  # that are tried when a factorisation gave the direction
+_SWEEP_MARGIN = 100  # by which sweeps must beat the tolerance: their error lies where the curvature is least
+_SWEEPS = 16  # of coordinate descent, between two factorisations
 _MAX_FACES = 100
 _MAX_CG_STEPS = 1000
 _MAX_GRADIENT_STEPS = 5000
@@ -32,19 +38,36 @@ class Curvature(NamedTuple):
 
     times: LinearMap
     inverse: Callable[[Array, Any], Array]  # (b, mask) -> roughly the solution in the rows and columns of the mask
-    exact: bool  # whether that is the solution itself
+    matrix: Any  # None, unless that is the solution itself
 
     @staticmethod
     def explicit(matrix: Array) -> "Curvature":
         def inverse(b: Array, free: Any) -> Array:
-            face = matrix if free is True else jnp.where(free & free[:, None], matrix, jnp.eye(len(b), dtype=b.dtype))
-            return cho_solve((lax.linalg.cholesky(face, symmetrize_input=False), True), b * free)
+            if free is True:
+                return _solve(matrix, b)
+            order = least(~free, len(b))
 
-        return Curvature(lambda v: dot(matrix, v), inverse, True)
+            def on_face(size: int) -> Array:
+                index = order[:size]
+                mask, face = gather(free, index), gather(gather(matrix, index), (slice(None), index))
+                face = jnp.where(mask & mask[:, None], face, jnp.eye(size, dtype=b.dtype))
+                return scatter(jnp.zeros_like(b), index, _solve(face, gather(b, index) * mask))
+
+            return in_least_size(on_face, jnp.sum(free), len(b))
+
+        return Curvature(lambda v: dot(matrix, v), inverse, matrix)
+
+    @property
+    def exact(self) -> bool:
+        return self.matrix is not None
 
     @staticmethod
     def implicit(times: LinearMap, diagonal: Array) -> "Curvature":
-        return Curvature(times, lambda b, free: b * free / or_one(diagonal), False)
+        return Curvature(times, lambda b, free: b * free / or_one(diagonal), None)
+
+
+def _solve(matrix: Array, b: Array) -> Array:
+    return cho_solve((lax.linalg.cholesky(matrix, symmetrize_input=False), True), b)
 
 
 class Kinks(NamedTuple):
@@ -64,6 +87,12 @@ class Kinks(NamedTuple):
     def inside(self, x: Array) -> Array:
         return ((x != 0) | (self.l1 == 0)) & (self.lower < x) & (x < self.upper)
 
+    def slack(self, x: Array, gradient: Array) -> Array:
+        """How far the gradient of a variable on a kink is from moving it, in units of its weight."""
+        up, down = gradient + jnp.where(x < 0, -self.l1, self.l1), gradient + jnp.where(x > 0, self.l1, -self.l1)
+        least = jnp.minimum(jnp.where(x < self.upper, up, jnp.inf), jnp.where(x > self.lower, -down, jnp.inf))
+        return least / or_one(self.l1)
+
     def piece(self, x: Array, residual: Array) -> tuple[Array, Array]:
         """The interval in which the penalty is linear, on the side of a kink that leads downhill."""
         side = jnp.where(x == 0, -residual, x) * (self.l1 > 0)
@@ -73,7 +102,7 @@ class Kinks(NamedTuple):
     def working_set(self, x: Array, gradient: Array) -> Array:
         """The variables that are off their kinks, and about as many of the others: those with the largest residuals."""
         inside = self.inside(x)
-        violations, room = jnp.abs(self.residual(x, gradient)) * ~inside, jnp.maximum(jnp.sum(inside), _FEWEST_ADMITTED)
+        violations, room = jnp.abs(self.residual(x, gradient)) * ~inside, jnp.maximum(jnp.sum(inside), FEWEST_ADMITTED)
 
         def halve(i: Array, level: Array) -> Array:
             higher = level + top * 0.5 ** (i + 1).astype(x.dtype)
@@ -95,44 +124,61 @@ class _Descent(NamedTuple):
     steps: Array
 
 
-def by_conjugate_directions(curvature: Curvature, kinks: Kinks, start: Point, working: Array, tol: Array) -> Array:
+def by_conjugate_directions(
+    curvature: Curvature, kinks: Kinks, start: Point, working: Array, tol: Array, count: Any = None
+) -> Array:
     """Preconditioned conjugate gradients, each step projected onto the piece on which the penalty is linear.
 
-    With an exact inverse they are the Newton steps of an active-set method.
+    With an exact inverse they are the Newton steps of an active-set method. On a CPU, coordinate descent on the first
+    ``count`` variables then finds their face, and often leaves them nothing to do.
     """
+    by_coordinates = count is not None and is_cpu()
 
     def going(old: _Descent) -> Array:
         return (old.size > tol) & (old.steps < (_MAX_FACES if curvature.exact else _MAX_CG_STEPS))
 
+    def may_admit(old: _Descent) -> Array:
+        """No variable is freed straight after another was stopped, or the same ones would leave and return."""
+        return ~old.blocked | (largest(old.residual * kinks.inside(old.x)) <= tol)
+
+    def sweep_and_step(old: _Descent) -> _Descent:
+        held = Kinks(kinks.l1, *(jnp.where(working, bound, old.x) for bound in (kinks.lower, kinks.upper)))
+        x, gradient = descend(curvature.matrix, held, old.x, old.gradient, most(count), _SWEEPS * may_admit(old))
+        residual = kinks.residual(x, gradient) * working
+        new = old._replace(x=x, gradient=gradient, residual=residual, size=largest(residual))
+        return when(_SWEEP_MARGIN * new.size > tol, step, new)
+
     def step(old: _Descent) -> _Descent:
         x, residual, inside = old.x, old.residual, kinks.inside(old.x)
-        # No variable is freed straight after another was stopped, or the same ones would leave and return.
-        admit = ~old.blocked | (largest(residual * inside) <= tol)
-        preconditioned = curvature.inverse(residual, working & (inside | (admit & (residual != 0))))
+        preconditioned = curvature.inverse(residual, working & (inside | (may_admit(old) & (residual != 0))))
         direction, weight = -preconditioned, old.weight
         if not curvature.exact:
-            weight, change = inner(residual, preconditioned), inner(residual, preconditioned - old.preconditioned)
-            conjugate = direction + jnp.maximum(divide(change, old.weight), 0) * old.direction * inside
-            direction = jnp.where(inner(conjugate, residual) < -_SUFFICIENT_DESCENT * weight, conjugate, direction)
+            last = old.direction * inside
+            factors = preconditioned, preconditioned - old.preconditioned, last
+            weight, change, last_slope = reductions([residual * factor for factor in factors], [])
+            beta = jnp.maximum(divide(change, old.weight), 0)
+            direction += jnp.where(beta * last_slope < (1 - _SUFFICIENT_DESCENT) * weight, beta, 0) * last
 
         lower, upper = kinks.piece(x, residual)
         limit = jnp.where(direction > 0, upper, lower)
         stuck = (limit == x) & (direction != 0)
         direction = jnp.where(stuck, 0, direction)
         reach = jnp.where(direction == 0, jnp.inf, (limit - x) / direction)
-        product, first = curvature.times(direction), jnp.min(reach)
-        slope, curvature_along = inner(residual, direction), inner(direction, product)
-        length = jnp.maximum(divide(-slope, curvature_along), 0)
+        product = curvature.times(direction)
+        slope, curvature_along, nearest = reductions([residual * direction, product * direction], [-reach])
+        length, first = jnp.maximum(divide(-slope, curvature_along), 0), -nearest
 
         def moved(t: Array) -> Array:
             return jnp.where(t >= reach, limit, clip(x + t * direction, lower, upper))
 
         def past_a_kink() -> tuple[Array, Array]:
-            """The projection of the whole step, or the step to the first kink if that is lower."""
-            far = moved(length)
-            change = curvature.times(far - x)
-            lower = inner(far - x, residual + change / 2) < first * (slope + first * curvature_along / 2)
-            return select(lower, (far, change), (moved(first), first * product))
+            """The lowest of the step to the first kink and the projections of a few longer ones."""
+            powers = jnp.linspace(1, 0, _PROJECTIONS if curvature.exact else 1, endpoint=False, dtype=x.dtype)
+            far = moved((length**powers * first ** (1 - powers))[:, None])
+            changes = jax.vmap(curvature.times)(far - x) if curvature.exact else curvature.times(far[0] - x)[None]
+            values = jnp.sum((far - x) * (residual + changes / 2), axis=1)
+            is_lower, best = jnp.min(values) < first * (slope + first * curvature_along / 2), jnp.argmin(values)
+            return select(is_lower, (far[best], changes[best]), (moved(first), first * product))
 
         y, change = lax.cond(length > first, past_a_kink, lambda: (moved(length), length * product))
         gradient, blocked = old.gradient + change, (length > first) | jnp.any(stuck)
@@ -143,7 +189,7 @@ def by_conjugate_directions(curvature: Curvature, kinks: Kinks, start: Point, wo
     residual, zeros = kinks.residual(start.x, start.gradient) * working, jnp.zeros_like(start.x)
     size = largest(residual)
     first = _Descent(start.x, start.gradient, residual, zeros, zeros, 0 * size, jnp.bool_(False), size, jnp.int32(0))
-    return lax.while_loop(going, step, first).x
+    return lax.while_loop(going, sweep_and_step if by_coordinates else step, first).x
 
 
 class _Model(Composite):

@@ -23,24 +23,29 @@ class DualPoint(NamedTuple):
     """Slopes ``u`` of the loss that are feasible in the dual, as are all the multiples ``c·u`` up to 1."""
 
     gradient: Array  # Xᵀu
-    slack: Callable[[Array], Array]  # c -> the mean of loss(z) + conjugate(c·u) − c·u·z, which is at least 0
+    slack: Callable[[Any], Array]  # c -> the mean of loss(z) + conjugate(c·u) − c·u·z, which is at least 0
     size: Array  # of the numbers that cancel in it and in the gradient
 
 
 class Risk(Module):
-    """A sum over the rows. ``scores`` is the costly part, and is linear."""
+    """A sum over the rows. ``scores`` is the costly part, and is affine."""
 
     design: Any  # a `Design`; only a `Dense` one has a `hessian`
     y: Array
     weights: Array  # which sum to 1
     loss: Any
+    offset: Array | None = None  # shaped like the scores
 
     @property
     def couples_outputs(self) -> bool:
         return self.loss._couples_outputs
 
     def scores(self, theta: Array) -> Array:
-        z = self.design.times(theta)
+        return self.shifted(self.design.times(theta))
+
+    def shifted(self, z: Array) -> Array:
+        """With the offset, and capped in the rows that have no weight."""
+        z = z if self.offset is None else z + self.offset
         return select(by_row(self.weights > 0, jnp.ones_like(z, bool)), z, self.loss._capped(z))
 
     def value(self, z: Array) -> Array:
@@ -93,6 +98,10 @@ class Risk(Module):
 
         return product, design.squares(curvatures)
 
+    def grows_for_ever(self, z: Array) -> Array:
+        """Whether the loss falls for ever as the variables that have these scores are scaled up."""
+        return self.is_recession_direction(z if self.offset is None else z - self.offset, 0)
+
     def is_recession_direction(self, move: Array, slack: float) -> Array:
         """Whether the loss falls for ever as the scores move this way, up to a relative ``slack``."""
         if (gains := self.loss._recession_gains(move, self.y)) is None:
@@ -103,12 +112,12 @@ class Risk(Module):
     def dual(self, theta: Array, z: Array, intercept: bool, slopes: Array | None = None) -> DualPoint:
         u = self.loss._slopes(z, self.y) if slopes is None else slopes
         u = self.loss._balanced(u, self.y, by_row(self.weights, jnp.ones_like(u))) if intercept else u
-        values = self.loss._values(z, self.y)
 
-        def slack(c: Array) -> Array:
-            return self.mean(values + self.loss._conjugate(c * u, self.y)) - c * self.mean(u * z)
+        def slack(c: Any) -> Array:
+            return self.mean(self.loss._slack(z, self.y, c * u))
 
-        size = self.mean(jnp.abs(values)) + self.mean(jnp.abs(u) * (jnp.abs(z) + jnp.sum(jnp.abs(theta), axis=0)))
+        size = self.mean(jnp.abs(self.loss._values(z, self.y)))
+        size += self.mean(jnp.abs(u) * (jnp.abs(z) + jnp.sum(jnp.abs(theta), axis=0)))
         return DualPoint(self.design.transposed_times(by_row(self.weights, u)), slack, size)
 
 
@@ -139,6 +148,9 @@ class Moments(Module):
 
     def hessian(self, z: Array, dtype: Any) -> Array:
         return _block_diagonal(jnp.broadcast_to(self.gram, (z[0].size, *self.gram.shape)))
+
+    def grows_for_ever(self, z: Array) -> Array:
+        return jnp.bool_(False)
 
     def is_recession_direction(self, move: Array, slack: float) -> Array:
         return jnp.bool_(False)

@@ -1,4 +1,4 @@
-"""From checked data to a model: the choice of variables and of solver, and the duality gap."""
+"""From checked data to a model: the choice of variables and of solver."""
 
 from typing import Any, NamedTuple
 
@@ -12,13 +12,13 @@ from .._core.result import Result
 from .._core.stopping.automatic import stopping_rule
 from .._core.stopping.rules import Rule
 from .._data import sparse
-from .._data.arrays import by_row, or_one
+from .._data.arrays import by_row, divide, or_one
 from .._jax.module import frozen, updated
 from .._solvers.batches import Batches
 from .._solvers.epochs import Stochastic
 from .._solvers.optax import StochasticOptax
 from ..line_search import _LineSearch
-from ..losses import Squared, _Convex
+from ..losses import Loss, Squared, _Convex
 from ._data import Data
 from ._design import Dense, Units
 from ._model import Model
@@ -26,11 +26,12 @@ from ._newton import ProximalNewton
 from ._penalty import Penalty
 from ._problem import NewtonTest, Standardised, Typical
 from ._risk import Moments, Risk
+from ._working_set import FEWEST_ADMITTED
 
 # The most variables for which a Hessian is formed: to be factored once a step, or once for every face.
 _SMOOTH_SIZE, _NONSMOOTH_SIZE = 1024, 512
+_MOST_WIDE_ROWS = 768
 _MAX_PRODUCTS = 2**28  # of two features or two classes in a row, for a multinomial Hessian
-_GAP_ROUNDINGS = 4
 
 
 class Task(NamedTuple):
@@ -50,6 +51,7 @@ class Task(NamedTuple):
     def of(data: Data, options: Options, path: bool = False) -> "Task":
         y, classes = data.loss._encoded(data.y, data.classes, data.dtype)
         weights = jnp.where(data.weights >= 0, data.weights / jnp.sum(data.weights), jnp.nan)
+        offset = None if data.offset is None else by_row(data.offset, jnp.ones_like(y))
         coef = jnp.zeros((data.width, *y.shape[1:]), data.dtype)
         penalty = Penalty.of(data.penalty, coef)
 
@@ -60,9 +62,9 @@ class Task(NamedTuple):
         ridge = 0 if penalty.ridge is None or path else penalty.ridge.reshape(data.width, -1).mean(axis=1)
         design = Dense(data.X.T) if data.columns is None else data.columns
         design, units = design.standardised(lax.stop_gradient(weights), data.intercept, ridge, centres, scales)
-        risk: Any = Risk(design, y, weights, data.loss._traced(y))
+        risk: Any = Risk(design, y, weights, data.loss._traced(y), offset)
 
-        level = lax.stop_gradient(data.loss._constant(jnp.sum(by_row(weights, y), axis=0))) * centres
+        level = _best_constant(risk, data.loss) * centres
         start, typical = units.inward(coef, level), None
         most = _NONSMOOTH_SIZE if penalty.is_separable and penalty.term is not None else _SMOOTH_SIZE
         explicit = data.columns is None and start.size <= most
@@ -70,25 +72,35 @@ class Task(NamedTuple):
             explicit &= (len(start) ** 2 + level.size**2) // 2 * len(y) <= _MAX_PRODUCTS
         may_choose = options.solver is None and not options.unrolled
         if may_choose and isinstance(data.loss, _Convex) and (explicit or penalty.is_separable):
-            null, z = frozen(risk), jnp.broadcast_to(level, y.shape)
-            slope = jnp.sqrt(null.mean(null.loss._slopes(z, null.y) ** 2) / level.size)
-            typical = Typical(slope, 1 / or_one(jnp.sum(null.curvatures(z)) / level.size))
+            typical = _typical(frozen(risk), level)
         if path and explicit and isinstance(data.loss, Squared) and len(y) > len(start) and options.solver is None:
             risk = Moments.of(risk, start)
         return Task(data, options, risk, units, penalty.in_units(units.scale), start, classes, typical, explicit)
+
+    @property
+    def has_gap(self) -> bool:
+        return isinstance(self.data.loss, _Convex) and self.penalty.has_conjugate
+
+    @property
+    def room(self) -> int:
+        """For a working set, on wide data. A lasso keeps no more variables than there are rows."""
+        rows, size = len(self.data.y), self.start.size
+        is_lasso = self.penalty.ridge is None and self.penalty.has_conjugate and self.start.ndim == 1
+        is_wide = is_lasso and not self.explicit and self.data.columns is None and rows <= _MOST_WIDE_ROWS
+        return min(size, max(rows + rows // 3, 4 * FEWEST_ADMITTED)) if is_wide else 0
 
     def problem(self, penalty: Penalty) -> Standardised:
         return Standardised.of(self.risk, penalty, self.units, self.typical and self.typical.step, self.start)
 
     def set_up(self, penalty: Penalty, theta: Array, tol: Array | None) -> Solve:
-        problem, solver = self.problem(penalty), self.options.solver
+        problem, solver = updated(self.problem(penalty), heeds_gap=tol is None and self.has_gap), self.options.solver
         rule: Rule[Any] = stopping_rule(tol)
         if isinstance(solver, Stochastic):
             solver = updated(solver, _batches=self._batches(problem))
         elif self.typical is not None:
             coarse = theta.dtype != jnp.float32 and self.data.penalty is not None and isinstance(self.risk, Risk)
             solver = ProximalNewton(
-                self.typical, jnp.zeros((), theta.dtype) if tol is None else tol, self.explicit, coarse
+                self.typical, jnp.zeros((), theta.dtype) if tol is None else tol, self.explicit, coarse, self.room
             )
             rule = NewtonTest(self.typical) if tol is None and penalty.is_scalable else rule
         return Solve.of(problem, theta.ravel(), rule, self.options._replace(solver=solver), context=self)
@@ -105,27 +117,32 @@ class Task(NamedTuple):
             coef, intercept = self.units.outward(problem.theta(x))
             batch = Risk(None, risk.y[rows], risk.weights[rows] * (len(risk.y) / len(rows)), data.loss)
             scores = sparse.rows_times(data.X, rows, coef) + intercept
+            scores += 0 if risk.offset is None else risk.offset[rows]
             return batch.value(scores) + problem.regulariser.smooth(problem.coef(x))
 
         return Batches.of(batch_loss, self.start.ravel(), data.key, len(risk.y), data.batch_size)
 
-    def gap(self, penalty: Penalty, theta: Array, slopes: Array | None) -> Array:
-        """The primal value less a dual one, as a sum of two Fenchel–Young slacks, plus its own rounding error."""
-        risk, penalty, theta, slopes = frozen((self.risk, penalty, theta, slopes))
-        coef, nan = theta[: self.data.width], jnp.full((), jnp.nan, theta.dtype)
-        if not isinstance(self.data.loss, _Convex):
-            return nan
-        dual = risk.dual(theta, risk.scores(theta), self.data.intercept, slopes)
-        gradient = dual.gradient[: self.data.width]
-        if (found := penalty.conjugate(-gradient)) is None:
-            return nan
-        (c, conjugate), value = found, penalty.value(coef)
-        gap = dual.slack(c) + value + conjugate + c * jnp.sum(gradient * coef)
-        return jnp.maximum(gap, 0) + _GAP_ROUNDINGS * jnp.finfo(theta.dtype).eps * (dual.size + value)
-
     def model(self, penalty: Penalty, result: Result, slopes: Array | None = None) -> Model:
         """From a result whose ``x`` is the standardised variables."""
         problem = self.problem(penalty)
-        (coef, intercept), gap = problem.solution(result.x), self.gap(penalty, problem.theta(result.x), slopes)
+        coef, intercept = problem.solution(result.x)
+        found = problem.gap(result.x, slopes) if self.has_gap else None
+        gap = jnp.full((), jnp.nan, coef.dtype) if found is None else found.value + found.rounding
         result = updated(result, x=(coef, intercept))
         return Model(coef, intercept, gap, result, self.classes, None, slopes, self.data.loss._predicts)
+
+
+def _best_constant(risk: Risk, loss: Loss) -> Array:
+    level = loss._constant(jnp.sum(by_row(risk.weights, risk.y), axis=0))
+    if risk.offset is not None:
+        level -= loss._mean_offset(risk.offset, by_row(risk.weights, jnp.ones_like(risk.y)))
+    return lax.stop_gradient(level)
+
+
+def _typical(risk: Risk, level: Array) -> Typical:
+    z = risk.shifted(jnp.broadcast_to(level, risk.y.shape))
+    slope = jnp.sqrt(risk.mean(risk.loss._slopes(z, risk.y) ** 2) / level.size)
+    floor = -risk.mean(risk.loss._conjugate(jnp.zeros_like(z), risk.y))
+    # Where the loss is straight, as Huber's is far from the targets, take the parabola that falls to its floor.
+    curvature, secant = jnp.sum(risk.curvatures(z)), divide(level.size**2 * slope**2, 2 * (risk.value(z) - floor))
+    return Typical(slope, level.size / or_one(jnp.where(curvature > 0, curvature, secant)), floor)

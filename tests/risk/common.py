@@ -75,11 +75,11 @@ def _penalty(term, w):
 class Reference:
     """The objective, evaluated in float64 by cvxpy alone."""
 
-    def __init__(self, X, y, loss, penalty, intercept=True, sample_weight=None):
+    def __init__(self, X, y, loss, penalty, intercept=True, sample_weight=None, offset=0):
         outputs = (int(y.max()) + 1,) if isinstance(loss, losses.Multinomial) else y.shape[1:]
         weights = np.ones(len(y)) if sample_weight is None else sample_weight
         self.coef, self.intercept = cp.Variable((X.shape[1], *outputs)), cp.Variable((1, *outputs))
-        scores = X @ self.coef + intercept * np.ones((len(y), 1)) @ self.intercept
+        scores = X @ self.coef + intercept * np.ones((len(y), 1)) @ self.intercept + offset
         cost, constraints = _penalty(penalty, self.coef)
         self.problem = cp.Problem(
             cp.Minimize(cp.sum(weights / weights.sum() @ _loss(loss, scores, y)) + cost), constraints
