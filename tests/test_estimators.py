@@ -22,6 +22,7 @@ from tests.common import libsvm, needs_data
 pytestmark = pytest.mark.default_precision
 
 UNWEIGHTED = 'As in scikit-learn, gamma="scale" ignores the weights, and tol=1e-3 is coarser than this check.'
+CROSS_VALIDATED = jl.estimators.LinearClassifierCV(cv=2), jl.estimators.LinearRegressorCV(cv=2)
 
 
 def exceptions(estimator):
@@ -32,9 +33,9 @@ def exceptions(estimator):
     return unweighted | infeasible if isinstance(estimator, NuSVC) else unweighted
 
 
-@pytest.mark.slow(keep=["SVC*", "LinearRegressor*"])
+@pytest.mark.slow(keep=["SVC*", "LinearRegressor(*"])
 @parametrize_with_checks(
-    [SVC(), SVR(), NuSVC(), NuSVR(), OneClassSVM(), LinearClassifier(), LinearRegressor()],
+    [SVC(), SVR(), NuSVC(), NuSVR(), OneClassSVM(), LinearClassifier(), LinearRegressor(), *CROSS_VALIDATED],
     expected_failed_checks=exceptions,
 )
 def test_scikit_learns_checks(estimator, check):

@@ -1,7 +1,7 @@
-"""`LinearClassifier` and `LinearRegressor`, on `jaxopt_lite.risk.fit`."""
+"""`LinearClassifier` and `LinearRegressor`, on `jaxopt_lite.risk`."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -12,8 +12,10 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import risk
+from .._core.result import worst_of
 from .._core.term import Term
 from .._data import tables
+from .._jax.compilation import compiled
 from .._jax.module import redefines, updated
 from ..losses import Logistic, Multinomial, Poisson, Squared, _TwoClass
 from ..risk._fit import explain
@@ -25,6 +27,14 @@ from ._padding import DENSE_OR_CSR, padded_rows, widened
 
 _LOGISTIC, _SQUARED = Logistic(), Squared()
 _LOWEST_SCORE = float(np.finfo(np.float32).min)
+
+
+class Solution(NamedTuple):
+    coef: np.ndarray  # outputs × features, or features
+    intercept: Any
+    gap: float
+    steps: int
+    scale: float  # of the penalty
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -41,12 +51,26 @@ class _Linear(Estimator):
         tags.input_tags.sparse = True
         return tags
 
-    def _fit_rows(self, X: Any, y: np.ndarray, weights: np.ndarray, loss: Any, penalty: Any) -> None:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        (solution,) = self._solutions(*self._validated(X, y, sample_weight))
+        return self._with(solution)
+
+    def _validated(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, np.ndarray, np.ndarray]:
+        """``X``, ``y`` as numbers, and the weights."""
+        raise NotImplementedError
+
+    def _solutions(self, X: Any, y: np.ndarray, weights: np.ndarray, **path: Any) -> list[Solution]:
+        """One fit, or with the ``scales`` of `risk.path`, one for each."""
+        return self._solved(X, y, weights, self.loss, self.penalty, **path)
+
+    def _solved(
+        self, X: Any, y: np.ndarray, weights: np.ndarray, loss: Any, penalty: Any, **path: Any
+    ) -> list[Solution]:
         (height, width), index = X.shape, padded_rows(np.arange(len(y)))
         entrywise = penalty is None or (isinstance(penalty, Term) and isinstance(penalty._as_defined(), _Entrywise))
         any_width = entrywise and not any(map(np.ndim, jax.tree.leaves(penalty))) and not scipy.sparse.issparse(X)
         with jax.enable_x64(X.dtype == np.float64):
-            model = risk.fit(
+            model = (risk.path if path else risk.fit)(
                 widened(X[index], height) if any_width else X[index],
                 y[index],
                 loss=loss,
@@ -57,10 +81,20 @@ class _Linear(Estimator):
                 tol=self.tol,
                 max_steps=self.max_iter,
                 on_failure="ignore",
+                **path,
             )
-        report(model.result, self.tol, explain)
-        self.coef_, self.intercept_ = np.array(model.coef)[:width].T, np.array(model.intercept)[()]
-        self.dual_gap_, self.n_iter_ = float(model.gap), int(model.result.steps)
+            report(compiled(worst_of, model.result) if path else model.result, self.tol, explain)
+        fields = jax.device_get(
+            (model.coef, model.intercept, model.gap, model.result.steps, model.scales if path else 1)
+        )
+        return [
+            Solution(np.array(coef)[:width].T, np.array(intercept)[()], float(gap), int(steps), float(scale))
+            for coef, intercept, gap, steps, scale in (zip(*fields, strict=True) if path else [fields])
+        ]
+
+    def _with(self, solution: Solution) -> Self:
+        self.coef_, self.intercept_, self.dual_gap_, self.n_iter_, _ = solution
+        return self
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
@@ -83,36 +117,28 @@ class LinearClassifier(ClassifierMixin, _Linear):
     penalty: Any = "auto"
     class_weight: Any = None
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def _validated(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, np.ndarray, np.ndarray]:
         X, y = validate_data(self, X, y, **DENSE_OR_CSR)
-        labels, weights = encoded(self, y, sample_weight, by_weight=True)
         if isinstance(self.loss, Poisson):
             raise ValueError("Poisson is a loss for counts. Use LinearRegressor.")
+        return X, *encoded(self, y, sample_weight, by_weight=True)
+
+    def _solutions(self, X: Any, y: np.ndarray, weights: np.ndarray, **path: Any) -> list[Solution]:
         penalty = SquaredL2(1 / weights.sum()) if self.penalty == "auto" else self.penalty
-        is_present = np.bincount(labels, weights) > 0
-        count, labels = int(is_present.sum()), np.maximum(np.cumsum(is_present) - 1, 0)[labels]
+        is_present = np.bincount(y, weights) > 0
+        count, labels = int(is_present.sum()), np.maximum(np.cumsum(is_present) - 1, 0)[y]
         is_logistic = isinstance(self.loss, Logistic) and not redefines(self.loss, "__call__")
         loss = Multinomial() if is_logistic and count > 2 else self.loss
         if count == 1:
-            self.coef_, self.intercept_, self.dual_gap_, self.n_iter_ = np.zeros(X.shape[1]), np.zeros(1), 0.0, 0
+            scales = [1.0] if path.get("scales") is None else path["scales"]
+            found = [Solution(np.zeros(X.shape[1]), np.zeros(1), 0.0, 0, scale) for scale in scales]
         elif isinstance(loss, Multinomial):
-            self._fit_rows(X, labels, weights, updated(loss, n_classes=count), penalty)
-            if count == 2:
-                self.coef_, self.intercept_ = np.diff(self.coef_, axis=0), np.diff(self.intercept_)
+            found = self._solved(X, labels, weights, updated(loss, n_classes=count), penalty, **path)
+            found = list(map(_as_a_difference, found))
         else:
             signs = 2 * np.eye(count)[labels] - 1
-            self._fit_rows(X, signs[:, 1] if count == 2 else signs, weights, loss, penalty)
-        self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
-        if not is_present.all():
-            self._add_absent_classes(is_present)
-        return self
-
-    def _add_absent_classes(self, is_present: np.ndarray) -> None:
-        """Give the classes that had no weight the lowest score."""
-        fitted = np.flatnonzero(is_present)[-len(self.coef_) :]  # of two classes, the first has the score 0
-        coef, intercept = np.zeros((len(is_present), self.coef_.shape[1])), np.where(is_present, 0, _LOWEST_SCORE)
-        coef[fitted], intercept[fitted] = self.coef_, self.intercept_
-        self.coef_, self.intercept_ = (np.diff(a, axis=0) if len(a) == 2 else a for a in (coef, intercept))
+            found = self._solved(X, signs[:, 1] if count == 2 else signs, weights, loss, penalty, **path)
+        return [_for_all_classes(solution, is_present) for solution in found]
 
     def decision_function(self, X: Any) -> np.ndarray:
         """With two classes, a score that is positive for the second; otherwise a score for each class."""
@@ -138,6 +164,24 @@ class LinearClassifier(ClassifierMixin, _Linear):
         return np.pad(scores, [(0, 0), (len(self.classes_) - scores.shape[1], 0)])
 
 
+def _as_a_difference(solution: Solution) -> Solution:
+    """Two classes have a single score."""
+    if len(solution.coef) != 2:
+        return solution
+    return solution._replace(coef=np.diff(solution.coef, axis=0), intercept=np.diff(solution.intercept))
+
+
+def _for_all_classes(solution: Solution, is_present: np.ndarray) -> Solution:
+    """With a row for each score. The classes that had no weight get the lowest."""
+    solution = solution._replace(coef=np.atleast_2d(solution.coef), intercept=np.atleast_1d(solution.intercept))
+    if is_present.all():
+        return solution
+    fitted = np.flatnonzero(is_present)[-len(solution.coef) :]  # of two classes, the first has the score 0
+    coef, intercept = np.zeros((len(is_present), solution.coef.shape[1])), np.where(is_present, 0, _LOWEST_SCORE)
+    coef[fitted], intercept[fitted] = solution.coef, solution.intercept
+    return _as_a_difference(solution._replace(coef=coef, intercept=intercept))
+
+
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
 class LinearRegressor(RegressorMixin, _Linear):
     """A linear regression with any loss and any penalty, for one or several outputs. By default it is least squares.
@@ -156,13 +200,12 @@ class LinearRegressor(RegressorMixin, _Linear):
         tags.target_tags.positive_only = isinstance(self.loss, Poisson)
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def _validated(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, np.ndarray, np.ndarray]:
         if isinstance(self.loss, _TwoClass | Multinomial):
             raise ValueError(f"{type(self.loss).__name__} is a loss for classes. Use LinearClassifier.")
         X, y = validate_data(self, X, y, y_numeric=True, multi_output=True, **DENSE_OR_CSR)
         y = y.toarray() if scipy.sparse.issparse(y) else y
-        self._fit_rows(X, y.astype(X.dtype), np.asarray(tables.weights(sample_weight, len(y))), self.loss, self.penalty)
-        return self
+        return X, y.astype(X.dtype), np.asarray(tables.weights(sample_weight, len(y)))
 
     def predict(self, X: Any) -> np.ndarray:
         """For `Poisson`, the mean."""

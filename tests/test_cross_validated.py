@@ -1,0 +1,82 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from sklearn import linear_model
+from sklearn.datasets import load_diabetes, load_wine
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
+from sklearn.preprocessing import scale
+
+import jaxopt_lite as jl
+from jaxopt_lite.estimators import LinearClassifier, LinearClassifierCV, LinearRegressorCV
+from jaxopt_lite.terms import L1
+from tests.common import each
+
+pytestmark = [pytest.mark.default_precision, pytest.mark.filterwarnings("error::UserWarning")]
+
+
+@pytest.mark.slow(keep=["frame"])
+@each({"frame": pd.DataFrame, "sparse": scipy.sparse.csr_array})
+def test_the_default_regressor_is_lasso_cv(hold):
+    (X, y), folds = load_diabetes(return_X_y=True), KFold(4, shuffle=True, random_state=0)
+    rng = np.random.default_rng(0)
+    X, weights = np.hstack([X, rng.normal(0, X.std(), X.shape)]), rng.uniform(0.5, 2, len(y))
+    theirs = linear_model.LassoCV(alphas=50, cv=folds, tol=1e-12, max_iter=10**5).fit(X, y, weights)
+
+    ours = pickle.loads(pickle.dumps(LinearRegressorCV(cv=folds).fit(hold(X), y, weights)))
+
+    assert ours.scale_ == pytest.approx(theirs.alpha_) and ours.scales_[-1] < ours.scale_ < ours.scales_[0]
+    np.testing.assert_allclose(ours.scores_, -theirs.mse_path_.T / 2, rtol=1e-6)
+    np.testing.assert_allclose(ours.predict(hold(X)), theirs.predict(X), rtol=1e-6)
+
+
+def wine():
+    X, y = load_wine(return_X_y=True)
+    return scale(X), np.array(["red", "white", "pink"])[y]
+
+
+@pytest.mark.slow(keep=["None"])
+@pytest.mark.parametrize("scoring", [None, "accuracy"])
+def test_the_default_classifier_has_the_scores_of_a_search_over_c(scoring):
+    (X, y), Cs = wine(), [0.01, 1, 100]
+    plain = linear_model.LogisticRegression(solver="newton-cg", tol=1e-12)
+    theirs = GridSearchCV(plain, {"C": Cs}, scoring=scoring or "neg_log_loss").fit(X, y)
+
+    ours = LinearClassifierCV(scales=[1, 0.01, 100], scoring=scoring).fit(X, y)
+
+    np.testing.assert_allclose(ours.scores_.mean(axis=0), theirs.cv_results_["mean_test_score"], rtol=1e-6)
+    np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_another_loss_with_groups_and_a_class_that_one_fold_lacks():
+    (X, y), loss = wine(), jl.losses.SquaredHinge()
+    groups = np.where(y == "pink", 0, np.arange(len(y)) % 3)
+
+    ours = LinearClassifierCV(loss=loss, penalty=L1(), cv=GroupKFold(3)).fit(X, y, groups=groups)
+
+    assert ours.scores_.shape == (3, 50) and ours.scale_ < ours.scales_[0] and ours.score(X, y) > 0.9
+    np.testing.assert_allclose(
+        ours.coef_, LinearClassifier(loss=loss, penalty=L1(ours.scale_)).fit(X, y).coef_, atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"cv": [([0, 1], [2, 3]), ([0, 1, 2], [])]}, "Fold 1 of cv is empty.*test on"),
+        ({"cv": [([], [0, 1])]}, "Fold 0 of cv is empty.*train on"),
+        ({"cv": []}, "cv gives no folds"),
+        ({"scales": [1, -1]}, "scales"),
+        ({"scales": 10}, "scales must be a list"),
+        ({"penalty": None}, "needs a penalty"),
+        ({"scoring": "best"}, "scoring"),
+    ],
+)
+def test_bad_input_is_named_before_anything_compiles(settings, message, compilations):
+    with pytest.raises(ValueError, match=message):
+        LinearRegressorCV(**{"cv": 2} | settings).fit([[0], [1], [2], [3]], [0, 1, 2, 4])
+
+    assert not compilations
