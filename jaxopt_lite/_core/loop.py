@@ -127,8 +127,7 @@ class Loop(Module):
     def result(self, state: LoopState, diff: Implicit | Unrolled, trust_failure: bool) -> Result:
         """The outcome, whose ``x`` is the unknowns of the problem's condition. An unfinished run is MAX_STEPS."""
         iterate, status = state.iterate, status_if(state.running, Status.MAX_STEPS, state.status)
-        if (is_refuted := self.problem.refutes(iterate.point)) is not False:
-            status = status_if((status == Status.CONVERGED) & is_refuted, Status.STALLED, status)
+        status = self.problem.final_status(iterate.point, status)
         if self.bar is not None:
             self.bar.close(iterate)
         condition, unknowns = self.problem.condition(iterate.point)

@@ -108,9 +108,9 @@ class Problem(Module, ABC):
         """Whether the point proves that there is no minimum. This is asked only at checks, and may be costly."""
         return jnp.bool_(False)
 
-    def refutes(self, point: Point) -> Any:
-        """Whether a certificate of its own overrules a claim of convergence. This is asked once, at the end."""
-        return False
+    def final_status(self, point: Point, status: Array) -> Array:
+        """A certificate of its own may overrule the stopping rule. This is asked once, at the end."""
+        return status
 
     def inverse_curvature(self, point: Point) -> tuple[Array, int]:
         """The ``step`` of `Scales`, and the evaluations that it cost."""

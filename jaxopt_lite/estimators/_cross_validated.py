@@ -16,7 +16,6 @@ from ..risk._fit import has_lambda_max
 from ..terms import L1
 from ._linear import LinearClassifier, LinearRegressor, _Linear
 
-_L1 = L1()
 _SCALES = np.geomspace(1e4, 1e-4, 25)  # for a penalty that has no lambda_max
 _SUREST = -np.log(np.finfo(float).eps)  # log-odds, to which a class that a fold has never seen is held
 
@@ -63,7 +62,7 @@ class _CrossValidated(_Linear):
         if self.penalty is None:
             raise ValueError(f"{type(self).__name__} needs a penalty to scale, such as jl.terms.L1().")
         if self.scales is None:
-            return None if isinstance(self.penalty, Term) and has_lambda_max(self.penalty._as_defined()) else _SCALES
+            return None if isinstance(self._term, Term) and has_lambda_max(self._term._as_defined()) else _SCALES
         checks.non_negative("scales", self.scales)
         if np.ndim(self.scales) != 1 or not len(self.scales):
             raise ValueError(f"scales must be a list of multiples of the penalty, or None, but got {self.scales!r}.")
@@ -106,6 +105,7 @@ class LinearRegressorCV(LinearRegressor, _CrossValidated):
     """`LinearRegressor` with the multiple of its penalty that scores best on held-out rows. By default it is the lasso.
 
     Args:
+        penalty: ``"auto"`` is ``L1()``.
         scales: The multiples to try. None means those of `risk.path`, or 25 from 1e4 down to 1e-4 if the penalty has
             no `risk.lambda_max`.
         cv: The folds, as scikit-learn takes them. None means 5.
@@ -122,7 +122,11 @@ class LinearRegressorCV(LinearRegressor, _CrossValidated):
     0.01 [2.]
     """
 
-    penalty: Any = _L1
+    penalty: Any = "auto"
+
+    @property
+    def _term(self) -> Any:
+        return L1() if self.penalty == "auto" else self.penalty
 
     def _losses(self, X: Any, y: np.ndarray) -> np.ndarray:
         return np.asarray(self.loss(self._scores(X), y)).reshape(len(y), -1).sum(axis=1)

@@ -55,13 +55,17 @@ class _Linear(Estimator):
         (solution,) = self._solutions(*self._validated(X, y, sample_weight))
         return self._with(solution)
 
+    @property
+    def _term(self) -> Any:
+        return self.penalty
+
     def _validated(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, np.ndarray, np.ndarray]:
         """``X``, ``y`` as numbers, and the weights."""
         raise NotImplementedError
 
     def _solutions(self, X: Any, y: np.ndarray, weights: np.ndarray, **path: Any) -> list[Solution]:
         """One fit, or with the ``scales`` of `risk.path`, one for each."""
-        return self._solved(X, y, weights, self.loss, self.penalty, **path)
+        return self._solved(X, y, weights, self.loss, self._term, **path)
 
     def _solved(
         self, X: Any, y: np.ndarray, weights: np.ndarray, loss: Any, penalty: Any, **path: Any

@@ -22,7 +22,7 @@ _RESIDUAL_SHARE = 0.01  # of the accuracy, since the error in x is the residual 
 _RESIDUAL_ROUNDINGS, _STALLED_ROUNDINGS = 4, 64
 _STEP_ROUNDINGS = 16
 _GAP_ROUNDINGS = 4
-_GAP_MARGIN = 10  # by which the estimate of the gap must be below what counts as large
+_GAP_MARGIN = 10  # to spare, when the gap is only estimated or is to overrule a stall
 
 
 class Typical(NamedTuple):
@@ -104,11 +104,15 @@ class Standardised(Composite):
         of_an_exact_fit = (_GAP_ROUNDINGS * self.eps * point.x_norm) ** 2 / (1 if self.step is None else self.step)
         return gap > accuracy(self) ** 0.5 * trivial + of_an_exact_fit
 
-    def refutes(self, point: Point) -> Array | bool:
+    def final_status(self, point: Point, status: Array) -> Array:
         if not self.heeds_gap:
-            return False
+            return status
         gap = self.gap(point.x)
-        return self.is_large(gap.value, gap.trivial, point)
+        is_refuted = (status == Status.CONVERGED) & self.is_large(gap.value, gap.trivial, point)
+        is_proved = (status == Status.STALLED) & (
+            _GAP_MARGIN * (gap.value + gap.rounding) <= accuracy(self) * gap.trivial
+        )
+        return status_if(is_refuted, Status.STALLED, status_if(is_proved, Status.CONVERGED, status))
 
     def residual(self, point: Point) -> Array:
         """The optimality in standardised variables, in which no column counts for more than another."""
