@@ -164,15 +164,22 @@ def test_a_number_that_varies_compiles_once_more_and_no_further(compilations):
     assert not compilations
 
 
-def test_an_array_that_is_changed_in_place():
-    data = np.array([1.0, 2.0])
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("dtype", [float, int])
+def test_an_array_that_is_changed_in_place(x64, dtype):
+    data, key = np.array([1, 2], dtype), jax.random.key(0)
 
-    def fun(x):
+    def fun(x, *rows):
         return jnp.mean((x - data) ** 2)
 
-    first, data[:] = solve(fun), (5, 7)
+    def solutions():
+        settings = {"solver": jl.SGD(0.25), "max_epochs": 40, "key": key}
+        given = jl.minimize(lambda x, data: jnp.mean((x - data) ** 2), 0.0, (data,), tol=1e-5).x
+        return [jl.minimize(fun, 0.0, tol=1e-5).x, given, jl.minimize_stochastic(fun, 0.0, np.ones(1), **settings).x]
 
-    assert (first, solve(fun)) == pytest.approx((1.5, 6))
+    with jax.enable_x64(x64):
+        first, data[:] = solutions(), (5, 7)
+        np.testing.assert_allclose([first, solutions()], [[1.5] * 3, [6] * 3], atol=1e-4)
 
 
 def test_lambdas_of_the_same_code_that_call_different_functions():

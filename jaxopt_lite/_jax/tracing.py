@@ -10,7 +10,7 @@ from jax.core import Tracer, eval_context
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, find_top_trace, jaxpr_as_fun, jaxprs_in_params
 
 from .backend import IS_JAX_0_10, is_cpu
-from .module import Module, PyTree, static
+from .module import Module, PyTree, is_weakly_typed, static
 
 with eval_context():
     _EAGER = find_top_trace(())
@@ -57,6 +57,16 @@ def operand_sizes(jaxpr: Jaxpr) -> Iterator[int]:
     return (getattr(operand.aval, "size", 0) for equation in equations(jaxpr) for operand in equation.invars)
 
 
+def _released(constant: Any) -> Any:
+    """While JAX's 32-bit form of a NumPy array lives, every trace gets that form, even if the array has changed."""
+    is_plain = isinstance(constant, np.ndarray) and not is_weakly_typed(constant)
+    return (
+        np.asarray(constant)
+        if is_plain and constant.dtype == jax.dtypes.canonicalize_dtype(constant.dtype)
+        else constant
+    )
+
+
 class Traced(Module):
     """A function traced once, with every array that it closes over as a leaf of this pytree."""
 
@@ -68,7 +78,8 @@ class Traced(Module):
     def of(function: Callable[..., PyTree], *inputs: PyTree) -> "Traced":
         # For a function that it has seen, JAX would give the old trace, with the values that were captured then.
         closed, shapes = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*inputs)
-        return Traced(list(closed.consts), closed.jaxpr, jax.tree.structure(shapes))
+        constants = list(map(_released, closed.consts))
+        return Traced(constants, ClosedJaxpr(closed.jaxpr, constants).jaxpr, jax.tree.structure(shapes))
 
     def __call__(self, *inputs: PyTree) -> PyTree:
         return self.outputs.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))(*jax.tree.leaves(inputs)))
