@@ -14,7 +14,7 @@ from .._core.term import Term
 from .._data import checks
 from ..risk._fit import has_lambda_max
 from ..terms import L1
-from ._linear import LinearClassifier, LinearRegressor, _Linear
+from ._linear import _LOWEST_SCORE, LinearClassifier, LinearRegressor, _Linear
 
 _SCALES = np.geomspace(1e4, 1e-4, 25)  # for a penalty that has no lambda_max
 _SUREST = -np.log(np.finfo(float).eps)  # log-odds, to which a class that a fold has never seen is held
@@ -95,7 +95,8 @@ class LinearClassifierCV(LinearClassifier, _CrossValidated):
     def _losses(self, X: Any, y: np.ndarray) -> np.ndarray:
         if hasattr(self, "predict_log_proba"):
             return np.minimum(-self.predict_log_proba(X)[np.arange(len(y)), y], _SUREST)
-        scores = np.clip(self._scores(X), -_SUREST, _SUREST)
+        scores = self._scores(X)
+        scores = np.where(abs(self.intercept_) >= -_LOWEST_SCORE, _SUREST * np.sign(scores), scores)
         signs = (2 * np.eye(len(self.classes_))[y] - 1)[:, -scores.shape[1] :]
         return np.asarray(self.loss(scores, signs)).reshape(len(y), -1).sum(axis=1)
 

@@ -84,7 +84,7 @@ def fit(
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight, offset, options.solver, key, batch_size)
     model = _fit(data, *pytrees.settings((_start(init, data), checks.tolerance(tol), options), data.dtype))
     if _gains_from_float64(data, model, tol, options):
-        model = updated(_in_float64(_fit, data, _start(model, data), None, options), classes=model.classes)
+        model = _rounded(_in_float64(_fit, data, _start(model, data), None, options), model)
     failure.report(model.result, on_failure, tol, explain)
     return names.given_to(model)
 
@@ -135,7 +135,7 @@ def path(
     models, worst = compiled(_path, data, *settings)
     if _gains_from_float64(data, models, tol, options):
         refined, worst = _in_float64(functools.partial(compiled, _path), data, *settings)
-        models = updated(refined, classes=models.classes)
+        models = _rounded(refined, models)
     failure.report(worst, on_failure, tol, explain)
     return names.given_to(models)
 
@@ -205,6 +205,12 @@ def _in_float64(function: Callable[..., Any], *args: PyTree) -> Any:
     with jax.enable_x64(True):
         output = function(*compiled_setup(pytrees.settings, args, np.dtype("float64")))
         return compiled(pytrees.settings, output, np.dtype("float32"))
+
+
+def _rounded(refined: Model, coarse: Model) -> Model:
+    """Its gap has to cover the rounding of its value."""
+    gap = refined.gap + np.finfo(np.float32).eps * abs(refined.result.value)
+    return updated(refined, gap=gap, classes=coarse.classes)
 
 
 class _Start(NamedTuple):

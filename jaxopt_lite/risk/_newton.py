@@ -19,7 +19,7 @@ from ._penalty import Separable
 from ._problem import Standardised, Typical
 from ._quadratic import Curvature, Kinks, by_conjugate_directions, by_proximal_gradient
 from ._risk import Risk
-from ._working_set import WorkingSet
+from ._working_set import FEWEST_ADMITTED, WorkingSet
 
 _COARSE_HESSIANS = 12  # a run that needs more is hard enough for full precision
 _CHEAP_HESSIAN = 64  # variables, beyond which it is worth a few more steps to form it less often
@@ -146,17 +146,13 @@ class ProximalNewton(Solver[Standardised]):
 
         part, has_term = _separable_part(problem, point.x), problem.term is not None
         kinks, added = Kinks(part.l1, part.lower, part.upper), part.ridge + state.shift
-        if self.room:
-            return self._on_working_set(problem, point, state, kinks, added, _EXACT_FORCING * forcing * residual)
-        working = kinks.working_set(point.x, point.gradient) if has_term else jnp.ones(point.x.size, bool)
         if state.hessian is None:
-            columns = jax.vmap(jnp.any)(problem.theta(working)) if has_term else None
-            product, diagonal = cast(Risk, problem.risk).hessian_product(state.scores, columns)
-            added += state.damping * diagonal.ravel()
-            curvature = Curvature.implicit(
-                lambda v: product(problem.theta(v)).ravel() + added * v, diagonal.ravel() + added
-            )
-            return by_conjugate_directions(curvature, kinks, point, working, forcing * residual)
+            args = problem, point, state, kinks, added, forcing * residual
+            if not self.room:
+                return self._by_products(*args)
+            # A solution that is not unique, or has free variables, can outgrow the room.
+            is_full = anywhere(jnp.sum(kinks.inside(point.x)) > self.room - FEWEST_ADMITTED)
+            return lax.cond(is_full, lambda: self._by_products(*args), lambda: self._on_working_set(*args))
 
         matrix = state.hessian + jnp.diag(added + state.damping * jnp.diagonal(state.hessian))
         if not problem.regulariser.is_separable:
@@ -164,9 +160,23 @@ class ProximalNewton(Solver[Standardised]):
         curvature = Curvature.explicit(matrix)
         if not has_term:
             return point.x - curvature.inverse(point.gradient, True)
+        working = kinks.working_set(point.x, point.gradient)
         return by_conjugate_directions(
             curvature, kinks, point, working, _EXACT_FORCING * forcing * residual, len(matrix)
         )
+
+    def _by_products(
+        self, problem: Standardised, point: Point, state: State, kinks: Kinks, added: Array, tol: Array
+    ) -> Array:
+        has_term = problem.term is not None
+        working = kinks.working_set(point.x, point.gradient) if has_term else jnp.ones(point.x.size, bool)
+        columns = jax.vmap(jnp.any)(problem.theta(working)) if has_term else None
+        product, diagonal = cast(Risk, problem.risk).hessian_product(state.scores, columns)
+        added += state.damping * diagonal.ravel()
+        curvature = Curvature.implicit(
+            lambda v: product(problem.theta(v)).ravel() + added * v, diagonal.ravel() + added
+        )
+        return by_conjugate_directions(curvature, kinks, point, working, tol)
 
     def _on_working_set(
         self, problem: Standardised, point: Point, state: State, kinks: Kinks, added: Array, tol: Array
@@ -177,7 +187,7 @@ class ProximalNewton(Solver[Standardised]):
         kinks, added, *start = take((kinks, added, x, point.gradient), working.places)
         curvature = Curvature.explicit(gram + jnp.diag(added + state.damping * jnp.diagonal(gram)))
         start = point._replace(x=start[0], gradient=start[1])
-        found = by_conjugate_directions(curvature, kinks, start, working.used, tol, working.size)
+        found = by_conjugate_directions(curvature, kinks, start, working.used, _EXACT_FORCING * tol, working.size)
         return scatter(x, working.places, jnp.where(working.used, found, start.x))
 
     def _accepts(self, problem: Standardised, state: State, trial: Trial) -> Array:

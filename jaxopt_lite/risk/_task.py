@@ -83,11 +83,11 @@ class Task(NamedTuple):
 
     @property
     def room(self) -> int:
-        """For a working set, on wide data. A lasso keeps no more variables than there are rows."""
+        """For a working set, on wide data. A lasso seldom keeps more variables than there are rows."""
         rows, size = len(self.data.y), self.start.size
         is_lasso = self.penalty.ridge is None and self.penalty.has_conjugate and self.start.ndim == 1
         is_wide = is_lasso and not self.explicit and self.data.columns is None and rows <= _MOST_WIDE_ROWS
-        return min(size, max(rows + rows // 3, 4 * FEWEST_ADMITTED)) if is_wide else 0
+        return min(size, max(rows + rows // 3, rows + 2 * FEWEST_ADMITTED)) if is_wide else 0
 
     def problem(self, penalty: Penalty) -> Standardised:
         return Standardised.of(self.risk, penalty, self.units, self.typical and self.typical.step, self.start)

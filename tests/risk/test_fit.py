@@ -266,3 +266,17 @@ def test_a_vector_of_weights_is_by_feature_even_with_as_many_outputs():
     model = jl.risk.fit(X, y, penalty=L1([1e6, 0.01, 0.01]))
 
     assert not model.coef[0].any() and model.coef[1:].all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["repeated", "free"])
+def test_a_wide_fit_that_keeps_more_variables_than_rows(kind):
+    rng, weights = np.random.default_rng(0), np.full(600, 1e-3)
+    X = np.tile(rng.normal(size=(60, 60)), 10)
+    if kind == "free":
+        X[:, :200], weights = (
+            rng.normal(size=(60, 4)) @ rng.normal(size=(4, 200)),
+            50 * weights * (np.arange(600) >= 200),
+        )
+
+    assert_optimal(X, X[:, -3:].sum(axis=1) + rng.normal(size=60), Squared(), L1(weights))
