@@ -59,6 +59,14 @@ STORED = {
     "jaxopt_lite.estimators._linear.LinearRegressor": (
         "coef_ dual_gap_ fit_intercept intercept_ loss max_iter n_features_in_ n_iter_ penalty solver tol"
     ),
+    "jaxopt_lite.estimators._cross_validated.LinearClassifierCV": (
+        "class_weight class_weight_ classes_ coef_ cv dual_gap_ fit_intercept intercept_ loss max_iter n_features_in_ "
+        "n_iter_ penalty scale_ scales scales_ scores_ scoring solver tol"
+    ),
+    "jaxopt_lite.estimators._cross_validated.LinearRegressorCV": (
+        "coef_ cv dual_gap_ fit_intercept intercept_ loss max_iter n_features_in_ n_iter_ penalty scale_ scales "
+        "scales_ scores_ scoring solver tol"
+    ),
 }
 
 WITHOUT_EXTRAS = """
@@ -98,7 +106,8 @@ def test_stored_models_keep_their_paths_and_fields():
                 found[f"{cls.__module__}.{cls.__qualname__}"] = " ".join(sorted(vars(thing)))
             return NotImplemented
 
-    estimators = [getattr(jl.estimators, name)().fit(X, Y) for name in jl.estimators.__all__]
+    kinds = {getattr(jl.estimators, name): name.endswith("CV") for name in jl.estimators.__all__}
+    estimators = [(kind(cv=2) if has_folds else kind()).fit(X, Y) for kind, has_folds in kinds.items()]
     models = jl.svm.fit(X, Y, kernel=operator.matmul, max_steps=9, history=True), jl.risk.fit(X, Y)
     Recorder(io.BytesIO()).dump([*models, *estimators])
 
