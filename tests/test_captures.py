@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxopt_lite as jl
+from jaxopt_lite._jax.fingerprint import Fingerprinted
 from jaxopt_lite._jax.snapshot import Snapshot
 
 TARGET = 1.0
@@ -57,6 +58,8 @@ def traces(monkeypatch):
 
 
 def test_a_function_is_traced_again_only_if_one_that_it_calls_is_replaced(monkeypatch, traces):
+    assert Fingerprinted.of(through_link, (Holder(1.0),)) is None
+
     first = solve(through_link)
     traces.clear()
     assert (solve(through_link), traces) == (first, [])
@@ -179,7 +182,7 @@ def test_an_array_that_is_changed_in_place(x64, dtype):
 
     with jax.enable_x64(x64):
         first, data[:] = solutions(), (5, 7)
-        np.testing.assert_allclose([first, solutions()], [[1.5] * 3, [6] * 3], atol=1e-4)
+        np.testing.assert_allclose([first, solutions()], [[1.5] * 3, [6] * 3], rtol=1e-6)
 
 
 def test_lambdas_of_the_same_code_that_call_different_functions():
