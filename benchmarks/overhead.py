@@ -1,6 +1,5 @@
 """What an eager call, stepping and the default stop cost, and how soon Ctrl-C is heard."""
 
-import resource
 import signal
 import threading
 import time
@@ -18,7 +17,7 @@ import jaxopt_lite as jl
 from benchmarks import data
 from benchmarks.objectives import chained_rosenbrock, logistic, rosenbrock_start
 from benchmarks.report import Options, Report, Row
-from benchmarks.timing import medians
+from benchmarks.timing import medians, peak_megabytes
 
 PRESSED_AFTER = (1.0, 1.7, 2.9, 4.3)  # seconds
 
@@ -55,7 +54,7 @@ def growth_with_fresh_lambdas(x0: Array, X: Array, y: Array) -> float:
     for calls in (10, 1000):
         for i in range(calls):
             solve(1e-3 * (1 + i), X + 1e-6 * i)
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3)
+        peaks.append(peak_megabytes())
     return peaks[1] - peaks[0]
 
 

@@ -126,9 +126,10 @@ class SparseColumns(Design):
         return SparseColumns(Sparse.of(matrix.T).pieces, shift, height)
 
     def standardised(self, weights: Array, intercept: bool, ridge: Any, centres: bool, scales: bool) -> Any:
-        mean, squares = centres * self._sums(weights, 1), self._sums(weights, 2)
+        average, squares = self._sums(weights, 1), self._sums(weights, 2)
+        mean = centres * average
         variance = jnp.maximum(squares - mean**2, jnp.finfo(mean.dtype).eps ** 0.5 * squares)
-        units = Units(_scale(abs(self._sums(weights, 1)), variance + ridge, scales), mean if intercept else None)
+        units = Units(_scale(abs(average), variance + ridge, scales), mean if intercept else None)
         pieces = self.transposed._replace(values=self.transposed.values / units.scale[self.transposed.rows, None])
         return SparseColumns(
             pieces, jnp.append(mean / units.scale, -1) if intercept else self.shift, self.height

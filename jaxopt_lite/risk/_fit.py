@@ -193,7 +193,7 @@ def _check_zeroes(penalty: Term | None, remedy: str) -> None:
 
 
 def _gains_from_float64(data: Data, models: Model, tol: Any, options: Options) -> bool:
-    """Whether float32 has failed a default fit that can be seen to fail."""
+    """Whether this is an eager float32 fit at default settings that has stalled."""
     is_default = tol is None and options.solver is None and not isinstance(data.loss, Hinge)
     if not (is_default and data.dtype == jnp.float32 and is_eager() and has_float64()) or is_distributed(data):
         return False

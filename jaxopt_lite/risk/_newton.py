@@ -67,7 +67,7 @@ class ProximalNewton(Solver[Standardised]):
     tol: Array  # the optimality that is asked for
     explicit: bool  # whether the Hessian is formed
     coarse: bool  # whether float32 will do for it
-    room: int = 0  # if it is not, the most variables of a working set on which it is
+    room: int = 0  # the most variables of a working set whose Gram matrix is formed; 0 for none
 
     _max_steps = 1000
     _terms = "all"

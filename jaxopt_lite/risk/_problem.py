@@ -38,7 +38,7 @@ class Gap(NamedTuple):
 
     value: Array  # NaN if there is none
     rounding: Array  # of the primal value and of the gradient
-    trivial: Array  # the gap to the dual point 0: all that there is left to gain, if the data allowed
+    trivial: Array  # the gap to the dual point 0, which is the value less that of a perfect fit
 
 
 class Standardised(Composite):

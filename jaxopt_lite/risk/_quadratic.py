@@ -38,7 +38,7 @@ class Curvature(NamedTuple):
 
     times: LinearMap
     inverse: Callable[[Array, Any], Array]  # (b, mask) -> roughly the solution in the rows and columns of the mask
-    matrix: Any  # None, unless that is the solution itself
+    matrix: Any  # None if it is known only by its products. Otherwise the inverse is exact
 
     @staticmethod
     def explicit(matrix: Array) -> "Curvature":
@@ -77,9 +77,13 @@ class Kinks(NamedTuple):
     lower: Array
     upper: Array
 
+    def _one_sided(self, x: Array, gradient: Array) -> tuple[Array, Array]:
+        """The derivatives from the right and from the left."""
+        return gradient + jnp.where(x < 0, -self.l1, self.l1), gradient + jnp.where(x > 0, self.l1, -self.l1)
+
     def residual(self, x: Array, gradient: Array) -> Array:
         """The least subgradient."""
-        up, down = gradient + jnp.where(x < 0, -self.l1, self.l1), gradient + jnp.where(x > 0, self.l1, -self.l1)
+        up, down = self._one_sided(x, gradient)
         slack = _ZERO_ROUNDINGS * jnp.finfo(x.dtype).eps * self.l1 * (x == 0)
         rises, falls = (up < -slack) & (x < self.upper), (down > slack) & (x > self.lower)
         return jnp.where(rises, up, jnp.where(falls, down, 0))
@@ -89,9 +93,9 @@ class Kinks(NamedTuple):
 
     def slack(self, x: Array, gradient: Array) -> Array:
         """How far the gradient of a variable on a kink is from moving it, in units of its weight."""
-        up, down = gradient + jnp.where(x < 0, -self.l1, self.l1), gradient + jnp.where(x > 0, self.l1, -self.l1)
-        least = jnp.minimum(jnp.where(x < self.upper, up, jnp.inf), jnp.where(x > self.lower, -down, jnp.inf))
-        return least / or_one(self.l1)
+        up, down = self._one_sided(x, gradient)
+        margin = jnp.minimum(jnp.where(x < self.upper, up, jnp.inf), jnp.where(x > self.lower, -down, jnp.inf))
+        return margin / or_one(self.l1)
 
     def piece(self, x: Array, residual: Array) -> tuple[Array, Array]:
         """The interval in which the penalty is linear, on the side of a kink that leads downhill."""
@@ -156,7 +160,7 @@ def by_conjugate_directions(
             last = old.direction * inside
             factors = preconditioned, preconditioned - old.preconditioned, last
             weight, change, last_slope = reductions([residual * factor for factor in factors], [])
-            beta = jnp.maximum(divide(change, old.weight), 0)
+            beta = jnp.maximum(divide(change, old.weight), 0)  # Polak–Ribière
             direction += jnp.where(beta * last_slope < (1 - _SUFFICIENT_DESCENT) * weight, beta, 0) * last
 
         lower, upper = kinks.piece(x, residual)

@@ -31,7 +31,7 @@ class WorkingSet(NamedTuple):
 
     @staticmethod
     def of(inside: Array, slack: Array, room: int) -> "WorkingSet":
-        """The variables that are off their kinks, and about as many of those that are nearest to leaving one."""
+        """The variables that are off their kinks, and half as many of those that are nearest to leaving one."""
         held = jnp.sum(inside, dtype=jnp.int32)
         count = jnp.minimum(held + jnp.maximum(held // 2, FEWEST_ADMITTED), room)
         return WorkingSet(least(jnp.where(inside, -jnp.inf, slack), room), count)
@@ -41,7 +41,7 @@ class WorkingSet(NamedTuple):
         return jnp.arange(len(self.places)) < self.size
 
     def gram(self, columns: Array, curvatures: Array) -> Array:
-        """It is right in the variables that are in use."""
+        """The Hessian of the risk on the variables that are in use. Its other entries mean nothing."""
         room, roots = len(self.places), jnp.sqrt(curvatures)
 
         def leading(side: int) -> Array:
