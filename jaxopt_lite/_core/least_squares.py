@@ -88,13 +88,15 @@ class LeastSquares(Minimization):
     def residual_and_jacobian(self, x: Array) -> tuple[Array, Array]:
         """By columns if the residual allows, and otherwise by rows."""
 
-        def forward(x: Array) -> tuple[Array, Array]:
-            if x.size > COLUMNS_AT_ONCE or not self.takes_vmap:
-                return self.output(x), columns(lambda v: jax.jvp(self.output, (x,), (v,))[1], x)
+        def at_once(x: Array) -> tuple[Array, Array]:
             products = jax.vmap(lambda v: jax.jvp(self.output, (x,), (v,)), out_axes=(None, 1))
             return products(jnp.eye(x.size, dtype=x.dtype))  # in which a loop runs only once
 
-        if (traced := attempt(forward, x)) is not None:
+        def in_blocks(x: Array) -> tuple[Array, Array]:
+            return self.output(x), columns(lambda v: jax.jvp(self.output, (x,), (v,))[1], x)
+
+        is_narrow = x.size <= COLUMNS_AT_ONCE and not self.function.may_deadlock
+        if traced := (is_narrow and attempt(at_once, x)) or attempt(in_blocks, x):
             return traced(x)
         if self.has_all_modes:
             residual, product, _ = self.linearised_residual(x)

@@ -91,10 +91,15 @@ class Traced(Module):
 
     @property
     def takes_vmap(self) -> bool:
-        """A callback may have no rule for it, and in JAX 0.10 batched triangular solves can deadlock on few cores."""
-        unsafe = {"triangular_solve", "cholesky", "lu"} if IS_JAX_0_10 and is_cpu() else set()
-        found = equations(self.jaxpr)
-        return not any(each.primitive.name in unsafe or each.params.get("vmap_method", "") is None for each in found)
+        """Whichever inputs are batched. A callback may have no rule for it."""
+        methods = (equation.params.get("vmap_method", "") for equation in equations(self.jaxpr))
+        return not self.may_deadlock and None not in methods
+
+    @property
+    def may_deadlock(self) -> bool:
+        """Under ``vmap``, as batched triangular solves do in JAX 0.10 on few cores."""
+        unsafe = {"triangular_solve", "cholesky", "lu"}
+        return IS_JAX_0_10 and is_cpu() and any(each.primitive.name in unsafe for each in equations(self.jaxpr))
 
     def jitted(self) -> Callable[..., PyTree]:
         """The compiled function of ``(constants, *inputs)``. It does not keep these constants, which may be tracers."""

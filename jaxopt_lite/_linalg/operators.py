@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._jax.tracing import Traced
+from .._jax.tracing import Traced, attempt
 
 LinearMap = Callable[[Array], Array]
 
@@ -34,9 +34,10 @@ def columns(matvec: Callable[[Array], Array], like: Array) -> Array:
     def column(i: Array) -> Array:
         return matvec((jnp.arange(n) == i).astype(like.dtype))
 
-    if not matvec.takes_vmap:
-        return lax.map(column, jnp.arange(n)).T
     block = jax.vmap(column)
+    # A callback with no rule for vmap is harmless if the vector does not reach it, as with a check for errors.
+    if not matvec.takes_vmap and (matvec.may_deadlock or attempt(block, indices[0]) is None):
+        return lax.map(column, jnp.arange(n)).T
     if blocks == 1:
         return block(indices[0]).T
     return lax.map(block, indices).reshape(indices.size, -1)[:n].T
