@@ -3,13 +3,11 @@
 SciPy gets compiled residuals and Jacobians, sparse for bundle adjustment. The JAX peers are matrix-free there.
 """
 
-import resource
-import subprocess
-import sys
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
+from multiprocessing import get_context
 from typing import Any
 
 import jax
@@ -22,7 +20,7 @@ import jaxopt_lite as jl
 from benchmarks import fits, nist
 from benchmarks.fits import Fit
 from benchmarks.report import Options, Report, Row, version
-from benchmarks.timing import Contender, race, speedup
+from benchmarks.timing import Contender, peak_megabytes, race, speedup
 
 ACCURACY = 1e-8
 PEER_STEPS = 1000
@@ -133,12 +131,13 @@ def run(options: Options, report: Report) -> None:
         ratios["NIST, geometric mean"] = None if None in on_nist else float(np.exp(np.mean(np.log(on_nist))))
     report.speedups({name: {"warm": ratio} for name, ratio in ratios.items()})
     if options.wants_problem("memory"):
-        output = subprocess.check_output([sys.executable, "-m", __name__], cwd=Path(__file__).parents[1], text=True)
-        report.fact("the largest bundle at default settings, in a process of its own", output.strip())
+        with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
+            report.fact(
+                "the largest bundle at default settings, in a process of its own", pool.submit(_largest).result()
+            )
 
 
-if __name__ == "__main__":
+def _largest() -> str:
     jax.config.update("jax_enable_x64", True)
     result = jl.least_squares(*fits.bundle(*max(BUNDLES.values())))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    print(f"{jl.Status(int(result.status)).name} in {result.steps} steps, with a peak of {peak:.0f} MB")
+    return f"{jl.Status(int(result.status)).name} in {result.steps} steps, with a peak of {peak_megabytes():.0f} MB"
