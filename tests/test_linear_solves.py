@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import jaxopt_lite as jl
 from jaxopt_lite._linalg import checked
 from jaxopt_lite._linalg.equilibration import equilibrating_scale
+from jaxopt_lite._linalg.small import eliminate
 from tests.common import Quadratic, quadratic
 
 DTYPES = pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-8), (np.float32, 1e-3)])
@@ -135,3 +136,13 @@ def test_a_batch_of_second_derivatives_through_many_factors():
     curvatures = jax.jit(jax.vmap(jax.grad(jax.grad(length)), (None, 0)))(0.0, H)
 
     np.testing.assert_allclose(curvatures, 6 * np.linalg.matrix_power(H, -4).sum((1, 2)), rtol=1e-6)
+
+
+@given(seed=st.integers(0, 10**6))
+def test_elimination_solves_the_free_equations(seed):
+    (H, b), free = Quadratic.random(seed), np.random.default_rng(seed).random(6) < 0.6
+    expected = np.zeros(6)
+    expected[free] = np.linalg.solve(H[free][:, free], b[free])
+
+    np.testing.assert_allclose(jax.jit(eliminate)(H, b, free), expected, rtol=1e-9)
+    assert np.isnan(jax.jit(eliminate)(-H, b, free))[free].all()

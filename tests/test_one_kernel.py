@@ -7,8 +7,12 @@ import sys
 from itertools import compress
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
+import scipy.sparse
 
+import jaxopt_lite as jl
 from tests.awkward import PLAIN, SOLVES
 
 
@@ -24,3 +28,18 @@ def test_every_solve_runs_and_the_plain_ones_are_one_kernel():
     asked = set(compress(names, is_asked))
     assert asked >= {"elementwise", "much arithmetic", "scan", "cond", "long memory"}
     assert asked.isdisjoint({"row of a computed table", "row of a larger table"})
+
+
+@pytest.mark.skipif(jax.device_count() > 1, reason="needs a single device")
+def test_sweeps_over_large_sparse_data_launch_nothing_for_each_coordinate(tmp_path):
+    rng = np.random.default_rng(0)
+    X = scipy.sparse.random_array((40_000, 270_000), density=2e-5, rng=rng)
+    problem = {"y": rng.normal(size=X.shape[0]), "penalty": jl.terms.L1(4e-5), "max_steps": 9, "tol": 0}
+    model = jl.risk.fit(X, **problem)
+
+    with jax.profiler.trace(tmp_path):
+        jl.risk.fit(X, **problem)
+
+    planes = jax.profiler.ProfileData.from_file(str(*tmp_path.rglob("*.xplane.pb"))).planes
+    launches = sum("fusion" in event.name for plane in planes for line in plane.lines for event in line.events)
+    assert 0 < launches < 2 * np.count_nonzero(model.coef)

@@ -135,6 +135,16 @@ def gather(array: Array, index: Any) -> Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def entry(array: Array, index: Array) -> Array:
+    """`gather` for one index, in a form that a loop can hold and still be one kernel."""
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def with_entry(array: Array, index: Array, value: Array) -> Array:
+    """`scatter`, in the same way."""
+    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+
+
 def take(rows: Any, index: Array) -> Any:
     """These rows of every array in a pytree. An index past the end gives the last row."""
     return jax.tree.map(lambda array: array.at[index].get(mode="clip", wrap_negative_indices=False), rows)

@@ -4,13 +4,15 @@ XLA aborts the process if such a kernel holds an operation that it cannot compil
 on small arrays are marked.
 """
 
+import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.experimental.scheduling_groups import xla_metadata_call
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
@@ -20,9 +22,12 @@ from .module import PyTree
 from .sharding import is_distributed
 from .tracing import Traced
 
+T = TypeVar("T")
+
 _MAX_TERMS = 4095  # of a reduction, or along an axis that a product may reduce. XLA hands more to a library
 _MAX_ENTRIES = 2**15  # of an array that is worked on. Work on a larger one outweighs the launches
 _MAX_SLICED = 2**18  # entries, in any shape, of one that a slice reads, as in the SVM. The kernel may copy it
+_MAX_KEPT = 64  # entries. XLA may do without a smaller input, as it does without the index into a single row
 
 _DTYPES = frozenset(map(np.dtype, ["bool", "int32", "int64", "uint32", "uint64", "float32", "float64"]))
 _ARITHMETIC = """
@@ -40,13 +45,17 @@ _CALLS = "closed_call cond custom_jvp_call custom_vjp_call custom_vmap_call jit 
 _PLAIN, _REDUCING, _NESTING = (frozenset(names.split()) for names in (_ARITHMETIC + _MOVES, _REDUCTIONS, _CALLS))
 
 
+def has_scalar_loops() -> bool:
+    """With several devices, XLA may add communication that the traced operations do not show."""
+    return is_cpu() and jax.device_count() == 1
+
+
 def as_one_kernel(function: Callable[..., PyTree], *args: PyTree, in_turn: bool = False) -> PyTree:
     """``function(*args)``, for pytrees of arrays, compiled as one kernel if that is safe and quicker.
 
     With ``in_turn``, a ``vmap`` runs that kernel for one member after another.
     """
-    # With several devices, XLA may add communication that the traced operations do not show.
-    if not is_cpu() or jax.device_count() > 1 or is_distributed(args):
+    if not has_scalar_loops() or is_distributed(args):
         return function(*args)
     traced = Traced.of(function, *args)
     if not _is_small(traced.jaxpr):
@@ -60,13 +69,41 @@ def loop_as_one_kernel(loop: Callable[..., PyTree], *args: PyTree) -> PyTree:
     return as_one_kernel(loop, *args) if IS_JAX_0_10 else loop(*args)
 
 
+def scalar_loop(count: Any, body: Callable[[Array, T], T], state: T) -> T:
+    """``lax.fori_loop`` from 0, as one kernel, for a backend that `has_scalar_loops`. It then runs about as fast as C.
+
+    The body may read and write single entries or short rows of large arrays. It must not be put under ``vmap``.
+    """
+    args = jnp.int32(count), state
+    loop = Traced.of(lambda count, state: lax.fori_loop(jnp.int32(0), count, body, state), *args)
+    return _kernel(loop, args, most_kept=_MAX_KEPT)
+
+
+def together(*reads: Array) -> tuple[Array, ...]:
+    """The entries of these scalars and rows, of one dtype, read in one operation.
+
+    The newest XLA splits a kernel up again if it holds independent operations on arrays of 256 kB or more, however
+    little they read. So the body of a `scalar_loop` reads through a chain of these, each with an index from the last.
+    """
+    return jnp.unstack(lax.optimization_barrier(jnp.hstack(reads)))
+
+
+def _kernel(traced: Traced, args: tuple[PyTree, ...], most_kept: float = math.inf) -> PyTree:
+    """Inputs with more than ``most_kept`` entries are not copied, and the function has to read them."""
+
+    # XLA also aborts on an input that is not used. So inputs are outputs too. The first barrier keeps it from
+    # putting constants in their place, and the second keeps JAX from dropping those outputs.
+    def with_inputs(function: Traced, *args: PyTree) -> PyTree:
+        return function(*args), [leaf for leaf in jax.tree.leaves((function, args)) if leaf.size <= most_kept]
+
+    kernel = xla_metadata_call(with_inputs, xla_cpu_small_call="true", inlineable="false")
+    output, _ = lax.optimization_barrier(kernel(*lax.optimization_barrier((traced, *args))))
+    return output
+
+
 @jax.custom_batching.custom_vmap
 def _marked(traced: Traced, *args: PyTree) -> PyTree:
-    # XLA also aborts on an input that is not used. So all inputs are outputs too. The first barrier keeps it from
-    # putting constants in their place, and the second keeps JAX from dropping those outputs.
-    kernel = xla_metadata_call(lambda f, *args: (f(*args), f, args), xla_cpu_small_call="true", inlineable="false")
-    output, *_ = lax.optimization_barrier(kernel(*lax.optimization_barrier((traced, *args))))
-    return output
+    return _kernel(traced, args)
 
 
 @_marked.def_vmap

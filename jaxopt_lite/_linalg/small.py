@@ -3,13 +3,14 @@
 A call to LAPACK costs more than their arithmetic, keeps a small solve from being one kernel, and takes a batch in turn.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, sums
+from .._data.arrays import divide, entry, sums
 from .._jax.backend import dot
+from .._jax.control import while_loop
 
 _MAX_SWEEPS = 30
 _LAST_COSINE_POWER = 0.25  # of eps. Convergence is quadratic, so a sweep of such small rotations leaves its square
@@ -23,7 +24,7 @@ def gram_schmidt(columns: Array) -> Array:
     places = jnp.arange(len(columns))
 
     def eliminate(columns: Array, k: Array) -> tuple[Array, Array]:
-        pivot = lax.dynamic_index_in_dim(columns, k, keepdims=False, allow_negative_indices=False)
+        pivot = entry(columns, k)
         products = dot(columns, pivot)
         squares = lax.dynamic_index_in_dim(products, k, allow_negative_indices=False)
         shares = jnp.where(places >= k, divide(products, squares), 0)
@@ -31,6 +32,29 @@ def gram_schmidt(columns: Array) -> Array:
 
     _, rows = lax.scan(eliminate, columns, places[:-1])
     return rows.T
+
+
+def eliminate(matrix: Array, b: Array, free: Array) -> Array:
+    """The solution in the free rows and columns of a positive definite matrix, or NaN if it is not one.
+
+    Gauss–Jordan elimination needs no substitution, and no work for the other variables.
+    """
+    places = jnp.arange(len(b), dtype=jnp.int32)
+
+    def first_free(start: Any) -> Array:
+        return jnp.min(jnp.where(free & (places >= start), places, len(b)))
+
+    def clear_column(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Each row here is a column of the system, and the last is b.
+        table, k = state
+        column, row = entry(table, k), lax.dynamic_index_in_dim(table, k, 1, allow_negative_indices=False)
+        pivot = entry(column, k)
+        # The barrier lets the table be updated in place.
+        row, column = lax.optimization_barrier((row / jnp.where(pivot > 0, pivot, jnp.nan), column))
+        return jnp.where(places == k, row, table - row * column), first_free(k + 1)
+
+    table, _ = while_loop(lambda state: state[1] < len(b), clear_column, (jnp.vstack([matrix, b]), first_free(0)))
+    return jnp.where(free, table[-1], 0)
 
 
 class _Jacobi(NamedTuple):

@@ -5,8 +5,16 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import or_one
+from .._data.arrays import entry, or_one, with_entry
 from .._jax.control import while_loop
+
+
+def minimiser(here: Array, slope: Array, step: Array, l1: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
+    """Along one coordinate, and the move to it."""
+    free = here - step * slope
+    there = jnp.clip(free - jnp.clip(free, -step * l1, step * l1), lower, upper)
+    # The barrier keeps XLA from reading the old arrays again while it updates them, for which it would copy them.
+    return lax.optimization_barrier((there, there - here))
 
 
 class _Cycle(NamedTuple):
@@ -21,16 +29,8 @@ def descend(matrix: Array, kinks: Any, x: Array, gradient: Array, count: Any, sw
 
     def visit(old: _Cycle) -> _Cycle:
         j = lax.rem(old.visits, jnp.int32(count))
-        (step, l1, lower, upper), here, slope, row = (
-            lax.dynamic_index_in_dim(array, j, keepdims=False, allow_negative_indices=False)
-            for array in (table, old.x, old.gradient, matrix)
-        )
-        free = here - step * slope
-        there = jnp.clip(free - jnp.clip(free, -step * l1, step * l1), lower, upper)
-        # The barrier keeps XLA from reading the old arrays again while it updates them, for which it would copy them.
-        there, move = lax.optimization_barrier((there, there - here))
-        x = lax.dynamic_update_index_in_dim(old.x, there, j, 0, allow_negative_indices=False)
-        return _Cycle(x, old.gradient + move * row, old.visits + 1)
+        there, move = minimiser(entry(old.x, j), entry(old.gradient, j), *entry(table, j))
+        return _Cycle(with_entry(old.x, j, there), old.gradient + move * entry(matrix, j), old.visits + 1)
 
     end = while_loop(lambda cycle: cycle.visits < sweeps * count, visit, _Cycle(x, gradient, jnp.int32(0)))
     return end.x, end.gradient

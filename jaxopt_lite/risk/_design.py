@@ -9,13 +9,15 @@ import numpy as np
 from jax import Array, lax
 
 from .._data import sparse
-from .._data.arrays import by_row, gather, sums
+from .._data.arrays import by_row, gather
 from .._data.centring import centre
 from .._data.sparse import Sparse
 from .._jax.backend import dot
 from .._jax.module import Module
 from .._linalg.tiles import Tiles, tiles_of
+from ._strips import over_rows
 
+_MOMENT_WIDTH = 8  # times the features. Strips for so little work are quickest if they fit a core's own cache
 _DENSE_TILE, _SPARSE_TILE = 64, 512  # columns, and pieces of columns, that a restricted product takes at once
 
 
@@ -24,6 +26,12 @@ class Units(NamedTuple):
 
     scale: Array  # powers of two, so that zeros and bounds survive the change exactly
     origin: Array | None  # None without an intercept
+
+    def columns(self, X: Array) -> Array:
+        """Of dense rows in these units, transposed."""
+        if self.origin is None:
+            return (X / self.scale).T
+        return jnp.pad(((X - self.origin) / self.scale).T, [(0, 1), (0, 0)], constant_values=1)
 
     def inward(self, coef: Array, intercept: Array) -> Array:
         scaled = by_row(self.scale, coef)
@@ -83,10 +91,13 @@ class Dense(Design):
     def standardised(self, weights: Array, intercept: bool, ridge: Any, centres: bool, scales: bool) -> Any:
         X, fixed = self.columns.T, lax.stop_gradient(self.columns.T)
         origin = centre(fixed, weights) if centres else jnp.zeros_like(fixed[0])
-        deviations = abs(fixed - origin)
-        mean, variance = sums([deviations**k * weights[:, None] for k in (1, 2)], 0)
+
+        def moments(part: Array, weights: Array) -> list[Array]:
+            return [dot(weights, abs(part - origin) ** k) for k in (1, 2)]
+
+        mean, variance = over_rows(moments, fixed, 0, weights, _MOMENT_WIDTH * len(origin))
         units = Units(_scale(mean, variance + ridge, scales), origin if intercept else None)
-        return Dense(jnp.pad(((X - origin) / units.scale).T, [(0, int(intercept)), (0, 0)], constant_values=1)), units
+        return Dense(units.columns(X)), units
 
     def restricted(self, columns: Array | None) -> Any:
         return dataclasses.replace(self, tiles=None if columns is None else tiles_of(columns, _DENSE_TILE))
@@ -117,13 +128,16 @@ class SparseColumns(Design):
 
     transposed: sparse.Pieces  # whose rows are the columns
     shift: Array
+    starts: Array  # each column's first piece, then twice the end of the last, since an intercept has none
     height: int
 
     @staticmethod
     def of(matrix: Any) -> "SparseColumns":
         height, width = matrix.shape
-        shift: Any = np.zeros(width, matrix.dtype)
-        return SparseColumns(Sparse.of(matrix.T).pieces, shift, height)
+        transposed = Sparse.of(matrix.T)
+        starts = np.append(transposed.starts, np.full(2, np.sum(transposed.counts), np.int32))
+        fields: Any = transposed.pieces, np.zeros(width, matrix.dtype), starts, height
+        return SparseColumns(*fields)
 
     def standardised(self, weights: Array, intercept: bool, ridge: Any, centres: bool, scales: bool) -> Any:
         average, squares = self._sums(weights, 1), self._sums(weights, 2)
@@ -131,9 +145,8 @@ class SparseColumns(Design):
         variance = jnp.maximum(squares - mean**2, jnp.finfo(mean.dtype).eps ** 0.5 * squares)
         units = Units(_scale(abs(average), variance + ridge, scales), mean if intercept else None)
         pieces = self.transposed._replace(values=self.transposed.values / units.scale[self.transposed.rows, None])
-        return SparseColumns(
-            pieces, jnp.append(mean / units.scale, -1) if intercept else self.shift, self.height
-        ), units
+        shift = jnp.append(mean / units.scale, -1) if intercept else self.shift
+        return dataclasses.replace(self, transposed=pieces, shift=shift), units
 
     def restricted(self, columns: Array | None) -> Any:
         if columns is None:
@@ -150,8 +163,13 @@ class SparseColumns(Design):
         return self._sums(u, 1) - jnp.multiply.outer(self.shift, jnp.sum(u, axis=0))
 
     def squares(self, h: Array) -> Array:
-        plain = self._sums(h, 2) + jnp.multiply.outer(self.shift**2, jnp.sum(h, axis=0))
-        return jnp.maximum(plain - 2 * by_row(self.shift, self._sums(h, 1)), jnp.finfo(h.dtype).eps ** 0.5 * plain)
+        return self.shifted_squares(self.shift, self._sums(h, 1), self._sums(h, 2), jnp.sum(h, axis=0))
+
+    @staticmethod
+    def shifted_squares(shift: Array, sums: Array, squares: Array, total: Array) -> Array:
+        """``Σ h·(entry − shift)²`` for each column, from ``Σ h·entry``, ``Σ h·entry²`` and ``Σ h``."""
+        plain = squares + jnp.multiply.outer(shift**2, total)
+        return jnp.maximum(plain - 2 * by_row(shift, sums), jnp.finfo(plain.dtype).eps ** 0.5 * plain)
 
     def _sums(self, u: Array, power: int) -> Array:
         """``transposed_times``, with every entry raised to a power and no shift."""

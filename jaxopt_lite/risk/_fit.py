@@ -1,6 +1,7 @@
 """The entry points for regularised risk."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, cast
 
@@ -30,6 +31,7 @@ from . import _data
 from ._data import Data
 from ._hinge import fit_hinge
 from ._model import Model
+from ._path import Path
 from ._task import Task
 
 _SQUARED = Squared()
@@ -271,27 +273,22 @@ def _lambda_max(data: Data, options: Options) -> tuple[Array, Result]:
     return task.lambda_max(result.x), result
 
 
-class _Path(NamedTuple):
-    """What one fit hands to the next."""
-
-    start: Array  # the standardised variables; for the hinge loss, its slopes
-    unit: Any  # of the scales; negative until lambda_max is known
-
-
 def _path(data: Data, scales: Array | None, start: _Start | None, tol: Any, options: Options) -> tuple[Model, Result]:
     task, automatic = Task.of(data, options, path=True), scales is None
+    is_lasso = isinstance(data.loss, Squared) and task.typical is not None and task.penalty.has_kinks
 
-    def fit_one(path: _Path, factor: Array) -> tuple[_Path, Model]:
+    def fit_one(path: Path, factor: Array) -> tuple[Path, Model]:
         # Without scales, a first fit finds lambda_max, so that the solver is compiled only once.
         scale = jnp.where(path.unit < 0, _prohibitive_scale(data.dtype), factor * path.unit)
         penalty, unit = task.penalty.times(scale), path.unit
         if isinstance(data.loss, Hinge):
             model = fit_hinge(task, penalty, path.start, tol)
             return path._replace(start=cast(Array, model._slopes)), updated(model, scales=scale)
-        result = task.set_up(penalty, path.start, tol).run()
+        guess = path.extrapolated(scale, math.prod(penalty.shape)) if is_lasso else path.start
+        result = task.set_up(penalty, guess, tol).run()
         if automatic:
             unit = lax.cond(unit < 0, lambda: task.lambda_max(result.x), lambda: path.unit)
-        following = _Path(result.x if options.unrolled else lax.stop_gradient(result.x), unit)
+        following = path.after(result.x if options.unrolled else lax.stop_gradient(result.x), scale, unit)
         return following, updated(task.model(penalty, result), scales=scale)
 
     if isinstance(data.loss, Hinge):
@@ -299,7 +296,7 @@ def _path(data: Data, scales: Array | None, start: _Start | None, tol: Any, opti
     else:
         first = _theta(task, start).ravel()
     factors: Any = np.append(1, _DEFAULT_SHARES).astype(data.dtype) if scales is None else scales
-    _, models = lax.scan(fit_one, _Path(first, data.dtype.type(-1 if automatic else 1)), factors)
+    _, models = lax.scan(fit_one, Path.first(first, -1 if automatic else 1), factors)
     models = jax.tree.map(lambda stack: stack[int(automatic) :], models)
     return models, worst_of(models.result)
 

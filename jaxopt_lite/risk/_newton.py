@@ -1,5 +1,6 @@
 """The solver for the built-in losses: proximal Newton (Lee, Sun and Saunders, 2014)."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -13,8 +14,9 @@ from .._core.solver import Proposal, Solver, Update
 from .._core.stopping.certificate import accuracy
 from .._data.arrays import divide, inner, largest, scatter, take
 from .._jax.backend import dot
-from .._jax.control import anywhere, select
+from .._jax.control import anywhere, select, when
 from .._solvers.backtracking import Armijo, armijo_search
+from . import _sparse_descent
 from ._penalty import Separable
 from ._problem import Standardised, Typical
 from ._quadratic import Curvature, Kinks, by_conjugate_directions, by_proximal_gradient
@@ -30,6 +32,7 @@ _MAX_BFGS_CHANGE = 4  # the factor by which an update may change the curvature a
 _FORCING = 0.1  # or the square root of the relative residual, if that is smaller
 _LOOSEST_FORCING = 0.3  # and no solve goes below this share of the optimality that is asked for
 _EXACT_FORCING, _GRADIENT_FORCING = 0.01, 0.1  # further factors, where the inner steps cost no pass over the data
+_SWEEP_FORCING = 0.5  # and where the residual is known only as it was during the last sweep
 
 _FIRST_DAMPING_POWER = 0.75  # of eps
 _FLOAT32_DAMPING = 1e-6  # also where the solution may not be unique, lest rounding error choose among them
@@ -60,7 +63,7 @@ class ProximalNewton(Solver[Standardised]):
     """Minimise a quadratic model of the risk plus the penalty itself, then search along the scores.
 
     A small Hessian is formed, in float32 at first, and kept up by BFGS updates while it predicts well. A large one
-    is applied through the columns of the working set.
+    is applied through the columns of the working set, by coordinate descent or by conjugate gradients.
     """
 
     typical: Typical
@@ -68,15 +71,20 @@ class ProximalNewton(Solver[Standardised]):
     explicit: bool  # whether the Hessian is formed
     coarse: bool  # whether float32 will do for it
     room: int = 0  # the most variables of a working set whose Gram matrix is formed; 0 for none
+    by_columns: bool = False  # whether coordinate descent goes first, on the columns of a sparse matrix
 
     _max_steps = 1000
     _terms = "all"
+
+    def _evaluate_start(self, problem: Standardised, x: Array) -> Point:
+        scores = self._scores(problem, x)  # as `_init` does, so that the compiler keeps one of the two
+        return _point(problem, x, problem.risk.value(scores) + problem.regulariser.value(problem.coef(x)), scores)
 
     def _init(self, problem: Standardised, point: Point, warm: None) -> State:
         x, zero, little = point.x, jnp.zeros_like(point.value), problem.eps**_FIRST_DAMPING_POWER
         is_unpenalised = problem.regulariser.ridge is None and problem.term is None
         return State(
-            scores=problem.scores(x),
+            scores=self._scores(problem, x),
             hessian=jnp.zeros((x.size, x.size), x.dtype) if self.explicit else None,
             is_stale=jnp.bool_(True),
             coarse_left=jnp.int32(_COARSE_HESSIANS * self.coarse),
@@ -90,14 +98,13 @@ class ProximalNewton(Solver[Standardised]):
     def _propose(self, problem: Standardised, point: Point, state: State) -> Proposal:
         state = self._with_hessian(problem, state) if self.explicit else state
         target = self._minimise_model(problem, point, state)
-        move, target_scores = target - point.x, problem.scores(target)
+        move, target_scores = target - point.x, self._scores(problem, target)
 
         rounding = _VALUE_ROUNDINGS * problem.eps * (jnp.abs(point.value) + self.typical.slope * point.x_norm)
         search = _search(problem, point, state.scores, target, target_scores, rounding)
         length, value = search.length, search.found
         x, scores = _between(point.x, target, length), _between(state.scores, target_scores, length)
-        ridge = _separable_part(problem, x).ridge
-        new = Point.of(x, value, problem.risk.gradient(scores).ravel() + ridge * x)
+        new, ridge = _point(problem, x, value, scores), _separable_part(problem, x).ridge
 
         gain, before, after = point.value - value, problem.residual(point), problem.residual(new)
         moved, length = length > 0, jnp.where(new.finite, length, 0)
@@ -124,6 +131,10 @@ class ProximalNewton(Solver[Standardised]):
         )
         return Proposal(x, following, (value, new.gradient))
 
+    def _scores(self, problem: Standardised, x: Array) -> Array:
+        risk = cast(Risk, problem.risk)
+        return risk.shifted(_sparse_descent.times(risk.design, x)) if self.by_columns else problem.scores(x)
+
     def _with_hessian(self, problem: Standardised, state: State) -> State:
         def in_dtype(dtype: Any) -> Callable[[], Array]:
             return lambda: problem.risk.hessian(state.scores, dtype)
@@ -148,6 +159,8 @@ class ProximalNewton(Solver[Standardised]):
         kinks, added = Kinks(part.l1, part.lower, part.upper), part.ridge + state.shift
         if state.hessian is None:
             args = problem, point, state, kinks, added, forcing * residual
+            if self.by_columns:
+                return self._on_columns(*args)
             if not self.room:
                 return self._by_products(*args)
             # A solution that is not unique, or has free variables, can outgrow the room.
@@ -166,8 +179,9 @@ class ProximalNewton(Solver[Standardised]):
         )
 
     def _by_products(
-        self, problem: Standardised, point: Point, state: State, kinks: Kinks, added: Array, tol: Array
+        self, problem: Standardised, point: Point, state: State, kinks: Kinks, added: Array, tol: Array, x: Any = None
     ) -> Array:
+        """From ``x``, if that is not the point itself."""
         has_term = problem.term is not None
         working = kinks.working_set(point.x, point.gradient) if has_term else jnp.ones(point.x.size, bool)
         columns = jax.vmap(jnp.any)(problem.theta(working)) if has_term else None
@@ -176,7 +190,18 @@ class ProximalNewton(Solver[Standardised]):
         curvature = Curvature.implicit(
             lambda v: product(problem.theta(v)).ravel() + added * v, diagonal.ravel() + added
         )
-        return by_conjugate_directions(curvature, kinks, point, working, tol)
+        start = point if x is None else point._replace(x=x, gradient=point.gradient + curvature.times(x - point.x))
+        return by_conjugate_directions(curvature, kinks, start, working, tol)
+
+    def _on_columns(
+        self, problem: Standardised, point: Point, state: State, kinks: Kinks, added: Array, tol: Array
+    ) -> Array:
+        risk, working = cast(Risk, problem.risk), kinks.working_set(point.x, point.gradient)
+        curvatures = risk.curvatures(state.scores)
+        x, is_found = _sparse_descent.descend_on_columns(
+            risk.design, curvatures, added, kinks, point, working, _SWEEP_FORCING * tol
+        )
+        return when(~is_found, functools.partial(self._by_products, problem, point, state, kinks, added, tol), x)
 
     def _on_working_set(
         self, problem: Standardised, point: Point, state: State, kinks: Kinks, added: Array, tol: Array
@@ -200,6 +225,10 @@ class ProximalNewton(Solver[Standardised]):
     def _backtrack(self, problem: Standardised, state: State, trial: Trial) -> Update:
         gives_up = (state.idle_steps > _MAX_IDLE_STEPS) | ~(state.damping < _MAX_DAMPING)
         return Update(state, status=status_if(gives_up, Status.STALLED))
+
+
+def _point(problem: Standardised, x: Array, value: Array, scores: Array) -> Point:
+    return Point.of(x, value, problem.risk.gradient(scores).ravel() + _separable_part(problem, x).ridge * x)
 
 
 def _separable_part(problem: Standardised, x: Array) -> Separable:

@@ -38,6 +38,11 @@ class Penalty(Module):
         return self.term is None or self.term._l1_weight() is not None
 
     @property
+    def has_kinks(self) -> bool:
+        """Whether it has a term, and that is absolute values or bounds."""
+        return self.term is not None and self.is_separable
+
+    @property
     def is_scalable(self) -> bool:
         """Whether it keeps its form when each feature gets a unit of its own."""
         return self.term is None or self.term._rescaled(jnp.ones(self.shape[:1]), self.shape) is not None

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
@@ -17,6 +16,7 @@ from .._jax.backend import dot, is_cpu
 from .._jax.control import most, select, when
 from .._jax.module import updated
 from .._linalg.operators import LinearMap
+from .._linalg.small import eliminate
 from .._linalg.tiles import least
 from .._solvers.proximal_gradient import ProximalGradient
 from ._coordinates import descend
@@ -25,6 +25,9 @@ from ._working_set import FEWEST_ADMITTED, in_least_size
 _PROJECTIONS = 8  # that are tried when a factorisation gave the direction
 _SWEEP_MARGIN = 100  # by which sweeps must beat the tolerance: their error lies where the curvature is least
 _SWEEPS = 16  # of coordinate descent, between two factorisations
+# The most variables for which a plain loop is as quick as LAPACK: on a face, which it need not gather, and on all.
+_MOST_ELIMINATED_ON_A_FACE, _MOST_ELIMINATED = 128, 64
+_QUICK_SWEEPS = 30  # sweeps that divide the residual by this are repeated, and no factorisation follows
 _MAX_FACES = 100
 _MAX_CG_STEPS = 1000
 _MAX_GRADIENT_STEPS = 5000
@@ -43,6 +46,8 @@ class Curvature(NamedTuple):
     @staticmethod
     def explicit(matrix: Array) -> "Curvature":
         def inverse(b: Array, free: Any) -> Array:
+            if is_cpu() and len(b) <= (_MOST_ELIMINATED if free is True else _MOST_ELIMINATED_ON_A_FACE):
+                return eliminate(matrix, b, jnp.broadcast_to(free, b.shape))
             if free is True:
                 return _solve(matrix, b)
             order = least(~free, len(b))
@@ -149,8 +154,9 @@ def by_conjugate_directions(
         held = Kinks(kinks.l1, *(jnp.where(working, bound, old.x) for bound in (kinks.lower, kinks.upper)))
         x, gradient = descend(curvature.matrix, held, old.x, old.gradient, most(count), _SWEEPS * may_admit(old))
         residual = kinks.residual(x, gradient) * working
-        new = old._replace(x=x, gradient=gradient, residual=residual, size=largest(residual))
-        return when(_SWEEP_MARGIN * new.size > tol, step, new)
+        new = old._replace(x=x, gradient=gradient, residual=residual, size=_SWEEP_MARGIN * largest(residual))
+        is_quick = _QUICK_SWEEPS * largest(residual) < largest(old.residual)
+        return when((new.size > tol) & ~is_quick, step, new)
 
     def step(old: _Descent) -> _Descent:
         x, residual, inside = old.x, old.residual, kinks.inside(old.x)
@@ -179,7 +185,7 @@ def by_conjugate_directions(
             """The lowest of the step to the first kink and the projections of a few longer ones."""
             powers = jnp.linspace(1, 0, _PROJECTIONS if curvature.exact else 1, endpoint=False, dtype=x.dtype)
             far = moved((length**powers * first ** (1 - powers))[:, None])
-            changes = jax.vmap(curvature.times)(far - x) if curvature.exact else curvature.times(far[0] - x)[None]
+            changes = lax.map(curvature.times, far - x)
             values = jnp.sum((far - x) * (residual + changes / 2), axis=1)
             is_lower, best = jnp.min(values) < first * (slope + first * curvature_along / 2), jnp.argmin(values)
             return select(is_lower, (far[best], changes[best]), (moved(first), first * product))

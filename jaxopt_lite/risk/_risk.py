@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array, lax
 
 from .._data.arrays import by_row
-from .._jax.backend import dot, is_cpu
+from .._jax.backend import dot
 from .._jax.control import select
 from .._jax.module import Module
 from .._jax.sharding import devices
+from ._design import Units
+from ._strips import over_rows
 
 _REGISTER = 16  # entries. A product is quickest on a whole number of vector registers
-_CPU_STRIP, _ACCELERATOR_STRIP = 2**18, 2**26  # entries
-_FEWEST_STRIP_ROWS = 256
 
 
 class DualPoint(NamedTuple):
@@ -71,7 +71,7 @@ class Risk(Module):
                 return dot(factors, factors.T)[: len(part), : len(part)].astype(z.dtype)
 
             roots = jnp.sqrt(self.curvatures(z)).reshape(-1, outputs).T
-            return _block_diagonal(lax.map(lambda root: _over_rows(gram, columns, root, len(columns)), roots))
+            return _block_diagonal(lax.map(lambda root: over_rows(gram, columns, 1, root, len(columns)), roots))
 
         # An entry is a sum of x[i]·x[j]·p[a]·p[b], so only a quarter of them differ.
         (i, j, by_features), (a, b, by_classes) = _pairs(len(columns)), _pairs(outputs)
@@ -80,7 +80,7 @@ class Risk(Module):
             part, p = part.astype(dtype), p.astype(dtype)
             return dot(part[i] * part[j], (p[a] * p[b]).T).astype(z.dtype)
 
-        sums = _over_rows(products, columns, jnp.sqrt(self.weights) * jax.nn.softmax(z).T, len(i) + len(a))
+        sums = over_rows(products, columns, 1, jnp.sqrt(self.weights) * jax.nn.softmax(z).T, len(i) + len(a))
         # Each row of diag(p) − ppᵀ sums to zero, which gives the blocks on the diagonal without cancellation.
         between = sums[by_features][..., by_classes] * (1 - jnp.eye(outputs, dtype=z.dtype))
         within = _block_diagonal(between.sum(axis=3).transpose(2, 0, 1))
@@ -132,10 +132,17 @@ class Moments(Module):
     couples_outputs = False
 
     @staticmethod
-    def of(risk: Risk, origin: Array) -> "Moments":
-        z, columns = risk.scores(origin), risk.design.columns
-        gram = _over_rows(lambda part, weights: dot(part * weights, part.T), columns, risk.weights, len(columns))
-        return Moments(origin, risk.value(z), risk.gradient(z), gram)
+    def of(risk: Risk, X: Array, units: Units, origin: Array, level: Array) -> "Moments":
+        """About a constant prediction. They come straight from ``X``, so that the design is never stored."""
+        z = risk.shifted(jnp.broadcast_to(level, risk.y.shape))
+        slopes = by_row(risk.weights, risk.loss._slopes(z, risk.y)).reshape(len(z), -1)
+
+        def products(part: Array, factors: Array) -> tuple[Array, Array]:
+            columns = units.columns(part)
+            return dot(columns * factors[0], columns.T), dot(columns, factors[1:].T)
+
+        gram, gradient = over_rows(products, X, 0, jnp.vstack([risk.weights, slopes.T]), len(origin))
+        return Moments(origin, risk.value(z), gradient.reshape(origin.shape), gram)
 
     def scores(self, theta: Array) -> Array:
         return theta - self.origin
@@ -162,26 +169,6 @@ class Moments(Module):
         lengths = jnp.sqrt(2 * self.level) + jnp.sum(by_row(jnp.sqrt(jnp.diagonal(self.gram)), jnp.abs(z)))
         balanced = gradient - jnp.multiply.outer(self.gram[-1], bias)
         return DualPoint(balanced, lambda c: (1 - c) ** 2 * (value - spread) + spread, lengths**2)
-
-
-def _over_rows(summed: Callable[[Array, Array], Array], columns: Array, factors: Array, width: int) -> Array:
-    """``summed(columns, factors)``, a sum along their last axis to which a zero factor adds nothing.
-
-    It goes in strips, so that the ``width`` numbers that it makes of each row stay in a CPU's cache.
-    """
-    rows, room = columns.shape[1], _CPU_STRIP if is_cpu() else _ACCELERATOR_STRIP
-    count = -(-rows // max(room // width, _FEWEST_STRIP_ROWS))
-    if count == 1 or devices(columns) > 1:
-        return summed(columns, factors)
-    size = -(-rows // count)
-
-    def add(i: Array, total: Array) -> Array:
-        start = jnp.minimum(i * size, rows - size)
-        part, own = (lax.dynamic_slice_in_dim(array, start, size, -1) for array in (columns, factors))
-        return total + summed(part, own * (start + jnp.arange(size) >= i * size))
-
-    like = jax.eval_shape(summed, columns, factors)
-    return lax.fori_loop(0, count, add, jnp.zeros(like.shape, like.dtype))
 
 
 def _pairs(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -14,6 +14,7 @@ from .._core.stopping.rules import Rule
 from .._data import sparse
 from .._data.arrays import by_row, divide, or_one
 from .._jax.module import frozen, updated
+from .._jax.one_kernel import has_scalar_loops
 from .._solvers.batches import Batches
 from .._solvers.epochs import Stochastic
 from .._solvers.optax import StochasticOptax
@@ -66,7 +67,7 @@ class Task(NamedTuple):
 
         level = _best_constant(risk, data.loss) * centres
         start, typical = units.inward(coef, level), None
-        most = _NONSMOOTH_SIZE if penalty.is_separable and penalty.term is not None else _SMOOTH_SIZE
+        most = _NONSMOOTH_SIZE if penalty.has_kinks else _SMOOTH_SIZE
         explicit = data.columns is None and start.size <= most
         if data.loss._couples_outputs:
             explicit &= (len(start) ** 2 + level.size**2) // 2 * len(y) <= _MAX_PRODUCTS
@@ -74,7 +75,7 @@ class Task(NamedTuple):
         if may_choose and isinstance(data.loss, _Convex) and (explicit or penalty.is_separable):
             typical = _typical(frozen(risk), level)
         if path and explicit and isinstance(data.loss, Squared) and len(y) > len(start) and options.solver is None:
-            risk = Moments.of(risk, start)
+            risk = Moments.of(risk, data.X, units, start, level)
         return Task(data, options, risk, units, penalty.in_units(units.scale), start, classes, typical, explicit)
 
     @property
@@ -89,6 +90,11 @@ class Task(NamedTuple):
         is_wide = is_lasso and not self.explicit and self.data.columns is None and rows <= _MOST_WIDE_ROWS
         return min(size, max(rows + rows // 3, rows + 2 * FEWEST_ADMITTED)) if is_wide else 0
 
+    @property
+    def by_columns(self) -> bool:
+        """Whether coordinate descent suits a sparse matrix."""
+        return self.data.columns is not None and self.penalty.has_kinks and self.start.ndim == 1 and has_scalar_loops()
+
     def problem(self, penalty: Penalty) -> Standardised:
         return Standardised.of(self.risk, penalty, self.units, self.typical and self.typical.step, self.start)
 
@@ -99,9 +105,8 @@ class Task(NamedTuple):
             solver = updated(solver, _batches=self._batches(problem))
         elif self.typical is not None:
             coarse = theta.dtype != jnp.float32 and self.data.penalty is not None and isinstance(self.risk, Risk)
-            solver = ProximalNewton(
-                self.typical, jnp.zeros((), theta.dtype) if tol is None else tol, self.explicit, coarse, self.room
-            )
+            wanted = jnp.zeros((), theta.dtype) if tol is None else tol
+            solver = ProximalNewton(self.typical, wanted, self.explicit, coarse, self.room, self.by_columns)
             rule = NewtonTest(self.typical) if tol is None and penalty.is_scalable else rule
         return Solve.of(problem, theta.ravel(), rule, self.options._replace(solver=solver), context=self)
 

@@ -1,0 +1,68 @@
+"""Coordinate descent on sparse columns, and the conjugate gradients that take over from it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import linear_model
+
+import jaxopt_lite as jl
+from jaxopt_lite.losses import Logistic, Squared
+from jaxopt_lite.terms import L1, Box, ElasticNet
+from tests.common import central_difference, each
+from tests.risk.common import Reference
+
+pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+
+
+def words(seed, rows=30, features=90):
+    """With an empty column, a repeated one, and two full ones that are nearly the same."""
+    rng = np.random.default_rng(seed)
+    X = rng.random((rows, features)) * (rng.permutation(rows * features).reshape(rows, -1) % 8 == 0)
+    X[:, 0], X[:, 1], X[:, 3:5] = 0, X[:, 2], 5 + rng.normal(size=(rows, 1)) + 0.01 * rng.normal(size=(rows, 2))
+    z = X[:, :10] @ rng.normal(size=10) + rng.normal(size=rows) / 3
+    return X, z, rng.uniform(0.5, 2, rows) * (np.arange(rows) > 0)
+
+
+@pytest.mark.slow(keep=["logistic"])
+@each(
+    {
+        "logistic": lambda weight: (Logistic(), L1(weight)),
+        "more variables than there is room for": lambda weight: (Squared(), ElasticNet(weight / 100, weight)),
+        "bounds": lambda weight: (Squared(), Box(-weight, 10 * weight)),
+    }
+)
+@given(seed=st.integers(0, 10**6), strength=st.floats(-3, -1))
+def test_the_value_is_cvxpys(make, seed, strength):
+    (X, z, weights), (loss, penalty) = words(seed), make(10**strength)
+    y = z > np.median(z) if isinstance(loss, Logistic) else z
+
+    model = jl.risk.fit(scipy.sparse.csr_array(X), y, loss=loss, penalty=penalty, sample_weight=weights)
+
+    reference = Reference(X, 1.0 * y, loss, penalty, sample_weight=weights)
+    assert reference.at(model.coef, model.intercept) == pytest.approx(reference.minimum(), abs=1e-8)
+
+
+@pytest.mark.default_precision
+def test_a_single_column_in_float32():
+    X, y = scipy.sparse.csr_array([[0.0], [2], [0], [4]]), [0, 2, 0, 4]
+
+    assert jl.risk.fit(X, y, penalty=L1(1.0), intercept=False).coef == pytest.approx(0.8)
+
+
+@pytest.mark.slow(keep=["sparse"])
+@each({"sparse": scipy.sparse.csr_array, "wide": np.asarray})
+def test_a_batch_of_derivatives_in_the_penalty(hold):
+    (X, y, _), weights = words(0, features=600), np.array([0.03, 0.01])
+
+    def ours(weight):
+        return jnp.sum(jl.risk.fit(hold(X), y, penalty=L1(weight)).predict(X[:3]))
+
+    def theirs(weights):
+        models = (linear_model.Lasso(weight, tol=1e-14, max_iter=10**6).fit(X, y) for weight in weights)
+        return sum(model.predict(X[:3]).sum() for model in models)
+
+    np.testing.assert_allclose(jax.vmap(jax.grad(ours))(weights), central_difference(theirs, weights, 1e-7), rtol=1e-5)
