@@ -110,6 +110,22 @@ def test_a_derivative_that_needs_a_third_one_is_nan():
     assert np.isnan(jax.grad(jax.grad(lambda a: jl.minimize(lambda x: by_callback(x) - a * x, 0.0).x))(2.0))
 
 
+def test_a_callback_with_no_rule_for_vmap_runs_once_a_jacobian():
+    calls, t = [], np.linspace(0, 1, 20)
+
+    def check(p):
+        calls.append(p)
+        return np.True_
+
+    def fitted(p):
+        return jax.pure_callback(check, np.True_, jax.lax.stop_gradient(p)) * (jnp.polyval(p, t) - np.cos(t))
+
+    result = jl.least_squares(fitted, jnp.zeros(6), tol=1e-9)
+
+    np.testing.assert_allclose(result.x, np.polyfit(t, np.cos(t), 5), atol=1e-6)
+    assert len(calls) <= result.evaluations / 3
+
+
 @pytest.mark.slow
 def test_batches_in_forward_mode():
     def loss(x, rows):

@@ -43,3 +43,13 @@ def test_sweeps_over_large_sparse_data_launch_nothing_for_each_coordinate(tmp_pa
     planes = jax.profiler.ProfileData.from_file(str(*tmp_path.rglob("*.xplane.pb"))).planes
     launches = sum("fusion" in event.name for plane in planes for line in plane.lines for event in line.events)
     assert 0 < launches < 2 * np.count_nonzero(model.coef)
+
+
+@pytest.mark.default_precision
+@pytest.mark.parametrize("shape", [(1, -1), (-1, 1)], ids=["row", "column"])
+def test_a_sparse_matrix_that_needs_no_index_on_one_axis(shape):
+    X = np.reshape(np.arange(100) == 7, shape) * 2.0
+
+    model = jl.risk.fit(scipy.sparse.csr_array(X), X.sum(axis=1), penalty=jl.terms.L1(1 / len(X)), intercept=False)
+
+    assert model.predict(X).sum() == pytest.approx(1.5)

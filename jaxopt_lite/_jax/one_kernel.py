@@ -72,7 +72,8 @@ def loop_as_one_kernel(loop: Callable[..., PyTree], *args: PyTree) -> PyTree:
 def scalar_loop(count: Any, body: Callable[[Array, T], T], state: T) -> T:
     """``lax.fori_loop`` from 0, as one kernel, for a backend that `has_scalar_loops`. It then runs about as fast as C.
 
-    The body may read and write single entries or short rows of large arrays. It must not be put under ``vmap``.
+    The body may read and write single entries or short rows of large arrays. It has to need every large array that
+    it is given, or XLA aborts, and it must not be put under ``vmap``.
     """
     args = jnp.int32(count), state
     loop = Traced.of(lambda count, state: lax.fori_loop(jnp.int32(0), count, body, state), *args)

@@ -92,8 +92,9 @@ class Task(NamedTuple):
 
     @property
     def by_columns(self) -> bool:
-        """Whether coordinate descent suits a sparse matrix."""
-        return self.data.columns is not None and self.penalty.has_kinks and self.start.ndim == 1 and has_scalar_loops()
+        """Whether coordinate descent suits a sparse matrix. With one row, its loops would not read their indices."""
+        is_sparse = self.data.columns is not None and len(self.data.y) > 1
+        return is_sparse and self.penalty.has_kinks and self.start.ndim == 1 and has_scalar_loops()
 
     def problem(self, penalty: Penalty) -> Standardised:
         return Standardised.of(self.risk, penalty, self.units, self.typical and self.typical.step, self.start)

@@ -46,13 +46,6 @@ def test_the_value_is_cvxpys(make, seed, strength):
     assert reference.at(model.coef, model.intercept) == pytest.approx(reference.minimum(), abs=1e-8)
 
 
-@pytest.mark.default_precision
-def test_a_single_column_in_float32():
-    X, y = scipy.sparse.csr_array([[0.0], [2], [0], [4]]), [0, 2, 0, 4]
-
-    assert jl.risk.fit(X, y, penalty=L1(1.0), intercept=False).coef == pytest.approx(0.8)
-
-
 @pytest.mark.slow(keep=["sparse"])
 @each({"sparse": scipy.sparse.csr_array, "wide": np.asarray})
 def test_a_batch_of_derivatives_in_the_penalty(hold):
