@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -45,8 +46,7 @@ def compiled_setup(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _on_device(array: Any) -> Any:
-    is_large = isinstance(array, np.ndarray) and array.size > SMALL_ARRAY
-    return jax.device_put(array, may_alias=False) if is_large else array
+    return jnp.asarray(array) if isinstance(array, np.ndarray) and array.size > SMALL_ARRAY else array
 
 
 def _is_on_host(leaf: Any) -> bool:

@@ -23,14 +23,14 @@ def gram_schmidt(columns: Array) -> Array:
     """
     places = jnp.arange(len(columns))
 
-    def eliminate(columns: Array, k: Array) -> tuple[Array, Array]:
+    def project_out(columns: Array, k: Array) -> tuple[Array, Array]:
         pivot = entry(columns, k)
         products = dot(columns, pivot)
         squares = lax.dynamic_index_in_dim(products, k, allow_negative_indices=False)
         shares = jnp.where(places >= k, divide(products, squares), 0)
         return columns - shares[:, None] * pivot, shares * jnp.sqrt(squares)
 
-    _, rows = lax.scan(eliminate, columns, places[:-1])
+    _, rows = lax.scan(project_out, columns, places[:-1])
     return rows.T
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,7 +14,7 @@ from .._data.arrays import by_row, gather
 from .._data.centring import centre
 from .._data.sparse import Sparse
 from .._jax.backend import dot
-from .._jax.module import Module
+from .._jax.module import Module, updated
 from .._linalg.tiles import Tiles, tiles_of
 from ._strips import over_rows
 
@@ -136,17 +137,28 @@ class SparseColumns(Design):
         height, width = matrix.shape
         transposed = Sparse.of(matrix.T)
         starts = np.append(transposed.starts, np.full(2, np.sum(transposed.counts), np.int32))
-        fields: Any = transposed.pieces, np.zeros(width, matrix.dtype), starts, height
-        return SparseColumns(*fields)
+        pieces, shift, starts = jax.device_put((transposed.pieces, np.zeros(width, matrix.dtype), starts))
+        return SparseColumns(pieces, shift, starts, height)
 
     def standardised(self, weights: Array, intercept: bool, ridge: Any, centres: bool, scales: bool) -> Any:
-        average, squares = self._sums(weights, 1), self._sums(weights, 2)
+        design, taken = self._with_full_columns_centred(weights) if centres else (self, 0)
+        average, squares = design._sums(weights, 1), design._sums(weights, 2)
         mean = centres * average
         variance = jnp.maximum(squares - mean**2, jnp.finfo(mean.dtype).eps ** 0.5 * squares)
-        units = Units(_scale(abs(average), variance + ridge, scales), mean if intercept else None)
-        pieces = self.transposed._replace(values=self.transposed.values / units.scale[self.transposed.rows, None])
-        shift = jnp.append(mean / units.scale, -1) if intercept else self.shift
-        return dataclasses.replace(self, transposed=pieces, shift=shift), units
+        units = Units(_scale(abs(average + taken), variance + ridge, scales), taken + mean if intercept else None)
+        design = design._with_values(design.transposed.values / units.scale[self.transposed.rows, None])
+        return updated(design, shift=jnp.append(mean / units.scale, -1)) if intercept else design, units
+
+    def _with_full_columns_centred(self, weights: Array) -> tuple[Self, Array]:
+        """And their means. Only a column with no zero can lie so far out that a shift would lose its digits."""
+        columns, _, values = self.transposed
+        is_set = (values != 0).astype(values.dtype)
+        is_full = self._with_values(is_set)._sums(jnp.ones_like(weights), 1) == self.height
+        means = is_full * self._sums(weights, 1)
+        return self._with_values(values - is_set * means[columns, None]), means
+
+    def _with_values(self, values: Array) -> Self:
+        return updated(self, transposed=self.transposed._replace(values=values))
 
     def restricted(self, columns: Array | None) -> Any:
         if columns is None:

@@ -275,7 +275,7 @@ def _lambda_max(data: Data, options: Options) -> tuple[Array, Result]:
 
 def _path(data: Data, scales: Array | None, start: _Start | None, tol: Any, options: Options) -> tuple[Model, Result]:
     task, automatic = Task.of(data, options, path=True), scales is None
-    is_lasso = isinstance(data.loss, Squared) and task.typical is not None and task.penalty.has_kinks
+    is_piecewise_linear = isinstance(data.loss, Squared) and task.typical is not None and task.penalty.has_kinks
 
     def fit_one(path: Path, factor: Array) -> tuple[Path, Model]:
         # Without scales, a first fit finds lambda_max, so that the solver is compiled only once.
@@ -284,7 +284,7 @@ def _path(data: Data, scales: Array | None, start: _Start | None, tol: Any, opti
         if isinstance(data.loss, Hinge):
             model = fit_hinge(task, penalty, path.start, tol)
             return path._replace(start=cast(Array, model._slopes)), updated(model, scales=scale)
-        guess = path.extrapolated(scale, math.prod(penalty.shape)) if is_lasso else path.start
+        guess = path.extrapolated(scale, math.prod(penalty.shape)) if is_piecewise_linear else path.start
         result = task.set_up(penalty, guess, tol).run()
         if automatic:
             unit = lax.cond(unit < 0, lambda: task.lambda_max(result.x), lambda: path.unit)

@@ -196,10 +196,9 @@ class ProximalNewton(Solver[Standardised]):
     def _on_columns(
         self, problem: Standardised, point: Point, state: State, kinks: Kinks, added: Array, tol: Array
     ) -> Array:
-        risk, working = cast(Risk, problem.risk), kinks.working_set(point.x, point.gradient)
-        curvatures = risk.curvatures(state.scores)
+        risk = cast(Risk, problem.risk)
         x, is_found = _sparse_descent.descend_on_columns(
-            risk.design, curvatures, added, kinks, point, working, _SWEEP_FORCING * tol
+            risk.design, risk.curvatures(state.scores), added, state.damping, kinks, point, _SWEEP_FORCING * tol
         )
         return when(~is_found, functools.partial(self._by_products, problem, point, state, kinks, added, tol), x)
 

@@ -114,7 +114,7 @@ class Kinks(NamedTuple):
         violations, room = jnp.abs(self.residual(x, gradient)) * ~inside, jnp.maximum(jnp.sum(inside), FEWEST_ADMITTED)
 
         def halve(i: Array, level: Array) -> Array:
-            higher = level + top * 0.5 ** (i + 1).astype(x.dtype)
+            higher = level + top * 0.5 ** jnp.asarray(i + 1, x.dtype)
             return jnp.where(jnp.sum(violations > higher) >= room, higher, level)
 
         top = jnp.max(violations)
@@ -129,7 +129,7 @@ class _Descent(NamedTuple):
     preconditioned: Array  # the residual that gave the direction
     weight: Array  # its product with the residual
     blocked: Array  # whether the last move met a kink
-    size: Array  # of the residual; 0 to give up
+    size: Array  # of the residual, with a margin if sweeps left it; 0 to give up
     steps: Array
 
 

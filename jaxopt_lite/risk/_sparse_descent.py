@@ -54,9 +54,13 @@ class _Descent(NamedTuple):
 
 @in_turn
 def descend_on_columns(
-    design: SparseColumns, curvatures: Array, added: Array, kinks: Any, point: Any, working: Array, tol: Array
+    design: SparseColumns, curvatures: Array, added: Array, damping: Array, kinks: Any, point: Any, tol: Array
 ) -> tuple[Array, Array]:
-    """The minimiser of the model with the Hessian ``Xᵀ·curvatures·X + added``, and whether it was found."""
+    """The minimiser of the model on its working set, and whether it was found.
+
+    The Hessian is ``Xᵀ·curvatures·X``, plus ``damping`` times its diagonal, plus ``added``.
+    """
+    working = kinks.working_set(point.x, point.gradient)
     places, count = _places(working, min(len(working), _ROOM * design.height))
     fits, all_curvatures, zero = count <= len(places), jnp.sum(curvatures), jnp.zeros_like(tol)
     count, spans = count * fits, gather(design.starts, places[:, None] + jnp.arange(2))
@@ -64,11 +68,12 @@ def descend_on_columns(
 
     def add_sums(k: Array, table: Array) -> Array:
         *span, k = together(entry(spans, k), k)
-        return with_entry(table, k, _column_products(design, span, {1: zero, 2: zero}, curvatures))
+        return with_entry(table, k, _column_products(design, span, jnp.zeros(2, tol.dtype), curvatures))
 
     column_sums, squares = scalar_loop(count, add_sums, jnp.zeros((len(places), 2), tol.dtype)).T
-    diagonal = design.shifted_squares(shift, column_sums, squares, all_curvatures) + added
-    every = _Variable(start, slope, added, shift, column_sums, 1 / or_one(diagonal), *kinks)
+    diagonal = design.shifted_squares(shift, column_sums, squares, all_curvatures)
+    added += damping * diagonal
+    every = _Variable(start, slope, added, shift, column_sums, 1 / or_one(diagonal + added), *kinks)
     table = jnp.stack(every, axis=1)
 
     def visit(k: Array, old: _Descent) -> _Descent:
@@ -76,7 +81,7 @@ def descend_on_columns(
         *row, here = together(entry(table, k), entry(x, k))
         one = _Variable(*row)
         slope = one.slope + one.added * (here - one.start) + level * one.column_sum - one.shift * total
-        (slope,) = _column_products(design, span, {1: slope}, curvatures, scores)
+        (slope,) = _column_products(design, span, slope[None], curvatures, scores)
         there, _ = minimiser(here, slope, one.step, one.l1, one.lower, one.upper)
         x = lax.optimization_barrier(with_entry(x, k, there))
         (move,) = together(entry(x, k) - here)  # read back, so that the next loop waits for the write
@@ -154,15 +159,15 @@ def _places(mask: Array, room: int) -> tuple[Array, Array]:
     return places[:-1], count
 
 
-def _column_products(design: SparseColumns, span: list[Array], totals: dict[int, Array], *vectors: Array) -> Array:
-    """For each power, its total plus the product of the vectors with that power of a column's stored entries."""
+def _column_products(design: SparseColumns, span: list[Array], totals: Array, *vectors: Array) -> Array:
+    """The first total plus a column's product with the vectors, and any second one plus that of its squares."""
     (_, rows, values), (first, end) = design.transposed, span
 
     def add_piece(i: Array, lanes: Array) -> Array:
         factors = math.prod(gather(vector, entry(rows, i)) for vector in vectors)
-        return lanes + jnp.stack([entry(values, i) ** power for power in totals]) * factors
+        return lanes + jnp.stack([entry(values, i) ** (k + 1) for k in range(len(totals))]) * factors
 
-    lanes = jnp.pad(jnp.stack(list(totals.values()))[:, None], [(0, 0), (0, values.shape[1] - 1)])
+    lanes = jnp.pad(totals[:, None], [(0, 0), (0, values.shape[1] - 1)])
     return jnp.sum(lax.fori_loop(first, end, add_piece, lanes), axis=1)
 
 

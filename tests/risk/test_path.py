@@ -24,6 +24,15 @@ def test_the_lasso_path_is_scikit_learns(hold):
     assert not models.coef[0].any() and models.gap.max() < 1e-8
 
 
+def test_a_lasso_path_takes_no_step_between_its_kinks():
+    X, y = bundled(Squared())
+
+    models = jl.risk.path(X, y, penalty=L1(), tol=1e-7)
+
+    is_straight = (np.diff(np.sign(models.coef), axis=0) == 0).all(axis=1)
+    assert np.median(models.result.steps[2:][is_straight[1:] & is_straight[:-1]]) == 0
+
+
 @pytest.mark.slow
 @each(
     {

@@ -10,7 +10,12 @@ from hypothesis import strategies as st
 from sklearn import linear_model
 
 import jaxopt_lite as jl
+from jaxopt_lite._core.problem import Point
+from jaxopt_lite._jax.module import updated
 from jaxopt_lite.losses import Logistic, Squared
+from jaxopt_lite.risk._design import SparseColumns
+from jaxopt_lite.risk._quadratic import Kinks
+from jaxopt_lite.risk._sparse_descent import descend_on_columns
 from jaxopt_lite.terms import L1, Box, ElasticNet
 from tests.common import central_difference, each
 from tests.risk.common import Reference
@@ -44,6 +49,34 @@ def test_the_value_is_cvxpys(make, seed, strength):
 
     reference = Reference(X, 1.0 * y, loss, penalty, sample_weight=weights)
     assert reference.at(model.coef, model.intercept) == pytest.approx(reference.minimum(), abs=1e-8)
+
+
+@pytest.mark.skipif(jax.device_count() > 1, reason="needs a single device")
+def test_sweeps_alone_solve_a_shifted_ridge_regression_if_they_have_room():
+    (X, _, curvatures), rng = words(0, features=20), np.random.default_rng(0)
+    shift, gradient, ones = X.mean(axis=0), rng.normal(size=20), np.ones(20)
+
+    def descend(rows):
+        design = updated(SparseColumns.of(scipy.sparse.csr_array(X[:rows])), shift=shift)
+        kinks, start = Kinks(0 * ones, -np.inf * ones, np.inf * ones), Point.of(ones, 0.0, gradient)
+        return descend_on_columns(design, curvatures[:rows], ones, 0.1, kinks, start, jnp.float64(1e-9))
+
+    (x, is_found), (_, is_found_without_room) = jax.jit(lambda: (descend(30), descend(9)))()
+
+    hessian = (X - shift).T * curvatures @ (X - shift)
+    np.testing.assert_allclose(x, 1 - np.linalg.solve(hessian + np.diag(1 + 0.1 * hessian.diagonal()), gradient))
+    assert is_found and not is_found_without_room
+
+
+@pytest.mark.default_precision
+def test_a_full_column_far_from_zero_in_float32():
+    rng = np.random.default_rng(0)
+    X = np.float32(rng.normal(size=(200, 3)) + np.array([1e5, 0, 0]))
+    y = (X - X.mean(axis=0)) @ [1, 2, 3] + rng.normal(size=200) / 10
+
+    model = jl.risk.fit(scipy.sparse.csr_array(X), y, penalty=Box(0, None))
+
+    np.testing.assert_allclose(model.coef, linear_model.LinearRegression().fit(np.float64(X), y).coef_, rtol=1e-4)
 
 
 @pytest.mark.slow(keep=["sparse"])
