@@ -1,6 +1,7 @@
 """Least squares in float64, against SciPy, optimistix and jaxopt, to a value within 1e-8 of the least.
 
-SciPy gets compiled residuals and Jacobians, sparse for bundle adjustment. The JAX peers are matrix-free there.
+SciPy gets compiled residuals and Jacobians, sparse for bundle adjustment. The JAX peers are matrix-free there,
+and sit out the larger bundle, on which one of them asks for 200 GB.
 """
 
 import warnings
@@ -26,6 +27,7 @@ ACCURACY = 1e-8
 PEER_STEPS = 1000
 TOLERANCES = tuple(10.0**-k for k in range(-2, 15))
 BUNDLES = {"bundle, 1,860": (10, 600), "bundle, 20,100": (50, 6600)}
+LARGEST = max(BUNDLES, key=BUNDLES.__getitem__)
 NIST = ("Misra1a", "Chwirut1", "Gauss1", "Kirby2", "ENSO", "Thurber", "Rat43", "Eckerle4")
 
 
@@ -102,7 +104,8 @@ def problems(options: Options, report: Report) -> Iterator[tuple[str, Callable[[
 
 def compare(name: str, fit: Fit, options: Options) -> list[Row]:
     is_large, is_batch = name in BUNDLES, name == "curves"
-    runs = {solver: partial(in_jax, method) for solver, method in IN_JAX.items()} | {"scipy.least_squares": in_scipy}
+    methods = {solver: method for solver, method in IN_JAX.items() if method is ours or name != LARGEST}
+    runs = {solver: partial(in_jax, method) for solver, method in methods.items()} | {"scipy.least_squares": in_scipy}
 
     def value(x: Array, *args: Any) -> Array:
         return jnp.sum(fit.residual(x, *args) ** 2)
@@ -139,5 +142,5 @@ def run(options: Options, report: Report) -> None:
 
 def _largest() -> str:
     jax.config.update("jax_enable_x64", True)
-    result = jl.least_squares(*fits.bundle(*max(BUNDLES.values())))
+    result = jl.least_squares(*fits.bundle(*BUNDLES[LARGEST]))
     return f"{jl.Status(int(result.status)).name} in {result.steps} steps, with a peak of {peak_megabytes():.0f} MB"
