@@ -8,11 +8,13 @@ from . import kernels, line_search, losses, mirror, risk, svm, terms, theory
 from ._api.bregman import bregman
 from ._api.covariance import covariance
 from ._api.minimize import least_squares, minimize
+from ._api.roots import fixed_point, implicit, root
 from ._api.stepper import Stepper
 from ._api.stochastic import minimize_stochastic
 from ._core.derivative import Implicit, Unrolled
 from ._core.failure import ConvergenceError, ConvergenceWarning
 from ._core.result import Result, Status
+from ._solvers.anderson import Anderson
 from ._solvers.bfgs import BFGS
 from ._solvers.gradient_descent import GradientDescent
 from ._solvers.lbfgs import LBFGS
@@ -20,6 +22,7 @@ from ._solvers.levenberg_marquardt import LevenbergMarquardt
 from ._solvers.mirror_descent import MirrorDescent
 from ._solvers.newton import Newton
 from ._solvers.newton_cg import NewtonCG
+from ._solvers.newton_krylov import NewtonKrylov
 from ._solvers.proximal_gradient import ProximalGradient
 from ._solvers.sgd import SGD
 from ._solvers.svrg import SVRG
@@ -39,6 +42,7 @@ __all__ = [
     "LBFGS",
     "SGD",
     "SVRG",
+    "Anderson",
     "ConvergenceError",
     "ConvergenceWarning",
     "GradientDescent",
@@ -47,6 +51,7 @@ __all__ = [
     "MirrorDescent",
     "Newton",
     "NewtonCG",
+    "NewtonKrylov",
     "ProjectedGradient",
     "ProximalGradient",
     "Result",
@@ -55,6 +60,8 @@ __all__ = [
     "Unrolled",
     "bregman",
     "covariance",
+    "fixed_point",
+    "implicit",
     "kernels",
     "least_squares",
     "line_search",
@@ -63,6 +70,7 @@ __all__ = [
     "minimize_stochastic",
     "mirror",
     "risk",
+    "root",
     "svm",
     "terms",
     "theory",

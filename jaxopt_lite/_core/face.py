@@ -16,12 +16,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import finite_part, largest, uniform_pattern
-from .._linalg.checked import solve_directly, solve_iteratively
+from .._linalg.checked import default_budget, differentiable_solve, solve_directly, solve_iteratively
 from .._linalg.operators import LinearMap, columns
 from .._linalg.spectrum import Spectrum
 
 _PROJECTION_ROUNDINGS = 16  # the error that P may leave in a vector, in units of eps
-_STEPS_PER_VARIABLE, _MAX_STEPS = 10, 100_000  # the default budget of conjugate gradients
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +70,7 @@ class Face:
             noise = 0 if self.prox_jacobian is None else _PROJECTION_ROUNDINGS * self.eps * largest(finite_part(c))
             if direct:
                 return self.tangent(solve_directly(self.reduced, self.tangent(c), self.eps, noise))
-            budget = min(_STEPS_PER_VARIABLE * c.size, _MAX_STEPS) if max_steps is None else max_steps
+            budget = default_budget(c.size) if max_steps is None else max_steps
             # Where P ties variables, a small row of M may be one that is nearly normal to the face, in any units.
             rhs, may_scale = self.tangent(c), self._is_separable(c)
             w = solve_iteratively(self.reduced, rhs, self.eps, tol, budget, noise=noise, may_scale=may_scale)
@@ -87,11 +86,7 @@ class Face:
                 return tangent
             return tangent + self.normal(c + tangent - self.step * self.hessian(tangent))
 
-        def keeping_zero(solve: LinearMap) -> Any:
-            # Zero maps to zero even if the matrix is not finite, so that an unused output costs no NaN.
-            return lambda _, v: jnp.where(largest(v) == 0, 0, solve(v))
-
-        return lax.custom_linear_solve(self.operator, b, keeping_zero(inverse), keeping_zero(transposed_inverse))
+        return differentiable_solve(self.operator, b, inverse, transposed_inverse)
 
     def is_positive_definite(self, like: Array) -> Array:
         """Whether the curvature is positive in every direction along the face."""

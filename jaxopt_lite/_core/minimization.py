@@ -9,27 +9,27 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import finite_part, inner, largest, norm, or_one, sign_pattern
-from .._data.layout import Layout
 from .._jax.compilation import compiled
 from .._jax.module import PyTree, frozen, static, updated
 from .._jax.tracing import Traced, operand_sizes
 from .._linalg.operators import LinearMap, transposed
-from .blocks import Blocks
 from .face import Face
 from .modes import Modes, with_all_modes
-from .problem import Condition, Linearisation, Point, Problem
+from .problem import Condition, Linearisation, Point
+from .pytree_problem import PytreeProblem, aux_of
 
 DIRECT_SIZE = 256  # up to this many variables the backward solve forms its matrix
 
 
-class Composite(Problem):
+class Composite(PytreeProblem):
     """A smooth function plus a term. A subclass supplies the function."""
-
-    term: Blocks | None
-    layout: Layout = static()  # of the pytree behind the vector
 
     @abstractmethod
     def smooth(self, x: Array) -> Array: ...
+
+    @property
+    def rescales_optimality(self) -> bool:
+        return self.term is not None
 
     @property
     def data_size(self) -> int:
@@ -46,24 +46,11 @@ class Composite(Problem):
         """The relative error of a Hessian product."""
         return self.eps
 
-    def aux(self, x: Array) -> PyTree:
-        return None
-
-    def solution(self, x: Array) -> PyTree:
-        return self.layout.unravel(x)
-
     def penalty(self, x: Array) -> Any:
         return 0 if self.term is None else self.term._penalty(x)
 
     def prox(self, x: Array, step: Any) -> Array:
         return x if self.term is None else self.term.prox(x, step)
-
-    def feasible(self, x: Array) -> Array:
-        return x if self.term is None else self.term._into_domain(x)
-
-    def bounds(self, x: Array) -> tuple[Array, Array] | None:
-        """The lower and the upper bounds, if the term is a box."""
-        return None if self.term is None else self.term._bounds(x)
 
     def value_and_gradient(self, x: Array) -> tuple[Array, Array]:
         value, gradient = jax.value_and_grad(self.smooth)(x)
@@ -162,11 +149,7 @@ class Minimization(Composite):
         return compiled(with_all_modes, self._value, self._parameters, x, self.start)  # so its rules are traced once
 
     def aux(self, x: Array) -> PyTree:
-        _, structure = self.function.outputs.children()
-        if not structure.num_leaves:
-            return structure.unflatten([])
-        _, aux = self.function(x)
-        return aux
+        return aux_of(self.function, x)
 
 
 class ProxFixedPoint(Condition):

@@ -16,10 +16,10 @@ from jax import Array, lax
 from .._data.arrays import divide, largest, or_one
 from .._data.layout import Layout
 from .._jax.autodiff import nonzero_tangents
-from .._jax.backend import standard_promotion
+from .._jax.backend import dot, standard_promotion
 from .._jax.module import PyTree, split
 from .._jax.tracing import Traced, attempt, equations
-from .._linalg.operators import columns, transposed
+from .._linalg.operators import LinearMap, columns, transposed
 from .derivative import without_derivative
 
 Scalar = Callable[[Array], Array]
@@ -62,13 +62,7 @@ def with_all_modes(function: Callable[[Any, Array], Array], parameters: PyTree, 
 
     ``start`` gives the size of each variable, for differences.
     """
-    arrays, skeleton = split((x, parameters))
-
-    def of_arrays(arrays: list[Array]) -> Array:
-        x, parameters = skeleton.fill(arrays)
-        return function(parameters, x)
-
-    return _value(of_arrays, arrays, lax.stop_gradient(start))
+    return _value(*_on_arrays(function, parameters, x), lax.stop_gradient(start))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -114,6 +108,74 @@ def _slopes_jvp(function: OfArrays, wanted: tuple[int, ...], primals: Any, tange
     return (value, {i: gradient[i] for i in wanted}), (slope, {i: change[i] for i in wanted})
 
 
+def has_both_modes(function: Callable[[Any, Array], Array], parameters: PyTree, x: Any) -> bool:
+    """Whether the vector ``function(parameters, x)`` has a first derivative in both modes, in all of its floats."""
+    floats, skeleton = split(parameters, lambda leaf: jnp.issubdtype(leaf.dtype, jnp.floating))
+
+    def of_floats(floats: list[Array], x: Array) -> Array:
+        return function(skeleton.fill(floats), x)
+
+    def both(x: Array) -> Any:
+        output, pullback = jax.vjp(of_floats, floats, x)
+        return pullback(output), jax.jvp(of_floats, (floats, x), (floats, x))
+
+    return attempt(both, x) is not None
+
+
+def with_both_modes(function: Callable[[Any, Array], Array], parameters: PyTree, x: Array) -> Array:
+    """The vector ``function(parameters, x)``, with one derivative in either mode, and NaN for a second."""
+    return _vector(*_on_arrays(function, parameters, x))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _vector(function: OfArrays, arrays: list[Array]) -> Array:
+    return function(arrays)
+
+
+@functools.partial(_vector.defjvp, symbolic_zeros=True)
+@standard_promotion()
+def _vector_jvp(function: OfArrays, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (arrays,), moves = primals, nonzero_tangents(tangents[0])
+    restricted, layout, z = _on_vector(function, tuple(moves), lax.stop_gradient(arrays))
+    output = _vector(function, arrays)
+    forward, backward = _jacobian_products(restricted, z, lax.stop_gradient(output))
+
+    # As in `_slopes_jvp`, but a solve must be square, so it acts on the inputs and the outputs joined.
+    def solve(_: Any, v: Array) -> Array:
+        return jnp.pad(forward(v[: z.size]).astype(z.dtype), (z.size, 0))
+
+    def solve_transposed(_: Any, v: Array) -> Array:
+        return jnp.pad(backward(v[z.size :].astype(output.dtype)), (0, output.size))
+
+    one, move = without_derivative(jnp.ones((), z.dtype), arrays), jnp.pad(layout.ravel(moves), (0, output.size))
+    change = lax.custom_linear_solve(lambda v: one * v, move, solve, solve_transposed)
+    return output, change[z.size :].astype(output.dtype)
+
+
+def _jacobian_products(function: LinearMap, z: Array, output: Array) -> tuple[LinearMap, LinearMap]:
+    """With the Jacobian and with its transpose. One that is missing comes from the other, at worst through a matrix."""
+    errors: list[Exception] = []
+    backward = attempt(lambda u: transposed(function, z)(u), output, errors=errors)
+    forward = attempt(lambda v: jax.jvp(function, (z,), (v,))[1], z, errors=errors)
+    if backward is not None:
+        forward = forward or attempt(lambda v: transposed(backward, output)(v), z)
+        return forward or (lambda v: dot(v, columns(backward, output))), backward
+    if forward is not None:
+        return forward, lambda u: dot(u, columns(forward, z))
+    raise _no_mode(errors) from errors[0]
+
+
+def _on_arrays(function: Callable[[Any, Array], Array], parameters: PyTree, x: Array) -> tuple[OfArrays, list[Array]]:
+    """The function of one list, in which ``x`` comes first, and that list."""
+    arrays, skeleton = split((x, parameters))
+
+    def of_arrays(arrays: list[Array]) -> Array:
+        x, parameters = skeleton.fill(arrays)
+        return function(parameters, x)
+
+    return of_arrays, arrays
+
+
 def _product(gradient: Entries, moves: Entries) -> Array:
     layout = Layout.of(gradient)
     return jnp.sum(layout.ravel(gradient) * layout.ravel(moves))
@@ -138,13 +200,17 @@ def _value_and_gradient(function: Scalar, z: Any) -> Traced:
     errors: list[Exception] = []
     found = attempt(jax.value_and_grad(function), z, errors=errors) or attempt(forward, z, errors=errors)
     if found is None:
-        in_reverse, *in_forward = (str(error).partition("\n")[0] for error in errors)
-        raise TypeError(
-            "fun can be differentiated neither in reverse mode nor in forward mode. Give the part that JAX cannot "
-            "differentiate, such as a callback, a jax.custom_vjp. A lax.while_loop cannot be mixed with one: give it "
-            f"a fixed number of steps.\nReverse mode: {in_reverse}\nForward mode: {''.join(in_forward) or 'no rule'}"
-        ) from errors[0]
+        raise _no_mode(errors) from errors[0]
     return found
+
+
+def _no_mode(errors: list[Exception]) -> TypeError:
+    in_reverse, *in_forward = (str(error).partition("\n")[0] for error in errors)
+    return TypeError(
+        "fun can be differentiated neither in reverse mode nor in forward mode. Give the part that JAX cannot "
+        "differentiate, such as a callback, a jax.custom_vjp. A lax.while_loop cannot be mixed with one: give it "
+        f"a fixed number of steps.\nReverse mode: {in_reverse}\nForward mode: {''.join(in_forward) or 'no rule'}"
+    )
 
 
 def _forward_product(value_and_gradient: Traced, z: Any) -> Traced | None:

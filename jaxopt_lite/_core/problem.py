@@ -20,13 +20,15 @@ _SHORT_STEP = 1 / 3  # a step of eps to this power, relative to x, has a cubic t
 class Point(NamedTuple):
     x: Array
     value: Array  # of fun + term
-    gradient: Array  # of fun alone
+    gradient: Array  # of fun alone. Equations keep their residual here
     x_norm: Array  # the largest entry of x
     grad_norm: Array  # the largest entry of the gradient
+    details: Any = None  # whatever else a kind of problem measures
 
     @staticmethod
     def of(x: Array, value: Array, gradient: Array) -> "Point":
-        return Point(x, value, gradient, *reductions([], [abs(x), abs(gradient)]))
+        x_norm, grad_norm = reductions([], [abs(x), abs(gradient)])
+        return Point(x, value, gradient, x_norm, grad_norm)
 
     @property
     def finite(self) -> Array:
@@ -95,6 +97,11 @@ class Problem(Module, ABC):
     def takes_vmap(self) -> bool:
         """If not, a batch of solves runs in turn."""
         return True
+
+    @property
+    def rescales_optimality(self) -> bool:
+        """Whether the optimality depends on the ``step`` of `Scales`, which a check measures afresh."""
+        return False
 
     def merit(self, point: Point) -> Array:
         """Of two points, the one with the lower merit is the better."""

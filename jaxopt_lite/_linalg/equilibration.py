@@ -56,6 +56,18 @@ def equilibrating_scale(matvec: LinearMap, like: Array, is_wanted: Any = True) -
     return lax.while_loop(lambda state: state.is_needed & (state.sweeps < _SWEEPS), sweep, start).scale
 
 
+def equilibrating_scales(
+    matvec: LinearMap, transposed_matvec: LinearMap, like: Array, is_wanted: Any = True
+) -> tuple[Array, Array]:
+    """Those of the rows and of the columns of any square ``A``: the scale of the symmetric ``[[0, A], [Aᵀ, 0]]``."""
+
+    def symmetric(v: Array) -> Array:
+        return jnp.stack([matvec(v[1]), transposed_matvec(v[0])])
+
+    both = equilibrating_scale(lambda v: symmetric(v.reshape(2, -1)).ravel(), jnp.tile(like, 2), is_wanted)
+    return both[: like.size], both[like.size :]
+
+
 def estimated_scale(matvec: LinearMap, first_scale: Array) -> Array:
     """About the scale of `dense_in_own_units`, from a few products."""
     scale = first_scale * equilibrating_scale(scaled(matvec, first_scale), first_scale)

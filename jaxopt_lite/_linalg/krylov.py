@@ -1,16 +1,20 @@
-"""Conjugate gradients, for symmetric systems that may be singular or indefinite."""
+"""Conjugate gradients, for symmetric systems that may be singular or indefinite, and BiCGStab, for any."""
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from .._data.arrays import divide, inner, largest, reductions
+from .._data.arrays import divide, inner, largest, norm, reductions
+from .._jax.backend import dot
 from .._jax.control import select, while_loop
 from .operators import LinearMap
 from .spectrum import FLAT
 
 _PRODUCTS_PER_VARIABLE, _MAX_PRODUCTS = 3, 1000
+# BiCGStab's minimal-residual step is lengthened if its cosine is below this, as it is for a rotation. Its next
+# coefficients would otherwise lose their digits (Sleijpen and van der Vorst, 1995).
+_LEAST_COSINE = 0.7
 
 
 def step_budget(variables: int) -> int:
@@ -77,4 +81,53 @@ def conjugate_gradients(
     z, bb, rz = preconditioned(b)
     start = Krylov(jnp.zeros_like(b), b, bb, rz, z, zero, zero, jnp.bool_(False), jnp.int32(0))
     end = while_loop(going, step, start, max_steps if reverse_mode else None)
+    return end._replace(x=end.x * unit, residual=end.residual * unit)
+
+
+class Stabilised(NamedTuple):
+    """The state of BiCGStab."""
+
+    x: Array
+    residual: Array
+    direction: Array
+    rho: Array  # the residual times the shadow vector
+    rr: Array
+    matrix_norm: Array  # a lower bound
+    steps: Array
+
+
+def bicgstab(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any, eps: float) -> Stabilised:
+    """Solve until the residual is ``rtol·‖b‖`` (van der Vorst, 1992). A step takes two products.
+
+    The residual is not monotone, and the method can break down, so the caller has to look at ``rr``, which is relative.
+    """
+    unit = norm(b)
+    b = divide(b, unit)
+
+    def going(state: Stabilised) -> Array:
+        # Rounding in a residual that has grown to 1/eps leaves no digit of the answer.
+        return (state.rr > rtol**2) & (state.rr < eps**-2) & (state.rho != 0) & (state.steps < max_steps)
+
+    def step(state: Stabilised) -> Stabilised:
+        v = matvec(state.direction)
+        alpha = divide(state.rho, dot(b, v))
+        s = state.residual - alpha * v
+        t = matvec(s)
+        ss, st, tt = dot(s, s), dot(s, t), dot(t, t)
+        omega = jnp.copysign(jnp.maximum(divide(abs(st), tt), _LEAST_COSINE * jnp.sqrt(divide(ss, tt))), st)
+        residual = s - omega * t
+        rho, rr = dot(b, residual), dot(residual, residual)
+        beta = divide(rho, state.rho) * divide(alpha, omega)
+        return Stabilised(
+            x=state.x + alpha * state.direction + omega * s,
+            residual=residual,
+            direction=residual + beta * (state.direction - omega * v),
+            rho=rho,
+            rr=rr,
+            matrix_norm=jnp.maximum(state.matrix_norm, jnp.sqrt(divide(tt, ss))),
+            steps=state.steps + 1,
+        )
+
+    bb = jnp.sign(unit)
+    end = while_loop(going, step, Stabilised(jnp.zeros_like(b), b, b, bb, bb, jnp.zeros_like(bb), jnp.int32(0)))
     return end._replace(x=end.x * unit, residual=end.residual * unit)

@@ -57,6 +57,25 @@ def eliminate(matrix: Array, b: Array, free: Array) -> Array:
     return jnp.where(free, table[-1], 0)
 
 
+def gauss_jordan(matrix: Array, columns: Array) -> Array:
+    """``matrix⁻¹·columns``, with partial pivoting. An unknown whose pivot is exactly zero is left at zero."""
+    size = len(matrix)
+    places = jnp.arange(size, dtype=jnp.int32)
+
+    def clear_column(table: Array, k: Array) -> tuple[Array, None]:
+        column = lax.dynamic_index_in_dim(table, k, 1, keepdims=False, allow_negative_indices=False)
+        p = lax.argmax(jnp.where(places >= k, abs(column), -1), 0, jnp.int32)
+        row = divide(entry(table, p), entry(column, p))
+        displaced = entry(table, k) - entry(column, k) * row
+        cleared = jnp.where(places[:, None] == p, displaced, table - column[:, None] * row)
+        return jnp.where(places[:, None] == k, row, cleared), None
+
+    if size == 1:
+        return divide(columns, matrix)
+    table, _ = lax.scan(clear_column, jnp.hstack([matrix, columns]), places)
+    return table[:, size:]
+
+
 class _Jacobi(NamedTuple):
     rows: Array  # each is a column of AV, and then that of V
     quiet: Array  # rounds in a row that hardly turned anything

@@ -5,9 +5,10 @@ from jax import Array
 
 from .._core.minimization import Composite
 from .._core.problem import Point
+from .._core.pytree_problem import PytreeProblem
 
 
-def zero_where_blocked(problem: Composite, x: Array, direction: Array, vector: Array) -> Array:
+def zero_where_blocked(problem: PytreeProblem, x: Array, direction: Array, vector: Array) -> Array:
     """``vector``, with zeros where a bound keeps ``x`` from moving in the direction."""
     if (bounds := problem.bounds(x)) is None:
         return vector

@@ -4,17 +4,23 @@ from typing import Any
 
 from jax import Array
 
+from .._core.equations import Equations
 from .._core.least_squares import LeastSquares
 from .._core.minimization import Composite
 from .._core.solver import Solver
+from .anderson import Anderson
 from .bfgs import BFGS
+from .bracketing import Bracketing
 from .lbfgs import LBFGS
 from .levenberg_marquardt import LevenbergMarquardt, may_be_dense, variant
 from .newton import Newton
+from .newton_krylov import NewtonKrylov
+from .newton_raphson import NewtonRaphson
 from .proximal_gradient import ProximalGradient
 
 _SMALL_SIZE = 16  # up to this many variables, a dense matrix is cheap beside any function
 _DENSE_SIZE = 128  # up to this many, it is cheap beside a function whose data is as large
+_DENSE_EQUATIONS = 1000  # up to this many, an LU factor takes milliseconds, and is far safer than a Krylov method
 
 
 def choose_solver(
@@ -26,6 +32,10 @@ def choose_solver(
     """
     default = _default(problem, x, wants_all_digits, unrolled)
     solver = default if given is None else given
+    if isinstance(solver, Anderson | NewtonKrylov):
+        raise ValueError(
+            f"{type(solver).__name__} solves equations. Use it with root or fixed_point, or use {type(default).__name__}."
+        )
     if not (problem.term is None or solver._terms == "all" or (solver._terms == "bounds" and problem.bounds(x))):
         takes = "no term" if solver._terms == "none" else "only Box and NonNegative"
         raise ValueError(
@@ -34,6 +44,21 @@ def choose_solver(
     if type(solver) is LevenbergMarquardt and isinstance(problem, LeastSquares) and not unrolled:
         return variant(problem, x)
     return solver
+
+
+def choose_root_solver(given: Solver[Any] | None, problem: Equations, x: Array) -> Solver[Equations]:
+    if isinstance(given, Anderson | NewtonKrylov):
+        return given
+    if isinstance(given, Newton):
+        return NewtonRaphson()
+    if given is not None:
+        raise ValueError(
+            f"{type(given).__name__} is a minimiser, and does not solve equations. Use Newton, NewtonKrylov or "
+            "Anderson, or use it with least_squares."
+        )
+    newton = NewtonRaphson() if x.size <= _DENSE_EQUATIONS else NewtonKrylov()
+    default = Anderson() if problem.is_map or not problem.is_differentiable(x) else newton
+    return Bracketing(default) if x.size == 1 and problem.term is not None else default
 
 
 def resumed_default(default: Solver[Any], problem: Composite, earlier: str) -> Solver[Any]:

@@ -6,8 +6,7 @@ from typing import Any, Generic, NamedTuple
 from jax import Array
 
 from ..._jax.module import Module
-from ..minimization import Composite
-from ..problem import P, Point
+from ..problem import P, Point, Problem
 from ..result import Status, status_if
 
 
@@ -50,19 +49,19 @@ class Rule(Module, Generic[P]):
         return False
 
 
-class Tolerance(Rule[Composite]):
+class Tolerance(Rule[Problem]):
     """Converged exactly when ``optimality <= tol``."""
 
     tol: Array
 
-    def may_have_converged(self, problem: Composite, iterate: Iterate) -> Array:
+    def may_have_converged(self, problem: Problem, iterate: Iterate) -> Array:
         return iterate.optimality <= self.tol
 
-    def check_convergence(self, problem: Composite, iterate: Iterate, stalled: Array) -> Termination:
+    def check_convergence(self, problem: Problem, iterate: Iterate, stalled: Array) -> Termination:
         return Termination(status_if(iterate.optimality <= self.tol, Status.CONVERGED))
 
-    def checks_once(self, problem: Composite) -> bool:
-        return problem.term is None  # with a term, a check measures the optimality afresh, at a new step size
+    def checks_once(self, problem: Problem) -> bool:
+        return not problem.rescales_optimality
 
     @property
     def uses_whole_budget(self) -> Any:

@@ -1,0 +1,173 @@
+"""The problem ``fun(x) = 0``, or ``fun(x) = x``."""
+
+import functools
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._data.arrays import divide, largest, norm, or_one, reductions
+from .._jax.compilation import compiled
+from .._jax.module import PyTree, frozen, updated
+from .._jax.tracing import Traced, attempt
+from .._linalg.checked import default_budget, differentiable_solve
+from .._linalg.equilibration import equilibrating_scales
+from .._linalg.nonsymmetric import Inverse, Operator
+from .._linalg.operators import columns
+from .minimization import DIRECT_SIZE
+from .modes import has_both_modes, with_both_modes
+from .problem import Condition, Linearisation, Point, Trial
+from .pytree_problem import PytreeProblem, aux_of
+
+ROUNDINGS = 16  # the error to expect in x, in units of eps
+_DOUBT = 4  # the most by which one poor step raises the estimated error, since rounding alone can make a step poor
+# Over the last Newton step, the Jacobian changes by half or more near a multiple root, and hardly at all near others.
+_MAX_JACOBIAN_CHANGE = 0.25
+
+
+class Details(NamedTuple):
+    """Of a point, whose ``gradient`` is the residual."""
+
+    norm: Array  # of the residual. Unlike the value, it neither overflows nor underflows
+    error: Array  # the estimated distance to a root, or inf until a step has lowered the norm
+    last_residual: Array  # the largest entry, at the point before
+
+
+class Equations(PytreeProblem):
+    """As many equations as unknowns. The residual of a map is ``x − fun(x)``."""
+
+    function: Traced  # from the vector to (output, aux)
+    is_map: bool = False
+    has_both_modes: bool = True
+
+    def with_its_modes(self, x: jax.ShapeDtypeStruct) -> Self:
+        return updated(self, has_both_modes=has_both_modes(_output, self.function, x))
+
+    def is_differentiable(self, x: Array) -> bool:
+        return self.has_both_modes or attempt(lambda x: jax.jvp(self.output, (x,), (x,)), x) is not None
+
+    @property
+    def takes_vmap(self) -> bool:
+        return self.function.takes_vmap
+
+    def output(self, x: Array) -> Array:
+        if self.has_both_modes:
+            return _output(self.function, x)
+        return compiled(with_both_modes, _output, self.function, x)
+
+    def residual(self, x: Array) -> Array:
+        return x - self.output(x) if self.is_map else self.output(x)
+
+    def aux(self, x: Array) -> PyTree:
+        return aux_of(self.function, x)
+
+    def jacobian(self, x: Array) -> Array:
+        return columns(lambda v: jax.jvp(self.residual, (x,), (v,))[1], x)
+
+    def operator(self, x: Array) -> Operator:
+        """The Jacobian, by its products."""
+        _, product = jax.linearize(self.residual, x)
+        return Operator(product, lambda u: jax.linear_transpose(product, x)(u)[0])
+
+    def value_and_gradient(self, x: Array) -> tuple[Array, Array]:
+        residual = self.residual(x)
+        return _value(norm(residual)), residual
+
+    def evaluate(self, x: Array) -> Point:
+        residual, inf = self.residual(x), jnp.full((), jnp.inf, x.dtype)
+        return Point.of(x, _value(norm(residual)), residual)._replace(details=Details(norm(residual), inf, inf))
+
+    def compare(self, origin: Point, x: Array, value: Array, gradient: Array) -> Trial:
+        # In units of the last residual the squares stay in range, so one pass is enough.
+        unit = lax.stop_gradient(or_one(origin.grad_norm))
+        squares, distance, x_norm, largest_entry = reductions(
+            [jnp.square(gradient / unit)], [abs(x - origin.x), abs(x), abs(gradient)]
+        )
+        length = jnp.where(squares == 0, largest_entry, unit * jnp.sqrt(or_one(squares)))
+        # The way left to go at this step's rate of decrease. For a contraction it is Banach's bound.
+        decrease = origin.details.norm - length
+        remaining = jnp.where(decrease > 0, distance * divide(length, decrease), jnp.inf)
+        error = lax.stop_gradient(jnp.minimum(remaining, _DOUBT * origin.details.error + distance))
+
+        point = Point(x, _value(length), gradient, x_norm, largest_entry, Details(length, error, origin.grad_norm))
+        change, zero = jnp.where(point.finite, -decrease, jnp.inf), jnp.zeros_like(decrease)
+        return Trial(origin, point, distance, zero, zero, change, zero, self.is_short(distance, origin))
+
+    def merit(self, point: Point) -> Array:
+        return point.details.norm
+
+    def optimality(self, point: Point) -> Array:
+        return point.grad_norm
+
+    def rounding(self, value: Array, is_short: Array) -> Array:
+        return ROUNDINGS * self.eps * value
+
+    def resolution(self, point: Point) -> Array:
+        """A residual below this can round to zero."""
+        tiny = jnp.finfo(point.x.dtype).tiny / self.eps
+        return ROUNDINGS * self.eps * point.x_norm if self.is_map else jnp.full_like(point.x_norm, tiny)
+
+    def typical_sizes(self, point: Point, floor: Any = 1) -> Array:
+        """`typical_size` for each variable, with the start's part in it times ``floor``. None of them is zero."""
+        start = jnp.where(self.scales.sizes > 0, self.scales.sizes, or_one(point.x_norm))
+        return lax.stop_gradient(jnp.maximum(abs(point.x), floor * jnp.minimum(start, 1)))
+
+    def condition(self, point: Point) -> tuple[Condition, Array]:
+        return Root(self), point.x
+
+
+def _output(function: Traced, x: Array) -> Array:
+    output, _ = function(x)
+    return output
+
+
+def _value(length: Array) -> Array:
+    """Half its square. An overflow gives the largest float, since a point must not count as infinite for that."""
+    return jnp.where(length < jnp.inf, jnp.minimum(length**2 / 2, jnp.finfo(length.dtype).max), length)
+
+
+class Root(Condition):
+    """The residual is zero."""
+
+    problem: Equations
+
+    def aux(self, x: Array) -> PyTree:
+        return self.problem.aux(x)
+
+    def linearise(self, x: Array, tol: Any, max_steps: Any) -> Linearisation:
+        problem, at = frozen((self.problem, x))
+        inverses = _direct(problem, at) if x.size <= DIRECT_SIZE else _iterative(problem, at, tol, max_steps)
+        jacobian = self.problem.operator(x)
+        return Linearisation(
+            residual=lambda moved, x: -moved.problem.residual(x),
+            solve=lambda b: differentiable_solve(jacobian.times, b, *inverses),
+            envelope=lambda moved, x: jnp.zeros((), x.dtype),
+        )
+
+
+def _direct(problem: Equations, x: Array) -> Operator:
+    """The inverse of the Jacobian. It is NaN near a multiple root, where it would only show how near ``x`` is."""
+    inverse = Inverse.of(problem.jacobian(x), problem.eps)
+    step = inverse.times(problem.residual(x))
+    _, product = jax.jvp(problem.residual, (x - step,), (step,))
+    is_multiple = largest(inverse.times(product) - step) > _MAX_JACOBIAN_CHANGE * largest(step)
+    inverse = inverse._replace(inverse=jnp.where(is_multiple, jnp.nan, inverse.inverse))
+    return Operator(*(functools.partial(each.solve, eps=problem.eps) for each in (inverse, inverse.T)))
+
+
+def _iterative(problem: Equations, x: Array, tol: Any, max_steps: Any) -> Operator:
+    jacobian, budget = problem.operator(x), default_budget(x.size) if max_steps is None else max_steps
+    if problem.is_map:  # whose eigenvalues do not depend on the units, and which scaling would only spread
+        return Operator(
+            *(
+                functools.partial(each.solve, eps=problem.eps, rtol=tol, max_steps=budget)
+                for each in (jacobian, jacobian.T)
+            )
+        )
+    left, right = (1 / scale for scale in equilibrating_scales(*jacobian, x))
+    scaled = jacobian.scaled(left, right)
+    return Operator(
+        lambda b: right * scaled.solve(left * b, problem.eps, tol, budget),
+        lambda c: left * scaled.T.solve(right * c, problem.eps, tol, budget),
+    )

@@ -1,0 +1,81 @@
+"""From the user's function to a system of equations."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import keystr
+
+from .._data.layout import Layout
+from .._data.pytrees import Held
+from .._jax.module import PyTree, is_array
+from .._jax.tracing import Traced
+from .blocks import blocks
+from .equations import Equations
+from .objective import Objective
+
+
+def system(objective: Objective, held: Held, x0: PyTree, term: PyTree, is_map: bool) -> Equations:
+    """The problem on the vector ``Layout.of(x0).ravel(x0)``."""
+    layout = Layout.of(x0)
+    dtypes, size = list(layout.dtypes), sum(layout.sizes)
+
+    def of_vector(vector: Array) -> tuple[Array, PyTree]:
+        x = layout.unravel(vector)
+        output, aux = objective.output_and_aux(x)
+        leaves = _image(output, x, held) if is_map else _residuals(output, size)
+        dtypes.extend(leaf.dtype for leaf in leaves)
+        return Layout.of(leaves).ravel(leaves).astype(layout.dtype), aux
+
+    vector = jax.ShapeDtypeStruct((size,), layout.dtype)
+    function, eps = Traced.of(of_vector, vector), max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
+    problem = Equations(blocks(term, x0), layout, function, is_map, eps=eps).with_its_modes(vector)
+    if problem.term is not None and problem.bounds(layout.ravel(x0)) is None:
+        raise ValueError(
+            f"Equations take only Box and NonNegative as a term, but got {problem.term}. Write any other constraint "
+            "as an equation, or use least_squares."
+        )
+    return problem
+
+
+def _floats(leaf: Any) -> Array:
+    if not (is_array(leaf) or isinstance(leaf, float)) or not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
+        raise TypeError(f"fun must return floating-point arrays, but returned {getattr(leaf, 'dtype', repr(leaf))}.")
+    return jnp.asarray(leaf)
+
+
+def _residuals(output: PyTree, unknowns: int) -> list[Array]:
+    leaves = list(map(_floats, jax.tree.leaves(output)))
+    if (equations := sum(Layout.of(leaves).sizes)) != unknowns:
+        hint = " If fun returns (residual, aux), pass has_aux=True." if isinstance(output, tuple) else ""
+        raise ValueError(
+            f"There must be as many equations as unknowns, but there are {equations} for {unknowns}, counting a "
+            f"complex number as two. Use least_squares for such a system.{hint}"
+        )
+    return leaves
+
+
+def _image(output: PyTree, x: PyTree, held: Held) -> list[Array]:
+    """The leaves of a map's output that stand where the variables do."""
+    given, structure = jax.tree.flatten_with_path(held.restore(x))
+    if jax.tree.structure(output) != structure:
+        hint = " If it returns (image, aux), pass has_aux=True." if isinstance(output, tuple) else ""
+        raise ValueError(
+            f"A map must return the structure that it takes, {structure}, but fun returned "
+            f"{jax.tree.structure(output)}.{hint}"
+        )
+
+    def checked(path: Any, old: Array, new: Array) -> Array:
+        if new.shape != old.shape:
+            raise ValueError(
+                f"A map must keep the shape of x{keystr(path)}, but fun changed it from {old.shape} to {new.shape}. "
+                "Start with the shape that fun returns."
+            )
+        if np.iscomplexobj(new) and not np.iscomplexobj(old):
+            raise TypeError(f"fun makes x{keystr(path)} complex. Give it a complex start.")
+        return new + 0j if np.iscomplexobj(old) else new
+
+    pairs = enumerate(zip(given, jax.tree.leaves(output), strict=True))
+    return [checked(path, old, _floats(new)) for i, ((path, old), new) in pairs if i not in held.leaves]

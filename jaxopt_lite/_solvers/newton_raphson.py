@@ -1,0 +1,48 @@
+"""Newton's method for equations, with a dense Jacobian. It is what `Newton` means in `root` and `fixed_point`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._core.equations import Equations
+from .._core.problem import Point
+from .._data import checks
+from .._data.arrays import divide, finite_part, fused_dot, inner, or_one
+from .._jax.backend import dot
+from .._jax.control import when
+from .._linalg.nonsymmetric import SMALL_SIZE, solve_by_lu
+from .bounds import zero_where_blocked
+from .safeguarded_newton import Direction, SafeguardedNewton, Safeguards
+
+
+class NewtonRaphson(SafeguardedNewton):
+    _is_quicker_in_turn = True
+
+    def _init(self, problem: Equations, point: Point, warm: None) -> Safeguards:
+        checks.room_for("Newton", (point.x.size, point.x.size), point.x.dtype, "Use NewtonKrylov or Anderson.")
+        return super()._init(problem, point, warm)
+
+    def _direction(self, problem: Equations, point: Point, damping: Array, memory: None) -> tuple[Direction, Any, Any]:
+        # Each variable is measured by its size. Each equation is measured by what that much of a move does to it, or by
+        # its own residual if that is more. The steps then do not depend on the units of the equations.
+        x, sizes = point.x, problem.typical_sizes(point)
+        jacobian = finite_part(problem.jacobian(x)) * sizes
+        rows = lax.stop_gradient(or_one(jnp.maximum(jnp.max(abs(jacobian), axis=1), abs(point.gradient))))
+        jacobian, residual = jacobian / rows[:, None], point.gradient / rows
+
+        def damped(_: Any) -> tuple[Array, Array]:
+            gradient = dot(residual, jacobian)
+            free = zero_where_blocked(problem, x, -gradient, jnp.ones_like(x))
+            return _gram(jacobian * free) + damping * jnp.eye(x.size, dtype=x.dtype), free * gradient
+
+        matrix, b = when(damping > 0, damped, (jacobian, residual))
+        step = finite_part(-solve_by_lu(matrix, b[:, None])[:, 0])
+        unit = divide(1, jnp.sqrt(inner(*lax.stop_gradient((residual, residual)))))
+        return Direction.of(sizes * step, unit / rows, unit * residual, unit * fused_dot(jacobian, step)), None, x.size
+
+
+def _gram(matrix: Array) -> Array:
+    if len(matrix) > SMALL_SIZE:
+        return dot(matrix.T, matrix)
+    return lax.map(lambda column: dot(column, matrix), matrix.T)  # a product of two matrices would split the kernel
