@@ -385,7 +385,11 @@ class Multinomial(_Convex):
         return jnp.where(hot.any(axis=1, keepdims=True), hot.astype(dtype), jnp.nan), classes
 
     def _values(self, z: Array, y: Array) -> Array:
-        return jax.nn.logsumexp(z - jnp.sum(y * z, axis=1, keepdims=True), axis=1, keepdims=True)
+        # The right class is kept out of the sum, where its 1 would take the digits of a small loss.
+        margins = z - jnp.sum(y * z, axis=1, keepdims=True)
+        top = jax.lax.stop_gradient(jnp.max(margins, axis=1, keepdims=True))
+        wrong = jnp.sum(jnp.exp(margins - top) * (1 - y), axis=1, keepdims=True)
+        return top + jnp.log1p(wrong + jnp.expm1(-top))
 
     def _constant(self, mean: Array) -> Array:
         return _log_or_zero(mean) - jnp.mean(_log_or_zero(mean))

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scipy import special, stats
+from sklearn.datasets import make_blobs
 
 import jaxopt_lite as jl
 from tests.common import each
@@ -33,3 +34,10 @@ def test_multinomial_is_the_negative_log_softmax_and_nan_for_a_label_out_of_rang
     expected = -special.log_softmax(scores, axis=1)[np.arange(len(Z)), LABELS]
     np.testing.assert_allclose(jl.losses.Multinomial()(scores, LABELS), expected, atol=1e-14)
     assert np.isnan(jl.losses.Multinomial()(scores[:3], [-1, 3, 0.5])).all()
+
+
+def test_a_path_converges_when_one_class_has_nearly_all_the_weight():
+    X, y = make_blobs(25, centers=3, random_state=0, cluster_std=20)
+    problem = {"loss": jl.losses.Multinomial(), "penalty": jl.terms.SquaredL2(), "sample_weight": 1e9 ** (y == 0)}
+
+    assert jl.risk.path(X, y, scales=np.geomspace(1, 1e-10, 25), **problem).result.converged.all()
