@@ -1,5 +1,6 @@
 """Set-up shared by the tests and the examples in docstrings."""
 
+import gc
 import math
 import os
 import sys
@@ -18,6 +19,7 @@ import pytest
 import jaxopt_lite as jl
 
 os.environ["MPLBACKEND"] = "agg"  # so that no test opens a window
+gc.set_threshold(100_000)  # tracing makes many objects that live long, and each collection visits them again
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -141,9 +141,7 @@ def volatilities(scale: int) -> Case:
     }
 
     def find_root(tol: float) -> np.ndarray:
-        def fun(*args: np.ndarray) -> np.ndarray:  # in NumPy, since it drops each equation once that is solved
-            return systems.mispricing(*args, xp=np, cdf=scipy.special.ndtr)
-
+        fun = partial(systems.mispricing, xp=np, cdf=scipy.special.ndtr)  # its shapes shrink as equations are solved
         return scipy.optimize.elementwise.find_root(fun, VOLATILITIES, args=system.args, tolerances={"xatol": tol}).x
 
     def each(method: Method, system: System, tol: Any) -> Array:
@@ -229,7 +227,7 @@ def square_runs(name: str, system: System, options: Options) -> Iterator[Row]:
         import optimistix
 
         solver: Any = optimistix.Newton(1e-12, 1e-10)
-        found = optimistix.root_find(lambda x, _: system.fun(x), solver, x0, max_steps=PEER_STEPS, throw=False)
+        found: Any = optimistix.root_find(lambda x, _: system.fun(x), solver, x0, max_steps=PEER_STEPS, throw=False)
         return found.value, found.result == optimistix.RESULTS.successful
 
     solvers: dict[str, Any] = {"jaxopt_lite.root": jax.jit(default), "optimistix.Newton": jax.jit(newton)}

@@ -13,9 +13,8 @@ from .._core.problem import Scales
 from .._core.result import Result, Status
 from .._core.stopping.at_root import SHARE, AtRoot, Neighbours
 from .._core.stopping.rules import Rule, Tolerance
-from .._core.system import system
+from .._core.system import on_variables, system
 from .._data import checks, pytrees
-from .._data.pytrees import Held
 from .._jax.compilation import compiled
 from .._jax.module import PyTree, frozen, updated
 from .._jax.sharding import placed_like
@@ -113,13 +112,13 @@ def implicit(
     if not isinstance(diff, Implicit | None):
         raise TypeError(f"diff must be jl.Implicit() or None, since there are no steps to unroll, but got {diff!r}.")
     (x, dtype, held), tol = pytrees.variables(x), checks.tolerance(tol)
-    objective = Objective.checked(condition, args, dtype, False, False, held=held).called_on(x)
-    found = compiled(_with_derivative, objective, held, x, *pytrees.settings((tol, diff or Implicit()), dtype))
+    objective = Objective.checked(condition, args, dtype, has_aux=False, least_squares=False, held=held).called_on(x)
+    found = compiled(_with_derivative, objective, x, *pytrees.settings((tol, diff or Implicit()), dtype))
     return held.restore(placed_like(x, found))
 
 
-def _with_derivative(objective: Objective, held: Held, x: PyTree, tol: Any, diff: Implicit) -> PyTree:
-    problem = system(objective, held, frozen(x), None, is_map=False)
+def _with_derivative(objective: Objective, x: PyTree, tol: Any, diff: Implicit) -> PyTree:
+    problem = system(objective, frozen(x), None, is_map=False)
     fixed = frozen(problem)
     point = fixed.evaluate(problem.layout.ravel(frozen(x)))
     if tol is None:
@@ -138,18 +137,17 @@ def _solve_equations(
     fun: Any, x0: PyTree, args: Any, term: PyTree, tol: Any, options: Options, has_aux: bool, is_map: bool
 ) -> Result:
     (x0, dtype, held), tol = pytrees.variables(x0), checks.tolerance(tol)
-    objective = Objective.checked(fun, args, dtype, has_aux, False, held=held).called_on(x0)
+    objective = Objective.checked(fun, args, dtype, has_aux, least_squares=False, held=held)
+    objective = (on_variables(objective) if is_map else objective).called_on(x0)
     term, rule, options = pytrees.settings((term, AtRoot() if tol is None else Tolerance(tol), options), dtype)
-    result = solve(_set_up, Solve.users_result, objective, held, x0, term, rule, options.recording(x0, held), is_map)
+    result = solve(_set_up, Solve.users_result, objective, x0, term, rule, options.recording(x0, held), is_map)
     result = updated(result, x=held.restore(placed_like(x0, result.x)))
     report(result, options.on_failure, tol, _explain)
     return result
 
 
-def _set_up(
-    objective: Objective, held: Held, x0: PyTree, term: PyTree, rule: Rule[Any], options: Options, is_map: bool
-) -> Solve:
-    problem = system(objective, held, x0, term, is_map)
+def _set_up(objective: Objective, x0: PyTree, term: PyTree, rule: Rule[Any], options: Options, is_map: bool) -> Solve:
+    problem = system(objective, x0, term, is_map)
     x = problem.layout.ravel(x0)
     return Solve(options.loop(problem, choose_root_solver(options.solver, problem, x), rule), x, options)
 

@@ -19,11 +19,11 @@ class Implicit(Module):
     """Differentiate the solution through its optimality condition. This is the default.
 
     Memory does not grow with the steps, and the solve must have converged. Up to 256 variables the linear
-    system is solved directly, and beyond by conjugate gradients. A solve that fails its check gives NaN.
+    system is solved directly, and beyond by a Krylov method. A solve that fails its check gives NaN.
 
     Args:
-        tol: The relative residual that conjugate gradients aim for. None means ``eps^(2/3)``.
-        max_steps: Their budget. None means ten times the number of variables, up to 100,000.
+        tol: The relative residual that the Krylov method aims for. None means ``eps^(2/3)``.
+        max_steps: Its budget. None means ten times the number of variables, up to 100,000.
 
     >>> def solution(weight):
     ...     fun = lambda x: (x - 3) ** 2 / 2

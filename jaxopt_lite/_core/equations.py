@@ -85,9 +85,8 @@ class Equations(PytreeProblem):
             [jnp.square(gradient / unit)], [abs(x - origin.x), abs(x), abs(gradient)]
         )
         length = jnp.where(squares == 0, largest_entry, unit * jnp.sqrt(or_one(squares)))
-        # The way left to go at this step's rate of decrease. For a contraction it is Banach's bound.
         decrease = origin.details.norm - length
-        remaining = jnp.where(decrease > 0, distance * divide(length, decrease), jnp.inf)
+        remaining = way_left(distance, origin.details.norm, length)
         error = lax.stop_gradient(jnp.minimum(remaining, _DOUBT * origin.details.error + distance))
 
         point = Point(x, _value(length), gradient, x_norm, largest_entry, Details(length, error, origin.grad_norm))
@@ -115,6 +114,16 @@ class Equations(PytreeProblem):
 
     def condition(self, point: Point) -> tuple[Condition, Array]:
         return Root(self), point.x
+
+
+def way_left(distance: Array, before: Any, after: Array) -> Array:
+    """At the rate at which a step of this length has lowered a norm. For a contraction it is Banach's bound."""
+    return jnp.where(after < before, distance * divide(after, before - after), jnp.inf)
+
+
+def with_error_below(point: Point, error: Array) -> Point:
+    """For a solver that knows better."""
+    return point._replace(details=point.details._replace(error=jnp.fmin(point.details.error, lax.stop_gradient(error))))
 
 
 def _output(function: Traced, x: Array) -> Array:

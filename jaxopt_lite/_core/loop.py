@@ -176,8 +176,9 @@ class Loop(Module):
         )
 
     def _accept(self, state: LoopState, trial: Trial) -> LoopState:
-        problem, point = self._scaled(state), trial.point
+        problem = self._scaled(state)
         update = self.solver._update(problem, state.solver, trial)
+        point = update.point or trial.point
         iterate = Iterate(point, problem.optimality(point), trial.distance, state.iterate.steps + 1)
         evaluations = state.evaluations + 1 + update.evaluations
         if self.bar is not None:
@@ -228,9 +229,8 @@ class Loop(Module):
         merit = problem.merit(point)
         rounding = problem.rounding(merit, problem.is_short(state.iterate.distance, point))
         is_as_good = merit <= problem.merit(state.best) + rounding
-        is_latest = (
-            (state.status == RUNNING) | self._may_have_converged(state) | self.rule.uses_whole_budget | is_as_good
-        )
+        is_near = self._may_have_converged(state) | self.rule.may_pass_if_stalled(problem, state.iterate)
+        is_latest = (state.status == RUNNING) | is_near | self.rule.uses_whole_budget | is_as_good
         return select(is_latest, point, state.best), is_latest
 
     def _check(self, state: LoopState) -> LoopState:

@@ -51,9 +51,10 @@ class Result(Module):
 
     Attributes:
         x: The solution, shaped like ``x0``. On failure, the best finite point seen; with ``tol=0``, the last.
-        value: ``fun + term`` at ``x``.
+        value: ``fun + term`` at ``x``; for equations, half the squared norm of the residual.
         aux: ``fun``'s second output at ``x``, or None.
-        optimality: The largest entry of the gradient mapping; with no term, of the gradient.
+        optimality: The largest entry of the gradient mapping; with no term, of the gradient; for equations,
+            of the residual.
         steps: Accepted steps.
         evaluations: Passes over the objective: a value with its gradient, or a Hessian-vector product.
         status: Why it stopped, as an integer that compares with `Status`.

@@ -9,7 +9,6 @@ from jax import Array
 from jax.tree_util import keystr
 
 from .._data.layout import Layout
-from .._data.pytrees import Held
 from .._jax.module import PyTree, is_array
 from .._jax.tracing import Traced
 from .blocks import blocks
@@ -17,7 +16,7 @@ from .equations import Equations
 from .objective import Objective
 
 
-def system(objective: Objective, held: Held, x0: PyTree, term: PyTree, is_map: bool) -> Equations:
+def system(objective: Objective, x0: PyTree, term: PyTree, is_map: bool) -> Equations:
     """The problem on the vector ``Layout.of(x0).ravel(x0)``."""
     layout = Layout.of(x0)
     dtypes, size = list(layout.dtypes), sum(layout.sizes)
@@ -25,7 +24,7 @@ def system(objective: Objective, held: Held, x0: PyTree, term: PyTree, is_map: b
     def of_vector(vector: Array) -> tuple[Array, PyTree]:
         x = layout.unravel(vector)
         output, aux = objective.output_and_aux(x)
-        leaves = _image(output, x, held) if is_map else _residuals(output, size)
+        leaves = _image(output, x) if is_map else _residuals(output, size)
         dtypes.extend(leaf.dtype for leaf in leaves)
         return Layout.of(leaves).ravel(leaves).astype(layout.dtype), aux
 
@@ -38,6 +37,18 @@ def system(objective: Objective, held: Held, x0: PyTree, term: PyTree, is_map: b
             "as an equation, or use least_squares."
         )
     return problem
+
+
+def on_variables(objective: Objective) -> Objective:
+    """A map with the held leaves taken out of its image, since JAX cannot trace a function or a string."""
+    fun, held = objective.fun, objective.held
+
+    def image(*inputs: Any) -> Any:
+        output = fun(*inputs)
+        is_pair = objective.has_aux and isinstance(output, tuple | list) and len(output) == 2
+        return (held.remove(output[0]), output[1]) if is_pair else held.remove(output)
+
+    return objective._replace(fun=image) if held.leaves else objective
 
 
 def _floats(leaf: Any) -> Array:
@@ -57,9 +68,9 @@ def _residuals(output: PyTree, unknowns: int) -> list[Array]:
     return leaves
 
 
-def _image(output: PyTree, x: PyTree, held: Held) -> list[Array]:
-    """The leaves of a map's output that stand where the variables do."""
-    given, structure = jax.tree.flatten_with_path(held.restore(x))
+def _image(output: PyTree, x: PyTree) -> list[Array]:
+    structure: Any
+    given, structure = jax.tree.flatten_with_path(x)
     if jax.tree.structure(output) != structure:
         hint = " If it returns (image, aux), pass has_aux=True." if isinstance(output, tuple) else ""
         raise ValueError(
@@ -77,5 +88,4 @@ def _image(output: PyTree, x: PyTree, held: Held) -> list[Array]:
             raise TypeError(f"fun makes x{keystr(path)} complex. Give it a complex start.")
         return new + 0j if np.iscomplexobj(old) else new
 
-    pairs = enumerate(zip(given, jax.tree.leaves(output), strict=True))
-    return [checked(path, old, _floats(new)) for i, ((path, old), new) in pairs if i not in held.leaves]
+    return [checked(path, old, _floats(new)) for (path, old), new in zip(given, jax.tree.leaves(output), strict=True)]

@@ -27,6 +27,12 @@ class Held(Module):
         places = range(self.treedef.num_leaves)
         return self.treedef.unflatten([self.leaves[i] if i in self.leaves else next(free) for i in places])
 
+    def remove(self, tree: PyTree) -> PyTree:
+        """The inverse of `restore`. A tree of another structure is left as it is."""
+        leaves, treedef = jax.tree.flatten(tree)
+        free = [None if i in self.leaves else leaf for i, leaf in enumerate(leaves)]
+        return jax.tree.unflatten(treedef, free) if treedef == self.treedef else tree
+
 
 NOTHING_HELD = Held({}, None)
 

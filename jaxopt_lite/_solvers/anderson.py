@@ -26,16 +26,16 @@ class Secants(NamedTuple):
     residuals: Array
     images: Array
     gram: Array  # of the residuals
-    count: Array
+    added: Array
 
     def add(self, residual: Array, image: Array) -> "Secants":
         if not len(self.gram):
             return self
-        row = self.count % len(self.gram)
+        row = self.added % len(self.gram)
         residuals = with_entry(self.residuals, row, residual)
         products, is_new = dot(residuals, residual), jnp.arange(len(self.gram)) == row
         gram = jnp.where(is_new, products[:, None], jnp.where(is_new[:, None], products, self.gram))
-        return Secants(residuals, with_entry(self.images, row, image), gram, self.count + 1)
+        return Secants(residuals, with_entry(self.images, row, image), gram, self.added + 1)
 
     def shares(self, residual: Array, eps: float) -> Array:
         """The combination of the changes that comes nearest to the residual."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.equations import Equations
+from .._core.equations import Equations, with_error_below
 from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
@@ -79,11 +79,10 @@ class Bracketing(Solver[Equations]):
         is_closed = (middle == new.x) | (middle == other.x) | (new.residual == 0)
 
         update = self.fallback._update(problem, state.fallback, trial)
-        status = jnp.where(state.exists, status_if(is_closed, Status.STALLED), update.status)
-        evaluations = jnp.where(state.exists, 0, update.evaluations)
-        return Update(
-            Bracket(other, last, state.exists, update.state), trial.distance, status, evaluations, state.exists
-        )
+        point = with_error_below(trial.point, abs(new.x - other.x))
+        own = Update(None, trial.distance, status_if(is_closed, Status.STALLED), hidden_progress=True, point=point)
+        chosen = select(state.exists, own, update._replace(state=None, point=update.point or trial.point))
+        return chosen._replace(state=Bracket(other, last, state.exists, update.state))
 
     def _backtrack(self, problem: Equations, state: Bracket, trial: Trial) -> Update:
         update = self.fallback._backtrack(problem, state.fallback, trial)

@@ -34,7 +34,8 @@ def choose_solver(
     solver = default if given is None else given
     if isinstance(solver, Anderson | NewtonKrylov):
         raise ValueError(
-            f"{type(solver).__name__} solves equations. Use it with root or fixed_point, or use {type(default).__name__}."
+            f"{type(solver).__name__} solves equations. Use it with root or fixed_point, "
+            f"or use {type(default).__name__}."
         )
     if not (problem.term is None or solver._terms == "all" or (solver._terms == "bounds" and problem.bounds(x))):
         takes = "no term" if solver._terms == "none" else "only Box and NonNegative"

@@ -21,6 +21,8 @@ class Newton(TrustRegion[Composite]):
     It is safe where the Hessian is indefinite or singular, leaves saddle points, and converges quadratically
     near a regular minimiser. A step costs n Hessian-vector products and O(n³) arithmetic.
 
+    In `root` and `fixed_point` it uses the dense Jacobian, damps a step that fails, and takes bounds.
+
     >>> result = jl.minimize(lambda x: x**4 - x**2, 0.0, solver=jl.Newton())
     >>> round(float(result.value), 4)
     -0.25

@@ -34,6 +34,8 @@ class NewtonKrylov(SafeguardedNewton):
     [2. 2. 2.]
     """
 
+    _plain_steps, _escapes = 10, 1  # its solves are slowest where descent is stuck, since the Jacobian is singular
+
     def _init_memory(self, problem: Equations, point: Point) -> Array:
         """Whether to look at the scales of the rows and the columns."""
         return jnp.bool_(True)

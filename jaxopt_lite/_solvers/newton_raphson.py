@@ -18,6 +18,7 @@ from .safeguarded_newton import Direction, SafeguardedNewton, Safeguards
 
 class NewtonRaphson(SafeguardedNewton):
     _is_quicker_in_turn = True
+    _plain_steps, _escapes = 30, 5
 
     def _init(self, problem: Equations, point: Point, warm: None) -> Safeguards:
         checks.room_for("Newton", (point.x.size, point.x.size), point.x.dtype, "Use NewtonKrylov or Anderson.")

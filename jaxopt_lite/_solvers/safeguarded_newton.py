@@ -6,12 +6,12 @@ steps are not drawn to one, so a run of those follows, and then descent again.
 """
 
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.equations import Equations
+from .._core.equations import Equations, way_left, with_error_below
 from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
@@ -24,7 +24,6 @@ _SHRINK, _SHORTEST = 1 / 4, 1 / 16  # of a Newton step, before it is damped in p
 # Damping is relative to a Jacobian whose entries are at most about 1.
 _FIRST_DAMPING, _MAX_DAMPING, _DAMPING_FACTOR = 1e-2, 1e10, 8
 _PROGRESS, _PATIENCE = 0.9, 10  # descent is stuck if so many steps leave more than this share of the residual
-_PLAIN_STEPS, _ESCAPES = 30, 5  # in a run, and the runs in a row that may lead nowhere
 _ESCAPED = 0.5  # a run has succeeded at this share of the residual at which descent was stuck
 _NUDGE = 0.1  # relative to x: the move where even a plain step is zero, as at a maximum
 
@@ -67,6 +66,8 @@ class SafeguardedNewton(Solver[Equations]):
     """A subclass solves the linear system."""
 
     _terms = "bounds"
+    _plain_steps: ClassVar[int]  # in a run
+    _escapes: ClassVar[int]  # runs in a row that may lead nowhere
 
     @property
     def _monotone(self) -> bool:
@@ -126,8 +127,9 @@ class SafeguardedNewton(Solver[Equations]):
             slow_steps=jnp.where(has_progressed, 0, state.slow_steps + 1),
             plain_steps=jnp.where(is_plain & (norm > _ESCAPED * state.stuck_norm), state.plain_steps - 1, 0),
         )
-        following, gives_up = _escaping_if(following.slow_steps >= _PATIENCE, problem, trial.point, following)
-        return Update(following, trial.distance, status_if(gives_up, Status.STALLED), state.products)
+        point = with_error_below(trial.point, way_left(trial.distance, 1, jnp.sqrt(_squares(state, trial))))
+        following, gives_up = self._escaping_if(following.slow_steps >= _PATIENCE, problem, point, following)
+        return Update(following, trial.distance, status_if(gives_up, Status.STALLED), state.products, point=point)
 
     def _backtrack(self, problem: Equations, state: Safeguards, trial: Trial) -> Update:
         origin, shortens = trial.origin, (state.damping == 0) & (state.length > _SHORTEST)
@@ -140,29 +142,36 @@ class SafeguardedNewton(Solver[Equations]):
             plain_steps=jnp.where(shortens, state.plain_steps, 0),
         )
         is_stuck = (state.damping > _MAX_DAMPING) | ((state.damping > 0) & (trial.distance == 0))
-        following, gives_up = _escaping_if(is_stuck, problem, origin, following)
+        following, gives_up = self._escaping_if(is_stuck, problem, origin, following)
 
         # Only rounding makes a step fail that is so short, and that would remove most of the residual.
         is_short = jnp.all(abs(state.direction.vector) <= problem.eps**0.5 * problem.typical_sizes(origin))
         is_done = (is_short & (state.direction.predicted(1) > 0.5)) | (origin.grad_norm == 0)
         return Update(following, status=status_if(gives_up | is_done, Status.STALLED), evaluations=state.products)
 
+    def _escaping_if(
+        self, is_stuck: Array, problem: Equations, point: Point, state: Safeguards
+    ) -> tuple[Safeguards, Array]:
+        """The state at the start of a run of plain steps, and whether to give up in place of that."""
+        norm = point.details.norm
+        escapes = jnp.where(norm < _ESCAPED * state.stuck_norm, 1, state.escapes + 1)
+        escaping = state._replace(
+            damping=jnp.zeros_like(norm),
+            next_damping=jnp.full_like(norm, _FIRST_DAMPING),
+            slow_steps=jnp.int32(0),
+            plain_steps=jnp.int32(self._plain_steps),
+            stuck_norm=jnp.minimum(norm, state.stuck_norm),
+            escapes=escapes,
+        )
+        return select(is_stuck, escaping, state), is_stuck & ((escapes > self._escapes) | is_near_root(problem, point))
+
+
+def _squares(state: Safeguards, trial: Trial) -> Array:
+    """The squared norm of the weighted residual."""
+    weighted = lax.stop_gradient(state.direction.weights * trial.point.gradient)
+    return inner(weighted, weighted)
+
 
 def _ratio(state: Safeguards, trial: Trial) -> Array:
-    weighted, predicted = state.direction.weights * trial.point.gradient, state.direction.predicted(state.length)
-    return lax.stop_gradient(jnp.where(predicted > 0, (1 - inner(weighted, weighted)) / predicted, -1))
-
-
-def _escaping_if(is_stuck: Array, problem: Equations, point: Point, state: Safeguards) -> tuple[Safeguards, Array]:
-    """The state at the start of a run of plain steps, and whether to give up in place of that."""
-    norm = point.details.norm
-    escapes = jnp.where(norm < _ESCAPED * state.stuck_norm, 1, state.escapes + 1)
-    escaping = state._replace(
-        damping=jnp.zeros_like(norm),
-        next_damping=jnp.full_like(norm, _FIRST_DAMPING),
-        slow_steps=jnp.int32(0),
-        plain_steps=jnp.int32(_PLAIN_STEPS),
-        stuck_norm=jnp.minimum(norm, state.stuck_norm),
-        escapes=escapes,
-    )
-    return select(is_stuck, escaping, state), is_stuck & ((escapes > _ESCAPES) | is_near_root(problem, point))
+    predicted = state.direction.predicted(state.length)
+    return jnp.where(predicted > 0, (1 - _squares(state, trial)) / predicted, -1)

@@ -49,8 +49,8 @@ def test_tolerances_budgets_and_history(solver):
         assert result.converged
         assert result.history.optimality[result.steps] == result.optimality <= tol
         assert result.history.optimality[result.steps - 1] > tol
-        assert result.optimality == pytest.approx(abs(residual).max(), abs=1e-15)
-        assert result.value == pytest.approx(residual @ residual / 2, abs=1e-22)
+        assert result.optimality == pytest.approx(float(abs(residual).max()), abs=1e-15)
+        assert result.value == pytest.approx(float(residual @ residual / 2), abs=1e-14 * tol)
     assert solve(1e-30).steps < 100
     assert (solve(1e-4, np.nan).status, solve(1e-4, np.nan).steps) == (jl.Status.NONFINITE, 0)
 

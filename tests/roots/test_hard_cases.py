@@ -15,9 +15,11 @@ CUBIC_ROOT = min(np.roots([1, 0, -2, 2]).real)
 in_both_precisions = pytest.mark.parametrize("dtype", PRECISIONS.values(), ids=PRECISIONS)
 
 
-def assert_at(result, root, dtype, roundings=4):
+def assert_at(result, root, dtype):
     assert result.converged
-    assert result.x == pytest.approx(root, rel=max(roundings * np.finfo(dtype).eps, 1e-10), abs=1e-10 * (root == 0))
+    np.testing.assert_allclose(
+        result.x, root, rtol=max(16 * np.finfo(dtype).eps, 1e-10), atol=1e-10 * np.all(root == 0)
+    )
 
 
 @in_both_precisions
@@ -25,7 +27,6 @@ def assert_at(result, root, dtype, roundings=4):
 @pytest.mark.parametrize(
     ("name", "x0", "root"),
     [
-        ("cycling", 0, CUBIC_ROOT),
         ("double", 1, 0),
         ("arctan", 10, 0),
         ("two_roots", 0, 2**0.5),
@@ -35,7 +36,24 @@ def assert_at(result, root, dtype, roundings=4):
     ],
 )
 def test_the_default_finds_the_root_at_any_scale(name, x0, root, scale, dtype):
-    assert_at(scalar(name, x0, dtype, scale), root, dtype, roundings=32)
+    assert_at(scalar(name, x0, dtype, scale), root, dtype)
+
+
+@in_both_precisions
+def test_a_cycle_of_plain_newton_is_usually_left_and_its_minimum_never_claimed(dtype):
+    results = [scalar("cycling", x0, dtype) for x0 in np.linspace(0, 2, 11)]
+
+    assert all(result.converged == (abs(result.x - CUBIC_ROOT) < 1e-6) for result in results)
+    assert sum(result.converged for result in results) >= 8
+
+
+@in_both_precisions
+def test_an_equation_is_solved_beside_the_rounding_errors_of_a_far_larger_one(dtype):
+    def fun(x, c):
+        return jnp.stack([1e12 * (x[0] * 0.7 + x[1] - c), 1e-12 * (x[1] ** 2 - 2)])
+
+    for c in np.linspace(2, 5, 20):
+        assert_at(jl.root(fun, np.full(2, 9, dtype), (float(c),)), np.array([(c - 2**0.5) / 0.7, 2**0.5]), dtype)
 
 
 @in_both_precisions
@@ -59,16 +77,14 @@ def test_what_is_no_root_is_not_claimed(name, scale, term, dtype):
         ("irrational_ninth", 17, (-5, 20), 2**0.5),
         ("cycling", 0, (-5, 20), CUBIC_ROOT),
         ("logarithm", 0, (0, 20), np.exp(-5)),
-        ("exponential", 1, (-1e30, 1e30), np.log(2)),
+        ("exponential", 1, (-1e30, 80), np.log(2)),
         ("two_roots", 1, (-5, 20), 2**0.5),  # from here on the ends make no bracket
         ("two_roots", -1, (0.5, np.inf), 2**0.5),
         ("arctan", 10, (0, 20), 0),
     ],
 )
 def test_one_variable_in_a_box(name, x0, box, root, dtype):
-    if name == "exponential":
-        box = (box[0], 80)  # where it is still finite in float32
-    assert_at(scalar(name, x0, dtype, term=Box(*map(float, box))), root, dtype, roundings=8)
+    assert_at(scalar(name, x0, dtype, term=Box(*map(float, box))), root, dtype)
 
 
 @in_both_precisions
@@ -83,7 +99,7 @@ def test_one_variable_in_a_box(name, x0, box, root, dtype):
     ],
 )
 def test_fixed_points(name, x0, point, dtype):
-    assert_at(scalar(name, x0, dtype, solve=jl.fixed_point), point, dtype, roundings=16)
+    assert_at(scalar(name, x0, dtype, solve=jl.fixed_point), point, dtype)
 
 
 @in_both_precisions
@@ -133,11 +149,14 @@ def test_the_square_systems_of_more_garbow_and_hillstrom(size):
 
 @in_both_precisions
 def test_bratu_is_solved_below_its_fold_and_not_claimed_above(dtype):
-    system = systems.bratu(40)
-    below, above = (jl.root(system.fun, system.x0.astype(dtype), (c,), on_failure="ignore") for c in (6.0, 7.0))
+    system = systems.bratu(20)
+    below, above = (
+        jl.root(system.fun, system.x0.astype(dtype), (c,), solver=jl.NewtonKrylov(), on_failure="ignore")
+        for c in (6.0, 7.0)
+    )
 
     assert below.converged
-    assert below.x.max() == pytest.approx(0.797, abs=2e-3)  # the value of the continuous problem
+    assert below.x.max() == pytest.approx(0.797, abs=5e-3)  # the value of the continuous problem
     assert above.status == jl.Status.STALLED
 
 

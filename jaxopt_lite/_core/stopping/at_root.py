@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ..._data.arrays import finite_part, sign_pattern, uniform_pattern
+from ..._data.arrays import finite_part, largest, sign_pattern, uniform_pattern
 from ..._jax.control import while_loop
 from ..equations import ROUNDINGS, Equations
 from ..problem import Point
@@ -60,10 +60,14 @@ class AtRoot(Rule[Equations]):
         has_settled = (point.details.error <= share * tol * size) & (iterate.distance <= tol**0.5 * size)
         return has_settled | (iterate.optimality == 0)
 
+    def may_pass_if_stalled(self, problem: Equations, iterate: Iterate) -> Array:
+        return is_near_root(problem, iterate.point)  # the norm may be all rounding error, of the largest equation
+
     def check_convergence(self, problem: Equations, iterate: Iterate, stalled: Array) -> Termination:
         point = iterate.point
-        # If no step has helped at all, the start may have been a root already.
-        is_near = is_near_root(problem, point) | (point.details.error == jnp.inf)
+        # A start that no step could improve on gives no estimate, but may have been a root already.
+        has_stayed = largest(abs(point.x) - problem.scales.sizes) <= _nearness(problem, point)
+        is_near = is_near_root(problem, point) | has_stayed
         has_settled = self.may_have_converged(problem, iterate) | (stalled & is_near)
         radii = problem.eps**0.5 * problem.typical_sizes(point, jnp.where(stalled, 1, _tolerance(problem)))
         nearby = Neighbours.of(problem, point, radii, jnp.where(stalled, _STALLED_SHARE, SHARE), has_settled)
@@ -74,7 +78,11 @@ class AtRoot(Rule[Equations]):
 
 def is_near_root(problem: Equations, point: Point) -> Array:
     """Whether rounding can explain that no step helps."""
-    return point.details.error <= problem.eps**0.5 * problem.typical_size(point)
+    return point.details.error <= _nearness(problem, point)
+
+
+def _nearness(problem: Equations, point: Point) -> Array:
+    return problem.eps**0.5 * problem.typical_size(point)
 
 
 def _tolerance(problem: Equations) -> float:

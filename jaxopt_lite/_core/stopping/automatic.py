@@ -54,5 +54,5 @@ def _changes_in_value(problem: Composite, point: Point, moves: PyTree) -> PyTree
     return jax.tree.unflatten(treedef, lax.split(changes, [len(leaf) for leaf in leaves]))
 
 
-def stopping_rule(tol: Any) -> Rule[Composite]:
+def stopping_rule(tol: Any) -> Rule[Any]:
     return Automatic() if tol is None else Tolerance(tol)

@@ -39,6 +39,10 @@ class Rule(Module, Generic[P]):
     def check_convergence(self, problem: P, iterate: Iterate, stalled: Array) -> Termination:
         """The check. ``stalled`` says that the solver can do no more."""
 
+    def may_pass_if_stalled(self, problem: P, iterate: Iterate) -> Any:
+        """Whether a run that ends here should have this point checked, even if an earlier one had a lower merit."""
+        return False
+
     def checks_once(self, problem: P) -> bool:
         """Whether the check always confirms the cheap test, so that the first check ends the run."""
         return False
