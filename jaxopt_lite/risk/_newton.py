@@ -163,8 +163,7 @@ class ProximalNewton(Solver[Standardised]):
                 return self._on_columns(*args)
             if not self.room:
                 return self._by_products(*args)
-            # A solution that is not unique, or has free variables, can outgrow the room.
-            is_full = anywhere(jnp.sum(kinks.inside(point.x)) > self.room - FEWEST_ADMITTED)
+            is_full = anywhere(self._needs_more_room(kinks, point))
             return lax.cond(is_full, lambda: self._by_products(*args), lambda: self._on_working_set(*args))
 
         matrix = state.hessian + jnp.diag(added + state.damping * jnp.diagonal(state.hessian))
@@ -177,6 +176,15 @@ class ProximalNewton(Solver[Standardised]):
         return by_conjugate_directions(
             curvature, kinks, point, working, _EXACT_FORCING * forcing * residual, len(matrix)
         )
+
+    def _needs_more_room(self, kinks: Kinks, point: Point) -> Array:
+        """A solution that is not unique, or has free variables, can outgrow the working set.
+
+        A large shift fills it too, but only for a while. So a full set is kept until its own problem is solved.
+        """
+        inside, residual = kinks.inside(point.x), kinks.residual(point.x, point.gradient)
+        count, is_solved = jnp.sum(inside), largest(residual * inside) < _FORCING**2 * largest(residual)
+        return (count > self.room) | ((count > self.room - FEWEST_ADMITTED) & is_solved)
 
     def _by_products(
         self, problem: Standardised, point: Point, state: State, kinks: Kinks, added: Array, tol: Array, x: Any = None
