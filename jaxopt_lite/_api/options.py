@@ -46,7 +46,7 @@ class Options(NamedTuple):
         solver = Optax(solver) if is_optax(solver) else solver
         if not isinstance(solver, Solver | None):
             raise TypeError(
-                f"solver must be a solver object, such as jl.LBFGS() or optax.adam(1e-3), or None, but got {solver!r}."
+                f"solver must be a solver object, such as jl.Newton() or optax.adam(1e-3), or None, but got {solver!r}."
             )
         if not isinstance(diff, Implicit | Unrolled | None):
             raise TypeError(f"diff must be jl.Implicit(), jl.Unrolled() or None, but got {diff!r}.")

@@ -9,9 +9,8 @@ import numpy as np
 from .._core.derivative import Implicit, Solution, Unrolled, differentiable
 from .._core.failure import report
 from .._core.objective import Objective
-from .._core.problem import Scales
 from .._core.result import Result, Status
-from .._core.stopping.at_root import SHARE, AtRoot, Neighbours
+from .._core.stopping.at_root import ALL_PROBES, SHARE, AtRoot, Neighbours
 from .._core.stopping.rules import Rule, Tolerance
 from .._core.system import on_variables, system
 from .._data import checks, pytrees
@@ -23,8 +22,7 @@ from .._solvers.choice import choose_root_solver
 from .options import Options
 from .solve import Solve, solve
 
-# Other code stops sooner than `root` does, so `implicit` looks for the dip at this power of eps, relative to x.
-_FOREIGN_RADIUS = 1 / 4
+_RADIUS_POWER = 1 / 4  # of eps. Other code stops sooner than `root`, so `implicit` compares with points further off
 
 
 def root(
@@ -122,9 +120,11 @@ def _with_derivative(objective: Objective, x: PyTree, tol: Any, diff: Implicit) 
     fixed = frozen(problem)
     point = fixed.evaluate(problem.layout.ravel(frozen(x)))
     if tol is None:
-        # With no start to give a scale, an entry that is nearly zero takes that of the others.
-        fixed = updated(fixed, scales=Scales(point.x_norm, jnp.zeros_like(point.x), point.value, point.value))
-        valid = Neighbours.of(fixed, point, fixed.eps**_FOREIGN_RADIUS * fixed.typical_sizes(point), SHARE).is_dip
+        # With no start to give a scale, an entry that is nearly zero takes that of the others, or else 1.
+        share, eps = problem.eps**_RADIUS_POWER, problem.eps
+        far = jnp.full_like(point.x, jnp.maximum(share * jnp.minimum(point.x_norm, 1), eps**0.5))
+        near = jnp.maximum(share * abs(point.x), eps * far)
+        valid = jnp.all(Neighbours.of(fixed, point, near, jnp.maximum(near, far), SHARE, ALL_PROBES).is_zero)
     else:
         valid = point.grad_norm <= tol
     condition, unknowns = problem.condition(point)

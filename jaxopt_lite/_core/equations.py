@@ -21,7 +21,7 @@ from .problem import Condition, Linearisation, Point, Trial
 from .pytree_problem import PytreeProblem, aux_of
 
 ROUNDINGS = 16  # the error to expect in x, in units of eps
-_DOUBT = 4  # the most by which one poor step raises the estimated error, since rounding alone can make a step poor
+_ERROR_GROWTH = 4  # the most by which one step raises the estimated error, since rounding alone can make a step poor
 # Over the last Newton step, the Jacobian changes by half or more near a multiple root, and hardly at all near others.
 _MAX_JACOBIAN_CHANGE = 0.25
 
@@ -75,8 +75,8 @@ class Equations(PytreeProblem):
         return _value(norm(residual)), residual
 
     def evaluate(self, x: Array) -> Point:
-        residual, inf = self.residual(x), jnp.full((), jnp.inf, x.dtype)
-        return Point.of(x, _value(norm(residual)), residual)._replace(details=Details(norm(residual), inf, inf))
+        point, inf = super().evaluate(x), jnp.full((), jnp.inf, x.dtype)
+        return point._replace(details=Details(norm(point.gradient), inf, inf))
 
     def compare(self, origin: Point, x: Array, value: Array, gradient: Array) -> Trial:
         # In units of the last residual the squares stay in range, so one pass is enough.
@@ -87,7 +87,7 @@ class Equations(PytreeProblem):
         length = jnp.where(squares == 0, largest_entry, unit * jnp.sqrt(or_one(squares)))
         decrease = origin.details.norm - length
         remaining = way_left(distance, origin.details.norm, length)
-        error = lax.stop_gradient(jnp.minimum(remaining, _DOUBT * origin.details.error + distance))
+        error = lax.stop_gradient(jnp.minimum(remaining, _ERROR_GROWTH * origin.details.error + distance))
 
         point = Point(x, _value(length), gradient, x_norm, largest_entry, Details(length, error, origin.grad_norm))
         change, zero = jnp.where(point.finite, -decrease, jnp.inf), jnp.zeros_like(decrease)
@@ -108,7 +108,7 @@ class Equations(PytreeProblem):
         return ROUNDINGS * self.eps * point.x_norm if self.is_map else jnp.full_like(point.x_norm, tiny)
 
     def typical_sizes(self, point: Point, floor: Any = 1) -> Array:
-        """`typical_size` for each variable, with the start's part in it times ``floor``. None of them is zero."""
+        """The size of each variable, but at least ``floor`` times that of its start, which counts as 1 at most."""
         start = jnp.where(self.scales.sizes > 0, self.scales.sizes, or_one(point.x_norm))
         return lax.stop_gradient(jnp.maximum(abs(point.x), floor * jnp.minimum(start, 1)))
 
@@ -117,12 +117,12 @@ class Equations(PytreeProblem):
 
 
 def way_left(distance: Array, before: Any, after: Array) -> Array:
-    """At the rate at which a step of this length has lowered a norm. For a contraction it is Banach's bound."""
+    """The distance to a root, by extrapolating a norm along the last step. For a contraction it is Banach's bound."""
     return jnp.where(after < before, distance * divide(after, before - after), jnp.inf)
 
 
 def with_error_below(point: Point, error: Array) -> Point:
-    """For a solver that knows better."""
+    """The point, with its estimated error cut to a bound that a solver has found."""
     return point._replace(details=point.details._replace(error=jnp.fmin(point.details.error, lax.stop_gradient(error))))
 
 
@@ -146,16 +146,17 @@ class Root(Condition):
 
     def linearise(self, x: Array, tol: Any, max_steps: Any) -> Linearisation:
         problem, at = frozen((self.problem, x))
-        inverses = _direct(problem, at) if x.size <= DIRECT_SIZE else _iterative(problem, at, tol, max_steps)
+        is_small = x.size <= DIRECT_SIZE
+        inverse = _inverse_by_matrix(problem, at) if is_small else _inverse_by_products(problem, at, tol, max_steps)
         jacobian = self.problem.operator(x)
         return Linearisation(
             residual=lambda moved, x: -moved.problem.residual(x),
-            solve=lambda b: differentiable_solve(jacobian.times, b, *inverses),
+            solve=lambda b: differentiable_solve(jacobian.times, b, *inverse),
             envelope=lambda moved, x: jnp.zeros((), x.dtype),
         )
 
 
-def _direct(problem: Equations, x: Array) -> Operator:
+def _inverse_by_matrix(problem: Equations, x: Array) -> Operator:
     """The inverse of the Jacobian. It is NaN near a multiple root, where it would only show how near ``x`` is."""
     inverse = Inverse.of(problem.jacobian(x), problem.eps)
     step = inverse.times(problem.residual(x))
@@ -165,7 +166,7 @@ def _direct(problem: Equations, x: Array) -> Operator:
     return Operator(*(functools.partial(each.solve, eps=problem.eps) for each in (inverse, inverse.T)))
 
 
-def _iterative(problem: Equations, x: Array, tol: Any, max_steps: Any) -> Operator:
+def _inverse_by_products(problem: Equations, x: Array, tol: Any, max_steps: Any) -> Operator:
     jacobian, budget = problem.operator(x), default_budget(x.size) if max_steps is None else max_steps
     if problem.is_map:  # whose eigenvalues do not depend on the units, and which scaling would only spread
         return Operator(

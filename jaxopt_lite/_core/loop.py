@@ -169,6 +169,7 @@ class Loop(Module):
     def _reject(self, state: LoopState, trial: Trial) -> LoopState:
         update = self.solver._backtrack(self._scaled(state), state.solver, trial)
         return state._replace(
+            iterate=state.iterate._replace(point=update.point or state.iterate.point),
             solver=update.state,
             evaluations=state.evaluations + 1 + update.evaluations,
             status=update.status,
@@ -249,6 +250,10 @@ class Loop(Module):
 
         is_decided = (termination.status != RUNNING) & point.finite & (state.status != Status.UNBOUNDED)
         status = jnp.where(is_decided, termination.status, state.status)
+        if state.best is not None and (may_pass := self.rule.may_pass_if_stalled(problem, iterate)) is not False:
+            goes_back = may_pass & ~is_decided & (status != RUNNING)  # since the point was kept only to be checked
+            best = iterate._replace(point=state.best, optimality=problem.optimality(state.best))
+            iterate, is_latest = select(goes_back, best, iterate), is_latest & ~goes_back
         return state._replace(
             iterate=iterate,
             schedule=state.schedule.after_check(iterate, termination.reduction),

@@ -29,7 +29,7 @@ class Update(NamedTuple):
     status: Any = RUNNING  # or the reason why the solver cannot go on
     evaluations: Any = 0  # beyond the trial's own
     hidden_progress: Any = False  # whether an accepted step made progress that neither x nor the value shows yet
-    point: Point | None = None  # the accepted one, if the solver has added to its details
+    point: Point | None = None  # the current one from now on, if the solver has added to its details
 
 
 class Solver(Module, ABC, Generic[P]):

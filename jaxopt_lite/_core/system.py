@@ -60,7 +60,7 @@ def _floats(leaf: Any) -> Array:
 def _residuals(output: PyTree, unknowns: int) -> list[Array]:
     leaves = list(map(_floats, jax.tree.leaves(output)))
     if (equations := sum(Layout.of(leaves).sizes)) != unknowns:
-        hint = " If fun returns (residual, aux), pass has_aux=True." if isinstance(output, tuple) else ""
+        hint = " For a fun that returns (residual, aux), root takes has_aux=True." if isinstance(output, tuple) else ""
         raise ValueError(
             f"There must be as many equations as unknowns, but there are {equations} for {unknowns}, counting a "
             f"complex number as two. Use least_squares for such a system.{hint}"

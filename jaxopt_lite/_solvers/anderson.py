@@ -54,15 +54,15 @@ class Mixing(NamedTuple):
     pause: Array  # the number of those after the next rejection
     mark: Array  # the norm of the residual, when it last made progress
     least: Array  # the least norm so far
-    idle_steps: Array  # since then, if that was near a root. Otherwise 0
+    idle_steps: Array  # counted from 1 at the point with that norm, if it was near a root. Otherwise it stays 0
 
 
 class Anderson(Solver[Equations]):
     """Anderson acceleration, the default of `fixed_point`. It needs no derivative, and takes bounds.
 
     It mixes the last few images of the map. A mixture that raises the residual is rejected, and plain steps are taken
-    in its place, so it converges wherever a contraction does. In `root`, the map is ``x − step·fun(x)``, with a step
-    that is measured at the start.
+    in its place, so it converges on a contraction. In `root`, the map is ``x − step·fun(x)``, with a step that is
+    measured once, at the start, which suits only mildly nonlinear equations.
 
     Args:
         memory: The number of past steps to mix. 0 is plain iteration.

@@ -86,8 +86,13 @@ class Bracketing(Solver[Equations]):
 
     def _backtrack(self, problem: Equations, state: Bracket, trial: Trial) -> Update:
         update = self.fallback._backtrack(problem, state.fallback, trial)
-        status = status_if(state.exists, Status.NONFINITE, update.status)
-        return update._replace(state=state._replace(fallback=update.state), status=status)
+        own = status_if(jnp.isnan(trial.point.grad_norm), Status.NONFINITE, Status.STALLED)  # inf is a pole
+        status = jnp.where(state.exists, own, update.status)
+        return update._replace(
+            state=state._replace(fallback=update.state),
+            status=status,
+            point=update.point and select(state.exists, trial.origin, update.point),
+        )
 
 
 def _bounds(problem: Equations, x: Array) -> tuple[Array, Array]:

@@ -20,7 +20,7 @@ from .safeguarded_newton import Direction, SafeguardedNewton
 _MAX_FORCING = 0.01  # the relative residual of a linear solve
 _FORCING_FACTOR = 0.9  # times the square of the last decrease: the second choice of Eisenstat and Walker (1996)
 _STEPS_PER_VARIABLE, _MAX_STEPS = 2, 10_000  # of BiCGStab. On a grid it needs about as many as the grid is wide
-_CHEAP_SOLVE = 24  # products. After a solve that took no more, a look at the scales is not worth its own
+_CHEAP_SOLVE = 24  # products. Measuring the scales takes 12, so it is skipped after a solve of no more than this
 
 
 class NewtonKrylov(SafeguardedNewton):

@@ -15,8 +15,8 @@ from .._core.equations import Equations, way_left, with_error_below
 from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
-from .._core.stopping.at_root import is_near_root
-from .._data.arrays import finite_part, inner, reductions, uniform_pattern
+from .._core.stopping.at_root import is_near_root, tolerance
+from .._data.arrays import finite_part, inner, largest, reductions, uniform_pattern
 from .._jax.control import select, when
 
 _ACCEPTED_RATIO, _LOW_RATIO, _HIGH_RATIO = 1e-4, 0.25, 0.75  # of the actual decrease to the predicted one
@@ -128,7 +128,7 @@ class SafeguardedNewton(Solver[Equations]):
             plain_steps=jnp.where(is_plain & (norm > _ESCAPED * state.stuck_norm), state.plain_steps - 1, 0),
         )
         point = with_error_below(trial.point, way_left(trial.distance, 1, jnp.sqrt(_squares(state, trial))))
-        following, gives_up = self._escaping_if(following.slow_steps >= _PATIENCE, problem, point, following)
+        following, gives_up = self._escaping_if(following.slow_steps >= _PATIENCE, point, following)
         return Update(following, trial.distance, status_if(gives_up, Status.STALLED), state.products, point=point)
 
     def _backtrack(self, problem: Equations, state: Safeguards, trial: Trial) -> Update:
@@ -142,16 +142,18 @@ class SafeguardedNewton(Solver[Equations]):
             plain_steps=jnp.where(shortens, state.plain_steps, 0),
         )
         is_stuck = (state.damping > _MAX_DAMPING) | ((state.damping > 0) & (trial.distance == 0))
-        following, gives_up = self._escaping_if(is_stuck, problem, origin, following)
+        following, gives_up = self._escaping_if(is_stuck, origin, following)
 
-        # Only rounding makes a step fail that is so short, and that would remove most of the residual.
-        is_short = jnp.all(abs(state.direction.vector) <= problem.eps**0.5 * problem.typical_sizes(origin))
-        is_done = (is_short & (state.direction.predicted(1) > 0.5)) | (origin.grad_norm == 0)
-        return Update(following, status=status_if(gives_up | is_done, Status.STALLED), evaluations=state.products)
+        # A step that would remove most of the residual says how far the root is. If it is tiny, it failed by rounding.
+        step, is_solving = abs(state.direction.vector), state.direction.predicted(1) > _HIGH_RATIO
+        point = with_error_below(origin, jnp.where(is_solving, largest(step), jnp.inf))
+        is_tiny = jnp.all(step <= problem.eps**0.5 * problem.typical_sizes(origin, tolerance(problem)))
+        is_done = (is_solving & is_tiny) | (is_stuck & is_near_root(problem, point)) | (origin.grad_norm == 0)
+        return Update(
+            following, status=status_if(gives_up | is_done, Status.STALLED), evaluations=state.products, point=point
+        )
 
-    def _escaping_if(
-        self, is_stuck: Array, problem: Equations, point: Point, state: Safeguards
-    ) -> tuple[Safeguards, Array]:
+    def _escaping_if(self, is_stuck: Array, point: Point, state: Safeguards) -> tuple[Safeguards, Array]:
         """The state at the start of a run of plain steps, and whether to give up in place of that."""
         norm = point.details.norm
         escapes = jnp.where(norm < _ESCAPED * state.stuck_norm, 1, state.escapes + 1)
@@ -163,7 +165,7 @@ class SafeguardedNewton(Solver[Equations]):
             stuck_norm=jnp.minimum(norm, state.stuck_norm),
             escapes=escapes,
         )
-        return select(is_stuck, escaping, state), is_stuck & ((escapes > self._escapes) | is_near_root(problem, point))
+        return select(is_stuck, escaping, state), is_stuck & (escapes > self._escapes)
 
 
 def _squares(state: Safeguards, trial: Trial) -> Array:

@@ -89,6 +89,12 @@ def test_implicit_gives_scipys_root_a_derivative_and_a_wrong_one_none():
     assert np.isnan(jacobian(x + 1e-3, 1.0, 1e-5)).all()
 
 
+def test_implicit_takes_a_root_that_is_zero_but_for_rounding():
+    slope = jax.jit(jax.grad(lambda c, x: jl.implicit(lambda x: jnp.expm1(x) - c, x)))
+
+    np.testing.assert_allclose([slope(0.0, x) for x in (0.0, 1e-17, -1e-12, 1e-6)], [1, 1, 1, np.nan])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rotation", "gaussian", "units", "laplacian"])
 def test_large_systems_that_defeat_restarted_gmres(kind):

@@ -32,6 +32,7 @@ def assert_at(result, root, dtype):
         ("two_roots", 0, 2**0.5),
         ("two_roots", 2**0.5, 2**0.5),
         ("tiny", 1, 1e-7),
+        ("logarithm", 1, np.exp(-12)),
         ("exponential", 50, np.log(2)),
     ],
 )
@@ -59,13 +60,16 @@ def test_an_equation_is_solved_beside_the_rounding_errors_of_a_far_larger_one(dt
 @in_both_precisions
 @pytest.mark.parametrize("term", [None, Box(-5.0, 20.0)], ids=["free", "box"])
 @pytest.mark.parametrize("scale", [1e-12, 1.0])
-@pytest.mark.parametrize("name", ["no_root", "nearly_a_root", "waves", "fading", "jump", "pole"])
+@pytest.mark.parametrize(
+    "name", ["no_root", "nearly_a_root", "waves", "fading", "jump", "uneven_jump", "narrow", "pole"]
+)
 def test_what_is_no_root_is_not_claimed(name, scale, term, dtype):
     for x0 in 1.3, 2**0.5, 1e4 if name == "waves" else -3:
         result = scalar(name, x0, dtype, scale, term=term)
 
         assert result.status == jl.Status.STALLED
         assert result.steps < 2000
+        assert result.optimality <= scalar(name, x0, dtype, scale, term=term, max_steps=0).optimality
 
 
 @in_both_precisions
@@ -76,7 +80,7 @@ def test_what_is_no_root_is_not_claimed(name, scale, term, dtype):
         ("ninth", -5, (-5, 20), 1),
         ("irrational_ninth", 17, (-5, 20), 2**0.5),
         ("cycling", 0, (-5, 20), CUBIC_ROOT),
-        ("logarithm", 0, (0, 20), np.exp(-5)),
+        ("logarithm", 0, (0, 20), np.exp(-12)),
         ("exponential", 1, (-1e30, 80), np.log(2)),
         ("two_roots", 1, (-5, 20), 2**0.5),  # from here on the ends make no bracket
         ("two_roots", -1, (0.5, np.inf), 2**0.5),
@@ -158,6 +162,19 @@ def test_bratu_is_solved_below_its_fold_and_not_claimed_above(dtype):
     assert below.converged
     assert below.x.max() == pytest.approx(0.797, abs=5e-3)  # the value of the continuous problem
     assert above.status == jl.Status.STALLED
+
+
+@pytest.mark.default_precision
+def test_a_fine_grid_in_float32_converges_although_its_residual_is_all_rounding():
+    def residual(u, c):
+        return jnp.diff(jnp.pad(u, 1), 2) * (u.size + 1) ** 2 + c * jnp.exp(u)
+
+    for c in 0.5, 1.0, 2.0, 3.0:
+        angle = scipy.optimize.brentq(lambda t, c=c: t - (2 * c) ** 0.5 * np.cosh(t / 4), 0, 4.8)
+
+        np.testing.assert_allclose(
+            jl.root(residual, np.zeros(299), (c,)).x[149], 2 * np.log(np.cosh(angle / 4)), rtol=3e-4
+        )
 
 
 @pytest.mark.default_precision
