@@ -33,8 +33,8 @@ _DTYPES = frozenset(map(np.dtype, ["bool", "int32", "int64", "uint32", "uint64",
 _ARITHMETIC = """
     abs add add_any and atan atan2 bitcast_convert_type ceil clamp convert_element_type cos cosh digamma div eq erf erfc
     exp expm1 floor ge gt integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg not one_minus_square
-    or pow rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub
-    tan tanh xor
+    or polynomial pow rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt
+    square sub tan tanh xor
 """
 _REDUCTIONS = "argmax argmin reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
 _MOVES = """

@@ -12,8 +12,7 @@ from .._core.solver import Proposal, Solver, Update
 from .._core.stopping.at_root import is_near_root
 from .._core.stopping.stall import PATIENCE
 from .._data import checks
-from .._data.arrays import divide, finite_part, inner, largest, norm, or_one, with_entry
-from .._jax.backend import dot
+from .._data.arrays import divide, finite_part, fused_dot, inner, largest, norm, or_one, with_entry
 from .._linalg.nonsymmetric import solve_by_lu
 
 _RIDGE = 16  # in roundings, on a Gram matrix with a unit diagonal
@@ -26,23 +25,37 @@ class Secants(NamedTuple):
     residuals: Array
     images: Array
     gram: Array  # of the residuals
+    products: Array  # of those with the current residual
     added: Array
 
-    def add(self, residual: Array, image: Array) -> "Secants":
+    @staticmethod
+    def empty(memory: int, x: Array) -> "Secants":
+        shapes = (memory, x.size), (memory, x.size), (memory, memory), memory
+        residuals, images, gram, products = (jnp.zeros(shape, x.dtype) for shape in shapes)
+        return Secants(residuals, images, gram, products, jnp.int32(0))
+
+    def add(self, origin: Point, point: Point, image_change: Array) -> "Secants":
+        """In place of the oldest. One pass over the rows serves the Gram matrix and the products."""
         if not len(self.gram):
             return self
-        row = self.added % len(self.gram)
-        residuals = with_entry(self.residuals, row, residual)
-        products, is_new = dot(residuals, residual), jnp.arange(len(self.gram)) == row
-        gram = jnp.where(is_new, products[:, None], jnp.where(is_new[:, None], products, self.gram))
-        return Secants(residuals, with_entry(self.images, row, image), gram, self.added + 1)
+        unit = lax.stop_gradient(or_one(jnp.maximum(origin.grad_norm, point.grad_norm)))
+        row, change = self.added % len(self.gram), (point.gradient - origin.gradient) / unit
+        residuals, is_new = with_entry(self.residuals, row, change), jnp.arange(len(self.gram)) == row
+        column = fused_dot(residuals, change)
+        return Secants(
+            residuals,
+            images=with_entry(self.images, row, image_change / unit),
+            gram=jnp.where(is_new, column[:, None], jnp.where(is_new[:, None], column, self.gram)),
+            products=jnp.where(is_new, inner(change, point.gradient), self.products + unit * column),
+            added=self.added + 1,
+        )
 
-    def shares(self, residual: Array, eps: float) -> Array:
+    def shares(self, eps: float) -> Array:
         """The combination of the changes that comes nearest to the residual."""
         squares = lax.stop_gradient(jnp.diagonal(self.gram))
         unit = jnp.where(squares > 0, lax.rsqrt(or_one(squares)), 0)
         gram = self.gram * unit * unit[:, None] + _RIDGE * eps * jnp.eye(len(unit), dtype=unit.dtype)
-        return finite_part(unit * solve_by_lu(gram, (unit * dot(self.residuals, residual))[:, None])[:, 0])
+        return finite_part(unit * solve_by_lu(gram, (unit * self.products)[:, None])[:, 0])
 
 
 class Mixing(NamedTuple):
@@ -83,11 +96,9 @@ class Anderson(Solver[Equations]):
         return False
 
     def _init(self, problem: Equations, point: Point, warm: None) -> Mixing:
-        x, memory = point.x, min(self.memory, point.x.size)
-        rows = jnp.zeros((memory, x.size), x.dtype)
+        x, secants = point.x, Secants.empty(min(self.memory, point.x.size), point.x)
         step = jnp.ones_like(point.value) if problem.is_map else _natural_step(problem, point)
         image = problem.output(x) if problem.is_map else x - step * point.gradient
-        secants = Secants(rows, rows, jnp.zeros((memory, memory), x.dtype), jnp.int32(0))
         one, start = jnp.int32(1), point.details.norm
         return Mixing(
             secants, image, image, step, plain_steps=one, pause=one, mark=start, least=start, idle_steps=0 * one
@@ -96,8 +107,8 @@ class Anderson(Solver[Equations]):
     def _propose(self, problem: Equations, point: Point, state: Mixing) -> Proposal:
         x = state.image
         if self.memory:
-            shares = state.secants.shares(point.gradient, problem.eps)
-            x -= dot(jnp.where(state.plain_steps > 0, 0, shares), state.secants.images)
+            shares = jnp.where(state.plain_steps > 0, 0, state.secants.shares(problem.eps))
+            x -= sum(shares[i] * state.secants.images[i] for i in range(len(shares)))  # in one pass, unlike a product
         x = problem.feasible(x)
         if not problem.is_map:
             value, residual = problem.evaluate_trial(x, point)
@@ -116,9 +127,8 @@ class Anderson(Solver[Equations]):
         return jnp.where(self._is_accelerated(state), (trial.change < 0) & ~is_lost, trial.point.finite)
 
     def _update(self, problem: Equations, state: Mixing, trial: Trial) -> Update:
-        origin, point = trial.origin, trial.point
-        unit = 1 / lax.stop_gradient(or_one(jnp.maximum(origin.grad_norm, point.grad_norm)))
-        secants = state.secants.add(unit * (point.gradient - origin.gradient), unit * (state.trial_image - state.image))
+        point = trial.point
+        secants = state.secants.add(trial.origin, point, state.trial_image - state.image)
         has_progressed = point.details.norm <= _PROGRESS * state.mark
         following = state._replace(
             secants=secants,
