@@ -22,7 +22,7 @@ from benchmarks.report import Options, Report, Row
 from benchmarks.systems import VOLATILITIES, System
 from benchmarks.timing import LADDER, Contender, compiled_megabytes, race, speedup
 
-PEER_STEPS = 2000
+PEER_STEPS, ROOT_STEPS = 2000, 50
 ROOT_RESIDUAL = 1e-8  # below which a run on the square systems counts as solved
 
 Method = Callable[[System, Any], Any]  # from a system and a tolerance to the solution
@@ -71,7 +71,12 @@ def with_optimistix(system: System, tol: Any, method: str, linear: str = "", **o
     def function(x: Array, args: Any) -> Array:
         return system.fun(x, *args)
 
-    settings: Any = {"args": system.args, "options": options, "max_steps": PEER_STEPS, "throw": False}
+    settings: Any = {
+        "args": system.args,
+        "options": options,
+        "max_steps": PEER_STEPS if method == "FixedPointIteration" else ROOT_STEPS,
+        "throw": False,
+    }
     x0, solver = jnp.asarray(system.x0), getattr(optimistix, method)
     if method == "FixedPointIteration":
         adjoint = optimistix.ImplicitAdjoint(getattr(lineax, linear)(tol, tol, max_steps=PEER_STEPS))
@@ -84,7 +89,13 @@ def with_jaxopt(system: System, tol: Any, method: str, **settings: Any) -> Array
     import jaxopt
 
     backward = partial(jaxopt.linear_solve.solve_bicgstab, tol=tol, maxiter=PEER_STEPS)
-    solver = getattr(jaxopt, method)(system.fun, maxiter=PEER_STEPS, tol=tol, implicit_diff_solve=backward, **settings)
+    solver = getattr(jaxopt, method)(
+        system.fun,
+        maxiter=ROOT_STEPS if method == "Bisection" else PEER_STEPS,
+        tol=tol,
+        implicit_diff_solve=backward,
+        **settings,
+    )
     return solver.run(jnp.asarray(system.x0), *system.args).params
 
 
@@ -104,7 +115,7 @@ def in_scipy(system: System, method: str, is_map: bool = False) -> Callable[[flo
         return lambda tol: scipy.optimize.root(fun, x0, jac=jacobian, tol=tol).x
     if method == "newton":  # on every entry at once
         slopes = on_host(jax.grad(lambda x, args: jnp.sum(residual(x, args))))
-        return lambda tol: scipy.optimize.newton(fun, np.full(len(args[0]), x0), slopes, tol=tol)
+        return lambda tol: scipy.optimize.newton(fun, x0.copy(), slopes, tol=tol)
     inner = {"alpha": 1.0} if method == "anderson" else {}
     options = {"maxiter": 100, "jac_options": inner}
     return lambda tol: scipy.optimize.root(fun, x0, method=method, options=options | {"fatol": tol}).x
@@ -131,8 +142,8 @@ def small(scale: int) -> Case:
     return Case(system, in_jax, {"scipy.hybr": partial(in_scipy, system, "hybr")}, 1e-10, LADDER[::2])
 
 
-def volatilities(scale: int) -> Case:
-    system, (lower, upper) = systems.implied_volatilities(100_000 * scale), VOLATILITIES
+def volatilities(scale: int, from_inflection: bool = False) -> Case:
+    system, (lower, upper) = systems.implied_volatilities(100_000 * scale, from_inflection), VOLATILITIES
     in_jax: dict[str, Method] = {
         "jaxopt_lite.root": partial(ours, term=jl.terms.Box(lower, upper)),
         "optimistix.Newton": partial(with_optimistix, method="Newton", lower=lower, upper=upper),
@@ -145,10 +156,10 @@ def volatilities(scale: int) -> Case:
         return scipy.optimize.elementwise.find_root(fun, VOLATILITIES, args=system.args, tolerances={"xatol": tol}).x
 
     def each(method: Method, system: System, tol: Any) -> Array:
-        return jax.vmap(lambda args: method(system._replace(args=args), tol))(system.args)
+        return jax.vmap(lambda x0, args: method(System(system.fun, x0, args), tol))(*system[1:])
 
     on_host: Any = {"scipy.find_root": lambda: find_root, "scipy.newton": partial(in_scipy, system, "newton")}
-    return Case(system, in_jax, on_host, 1e-8, LADDER[4::2], each)
+    return Case(system, in_jax, on_host, 1e-8, LADDER[4:20:2], each)
 
 
 def _for_a_map(*linear_solvers: str) -> dict[str, Method]:
@@ -177,7 +188,7 @@ def layer(scale: int) -> Case:
 def sinkhorn(scale: int) -> Case:
     system = systems.sinkhorn(round(1000 * scale**0.5))
     on_host: Any = {"scipy.anderson": partial(in_scipy, system, "anderson", is_map=True)}
-    return Case(system, _for_a_map("GMRES"), on_host, 1e-6, LADDER[8:], invariant=lambda f: f - np.mean(f))
+    return Case(system, _for_a_map("GMRES"), on_host, 1e-6, LADDER[10:], invariant=lambda f: f - np.mean(f))
 
 
 def bratu(scale: int) -> Case:
@@ -190,7 +201,14 @@ def bratu(scale: int) -> Case:
     return Case(system, in_jax, {"scipy.krylov": partial(in_scipy, system, "krylov")}, 1e-6, LADDER[::2])
 
 
-CASES = {case.__name__: case for case in (small, volatilities, layer, sinkhorn, bratu)}
+CASES: dict[str, Callable[[int], Case]] = {
+    "small": small,
+    "volatilities, from 0.5": volatilities,
+    "volatilities, from the inflection": partial(volatilities, from_inflection=True),
+    "layer": layer,
+    "sinkhorn": sinkhorn,
+    "bratu": bratu,
+}
 
 
 def compare(case: Case, options: Options) -> list[Row]:

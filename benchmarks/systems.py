@@ -68,12 +68,17 @@ def mispricing(volatility: Any, strike: Any, years: Any, price: Any, xp: Any = j
     return cdf(d) - strike * cdf(d - deviation) - price
 
 
-def implied_volatilities(count: int) -> System:
-    """One equation for each row of the arguments. Strikes lie within two standard deviations of the forward price."""
+def implied_volatilities(count: int, from_inflection: bool = False) -> System:
+    """One equation for each row of the arguments. Strikes lie within two standard deviations of the forward price.
+
+    Plain Newton diverges on some from the start of 0.5, but on none from the inflection (Manaster and Koehler, 1982).
+    """
     rng = np.random.default_rng(0)
     truth, years = rng.uniform(0.1, 0.8, count), rng.uniform(0.1, 2, count)
     strike = np.exp(rng.uniform(-2, 2, count) * truth * np.sqrt(years))
-    return System(mispricing, np.array(0.5), (strike, years, np.asarray(mispricing(truth, strike, years, 0))))
+    inflection = np.clip(np.sqrt(2 * abs(np.log(strike)) / years), *VOLATILITIES)
+    x0 = inflection if from_inflection else np.full(count, 0.5)
+    return System(mispricing, x0, (strike, years, np.asarray(mispricing(truth, strike, years, 0))))
 
 
 def equilibrium_layer(batch: int, width: int) -> System:
