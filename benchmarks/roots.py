@@ -219,6 +219,7 @@ def compare(case: Case, options: Options) -> list[Row]:
     runs = {name: partial(jax.jit(partial(answer, method)), *inputs) for name, method in case.in_jax.items()}
     first, method = next(iter(case.in_jax.items()))
     truth = case.invariant(runs[first](max(case.accuracy**2, 10 * float(jnp.finfo(case.system.x0.dtype).eps))))
+    jax.clear_caches()  # so that the first call is timed
     runs |= {name: build() for name, build in case.on_host.items()}  # type: ignore[misc]
 
     def error(found: Any) -> float:
@@ -275,7 +276,9 @@ def run(options: Options, report: Report) -> None:
     ratios = {}
     for name, build in CASES.items():
         if options.wants_problem(name):
-            report.table(name, rows := compare(build(options.scale), options))
+            case = build(options.scale)
+            with jax.enable_x64(case.system.x0.dtype == np.float64):
+                report.table(name, rows := compare(case, options))
             ratios[name] = {"warm": speedup(rows)}
     report.speedups(ratios)
     if options.wants_problem("square"):

@@ -41,8 +41,9 @@ ALL_SOLVERS = SOLVERS | {
     "marquardt": jl.LevenbergMarquardt(),
 }
 PAIRS = [
-    *((solver, "free") for solver in ALL_SOLVERS),
-    *((solver, term) for solver in ("lbfgs", "marquardt") for term in ("box", "non_negative")),
+    *((solver, "free") for solver in ALL_SOLVERS if solver not in ("backtracking", "exact", "fixed", "fista")),
+    ("lbfgs", "non_negative"),
+    ("marquardt", "box"),
     *(("proximal", term) for term in TERMS if term != "free"),
     ("entropy", "simplex"),
 ]

@@ -100,7 +100,7 @@ def test_differences_in_float32_with_a_bound():
 @pytest.mark.parametrize("diff", [jl.Implicit(), jl.Unrolled()], ids=["implicit", "unrolled"])
 def test_a_loop_that_only_a_parameter_enters(diff):
     def solution(a):
-        return jl.minimize(lambda x: (x - by_loop(a)) ** 2, 0.0, diff=diff, max_steps=8).x
+        return jl.minimize(lambda x: (x - by_loop(a)) ** 2, 0.0, tol=1e-10, diff=diff, max_steps=8).x
 
     assert jax.grad(solution)(1.0) == pytest.approx(np.e)
 

@@ -59,10 +59,15 @@ def identity(x):
     return x
 
 
+# The default rule adds escape moves, so it runs with one solver of each kind that takes them, and two that do not.
+RUNS = [(name, 1e-9) for name in CASES if name not in ("backtracking", "exact")]
+RUNS += [(name, None) for name in ("lbfgs", "newton", "lasso", "fixed", "adam")]
+
+
 @pytest.mark.slow(keep=["lbfgs-None", "lasso-1e-09"])
-@pytest.mark.parametrize("tol", [1e-9, None])
-@each(CASES)
-def test_single_steps_give_the_iterates_and_the_evaluations_of_minimize(case, tol):
+@pytest.mark.parametrize(("name", "tol"), RUNS)
+def test_single_steps_give_the_iterates_and_the_evaluations_of_minimize(name, tol):
+    case = CASES[name]
     keywords, stepper = {key: case[key] for key in case.keys() - {"least_squares"}}, stepper_of(case, tol)
     entry, function = (jl.least_squares, residual) if case.get("least_squares") else (jl.minimize, fun)
     expected = entry(function, X0, (B,), tol=tol, max_steps=2000, history=identity, **keywords)

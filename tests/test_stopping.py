@@ -110,6 +110,7 @@ def share_recognised(n):
     return results.converged.mean()
 
 
+@pytest.mark.default_compiler
 @needs("certificate.ROUNDING_MARGIN")
 def test_minima_that_rounding_blurs_are_nearly_always_recognised():
     assert share_recognised(2) > 0.985

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-import jax.numpy as jnp
 import numpy as np
 
 from .._core.derivative import Implicit, Solution, Unrolled, differentiable
 from .._core.failure import report
 from .._core.objective import Objective
 from .._core.result import Result, Status
-from .._core.stopping.at_root import ALL_PROBES, SHARE, AtRoot, Neighbours
+from .._core.stopping.at_root import AtRoot, is_root
 from .._core.stopping.rules import Rule, Tolerance
 from .._core.system import on_variables, system
 from .._data import checks, pytrees
@@ -21,8 +20,6 @@ from .._jax.tracing import known_value
 from .._solvers.choice import choose_root_solver
 from .options import Options
 from .solve import Solve, solve
-
-_RADIUS_POWER = 1 / 4  # of eps. Other code stops sooner than `root`, so `implicit` compares with points further off
 
 
 def root(
@@ -119,14 +116,7 @@ def _with_derivative(objective: Objective, x: PyTree, tol: Any, diff: Implicit) 
     problem = system(objective, frozen(x), None, is_map=False)
     fixed = frozen(problem)
     point = fixed.evaluate(problem.layout.ravel(frozen(x)))
-    if tol is None:
-        # With no start to give a scale, an entry that is nearly zero takes that of the others, or else 1.
-        share, eps = problem.eps**_RADIUS_POWER, problem.eps
-        far = jnp.full_like(point.x, jnp.maximum(share * jnp.minimum(point.x_norm, 1), eps**0.5))
-        near = jnp.maximum(share * abs(point.x), eps * far)
-        valid = jnp.all(Neighbours.of(fixed, point, near, jnp.maximum(near, far), SHARE, ALL_PROBES).is_zero)
-    else:
-        valid = point.grad_norm <= tol
+    valid = is_root(fixed, point) if tol is None else point.grad_norm <= tol
     condition, unknowns = problem.condition(point)
     return problem.solution(
         differentiable(condition, diff, Solution(unknowns, point.value, None, None), valid).unknowns

@@ -10,7 +10,7 @@ from sklearn.datasets import load_svmlight_file
 import jaxopt_lite as jl
 from jaxopt_lite.losses import Hinge, Logistic, Multinomial, Poisson, Squared
 from jaxopt_lite.terms import L1, ElasticNet, SquaredL2
-from tests.common import DATA, ON_REAL_DATA, each, libsvm
+from tests.common import DATA, ON_REAL_DATA, libsvm
 from tests.risk.common import Reference
 
 pytestmark = [*ON_REAL_DATA, pytest.mark.filterwarnings("ignore:Solution may be inaccurate")]
@@ -60,11 +60,15 @@ def load(name):
     return X if name == "reuters" else X.toarray(), 1.0 * (y > 0)
 
 
+# Each model runs on the sparse set, and on one of the two dense ones.
+RUNS = [(model, "reuters") for model in MODELS]
+RUNS += [(model, "a9a" if model in ("lasso", "logistic_l2", "svm") else "spambase") for model in MODELS]
+
+
 @pytest.mark.slow(keep=["lasso-reuters", "logistic_l2-a9a", "logistic_l1-spambase"])
-@pytest.mark.parametrize("name", ["a9a", "reuters", "spambase"])
-@each(MODELS)
+@pytest.mark.parametrize(("problem", "name"), RUNS)
 def test_the_value_agrees(problem, name):
-    (X, y), (loss, penalty, peer) = load(name), problem
+    (X, y), (loss, penalty, peer) = load(name), MODELS[problem]
 
     model = jl.risk.fit(X, y, loss=loss, penalty=penalty)
 

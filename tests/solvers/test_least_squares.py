@@ -17,9 +17,13 @@ def linear(x, A, b):
     return A @ x - b
 
 
+# These repeat the form of another regression. The `robustness` benchmark runs them too.
+REPEATS = "Chwirut2", "Misra1b", "Misra1c", "Misra1d", "Rat42", "Kirby2"
+
+
 @pytest.mark.slow(keep=["BoxBOD", "MGH09", "Thurber"])
 @needs_data
-@pytest.mark.parametrize("name", nist.MODELS)
+@pytest.mark.parametrize("name", [name for name in nist.MODELS if name not in REPEATS])
 def test_nist_certified_values_from_both_starts(name):
     problem = nist.load(name, DATA / "nist")
 

@@ -17,13 +17,14 @@ _FAST = 0.5  # convergence is fast if a step leaves less than this share of the 
 _REDUCTION = 2  # of the residual, after a failed check and before the next
 
 # The most that a residual may be, as a share of the largest value of the same sign nearby:
-SHARE = 0.1  # if it changes sign nearby
+_SHARE = 0.1  # if it changes sign nearby
 _STALLED_SHARE = 0.75  # the same, once rounding has stopped the solver
 _TOUCHING_SHARE = 1e-3  # if it does not, as at a double root
 _ONE_SIDED_ROUNDINGS = 4  # a root on a bound has only the other sign nearby. Its share is this times the radius, √eps
 
 _NEAR_PROBES = 8  # one or two are usually enough, but among many equations some are level in any one direction
-ALL_PROBES = 14  # with the far ones
+_ALL_PROBES = 14  # with the far ones
+_FOREIGN_POWER = 1 / 4  # of eps: the radius for a point from other code, which stops sooner than our solvers
 
 
 class Neighbours(NamedTuple):
@@ -46,7 +47,7 @@ class Neighbours(NamedTuple):
         def probe(state: Neighbours) -> Neighbours:
             # Each pair goes in about opposite directions. Near probes do not cross zero, where many domains end.
             k, is_far = state.probes, state.probes >= _NEAR_PROBES
-            signs = sign_pattern(x, ALL_PROBES + k // 2) * (1 - 2 * (k % 2)).astype(x.dtype)
+            signs = sign_pattern(x, _ALL_PROBES + k // 2) * (1 - 2 * (k % 2)).astype(x.dtype)
             signs = jnp.where(is_far | (abs(x) > near), signs, jnp.where(x < 0, -1, 1))
             moved = x + signs * jnp.where(is_far, far, near) * (3 + uniform_pattern(x, k)) / 4
             along = sign * problem.residual(problem.feasible(moved))
@@ -83,12 +84,21 @@ class AtRoot(Rule[Equations]):
         has_settled = self.may_have_converged(problem, iterate) | (stalled & is_near)
 
         near, far = (problem.eps**0.5 * problem.typical_sizes(point, floor) for floor in (tolerance(problem), 1))
-        share, probes = jnp.where(stalled, _STALLED_SHARE, SHARE), jnp.where(stalled, ALL_PROBES, _NEAR_PROBES)
+        share, probes = jnp.where(stalled, _STALLED_SHARE, _SHARE), jnp.where(stalled, _ALL_PROBES, _NEAR_PROBES)
         nearby = Neighbours.of(problem, point, near, far, share, has_settled * probes)
         # A residual that faded to zero, and is zero nearby too, was lost in rounding, as exp(−x) is.
         is_flat = ~jnp.any((nearby.same > 0) | (nearby.other > 0))
         is_lost = is_flat & (point.details.last_residual <= problem.resolution(point))
         return Termination(status_if(jnp.all(nearby.is_zero) & ~is_lost, Status.CONVERGED), nearby.probes, _REDUCTION)
+
+
+def is_root(problem: Equations, point: Point) -> Array:
+    """For a point that other code found, and so with no steps and no start to go by."""
+    share, eps = problem.eps**_FOREIGN_POWER, problem.eps
+    # An entry that is nearly zero takes the scale of the others, or else that of 1.
+    far = jnp.maximum(share * jnp.minimum(point.x_norm, 1), eps**0.5)
+    near = jnp.maximum(share * abs(point.x), eps * far)
+    return jnp.all(Neighbours.of(problem, point, near, jnp.maximum(near, far), _SHARE, _ALL_PROBES).is_zero)
 
 
 def is_near_root(problem: Equations, point: Point) -> Array:
