@@ -211,6 +211,13 @@ CASES: dict[str, Callable[[int], Case]] = {
 }
 
 
+def _or_nan(run: Callable[[float], Any], tol: float) -> Any:
+    try:
+        return jax.block_until_ready(run(tol))
+    except (jax.errors.JaxRuntimeError, ValueError):  # which lineax raises when a linear solve breaks down
+        return np.nan
+
+
 def compare(case: Case, options: Options) -> list[Row]:
     def answer(method: Method, x0: Array, args: Any, tol: Any) -> Array:
         return case.answer(method, System(case.system.fun, x0, args), tol)  # type: ignore[arg-type]
@@ -225,7 +232,11 @@ def compare(case: Case, options: Options) -> list[Row]:
     def error(found: Any) -> float:
         return float(np.max(abs(case.invariant(found) - truth)) / np.max(abs(truth)))
 
-    contenders = (Contender(name, run, case.tolerances) for name, run in runs.items() if options.wants_solver(name))
+    contenders = (
+        Contender(name, partial(_or_nan, run), case.tolerances)
+        for name, run in runs.items()
+        if options.wants_solver(name)
+    )
     rows = race(contenders, error, case.accuracy)
     megabytes = compiled_megabytes(partial(answer, method), *inputs, case.accuracy)
     return [row | {"working MB": megabytes if row["solver"] == first else None} for row in rows]
