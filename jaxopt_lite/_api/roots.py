@@ -137,7 +137,7 @@ def _solve_equations(
 
 
 def _set_up(objective: Objective, x0: PyTree, term: PyTree, rule: Rule[Any], options: Options, is_map: bool) -> Solve:
-    problem = system(objective, x0, term, is_map)
+    problem = updated(system(objective, x0, term, is_map), goal=rule.tol if isinstance(rule, Tolerance) else 0)
     x = problem.layout.ravel(x0)
     return Solve(options.loop(problem, choose_root_solver(options.solver, problem, x), rule), x, options)
 

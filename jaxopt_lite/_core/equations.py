@@ -40,6 +40,7 @@ class Equations(PytreeProblem):
     function: Traced  # from the vector to (output, aux)
     is_map: bool = False
     has_both_modes: bool = True
+    goal: Any = 0  # the residual that is asked for, if one is. An inner solve need not go further
 
     def with_its_modes(self, x: jax.ShapeDtypeStruct) -> Self:
         return updated(self, has_both_modes=has_both_modes(_output, self.function, x))

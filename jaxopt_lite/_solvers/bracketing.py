@@ -10,7 +10,7 @@ from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
 from .._data.arrays import clip, divide, finite_part
-from .._jax.control import select, when
+from .._jax.control import select, typed_like, when
 
 
 class Sample(NamedTuple):
@@ -78,11 +78,16 @@ class Bracketing(Solver[Equations]):
         middle = new.x / 2 + other.x / 2
         is_closed = (middle == new.x) | (middle == other.x) | (new.residual == 0)
 
-        update = self.fallback._update(problem, state.fallback, trial)
         point = with_error_below(trial.point, abs(new.x - other.x))
-        own = Update(None, trial.distance, status_if(is_closed, Status.STALLED), hidden_progress=True, point=point)
-        chosen = select(state.exists, own, update._replace(state=None, point=update.point or trial.point))
-        return chosen._replace(state=Bracket(other, last, state.exists, update.state))
+        status = status_if(is_closed, Status.STALLED)
+        own = Update(state.fallback, trial.distance, status, jnp.int32(0), jnp.bool_(True), point)
+
+        def by_fallback(own: Update) -> Update:
+            update = self.fallback._update(problem, state.fallback, trial)
+            return typed_like(own, update._replace(point=update.point or trial.point))
+
+        chosen = when(~state.exists, by_fallback, own)
+        return chosen._replace(state=Bracket(other, last, state.exists, chosen.state))
 
     def _backtrack(self, problem: Equations, state: Bracket, trial: Trial) -> Update:
         update = self.fallback._backtrack(problem, state.fallback, trial)

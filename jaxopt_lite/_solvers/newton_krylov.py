@@ -19,6 +19,7 @@ from .safeguarded_newton import Direction, SafeguardedNewton
 
 _MAX_FORCING = 0.01  # the relative residual of a linear solve
 _FORCING_FACTOR = 0.9  # times the square of the last decrease: the second choice of Eisenstat and Walker (1996)
+_GOAL_SHARE = 0.1  # of the residual that is asked for, below which no solve aims
 _STEPS_PER_VARIABLE, _MAX_STEPS = 2, 10_000  # of BiCGStab. On a grid it needs about as many as the grid is wide
 _CHEAP_SOLVE = 24  # products. Measuring the scales takes 12, so it is skipped after a solve of no more than this
 
@@ -71,7 +72,8 @@ class _System(NamedTuple):
         ones = jnp.ones_like(point.x)
         rows, columns = (ones, ones) if problem.is_map else equilibrating_scales(*jacobian, point.x, may_scale)
         decrease = point.grad_norm / point.details.last_residual
-        forcing = jnp.clip(_FORCING_FACTOR * decrease**2, problem.eps**0.5, _MAX_FORCING)
+        enough = _GOAL_SHARE * divide(problem.goal, point.grad_norm)
+        forcing = jnp.clip(jnp.maximum(_FORCING_FACTOR * decrease**2, enough), problem.eps**0.5, _MAX_FORCING)
         return _System(jacobian, 1 / rows, 1 / columns, jnp.where(decrease > 0, forcing, _MAX_FORCING))
 
     def solve(self, problem: Equations, b: Array) -> tuple[Array, Array]:
