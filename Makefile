@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 # With one device, which most users have, small solves compile differently.
 ON_ONE_DEVICE := JAX_NUM_CPU_DEVICES=1 $(PYTEST) -m "not several_devices"
 ON_SEVERAL := $(PYTEST) -m several_devices
-OLD_JAX_TESTS := jaxopt_lite tests/test_jax.py tests/test_captures.py tests/test_deadlock.py tests/test_one_kernel.py tests/test_derivatives.py tests/test_stepper.py tests/stored
+OLD_JAX_TESTS := jaxopt_lite tests/test_jax.py tests/test_captures.py tests/test_deadlock.py tests/test_one_kernel.py tests/test_derivatives.py tests/test_stepper.py tests/roots/test_derivatives.py tests/stored
 
 # Packages are installed without bytecode. Let Python keep what it compiles, since the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE

@@ -72,7 +72,7 @@ class Equations(PytreeProblem):
         return Operator(product, lambda u: jax.linear_transpose(product, x)(u)[0])
 
     def value_and_gradient(self, x: Array) -> tuple[Array, Array]:
-        residual = self.residual(x)
+        residual = lax.optimization_barrier(self.residual(x))  # or XLA evaluates fun again wherever it is used
         return _value(norm(residual)), residual
 
     def evaluate(self, x: Array) -> Point:

@@ -1,28 +1,53 @@
 """One equation between two points at which it has opposite signs (Chandrupatla, 1997)."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._core.equations import Equations, with_error_below
 from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
 from .._data.arrays import clip, divide, finite_part
-from .._jax.control import select, typed_like, when
+from .._jax.autodiff import with_derivative_of
+from .._jax.control import select, typed_like, when, while_loop
+
+_NARROWINGS = 15  # the most in one step, as 4 × 4 checkpoints if it is unrolled
 
 
 class Sample(NamedTuple):
     x: Array
     residual: Array
 
+    @staticmethod
+    def at(problem: Equations, x: Array) -> "Sample":
+        x = lax.optimization_barrier(x)  # or XLA works it out again wherever it is used
+        _, residual = problem.value_and_gradient(x[None])
+        return Sample(x, residual[0])
+
 
 class Bracket(NamedTuple):
-    """The current point is one of its ends."""
-
+    newest: Sample  # one end
     other: Sample  # the other end
     last: Sample  # the end that was last dropped
+    narrowings: Array  # in this step
+
+    def narrowed(self, problem: Equations) -> "Bracket":
+        new = Sample.at(problem, _next(self.newest, self.other, self.last))
+        has_crossed = jnp.sign(new.residual) != jnp.sign(self.newest.residual)
+        other, last = select(has_crossed, (self.newest, self.other), (self.other, self.newest))
+        return Bracket(new, other, last, self.narrowings + 1)
+
+    @property
+    def is_closed(self) -> Array:
+        middle = self.newest.x / 2 + self.other.x / 2
+        return (middle == self.newest.x) | (middle == self.other.x) | (self.newest.residual == 0)
+
+
+class Search(NamedTuple):
+    bracket: Bracket
     exists: Array
     fallback: Any  # the state of the solver that runs if there is no bracket
 
@@ -30,13 +55,13 @@ class Bracket(NamedTuple):
 class Bracketing(Solver[Equations]):
     """Inverse quadratic interpolation where that is monotone, and otherwise bisection.
 
+    A step is a search of several narrowings, whose small state keeps a large ``vmap`` quick.
     Bounds and signs may be traced, so it carries a solver for the case that they make no bracket.
     """
 
     fallback: Solver[Equations]
 
     _terms = "bounds"
-    _is_quicker_in_turn = True
 
     @property
     def _monotone(self) -> bool:
@@ -48,48 +73,43 @@ class Bracketing(Solver[Equations]):
         point, middle = problem.evaluate(x), lower / 2 + upper / 2
         return when(~point.finite & jnp.isfinite(middle[0]), lambda _: problem.evaluate(finite_part(middle)), point)
 
-    def _init(self, problem: Equations, point: Point, warm: None) -> Bracket:
-        def sample(bound: Array) -> Sample:
-            x = jnp.where(jnp.isfinite(bound), bound, point.x)
-            return Sample(x[0], problem.residual(x)[0])
-
-        lower, upper = map(sample, bounds := _bounds(problem, point.x))
-        exists = (jnp.sign(lower.residual) * jnp.sign(upper.residual) < 0) & jnp.all(jnp.isfinite(jnp.hstack(bounds)))
-        is_below = jnp.sign(lower.residual) != jnp.sign(point.gradient[0])
+    def _init(self, problem: Equations, point: Point, warm: None) -> Search:
+        start, bounds = Sample(point.x[0], point.gradient[0]), jnp.hstack(_bounds(problem, point.x))
+        lower, upper = (Sample.at(problem, jnp.where(jnp.isfinite(bound), bound, start.x)) for bound in bounds)
+        exists = (jnp.sign(lower.residual) * jnp.sign(upper.residual) < 0) & jnp.all(jnp.isfinite(bounds))
+        is_below = jnp.sign(lower.residual) != jnp.sign(start.residual)
         other, last = select(is_below, (lower, upper), (upper, lower))
-        return Bracket(other, last, exists, self.fallback._init(problem, point, None))
+        return Search(Bracket(start, other, last, jnp.int32(0)), exists, self.fallback._init(problem, point, None))
 
-    def _propose(self, problem: Equations, point: Point, state: Bracket) -> Proposal:
-        def by_fallback(_: Any) -> tuple[Array, Any]:
+    def _propose(self, problem: Equations, point: Point, state: Search) -> Proposal:
+        def by_fallback(_: Any) -> Any:
             x, fallback, _ = self.fallback._propose(problem, point, state.fallback)
-            return x, fallback
+            return x, problem.residual(x), fallback
 
-        x = _next(Sample(point.x[0], point.gradient[0]), state.other, state.last)[None]
-        x, fallback = when(~state.exists, by_fallback, (x, state.fallback))
-        return Proposal(x, state._replace(fallback=fallback))
+        bracket = state.bracket._replace(newest=Sample(point.x[0], point.gradient[0]), narrowings=jnp.int32(0))
+        bounded = functools.partial(_narrow, bound=_NARROWINGS)
+        bracket = with_derivative_of(bounded, _narrow, problem, bracket, state.exists)
+        own = bracket.newest.x[None], bracket.newest.residual[None], state.fallback
+        x, residual, fallback = when(~state.exists, by_fallback, own)
+        return Proposal(x, Search(bracket, state.exists, fallback), (point.value, residual))
 
-    def _accepts(self, problem: Equations, state: Bracket, trial: Trial) -> Array:
+    def _accepts(self, problem: Equations, state: Search, trial: Trial) -> Array:
         return jnp.where(state.exists, trial.point.finite, self.fallback._accepts(problem, state.fallback, trial))
 
-    def _update(self, problem: Equations, state: Bracket, trial: Trial) -> Update:
-        old, new = (Sample(point.x[0], point.gradient[0]) for point in (trial.origin, trial.point))
-        has_crossed = jnp.sign(new.residual) != jnp.sign(old.residual)
-        other, last = select(has_crossed, (old, state.other), (state.other, old))
-        middle = new.x / 2 + other.x / 2
-        is_closed = (middle == new.x) | (middle == other.x) | (new.residual == 0)
-
-        point = with_error_below(trial.point, abs(new.x - other.x))
-        status = status_if(is_closed, Status.STALLED)
-        own = Update(state.fallback, trial.distance, status, jnp.int32(0), jnp.bool_(True), point)
+    def _update(self, problem: Equations, state: Search, trial: Trial) -> Update:
+        bracket = state.bracket
+        point = with_error_below(trial.point, abs(bracket.newest.x - bracket.other.x))
+        status = status_if(bracket.is_closed, Status.STALLED)
+        own = Update(state.fallback, trial.distance, status, bracket.narrowings - 1, jnp.bool_(True), point)
 
         def by_fallback(own: Update) -> Update:
             update = self.fallback._update(problem, state.fallback, trial)
             return typed_like(own, update._replace(point=update.point or trial.point))
 
         chosen = when(~state.exists, by_fallback, own)
-        return chosen._replace(state=Bracket(other, last, state.exists, chosen.state))
+        return chosen._replace(state=state._replace(fallback=chosen.state))
 
-    def _backtrack(self, problem: Equations, state: Bracket, trial: Trial) -> Update:
+    def _backtrack(self, problem: Equations, state: Search, trial: Trial) -> Update:
         update = self.fallback._backtrack(problem, state.fallback, trial)
         own = status_if(jnp.isnan(trial.point.grad_norm), Status.NONFINITE, Status.STALLED)  # inf is a pole
         status = jnp.where(state.exists, own, update.status)
@@ -104,6 +124,18 @@ def _bounds(problem: Equations, x: Array) -> tuple[Array, Array]:
     bounds = problem.bounds(x)
     assert bounds is not None
     return bounds
+
+
+def _narrow(problem: Equations, bracket: Bracket, exists: Array, bound: int | None = None) -> Bracket:
+    """At least once, and until the residual is at its goal or half the digits have settled."""
+
+    def going(bracket: Bracket) -> Array:
+        x, residual = bracket.newest
+        is_moving = jnp.minimum(abs(x - bracket.last.x), abs(x - bracket.other.x)) > problem.eps**0.5 * abs(x)
+        is_open = is_moving & (abs(residual) > problem.goal) & jnp.isfinite(residual)
+        return exists & (bracket.narrowings < _NARROWINGS) & (is_open | (bracket.narrowings == 0))
+
+    return while_loop(going, lambda bracket: bracket.narrowed(problem), bracket, bound)
 
 
 def _next(newest: Sample, other: Sample, last: Sample) -> Array:

@@ -60,8 +60,10 @@ def test_both_modes_and_second_order(case, dtype):
 @pytest.mark.slow
 @each(CASES, "newton", "krylov", "anderson", "bracket")
 def test_unrolled_is_the_derivative_of_the_finite_run(case):
+    steps = 1 if case is CASES["bracket"] else 3  # later ones bisect at rounding level, which spoils the differences
+
     def function(theta):
-        return outputs(theta, case, tol=0, max_steps=3, diff=jl.Unrolled()).sum()
+        return outputs(theta, case, tol=0, max_steps=steps, diff=jl.Unrolled()).sum()
 
     both = jax.jit(jax.value_and_grad(function))
 
