@@ -128,6 +128,7 @@ class SafeguardedNewton(Solver[Equations]):
             plain_steps=jnp.where(is_plain & (norm > _ESCAPED * state.stuck_norm), state.plain_steps - 1, 0),
         )
         point = with_error_below(trial.point, way_left(trial.distance, 1, jnp.sqrt(_squares(state, trial))))
+        point = _with_damped_error(state, trial.origin, point)
         following, gives_up = self._escaping_if(following.slow_steps >= _PATIENCE, point, following)
         return Update(following, trial.distance, status_if(gives_up, Status.STALLED), state.products, point=point)
 
@@ -146,7 +147,7 @@ class SafeguardedNewton(Solver[Equations]):
 
         # A step that would remove most of the residual says how far the root is. If it is tiny, it failed by rounding.
         step, is_solving = abs(state.direction.vector), state.direction.predicted(1) > _HIGH_RATIO
-        point = with_error_below(origin, jnp.where(is_solving, largest(step), jnp.inf))
+        point = with_error_below(origin, jnp.where(is_solving & (state.damping == 0), largest(step), jnp.inf))
         is_tiny = jnp.all(step <= problem.eps**0.5 * problem.typical_sizes(origin, tolerance(problem)))
         is_done = (is_solving & is_tiny) | (is_stuck & is_near_root(problem, point)) | (origin.grad_norm == 0)
         return Update(
@@ -166,6 +167,13 @@ class SafeguardedNewton(Solver[Equations]):
             escapes=escapes,
         )
         return select(is_stuck, escaping, state), is_stuck & (escapes > self._escapes)
+
+
+def _with_damped_error(state: Safeguards, origin: Point, point: Point) -> Point:
+    """A damped step is blind to the flattest directions, so the error falls no faster than the residual."""
+    least = finite_part(origin.details.error * jnp.minimum(point.details.norm / origin.details.norm, 1))
+    error = jnp.maximum(point.details.error, jnp.where(state.damping > 0, lax.stop_gradient(least), 0))
+    return point._replace(details=point.details._replace(error=error))
 
 
 def _squares(state: Safeguards, trial: Trial) -> Array:

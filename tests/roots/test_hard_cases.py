@@ -151,6 +151,16 @@ def test_the_square_systems_of_more_garbow_and_hillstrom(size):
     assert ours >= theirs + (size == 2)
 
 
+@pytest.mark.parametrize("name", ["variably_dimensioned-10", "watson-9"])
+def test_a_jacobian_that_is_singular_in_float32_leads_to_no_false_claim(name):
+    system = systems.square_mgh()[name]
+    for x0 in system.starts():
+        with jax.enable_x64(False):
+            result = jl.root(system.fun, x0.astype(np.float32), on_failure="ignore")
+
+        assert not result.converged or abs(system.fun(np.float64(result.x))).max() < 1e-6
+
+
 @in_both_precisions
 def test_bratu_is_solved_below_its_fold_and_not_claimed_above(dtype):
     system = systems.bratu(20)
