@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.equations import Equations
+from .._core.equations import ROUNDINGS, Equations
 from .._core.problem import Point
 from .._data import checks
 from .._data.arrays import divide, finite_part, fused_dot, inner, largest, or_one
@@ -40,7 +40,8 @@ class NewtonRaphson(SafeguardedNewton):
         matrix, b = when(damping > 0, damped, (jacobian, residual))
         step = finite_part(-solve_by_lu(matrix, b[:, None])[:, 0])
         # A pivot that is all rounding error can send x so far that the residual is lost in rounding too.
-        step = jnp.where(problem.eps * largest(fused_dot(abs(matrix), abs(step))) > largest(b), 0, step)
+        rounding = ROUNDINGS * problem.eps * largest(fused_dot(abs(matrix), abs(step)))
+        step = jnp.where(rounding > largest(b), 0, step)
         unit = divide(1, jnp.sqrt(inner(*lax.stop_gradient((residual, residual)))))
         return Direction.of(sizes * step, unit / rows, unit * residual, unit * fused_dot(jacobian, step)), None, x.size
 
