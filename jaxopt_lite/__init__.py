@@ -6,8 +6,10 @@ from types import ModuleType
 
 from . import kernels, line_search, losses, mirror, risk, svm, terms, theory
 from ._api.bregman import bregman
+from ._api.constrained import Constraint
 from ._api.covariance import covariance
 from ._api.minimize import least_squares, minimize
+from ._api.qp import qp
 from ._api.roots import fixed_point, implicit, root
 from ._api.stepper import Stepper
 from ._api.stochastic import minimize_stochastic
@@ -15,8 +17,10 @@ from ._core.derivative import Implicit, Unrolled
 from ._core.failure import ConvergenceError, ConvergenceWarning
 from ._core.result import Result, Status
 from ._solvers.anderson import Anderson
+from ._solvers.augmented_lagrangian import AugmentedLagrangian
 from ._solvers.bfgs import BFGS
 from ._solvers.gradient_descent import GradientDescent
+from ._solvers.interior_point import InteriorPoint
 from ._solvers.lbfgs import LBFGS
 from ._solvers.levenberg_marquardt import LevenbergMarquardt
 from ._solvers.mirror_descent import MirrorDescent
@@ -43,10 +47,13 @@ __all__ = [
     "SGD",
     "SVRG",
     "Anderson",
+    "AugmentedLagrangian",
+    "Constraint",
     "ConvergenceError",
     "ConvergenceWarning",
     "GradientDescent",
     "Implicit",
+    "InteriorPoint",
     "LevenbergMarquardt",
     "MirrorDescent",
     "Newton",
@@ -69,6 +76,7 @@ __all__ = [
     "minimize",
     "minimize_stochastic",
     "mirror",
+    "qp",
     "risk",
     "root",
     "svm",

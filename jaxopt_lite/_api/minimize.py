@@ -6,7 +6,7 @@ from typing import Any, Literal
 from jax import Array
 
 from .._core.derivative import Implicit, Unrolled
-from .._core.failure import report
+from .._core.failure import explain, report
 from .._core.objective import Objective
 from .._core.result import Result
 from .._core.stopping.automatic import stopping_rule
@@ -14,6 +14,7 @@ from .._core.stopping.rules import Rule
 from .._data import checks, pytrees
 from .._jax.module import PyTree, updated
 from .._jax.sharding import placed_like
+from . import constrained
 from .options import Options
 from .solve import Solve, solve
 
@@ -22,6 +23,7 @@ def minimize(
     fun: Callable[..., Any],
     x0: PyTree,
     args: tuple[Any, ...] = (),
+    constraints: PyTree = None,
     *,
     solver: Any = None,
     term: PyTree = None,
@@ -43,6 +45,7 @@ def minimize(
         x0: The start: any pytree. Its functions, strings, booleans and random keys are held fixed. A start outside the
             term's set is projected onto it.
         args: A tuple of further arguments. Arrays and floats are traced; other leaves are static.
+        constraints: A `Constraint`, or a pytree of them. The result then has ``multipliers`` and ``violation``.
         solver: The method: a solver object or any optax optimiser. None picks one from the term and the size.
         term: A penalty or a set from `jaxopt_lite.terms`, or a pytree of them that matches ``x0``.
         tol: Converge exactly when ``optimality <= tol``. 0 runs the whole budget without a warning. None solves
@@ -62,13 +65,14 @@ def minimize(
     [1. 0.] True
     """
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
-    return _minimize(fun, x0, args, term, tol, options, has_aux, least_squares=False)
+    return _minimize(fun, x0, args, constraints, term, tol, options, has_aux, least_squares=False)
 
 
 def least_squares(
     residual: Callable[..., Any],
     x0: PyTree,
     args: tuple[Any, ...] = (),
+    constraints: PyTree = None,
     *,
     loss: Callable[[Array, Array], Array] | None = None,
     solver: Any = None,
@@ -95,20 +99,38 @@ def least_squares(
     [2.  0.5]
     """
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
-    return _minimize(residual, x0, args, term, tol, options, has_aux, least_squares=True, loss=loss)
+    return _minimize(residual, x0, args, constraints, term, tol, options, has_aux, least_squares=True, loss=loss)
 
 
 def _minimize(
-    fun: Any, x0: PyTree, args: Any, term: PyTree, tol: Any, options: Options, has_aux: bool, **kind: Any
+    fun: Any,
+    x0: PyTree,
+    args: Any,
+    constraints: PyTree,
+    term: PyTree,
+    tol: Any,
+    options: Options,
+    has_aux: bool,
+    **kind: Any,
 ) -> Result:
     (x0, dtype, held), tol = pytrees.variables(x0), checks.tolerance(tol)
     objective = Objective.checked(fun, args, dtype, has_aux, held=held, **kind).called_on(x0)
     if options.solver is not None:
         options.solver._check_start(x0, term)
-    term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
-    result = solve(set_up, Solve.users_result, objective, x0, term, rule, options.recording(x0, held))
+    constraints = constrained.checked(constraints, args, x0, dtype, held)
+    if constrained.applies(constraints, options):
+        result, explanation = (
+            constrained.minimize(objective, constraints, x0, held, term, tol, options, dtype),
+            constrained.explain,
+        )
+    else:
+        term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
+        result, explanation = (
+            solve(set_up, Solve.users_result, objective, x0, term, rule, options.recording(x0, held)),
+            explain,
+        )
     result = updated(result, x=held.restore(placed_like(x0, result.x)))
-    report(result, options.on_failure, tol)
+    report(result, options.on_failure, tol, explanation)
     return result
 
 

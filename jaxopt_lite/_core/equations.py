@@ -1,6 +1,5 @@
 """The problem ``fun(x) = 0``, or ``fun(x) = x``."""
 
-import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -12,7 +11,6 @@ from .._jax.compilation import compiled
 from .._jax.module import PyTree, frozen, updated
 from .._jax.tracing import Traced, attempt
 from .._linalg.checked import default_budget, differentiable_solve
-from .._linalg.equilibration import equilibrating_scales
 from .._linalg.nonsymmetric import Inverse, Operator
 from .._linalg.operators import columns
 from .minimization import DIRECT_SIZE
@@ -68,8 +66,7 @@ class Equations(PytreeProblem):
 
     def operator(self, x: Array) -> Operator:
         """The Jacobian, by its products."""
-        _, product = jax.linearize(self.residual, x)
-        return Operator(product, lambda u: jax.linear_transpose(product, x)(u)[0])
+        return Operator.of(self.residual, x)
 
     def value_and_gradient(self, x: Array) -> tuple[Array, Array]:
         residual = lax.optimization_barrier(self.residual(x))  # or XLA evaluates fun again wherever it is used
@@ -163,22 +160,11 @@ def _inverse_by_matrix(problem: Equations, x: Array) -> Operator:
     step = inverse.times(problem.residual(x))
     _, product = jax.jvp(problem.residual, (x - step,), (step,))
     is_multiple = largest(inverse.times(product) - step) > _MAX_JACOBIAN_CHANGE * largest(step)
-    inverse = inverse._replace(inverse=jnp.where(is_multiple, jnp.nan, inverse.inverse))
-    return Operator(*(functools.partial(each.solve, eps=problem.eps) for each in (inverse, inverse.T)))
+    return inverse._replace(inverse=jnp.where(is_multiple, jnp.nan, inverse.inverse)).operator(problem.eps)
 
 
 def _inverse_by_products(problem: Equations, x: Array, tol: Any, max_steps: Any) -> Operator:
     jacobian, budget = problem.operator(x), default_budget(x.size) if max_steps is None else max_steps
     if problem.is_map:  # whose eigenvalues do not depend on the units, and which scaling would only spread
-        return Operator(
-            *(
-                functools.partial(each.solve, eps=problem.eps, rtol=tol, max_steps=budget)
-                for each in (jacobian, jacobian.T)
-            )
-        )
-    left, right = (1 / scale for scale in equilibrating_scales(*jacobian, x))
-    scaled = jacobian.scaled(left, right)
-    return Operator(
-        lambda b: right * scaled.solve(left * b, problem.eps, tol, budget),
-        lambda c: left * scaled.T.solve(right * c, problem.eps, tol, budget),
-    )
+        return jacobian.inverse(problem.eps, tol, budget)
+    return jacobian.equilibrated_inverse(x, problem.eps, tol, budget)

@@ -231,7 +231,8 @@ class Loop(Module):
         rounding = problem.rounding(merit, problem.is_short(state.iterate.distance, point))
         is_as_good = merit <= problem.merit(state.best) + rounding
         is_near = self._may_have_converged(state) | self.rule.may_pass_if_stalled(problem, state.iterate)
-        is_latest = (state.status == RUNNING) | is_near | self.rule.uses_whole_budget | is_as_good
+        is_wanted = (state.status == RUNNING) | (state.status == Status.INFEASIBLE)
+        is_latest = is_wanted | is_near | self.rule.uses_whole_budget | is_as_good
         return select(is_latest, point, state.best), is_latest
 
     def _check(self, state: LoopState) -> LoopState:
@@ -251,7 +252,8 @@ class Loop(Module):
         is_decided = (termination.status != RUNNING) & point.finite & (state.status != Status.UNBOUNDED)
         status = jnp.where(is_decided, termination.status, state.status)
         if state.best is not None and (may_pass := self.rule.may_pass_if_stalled(problem, iterate)) is not False:
-            goes_back = may_pass & ~is_decided & (status != RUNNING)  # since the point was kept only to be checked
+            # The point was kept only to be checked, unless it is where the violation is least.
+            goes_back = may_pass & ~is_decided & (status != RUNNING) & (status != Status.INFEASIBLE)
             best = iterate._replace(point=state.best, optimality=problem.optimality(state.best))
             iterate, is_latest = select(goes_back, best, iterate), is_latest & ~goes_back
         return state._replace(

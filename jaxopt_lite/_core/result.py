@@ -30,6 +30,7 @@ class Status(enum.IntEnum):
     STALLED = 2
     NONFINITE = 3
     UNBOUNDED = 4
+    INFEASIBLE = 5
 
 
 def status_if(condition: Any, status: Status, otherwise: Any = RUNNING) -> Array:
@@ -54,11 +55,13 @@ class Result(Module):
         value: ``fun + term`` at ``x``; for equations, half the squared norm of the residual.
         aux: ``fun``'s second output at ``x``, or None.
         optimality: The largest entry of the gradient mapping; with no term, of the gradient; for equations,
-            of the residual.
+            of the residual. With constraints, the largest of stationarity, violation and complementarity.
         steps: Accepted steps.
         evaluations: Passes over the objective: a value with its gradient, or a Hessian-vector product.
         status: Why it stopped, as an integer that compares with `Status`.
         history: None, or the ``value``, ``optimality``, ``step_size`` and ``evaluations`` of every step.
+        multipliers: None, or those of the constraints, shaped like their outputs. They are positive on an upper bound.
+        violation: None, or the largest distance of a constraint from its bounds.
 
     >>> result = jl.minimize(lambda x: (x - 3) ** 2, 0.0)
     >>> print(result.converged, round(float(result.x), 3))
@@ -73,6 +76,8 @@ class Result(Module):
     evaluations: Array
     status: Array
     history: History | None
+    multipliers: PyTree = None
+    violation: Array | None = None
 
     @property
     def converged(self) -> Array:
@@ -86,7 +91,14 @@ class Result(Module):
             status = Status(int(codes)).name
         else:
             status = ", ".join(f"{(codes == s).sum()} {s.name}" for s in Status if s in codes)
-        names = ["x", "value", "optimality", "steps", "evaluations"]
+        names = [
+            "x",
+            "value",
+            "optimality",
+            *(["violation"] if self.violation is not None else []),
+            "steps",
+            "evaluations",
+        ]
         return "\n".join([f"Result: {status}", *(f"  {n:<12}{_brief(getattr(self, n))}" for n in names)])
 
 

@@ -50,7 +50,7 @@ class Term(Module):
             raise ValueError(
                 f"{one._description} + {other._description} has no exact prox. Bounds add to bounds, to Simplex, "
                 "and to L1, SquaredL2 and ElasticNet, which also add to each other. Put a smooth penalty into fun. "
-                "Any other sum needs general constraints=, which minimize does not take yet."
+                "For any other sum, write one of the sets as a jl.Constraint, and pass that as constraints=."
             )
         return total
 

@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -10,11 +11,10 @@ from .._data.arrays import divide, finite_part, norm, or_one
 from .._jax.backend import dot, one_at_a_time
 from .._jax.control import when
 from .checked import DEFAULT_TOL_POWER, MAX_ERROR, Answer, confirmed
+from .equilibration import equilibrating_scales
 from .krylov import bicgstab, conjugate_gradients
 from .operators import LinearMap
-from .small import gauss_jordan
-
-SMALL_SIZE = 32  # up to this many unknowns, plain operations beat a call to LAPACK
+from .small import SMALL_SIZE, gauss_jordan
 
 
 def solve_by_lu(matrix: Array, columns: Array) -> Array:
@@ -72,12 +72,22 @@ class Inverse(NamedTuple):
         answer = Answer(x, jnp.ones_like(x), jnp.linalg.norm(self.matrix), jnp.zeros_like(self.slack))
         return confirmed(answer, matvec, b, eps, self.slack, 0) / self.columns
 
+    def operator(self, eps: float) -> "Operator":
+        """`solve`, and its transpose."""
+        return Operator(*(functools.partial(each.solve, eps=eps) for each in (self, self.T)))
+
 
 class Operator(NamedTuple):
     """A matrix that is known by its products."""
 
     times: LinearMap
     transposed_times: LinearMap
+
+    @staticmethod
+    def of(function: LinearMap, x: Array) -> "Operator":
+        """The Jacobian."""
+        _, product = jax.linearize(function, x)
+        return Operator(product, lambda u: jax.linear_transpose(product, x)(u)[0])
 
     @property
     def T(self) -> "Operator":
@@ -114,3 +124,12 @@ class Operator(NamedTuple):
 
         x = checked(quick.x)
         return when(jnp.isnan(x[0]), again, x)
+
+    def inverse(self, eps: float, rtol: Any, max_steps: Any) -> "Operator":
+        """`solve`, and its transpose."""
+        settings = {"eps": eps, "rtol": rtol, "max_steps": max_steps}
+        return Operator(*(functools.partial(each.solve, **settings) for each in (self, self.T)))
+
+    def equilibrated_inverse(self, like: Array, eps: float, rtol: Any, max_steps: Any) -> "Operator":
+        left, right = (1 / scale for scale in equilibrating_scales(*self, like))
+        return self.scaled(left, right).inverse(eps, rtol, max_steps).scaled(right, left)

@@ -9,11 +9,38 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import divide, entry, sums
-from .._jax.backend import dot
+from .._jax.backend import dot, one_at_a_time
 from .._jax.control import while_loop
 
+SMALL_SIZE = 32  # up to this many unknowns, plain operations beat a call to LAPACK
 _MAX_SWEEPS = 30
 _LAST_COSINE_POWER = 0.25  # of eps. Convergence is quadratic, so a sweep of such small rotations leaves its square
+
+
+def gram(matrix: Array, weights: Any = 1) -> Array:
+    """``matrixᵀ·diag(weights)·matrix``, of any size."""
+    if matrix.shape[1] > SMALL_SIZE:
+        return dot(matrix.T * weights, matrix)
+    return lax.map(lambda column: dot(column * weights, matrix), matrix.T)  # a whole product would split the kernel
+
+
+def inverse_cholesky(matrix: Array) -> Array:
+    """``L⁻¹`` for ``matrix = LLᵀ``, of any size. Its last row is NaN unless the matrix is positive definite."""
+    size, identity = len(matrix), jnp.eye(len(matrix), dtype=matrix.dtype)
+
+    def by_lapack(matrix: Array) -> Array:
+        factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+        return lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
+
+    def clear_column(table: Array, k: Array) -> tuple[Array, Array]:
+        row = entry(table, k)
+        row *= jnp.where(entry(row, k) > 0, lax.rsqrt(entry(row, k)), jnp.nan)
+        return table - row[:size, None] * row, row[size:]
+
+    if size > SMALL_SIZE:
+        return one_at_a_time(by_lapack)(matrix)
+    _, rows = lax.scan(clear_column, jnp.hstack([matrix, identity]), jnp.arange(size, dtype=jnp.int32))
+    return rows
 
 
 def gram_schmidt(columns: Array) -> Array:

@@ -4,13 +4,19 @@ from typing import Any
 
 from jax import Array
 
+from .._core.augmented import Augmented
+from .._core.constrained import Constrained
 from .._core.equations import Equations
 from .._core.least_squares import LeastSquares
 from .._core.minimization import Composite
 from .._core.solver import Solver
+from .._data import checks
+from .._jax.backend import fits_in_memory
 from .anderson import Anderson
+from .augmented_lagrangian import AugmentedLagrangian
 from .bfgs import BFGS
 from .bracketing import Bracketing
+from .interior_point import InteriorPoint
 from .lbfgs import LBFGS
 from .levenberg_marquardt import LevenbergMarquardt, may_be_dense, variant
 from .newton import Newton
@@ -21,6 +27,7 @@ from .proximal_gradient import ProximalGradient
 _SMALL_SIZE = 16  # up to this many variables, a dense matrix is cheap beside any function
 _DENSE_SIZE = 128  # up to this many, it is cheap beside a function whose data is as large
 _DENSE_EQUATIONS = 1000  # up to this many, an LU factor takes milliseconds, and is far safer than a Krylov method
+_DENSE_CONSTRAINED = 5000  # up to this many variables, a step of the interior point takes seconds at most
 
 
 def choose_solver(
@@ -36,6 +43,11 @@ def choose_solver(
         raise ValueError(
             f"{type(solver).__name__} solves equations. Use it with root or fixed_point, "
             f"or use {type(default).__name__}."
+        )
+    if isinstance(solver, InteriorPoint | AugmentedLagrangian):
+        raise ValueError(
+            f"{type(solver).__name__} solves whole problems with constraints, in minimize, least_squares and qp. "
+            f"Here, use {type(default).__name__}."
         )
     if not (problem.term is None or solver._terms == "all" or (solver._terms == "bounds" and problem.bounds(x))):
         takes = "no term" if solver._terms == "none" else "only Box and NonNegative"
@@ -60,6 +72,31 @@ def choose_root_solver(given: Solver[Any] | None, problem: Equations, x: Array) 
     newton = NewtonRaphson() if x.size <= _DENSE_EQUATIONS else NewtonKrylov()
     default = Anderson() if problem.is_map or not problem.is_differentiable(x) else newton
     return Bracketing(default) if x.size == 1 and problem.term is not None else default
+
+
+def takes_interior_point(given: Solver[Any] | None, variables: int, rows: int, dtype: Any, is_box: bool) -> bool:
+    """Whether that is the solver for a problem with constraints. If not, `AugmentedLagrangian` is."""
+    if given is None:
+        return is_box and variables <= _DENSE_CONSTRAINED and fits_in_memory((variables + rows) * variables, dtype)
+    if isinstance(given, AugmentedLagrangian):
+        return False
+    if not isinstance(given, InteriorPoint):
+        raise ValueError(
+            f"{type(given).__name__} takes no constraints. Use InteriorPoint(), or AugmentedLagrangian(inner=...) "
+            "round a minimiser."
+        )
+    if not is_box:
+        raise ValueError("InteriorPoint takes only Box and NonNegative as a term. Use AugmentedLagrangian.")
+    checks.room_for("InteriorPoint", (variables + rows, variables), dtype, "Use AugmentedLagrangian.")
+    return True
+
+
+def choose_constrained_solver(given: Solver[Any] | None, problem: Constrained, w: Array) -> Solver[Constrained]:
+    x, y = problem.split(w)
+    if takes_interior_point(given, x.size, y.size, x.dtype, problem.bounds(x) is not None):
+        return InteriorPoint()
+    inner = given.inner if isinstance(given, AugmentedLagrangian) else None
+    return AugmentedLagrangian(choose_solver(inner, Augmented.of(problem, y, y), x, False, False))
 
 
 def resumed_default(default: Solver[Any], problem: Composite, earlier: str) -> Solver[Any]:

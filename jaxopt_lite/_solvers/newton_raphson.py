@@ -11,7 +11,8 @@ from .._data import checks
 from .._data.arrays import divide, finite_part, fused_dot, inner, largest, or_one
 from .._jax.backend import dot
 from .._jax.control import when
-from .._linalg.nonsymmetric import SMALL_SIZE, solve_by_lu
+from .._linalg.nonsymmetric import solve_by_lu
+from .._linalg.small import gram
 from .bounds import zero_where_blocked
 from .safeguarded_newton import Direction, SafeguardedNewton, Safeguards
 
@@ -35,7 +36,7 @@ class NewtonRaphson(SafeguardedNewton):
         def damped(_: Any) -> tuple[Array, Array]:
             gradient = dot(residual, jacobian)
             free = zero_where_blocked(problem, x, -gradient, jnp.ones_like(x))
-            return _gram(jacobian * free) + damping * jnp.eye(x.size, dtype=x.dtype), free * gradient
+            return gram(jacobian * free) + damping * jnp.eye(x.size, dtype=x.dtype), free * gradient
 
         matrix, b = when(damping > 0, damped, (jacobian, residual))
         step = finite_part(-solve_by_lu(matrix, b[:, None])[:, 0])
@@ -44,9 +45,3 @@ class NewtonRaphson(SafeguardedNewton):
         step = jnp.where(rounding > largest(b), 0, step)
         unit = divide(1, jnp.sqrt(inner(*lax.stop_gradient((residual, residual)))))
         return Direction.of(sizes * step, unit / rows, unit * residual, unit * fused_dot(jacobian, step)), None, x.size
-
-
-def _gram(matrix: Array) -> Array:
-    if len(matrix) > SMALL_SIZE:
-        return dot(matrix.T, matrix)
-    return lax.map(lambda column: dot(column, matrix), matrix.T)  # a product of two matrices would split the kernel

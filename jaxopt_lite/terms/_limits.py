@@ -53,11 +53,11 @@ def joined(side: str, bound: PyTree, x: PyTree) -> Any:
     size = sum(leaf.size for leaf in jax.tree.leaves(x))
     if is_one_array(bound) and (np.shape(bound) == (size,) or not _has_row_for_each_part(bound, x)):
         return bound
-    parts = _spread(side, (), bound, x)
+    parts = spread(f"Box's {side}", "x0", bound, x)
     return parts[0] if len(parts) == 1 else jnp.concatenate([jnp.ravel(part) for part in parts] or [np.zeros(0)])
 
 
-def _spread(side: str, path: Any, bound: PyTree, x: PyTree) -> list[Any]:
+def spread(name: str, whole: str, bound: PyTree, x: PyTree) -> list[Any]:
     """An array of bounds for each array of ``x``."""
     if x is None:
         return []
@@ -72,10 +72,11 @@ def _spread(side: str, path: Any, bound: PyTree, x: PyTree) -> list[Any]:
             bounds = node.flatten_up_to(type(x)(bound) if {type(x), type(bound)} == {list, tuple} else bound)
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"Box's {side}{keystr(path)} does not match that part of x0: {error} "
-            "Give every branch of x0 a bound that broadcasts to it, or None."
+            f"{name} does not match that part of {whole}: {error} "
+            f"Give every branch of {whole} a bound that broadcasts to it, or None."
         ) from None
-    return [a for (key, part), b in zip(parts, bounds, strict=True) for a in _spread(side, path + key, b, part)]
+    pairs = zip(parts, bounds, strict=True)
+    return [a for (key, part), b in pairs for a in spread(name + keystr(key), whole, b, part)]
 
 
 def is_one_array(bound: PyTree) -> bool:

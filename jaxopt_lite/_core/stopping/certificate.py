@@ -29,7 +29,11 @@ QUARTIC_SHARE = 1e-3
 
 def accuracy(problem: Problem) -> float:
     """The relative error in ``x`` that ``tol=None`` aims for."""
-    return _FLOAT64_ACCURACY if problem.eps < np.finfo(np.float32).eps else max(_FLOAT32_ACCURACY, problem.eps)
+    return accuracy_for(problem.eps)
+
+
+def accuracy_for(eps: float) -> float:
+    return _FLOAT64_ACCURACY if eps < np.finfo(np.float32).eps else max(_FLOAT32_ACCURACY, eps)
 
 
 def resolution(problem: Problem, point: Point) -> Array:

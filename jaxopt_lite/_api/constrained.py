@@ -1,0 +1,174 @@
+"""Constraints as users write them, and the solve behind ``constraints=``."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._core import failure
+from .._core.constrained import Constrained
+from .._core.minimization import Minimization
+from .._core.objective import Objective
+from .._core.result import Result, Status
+from .._core.stopping.at_kkt import AtKKT
+from .._core.stopping.rules import Rule, Tolerance
+from .._data import checks, pytrees
+from .._data.arrays import inner, largest
+from .._data.layout import Layout
+from .._data.pytrees import Held
+from .._jax.module import Module, PyTree, updated
+from .._jax.tracing import Traced
+from .._solvers.augmented_lagrangian import AugmentedLagrangian
+from .._solvers.choice import choose_constrained_solver
+from .._solvers.interior_point import InteriorPoint
+from ..terms import _limits
+from .options import Options
+from .solve import Solve, solve
+
+
+class Constraint(Module):
+    """``lower <= fun(x, *args) <= upper``, entry by entry. Where the two are equal, it is an equation.
+
+    Args:
+        fun: A smooth JAX function that returns an array, or a pytree of arrays. It gets the ``args`` of the objective.
+        lower: A number, or an array or a pytree that matches the output. None and infinity are no bound.
+        upper: The same.
+
+    >>> disc = jl.Constraint(lambda x: x @ x, upper=1)
+    >>> result = jl.minimize(lambda x: -3 * x[0] - 4 * x[1], jnp.zeros(2), constraints=disc)
+    >>> print(result.x.round(3), result.multipliers.round(3))
+    [0.6 0.8] 2.5
+    """
+
+    fun: Callable[..., Any]
+    lower: Any = -math.inf
+    upper: Any = math.inf
+
+    def __post_init__(self) -> None:
+        if not callable(self.fun):
+            raise TypeError(f"A Constraint's fun must be a function, but got {type(self.fun).__name__}.")
+        lower, upper = (_limits.checked("Constraint", side, getattr(self, side)) for side in ("lower", "upper"))
+        _limits.check_order("Constraint", lower, upper)
+        checks.assign(self, lower=lower, upper=upper)
+
+
+def _is_constraint(node: Any) -> bool:
+    return isinstance(node, Constraint)
+
+
+def checked(constraints: PyTree, args: Any, x0: PyTree, dtype: Any, held: Held) -> PyTree:
+    """With an `Objective` in place of each function."""
+
+    def check(node: Any) -> Constraint:
+        if not _is_constraint(node):
+            raise TypeError(
+                f"constraints must be a jl.Constraint(fun, lower, upper), or a pytree of them, but holds {node!r}. "
+                "A set from jl.terms goes in term=."
+            )
+        fun = Objective.checked(node.fun, args, dtype, has_aux=False, least_squares=False, held=held).called_on(x0)
+        lower, upper = pytrees.settings((node.lower, node.upper), dtype)
+        return updated(node, fun=fun, lower=lower, upper=upper)
+
+    return jax.tree.map(check, constraints, is_leaf=lambda node: isinstance(node, Module))
+
+
+def applies(constraints: PyTree, options: Options) -> bool:
+    return bool(jax.tree.leaves(constraints)) or isinstance(options.solver, InteriorPoint | AugmentedLagrangian)
+
+
+def stopping_rule(tol: Any, options: Options) -> Rule[Any]:
+    if options.unrolled:
+        raise ValueError("Unrolled does not take constraints. Use the default, Implicit, which is exact at a solution.")
+    return AtKKT() if tol is None else Tolerance(tol)
+
+
+def minimize(
+    objective: Objective,
+    constraints: PyTree,
+    x0: PyTree,
+    held: Held,
+    term: PyTree,
+    tol: Any,
+    options: Options,
+    dtype: Any,
+) -> Result:
+    term, rule, options = pytrees.settings((term, stopping_rule(tol, options), options), dtype)
+    return solve(_set_up, users_result, objective, constraints, x0, term, rule, options.recording(x0, held))
+
+
+def _set_up(
+    objective: Objective, constraints: PyTree, x0: PyTree, term: PyTree, rule: Rule[Any], options: Options
+) -> Solve:
+    free = objective.problem(x0, term)
+    problem = _with_constraints(free, constraints, x := free.layout.ravel(x0))
+    w = jnp.pad(x, (0, problem.lower.size))
+    return Solve(options.loop(problem, choose_constrained_solver(options.solver, problem, w), rule), w, options)
+
+
+def _with_constraints(objective: Minimization, constraints: PyTree, x: Array) -> Constrained:
+    """With no rows it gets one that is free, so that no array is empty."""
+    outputs = Traced.of(lambda x: _outputs(constraints, objective.solution(x)), x)
+    rows, each = Layout.of(outputs.shapes), jax.tree.leaves(constraints, is_leaf=_is_constraint)
+    parts = jax.tree.structure(constraints, is_leaf=_is_constraint).flatten_up_to(rows.zeros())  # type: ignore[attr-defined]
+
+    def joined(arrays: list[Array], filler: float) -> Array:
+        return jnp.concatenate([*map(jnp.ravel, arrays), jnp.full(int(not sum(rows.sizes)), filler)], dtype=x.dtype)
+
+    def bounds(side: str, absent: float) -> Array:
+        pairs = zip(each, parts, strict=True)
+        name = f"Constraint's {side}", "its output"
+        return joined([a for one, part in pairs for a in _limits.spread(*name, getattr(one, side), part)], absent)
+
+    function = Traced.of(lambda x: joined(jax.tree.leaves(outputs(x)), 0), x)
+    lower, upper = bounds("lower", -math.inf), bounds("upper", math.inf)
+    eps = max([objective.eps, *(float(jnp.finfo(dtype).eps) for dtype in rows.dtypes)])
+
+    w = jnp.pad(x, (0, lower.size))
+    coupled = Traced.of(lambda w: (inner(w[x.size :], function(w[: x.size])), None), w)
+    coupling = Minimization(None, Layout.of(w), coupled, eps=eps).with_its_modes(w)
+    return Constrained(objective, function, lower, upper, rows, None if coupling.has_all_modes else coupling, eps=eps)
+
+
+def _outputs(constraints: PyTree, x: PyTree) -> PyTree:
+    def real(leaf: Any) -> Array:
+        if not jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.floating):
+            raise TypeError(
+                f"A Constraint's fun must return real floating-point arrays, but returned {dtype}. "
+                "Return the quantity itself, and give its bounds as lower and upper."
+            )
+        return jnp.asarray(leaf)
+
+    def output(constraint: Any) -> PyTree:
+        value, _ = constraint.fun.output_and_aux(x)
+        return jax.tree.map(real, value)
+
+    return jax.tree.map(output, constraints, is_leaf=_is_constraint)
+
+
+def users_result(ready: Solve, result: Result) -> Result:
+    problem: Any = ready.loop.problem
+    if not problem.rows.shapes:
+        return ready.users_result(result)
+    (_, y), (_, rows) = problem.split(result.x), problem.split(jax.grad(problem.coupled)(result.x))
+    multipliers = problem.rows.unravel(y[: sum(problem.rows.sizes)])
+    violation = jax.lax.stop_gradient(largest(problem.excess(rows)))  # which stays zero as a solution moves
+    return updated(ready.users_result(result), multipliers=multipliers, violation=violation)
+
+
+def explain(status: Status, result: Result) -> str:
+    if status == Status.INFEASIBLE:
+        return (
+            "No point nearby meets the constraints. Check that they and their bounds agree with each other. "
+            "If they are not convex, start elsewhere."
+        )
+    if status == Status.STALLED:
+        return (
+            "No step makes progress. If rounding is the limit, loosen tol or use float64; otherwise check that fun and "
+            "the constraints are smooth, and that the gradients of the active ones do not vanish, or start elsewhere."
+        )
+    if status == Status.NONFINITE:
+        return "fun, a constraint or one of their gradients is not finite at x0. Start elsewhere, and check the data."
+    return failure.explain(status, result)

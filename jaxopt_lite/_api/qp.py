@@ -1,0 +1,205 @@
+"""The entry point for quadratic and linear programs."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array
+from jax.experimental.sparse import BCOO
+
+from .._core import failure
+from .._core.blocks import blocks
+from .._core.derivative import Implicit
+from .._core.quadratic import Linear, Quadratic, QuadraticForm, is_semidefinite
+from .._core.result import Result, Status
+from .._core.stopping.rules import Rule
+from .._data import checks, pytrees, tables
+from .._data.layout import Layout
+from .._data.pytrees import NOTHING_HELD
+from .._jax.backend import dot
+from .._jax.module import PyTree, frozen
+from .._jax.tracing import known_value
+from .._solvers.choice import takes_interior_point
+from .._solvers.mehrotra import Mehrotra
+from ..terms import _limits
+from . import constrained
+from .minimize import minimize
+from .options import Options
+from .solve import Solve, solve
+
+
+def qp(
+    P: Any,
+    q: Any,
+    A: Any = None,
+    lower: Any = -math.inf,
+    upper: Any = math.inf,
+    *,
+    term: PyTree = None,
+    x0: Any = None,
+    solver: Any = None,
+    tol: Any = None,
+    max_steps: Any = None,
+    history: bool | Callable[[PyTree], PyTree] = False,
+    progress: bool = False,
+    on_failure: Literal["warn", "raise", "ignore"] = "warn",
+    diff: Implicit | None = None,
+) -> Result:
+    """Minimise ``½xᵀPx + qᵀx + term(x)`` subject to ``lower <= Ax <= upper``.
+
+    The result is differentiable in all of those. The keywords that are not listed here are those of `minimize`.
+
+    Args:
+        P: A positive semidefinite matrix, whole and not a triangle, or None for a linear program.
+        A: A row for each constraint, or None. Both matrices may be sparse.
+        lower: A number, or one for each row. None and infinity are no bound. Equal bounds make an equation.
+        upper: The same.
+        x0: A start, of which `InteriorPoint` makes little use. None is zero.
+        solver: `InteriorPoint` or `AugmentedLagrangian`. None picks one from the term and the size.
+
+    >>> result = jl.qp(jnp.eye(2), [-2, 0], [[1, 1]], upper=1)
+    >>> print(result.x.round(3), result.multipliers.round(3))
+    [ 1.5 -0.5] [0.5]
+    """
+    options, tol = Options.checked(solver, max_steps, history, progress, on_failure, diff), checks.tolerance(tol)
+    P, q, A, x0, dtype = _checked_arrays(P, q, A, x0)
+    lower, upper = _checked_bounds(lower, upper, A)
+    is_box = term is None or jax.eval_shape(lambda x: _box_of(term, x), x0) is not None
+
+    if takes_interior_point(options.solver, q.size, 0 if A is None else A.shape[0], dtype, is_box):
+        P, A = (None if matrix is None else _dense(matrix).astype(dtype) for matrix in (P, A))
+        settings = pytrees.settings((lower, upper, term, constrained.stopping_rule(tol, options), options), dtype)
+        *settings, options = settings
+        options = options.recording(x0, NOTHING_HELD)
+        result = solve(_set_up, constrained.users_result, P, q, A, x0, *settings, options, _check_semidefinite(P))
+    else:
+        _check_semidefinite(P)
+        P, A = (None if matrix is None else _on_device(matrix, dtype) for matrix in (P, A))
+        rows = None if A is None else constrained.Constraint(_rows, lower, upper)
+        keywords = {"solver": solver, "tol": tol, "max_steps": max_steps, "history": history, "progress": progress}
+        return minimize(_value, x0, (P, q, A), rows, term=term, on_failure=on_failure, diff=diff, **keywords)
+    failure.report(result, on_failure, tol, _explain)
+    return result
+
+
+def _set_up(
+    P: Any,
+    q: Array,
+    A: Any,
+    x0: Array,
+    lower: Any,
+    upper: Any,
+    term: PyTree,
+    rule: Rule[Any],
+    options: Options,
+    is_checked: bool,
+) -> Solve:
+    rows = Layout.of(None if A is None else A[:, 0])
+    if A is None or not len(A):  # a row that is free, so that no array is empty
+        A, lower, upper = jnp.zeros((1, q.size), q.dtype), -math.inf, math.inf
+    P, eps = jnp.zeros((q.size, q.size), q.dtype) if P is None else (P + P.T) / 2, float(jnp.finfo(q.dtype).eps)
+    objective = QuadraticForm(blocks(term, x0), Layout.of(x0), P, q, eps=eps)
+    lower, upper = (jnp.full(len(A), bound, q.dtype) for bound in (lower, upper))
+    problem = Quadratic(objective, Linear(A), lower, upper, rows, is_checked=is_checked, eps=eps)
+    loop = options.loop(problem, Mehrotra.of(frozen(problem)), rule)
+    return Solve(loop, jnp.pad(x0, (0, len(A))), options)
+
+
+def _box_of(term: PyTree, x: Array) -> Any:
+    return x if (whole := blocks(term, x)) is None else whole._bounds(x)
+
+
+def _times(matrix: Any, x: Array) -> Array:
+    return matrix @ x if isinstance(matrix, BCOO) else dot(matrix, x)
+
+
+def _value(x: Array, P: Any, q: Array, A: Any) -> Array:
+    return dot(x, q if P is None else _times(P, x) / 2 + q)
+
+
+def _rows(x: Array, P: Any, q: Array, A: Any) -> Array:
+    return _times(A, x)
+
+
+def _dense(matrix: Any) -> Any:
+    return (
+        matrix.toarray() if scipy.sparse.issparse(matrix) else matrix.todense() if isinstance(matrix, BCOO) else matrix
+    )
+
+
+def _on_device(matrix: Any, dtype: Any) -> Any:
+    return BCOO.from_scipy_sparse(matrix.astype(dtype)) if scipy.sparse.issparse(matrix) else matrix.astype(dtype)
+
+
+def _checked_arrays(P: Any, q: Any, A: Any, x0: Any) -> tuple[Any, Any, Any, Any, Any]:
+    """Also the dtype: the widest that any of them states."""
+    given = {"P": P, "q": q, "A": A, "x0": x0}
+    arrays = {name: _finite(name, value) for name, value in given.items() if value is not None or name == "q"}
+    stated = [
+        a.dtype for name, a in arrays.items() if a.dtype.kind == "f" and not isinstance(given[name], list | tuple)
+    ]
+    dtype = jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *stated) if stated else float)
+
+    if (q := arrays["q"]).ndim != 1 or not q.size:
+        raise ValueError(
+            f"q must be a vector with an entry for each variable, but has shape {q.shape}. Use vmap for several."
+        )
+    n = q.size
+    for name, shape in {"P": (n, n), "A": (*arrays.get("A", q).shape[:1], n), "x0": (n,)}.items():
+        if name in arrays and arrays[name].shape != shape:
+            wanted = f"be a matrix with {n} columns" if name == "A" else f"have shape {shape}"
+            raise ValueError(f"{name} must {wanted}, since q has {n} entries, but has shape {arrays[name].shape}.")
+    return arrays.get("P"), q.astype(dtype), arrays.get("A"), arrays.get("x0", np.zeros(n)).astype(dtype), dtype
+
+
+def _finite(name: str, value: Any) -> Any:
+    is_sparse = scipy.sparse.issparse(value) or isinstance(value, BCOO)
+    if not is_sparse:
+        value = checks.real(name, value) if isinstance(value, list | tuple | None) else tables.numbers(name, value)
+    entries = known_value(value.tocoo().data if scipy.sparse.issparse(value) else value.data if is_sparse else value)
+    if entries is not None and not np.isfinite(entries).all():
+        raise ValueError(f"{name} holds NaN or inf. Only lower and upper may be infinite.")
+    return value
+
+
+def _checked_bounds(lower: Any, upper: Any, A: Any) -> list[Any]:
+    bounds = {"lower": _limits.checked("qp", "lower", lower), "upper": _limits.checked("qp", "upper", upper)}
+    for side, bound in bounds.items():
+        if A is None and not (isinstance(bound, float) and math.isinf(bound)):
+            raise ValueError(
+                f"{side} bounds the rows of A, but A is None. For bounds on x, pass term=jl.terms.Box(...)."
+            )
+        if A is not None and (not _limits.is_one_array(bound) or np.shape(bound) not in [(), (1,), A.shape[:1]]):
+            raise ValueError(
+                f"{side} must be a number or have an entry for each of the {A.shape[0]} rows of A, "
+                f"but has shape {np.shape(bound)}."
+            )
+    _limits.check_order("range of Ax", *bounds.values())
+    return list(bounds.values())
+
+
+def _check_semidefinite(P: Any) -> bool:
+    """Refuse a matrix that is known not to be. Returns whether it is known to be."""
+    if P is None:
+        return True
+    if scipy.sparse.issparse(P) or isinstance(P, BCOO) or (known := known_value(P)) is None:
+        return False
+    if not is_semidefinite((known + known.T) / 2):
+        raise ValueError(
+            "P is not positive semidefinite, so the program is not convex. Pass the whole of P, not a triangle. "
+            "For a local minimum of an indefinite one, use minimize with constraints=."
+        )
+    return True
+
+
+def _explain(status: Status, result: Result) -> str:
+    return {
+        Status.INFEASIBLE: "No x meets all the constraints. Check A, lower, upper and the term.",
+        Status.UNBOUNDED: "The objective falls for ever along a ray. Check the sign of q, or add bounds.",
+        Status.STALLED: "If rounding is the limit, loosen tol or use float64. Also check that P is semidefinite.",
+        Status.NONFINITE: "Check P, q, A and the bounds for NaN.",
+    }.get(status) or failure.explain(status, result)

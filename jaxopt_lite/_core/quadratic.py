@@ -1,0 +1,120 @@
+"""A convex quadratic program, with dense matrices."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jax import Array
+
+from .._data.arrays import finite_part, inner, largest, reductions
+from .._jax.backend import dot
+from .._jax.module import Module
+from .._linalg.small import SMALL_SIZE, inverse_cholesky
+from .constrained import Constrained
+from .kkt import Sizes, rounding_share
+from .minimization import Composite
+from .problem import Point, Trial
+from .result import Status, status_if
+
+_RAY_POWER = 0.75  # of eps: how far a ray may bend, or leave the constraints
+_NEGATIVE_POWER = 0.5  # of eps: how far below zero an eigenvalue may lie, if the diagonal is scaled to 1
+
+
+class QuadraticForm(Composite):
+    P: Array
+    q: Array
+
+    def smooth(self, x: Array) -> Array:
+        return inner(x, dot(self.P, x) / 2 + self.q)
+
+
+class Linear(Module):
+    A: Array
+
+    def __call__(self, x: Array) -> Array:
+        return dot(self.A, x)
+
+
+class Quadratic(Constrained):
+    objective: QuadraticForm
+    function: Linear
+    is_checked: bool = False  # whether P is known to be semidefinite
+
+    @property
+    def takes_vmap(self) -> bool:
+        return self.size <= SMALL_SIZE  # in turn, the matrices of a larger one stay in the cache
+
+    @property
+    def is_convex(self) -> bool:
+        return True
+
+    def value_and_gradient(self, w: Array) -> tuple[Array, Array]:
+        (x, y), A, q = self.split(w), self.function.A, self.objective.q
+        Px = dot(self.objective.P, x)
+        return inner(x, Px / 2 + q), jnp.concatenate([Px + q + dot(y, A), dot(A, x)])
+
+    def compare(self, origin: Point, x: Array, value: Array, gradient: Array) -> Trial:
+        trial = super().compare(origin, x, value, gradient)
+        details = trial.point.details
+        error = self.error(trial.point, self.sizes_at(x, details.reach))
+        return trial._replace(point=trial.point._replace(details=details._replace(error=error)))
+
+    def merit(self, point: Point) -> Array:
+        return point.details.error
+
+    def sizes_at(self, w: Array, reach: Array) -> Sizes:
+        (x, y), P, q, A = self.split(w), self.objective.P, self.objective.q, abs(self.function.A)
+        variables, slopes, forces = self.variable_sizes(x, reach), abs(dot(P, x)) + abs(q), dot(abs(y), A)
+        # Far along a ray the rounding in Px is larger than q, and must not excuse it.
+        linear, steepest = reductions([], [abs(q), slopes + forces])
+        rounding = rounding_share(self.eps) * dot(abs(P), variables)
+        slopes += jnp.where(linear > 0, jnp.minimum(rounding, steepest * self.eps**-0.25), rounding)
+        return Sizes.of(variables, slopes, forces, dot(A, variables), y, self.eps)
+
+    def verdict(self, trial: Trial) -> Array:
+        """What a step proves. With no solution, those of a proximal method tend to a certificate (Banjac, 2019)."""
+        (x, _), (dx, dy) = self.split(trial.point.x), self.split(trial.point.x - trial.origin.x)
+        variables = self.variable_sizes(x, trial.point.details.reach)
+        is_unbounded = status_if(self._is_ray(dx), Status.UNBOUNDED)
+        return status_if(self._separates(dy, variables), Status.INFEASIBLE, is_unbounded)
+
+    def _separates(self, y: Array, variables: Array) -> Array:
+        """Farkas's lemma: the rows, added with these weights, cannot hold within ``1/√eps`` times the size of x."""
+        y = jnp.where(jnp.isinf(self.nearer_bounds(y)), 0, y)
+        slopes, most = dot(y, self.function.A), y * finite_part(self.nearer_bounds(y))
+        corner = jnp.where(slopes > 0, *self._box(variables))
+        least = jnp.where(jnp.isinf(corner), -abs(slopes) * variables / self.eps**0.5, slopes * corner)
+        (least, least_size), (most, most_size) = (reductions([each, abs(each)], []) for each in (least, most))
+        return least - most > self.eps**0.5 * (least_size + most_size)
+
+    def _is_ray(self, dx: Array) -> Array:
+        """Whether the objective falls along it for ever, and no bound is met."""
+        P, A, slack = self.objective.P, self.function.A, self.eps**_RAY_POWER * largest(dx)
+        lower, upper = (jnp.concatenate(pair) for pair in zip(self._box(dx), (self.lower, self.upper), strict=True))
+        moves, norms = jnp.concatenate([dx, dot(A, dx)]), jnp.concatenate([jnp.ones_like(dx), jnp.sum(abs(A), axis=1)])
+        is_open = jnp.isinf(jnp.where(moves > 0, upper, lower)) | (abs(moves) <= slack * norms)
+        is_straight = abs(dot(P, dx)) <= slack * jnp.sum(abs(P), axis=1)
+        slope, size = reductions([self.objective.q * dx, abs(self.objective.q)], [])
+        return jnp.all(is_open) & jnp.all(is_straight) & (slope < -(self.eps**0.5) * size * largest(dx))
+
+    def _box(self, x: Array) -> Any:
+        return self.bounds(x)
+
+    def final_status(self, point: Point, status: Array) -> Array:
+        if not self.is_checked:
+            is_doubted = (status == Status.CONVERGED) & ~is_semidefinite(self.objective.P)
+            status = status_if(is_doubted, Status.STALLED, status)
+        return super().final_status(point, status)
+
+
+def is_semidefinite(P: Any) -> Any:
+    """Up to rounding. A NumPy array is judged without compiling anything."""
+    xp, eps = P.__array_namespace__(), jnp.finfo(P.dtype).eps
+    diagonal = abs(xp.diagonal(P))
+    floor = eps * len(P) * xp.max(diagonal) + jnp.finfo(P.dtype).tiny
+    P = P + xp.diag(eps**_NEGATIVE_POWER * diagonal + floor)
+    if xp is np:
+        _, failure = scipy.linalg.get_lapack_funcs("potrf", [P])(P)
+        return not failure
+    return jnp.isfinite(inverse_cholesky(P)[-1, -1])

@@ -1,0 +1,68 @@
+"""The rule for constraints with ``tol=None``. It is blind to the units of the objective and of each row."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..._data.arrays import finite_part, largest, normalised
+from ..._jax.backend import dot, one_at_a_time
+from ..constrained import Constrained
+from ..kkt import Sizes
+from ..problem import Point
+from ..result import Status, status_if
+from .certificate import accuracy, resolution
+from .rules import Iterate, Rule, Termination
+
+_SPARE_DIGITS = 1e-2  # of the accuracy: where the error is known at every step, the last digits cost only one
+_ROUNDINGS = 8  # but no error is asked for that is below so many times eps
+_STALLED_FACTOR = 10  # on the accuracy, once rounding has stopped the solver
+_REDUCTION = 2  # of the optimality, after a failed check and before the next
+_CURVATURE_SIZE = 512  # up to this many variables, the curvature along the constraints is checked
+_NEGATIVE_POWER = 1 / 3  # of eps: a negative curvature that counts, relative to the largest
+_ESCAPE = 0.1  # the move away from a saddle, relative to the variables
+
+
+class AtKKT(Rule[Constrained]):
+    """Converged when every residual of the KKT conditions is negligible, and the point is no saddle."""
+
+    def may_have_converged(self, problem: Constrained, iterate: Iterate) -> Array:
+        if problem.is_convex:
+            return iterate.point.details.error <= max(_SPARE_DIGITS * accuracy(problem), _ROUNDINGS * problem.eps)
+        return (iterate.distance <= resolution(problem, iterate.point)) | (iterate.optimality == 0)
+
+    def checks_once(self, problem: Constrained) -> bool:
+        return problem.is_convex
+
+    def may_pass_if_stalled(self, problem: Constrained, iterate: Iterate) -> Array | bool:
+        return not problem.is_convex and jnp.bool_(True)  # the merit depends on the units
+
+    def check_convergence(self, problem: Constrained, iterate: Iterate, stalled: Array) -> Termination:
+        point, most = iterate.point, accuracy(problem) * jnp.where(stalled, _STALLED_FACTOR, 1)
+        if problem.is_convex:
+            return Termination(status_if(point.details.error <= most, Status.CONVERGED))
+        sizes = problem.sizes_at(point.x, point.details.reach)
+        is_stationary = problem.error(point, sizes) <= most
+        move = jnp.where(is_stationary, _downward_curvature(problem, point, sizes), 0)
+        status = status_if(is_stationary & ~jnp.any(move != 0), Status.CONVERGED)
+        return Termination(status, reduction=_REDUCTION, escape=move)
+
+
+def _downward_curvature(problem: Constrained, point: Point, sizes: Sizes) -> Array:
+    """A move along the active constraints on which the Lagrangian curves downwards, or zero if there is none."""
+    (x, _), (_, rows) = problem.split(point.x), problem.split(point.gradient)
+    if x.size > _CURVATURE_SIZE or (bounds := problem.bounds(x)) is None:
+        return jnp.zeros_like(x)
+
+    def is_near(values: Array, lower: Array, upper: Array, sizes: Array) -> Array:
+        return jnp.minimum(values - lower, upper - values) <= accuracy(problem) ** 0.5 * sizes
+
+    hessian, jacobian = problem.matrices(point.x)
+    units = ~is_near(x, *bounds, sizes.variables) * sizes.variables
+    normals = (is_near(rows, problem.lower, problem.upper, sizes.rows) / sizes.rows)[:, None] * jacobian * units
+    normals = normalised(normals, axis=1)
+
+    eigh, eps = one_at_a_time(lambda matrix: jnp.linalg.eigh(finite_part(matrix))), problem.objective.hessian_eps
+    squares, basis = eigh(dot(normals.T, normals))
+    tangents = units[:, None] * basis * (squares <= x.size * _ROUNDINGS * problem.eps)
+    curvatures, directions = eigh(dot(tangents.T, dot(hessian, tangents)))
+    is_saddle = curvatures[0] < -(eps**_NEGATIVE_POWER) * largest(sizes.slopes * sizes.variables)
+    return jnp.where(is_saddle, _ESCAPE * dot(tangents, directions[:, 0]), 0)

@@ -1,0 +1,62 @@
+"""The Newton system of an interior-point method, by a Cholesky factor of its condensed form."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._data.arrays import or_one
+from .._jax.backend import dot
+from .small import gram, inverse_cholesky
+
+_RIDGE = 4  # on the diagonal, in roundings
+_PROXIMAL_POWER = 0.75  # of eps: the curvature, relative to the typical one, that a flat direction is given
+
+
+class Saddle(NamedTuple):
+    """For the steps of variables ``x``, of the values ``s`` of some rows, and of the multipliers ``y`` of those::
+
+        (H + Σ)·dx + Jᵀ·dy = b        Σ·ds − dy = b        J·dx − ds = −h
+
+    ``Σ`` is diagonal, and infinite for what is held in place. The factor is that of a regularised system, in which no
+    row is quite rigid. So dependent rows do no harm, and refinement takes the regularisation out again.
+    """
+
+    hessian: Array
+    jacobian: Array
+    stiffness: Array  # Σ of x, then of s
+    # A row's equation is rigid·(J·dx + h) = soft·(dy + b).
+    rigid: Array
+    soft: Array
+    softer: Array  # regularised
+    inverse_factor: Array  # NaN unless H + Σ is positive definite where the rigid rows let x move
+
+    @staticmethod
+    def of(hessian: Array, jacobian: Array, stiffness: Array, curvature: Array, regularisation: Any = 1) -> "Saddle":
+        """``curvature`` is a typical one. It puts half of the digits on each side of the condensed matrix."""
+        eps, (of_x, of_s) = jnp.finfo(hessian.dtype).eps, jnp.split(stiffness, [len(hessian)])
+        soft = 1 / (of_s + curvature)
+        rigid = jnp.where(of_s < jnp.inf, of_s * soft, 1)
+        squares = or_one(jnp.max(jacobian * jacobian, axis=1))
+        softer = soft + regularisation * eps**0.5 * rigid * squares / curvature
+
+        matrix, is_free = hessian + gram(jacobian, rigid / softer), of_x < jnp.inf
+        ridge = regularisation * (_RIDGE * eps * abs(jnp.diagonal(matrix)) + eps**_PROXIMAL_POWER * curvature)
+        matrix = jnp.where(is_free & is_free[:, None], matrix, 0) + jnp.diag(jnp.where(is_free, of_x + ridge, 1))
+        return Saddle(hessian, jacobian, stiffness, rigid, soft, softer, inverse_cholesky(matrix))
+
+    def solve(self, b: Array, h: Array, passes: Any) -> tuple[Array, Array]:
+        """``dx`` and ``ds`` joined, and ``dy``. Every pass after the first is a refinement."""
+        (bx, bs), (of_x, of_s) = (jnp.split(each, [len(self.hessian)]) for each in (b, self.stiffness))
+
+        def refine(_: Any, found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            dx, dy, miss = found  # miss is J·dx + h
+            dy += (self.rigid * miss - self.soft * (dy + bs)) / self.softer
+            residual = bx - dot(self.hessian, dx) - of_x * dx - dot(dy, self.jacobian)
+            move = dot(dot(self.inverse_factor, jnp.where(of_x < jnp.inf, residual, 0)), self.inverse_factor)
+            change = dot(self.jacobian, move)
+            return dx + move, dy + self.rigid / self.softer * change, miss + change
+
+        dx, dy, miss = lax.fori_loop(0, passes, refine, (jnp.zeros_like(bx), jnp.zeros_like(bs), h))
+        ds = jnp.where(self.rigid > 0.5, (bs + dy) / of_s, miss)  # whichever equation does not cancel
+        return jnp.concatenate([dx, ds]), dy

@@ -1,0 +1,95 @@
+"""What interior-point methods share: a point strictly inside its bounds, and the primal-dual Newton step from it.
+
+Each row ``c(x)`` has a variable ``s`` of its own, which keeps to the row's bounds. What remains is ``c(x) − s = 0``.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._core.constrained import Constrained
+from .._data.arrays import clip, finite_part, or_one, reductions
+from .._linalg.saddle import Saddle
+
+
+class Units(NamedTuple):
+    variables: Array
+    rows: Array
+    value: Array
+
+    def vector(self, v: Array, y: Array) -> Array:
+        """The problem's own vector."""
+        return jnp.concatenate([v[: self.variables.size] * self.variables, y * self.value / self.rows])
+
+    def matrices(self, hessian: Array, jacobian: Array) -> tuple[Array, Array]:
+        columns = self.variables
+        return hessian * (columns / self.value) * columns[:, None], jacobian * columns / self.rows[:, None]
+
+
+class Limits(NamedTuple):
+    """The bounds of ``x`` and ``s``, joined."""
+
+    lower: Array
+    upper: Array
+
+    @staticmethod
+    def of(problem: Constrained, units: Units) -> "Limits":
+        bounds, both = problem.bounds(units.variables), jnp.concatenate([units.variables, units.rows])
+        assert bounds is not None
+        return Limits(
+            *(jnp.concatenate(pair) / both for pair in zip(bounds, (problem.lower, problem.upper), strict=True))
+        )
+
+    @property
+    def is_fixed(self) -> Array:
+        return self.lower == self.upper
+
+    @property
+    def exist(self) -> Array:
+        """A row for the lower bounds and a row for the upper, as in all arrays of this shape."""
+        return jnp.isfinite(jnp.stack(self)) & ~self.is_fixed
+
+    def inside(self, v: Array, margin: Any) -> tuple[Array, Array]:
+        """The nearest point that is at least the margin inside, or else in the middle, and its slacks."""
+        margin = jnp.minimum(margin, (self.upper - self.lower) / 2)
+        v = clip(v, self.lower + margin, self.upper - margin)
+        slacks = jnp.maximum(_signed(v) - finite_part(jnp.stack([self.lower, -self.upper])), margin)
+        return v, jnp.where(self.exist, slacks, 1)
+
+
+class Interior(NamedTuple):
+    """Slacks are carried along, since ``v`` has too few digits for them. A missing bound has slack 1 and dual 0."""
+
+    v: Array  # x and s
+    slacks: Array
+    duals: Array
+    y: Array  # the multipliers of the rows. Only those of rows that are held count
+
+    def multipliers(self, is_held: Array) -> Array:
+        first = self.v.size - self.y.size
+        return jnp.where(is_held[first:], self.y, (self.duals[1] - self.duals[0])[first:])
+
+    def stiffness(self, is_held: Array) -> Array:
+        ratios = self.duals / self.slacks
+        return jnp.where(is_held, jnp.inf, ratios[0] + ratios[1])
+
+    def newton_step(self, saddle: Saddle, slopes: Array, h: Array, aim: Array, passes: Any) -> "Interior":
+        """Towards ``slacks·duals = aim``. ``slopes`` are those of the Lagrangian without the bounds, and h is c − s."""
+        pushes = aim / self.slacks
+        dv, dy = saddle.solve(pushes[0] - pushes[1] - slopes, h, passes)
+        slacks = jnp.where(self.duals > 0, _signed(dv), 0)
+        return Interior(dv, slacks, pushes - self.duals * (1 + slacks / self.slacks), dy)
+
+    def longest(self, step: "Interior", share: Any) -> list[Array]:
+        """The primal and the dual length, up to 1, that go this share of the way to the nearest bound."""
+        rates = reductions([], [-step.slacks / self.slacks, -step.duals / or_one(self.duals)])
+        return [1 / jnp.maximum(rate / share, 1) for rate in rates]
+
+    def moved(self, step: "Interior", primal: Array, dual: Array) -> "Interior":
+        lengths = primal, primal, dual, dual
+        return Interior(*(old + length * change for old, change, length in zip(self, step, lengths, strict=True)))
+
+
+def _signed(v: Array) -> Array:
+    return jnp.stack([v, -v])

@@ -1,0 +1,149 @@
+"""Mehrotra's (1992) predictor and corrector. It is what `InteriorPoint` means in `qp`.
+
+Whenever the active set looks settled, one trial solves the equations on that set alone. If it was right, that polish
+ends the run with every digit, and with exact zeros for the other multipliers.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._core.problem import Point, Trial
+from .._core.quadratic import Quadratic
+from .._core.result import RUNNING, Status, status_if
+from .._core.solver import Proposal, Solver, Update
+from .._core.stopping.certificate import accuracy
+from .._data.arrays import clip, largest, or_one, reductions
+from .._jax.backend import dot
+from .._jax.control import when
+from .._linalg.saddle import Saddle
+from .barrier import Interior, Limits, Units
+
+_SWEEPS = 3  # of Ruiz's (2001) equilibration
+_TO_BOUNDARY = 0.995  # the share of the way to the nearest bound that a step may go
+_PASSES, _POLISH_PASSES = 2, 4  # of the linear solve
+_REGULARISATION_FACTOR, _MAX_REGULARISATION = 10, 1e6  # after a factorisation has failed
+_PROGRESS = 0.9  # a step that leaves more of the least error than this is idle
+_PATIENCE, _PATIENCE_WHEN_NEAR = 50, 8  # idle steps
+
+
+class Path(NamedTuple):
+    at: Interior
+    trial: Interior
+    active: Array  # the bounds whose slacks fell faster than their duals in the last step
+    is_tried: Array  # whether that set has been polished
+    polishes: Array  # whether the next trial does
+    is_polished: Array  # whether ``at`` has left the interior for good
+    regularisation: Array
+    least_error: Array
+    idle_steps: Array
+
+
+class Mehrotra(Solver[Quadratic]):
+    """It holds the program in units in which every row and column has a largest entry of about 1."""
+
+    units: Units
+    P: Array
+    q: Array
+    A: Array
+    limits: Limits
+    P_norm: Array
+
+    _max_steps = 200
+    _terms = "bounds"
+    _is_quicker_in_turn = True
+
+    @staticmethod
+    def of(problem: Quadratic) -> "Mehrotra":
+        P, q, A = problem.objective.P, problem.objective.q, problem.function.A
+
+        def sweep(_: Any, units: Units) -> Units:
+            scaled_P, scaled_A = map(abs, units.matrices(P, A))
+            of_P, of_A = jnp.max(scaled_P, axis=1), jnp.max(scaled_A, axis=0)
+            curvature, slope = reductions([of_P / len(P)], [abs(q) * units.variables / units.value])
+            cost = or_one(jnp.maximum(curvature, slope))
+            columns, rows = or_one(jnp.maximum(of_P / cost, of_A)), or_one(jnp.max(scaled_A, axis=1))
+            return Units(units.variables * lax.rsqrt(columns), units.rows * jnp.sqrt(rows), units.value * cost)
+
+        first = Units(jnp.ones_like(q), or_one(jnp.max(abs(A), axis=1)), jnp.ones((), q.dtype))
+        units = lax.fori_loop(0, _SWEEPS, sweep, first)
+        P, A = units.matrices(P, A)
+        return Mehrotra(units, P, q * units.variables / units.value, A, Limits.of(problem, units), jnp.max(jnp.diag(P)))
+
+    @property
+    def _monotone(self) -> bool:
+        return False
+
+    def _init(self, problem: Quadratic, point: Point, warm: None) -> Path:
+        """As far inside the bounds as the start is from the rows' bounds, or from zero."""
+        (x, y), (_, rows), limits = problem.split(point.x), problem.split(point.gradient), self.limits
+        v = jnp.concatenate([x / self.units.variables, rows / self.units.rows])
+        margin = or_one(jnp.maximum(*reductions([], [abs(v), abs(clip(v, *limits) - v)])))
+        v, slacks = limits.inside(v, margin)
+        slope = or_one(largest(dot(self.P, v[: x.size]) + self.q))
+        at = Interior(v, slacks, limits.exist * slope * jnp.minimum(margin / slacks, 1), jnp.zeros_like(y))
+        no, one = jnp.bool_(False), jnp.ones_like(slope)
+        return Path(at, at, limits.exist, no, ~jnp.any(limits.exist), no, one, jnp.inf * one, jnp.int32(0))
+
+    def _propose(self, problem: Quadratic, point: Point, state: Path) -> Proposal:
+        at, active, limits = state.at, state.active & state.polishes, self.limits
+        is_held = limits.is_fixed | active[0] | active[1]
+        y = at.multipliers(limits.is_fixed | state.is_polished)
+        v = jnp.where(active[0], limits.lower, jnp.where(active[1], limits.upper, at.v))
+        at = Interior(v, at.slacks, jnp.where(state.polishes, 0, at.duals), y)
+        at = at._replace(y=at.multipliers(is_held))
+
+        x, s = problem.split(v)
+        slopes, h = jnp.concatenate([dot(self.P, x) + self.q + dot(at.y, self.A), -at.y]), dot(self.A, x) - s
+        curvature = or_one(jnp.maximum(self.P_norm, largest(self.q) / or_one(largest(v))))
+        saddle = Saddle.of(self.P, self.A, at.stiffness(is_held), curvature, state.regularisation)
+        passes, exist = jnp.where(state.polishes, _POLISH_PASSES, _PASSES), at.duals > 0
+
+        def towards(turn: Array, last: tuple[Interior, Array]) -> tuple[Interior, Array]:
+            """The predictor and the corrector share this compiled code."""
+            _, aim = last
+            step = at.newton_step(saddle, slopes, h, aim, passes)
+            new = at.moved(step, *at.longest(step, jnp.where(turn == 0, 1, _TO_BOUNDARY).astype(v.dtype)))
+            terms = [new.slacks * new.duals, at.slacks * at.duals, exist.astype(v.dtype)]
+            new_gap, gap, count = reductions(terms, [])
+            return new, jnp.where(exist, (new_gap / gap) ** 2 * new_gap / count - step.slacks * step.duals, 0)
+
+        trial, _ = lax.fori_loop(0, jnp.where(state.polishes, 1, 2), towards, (at, jnp.zeros_like(at.slacks)))
+        trial = trial._replace(y=trial.multipliers(is_held))
+        return Proposal(problem.feasible(self.units.vector(trial.v, trial.y)), state._replace(trial=trial))
+
+    def _accepts(self, problem: Quadratic, state: Path, trial: Trial) -> Array:
+        error, is_last = trial.point.details.error, _has_stalled(problem, state)
+        is_sharp = (error < _PROGRESS * state.least_error) & (is_last | (error <= accuracy(problem)))
+        return trial.point.finite & (is_sharp | ~state.polishes)
+
+    def _update(self, problem: Quadratic, state: Path, trial: Trial) -> Update:
+        old, new, error = state.at, state.trial, trial.point.details.error
+        active = jnp.where(state.polishes, state.active, new.slacks * old.duals < new.duals * old.slacks)
+        is_settled, is_idle = jnp.all(active == state.active), ~(error < _PROGRESS * state.least_error)
+        following = state._replace(
+            at=new,
+            active=active,
+            is_tried=state.is_tried & is_settled,
+            is_polished=state.polishes,
+            least_error=jnp.minimum(error, state.least_error),
+            idle_steps=jnp.where(is_idle, state.idle_steps + 1, 0),
+        )
+        is_worth_trying = ~following.is_tried & (is_settled | (error <= accuracy(problem)))
+        polishes = state.polishes | is_worth_trying | _has_stalled(problem, following)
+        status = when(is_idle, lambda _: problem.verdict(trial), jnp.int32(RUNNING))
+        return Update(following._replace(polishes=polishes), trial.distance, status, hidden_progress=True)
+
+    def _backtrack(self, problem: Quadratic, state: Path, trial: Trial) -> Update:
+        regularisation = jnp.where(state.polishes, 1, _REGULARISATION_FACTOR) * state.regularisation
+        is_last = state.is_polished | _has_stalled(problem, state) | (regularisation > _MAX_REGULARISATION)
+        following = state._replace(
+            is_tried=state.is_tried | state.polishes, polishes=jnp.bool_(False), regularisation=regularisation
+        )
+        return Update(following, status=status_if(is_last, Status.STALLED))
+
+
+def _has_stalled(problem: Quadratic, state: Path) -> Array:
+    is_near = state.least_error <= accuracy(problem) ** 0.75
+    return state.idle_steps > jnp.where(is_near, _PATIENCE_WHEN_NEAR, _PATIENCE)

@@ -1,0 +1,48 @@
+"""Feasibility restoration: where no step of the interior point is acceptable, lower the violation alone."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._core.augmented import Violation
+from .._core.constrained import Constrained
+from .._core.loop import Loop
+from .._core.problem import Problem
+from .._core.result import Status, status_if
+from .._core.stopping.certificate import accuracy
+from .._core.stopping.rules import Iterate, Rule, Termination
+from .._data.arrays import uniform_pattern
+from .barrier import Units
+from .lbfgs import LBFGS
+
+_REDUCTION = 1e-4  # of the squared violation
+_MAX_STEPS = 1000
+_NUDGE = 1e-3  # relative to the variables. It leads off a point where the violation is level, but not least
+
+
+class Restored(NamedTuple):
+    x: Array
+    is_infeasible: Array  # whether x is a minimum of the violation, and that is not negligible
+    evaluations: Array
+
+
+class _Below(Rule[Problem]):
+    value: Array
+
+    def may_have_converged(self, problem: Problem, iterate: Iterate) -> Array:
+        return iterate.point.value <= self.value
+
+    def check_convergence(self, problem: Problem, iterate: Iterate, stalled: Array) -> Termination:
+        return Termination(status_if(self.may_have_converged(problem, iterate), Status.CONVERGED))
+
+    def checks_once(self, problem: Problem) -> bool:
+        return True
+
+
+def restore(problem: Constrained, units: Units, x: Array, rows: Array) -> Restored:
+    violation = Violation.of(problem, units.rows**-2)
+    rule = _Below(_REDUCTION * jnp.sum(jnp.square(problem.excess(rows) / units.rows)) / 2)
+    end = Loop(violation, LBFGS(), rule, _MAX_STEPS).run_from(x + _NUDGE * units.variables * uniform_pattern(x, 0))
+    point = end.iterate.point
+    return Restored(point.x, (end.status == Status.STALLED) & (point.value > accuracy(problem)), end.evaluations)
