@@ -41,6 +41,7 @@ nav:
       - stepping.md
       - recipes.md
       - terms.md
+      - constraints.md
       - roots.md
       - derivatives.md
       - mirror.md

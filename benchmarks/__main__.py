@@ -20,6 +20,7 @@ SUITES = (
     "bootstrap",
     "least-squares",
     "roots",
+    "constrained",
     "derivatives",
     "svm",
     "svm-estimators",
@@ -41,7 +42,7 @@ def parser() -> argparse.ArgumentParser:
     add("--large", dest="scale", action="store_const", const=LARGE, default=1, help=f"{LARGE}× the work, for a GPU")
     add("--all-solvers", action="store_true", help="smooth: run more than L-BFGS")
     add("--float32", action="store_true", help="robustness, ablation: run ours in float32, with a looser threshold")
-    add("--verbose", action="store_true", help="robustness, ablation, roots: list the runs with faults")
+    add("--verbose", action="store_true", help="robustness, ablation, roots, constrained: list the runs with faults")
     add("--plot", type=Path, metavar="FILE", help="robustness: draw performance profiles")
     return parser
 

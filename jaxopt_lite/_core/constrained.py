@@ -65,6 +65,12 @@ class Constrained(Problem):
         unbounded = jnp.full_like(x, -jnp.inf), jnp.full_like(x, jnp.inf)
         return unbounded if self.objective.term is None else self.objective.bounds(x)
 
+    def box(self, x: Array) -> tuple[Array, Array]:
+        """`bounds`, for a solver that takes no other term."""
+        bounds = self.bounds(x)
+        assert bounds is not None
+        return bounds
+
     def coupled(self, w: Array) -> Array:
         """``y·c(x)``. Its gradient in ``y`` gives the rows in a form that forward mode can always pass through."""
         x, y = self.split(w)

@@ -44,8 +44,13 @@ class Sizes(NamedTuple):
         return Sizes(variables, jnp.maximum(total, floor), or_one(rows), value)
 
     @property
+    def energy(self) -> Array:
+        """The most that one variable does to the Lagrangian."""
+        return largest(self.slopes * self.variables)
+
+    @property
     def multipliers(self) -> Array:
-        return largest(self.slopes * self.variables) / self.rows
+        return self.energy / self.rows
 
 
 class KKT(Condition):

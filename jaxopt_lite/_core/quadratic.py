@@ -83,7 +83,7 @@ class Quadratic(Constrained):
         """Farkas's lemma: the rows, added with these weights, cannot hold within ``1/√eps`` times the size of x."""
         y = jnp.where(jnp.isinf(self.nearer_bounds(y)), 0, y)
         slopes, most = dot(y, self.function.A), y * finite_part(self.nearer_bounds(y))
-        corner = jnp.where(slopes > 0, *self._box(variables))
+        corner = jnp.where(slopes > 0, *self.box(variables))
         least = jnp.where(jnp.isinf(corner), -abs(slopes) * variables / self.eps**0.5, slopes * corner)
         (least, least_size), (most, most_size) = (reductions([each, abs(each)], []) for each in (least, most))
         return least - most > self.eps**0.5 * (least_size + most_size)
@@ -91,15 +91,12 @@ class Quadratic(Constrained):
     def _is_ray(self, dx: Array) -> Array:
         """Whether the objective falls along it for ever, and no bound is met."""
         P, A, slack = self.objective.P, self.function.A, self.eps**_RAY_POWER * largest(dx)
-        lower, upper = (jnp.concatenate(pair) for pair in zip(self._box(dx), (self.lower, self.upper), strict=True))
+        lower, upper = (jnp.concatenate(pair) for pair in zip(self.box(dx), (self.lower, self.upper), strict=True))
         moves, norms = jnp.concatenate([dx, dot(A, dx)]), jnp.concatenate([jnp.ones_like(dx), jnp.sum(abs(A), axis=1)])
         is_open = jnp.isinf(jnp.where(moves > 0, upper, lower)) | (abs(moves) <= slack * norms)
         is_straight = abs(dot(P, dx)) <= slack * jnp.sum(abs(P), axis=1)
         slope, size = reductions([self.objective.q * dx, abs(self.objective.q)], [])
         return jnp.all(is_open) & jnp.all(is_straight) & (slope < -(self.eps**0.5) * size * largest(dx))
-
-    def _box(self, x: Array) -> Any:
-        return self.bounds(x)
 
     def final_status(self, point: Point, status: Array) -> Array:
         if not self.is_checked:

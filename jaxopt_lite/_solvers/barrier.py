@@ -35,8 +35,7 @@ class Limits(NamedTuple):
 
     @staticmethod
     def of(problem: Constrained, units: Units) -> "Limits":
-        bounds, both = problem.bounds(units.variables), jnp.concatenate([units.variables, units.rows])
-        assert bounds is not None
+        bounds, both = problem.box(units.variables), jnp.concatenate([units.variables, units.rows])
         return Limits(
             *(jnp.concatenate(pair) / both for pair in zip(bounds, (problem.lower, problem.upper), strict=True))
         )

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from ..._data.arrays import finite_part, largest, normalised
+from ..._data.arrays import finite_part, normalised
 from ..._jax.backend import dot, one_at_a_time
 from ..constrained import Constrained
 from ..kkt import Sizes
@@ -64,5 +64,5 @@ def _downward_curvature(problem: Constrained, point: Point, sizes: Sizes) -> Arr
     squares, basis = eigh(dot(normals.T, normals))
     tangents = units[:, None] * basis * (squares <= x.size * _ROUNDINGS * problem.eps)
     curvatures, directions = eigh(dot(tangents.T, dot(hessian, tangents)))
-    is_saddle = curvatures[0] < -(eps**_NEGATIVE_POWER) * largest(sizes.slopes * sizes.variables)
+    is_saddle = curvatures[0] < -(eps**_NEGATIVE_POWER) * sizes.energy
     return jnp.where(is_saddle, _ESCAPE * dot(tangents, directions[:, 0]), 0)
