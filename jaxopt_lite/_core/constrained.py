@@ -10,12 +10,13 @@ from .._data.arrays import clip, finite_part, inner, largest, or_one, reductions
 from .._data.layout import Layout
 from .._jax.module import PyTree, static
 from .._linalg.operators import LinearMap, columns, transposed
-from .kkt import KKT, Sizes, rounding_share
+from .kkt import KKT, Sizes
 from .minimization import Composite, Minimization
 from .problem import Condition, Point, Problem, Trial
 from .result import Status, status_if
 
 _PROBES = 4  # products that estimate the sizes of a matrix's rows
+_LEAST_POWER = 1 / 3  # of eps: the size of a variable that has always been zero, relative to the others
 
 
 class Details(NamedTuple):
@@ -23,7 +24,7 @@ class Details(NamedTuple):
 
     optimality: Array
     violation: Array
-    reach: Array  # the largest ``x_norm`` so far
+    reach: Array  # the largest size that each variable has had
     error: Array  # `Constrained.error`, for a problem that measures it at every step
 
 
@@ -118,17 +119,17 @@ class Constrained(Problem):
         complementarity = jnp.where(self.lower < self.upper, self.gaps(y, rows), 0)
         violation, complementarity = reductions([], [abs(self.excess(rows)), complementarity])
         optimality = jnp.maximum(stationarity, jnp.maximum(violation, complementarity))
-        details = Details(optimality, violation, jnp.maximum(x_norm, reach), jnp.full_like(value, jnp.inf))
+        details = Details(optimality, violation, jnp.maximum(abs(x), reach), jnp.full_like(value, jnp.inf))
         return Point(w, value, gradient, x_norm, jnp.maximum(steepest, violation), details), distance
 
     def stationarity(self, x: Array, slopes: Array, step: Any) -> Array:
         term = self.objective.term
         return slopes if term is None else term._gradient_mapping(x, slopes, jnp.asarray(step, x.dtype))
 
-    def gaps(self, y: Array, rows: Array) -> Array:
-        """Each multiplier times the distance to its bound. One that presses on no bound counts in full."""
+    def gaps(self, y: Array, rows: Array, unit: Any = 1) -> Array:
+        """Each multiplier times the distance to its bound, or times the unit if it presses on none."""
         bounds = self.nearer_bounds(y)
-        return abs(y * jnp.where(jnp.isinf(bounds), 1, rows - bounds))
+        return abs(y * jnp.where(jnp.isinf(bounds), unit, rows - bounds))
 
     def optimality(self, point: Point) -> Array:
         return point.details.optimality
@@ -140,11 +141,12 @@ class Constrained(Problem):
         return KKT(self, point.details.reach), point.x
 
     def typical_size(self, point: Point) -> Array:
-        return jnp.maximum(point.x_norm, jnp.minimum(point.details.reach, 1))
+        return jnp.maximum(point.x_norm, jnp.minimum(largest(point.details.reach), 1))
 
     def variable_sizes(self, x: Array, reach: Array) -> Array:
-        """One that is nearly zero takes the size of the others, but at most 1 unless their rounding needs more."""
-        return jnp.maximum(abs(x), jnp.maximum(jnp.minimum(or_one(reach), 1), rounding_share(self.eps) * largest(x)))
+        """One that is nearly zero takes the size that it has had, but at most 1. ``reach`` may be one for all."""
+        least = self.eps**_LEAST_POWER * jnp.minimum(or_one(jnp.max(reach)), 1)
+        return jnp.maximum(abs(x), jnp.clip(jnp.where(jnp.any(reach > 0), reach, 1), least, 1))
 
     def sizes_at(self, w: Array, reach: Array) -> Sizes:
         """Estimated from a few products."""
@@ -172,7 +174,7 @@ class Constrained(Problem):
             residual = abs(slopes) * jnp.minimum(room / sizes.variables, 1)
             stationarity = residual / sizes.slopes
         gap_of_x, stationarity = reductions([residual * sizes.variables], [stationarity])
-        gap_of_rows, violation = reductions([self.gaps(y, rows)], [abs(self.excess(rows)) / sizes.rows])
+        gap_of_rows, violation = reductions([self.gaps(y, rows, sizes.rows)], [abs(self.excess(rows)) / sizes.rows])
         return jnp.maximum(jnp.maximum(stationarity, violation), (gap_of_x + gap_of_rows) / sizes.value)
 
     def final_status(self, point: Point, status: Array) -> Array:

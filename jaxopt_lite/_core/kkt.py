@@ -17,7 +17,7 @@ from .stopping.certificate import accuracy_for
 if TYPE_CHECKING:
     from .constrained import Constrained
 
-_ROUNDINGS = 16  # the error to expect in a sum, in units of eps times its largest term
+_ROUNDINGS = 4  # the error to expect in a sum, in units of eps times its largest term
 _DIRECT_SIZE = 2000  # up to this many variables and rows the backward solve forms its matrix
 
 

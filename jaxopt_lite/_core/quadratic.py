@@ -17,7 +17,8 @@ from .minimization import Composite
 from .problem import Point, Trial
 from .result import Status, status_if
 
-_RAY_POWER = 0.75  # of eps: how far a ray may bend, or leave the constraints
+_RAY_POWER = 0.75  # of eps: how far a ray may leave the constraints
+_ROUNDINGS = 4  # in the curvature along one
 _NEGATIVE_POWER = 0.5  # of eps: how far below zero an eigenvalue may lie, if the diagonal is scaled to 1
 
 
@@ -94,9 +95,9 @@ class Quadratic(Constrained):
         lower, upper = (jnp.concatenate(pair) for pair in zip(self.box(dx), (self.lower, self.upper), strict=True))
         moves, norms = jnp.concatenate([dx, dot(A, dx)]), jnp.concatenate([jnp.ones_like(dx), jnp.sum(abs(A), axis=1)])
         is_open = jnp.isinf(jnp.where(moves > 0, upper, lower)) | (abs(moves) <= slack * norms)
-        is_straight = abs(dot(P, dx)) <= slack * jnp.sum(abs(P), axis=1)
-        slope, size = reductions([self.objective.q * dx, abs(self.objective.q)], [])
-        return jnp.all(is_open) & jnp.all(is_straight) & (slope < -(self.eps**0.5) * size * largest(dx))
+        q, dx = self.objective.q, jnp.where(abs(dx) > slack, dx / largest(dx), 0)
+        slope, size, curvature, diagonal = reductions([q * dx, abs(q), dx * dot(P, dx), jnp.diagonal(P) * dx**2], [])
+        return jnp.all(is_open) & (curvature <= _ROUNDINGS * self.eps * diagonal) & (slope < -(self.eps**0.5) * size)
 
     def final_status(self, point: Point, status: Array) -> Array:
         if not self.is_checked:

@@ -78,7 +78,7 @@ class AugmentedLagrangian(Solver[Constrained]):
 
     def _propose(self, problem: Constrained, point: Point, state: Penalty) -> Proposal:
         (x, y), (_, rows) = problem.split(point.x), problem.split(point.gradient)
-        sizes = problem.sizes_at(jnp.pad(x, (0, y.size)), point.details.reach)
+        sizes = problem.sizes_at(jnp.pad(x, (0, y.size)), largest(point.details.reach))
         units = jnp.maximum(sizes.rows, abs(problem.excess(rows)))
         penalties = state.factor * sizes.value / x.size / units**2
 

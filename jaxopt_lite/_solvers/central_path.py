@@ -103,7 +103,7 @@ class Path(NamedTuple):
         dx, share = step.v[:n], clip(1 - self.barrier, _TO_BOUNDARY, 1 - problem.eps**0.5)
         longest, dual_length = at.longest(step, share)
         slope = inner(gradient, dx) - self.barrier * jnp.sum(step.slacks / at.slacks)
-        sizes = problem.variable_sizes(point.x[:n], point.details.reach) / self.units.variables
+        sizes = problem.variable_sizes(point.x[:n], largest(point.details.reach)) / self.units.variables
         is_short = jnp.all(abs(dx) <= problem.eps ** (1 / 3) * sizes)
         return Direction(step, jnp.minimum(longest, _RADIUS * size / largest(dx)), dual_length, slope, shift, is_short)
 

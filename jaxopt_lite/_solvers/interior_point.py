@@ -21,7 +21,8 @@ from .restoration import Restored, restore
 
 _SHORTEST = 1e-6  # length of a step, before the search gives up
 _MAX_RESTARTS = 10
-_PATIENCE = 10  # short steps that do not halve the optimality
+_GROWTH_POWER = 0.25  # of 1/eps: the factor by which x may outgrow its units
+_PATIENCE = 10  # short steps that neither lower the value nor halve the optimality
 
 
 class Step(NamedTuple):
@@ -48,16 +49,13 @@ class Search(NamedTuple):
     step: Step
     least_optimality: Array
     idle_steps: Array
-    # A new path starts after a move from the stopping rule, or after restoration.
-    is_cold: Array
+    # A new path starts after a move from the stopping rule, after restoration, or when x has outgrown its units.
+    restarts_next: Array
+    is_cold: Array  # whether that path has yet to be set up
     move: Array
     restores: Array
     restarts: Array
     is_infeasible: Array
-
-    @property
-    def restarts_next(self) -> Array:
-        return self.restores | jnp.any(self.move != 0)
 
     @property
     def trial_path(self) -> Path:
@@ -94,7 +92,7 @@ class InteriorPoint(Solver[Constrained]):
         at = Interior(w, jnp.stack([w, w]), jnp.stack([w, w]), y)
         path = Path(Units(x, y, zero), Limits(w, w), at, zero, Filter.empty(zero), zero)
         direction = Direction(at, zero, zero, zero, zero, no)
-        return Search(path, direction, Step.first(y), zero + jnp.inf, none, ~no, x, no, none, no)
+        return Search(path, direction, Step.first(y), zero + jnp.inf, none, no, ~no, x, no, none, no)
 
     def _propose(self, problem: Constrained, point: Point, state: Search) -> Proposal:
         def with_direction(state: Search) -> Search:
@@ -126,16 +124,19 @@ class InteriorPoint(Solver[Constrained]):
 
     def _update(self, problem: Constrained, state: Search, trial: Trial) -> Update:
         optimality, restarts = problem.optimality(trial.point), state.restarts_next
-        is_idle = state.direction.is_short & (optimality >= state.least_optimality / 2) & ~restarts
+        is_falling = trial.change < -accuracy(problem) * abs(trial.point.value)
+        is_idle = state.direction.is_short & (optimality >= state.least_optimality / 2) & ~is_falling & ~restarts
+        has_outgrown = (largest(state.trial_path.at.v[: problem.size]) > problem.eps**-_GROWTH_POWER) & ~restarts
         following = state._replace(
             path=state.path.advanced(problem, state.direction, state.step.length, trial),
             step=Step.first(state.step.correction),
             least_optimality=jnp.where(is_idle, state.least_optimality, optimality),
             idle_steps=jnp.where(is_idle, state.idle_steps + 1, 0),
+            restarts_next=has_outgrown,
             is_cold=restarts,
             move=jnp.zeros_like(state.move),
             restores=jnp.bool_(False),
-            restarts=state.restarts + restarts,
+            restarts=jnp.where(has_outgrown, 0, state.restarts + restarts),
         )
         status = status_if(following.idle_steps > _PATIENCE, Status.STALLED)
         status = status_if(_is_running_off(problem, trial.point, following.path), Status.UNBOUNDED, status)
@@ -152,10 +153,12 @@ class InteriorPoint(Solver[Constrained]):
         has_failed = ~(step.length >= _SHORTEST)
         is_spent = ((largest(old) <= accuracy(problem)) & state.direction.is_short) | (state.restarts >= _MAX_RESTARTS)
         status = status_if(state.restarts_next | (has_failed & is_spent), Status.STALLED)
-        return Update(state._replace(step=following, restores=has_failed), status=status, evaluations=step.evaluations)
+        state = state._replace(step=following, restarts_next=has_failed, restores=has_failed)
+        return Update(state, status=status, evaluations=step.evaluations)
 
     def _escape(self, problem: Constrained, point: Point, state: Search, move: Array) -> Search:
-        return state._replace(move=jnp.where(state.restarts < _MAX_RESTARTS, move, 0))
+        takes_it = jnp.any(move != 0) & (state.restarts < _MAX_RESTARTS)
+        return state._replace(move=takes_it * move, restarts_next=state.restarts_next | takes_it)
 
 
 def _is_running_off(problem: Constrained, point: Point, path: Path) -> Array:

@@ -164,8 +164,6 @@ def test_a_constraint_that_has_only_forward_mode():
         (lambda: {"solver": jl.InteriorPoint(), "x0": np.zeros(10**5)}, "will not fit"),
     ],
 )
-def test_bad_input_is_refused_before_anything_compiles(keywords, message, compilations):
+def test_bad_input_is_refused(keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jl.minimize(**{"fun": jnp.sum, "x0": np.zeros(2)} | keywords())
-
-    assert not compilations

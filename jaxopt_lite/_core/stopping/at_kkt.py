@@ -40,7 +40,8 @@ class AtKKT(Rule[Constrained]):
         if problem.is_convex:
             return Termination(status_if(point.details.error <= most, Status.CONVERGED))
         sizes = problem.sizes_at(point.x, point.details.reach)
-        is_stationary = problem.error(point, sizes) <= most
+        has_settled = stalled | self.may_have_converged(problem, iterate)
+        is_stationary = has_settled & (problem.error(point, sizes) <= most)
         move = jnp.where(is_stationary, _downward_curvature(problem, point, sizes), 0)
         status = status_if(is_stationary & ~jnp.any(move != 0), Status.CONVERGED)
         return Termination(status, reduction=_REDUCTION, escape=move)
