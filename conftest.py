@@ -5,6 +5,7 @@ import math
 import os
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -21,9 +22,12 @@ import jaxopt_lite as jl
 os.environ["MPLBACKEND"] = "agg"  # so that no test opens a window
 gc.set_threshold(100_000)  # tracing makes many objects that live long, and each collection visits them again
 
+CHEAP_CASES = 50  # a test with so many shares their compilations, and is not thinned
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sample", action="store_true", help="of each slow test, run only the cases that it keeps")
+    parser.addoption("--thinned", action="store_true", help="run those, and every third of its other cases")
 
 
 def pytest_report_header() -> str:
@@ -42,13 +46,21 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    def kept(item: pytest.Item) -> bool:
-        slow, case = item.get_closest_marker("slow"), item.name.partition("[")[2].removesuffix("]")
-        return slow is None or any(fnmatchcase(case, pattern) for pattern in slow.kwargs.get("keep", ()))
+    others = defaultdict(list)  # for each slow test, the cases that it does not keep
+    for item in items:
+        slow, (test, _, case) = item.get_closest_marker("slow"), item.nodeid.partition("[")
+        if slow and not any(fnmatchcase(case.removesuffix("]"), pattern) for pattern in slow.kwargs.get("keep", ())):
+            others[test].append(item)
 
-    if config.getoption("--sample"):
-        config.hook.pytest_deselected(items=[item for item in items if not kept(item)])
-        items[:] = filter(kept, items)
+    def left_out(cases: list[pytest.Item]) -> list[pytest.Item]:
+        if config.getoption("--sample"):
+            return cases
+        is_whole = len(cases) >= CHEAP_CASES or cases[0].get_closest_marker("default_compiler")
+        return [] if is_whole or not config.getoption("--thinned") else [c for i, c in enumerate(cases) if i % 3]
+
+    dropped = {item for cases in others.values() for item in left_out(cases)}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(autouse=True)

@@ -21,4 +21,4 @@ jobs:
             3.11
             3.13
           cache: pip
-      - run: make test-all
+      - run: make test-ci

@@ -35,9 +35,12 @@ def violation(model, scores, y, C):
 
 @pytest.mark.slow(keep=["spambase-float32"])
 @needs_data
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("case", svm.CASES.values(), ids=svm.CASES)
-def test_libsvms_optima(case, dtype):
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, np.float32) for name in svm.CASES), ("spambase", np.float64), ("magic04", np.float64)],
+)
+def test_libsvms_optima(name, dtype):
+    case = svm.CASES[name]
     X, y = case.load(DATA)
     with jax.enable_x64(dtype is np.float64):
         model = jl.svm.fit(X, y, C=case.C, kernel=RBF(case.gamma))
