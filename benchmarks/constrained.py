@@ -25,6 +25,7 @@ from benchmarks.timing import LADDER, Contender, peak_megabytes, race, speedup
 ACCURACY, GRADIENT_ACCURACY = 1e-6, 1e-4
 QUANTILE = 0.99  # of the errors in a batch, since the derivative of a nearly degenerate member is ill-conditioned
 PEER_STEPS, OSQP_STEPS = 200, 4000
+BATCH_STEPS = 20  # of qpax in a race. A batch waits for its slowest member, which may never meet a tight tolerance
 
 # From the kinds of the rows, a program and a tolerance, to the solution and whether the solver claims it.
 Method = Callable[[Any, Program, Any], tuple[Any, Any]]
@@ -41,10 +42,10 @@ def _one_sided(kinds: Any, program: Program) -> tuple[Any, ...]:
     return A[equations], upper[equations], jnp.vstack([-A[below], A[above]]), jnp.hstack([-lower[below], upper[above]])
 
 
-def with_qpax(kinds: Any, program: Program, tol: Any) -> tuple[Array, Array]:
+def with_qpax(kinds: Any, program: Program, tol: Any, steps: int = PEER_STEPS) -> tuple[Array, Array]:
     import qpax
 
-    arguments, settings = (*program[:2], *_one_sided(kinds, program)), {"solver_tol": tol, "max_iter": PEER_STEPS}
+    arguments, settings = (*program[:2], *_one_sided(kinds, program)), {"solver_tol": tol, "max_iter": steps}
     *_, is_claimed, _ = qpax.solve_qp(*jax.lax.stop_gradient(arguments), **settings)  # dropped where it is not used
     return qpax.solve_qp_primal(*arguments, target_kappa=tol, **settings), is_claimed
 
@@ -92,7 +93,8 @@ def race_programs(build: Callable[[int], Program], with_gradient: bool, options:
         single = partial(answer, method)
         return partial(jax.jit(jax.vmap(single, (0, None)) if is_batch else single), program)
 
-    runs: dict[str, Callable[[Any], Any]] = {name: compiled(method) for name, method in METHODS.items()}
+    methods = METHODS | {"qpax.solve_qp": partial(with_qpax, steps=BATCH_STEPS)}
+    runs: dict[str, Callable[[Any], Any]] = {name: compiled(method) for name, method in methods.items()}
     if not with_gradient:
         members = [Program(*member) for member in zip(*given, strict=True)] if is_batch else [given]
         runs["scipy.SLSQP"] = lambda tol: np.array([in_scipy(member, tol) for member in members])

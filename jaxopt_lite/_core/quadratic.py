@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax import Array
+from jax import Array, lax
 
 from .._data.arrays import finite_part, inner, largest, reductions
 from .._jax.backend import dot
@@ -101,7 +101,7 @@ class Quadratic(Constrained):
 
     def final_status(self, point: Point, status: Array) -> Array:
         if not self.is_checked:
-            is_doubted = (status == Status.CONVERGED) & ~is_semidefinite(self.objective.P)
+            is_doubted = (status == Status.CONVERGED) & ~is_semidefinite(lax.stop_gradient(self.objective.P))
             status = status_if(is_doubted, Status.STALLED, status)
         return super().final_status(point, status)
 

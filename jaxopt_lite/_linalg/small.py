@@ -26,11 +26,11 @@ def gram(matrix: Array, weights: Any = 1) -> Array:
 
 def inverse_cholesky(matrix: Array) -> Array:
     """``L⁻¹`` for ``matrix = LLᵀ``, of any size. Its last row is NaN unless the matrix is positive definite."""
-    size, identity = len(matrix), jnp.eye(len(matrix), dtype=matrix.dtype)
+    size, dtype = len(matrix), matrix.dtype
 
     def by_lapack(matrix: Array) -> Array:
         factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        return lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
+        return lax.linalg.triangular_solve(factor, jnp.eye(size, dtype=dtype), left_side=True, lower=True)
 
     def clear_column(table: Array, k: Array) -> tuple[Array, Array]:
         row = entry(table, k)
@@ -39,7 +39,9 @@ def inverse_cholesky(matrix: Array) -> Array:
 
     if size > SMALL_SIZE:
         return one_at_a_time(by_lapack)(matrix)
-    _, rows = lax.scan(clear_column, jnp.hstack([matrix, identity]), jnp.arange(size, dtype=jnp.int32))
+    _, rows = lax.scan(
+        clear_column, jnp.hstack([matrix, jnp.eye(size, dtype=dtype)]), jnp.arange(size, dtype=jnp.int32)
+    )
     return rows
 
 

@@ -160,6 +160,21 @@ def test_a_layer_trains_in_float32():
     assert np.isfinite(losses).all() and losses[-1] < losses[0] / 5
 
 
+@pytest.mark.slow
+def test_a_batch_that_needs_lapack_has_the_gradient_of_its_values():
+    batch = programs.random(3, 40)
+
+    def value(program):
+        result = jl.qp(*program)
+        return result.value, result
+
+    gradient, result = jax.jit(jax.vmap(jax.grad(value, has_aux=True)))(batch)
+
+    np.testing.assert_allclose(result.x[2], by_cvxpy(Program(*(a[2] for a in batch)))[0], atol=1e-7)
+    np.testing.assert_allclose(gradient.q, result.x)
+    np.testing.assert_allclose(gradient.lower + gradient.upper, -result.multipliers)
+
+
 @needs_data
 @pytest.mark.slow(keep=["QSHARE2B"])
 @pytest.mark.parametrize("name", ["QBORE3D", "QCAPRI", "QFORPLAN", "QSHARE2B"])  # the worst scaled
