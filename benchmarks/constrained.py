@@ -19,7 +19,7 @@ import jaxopt_lite as jl
 from benchmarks import programs
 from benchmarks.hock_schittkowski import PROBLEMS, Problem
 from benchmarks.programs import Program
-from benchmarks.report import Options, Report, Row
+from benchmarks.report import Options, Report, Row, is_ours
 from benchmarks.timing import LADDER, Contender, peak_megabytes, race, speedup
 
 ACCURACY, GRADIENT_ACCURACY = 1e-6, 1e-4
@@ -122,7 +122,8 @@ def race_nonlinear(options: Options) -> list[Row]:
 def _for_scipy(problem: Problem) -> Callable[[np.ndarray], list[np.ndarray]]:
     """The value, the rows and their derivatives, from one compiled call for each point."""
     parts = problem.objective, jax.grad(problem.objective), problem.rows, jax.jacrev(problem.rows)
-    compiled, last = jax.jit(lambda x: [part(x) for part in parts]), {}
+    compiled = jax.jit(lambda x: [part(x) for part in parts])
+    last: dict[bytes, list[np.ndarray]] = {}
 
     def functions(x: np.ndarray) -> list[np.ndarray]:
         if (key := x.tobytes()) not in last:
@@ -167,10 +168,8 @@ def maros_meszaros(options: Options) -> Iterator[Row]:
         sparse = programs.maros_meszaros(name, options.data)
         program = sparse._replace(P=sparse.P.toarray(), A=sparse.A.toarray())
         for solver in filter(options.wants_solver, METHODS):
-            method = partial(
-                METHODS[solver], program.by_kind(), tol=None if METHODS[solver] is ours else ACCURACY / 100
-            )
-            x, is_claimed = map(np.asarray, jax.jit(method)(program))
+            method, tol = partial(METHODS[solver], program.by_kind()), None if is_ours(solver) else ACCURACY / 100
+            x, is_claimed = map(np.asarray, jax.jit(method)(program, tol))
             yield _judged(solver, name, program.value(x), least, program.violation(x), is_claimed)
         jax.clear_caches()
 
@@ -193,7 +192,14 @@ def hock_schittkowski(options: Options) -> Iterator[Row]:
     for number, problem in PROBLEMS.items():
         for solver in filter(options.wants_solver, solvers):
             x, is_claimed = map(np.asarray, solvers[solver](problem))
-            yield _judged(solver, number, float(problem.objective(x)), problem.value, problem.violation(x), is_claimed)
+            yield _judged(
+                solver,
+                number,
+                float(problem.objective(jnp.asarray(x))),
+                problem.value,
+                problem.violation(x),
+                is_claimed,
+            )
         jax.clear_caches()
 
 
@@ -228,14 +234,19 @@ def matrix_free(report: Report, size: int = 100_000, rows: int = 100) -> None:
         result = jl.minimize(misfit, np.zeros(size), (signal,), power)
         outcome = {"status": jl.Status(int(result.status)).name, "seconds": time.perf_counter() - start}
         report.table(
-            f"matrix-free, {call}", [outcome | {"violation": float(result.violation), "peak MB": peak_megabytes()}]
+            f"matrix-free, {call}",
+            [outcome | {"violation": float(np.asarray(result.violation)), "peak MB": peak_megabytes()}],
         )
+
+
+def _batch(size: int, scale: int) -> Program:
+    return programs.random(1000 * scale, size)
 
 
 RACES: dict[str, Callable[[Options], list[Row]]] = {
     **{
         f"batch of {size} variables{', with gradients' * with_gradient}": partial(
-            race_programs, lambda scale, size=size: programs.random(1000 * scale, size), with_gradient
+            race_programs, partial(_batch, size), with_gradient
         )
         for size in (10, 50)
         for with_gradient in (False, True)

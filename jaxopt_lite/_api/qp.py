@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array
-from jax.experimental.sparse import BCOO
 
 from .._core import failure
 from .._core.blocks import blocks
@@ -78,7 +77,7 @@ def qp(
         result = solve(_set_up, constrained.users_result, P, q, A, x0, *settings, options, _check_semidefinite(P))
     else:
         _check_semidefinite(P)
-        P, A = (None if matrix is None else _on_device(matrix, dtype) for matrix in (P, A))
+        P, A = (None if matrix is None else _for_products(matrix.astype(dtype)) for matrix in (P, A))
         rows = None if A is None else constrained.Constraint(_rows, lower, upper)
         keywords = {"solver": solver, "tol": tol, "max_steps": max_steps, "history": history, "progress": progress}
         return minimize(_value, x0, (P, q, A), rows, term=term, on_failure=on_failure, diff=diff, **keywords)
@@ -113,8 +112,13 @@ def _box_of(term: PyTree, x: Array) -> Any:
     return x if (whole := blocks(term, x)) is None else whole._bounds(x)
 
 
+def _is_sparse(matrix: Any) -> bool:
+    """In SciPy's formats, or in JAX's."""
+    return hasattr(matrix, "todense")
+
+
 def _times(matrix: Any, x: Array) -> Array:
-    return matrix @ x if isinstance(matrix, BCOO) else dot(matrix, x)
+    return matrix @ x if _is_sparse(matrix) else dot(matrix, x)
 
 
 def _value(x: Array, P: Any, q: Array, A: Any) -> Array:
@@ -126,13 +130,13 @@ def _rows(x: Array, P: Any, q: Array, A: Any) -> Array:
 
 
 def _dense(matrix: Any) -> Any:
-    return (
-        matrix.toarray() if scipy.sparse.issparse(matrix) else matrix.todense() if isinstance(matrix, BCOO) else matrix
-    )
+    return matrix.todense() if _is_sparse(matrix) else matrix
 
 
-def _on_device(matrix: Any, dtype: Any) -> Any:
-    return BCOO.from_scipy_sparse(matrix.astype(dtype)) if scipy.sparse.issparse(matrix) else matrix.astype(dtype)
+def _for_products(matrix: Any) -> Any:
+    from jax.experimental.sparse import BCOO  # which is slow to import
+
+    return BCOO.from_scipy_sparse(matrix) if scipy.sparse.issparse(matrix) else matrix
 
 
 def _checked_arrays(P: Any, q: Any, A: Any, x0: Any) -> tuple[Any, Any, Any, Any, Any]:
@@ -157,10 +161,11 @@ def _checked_arrays(P: Any, q: Any, A: Any, x0: Any) -> tuple[Any, Any, Any, Any
 
 
 def _finite(name: str, value: Any) -> Any:
-    is_sparse = scipy.sparse.issparse(value) or isinstance(value, BCOO)
-    if not is_sparse:
+    if scipy.sparse.issparse(value):
+        value = scipy.sparse.coo_array(value)
+    elif not _is_sparse(value):
         value = checks.real(name, value) if isinstance(value, list | tuple | None) else tables.numbers(name, value)
-    entries = known_value(value.tocoo().data if scipy.sparse.issparse(value) else value.data if is_sparse else value)
+    entries = known_value(value.data if _is_sparse(value) else value)
     if entries is not None and not np.isfinite(entries).all():
         raise ValueError(f"{name} holds NaN or inf. Only lower and upper may be infinite.")
     return value
@@ -186,7 +191,7 @@ def _check_semidefinite(P: Any) -> bool:
     """Refuse a matrix that is known not to be. Returns whether it is known to be."""
     if P is None:
         return True
-    if scipy.sparse.issparse(P) or isinstance(P, BCOO) or (known := known_value(P)) is None:
+    if _is_sparse(P) or (known := known_value(P)) is None:
         return False
     if not is_semidefinite((known + known.T) / 2):
         raise ValueError(

@@ -4,13 +4,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from jax import Array, lax
 
 from .._data.arrays import finite_part, inner, largest, reductions
 from .._jax.backend import dot
 from .._jax.module import Module
-from .._linalg.small import SMALL_SIZE, inverse_cholesky
+from .._linalg.small import inverse_cholesky
 from .constrained import Constrained
 from .kkt import Sizes, rounding_share
 from .minimization import Composite
@@ -44,7 +43,7 @@ class Quadratic(Constrained):
 
     @property
     def takes_vmap(self) -> bool:
-        return self.size <= SMALL_SIZE  # in turn, the matrices of a larger one stay in the cache
+        return False  # it would, but on a CPU a batch is quicker in turn, with each member's matrices in the cache
 
     @property
     def is_convex(self) -> bool:
@@ -112,7 +111,7 @@ def is_semidefinite(P: Any) -> Any:
     diagonal = abs(xp.diagonal(P))
     floor = eps * len(P) * xp.max(diagonal) + jnp.finfo(P.dtype).tiny
     P = P + xp.diag(eps**_NEGATIVE_POWER * diagonal + floor)
-    if xp is np:
-        _, failure = scipy.linalg.get_lapack_funcs("potrf", [P])(P)
-        return not failure
-    return jnp.isfinite(inverse_cholesky(P)[-1, -1])
+    try:
+        return xp.isfinite((np.linalg.cholesky if xp is np else inverse_cholesky)(P)[-1, -1])
+    except np.linalg.LinAlgError:
+        return False

@@ -102,7 +102,7 @@ class InteriorPoint(Solver[Constrained]):
             step = state.step._replace(length=length, evaluations=jnp.int32(problem.size))
             return state._replace(path=path, direction=direction, step=step, is_cold=jnp.bool_(False))
 
-        def restart(_: Proposal) -> Proposal:
+        def restart(proposal: Proposal) -> Proposal:
             (x, y), (_, rows) = problem.split(point.x), problem.split(point.gradient)
             moved = Restored(problem.objective.feasible(x + state.move), jnp.bool_(False), jnp.int32(0))
             found = when(state.restores, lambda _: restore(problem, state.path.units, x, rows), moved)

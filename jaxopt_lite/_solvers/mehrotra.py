@@ -54,7 +54,6 @@ class Mehrotra(Solver[Quadratic]):
 
     _max_steps = 200
     _terms = "bounds"
-    _is_quicker_in_turn = True
 
     @staticmethod
     def of(problem: Quadratic) -> "Mehrotra":
@@ -119,7 +118,9 @@ class Mehrotra(Solver[Quadratic]):
 
         trial, _ = lax.fori_loop(0, jnp.where(state.polishes, 1, 2), towards, (at, jnp.zeros_like(at.slacks)))
         trial = trial._replace(y=trial.multipliers(is_held))
-        return Proposal(problem.feasible(self.units.vector(trial.v, trial.y)), state._replace(trial=trial))
+        (x, y), (lower, upper) = problem.split(self.units.vector(trial.v, trial.y)), problem.box(x)
+        x = jnp.where(active[0, : x.size], lower, jnp.where(active[1, : x.size], upper, clip(x, lower, upper)))
+        return Proposal(jnp.concatenate([x, y]), state._replace(trial=trial))
 
     def _accepts(self, problem: Quadratic, state: Path, trial: Trial) -> Array:
         error, is_last = trial.point.details.error, _has_stalled(problem, state)
