@@ -68,7 +68,11 @@ def checked(constraints: PyTree, args: Any, x0: PyTree, dtype: Any, held: Held) 
                 f"constraints must be a jl.Constraint(fun, lower, upper), or a pytree of them, but holds {node!r}. "
                 "A set from jl.terms goes in term=."
             )
-        fun = Objective.checked(node.fun, args, dtype, has_aux=False, least_squares=False, held=held).called_on(x0)
+        try:
+            fun = Objective.checked(node.fun, args, dtype, has_aux=False, least_squares=False, held=held).called_on(x0)
+        except TypeError as error:
+            error.add_note("This is a Constraint's fun. It is called as fun(x, *args), with the objective's args.")
+            raise
         lower, upper = pytrees.settings((node.lower, node.upper), dtype)
         return updated(node, fun=fun, lower=lower, upper=upper)
 
@@ -143,6 +147,8 @@ def _outputs(constraints: PyTree, x: PyTree) -> PyTree:
 
     def output(constraint: Any) -> PyTree:
         value, _ = constraint.fun.output_and_aux(x)
+        if value is None:
+            raise TypeError("A Constraint's fun returned None. Return the quantity that its bounds apply to.")
         return jax.tree.map(real, value)
 
     return jax.tree.map(output, constraints, is_leaf=_is_constraint)

@@ -4,12 +4,15 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from .._data.arrays import inner
+from .._data.arrays import divide, inner, uniform_pattern
 from .._jax.module import updated
 from .constrained import Constrained
 from .minimization import Composite
+
+_LENGTHS = 1, 1e-1, 1e-2  # of a move that looks for a lower violation
+_CLEARLY = 1e-3  # the share of the violation that it has to remove
 
 
 class Violation(Composite):
@@ -36,6 +39,15 @@ class Violation(Composite):
     def smooth(self, x: Array) -> Array:
         excess = self.problem.excess(self.rows(x))
         return inner(self.penalties * excess, excess) / 2
+
+    def way_down(self, x: Array, sizes: Array) -> Array:
+        """A move that clearly lowers it, along its gradient or off a level point. Zero if none of those does."""
+        value, gradient = jax.value_and_grad(self.smooth)(x)
+        steepest, aside = -divide(2 * value, inner(gradient, gradient)) * gradient, sizes * (2 + uniform_pattern(x, 0))
+        moves = jnp.stack([length * way for way in (steepest, aside / 4, -aside / 4) for length in _LENGTHS])
+        values = jnp.nan_to_num(lax.map(lambda move: self.smooth(self.feasible(x + move)), moves), nan=jnp.inf)
+        best = jnp.argmin(values)
+        return jnp.where(values[best] < (1 - _CLEARLY) * value, self.feasible(x + moves[best]) - x, 0)
 
 
 class Augmented(Violation):

@@ -26,6 +26,11 @@ def rounding_share(eps: float) -> float:
     return min(_ROUNDINGS * eps / accuracy_for(eps), 1)
 
 
+def excused(rounding: Array, size: Array, eps: float) -> Array:
+    """The allowance for the rounding in other terms. It must not hide the whole of a term of this size."""
+    return jnp.minimum(rounding, size * eps**-0.25)
+
+
 class Sizes(NamedTuple):
     """What each residual is large or small beside."""
 
@@ -37,11 +42,12 @@ class Sizes(NamedTuple):
     @staticmethod
     def of(variables: Array, slopes: Array, forces: Array, rows: Array, y: Array, eps: float) -> "Sizes":
         """``slopes`` are those of the objective, and ``forces`` those that the constraints add."""
-        share, total = rounding_share(eps), slopes + forces
-        value, steepest, most = reductions([slopes * variables], [slopes, total])
-        floor = jnp.where(steepest > 0, share * most, 1)  # a constant objective has no scale
-        value = or_one(value) + share * inner(abs(y), rows)
-        return Sizes(variables, jnp.maximum(total, floor), or_one(rows), value)
+        share, totals = rounding_share(eps), slopes + forces
+        value, steepest, most = reductions([slopes * variables], [slopes, totals])
+        floor = jnp.where(slopes > 0, excused(share * most, slopes, eps), share * most)
+        floor = jnp.where(steepest > 0, floor, 1)  # a constant objective has no scale
+        rounding = excused(share * inner(abs(y), rows), or_one(value), eps)
+        return Sizes(variables, jnp.maximum(totals, floor), or_one(rows), or_one(value) + rounding)
 
     @property
     def energy(self) -> Array:
@@ -66,7 +72,9 @@ class KKT(Condition):
         fixed, at, reach = frozen((self.problem, w, self.reach))
         sizes, (_, y), (_, rows) = fixed.sizes_at(at, reach), fixed.split(at), fixed.split(jax.grad(fixed.coupled)(at))
         is_pressed = abs(y) / sizes.multipliers > abs(rows - fixed.nearer_bounds(y)) / sizes.rows
-        is_active, step = is_pressed | (fixed.lower == fixed.upper), 1 / largest(sizes.slopes / sizes.variables)
+        is_active, step = is_pressed | (fixed.lower == fixed.upper), sizes.variables / sizes.slopes
+        if fixed.bounds(step) is None:  # the term ties the variables together
+            step = jnp.min(step)
 
         def targets(problem: "Constrained") -> Array:
             return jnp.where(is_active, problem.nearer_bounds(y), 0)

@@ -11,7 +11,7 @@ from .._jax.backend import dot
 from .._jax.module import Module
 from .._linalg.small import inverse_cholesky
 from .constrained import Constrained
-from .kkt import Sizes, rounding_share
+from .kkt import Sizes, excused, rounding_share
 from .minimization import Composite
 from .problem import Point, Trial
 from .result import Status, status_if
@@ -69,7 +69,7 @@ class Quadratic(Constrained):
         # Far along a ray the rounding in Px is larger than q, and must not excuse it.
         linear, steepest = reductions([], [abs(q), slopes + forces])
         rounding = rounding_share(self.eps) * dot(abs(P), variables)
-        slopes += jnp.where(linear > 0, jnp.minimum(rounding, steepest * self.eps**-0.25), rounding)
+        slopes += jnp.where(linear > 0, excused(rounding, steepest, self.eps), rounding)
         return Sizes.of(variables, slopes, forces, dot(A, variables), y, self.eps)
 
     def verdict(self, trial: Trial) -> Array:

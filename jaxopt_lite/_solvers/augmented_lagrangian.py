@@ -1,11 +1,12 @@
 """The method of multipliers (Hestenes, 1969; Powell, 1969), with the safeguards of Birgin and Martínez (2014)."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.augmented import Augmented
+from .._core.augmented import Augmented, Violation
 from .._core.constrained import Constrained
 from .._core.loop import Loop
 from .._core.problem import Point, Trial
@@ -13,7 +14,8 @@ from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
 from .._core.stopping.certificate import accuracy
 from .._core.stopping.rules import Tolerance
-from .._data.arrays import largest, reductions
+from .._data.arrays import finite_part, largest, reductions
+from .._jax.control import when
 from .optax import Optax, is_optax
 
 _FIRST_PENALTY, _PENALTY_FACTOR = 10, 10  # relative to the objective's curvature
@@ -80,7 +82,8 @@ class AugmentedLagrangian(Solver[Constrained]):
         (x, y), (_, rows) = problem.split(point.x), problem.split(point.gradient)
         sizes = problem.sizes_at(jnp.pad(x, (0, y.size)), largest(point.details.reach))
         units = jnp.maximum(sizes.rows, abs(problem.excess(rows)))
-        penalties = state.factor * sizes.value / x.size / units**2
+        by_term = finite_part(problem.objective.penalty(abs(x) + sizes.variables) - problem.objective.penalty(x))
+        penalties = state.factor * (sizes.value + abs(by_term)) / x.size / units**2
 
         augmented, rule = Augmented.of(problem, penalties, y), Tolerance(state.tol * largest(sizes.slopes))
         end = Loop(augmented, self.inner, rule, self.inner._max_steps).run_from(x + state.move)
@@ -91,12 +94,18 @@ class AugmentedLagrangian(Solver[Constrained]):
         before, miss, violation = reductions([], [state.last.misses / units, misses / units, excess / units])
         violation /= jnp.maximum(end.iterate.point.x_norm / largest(sizes.variables), 1)
         last = Inner(end.status, end.evaluations, misses, miss <= _PROGRESS * before, miss, violation)
-        return Proposal(w, state._replace(move=jnp.zeros_like(x), last=last), (value, gradient))
+        is_stuck = ~last.has_progressed & (violation > accuracy(problem) ** 0.5)
+        way_down = functools.partial(Violation.of(problem, units**-2).way_down, w[: x.size], sizes.variables)
+        move = when(is_stuck, lambda _: way_down(), jnp.zeros_like(x))
+        return Proposal(w, state._replace(move=move, last=last), (value, gradient))
 
     def _accepts(self, problem: Constrained, state: Penalty, trial: Trial) -> Array:
         """Under too weak a penalty, the objective may fall for ever outside the constraints."""
-        has_fled = (state.last.status == Status.UNBOUNDED) & ~(state.last.violation <= accuracy(problem))
-        return trial.point.finite & ~has_fled
+        last, is_unbounded = state.last, state.last.status == Status.UNBOUNDED
+        has_stayed = jnp.where(
+            is_unbounded, last.violation <= accuracy(problem), last.miss <= accuracy(problem) ** -0.5
+        )
+        return trial.point.finite & has_stayed
 
     def _update(self, problem: Constrained, state: Penalty, trial: Trial) -> Update:
         last, is_cut_short = state.last, state.last.status == Status.MAX_STEPS
@@ -108,7 +117,7 @@ class AugmentedLagrangian(Solver[Constrained]):
             tol=jnp.maximum(_TOL_FACTOR * state.tol, problem.eps),
             idle_steps=jnp.where(is_idle, state.idle_steps + 1, 0),
         )
-        is_spent = following.factor > 1 / accuracy(problem)
+        is_spent = (following.factor > 1 / accuracy(problem)) & ~jnp.any(state.move != 0)
         status = status_if(is_spent | (following.idle_steps >= _PATIENCE), Status.STALLED)
         is_infeasible = is_spent & ~is_cut_short & (last.violation > accuracy(problem) ** 0.5)
         status = status_if(is_infeasible, Status.INFEASIBLE, status)
@@ -119,7 +128,11 @@ class AugmentedLagrangian(Solver[Constrained]):
         factor = _PENALTY_FACTOR * state.factor
         last = state.last._replace(misses=jnp.full_like(state.last.misses, jnp.inf))
         status = status_if(factor > 1 / accuracy(problem), Status.STALLED)
-        return Update(state._replace(factor=factor, last=last), status=status, evaluations=last.evaluations)
+        return Update(
+            state._replace(factor=factor, move=jnp.zeros_like(state.move), last=last),
+            status=status,
+            evaluations=last.evaluations,
+        )
 
     def _escape(self, problem: Constrained, point: Point, state: Penalty, move: Array) -> Penalty:
-        return state._replace(move=move)
+        return state._replace(move=state.move + move)

@@ -7,7 +7,7 @@ from jax import Array
 
 from .._core.constrained import Constrained
 from .._core.problem import Point, Trial
-from .._data.arrays import clip, inner, largest, or_one, reductions
+from .._data.arrays import clip, finite_part, inner, largest, or_one, reductions
 from .._jax.backend import dot
 from .._jax.control import select, while_loop
 from .._linalg.saddle import Saddle
@@ -56,7 +56,8 @@ class Path(NamedTuple):
         """From a point that `pushed_inside` gave."""
         (x, y), (_, rows) = problem.split(point.x), problem.split(point.gradient)
         sizes = problem.sizes_at(point.x, point.x_norm)
-        units = Units(sizes.variables, jnp.maximum(sizes.rows, abs(problem.excess(rows))), sizes.energy)
+        distances = finite_part(jnp.minimum(abs(rows - problem.lower), abs(rows - problem.upper)))
+        units = Units(sizes.variables, jnp.maximum(sizes.rows, distances), sizes.energy)
         limits, barrier = Limits.of(problem, units), jnp.full_like(point.value, _FIRST_BARRIER)
         margins = jnp.concatenate([jnp.full_like(x, problem.eps), jnp.full_like(y, _MARGIN)])
         v, slacks = limits.inside(jnp.concatenate([x / units.variables, rows / units.rows]), margins)

@@ -21,7 +21,7 @@ from .restoration import Restored, restore
 
 _SHORTEST = 1e-6  # length of a step, before the search gives up
 _MAX_RESTARTS = 10
-_GROWTH_POWER = 0.25  # of 1/eps: the factor by which x may outgrow its units
+_GROWTH_POWER = 0.25  # of 1/eps: the factor by which x may grow or shrink in one path's units
 _PATIENCE = 10  # short steps that neither lower the value nor halve the optimality
 
 
@@ -49,7 +49,7 @@ class Search(NamedTuple):
     step: Step
     least_optimality: Array
     idle_steps: Array
-    # A new path starts after a move from the stopping rule, after restoration, or when x has outgrown its units.
+    # A new path starts after a move from the stopping rule, after restoration, or when x has left its units.
     restarts_next: Array
     is_cold: Array  # whether that path has yet to be set up
     move: Array
@@ -92,7 +92,19 @@ class InteriorPoint(Solver[Constrained]):
         at = Interior(w, jnp.stack([w, w]), jnp.stack([w, w]), y)
         path = Path(Units(x, y, zero), Limits(w, w), at, zero, Filter.empty(zero), zero)
         direction = Direction(at, zero, zero, zero, zero, no)
-        return Search(path, direction, Step.first(y), zero + jnp.inf, none, no, ~no, x, no, none, no)
+        return Search(
+            path=path,
+            direction=direction,
+            step=Step.first(y),
+            least_optimality=zero + jnp.inf,
+            idle_steps=none,
+            restarts_next=no,
+            is_cold=~no,
+            move=x,
+            restores=no,
+            restarts=none,
+            is_infeasible=no,
+        )
 
     def _propose(self, problem: Constrained, point: Point, state: Search) -> Proposal:
         def with_direction(state: Search) -> Search:
@@ -126,17 +138,17 @@ class InteriorPoint(Solver[Constrained]):
         optimality, restarts = problem.optimality(trial.point), state.restarts_next
         is_falling = trial.change < -accuracy(problem) * abs(trial.point.value)
         is_idle = state.direction.is_short & (optimality >= state.least_optimality / 2) & ~is_falling & ~restarts
-        has_outgrown = (largest(state.trial_path.at.v[: problem.size]) > problem.eps**-_GROWTH_POWER) & ~restarts
+        rescales = _has_left_its_units(problem, trial.point, state.path) & ~restarts
         following = state._replace(
             path=state.path.advanced(problem, state.direction, state.step.length, trial),
             step=Step.first(state.step.correction),
             least_optimality=jnp.where(is_idle, state.least_optimality, optimality),
             idle_steps=jnp.where(is_idle, state.idle_steps + 1, 0),
-            restarts_next=has_outgrown,
+            restarts_next=rescales,
             is_cold=restarts,
             move=jnp.zeros_like(state.move),
             restores=jnp.bool_(False),
-            restarts=jnp.where(has_outgrown, 0, state.restarts + restarts),
+            restarts=state.restarts + restarts - rescales,  # which need no limit
         )
         status = status_if(following.idle_steps > _PATIENCE, Status.STALLED)
         status = status_if(_is_running_off(problem, trial.point, following.path), Status.UNBOUNDED, status)
@@ -159,6 +171,12 @@ class InteriorPoint(Solver[Constrained]):
     def _escape(self, problem: Constrained, point: Point, state: Search, move: Array) -> Search:
         takes_it = jnp.any(move != 0) & (state.restarts < _MAX_RESTARTS)
         return state._replace(move=takes_it * move, restarts_next=state.restarts_next | takes_it)
+
+
+def _has_left_its_units(problem: Constrained, point: Point, path: Path) -> Array:
+    factor, units = problem.eps**-_GROWTH_POWER, path.units.variables
+    has_shrunk = factor * jnp.maximum(point.x_norm, 1) < largest(units)
+    return has_shrunk | (largest(point.x[: units.size] / units) > factor)
 
 
 def _is_running_off(problem: Constrained, point: Point, path: Path) -> Array:

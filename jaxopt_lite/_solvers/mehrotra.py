@@ -14,7 +14,7 @@ from .._core.quadratic import Quadratic
 from .._core.result import RUNNING, Status, status_if
 from .._core.solver import Proposal, Solver, Update
 from .._core.stopping.certificate import accuracy
-from .._data.arrays import clip, largest, or_one, reductions
+from .._data.arrays import clip, finite_part, largest, or_one, reductions
 from .._jax.backend import dot
 from .._jax.control import select, when
 from .._linalg.saddle import Saddle
@@ -24,13 +24,13 @@ _SWEEPS = 3  # of Ruiz's (2001) equilibration
 _TO_BOUNDARY = 0.995  # the share of the way to the nearest bound that a step may go
 _PASSES, _POLISH_PASSES = 2, 4  # of the linear solve
 _REGULARISATION_FACTOR, _MAX_REGULARISATION = 10, 1e6  # after a factorisation has failed
-_PROGRESS = 0.9  # a step that leaves more of the least error than this is idle
+_PROGRESS = 0.9  # a step that leaves more of the least error than this is idle, unless it closes a wide gap
 # Feasible iterates can cycle. After this many idle steps they take equal lengths, with no corrector.
 _BOLD_STEPS, _CAUTIOUS_CENTRING, _CAUTIOUS_TO_BOUNDARY = 5, 0.2, 0.9
 _PATIENCE, _PATIENCE_WHEN_NEAR = 50, 8  # idle steps
 
 
-class Path(NamedTuple):
+class Progress(NamedTuple):
     at: Interior
     trial: Interior
     active: Array  # the bounds whose slacks fell faster than their duals in the last step
@@ -39,6 +39,7 @@ class Path(NamedTuple):
     is_polished: Array  # whether ``at`` has left the interior for good
     regularisation: Array
     least_error: Array
+    least_gap: Array
     idle_steps: Array
 
 
@@ -76,18 +77,31 @@ class Mehrotra(Solver[Quadratic]):
     def _monotone(self) -> bool:
         return False
 
-    def _init(self, problem: Quadratic, point: Point, warm: None) -> Path:
+    def _init(self, problem: Quadratic, point: Point, warm: None) -> Progress:
         """As far inside the bounds as the start is from the rows' bounds, or from zero."""
         (x, y), (_, rows), limits = problem.split(point.x), problem.split(point.gradient), self.limits
         v = jnp.concatenate([x / self.units.variables, rows / self.units.rows])
-        margin = or_one(jnp.maximum(*reductions([], [abs(v), abs(clip(v, *limits) - v)])))
+        furthest = jnp.max(finite_part(abs(jnp.stack(limits))), axis=0)
+        margin, furthest = reductions([], [jnp.maximum(abs(v), abs(clip(v, *limits) - v)), furthest])
+        margin = jnp.where(margin > problem.eps * furthest, margin, 1)  # a bound may be zero but for rounding
         v, slacks = limits.inside(v, margin)
         slope = or_one(largest(dot(self.P, v[: x.size]) + self.q))
         at = Interior(v, slacks, limits.exist * slope * jnp.minimum(margin / slacks, 1), jnp.zeros_like(y))
         no, one = jnp.bool_(False), jnp.ones_like(slope)
-        return Path(at, at, limits.exist, no, ~jnp.any(limits.exist), no, one, jnp.inf * one, jnp.int32(0))
+        return Progress(
+            at=at,
+            trial=at,
+            active=limits.exist,
+            is_tried=no,
+            polishes=~jnp.any(limits.exist),
+            is_polished=no,
+            regularisation=one,
+            least_error=jnp.inf * one,
+            least_gap=jnp.inf * one,
+            idle_steps=jnp.int32(0),
+        )
 
-    def _propose(self, problem: Quadratic, point: Point, state: Path) -> Proposal:
+    def _propose(self, problem: Quadratic, point: Point, state: Progress) -> Proposal:
         at, active, limits = state.at, state.active & state.polishes, self.limits
         is_held = limits.is_fixed | active[0] | active[1]
         y = at.multipliers(limits.is_fixed | state.is_polished)
@@ -120,31 +134,35 @@ class Mehrotra(Solver[Quadratic]):
         trial = trial._replace(y=trial.multipliers(is_held))
         (x, y), (lower, upper) = problem.split(self.units.vector(trial.v, trial.y)), problem.box(x)
         x = jnp.where(active[0, : x.size], lower, jnp.where(active[1, : x.size], upper, clip(x, lower, upper)))
+        y = jnp.where(jnp.where(y > 0, active[0, x.size :], active[1, x.size :]), 0, y)  # a bound cannot pull
         return Proposal(jnp.concatenate([x, y]), state._replace(trial=trial))
 
-    def _accepts(self, problem: Quadratic, state: Path, trial: Trial) -> Array:
+    def _accepts(self, problem: Quadratic, state: Progress, trial: Trial) -> Array:
         error, is_last = trial.point.details.error, _has_stalled(problem, state)
         is_sharp = (error < _PROGRESS * state.least_error) & (is_last | (error <= accuracy(problem)))
         return trial.point.finite & (is_sharp | ~state.polishes)
 
-    def _update(self, problem: Quadratic, state: Path, trial: Trial) -> Update:
+    def _update(self, problem: Quadratic, state: Progress, trial: Trial) -> Update:
         old, new, error = state.at, state.trial, trial.point.details.error
         active = jnp.where(state.polishes, state.active, new.slacks * old.duals < new.duals * old.slacks)
         is_settled, is_idle = jnp.all(active == state.active), ~(error < _PROGRESS * state.least_error)
+        gap = jnp.sum(new.slacks * new.duals)
+        is_closing = (gap < _PROGRESS * state.least_gap) & (error > accuracy(problem) ** 0.25)
         following = state._replace(
             at=new,
+            least_gap=jnp.minimum(gap, state.least_gap),
             active=active,
             is_tried=state.is_tried & is_settled,
             is_polished=state.polishes,
             least_error=jnp.minimum(error, state.least_error),
-            idle_steps=jnp.where(is_idle, state.idle_steps + 1, 0),
+            idle_steps=jnp.where(is_idle & ~is_closing, state.idle_steps + 1, 0),
         )
         is_worth_trying = ~following.is_tried & (is_settled | (error <= accuracy(problem)))
         polishes = state.polishes | is_worth_trying | _has_stalled(problem, following)
         status = when(is_idle, lambda _: problem.verdict(trial), jnp.int32(RUNNING))
         return Update(following._replace(polishes=polishes), trial.distance, status, hidden_progress=True)
 
-    def _backtrack(self, problem: Quadratic, state: Path, trial: Trial) -> Update:
+    def _backtrack(self, problem: Quadratic, state: Progress, trial: Trial) -> Update:
         regularisation = jnp.where(state.polishes, 1, _REGULARISATION_FACTOR) * state.regularisation
         is_last = state.is_polished | _has_stalled(problem, state) | (regularisation > _MAX_REGULARISATION)
         following = state._replace(
@@ -153,6 +171,6 @@ class Mehrotra(Solver[Quadratic]):
         return Update(following, status=status_if(is_last, Status.STALLED))
 
 
-def _has_stalled(problem: Quadratic, state: Path) -> Array:
+def _has_stalled(problem: Quadratic, state: Progress) -> Array:
     is_near = state.least_error <= accuracy(problem) ** 0.75
     return state.idle_steps > jnp.where(is_near, _PATIENCE_WHEN_NEAR, _PATIENCE)

@@ -52,6 +52,10 @@ CASES = {
         [1, 0, 0.5],
         low=[-INF, 0, 0],
     ),
+    "no objective": Case(
+        [(0, 0, 0), (0, 0, 0)], [CIRCLE, ((0, 0, 0), (1, -1, 0), 0, 0)], [2, 1, 0], jl.Status.CONVERGED
+    ),
+    "from afar": Case(NEAREST, [((1, 1, 1), (0, 0, 0), -INF, 0.25)], [1e6, 1e6, 1e6], [0.5, 0, 0]),
     "the same equation twice": Case(SUM, [CIRCLE, CIRCLE], [1, 0.5, 0], [-1, -1, 0]),
     "a zero multiplier": Case(NEAREST, [((0, 0, 0), (1, 1, 0), -INF, 1)], [0, 0, 3], [1, 0, 0]),
     "no active row": Case(NEAREST, [((1, 1, 1), (0, 0, 0), -INF, 9)], [5, 5, 5], [1, 0, 0]),
@@ -76,6 +80,27 @@ def test_hard_cases_in_any_units(case, solver, dtype):
         else:
             assert result.converged
             np.testing.assert_allclose(result.x, case.expected, atol=1e-7 if dtype == "float64" else 1e-3)
+
+
+@each(SOLVERS)
+def test_a_variable_that_stays_at_zero_does_not_hide_a_saddle(solver):
+    case = Case([(3, 2, 1), (0, 0, 0)], [((1, 1, 1), (0, 0, 0), 1, 1)], [0.5, 0, 0], None)
+
+    result = solve(solver, *case.arrays(float))
+
+    assert result.converged and result.value == pytest.approx(1)
+
+
+@pytest.mark.default_precision
+def test_a_penalty_that_holds_x_at_zero_is_not_taken_for_infeasibility():
+    def solution(square, level, weight):
+        rows = jl.Constraint(lambda x: jnp.where(square, x @ x, x[0] + 2 * x[1]), level, level)
+        return jl.minimize(lambda x: 1e-6 * x @ x, jnp.zeros(2), constraints=rows, term=L1(weight))
+
+    results = jax.vmap(solution)(np.array([False, False, True]), np.array([1, 1e5, 1]), np.array([100.0, 1, 1]))
+
+    assert not np.any(results.status == jl.Status.INFEASIBLE)
+    np.testing.assert_allclose(results.value, [50, 5.25e4, 1], rtol=1e-3)
 
 
 def test_full_steps_are_not_rejected_near_a_curved_constraint():

@@ -89,11 +89,16 @@ VERDICTS = {
     "a row of zeros": (([[1]], [1], [[0]], [1], [2]), jl.Status.INFEASIBLE),
     "traced bounds that cross": (([[1]], [1], [[1]], [2], [1]), jl.Status.INFEASIBLE),
     "no bound below": (([[0]], [1], [[1]], [-INF], [0]), jl.Status.UNBOUNDED),
+    "a ray beside a large cost": ((np.zeros((2, 2)), [1e3, -1], np.eye(2), [1, 0], [2, INF]), jl.Status.UNBOUNDED),
     "a ray in a singular P": ((np.ones((2, 2)), [1, -1], [[1, 1]], [0], [1]), jl.Status.UNBOUNDED),
     "a traced saddle": ((np.diag([1, -1]), [0, 0], np.eye(2), [-1, -1], [1, 1]), jl.Status.STALLED),
     "traced NaN": (([[1]], [np.nan], [[1]], [0], [1]), jl.Status.NONFINITE),
     "a solution at zero": ((np.eye(2), [1, 0], np.eye(2), [0, 0], [INF, INF]), jl.Status.CONVERGED),
     "a far solution": (([[1e-6]], [-1], [[1]], [0], [INF]), jl.Status.CONVERGED),
+    "a bound of rounding errors": (
+        (np.zeros((2, 2)), [-1, -2], [[1, 0], [0, 1], [1, -1]], [0, 0, 1e-30], [1e6, 1e6, 1e-30]),
+        jl.Status.CONVERGED,
+    ),
     "no interior": ((np.eye(2), [1, 2], [[1, 1], [1, 1]], [1, -INF], [INF, 1]), jl.Status.CONVERGED),
     "no objective": ((np.zeros((2, 2)), [0, 0], [[1, 1], [1, -1]], [1, 2], [3, 2]), jl.Status.CONVERGED),
 }
@@ -105,6 +110,12 @@ def test_the_status_is_the_truth(case, dtype):
     program, status = case
 
     assert jl.Status(int(solve(padded(*program), dtype).status)) == status
+
+
+def test_a_large_cost_does_not_hide_a_small_one():
+    result = solve(padded(np.zeros((2, 2)), [1e6, -1], np.eye(2), [1, 0], [2, 1e6]), np.float32)
+
+    assert not result.converged or result.x[1] == pytest.approx(1e6, rel=1e-4)
 
 
 def outputs(program, low, high):
@@ -177,7 +188,7 @@ def test_a_batch_that_needs_lapack_has_the_gradient_of_its_values():
 
 @needs_data
 @pytest.mark.slow(keep=["QSHARE2B"])
-@pytest.mark.parametrize("name", ["QBORE3D", "QCAPRI", "QFORPLAN", "QSHARE2B"])  # the worst scaled
+@pytest.mark.parametrize("name", ["QBORE3D", "QCAPRI", "QFORPLAN", "QSHARE2B"])  # badly scaled
 def test_maros_and_meszaros(name):
     program = programs.maros_meszaros(name, DATA)
     result = jl.qp(*program)

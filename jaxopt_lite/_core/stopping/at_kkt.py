@@ -1,9 +1,10 @@
 """The rule for constraints with ``tol=None``. It is blind to the units of the objective and of each row."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..._data.arrays import finite_part, normalised
+from ..._data.arrays import finite_part, largest, normalised
 from ..._jax.backend import dot, one_at_a_time
 from ..constrained import Constrained
 from ..kkt import Sizes
@@ -33,18 +34,26 @@ class AtKKT(Rule[Constrained]):
         return problem.is_convex
 
     def may_pass_if_stalled(self, problem: Constrained, iterate: Iterate) -> Array | bool:
-        return not problem.is_convex and jnp.bool_(True)  # the merit depends on the units
+        return False if problem.is_convex else jnp.bool_(True)  # the merit of the others depends on their units
 
     def check_convergence(self, problem: Constrained, iterate: Iterate, stalled: Array) -> Termination:
         point, most = iterate.point, accuracy(problem) * jnp.where(stalled, _STALLED_FACTOR, 1)
         if problem.is_convex:
             return Termination(status_if(point.details.error <= most, Status.CONVERGED))
+        point = _without_needless_multipliers(problem, point)
         sizes = problem.sizes_at(point.x, point.details.reach)
         has_settled = stalled | self.may_have_converged(problem, iterate)
         is_stationary = has_settled & (problem.error(point, sizes) <= most)
         move = jnp.where(is_stationary, _downward_curvature(problem, point, sizes), 0)
         status = status_if(is_stationary & ~jnp.any(move != 0), Status.CONVERGED)
         return Termination(status, reduction=_REDUCTION, escape=move)
+
+
+def _without_needless_multipliers(problem: Constrained, point: Point) -> Point:
+    """Where the objective is level they are zero, and nothing gives a scale to what a solver has left of them."""
+    (x, y), (slopes, rows) = problem.split(point.x), problem.split(point.gradient)
+    is_needed = jnp.any(jax.grad(problem.objective.smooth)(x) != 0) | (problem.bounds(x) is None)
+    return point._replace(x=jnp.concatenate([x, is_needed * y]), gradient=jnp.concatenate([is_needed * slopes, rows]))
 
 
 def _downward_curvature(problem: Constrained, point: Point, sizes: Sizes) -> Array:
@@ -57,7 +66,8 @@ def _downward_curvature(problem: Constrained, point: Point, sizes: Sizes) -> Arr
         return jnp.minimum(values - lower, upper - values) <= accuracy(problem) ** 0.5 * sizes
 
     hessian, jacobian = problem.matrices(point.x)
-    units = ~is_near(x, *bounds, sizes.variables) * sizes.variables
+    # A variable that has always been zero is the likeliest way down, so it takes the size of the others.
+    units = ~is_near(x, *bounds, sizes.variables) * problem.variable_sizes(x, largest(point.details.reach))
     normals = (is_near(rows, problem.lower, problem.upper, sizes.rows) / sizes.rows)[:, None] * jacobian * units
     normals = normalised(normals, axis=1)
 
@@ -65,5 +75,5 @@ def _downward_curvature(problem: Constrained, point: Point, sizes: Sizes) -> Arr
     squares, basis = eigh(dot(normals.T, normals))
     tangents = units[:, None] * basis * (squares <= x.size * _ROUNDINGS * problem.eps)
     curvatures, directions = eigh(dot(tangents.T, dot(hessian, tangents)))
-    is_saddle = curvatures[0] < -(eps**_NEGATIVE_POWER) * sizes.energy
+    is_saddle = curvatures[0] < -(eps**_NEGATIVE_POWER) * jnp.maximum(sizes.energy, largest(curvatures))
     return jnp.where(is_saddle, _ESCAPE * dot(tangents, directions[:, 0]), 0)
