@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
+import scipy
 from jax import Array
 
 from .._core import failure
@@ -60,9 +60,9 @@ def qp(
         x0: A start, of which `InteriorPoint` makes little use. None is zero.
         solver: `InteriorPoint` or `AugmentedLagrangian`. None picks one from the term and the size.
 
-    >>> result = jl.qp(jnp.eye(2), [-2, 0], [[1, 1]], upper=1)
+    >>> result = jl.qp(jnp.eye(2), [-3, 0], [[1, 1]], upper=1)
     >>> print(result.x.round(3), result.multipliers.round(3))
-    [ 1.5 -0.5] [0.5]
+    [ 2. -1.] [1.]
     """
     options, tol = Options.checked(solver, max_steps, history, progress, on_failure, diff), checks.tolerance(tol)
     P, q, A, x0, dtype = _checked_arrays(P, q, A, x0)

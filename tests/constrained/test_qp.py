@@ -95,10 +95,6 @@ VERDICTS = {
     "traced NaN": (([[1]], [np.nan], [[1]], [0], [1]), jl.Status.NONFINITE),
     "a solution at zero": ((np.eye(2), [1, 0], np.eye(2), [0, 0], [INF, INF]), jl.Status.CONVERGED),
     "a far solution": (([[1e-6]], [-1], [[1]], [0], [INF]), jl.Status.CONVERGED),
-    "a bound of rounding errors": (
-        (np.zeros((2, 2)), [-1, -2], [[1, 0], [0, 1], [1, -1]], [0, 0, 1e-30], [1e6, 1e6, 1e-30]),
-        jl.Status.CONVERGED,
-    ),
     "no interior": ((np.eye(2), [1, 2], [[1, 1], [1, 1]], [1, -INF], [INF, 1]), jl.Status.CONVERGED),
     "no objective": ((np.zeros((2, 2)), [0, 0], [[1, 1], [1, -1]], [1, 2], [3, 2]), jl.Status.CONVERGED),
 }
@@ -110,6 +106,12 @@ def test_the_status_is_the_truth(case, dtype):
     program, status = case
 
     assert jl.Status(int(solve(padded(*program), dtype).status)) == status
+
+
+def test_a_bound_that_is_zero_but_for_rounding_sets_no_scale():
+    result = solve(padded(np.zeros((2, 2)), [-1, -2], [[1, 0], [0, 1], [1, -1]], [0, 0, 1e-30], [1e6, 1e6, 1e-30]))
+
+    assert result.converged and result.value == pytest.approx(-3e6) and result.steps < 20
 
 
 def test_a_large_cost_does_not_hide_a_small_one():
