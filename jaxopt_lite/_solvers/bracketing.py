@@ -84,7 +84,8 @@ class Bracketing(Solver[Equations]):
     def _propose(self, problem: Equations, point: Point, state: Search) -> Proposal:
         def by_fallback(_: Any) -> Any:
             x, fallback, _ = self.fallback._propose(problem, point, state.fallback)
-            return x, problem.residual(x), fallback
+            _, residual = problem.evaluate_trial(x, point)
+            return x, residual, fallback
 
         bracket = state.bracket._replace(newest=Sample(point.x[0], point.gradient[0]), narrowings=jnp.int32(0))
         bounded = functools.partial(_narrow, bound=_NARROWINGS)
