@@ -118,19 +118,13 @@ def _minimize(
     if options.solver is not None:
         options.solver._check_start(x0, term)
     constraints = constrained.checked(constraints, args, x0, dtype, held)
-    if constrained.applies(constraints, options):
-        result, explanation = (
-            constrained.minimize(objective, constraints, x0, held, term, tol, options, dtype),
-            constrained.explain,
-        )
+    if is_constrained := constrained.applies(constraints, options):
+        result = constrained.minimize(objective, constraints, x0, held, term, tol, options, dtype)
     else:
         term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
-        result, explanation = (
-            solve(set_up, Solve.users_result, objective, x0, term, rule, options.recording(x0, held)),
-            explain,
-        )
+        result = solve(set_up, Solve.users_result, objective, x0, term, rule, options.recording(x0, held))
     result = updated(result, x=held.restore(placed_like(x0, result.x)))
-    report(result, options.on_failure, tol, explanation)
+    report(result, options.on_failure, tol, constrained.explain if is_constrained else explain)
     return result
 
 

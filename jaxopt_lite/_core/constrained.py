@@ -23,7 +23,6 @@ class Details(NamedTuple):
     """Of a point, whose ``x`` ends with the multipliers, and whose ``gradient`` is the Lagrangian's in both."""
 
     optimality: Array
-    violation: Array
     reach: Array  # the largest size that each variable has had
     error: Array  # `Constrained.error`, for a problem that measures it at every step
 
@@ -84,7 +83,7 @@ class Constrained(Problem):
         """How far each row is above its upper bound, or below its lower one."""
         return rows - clip(rows, self.lower, self.upper)
 
-    def nearer_bounds(self, y: Array) -> Array:
+    def pressed_bounds(self, y: Array) -> Array:
         """The bound on which each multiplier presses."""
         return jnp.where(y > 0, self.upper, self.lower)
 
@@ -119,7 +118,7 @@ class Constrained(Problem):
         complementarity = jnp.where(self.lower < self.upper, self.gaps(y, rows), 0)
         violation, complementarity = reductions([], [abs(self.excess(rows)), complementarity])
         optimality = jnp.maximum(stationarity, jnp.maximum(violation, complementarity))
-        details = Details(optimality, violation, jnp.maximum(abs(x), reach), jnp.full_like(value, jnp.inf))
+        details = Details(optimality, jnp.maximum(abs(x), reach), jnp.full_like(value, jnp.inf))
         return Point(w, value, gradient, x_norm, jnp.maximum(steepest, violation), details), distance
 
     def stationarity(self, x: Array, slopes: Array, step: Any) -> Array:
@@ -128,7 +127,7 @@ class Constrained(Problem):
 
     def gaps(self, y: Array, rows: Array, unit: Any = 1) -> Array:
         """Each multiplier times the distance to its bound, or times the unit if it presses on none."""
-        bounds = self.nearer_bounds(y)
+        bounds = self.pressed_bounds(y)
         return abs(y * jnp.where(jnp.isinf(bounds), unit, rows - bounds))
 
     def optimality(self, point: Point) -> Array:

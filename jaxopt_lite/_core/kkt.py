@@ -71,13 +71,13 @@ class KKT(Condition):
     def linearise(self, w: Array, tol: Any, max_steps: Any) -> Linearisation:
         fixed, at, reach = frozen((self.problem, w, self.reach))
         sizes, (_, y), (_, rows) = fixed.sizes_at(at, reach), fixed.split(at), fixed.split(jax.grad(fixed.coupled)(at))
-        is_pressed = abs(y) / sizes.multipliers > abs(rows - fixed.nearer_bounds(y)) / sizes.rows
+        is_pressed = abs(y) / sizes.multipliers > abs(rows - fixed.pressed_bounds(y)) / sizes.rows
         is_active, step = is_pressed | (fixed.lower == fixed.upper), sizes.variables / sizes.slopes
         if fixed.bounds(step) is None:  # the term ties the variables together
             step = jnp.min(step)
 
         def targets(problem: "Constrained") -> Array:
-            return jnp.where(is_active, problem.nearer_bounds(y), 0)
+            return jnp.where(is_active, problem.pressed_bounds(y), 0)
 
         def residual(moved: KKT, w: Array) -> Array:
             problem = moved.problem

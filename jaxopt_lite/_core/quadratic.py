@@ -81,8 +81,8 @@ class Quadratic(Constrained):
 
     def _separates(self, y: Array, variables: Array) -> Array:
         """Farkas's lemma: the rows, added with these weights, cannot hold within ``1/√eps`` times the size of x."""
-        y = jnp.where(jnp.isinf(self.nearer_bounds(y)), 0, y)
-        slopes, most = dot(y, self.function.A), y * finite_part(self.nearer_bounds(y))
+        y = jnp.where(jnp.isinf(self.pressed_bounds(y)), 0, y)
+        slopes, most = dot(y, self.function.A), y * finite_part(self.pressed_bounds(y))
         corner = jnp.where(slopes > 0, *self.box(variables))
         least = jnp.where(jnp.isinf(corner), -abs(slopes) * variables / self.eps**0.5, slopes * corner)
         (least, least_size), (most, most_size) = (reductions([each, abs(each)], []) for each in (least, most))

@@ -1,6 +1,5 @@
 """The method of multipliers (Hestenes, 1969; Powell, 1969), with the safeguards of Birgin and Martínez (2014)."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
 from .._core.stopping.certificate import accuracy
 from .._core.stopping.rules import Tolerance
+from .._data import checks
 from .._data.arrays import finite_part, largest, reductions
 from .._jax.control import when
 from .optax import Optax, is_optax
@@ -65,7 +65,7 @@ class AugmentedLagrangian(Solver[Constrained]):
 
     def __post_init__(self) -> None:
         if is_optax(self.inner):
-            vars(self).update(inner=Optax(self.inner))
+            checks.assign(self, inner=Optax(self.inner))
         if not isinstance(self.inner, Solver | None):
             raise TypeError(f"inner must be a solver object, such as jl.LBFGS(), or None, but got {self.inner!r}.")
 
@@ -95,8 +95,8 @@ class AugmentedLagrangian(Solver[Constrained]):
         violation /= jnp.maximum(end.iterate.point.x_norm / largest(sizes.variables), 1)
         last = Inner(end.status, end.evaluations, misses, miss <= _PROGRESS * before, miss, violation)
         is_stuck = ~last.has_progressed & (violation > accuracy(problem) ** 0.5)
-        way_down = functools.partial(Violation.of(problem, units**-2).way_down, w[: x.size], sizes.variables)
-        move = when(is_stuck, lambda _: way_down(), jnp.zeros_like(x))
+        squared = Violation.of(problem, units**-2)
+        move = when(is_stuck, lambda _: squared.way_down(w[: x.size], sizes.variables), jnp.zeros_like(x))
         return Proposal(w, state._replace(move=move, last=last), (value, gradient))
 
     def _accepts(self, problem: Constrained, state: Penalty, trial: Trial) -> Array:
