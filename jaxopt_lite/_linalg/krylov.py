@@ -1,4 +1,4 @@
-"""Conjugate gradients, for symmetric systems that may be singular or indefinite, and BiCGStab, for any."""
+"""Conjugate gradients, for symmetric systems that may be singular or indefinite, and two methods for any."""
 
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ _PRODUCTS_PER_VARIABLE, _MAX_PRODUCTS = 3, 1000
 # BiCGStab's minimal-residual step is lengthened if its cosine is below this, as it is for a rotation. Its next
 # coefficients would otherwise lose their digits (Sleijpen and van der Vorst, 1995).
 _LEAST_COSINE = 0.7
+_QUICK = 0.9  # Orthomin goes on while each step leaves less of the residual than this
 
 
 def step_budget(variables: int) -> int:
@@ -130,4 +131,41 @@ def bicgstab(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any, eps: float)
 
     bb = jnp.sign(unit)
     end = while_loop(going, step, Stabilised(jnp.zeros_like(b), b, b, bb, bb, jnp.zeros_like(bb), jnp.int32(0)))
+    return end._replace(x=end.x * unit, residual=end.residual * unit)
+
+
+class Orthomin(NamedTuple):
+    x: Array
+    residual: Array
+    direction: Array
+    image: Array  # of the direction
+    rr: Array
+    last_rr: Array
+    matrix_norm: Array  # a lower bound
+    steps: Array
+
+
+def orthomin(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any) -> Orthomin:
+    """Minimise the residual over the last two directions (Vinsome, 1976), for as long as that is quick.
+
+    It cannot break down, and on a contraction it takes fewer products than BiCGStab. Elsewhere it soon stops.
+    """
+    unit = norm(b)
+    b = divide(b, unit)
+
+    def going(state: Orthomin) -> Array:
+        return (state.rr > rtol**2) & (state.rr < _QUICK**2 * state.last_rr) & (state.steps < max_steps)
+
+    def step(state: Orthomin) -> Orthomin:
+        t = matvec(state.residual)
+        beta = divide(dot(t, state.image), dot(state.image, state.image))
+        direction, image = state.residual - beta * state.direction, t - beta * state.image
+        squares = dot(image, image)
+        alpha = divide(dot(image, state.residual), squares)
+        x, residual = state.x + alpha * direction, state.residual - alpha * image
+        matrix_norm = jnp.maximum(state.matrix_norm, jnp.sqrt(squares / state.rr))
+        return Orthomin(x, residual, direction, image, dot(residual, residual), state.rr, matrix_norm, state.steps + 1)
+
+    zero, bb = jnp.zeros_like(b), jnp.sign(unit)
+    end = while_loop(going, step, Orthomin(zero, b, zero, zero, bb, bb + jnp.inf, 0 * bb, jnp.int32(0)))
     return end._replace(x=end.x * unit, residual=end.residual * unit)

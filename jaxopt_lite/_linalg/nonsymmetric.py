@@ -12,7 +12,7 @@ from .._jax.backend import dot, one_at_a_time
 from .._jax.control import when
 from .checked import DEFAULT_TOL_POWER, MAX_ERROR, Answer, confirmed
 from .equilibration import equilibrating_scales
-from .krylov import bicgstab, conjugate_gradients
+from .krylov import bicgstab, conjugate_gradients, orthomin
 from .operators import LinearMap
 from .small import SMALL_SIZE, gauss_jordan
 
@@ -109,20 +109,23 @@ class Operator(NamedTuple):
     def solve(self, b: Array, eps: float, rtol: Any, max_steps: Any) -> Array:
         """``A⁻¹b`` to the relative residual ``rtol``, or NaN. None means ``eps^(2/3)``.
 
-        BiCGStab is quick, but can fail if the eigenvalues surround zero. The normal equations then take over.
+        BiCGStab finishes what Orthomin leaves. It can fail if the eigenvalues surround zero, and the normal equations
+        then take over.
         """
         rtol = eps**DEFAULT_TOL_POWER if rtol is None else rtol
-        quick = bicgstab(self.times, b, rtol, max_steps, eps)
+        first = orthomin(self.times, b, rtol, max_steps)
+        rest = bicgstab(self.times, first.residual, divide(rtol, jnp.sqrt(first.rr)), max_steps - first.steps, eps)
+        matrix_norm = jnp.maximum(first.matrix_norm, rest.matrix_norm)
 
         def checked(x: Array) -> Array:
-            error = divide(eps * quick.matrix_norm * norm(x), norm(b))
-            return confirmed(Answer(x, jnp.ones_like(x), quick.matrix_norm, error), self.times, b, eps, rtol, 0)
+            error = divide(eps * matrix_norm * norm(x), norm(b))
+            return confirmed(Answer(x, jnp.ones_like(x), matrix_norm, error), self.times, b, eps, rtol, 0)
 
         def again(_: Array) -> Array:
             x, _ = self.least_squares(b, 0, jnp.maximum(rtol**2, eps), max_steps, eps)
             return checked(x)
 
-        x = checked(quick.x)
+        x = checked(first.x + rest.x)
         return when(jnp.isnan(x[0]), again, x)
 
     def inverse(self, eps: float, rtol: Any, max_steps: Any) -> "Operator":

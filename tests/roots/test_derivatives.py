@@ -72,6 +72,15 @@ def test_unrolled_is_the_derivative_of_the_finite_run(case):
     np.testing.assert_allclose(both(THETA)[1], central_difference(lambda t: both(t)[0], THETA, 1e-6), atol=atol)
 
 
+@pytest.mark.slow
+def test_a_trial_outside_the_domain_leaves_no_nan_in_an_unrolled_derivative():
+    def square(c):  # the bounds make no bracket, and Newton's first step goes below zero
+        settings = {"term": Box(-100, np.inf), "max_steps": 15, "diff": jl.Unrolled()}
+        return jl.root(lambda x: jnp.sqrt(x) - c, 25.0, **settings).x
+
+    np.testing.assert_allclose(jax.value_and_grad(square)(1.5), [2.25, 3], rtol=1e-6)
+
+
 def test_implicit_gives_scipys_root_a_derivative_and_a_wrong_one_none():
     W, b = layer_data(1)
     x = scipy.optimize.root(lambda x: x - np.tanh(W @ x + b), np.zeros(6)).x
@@ -98,14 +107,15 @@ def test_implicit_takes_a_root_that_is_zero_but_for_rounding():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["rotation", "gaussian", "units", "laplacian"])
-def test_large_systems_that_defeat_restarted_gmres(kind):
+@pytest.mark.parametrize("kind", ["rotation", "gaussian", "units", "laplacian", "contraction"])
+def test_large_systems_of_any_spectrum(kind):
     n, rng = 300, np.random.default_rng(0)
     A = {
         "rotation": np.kron(np.eye(n // 2), [[0, 1], [-1, 0]]) * rng.uniform(1, 2, n),
         "gaussian": rng.normal(size=(n, n)),
         "units": 10.0 ** rng.uniform(-6, 6, (n, 1)) * (np.eye(n) - layer_data(0, n)[0]) * 10.0 ** rng.uniform(-3, 3, n),
         "laplacian": 2 * np.eye(n) - 1.01 * np.eye(n, k=1) - 0.99 * np.eye(n, k=-1),
+        "contraction": np.eye(n) - 0.7 * rng.normal(size=(n, n)) / n**0.5,
     }[kind]
     x, c = rng.normal(size=(2, n))
 
