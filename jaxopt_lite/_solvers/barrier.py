@@ -3,14 +3,21 @@
 Each row ``c(x)`` has a variable ``s`` of its own, which keeps to the row's bounds. What remains is ``c(x) − s = 0``.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._core.constrained import Constrained
 from .._data.arrays import clip, finite_part, or_one, reductions
-from .._linalg.saddle import Saddle
+from .._jax.control import select
+
+_TO_BOUNDARY = 0.995  # the share of the way to the nearest bound that Mehrotra's step may go
+_CAUTIOUS_CENTRING, _CAUTIOUS_TO_BOUNDARY = 0.2, 0.9
+
+# From the right-hand side of Newton's equations for ``v``, to the steps of ``v`` and ``y``.
+NewtonSolve = Callable[[Array], tuple[Array, Array]]
 
 
 class Units(NamedTuple):
@@ -67,16 +74,21 @@ class Interior(NamedTuple):
 
     def multipliers(self, is_held: Array) -> Array:
         first = self.v.size - self.y.size
-        return jnp.where(is_held[first:], self.y, (self.duals[1] - self.duals[0])[first:])
+        return jnp.where(is_held[first:], self.y, -self.push[first:])
 
-    def stiffness(self, is_held: Array) -> Array:
+    @property
+    def push(self) -> Array:
+        """Of the bounds, on each entry of ``v``."""
+        return self.duals[0] - self.duals[1]
+
+    def stiffness(self, is_held: Any) -> Array:
         ratios = self.duals / self.slacks
         return jnp.where(is_held, jnp.inf, ratios[0] + ratios[1])
 
-    def newton_step(self, saddle: Saddle, slopes: Array, h: Array, aim: Array, passes: Any) -> "Interior":
-        """Towards ``slacks·duals = aim``. ``slopes`` are those of the Lagrangian without the bounds, and h is c − s."""
+    def newton_step(self, solve: NewtonSolve, slopes: Array, aim: Array) -> "Interior":
+        """Towards ``slacks·duals = aim``. ``slopes`` are those of the Lagrangian without the bounds."""
         pushes = aim / self.slacks
-        dv, dy = saddle.solve(pushes[0] - pushes[1] - slopes, h, passes)
+        dv, dy = solve(pushes[0] - pushes[1] - slopes)
         slacks = jnp.where(self.duals > 0, _signed(dv), 0)
         return Interior(dv, slacks, pushes - self.duals * (1 + slacks / self.slacks), dy)
 
@@ -88,6 +100,31 @@ class Interior(NamedTuple):
     def moved(self, step: "Interior", primal: Array, dual: Array) -> "Interior":
         lengths = primal, primal, dual, dual
         return Interior(*(old + length * change for old, change, length in zip(self, step, lengths, strict=True)))
+
+    def after_mehrotra_step(
+        self, solve: NewtonSolve, slopes: Array, has_one_length: Any, is_cautious: Any = False, turns: Any = 2
+    ) -> tuple["Interior", Array]:
+        """The point after Mehrotra's (1992) predictor and corrector, and the primal length.
+
+        A cautious step has a fixed centring, and no term of second order. With one turn there is no corrector.
+        """
+        exist, share = self.duals > 0, jnp.where(is_cautious, _CAUTIOUS_TO_BOUNDARY, _TO_BOUNDARY)
+
+        def towards(turn: Array, last: tuple[Interior, Array, Array]) -> tuple[Interior, Array, Array]:
+            """The predictor and the corrector share this compiled code."""
+            *_, aim = last
+            step = self.newton_step(solve, slopes, aim)
+            primal, dual = self.longest(step, jnp.where(turn == 0, 1, share).astype(aim.dtype))
+            primal, dual = select(has_one_length, (jnp.minimum(primal, dual),) * 2, (primal, dual))
+            new = self.moved(step, primal, dual)
+            terms = [new.slacks * new.duals, self.slacks * self.duals, exist.astype(aim.dtype)]
+            new_gap, gap, count = reductions(terms, [])
+            bold = (new_gap / gap) ** 2 * new_gap / count - step.slacks * step.duals
+            return new, primal, jnp.where(exist, jnp.where(is_cautious, _CAUTIOUS_CENTRING * gap / count, bold), 0)
+
+        first = self, jnp.zeros((), self.v.dtype), jnp.zeros_like(self.slacks)
+        new, length, _ = lax.fori_loop(0, turns, towards, first)
+        return new, length
 
 
 def _signed(v: Array) -> Array:

@@ -92,7 +92,7 @@ class Path(NamedTuple):
             shift = last.next_shift
             stiffness = at.stiffness(self.limits.is_fixed) + jnp.where(jnp.arange(at.v.size) < n, shift, 0)
             saddle = Saddle.of(hessian, jacobian, stiffness, curvature + shift)
-            step = at.newton_step(saddle, slopes, h, self.limits.exist * self.barrier, _PASSES)
+            step = at.newton_step(lambda b: saddle.solve(b, h, _PASSES), slopes, self.limits.exist * self.barrier)
             return _Shifted(step, shift, jnp.where(shift > 0, _SHIFT_GROWTH * shift, first_shift), last.tries + 1)
 
         def is_wanting(last: _Shifted) -> Array:
@@ -130,7 +130,7 @@ class Path(NamedTuple):
     def _error(self, point: Point) -> Array:
         """In the conditions of the barrier problem."""
         _, slacks, duals, _ = self.at
-        stationarity = ~self.limits.is_fixed * abs(self.slopes(point) - duals[0] + duals[1])
+        stationarity = ~self.limits.is_fixed * abs(self.slopes(point) - self.at.push)
         centrality = jnp.max(self.limits.exist * abs(slacks * duals - self.barrier), axis=0)
         error, force = reductions([], [jnp.maximum(stationarity, centrality), duals[0] + duals[1]])
         return jnp.maximum(error / jnp.maximum(force / _LARGE_DUAL, 1), largest(self.misses(point)))

@@ -1,4 +1,4 @@
-"""Mehrotra's (1992) predictor and corrector. It is what `InteriorPoint` means in `qp`.
+"""Mehrotra's (1992) method for a whole program. It is what `InteriorPoint` means in `qp`.
 
 Whenever the active set looks settled, one trial solves the equations on that set alone. If it was right, that polish
 ends the run with every digit, and with exact zeros for the other multipliers.
@@ -16,17 +16,15 @@ from .._core.solver import Proposal, Solver, Update
 from .._core.stopping.certificate import accuracy
 from .._data.arrays import clip, finite_part, largest, or_one, reductions
 from .._jax.backend import dot
-from .._jax.control import select, when
+from .._jax.control import when
 from .._linalg.saddle import Saddle
 from .barrier import Interior, Limits, Units
 
 _SWEEPS = 3  # of Ruiz's (2001) equilibration
-_TO_BOUNDARY = 0.995  # the share of the way to the nearest bound that a step may go
 _PASSES, _POLISH_PASSES = 2, 4  # of the linear solve
 _REGULARISATION_FACTOR, _MAX_REGULARISATION = 10, 1e6  # after a factorisation has failed
 _PROGRESS = 0.9  # a step that leaves more of the least error than this is idle, unless it closes a wide gap
-# Feasible iterates can cycle. After this many idle steps they take equal lengths, with no corrector.
-_BOLD_STEPS, _CAUTIOUS_CENTRING, _CAUTIOUS_TO_BOUNDARY = 5, 0.2, 0.9
+_BOLD_STEPS = 5  # feasible iterates can cycle, so after this many idle steps they take cautious ones
 _PATIENCE, _PATIENCE_WHEN_NEAR = 50, 8  # idle steps
 
 
@@ -114,23 +112,9 @@ class Mehrotra(Solver[Quadratic]):
         size = or_one(largest(v))
         curvature = or_one(jnp.maximum(self.P_norm, largest(self.q) / size))
         saddle = Saddle.of(self.P, self.A, at.stiffness(is_held), curvature, state.regularisation)
-        passes, exist = jnp.where(state.polishes, _POLISH_PASSES, _PASSES), at.duals > 0
-
+        passes, turns = jnp.where(state.polishes, _POLISH_PASSES, _PASSES), jnp.where(state.polishes, 1, 2)
         is_cautious = (state.idle_steps > _BOLD_STEPS) & (largest(h) <= problem.eps**0.5 * size)
-        share = jnp.where(is_cautious, _CAUTIOUS_TO_BOUNDARY, _TO_BOUNDARY)
-
-        def towards(turn: Array, last: tuple[Interior, Array]) -> tuple[Interior, Array]:
-            """The predictor and the corrector share this compiled code."""
-            _, aim = last
-            step = at.newton_step(saddle, slopes, h, aim, passes)
-            primal, dual = at.longest(step, jnp.where(turn == 0, 1, share).astype(v.dtype))
-            new = at.moved(step, *select(is_cautious, (jnp.minimum(primal, dual),) * 2, (primal, dual)))
-            terms = [new.slacks * new.duals, at.slacks * at.duals, exist.astype(v.dtype)]
-            new_gap, gap, count = reductions(terms, [])
-            bold = (new_gap / gap) ** 2 * new_gap / count - step.slacks * step.duals
-            return new, jnp.where(exist, jnp.where(is_cautious, _CAUTIOUS_CENTRING * gap / count, bold), 0)
-
-        trial, _ = lax.fori_loop(0, jnp.where(state.polishes, 1, 2), towards, (at, jnp.zeros_like(at.slacks)))
+        trial, _ = at.after_mehrotra_step(lambda b: saddle.solve(b, h, passes), slopes, is_cautious, is_cautious, turns)
         trial = trial._replace(y=trial.multipliers(is_held))
         (x, y), (lower, upper) = problem.split(self.units.vector(trial.v, trial.y)), problem.box(x)
         x = jnp.where(active[0, : x.size], lower, jnp.where(active[1, : x.size], upper, clip(x, lower, upper)))
