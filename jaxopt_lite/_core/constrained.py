@@ -24,7 +24,7 @@ class Details(NamedTuple):
 
     optimality: Array
     reach: Array  # the largest size that each variable has had
-    error: Array  # `Constrained.error`, for a problem that measures it at every step
+    error: Array  # `Constrained.error`, if the problem tracks it
 
 
 class Constrained(Problem):
@@ -46,8 +46,8 @@ class Constrained(Problem):
         return self.objective.takes_vmap and self.function.takes_vmap
 
     @property
-    def is_convex(self) -> bool:
-        """Whether that is known."""
+    def tracks_error(self) -> bool:
+        """Whether each point holds its `error`, and a small one proves a minimum."""
         return False
 
     def split(self, w: Array) -> list[Array]:
@@ -62,14 +62,7 @@ class Constrained(Problem):
 
     def bounds(self, x: Array) -> tuple[Array, Array] | None:
         """Those of the variables, or None if the term is no box."""
-        unbounded = jnp.full_like(x, -jnp.inf), jnp.full_like(x, jnp.inf)
-        return unbounded if self.objective.term is None else self.objective.bounds(x)
-
-    def box(self, x: Array) -> tuple[Array, Array]:
-        """`bounds`, for a solver that takes no other term."""
-        bounds = self.bounds(x)
-        assert bounds is not None
-        return bounds
+        return self.objective.box(x) if self.objective.term is None else self.objective.bounds(x)
 
     def coupled(self, w: Array) -> Array:
         """``y·c(x)``. Its gradient in ``y`` gives the rows in a form that forward mode can always pass through."""

@@ -10,7 +10,7 @@ from .._data.arrays import divide, largest, norm, or_one, reductions
 from .._jax.compilation import compiled
 from .._jax.module import PyTree, frozen, updated
 from .._jax.tracing import Traced, attempt
-from .._linalg.checked import default_budget, differentiable_solve
+from .._linalg.checked import differentiable_solve, solve_budget
 from .._linalg.nonsymmetric import Inverse, Operator
 from .._linalg.operators import columns
 from .minimization import DIRECT_SIZE
@@ -164,7 +164,7 @@ def _inverse_by_matrix(problem: Equations, x: Array) -> Operator:
 
 
 def _inverse_by_products(problem: Equations, x: Array, tol: Any, max_steps: Any) -> Operator:
-    jacobian, budget = problem.operator(x), default_budget(x.size) if max_steps is None else max_steps
+    jacobian, budget = problem.operator(x), solve_budget(max_steps, x.size)
     if problem.is_map:  # whose eigenvalues do not depend on the units, and which scaling would only spread
         return jacobian.inverse(problem.eps, tol, budget)
     return jacobian.equilibrated_inverse(x, problem.eps, tol, budget)

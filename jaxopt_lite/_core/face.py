@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import finite_part, largest, uniform_pattern
-from .._linalg.checked import default_budget, differentiable_solve, solve_directly, solve_iteratively
+from .._linalg.checked import differentiable_solve, solve_budget, solve_directly, solve_iteratively
 from .._linalg.operators import LinearMap, columns
 from .._linalg.spectrum import Spectrum
 
@@ -70,7 +70,7 @@ class Face:
             noise = 0 if self.prox_jacobian is None else _PROJECTION_ROUNDINGS * self.eps * largest(finite_part(c))
             if direct:
                 return self.tangent(solve_directly(self.reduced, self.tangent(c), self.eps, noise))
-            budget = default_budget(c.size) if max_steps is None else max_steps
+            budget = solve_budget(max_steps, c.size)
             # Where P ties variables, a small row of M may be one that is nearly normal to the face, in any units.
             rhs, may_scale = self.tangent(c), self._is_separable(c)
             w = solve_iteratively(self.reduced, rhs, self.eps, tol, budget, noise=noise, may_scale=may_scale)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from .._data.arrays import finite_part, inner, largest, or_one, reductions
 from .._jax.module import PyTree, frozen
-from .._linalg.checked import default_budget, differentiable_solve
+from .._linalg.checked import differentiable_solve, solve_budget
 from .._linalg.nonsymmetric import Inverse, Operator
 from .._linalg.operators import columns
 from .problem import Condition, Linearisation
@@ -26,8 +26,8 @@ def rounding_share(eps: float) -> float:
     return min(_ROUNDINGS * eps / accuracy_for(eps), 1)
 
 
-def excused(rounding: Array, size: Array, eps: float) -> Array:
-    """The allowance for the rounding in other terms. It must not hide the whole of a term of this size."""
+def rounding_allowance(rounding: Array, size: Array, eps: float) -> Array:
+    """For the rounding in other terms. It must not hide the whole of a term of this size."""
     return jnp.minimum(rounding, size * eps**-0.25)
 
 
@@ -44,19 +44,19 @@ class Sizes(NamedTuple):
         """``slopes`` are those of the objective, and ``forces`` those that the constraints add."""
         share, totals = rounding_share(eps), slopes + forces
         value, steepest, most = reductions([slopes * variables], [slopes, totals])
-        floor = jnp.where(slopes > 0, excused(share * most, slopes, eps), share * most)
+        floor = jnp.where(slopes > 0, rounding_allowance(share * most, slopes, eps), share * most)
         floor = jnp.where(steepest > 0, floor, 1)  # a constant objective has no scale
-        rounding = excused(share * inner(abs(y), rows), or_one(value), eps)
+        rounding = rounding_allowance(share * inner(abs(y), rows), or_one(value), eps)
         return Sizes(variables, jnp.maximum(totals, floor), or_one(rows), or_one(value) + rounding)
 
     @property
-    def energy(self) -> Array:
-        """The most that one variable does to the Lagrangian."""
+    def lagrangian(self) -> Array:
+        """The most by which one variable changes it."""
         return largest(self.slopes * self.variables)
 
     @property
     def multipliers(self) -> Array:
-        return self.energy / self.rows
+        return self.lagrangian / self.rows
 
 
 class KKT(Condition):
@@ -90,11 +90,8 @@ class KKT(Condition):
 
         def envelope(moved: KKT, w: Array) -> Array:
             problem, (x, y) = moved.problem, fixed.split(w)
-            value = problem.lagrangian(w) - inner(y, targets(problem))
-            if problem.objective.term is None:
-                return value
-            carried = problem.objective.prox(x - step * slopes, step)  # a moving bound moves the value
-            return value + inner(slopes, carried) + problem.objective.penalty(carried)
+            of_term = problem.objective.envelope_of_term(x, slopes, step)
+            return problem.lagrangian(w) - inner(y, targets(problem)) + of_term
 
         def jacobian(condition: KKT, w: Array) -> Operator:
             return Operator.of(lambda w: -residual(condition, w), w)
@@ -111,6 +108,6 @@ def _inverse(jacobian: Operator, units: Array, eps: float, tol: Any, max_steps: 
     if units.size <= _DIRECT_SIZE:
         inverse = Inverse.of(finite_part(columns(scaled.times, units)), eps).operator(eps)
     else:
-        budget = default_budget(units.size) if max_steps is None else max_steps
+        budget = solve_budget(max_steps, units.size)
         inverse = scaled.equilibrated_inverse(units, eps, tol, budget)
     return inverse.scaled(units, jnp.ones_like(units))

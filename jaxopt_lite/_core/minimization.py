@@ -46,6 +46,13 @@ class Composite(PytreeProblem):
         """The relative error of a Hessian product."""
         return self.eps
 
+    def envelope_of_term(self, x: Array, slopes: Array, step: Array) -> Any:
+        """Its share in the derivative of the least value. Its parameters carry ``x`` along, as a moving bound does."""
+        if self.term is None:
+            return 0
+        carried = self.prox(x - step * slopes, step)
+        return inner(slopes, carried) + self.penalty(carried)
+
     def penalty(self, x: Array) -> Any:
         return 0 if self.term is None else self.term._penalty(x)
 
@@ -168,12 +175,7 @@ class ProxFixedPoint(Condition):
             return moved.problem.prox(x - step * jax.grad(moved.problem.smooth)(x), step)
 
         def envelope(moved: ProxFixedPoint, x: Array) -> Array:
-            # x is carried along by the term's parameters: a moving bound moves the value.
-            problem = moved.problem
-            if problem.term is None:
-                return problem.smooth(x)
-            carried = problem.prox(x - step * point.gradient, step)
-            return problem.smooth(x) + inner(point.gradient, carried) + problem.penalty(carried)
+            return moved.problem.smooth(x) + moved.problem.envelope_of_term(x, point.gradient, step)
 
         face = self.problem.face(point, step, self.problem.hessian_product(x))
         solve = functools.partial(face.solve, direct=x.size <= DIRECT_SIZE, tol=tol, max_steps=max_steps)

@@ -1,5 +1,6 @@
 """What problems on a user's pytree share."""
 
+import jax.numpy as jnp
 from jax import Array
 
 from .._data.layout import Layout
@@ -27,6 +28,10 @@ class PytreeProblem(Problem):
     def bounds(self, x: Array) -> tuple[Array, Array] | None:
         """The lower and the upper bounds, if the term is a box."""
         return None if self.term is None else self.term._bounds(x)
+
+    def box(self, x: Array) -> tuple[Array, Array]:
+        """`bounds`, for a solver that takes no other term. With none they are infinite."""
+        return self.bounds(x) or (jnp.full_like(x, -jnp.inf), jnp.full_like(x, jnp.inf))
 
 
 def aux_of(function: Traced, x: Array) -> PyTree:

@@ -11,7 +11,7 @@ from .._jax.backend import dot
 from .._jax.module import Module
 from .._linalg.small import inverse_cholesky
 from .constrained import Constrained
-from .kkt import Sizes, excused, rounding_share
+from .kkt import Sizes, rounding_allowance, rounding_share
 from .minimization import Composite
 from .problem import Point, Trial
 from .result import Status, status_if
@@ -46,7 +46,7 @@ class Quadratic(Constrained):
         return False  # it would, but on a CPU a batch is quicker in turn, with each member's matrices in the cache
 
     @property
-    def is_convex(self) -> bool:
+    def tracks_error(self) -> bool:
         return True
 
     def value_and_gradient(self, w: Array) -> tuple[Array, Array]:
@@ -69,7 +69,7 @@ class Quadratic(Constrained):
         # Far along a ray the rounding in Px is larger than q, and must not excuse it.
         linear, steepest = reductions([], [abs(q), slopes + forces])
         rounding = rounding_share(self.eps) * dot(abs(P), variables)
-        slopes += jnp.where(linear > 0, excused(rounding, steepest, self.eps), rounding)
+        slopes += jnp.where(linear > 0, rounding_allowance(rounding, steepest, self.eps), rounding)
         return Sizes.of(variables, slopes, forces, dot(A, variables), y, self.eps)
 
     def verdict(self, trial: Trial) -> Array:
@@ -83,7 +83,7 @@ class Quadratic(Constrained):
         """Farkas's lemma: the rows, added with these weights, cannot hold within ``1/√eps`` times the size of x."""
         y = jnp.where(jnp.isinf(self.pressed_bounds(y)), 0, y)
         slopes, most = dot(y, self.function.A), y * finite_part(self.pressed_bounds(y))
-        corner = jnp.where(slopes > 0, *self.box(variables))
+        corner = jnp.where(slopes > 0, *self.objective.box(variables))
         least = jnp.where(jnp.isinf(corner), -abs(slopes) * variables / self.eps**0.5, slopes * corner)
         (least, least_size), (most, most_size) = (reductions([each, abs(each)], []) for each in (least, most))
         return least - most > self.eps**0.5 * (least_size + most_size)
@@ -91,7 +91,9 @@ class Quadratic(Constrained):
     def _is_ray(self, dx: Array) -> Array:
         """Whether the objective falls along it for ever, and no bound is met."""
         P, A, slack = self.objective.P, self.function.A, self.eps**_RAY_POWER * largest(dx)
-        lower, upper = (jnp.concatenate(pair) for pair in zip(self.box(dx), (self.lower, self.upper), strict=True))
+        lower, upper = (
+            jnp.concatenate(pair) for pair in zip(self.objective.box(dx), (self.lower, self.upper), strict=True)
+        )
         moves, norms = jnp.concatenate([dx, dot(A, dx)]), jnp.concatenate([jnp.ones_like(dx), jnp.sum(abs(A), axis=1)])
         is_open = jnp.isinf(jnp.where(moves > 0, upper, lower)) | (abs(moves) <= slack * norms)
         q, dx = self.objective.q, jnp.where(abs(dx) > slack, dx / largest(dx), 0)

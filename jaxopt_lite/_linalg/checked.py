@@ -27,9 +27,9 @@ class Answer(NamedTuple):
     error: Array  # what rounding alone may have done to x, relative to x
 
 
-def default_budget(variables: int) -> int:
-    """The steps of an iterative solve."""
-    return min(_STEPS_PER_VARIABLE * variables, _MAX_STEPS)
+def solve_budget(max_steps: Any, variables: int) -> Any:
+    """The steps of an iterative solve. None picks them from the size."""
+    return min(_STEPS_PER_VARIABLE * variables, _MAX_STEPS) if max_steps is None else max_steps
 
 
 def differentiable_solve(matvec: LinearMap, b: Array, inverse: LinearMap, transposed_inverse: LinearMap) -> Array:

@@ -25,10 +25,10 @@ class Saddle(NamedTuple):
     hessian: Array
     jacobian: Array
     stiffness: Array  # Σ of x, then of s
-    # A row's equation is rigid·(J·dx + h) = soft·(dy + b).
+    # A row's equation is rigid·(J·dx + h) = soft·(dy + b). A held row has (1, 0), and a free one has rigid = 0.
     rigid: Array
     soft: Array
-    softer: Array  # regularised
+    regularised_soft: Array
     inverse_factor: Array  # NaN unless H + Σ is positive definite where the rigid rows let x move
 
     @staticmethod
@@ -38,25 +38,25 @@ class Saddle(NamedTuple):
         soft = 1 / (of_s + curvature)
         rigid = jnp.where(of_s < jnp.inf, of_s * soft, 1)
         squares = or_one(jnp.max(jacobian * jacobian, axis=1))
-        softer = soft + regularisation * eps**0.5 * rigid * squares / curvature
+        regularised_soft = soft + regularisation * eps**0.5 * rigid * squares / curvature
 
-        matrix, is_free = hessian + gram(jacobian, rigid / softer), of_x < jnp.inf
+        matrix, is_free = hessian + gram(jacobian, rigid / regularised_soft), of_x < jnp.inf
         ridge = regularisation * (_RIDGE * eps * abs(jnp.diagonal(matrix)) + eps**_PROXIMAL_POWER * curvature)
         matrix = jnp.where(is_free & is_free[:, None], matrix, 0) + jnp.diag(jnp.where(is_free, of_x + ridge, 1))
-        return Saddle(hessian, jacobian, stiffness, rigid, soft, softer, inverse_cholesky(matrix))
+        return Saddle(hessian, jacobian, stiffness, rigid, soft, regularised_soft, inverse_cholesky(matrix))
 
     def solve(self, b: Array, h: Array, passes: Any) -> tuple[Array, Array]:
         """``dx`` and ``ds`` joined, and ``dy``. Every pass after the first is a refinement."""
         (bx, bs), (of_x, of_s) = (jnp.split(each, [len(self.hessian)]) for each in (b, self.stiffness))
 
         def refine(_: Any, found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            dx, dy, miss = found  # miss is J·dx + h
-            dy += (self.rigid * miss - self.soft * (dy + bs)) / self.softer
+            dx, dy, violation = found  # violation is J·dx + h
+            dy += (self.rigid * violation - self.soft * (dy + bs)) / self.regularised_soft
             residual = bx - dot(self.hessian, dx) - of_x * dx - dot(dy, self.jacobian)
             move = dot(dot(self.inverse_factor, jnp.where(of_x < jnp.inf, residual, 0)), self.inverse_factor)
             change = dot(self.jacobian, move)
-            return dx + move, dy + self.rigid / self.softer * change, miss + change
+            return dx + move, dy + self.rigid / self.regularised_soft * change, violation + change
 
-        dx, dy, miss = lax.fori_loop(0, passes, refine, (jnp.zeros_like(bx), jnp.zeros_like(bs), h))
-        ds = jnp.where(self.rigid > 0.5, (bs + dy) / of_s, miss)  # whichever equation does not cancel
+        dx, dy, violation = lax.fori_loop(0, passes, refine, (jnp.zeros_like(bx), jnp.zeros_like(bs), h))
+        ds = jnp.where(self.rigid > 0.5, (bs + dy) / of_s, violation)  # whichever equation does not cancel
         return jnp.concatenate([dx, ds]), dy

@@ -29,9 +29,9 @@ class Inner(NamedTuple):
 
     status: Array
     evaluations: Array
-    misses: Array  # of each row's bounds, or of complementarity
+    residuals: Array  # of each row's bounds, or of complementarity
     has_progressed: Array
-    miss: Array
+    residual: Array  # the largest
     violation: Array
 
 
@@ -90,10 +90,10 @@ class AugmentedLagrangian(Solver[Constrained]):
         w = jnp.concatenate([end.iterate.point.x, following := augmented.multipliers(end.iterate.point.x)])
         value, gradient = problem.value_and_gradient(w)
 
-        misses, excess = abs(following - y) / penalties, abs(problem.excess(gradient[x.size :]))
-        before, miss, violation = reductions([], [state.last.misses / units, misses / units, excess / units])
+        residuals, excess = abs(following - y) / penalties, abs(problem.excess(gradient[x.size :]))
+        before, residual, violation = reductions([], [state.last.residuals / units, residuals / units, excess / units])
         violation /= jnp.maximum(end.iterate.point.x_norm / largest(sizes.variables), 1)
-        last = Inner(end.status, end.evaluations, misses, miss <= _PROGRESS * before, miss, violation)
+        last = Inner(end.status, end.evaluations, residuals, residual <= _PROGRESS * before, residual, violation)
         is_stuck = ~last.has_progressed & (violation > accuracy(problem) ** 0.5)
         squared = Violation.of(problem, units**-2)
         move = when(is_stuck, lambda _: squared.way_down(w[: x.size], sizes.variables), jnp.zeros_like(x))
@@ -103,14 +103,14 @@ class AugmentedLagrangian(Solver[Constrained]):
         """Under too weak a penalty, the objective may fall for ever outside the constraints."""
         last, is_unbounded = state.last, state.last.status == Status.UNBOUNDED
         has_stayed = jnp.where(
-            is_unbounded, last.violation <= accuracy(problem), last.miss <= accuracy(problem) ** -0.5
+            is_unbounded, last.violation <= accuracy(problem), last.residual <= accuracy(problem) ** -0.5
         )
         return trial.point.finite & has_stayed
 
     def _update(self, problem: Constrained, state: Penalty, trial: Trial) -> Update:
         last, is_cut_short = state.last, state.last.status == Status.MAX_STEPS
-        is_near, is_solved = last.miss <= accuracy(problem) ** 0.5, last.status == Status.CONVERGED
-        grows = ~last.has_progressed & (last.miss > accuracy(problem)) & (is_solved | ~is_near)
+        is_near, is_solved = last.residual <= accuracy(problem) ** 0.5, last.status == Status.CONVERGED
+        grows = ~last.has_progressed & (last.residual > accuracy(problem)) & (is_solved | ~is_near)
         is_idle = ~last.has_progressed & is_near & (~is_solved | (state.tol <= problem.eps))
         following = state._replace(
             factor=jnp.where(grows, _PENALTY_FACTOR, 1) * state.factor,
@@ -126,7 +126,7 @@ class AugmentedLagrangian(Solver[Constrained]):
 
     def _backtrack(self, problem: Constrained, state: Penalty, trial: Trial) -> Update:
         factor = _PENALTY_FACTOR * state.factor
-        last = state.last._replace(misses=jnp.full_like(state.last.misses, jnp.inf))
+        last = state.last._replace(residuals=jnp.full_like(state.last.residuals, jnp.inf))
         status = status_if(factor > 1 / accuracy(problem), Status.STALLED)
         return Update(
             state._replace(factor=factor, move=jnp.zeros_like(state.move), last=last),

@@ -42,7 +42,7 @@ class Limits(NamedTuple):
 
     @staticmethod
     def of(problem: Constrained, units: Units) -> "Limits":
-        bounds, both = problem.box(units.variables), jnp.concatenate([units.variables, units.rows])
+        bounds, both = problem.objective.box(units.variables), jnp.concatenate([units.variables, units.rows])
         return Limits(
             *(jnp.concatenate(pair) / both for pair in zip(bounds, (problem.lower, problem.upper), strict=True))
         )

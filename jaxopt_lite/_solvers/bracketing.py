@@ -69,12 +69,12 @@ class Bracketing(Solver[Equations]):
 
     def _evaluate_start(self, problem: Equations, x: Array) -> Point:
         """A start at which the residual is not finite, such as the end of a logarithm's domain, moves to the middle."""
-        lower, upper = _bounds(problem, x)
+        lower, upper = problem.box(x)
         point, middle = problem.evaluate(x), lower / 2 + upper / 2
         return when(~point.finite & jnp.isfinite(middle[0]), lambda _: problem.evaluate(finite_part(middle)), point)
 
     def _init(self, problem: Equations, point: Point, warm: None) -> Search:
-        start, bounds = Sample(point.x[0], point.gradient[0]), jnp.hstack(_bounds(problem, point.x))
+        start, bounds = Sample(point.x[0], point.gradient[0]), jnp.hstack(problem.box(point.x))
         lower, upper = (Sample.at(problem, jnp.where(jnp.isfinite(bound), bound, start.x)) for bound in bounds)
         exists = (jnp.sign(lower.residual) * jnp.sign(upper.residual) < 0) & jnp.all(jnp.isfinite(bounds))
         is_below = jnp.sign(lower.residual) != jnp.sign(start.residual)
@@ -119,12 +119,6 @@ class Bracketing(Solver[Equations]):
             status=status,
             point=update.point and select(state.exists, trial.origin, update.point),
         )
-
-
-def _bounds(problem: Equations, x: Array) -> tuple[Array, Array]:
-    bounds = problem.bounds(x)
-    assert bounds is not None
-    return bounds
 
 
 def _narrow(problem: Equations, bracket: Bracket, exists: Array, bound: int | None = None) -> Bracket:

@@ -57,21 +57,21 @@ class Path(NamedTuple):
         (x, y), (_, rows) = problem.split(point.x), problem.split(point.gradient)
         sizes = problem.sizes_at(point.x, point.x_norm)
         distances = finite_part(jnp.minimum(abs(rows - problem.lower), abs(rows - problem.upper)))
-        units = Units(sizes.variables, jnp.maximum(sizes.rows, distances), sizes.energy)
+        units = Units(sizes.variables, jnp.maximum(sizes.rows, distances), sizes.lagrangian)
         limits, barrier = Limits.of(problem, units), jnp.full_like(point.value, _FIRST_BARRIER)
         margins = jnp.concatenate([jnp.full_like(x, problem.eps), jnp.full_like(y, _MARGIN)])
         v, slacks = limits.inside(jnp.concatenate([x / units.variables, rows / units.rows]), margins)
         at = Interior(v, slacks, limits.exist * barrier / slacks, y)
         return Path(units, limits, at, barrier, Filter.empty(barrier), jnp.zeros_like(barrier))
 
-    def misses(self, point: Point) -> Array:
+    def residuals(self, point: Point) -> Array:
         """``c − s``."""
         first = self.units.variables.size
         return point.gradient[first:] / self.units.rows - self.at.v[first:]
 
     def pair(self, point: Point) -> Pair:
         value = point.value / self.units.value - self.barrier * jnp.sum(jnp.log(self.at.slacks))
-        return Pair(jnp.sum(abs(self.misses(point))), value)
+        return Pair(jnp.sum(abs(self.residuals(point))), value)
 
     def slopes(self, point: Point) -> Array:
         """Of the Lagrangian without the bounds, in x and s."""
@@ -80,7 +80,7 @@ class Path(NamedTuple):
 
     def direction(self, problem: Constrained, point: Point, correction: Array) -> Direction:
         """The Newton step, with the least shift of the Hessian that makes it one of descent, and not too long."""
-        at, slopes, h, n = self.at, self.slopes(point), self.misses(point) + correction, problem.size
+        at, slopes, h, n = self.at, self.slopes(point), self.residuals(point) + correction, problem.size
         hessian, jacobian = self.units.matrices(*problem.matrices(point.x))
         gradient = slopes[:n] + dot(slopes[n:], jacobian)  # of the objective alone
         size = jnp.maximum(largest(at.v[:n]), 1)
@@ -133,10 +133,10 @@ class Path(NamedTuple):
         stationarity = ~self.limits.is_fixed * abs(self.slopes(point) - self.at.push)
         centrality = jnp.max(self.limits.exist * abs(slacks * duals - self.barrier), axis=0)
         error, force = reductions([], [jnp.maximum(stationarity, centrality), duals[0] + duals[1]])
-        return jnp.maximum(error / jnp.maximum(force / _LARGE_DUAL, 1), largest(self.misses(point)))
+        return jnp.maximum(error / jnp.maximum(force / _LARGE_DUAL, 1), largest(self.residuals(point)))
 
 
 def pushed_inside(problem: Constrained, w: Array) -> Array:
     x, y = problem.split(w)
-    x, _ = Limits(*problem.box(x)).inside(x, _MARGIN * problem.variable_sizes(x, largest(x)))
+    x, _ = Limits(*problem.objective.box(x)).inside(x, _MARGIN * problem.variable_sizes(x, largest(x)))
     return jnp.concatenate([x, y])

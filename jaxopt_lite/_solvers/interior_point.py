@@ -157,7 +157,7 @@ class InteriorPoint(Solver[Constrained]):
 
     def _backtrack(self, problem: Constrained, state: Search, trial: Trial) -> Update:
         """A first trial that curved away from the constraints is corrected, so that full steps survive (Maratos)."""
-        step, old, new = state.step, state.path.misses(trial.origin), state.trial_path.misses(trial.point)
+        step, old, new = state.step, state.path.residuals(trial.origin), state.trial_path.residuals(trial.point)
         corrects = ~step.is_shortened & ~step.is_corrected & trial.point.finite & (inner(new, new) > inner(old, old))
         correction = jnp.where(corrects, new - (1 - step.length) * old, 0)
         following = Step(step.length / 2, corrects | step.is_corrected, ~corrects, correction, jnp.int32(0))
@@ -182,5 +182,5 @@ def _has_left_its_units(problem: Constrained, point: Point, path: Path) -> Array
 def _is_running_off(problem: Constrained, point: Point, path: Path) -> Array:
     """Whether the objective has fallen without end, at points that are feasible beside their size."""
     objective = updated(problem.objective, scales=problem.scales)
-    is_feasible = largest(path.misses(point)) <= accuracy(problem) * largest(path.at.v)
+    is_feasible = largest(path.residuals(point)) <= accuracy(problem) * largest(path.at.v)
     return objective.diverges(point) & (point.value < problem.scales.value) & is_feasible

@@ -116,7 +116,7 @@ class Mehrotra(Solver[Quadratic]):
         is_cautious = (state.idle_steps > _BOLD_STEPS) & (largest(h) <= problem.eps**0.5 * size)
         trial, _ = at.after_mehrotra_step(lambda b: saddle.solve(b, h, passes), slopes, is_cautious, is_cautious, turns)
         trial = trial._replace(y=trial.multipliers(is_held))
-        (x, y), (lower, upper) = problem.split(self.units.vector(trial.v, trial.y)), problem.box(x)
+        (x, y), (lower, upper) = problem.split(self.units.vector(trial.v, trial.y)), problem.objective.box(x)
         x = jnp.where(active[0, : x.size], lower, jnp.where(active[1, : x.size], upper, clip(x, lower, upper)))
         y = jnp.where(jnp.where(y > 0, active[0, x.size :], active[1, x.size :]), 0, y)  # a bound cannot pull
         return Proposal(jnp.concatenate([x, y]), state._replace(trial=trial))

@@ -26,19 +26,19 @@ class AtKKT(Rule[Constrained]):
     """Converged when every residual of the KKT conditions is negligible, and the point is no saddle."""
 
     def may_have_converged(self, problem: Constrained, iterate: Iterate) -> Array:
-        if problem.is_convex:
+        if problem.tracks_error:
             return iterate.point.details.error <= max(_SPARE_DIGITS * accuracy(problem), _ROUNDINGS * problem.eps)
         return (iterate.distance <= resolution(problem, iterate.point)) | (iterate.optimality == 0)
 
     def checks_once(self, problem: Constrained) -> bool:
-        return problem.is_convex
+        return problem.tracks_error
 
     def may_pass_if_stalled(self, problem: Constrained, iterate: Iterate) -> Array | bool:
-        return False if problem.is_convex else jnp.bool_(True)  # the merit of the others depends on their units
+        return False if problem.tracks_error else jnp.bool_(True)  # the merit of the others depends on their units
 
     def check_convergence(self, problem: Constrained, iterate: Iterate, stalled: Array) -> Termination:
         point, most = iterate.point, accuracy(problem) * jnp.where(stalled, _STALLED_FACTOR, 1)
-        if problem.is_convex:
+        if problem.tracks_error:
             return Termination(status_if(point.details.error <= most, Status.CONVERGED))
         point = _without_needless_multipliers(problem, point)
         sizes = problem.sizes_at(point.x, point.details.reach)
@@ -75,5 +75,5 @@ def _downward_curvature(problem: Constrained, point: Point, sizes: Sizes) -> Arr
     squares, basis = eigh(dot(normals.T, normals))
     tangents = units[:, None] * basis * (squares <= x.size * _ROUNDINGS * problem.eps)
     curvatures, directions = eigh(dot(tangents.T, dot(hessian, tangents)))
-    is_saddle = curvatures[0] < -(eps**_NEGATIVE_POWER) * jnp.maximum(sizes.energy, largest(curvatures))
+    is_saddle = curvatures[0] < -(eps**_NEGATIVE_POWER) * jnp.maximum(sizes.lagrangian, largest(curvatures))
     return jnp.where(is_saddle, _ESCAPE * dot(tangents, directions[:, 0]), 0)
