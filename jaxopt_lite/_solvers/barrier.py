@@ -115,11 +115,13 @@ class Interior(NamedTuple):
             *_, aim = last
             step = self.newton_step(solve, slopes, aim)
             primal, dual = self.longest(step, jnp.where(turn == 0, 1, share).astype(aim.dtype))
-            primal, dual = select(has_one_length, (jnp.minimum(primal, dual),) * 2, (primal, dual))
+            shorter = jnp.minimum(primal, dual)
+            primal, dual = select(has_one_length, (shorter, shorter), (primal, dual))
             new = self.moved(step, primal, dual)
             terms = [new.slacks * new.duals, self.slacks * self.duals, exist.astype(aim.dtype)]
             new_gap, gap, count = reductions(terms, [])
-            bold = (new_gap / gap) ** 2 * new_gap / count - step.slacks * step.duals
+            # In full, the second-order term of a predictor that a bound cuts short would swamp the step.
+            bold = (new_gap / gap) ** 2 * new_gap / count - shorter * step.slacks * step.duals
             return new, primal, jnp.where(exist, jnp.where(is_cautious, _CAUTIOUS_CENTRING * gap / count, bold), 0)
 
         first = self, jnp.zeros((), self.v.dtype), jnp.zeros_like(self.slacks)

@@ -25,12 +25,14 @@ _PASSES, _POLISH_PASSES = 2, 4  # of the linear solve
 _REGULARISATION_FACTOR, _MAX_REGULARISATION = 10, 1e6  # after a factorisation has failed
 _PROGRESS = 0.9  # a step that leaves more of the least error than this is idle, unless it closes a wide gap
 _BOLD_STEPS = 5  # feasible iterates can cycle, so after this many idle steps they take cautious ones
+_MAX_GROWTH = 1e3  # idle iterates that have outgrown their start by this factor are far off centre, and start again
 _PATIENCE, _PATIENCE_WHEN_NEAR = 50, 8  # idle steps
 
 
 class Progress(NamedTuple):
     at: Interior
     trial: Interior
+    margin: Array  # how far inside the bounds the run started, or 0 if it has to start again
     active: Array  # the bounds whose slacks fell faster than their duals in the last step
     is_tried: Array  # whether that set has been polished
     polishes: Array  # whether the next trial does
@@ -76,22 +78,16 @@ class Mehrotra(Solver[Quadratic]):
         return False
 
     def _init(self, problem: Quadratic, point: Point, warm: None) -> Progress:
-        """As far inside the bounds as the start is from the rows' bounds, or from zero."""
-        (x, y), (_, rows), limits = problem.split(point.x), problem.split(point.gradient), self.limits
-        v = jnp.concatenate([x / self.units.variables, rows / self.units.rows])
-        furthest = jnp.max(finite_part(abs(jnp.stack(limits))), axis=0)
-        margin, furthest = reductions([], [jnp.maximum(abs(v), abs(clip(v, *limits) - v)), furthest])
-        margin = jnp.where(margin > problem.eps * furthest, margin, 1)  # a bound may be zero but for rounding
-        v, slacks = limits.inside(v, margin)
-        slope = or_one(largest(dot(self.P, v[: x.size]) + self.q))
-        at = Interior(v, slacks, limits.exist * slope * jnp.minimum(margin / slacks, 1), jnp.zeros_like(y))
-        no, one = jnp.bool_(False), jnp.ones_like(slope)
+        """The first trial goes inside the bounds, with the code that restarts use."""
+        (_, y), exist, no, one = problem.split(point.x), self.limits.exist, jnp.bool_(False), jnp.ones_like(point.value)
+        at = Interior(*map(jnp.zeros_like, (point.x, jnp.stack(self.limits), jnp.stack(self.limits), y)))
         return Progress(
             at=at,
             trial=at,
-            active=limits.exist,
+            margin=0 * one,
+            active=exist,
             is_tried=no,
-            polishes=~jnp.any(limits.exist),
+            polishes=~jnp.any(exist),
             is_polished=no,
             regularisation=one,
             least_error=jnp.inf * one,
@@ -99,7 +95,21 @@ class Mehrotra(Solver[Quadratic]):
             idle_steps=jnp.int32(0),
         )
 
+    def _started(self, problem: Quadratic, point: Point, state: Progress) -> Progress:
+        """As far inside the bounds as the point is from the rows' bounds, or from zero."""
+        (x, _), (_, rows), limits = problem.split(point.x), problem.split(point.gradient), self.limits
+        v = jnp.concatenate([x / self.units.variables, rows / self.units.rows])
+        furthest = jnp.max(finite_part(abs(jnp.stack(limits))), axis=0)
+        margin, furthest = reductions([], [jnp.maximum(abs(v), abs(clip(v, *limits) - v)), furthest])
+        margin = jnp.where(margin > problem.eps * furthest, margin, 1)  # a bound may be zero but for rounding
+        v, slacks = limits.inside(v, margin)
+        slope = or_one(largest(dot(self.P, v[: x.size]) + self.q))
+        at = Interior(v, slacks, limits.exist * slope * jnp.minimum(margin / slacks, 1), jnp.zeros_like(rows))
+        inf = jnp.full_like(margin, jnp.inf)
+        return state._replace(at=at, margin=margin, least_error=inf, least_gap=inf, idle_steps=jnp.int32(0))
+
     def _propose(self, problem: Quadratic, point: Point, state: Progress) -> Proposal:
+        state = when(state.margin == 0, lambda state: self._started(problem, point, state), state)
         at, active, limits = state.at, state.active & state.polishes, self.limits
         is_held = limits.is_fixed | active[0] | active[1]
         y = at.multipliers(limits.is_fixed | state.is_polished)
@@ -130,8 +140,8 @@ class Mehrotra(Solver[Quadratic]):
         old, new, error = state.at, state.trial, trial.point.details.error
         active = jnp.where(state.polishes, state.active, new.slacks * old.duals < new.duals * old.slacks)
         is_settled, is_idle = jnp.all(active == state.active), ~(error < _PROGRESS * state.least_error)
-        gap = jnp.sum(new.slacks * new.duals)
-        is_closing = (gap < _PROGRESS * state.least_gap) & (error > accuracy(problem) ** 0.25)
+        gap, is_far = jnp.sum(new.slacks * new.duals), error > accuracy(problem) ** 0.25
+        is_closing = is_far & (gap < _PROGRESS * state.least_gap)
         following = state._replace(
             at=new,
             least_gap=jnp.minimum(gap, state.least_gap),
@@ -144,7 +154,9 @@ class Mehrotra(Solver[Quadratic]):
         is_worth_trying = ~following.is_tried & (is_settled | (error <= accuracy(problem)))
         polishes = state.polishes | is_worth_trying | _has_stalled(problem, following)
         status = when(is_idle, lambda _: problem.verdict(trial), jnp.int32(RUNNING))
-        return Update(following._replace(polishes=polishes), trial.distance, status, hidden_progress=True)
+        restarts = is_far & (following.idle_steps > _BOLD_STEPS) & (largest(new.v) > _MAX_GROWTH * state.margin)
+        following = following._replace(polishes=polishes & ~restarts, margin=jnp.where(restarts, 0, state.margin))
+        return Update(following, trial.distance, status, hidden_progress=True)
 
     def _backtrack(self, problem: Quadratic, state: Progress, trial: Trial) -> Update:
         regularisation = jnp.where(state.polishes, 1, _REGULARISATION_FACTOR) * state.regularisation
