@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, inner, uniform_pattern
+from .._data.arrays import divide, inner, norm, normalised, uniform_pattern
 from .._jax.module import updated
 from .constrained import Constrained
 from .minimization import Composite
@@ -39,6 +39,14 @@ class Violation(Composite):
     def smooth(self, x: Array) -> Array:
         excess = self.problem.excess(self.rows(x))
         return inner(self.penalties * excess, excess) / 2
+
+    def is_stationary(self, x: Array) -> Array:
+        """Whether its quadratic model gains little. Where only rounding has stopped a descent, it gains much."""
+        value, gradient = jax.value_and_grad(self.smooth)(x)
+        slope, downhill = norm(gradient), -normalised(gradient)
+        curvature = jnp.maximum(inner(downhill, self.hessian_product(x)(downhill)), slope * divide(slope, 2 * value))
+        move = self.feasible(x + divide(slope, curvature) * downhill) - x
+        return -inner(gradient, move) / 2 < _CLEARLY * value
 
     def way_down(self, x: Array, sizes: Array) -> Array:
         """A move that clearly lowers it, along its gradient or off a level point. Zero if none of those does."""

@@ -10,7 +10,7 @@ from .._data.arrays import clip, finite_part, inner, largest, or_one, reductions
 from .._data.layout import Layout
 from .._jax.module import PyTree, static
 from .._linalg.operators import LinearMap, columns, transposed
-from .kkt import KKT, Sizes
+from .kkt import KKT, Sizes, rounding_allowance, rounding_share
 from .minimization import Composite, Minimization
 from .problem import Condition, Point, Problem, Trial
 from .result import Status, status_if
@@ -152,7 +152,8 @@ class Constrained(Problem):
         by_x, by_y = 2 * jnp.mean(lax.map(probe, jnp.arange(2 * _PROBES)).reshape(2, _PROBES, -1), axis=1)
         (curvatures, rows), (forces, _) = self.split(by_x), self.split(by_y)
         slopes = abs(jax.grad(self.objective.smooth)(x)) + curvatures
-        return Sizes.of(variables, slopes, forces, rows, y, self.eps)
+        term = finite_part(self.objective.penalty(abs(x) + variables) - self.objective.penalty(x))
+        return Sizes.of(variables, slopes, forces, rows, y, self.eps, abs(term))
 
     def error(self, point: Point, sizes: Sizes) -> Array:
         """The largest residual of the KKT conditions, each relative to the size of its terms."""
@@ -166,7 +167,10 @@ class Constrained(Problem):
             residual = abs(slopes) * jnp.minimum(room / sizes.variables, 1)
             stationarity = residual / sizes.slopes
         gap_of_x, stationarity = reductions([residual * sizes.variables], [stationarity])
-        gap_of_rows, violation = reductions([self.gaps(y, rows, sizes.rows)], [abs(self.excess(rows)) / sizes.rows])
+        # A row with a large constant part comes no nearer to its bound than the rounding in that.
+        units = sizes.rows + rounding_allowance(rounding_share(self.eps) * abs(rows), sizes.rows, self.eps)
+        gaps = self.gaps(y, rows, sizes.rows) * (sizes.rows / units)
+        gap_of_rows, violation = reductions([gaps], [abs(self.excess(rows)) / units])
         return jnp.maximum(jnp.maximum(stationarity, violation), (gap_of_x + gap_of_rows) / sizes.value)
 
     def final_status(self, point: Point, status: Array) -> Array:

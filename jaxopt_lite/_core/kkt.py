@@ -40,14 +40,15 @@ class Sizes(NamedTuple):
     value: Array
 
     @staticmethod
-    def of(variables: Array, slopes: Array, forces: Array, rows: Array, y: Array, eps: float) -> "Sizes":
-        """``slopes`` are those of the objective, and ``forces`` those that the constraints add."""
+    def of(variables: Array, slopes: Array, forces: Array, rows: Array, y: Array, eps: float, term: Any = 0) -> "Sizes":
+        """``slopes`` are those of ``fun``, ``forces`` those of the constraints, and ``term`` the size of the term."""
         share, totals = rounding_share(eps), slopes + forces
         value, steepest, most = reductions([slopes * variables], [slopes, totals])
         floor = jnp.where(slopes > 0, rounding_allowance(share * most, slopes, eps), share * most)
         floor = jnp.where(steepest > 0, floor, 1)  # a constant objective has no scale
-        rounding = rounding_allowance(share * inner(abs(y), rows), or_one(value), eps)
-        return Sizes(variables, jnp.maximum(totals, floor), or_one(rows), or_one(value) + rounding)
+        value = or_one(value + term)
+        rounding = rounding_allowance(share * inner(abs(y), rows), value, eps)
+        return Sizes(variables, jnp.maximum(totals, floor), or_one(rows), value + rounding)
 
     @property
     def lagrangian(self) -> Array:

@@ -14,7 +14,7 @@ from .._core.solver import Proposal, Solver, Update
 from .._core.stopping.certificate import accuracy
 from .._core.stopping.rules import Tolerance
 from .._data import checks
-from .._data.arrays import finite_part, largest, reductions
+from .._data.arrays import largest, reductions
 from .._jax.control import when
 from .optax import Optax, is_optax
 
@@ -39,6 +39,7 @@ class Penalty(NamedTuple):
     factor: Array
     tol: Array
     move: Array  # to make before the next inner solve
+    is_infeasible: Array  # whether the violation is large and stationary
     idle_steps: Array
     last: Inner
 
@@ -76,14 +77,13 @@ class AugmentedLagrangian(Solver[Constrained]):
     def _init(self, problem: Constrained, point: Point, warm: None) -> Penalty:
         (x, y), one, none = problem.split(point.x), jnp.ones_like(point.value), jnp.int32(0)
         last = Inner(none, none, jnp.full_like(y, jnp.inf), jnp.bool_(True), one, one)
-        return Penalty(_FIRST_PENALTY * one, _FIRST_TOL * one, jnp.zeros_like(x), none, last)
+        return Penalty(_FIRST_PENALTY * one, _FIRST_TOL * one, jnp.zeros_like(x), jnp.bool_(False), none, last)
 
     def _propose(self, problem: Constrained, point: Point, state: Penalty) -> Proposal:
         (x, y), (_, rows) = problem.split(point.x), problem.split(point.gradient)
         sizes = problem.sizes_at(jnp.pad(x, (0, y.size)), largest(point.details.reach))
         units = jnp.maximum(sizes.rows, abs(problem.excess(rows)))
-        by_term = finite_part(problem.objective.penalty(abs(x) + sizes.variables) - problem.objective.penalty(x))
-        penalties = state.factor * (sizes.value + abs(by_term)) / x.size / units**2
+        penalties = state.factor * sizes.value / x.size / units**2
 
         augmented, rule = Augmented.of(problem, penalties, y), Tolerance(state.tol * largest(sizes.slopes))
         end = Loop(augmented, self.inner, rule, self.inner._max_steps).run_from(x + state.move)
@@ -96,8 +96,13 @@ class AugmentedLagrangian(Solver[Constrained]):
         last = Inner(end.status, end.evaluations, residuals, residual <= _PROGRESS * before, residual, violation)
         is_stuck = ~last.has_progressed & (violation > accuracy(problem) ** 0.5)
         squared = Violation.of(problem, units**-2)
-        move = when(is_stuck, lambda _: squared.way_down(w[: x.size], sizes.variables), jnp.zeros_like(x))
-        return Proposal(w, state._replace(move=move, last=last), (value, gradient))
+
+        def when_stuck(state: Penalty) -> Penalty:
+            x = w[: problem.size]
+            return state._replace(move=squared.way_down(x, sizes.variables), is_infeasible=squared.is_stationary(x))
+
+        state = state._replace(move=jnp.zeros_like(x), is_infeasible=jnp.bool_(False), last=last)
+        return Proposal(w, when(is_stuck, when_stuck, state), (value, gradient))
 
     def _accepts(self, problem: Constrained, state: Penalty, trial: Trial) -> Array:
         """Under too weak a penalty, the objective may fall for ever outside the constraints."""
@@ -111,7 +116,8 @@ class AugmentedLagrangian(Solver[Constrained]):
         last, is_cut_short = state.last, state.last.status == Status.MAX_STEPS
         is_near, is_solved = last.residual <= accuracy(problem) ** 0.5, last.status == Status.CONVERGED
         grows = ~last.has_progressed & (last.residual > accuracy(problem)) & (is_solved | ~is_near)
-        is_idle = ~last.has_progressed & is_near & (~is_solved | (state.tol <= problem.eps))
+        is_still = ~last.has_progressed | (trial.distance == 0)
+        is_idle = is_still & is_near & (~is_solved | (state.tol <= problem.eps))
         following = state._replace(
             factor=jnp.where(grows, _PENALTY_FACTOR, 1) * state.factor,
             tol=jnp.maximum(_TOL_FACTOR * state.tol, problem.eps),
@@ -119,8 +125,7 @@ class AugmentedLagrangian(Solver[Constrained]):
         )
         is_spent = (following.factor > 1 / accuracy(problem)) & ~jnp.any(state.move != 0)
         status = status_if(is_spent | (following.idle_steps >= _PATIENCE), Status.STALLED)
-        is_infeasible = is_spent & ~is_cut_short & (last.violation > accuracy(problem) ** 0.5)
-        status = status_if(is_infeasible, Status.INFEASIBLE, status)
+        status = status_if(is_spent & ~is_cut_short & state.is_infeasible, Status.INFEASIBLE, status)
         status = status_if(last.status == Status.UNBOUNDED, Status.UNBOUNDED, status)
         return Update(following, trial.distance, status, last.evaluations, hidden_progress=True)
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from .._core.constrained import Constrained
 from .._core.problem import Point, Trial
-from .._core.result import Status, status_if
+from .._core.result import RUNNING, Status, status_if
 from .._core.solver import Proposal, Solver, Update
 from .._core.stopping.certificate import accuracy
 from .._data.arrays import inner, largest
@@ -31,23 +31,22 @@ class Step(NamedTuple):
     length: Array
     is_stale: Array  # whether the direction has yet to be found
     is_shortened: Array
+    is_corrected: Array
     correction: Array  # of second order, to add to c − s
     evaluations: Array  # not yet counted
 
     @staticmethod
     def first(y: Array) -> "Step":
-        return Step(jnp.ones((), y.dtype), jnp.bool_(True), jnp.bool_(False), jnp.zeros_like(y), jnp.int32(0))
-
-    @property
-    def is_corrected(self) -> Array:
-        return jnp.any(self.correction != 0)
+        no = jnp.bool_(False)
+        return Step(jnp.ones((), y.dtype), ~no, no, no, jnp.zeros_like(y), jnp.int32(0))
 
 
 class Search(NamedTuple):
     path: Path
     direction: Direction
     step: Step
-    least_optimality: Array
+    optimality_mark: Array  # where it last made progress, or after the last long step
+    value_mark: Array
     idle_steps: Array
     # A new path starts after a move from the stopping rule, after restoration, or when x has left its units.
     restarts_next: Array
@@ -55,7 +54,7 @@ class Search(NamedTuple):
     move: Array
     restores: Array
     restarts: Array
-    is_infeasible: Array
+    status: Array  # from restoration
 
     @property
     def trial_path(self) -> Path:
@@ -96,14 +95,15 @@ class InteriorPoint(Solver[Constrained]):
             path=path,
             direction=direction,
             step=Step.first(y),
-            least_optimality=zero + jnp.inf,
+            optimality_mark=zero + jnp.inf,
+            value_mark=zero + jnp.inf,
             idle_steps=none,
             restarts_next=no,
             is_cold=~no,
             move=x,
             restores=no,
             restarts=none,
-            is_infeasible=no,
+            status=jnp.int32(RUNNING),
         )
 
     def _propose(self, problem: Constrained, point: Point, state: Search) -> Proposal:
@@ -116,11 +116,11 @@ class InteriorPoint(Solver[Constrained]):
 
         def restart(proposal: Proposal) -> Proposal:
             (x, y), (_, rows) = problem.split(point.x), problem.split(point.gradient)
-            moved = Restored(problem.objective.feasible(x + state.move), jnp.bool_(False), jnp.int32(0))
+            moved = Restored(problem.objective.feasible(x + state.move), jnp.int32(RUNNING), jnp.int32(0))
             found = when(state.restores, lambda _: restore(problem, state.path.units, x, rows), moved)
             w, step = jnp.pad(found.x, (0, y.size)), state.step._replace(evaluations=found.evaluations)
-            w = jnp.where(found.is_infeasible, w, pushed_inside(problem, w))
-            return Proposal(w, state._replace(step=step, is_infeasible=found.is_infeasible))
+            w = jnp.where(found.status == Status.INFEASIBLE, w, pushed_inside(problem, w))
+            return Proposal(w, state._replace(step=step, status=found.status))
 
         state = when(state.step.is_stale & ~state.restarts_next, with_direction, state)
         at = state.trial_path.at
@@ -135,24 +135,26 @@ class InteriorPoint(Solver[Constrained]):
         return trial.point.finite & (state.restarts_next | is_trusted | is_better)
 
     def _update(self, problem: Constrained, state: Search, trial: Trial) -> Update:
-        optimality, restarts = problem.optimality(trial.point), state.restarts_next
-        is_falling = trial.change < -accuracy(problem) * abs(trial.point.value)
-        is_idle = state.direction.is_short & (optimality >= state.least_optimality / 2) & ~is_falling & ~restarts
+        optimality, value, restarts = problem.optimality(trial.point), trial.point.value, state.restarts_next
+        is_short = state.direction.is_short & ~restarts
+        is_sharper = ~is_short | (optimality < state.optimality_mark / 2)
+        is_lower = ~is_short | (value < state.value_mark - accuracy(problem) * abs(value))
         rescales = _has_left_its_units(problem, trial.point, state.path) & ~restarts
         following = state._replace(
             path=state.path.advanced(problem, state.direction, state.step.length, trial),
             step=Step.first(state.step.correction),
-            least_optimality=jnp.where(is_idle, state.least_optimality, optimality),
-            idle_steps=jnp.where(is_idle, state.idle_steps + 1, 0),
+            optimality_mark=jnp.where(is_sharper, optimality, state.optimality_mark),
+            value_mark=jnp.where(is_lower, value, state.value_mark),
+            idle_steps=jnp.where(is_sharper | is_lower, 0, state.idle_steps + 1),
             restarts_next=rescales,
             is_cold=restarts,
             move=jnp.zeros_like(state.move),
             restores=jnp.bool_(False),
+            status=jnp.int32(RUNNING),
             restarts=state.restarts + restarts - rescales,  # which need no limit
         )
-        status = status_if(following.idle_steps > _PATIENCE, Status.STALLED)
+        status = status_if(following.idle_steps > _PATIENCE, Status.STALLED, state.status)
         status = status_if(_is_running_off(problem, trial.point, following.path), Status.UNBOUNDED, status)
-        status = status_if(state.is_infeasible, Status.INFEASIBLE, status)
         return Update(following, state.step.length, status, state.step.evaluations)
 
     def _backtrack(self, problem: Constrained, state: Search, trial: Trial) -> Update:
@@ -160,13 +162,14 @@ class InteriorPoint(Solver[Constrained]):
         step, old, new = state.step, state.path.residuals(trial.origin), state.trial_path.residuals(trial.point)
         corrects = ~step.is_shortened & ~step.is_corrected & trial.point.finite & (inner(new, new) > inner(old, old))
         correction = jnp.where(corrects, new - (1 - step.length) * old, 0)
-        following = Step(step.length / 2, corrects | step.is_corrected, ~corrects, correction, jnp.int32(0))
+        following = Step(step.length / 2, corrects | step.is_corrected, ~corrects, corrects, correction, jnp.int32(0))
 
         has_failed = ~(step.length >= _SHORTEST)
         is_spent = ((largest(old) <= accuracy(problem)) & state.direction.is_short) | (state.restarts >= _MAX_RESTARTS)
-        status = status_if(state.restarts_next | (has_failed & is_spent), Status.STALLED)
-        state = state._replace(step=following, restarts_next=has_failed, restores=has_failed)
-        return Update(state, status=status, evaluations=step.evaluations)
+        has_stalled = state.restarts_next | (has_failed & is_spent)
+        restores = has_failed & ~has_stalled  # or under vmap, a member that has ended would restore at every trial
+        state = state._replace(step=following, restarts_next=restores, restores=restores)
+        return Update(state, status=status_if(has_stalled, Status.STALLED), evaluations=step.evaluations)
 
     def _escape(self, problem: Constrained, point: Point, state: Search, move: Array) -> Search:
         takes_it = jnp.any(move != 0) & (state.restarts < _MAX_RESTARTS)

@@ -9,7 +9,7 @@ from .._core.augmented import Violation
 from .._core.constrained import Constrained
 from .._core.loop import Loop
 from .._core.problem import Problem
-from .._core.result import Status, status_if
+from .._core.result import RUNNING, Status, status_if
 from .._core.stopping.certificate import accuracy
 from .._core.stopping.rules import Iterate, Rule, Termination
 from .._data.arrays import uniform_pattern
@@ -23,7 +23,7 @@ _NUDGE = 1e-3  # relative to the variables. It leads off a point where the viola
 
 class Restored(NamedTuple):
     x: Array
-    is_infeasible: Array  # whether x is a minimum of the violation, and that is not negligible
+    status: Array  # RUNNING, unless a violation that is not negligible can be lowered no further
     evaluations: Array
 
 
@@ -45,4 +45,6 @@ def restore(problem: Constrained, units: Units, x: Array, rows: Array) -> Restor
     rule = _Below(_REDUCTION * jnp.sum(jnp.square(problem.excess(rows) / units.rows)) / 2)
     end = Loop(violation, LBFGS(), rule, _MAX_STEPS).run_from(x + _NUDGE * units.variables * uniform_pattern(x, 0))
     point = end.iterate.point
-    return Restored(point.x, (end.status == Status.STALLED) & (point.value > accuracy(problem)), end.evaluations)
+    is_stuck = (end.status == Status.STALLED) & (point.value > accuracy(problem))
+    reason = status_if(violation.is_stationary(point.x), Status.INFEASIBLE, Status.STALLED)
+    return Restored(point.x, jnp.where(is_stuck, reason, RUNNING), end.evaluations)

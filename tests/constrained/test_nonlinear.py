@@ -97,10 +97,27 @@ def test_a_penalty_that_holds_x_at_zero_is_not_taken_for_infeasibility():
         rows = jl.Constraint(lambda x: jnp.where(square, x @ x, x[0] + 2 * x[1]), level, level)
         return jl.minimize(lambda x: 1e-6 * x @ x, jnp.zeros(2), constraints=rows, term=L1(weight))
 
-    results = jax.vmap(solution)(np.array([False, False, True]), np.array([1, 1e5, 1]), np.array([100.0, 1, 1]))
+    results = jax.vmap(solution)(np.arange(4) == 2, np.array([1, 1e5, 1, 0.1]), np.array([100.0, 1, 1, 1]))
 
-    assert not np.any(results.status == jl.Status.INFEASIBLE)
-    np.testing.assert_allclose(results.value, [50, 5.25e4, 1], rtol=1e-3)
+    assert not np.any(results.status == jl.Status.INFEASIBLE) and results.converged[0] and results.converged[3]
+    np.testing.assert_allclose(results.value, [50, 5.25e4, 1, 0.05], rtol=1e-3)
+
+
+@pytest.mark.slow(keep=["interior"])
+@each(SOLVERS)
+def test_rounding_in_the_constant_part_of_a_row_is_not_taken_for_infeasibility(solver):
+    @jax.jit
+    def nearest(A, offset, level, point):
+        rows = jl.Constraint(lambda x: A @ (x + offset), level, level)
+        return jl.minimize(lambda x: jnp.sum((x - point) ** 2), 0 * point, constraints=rows, solver=solver)
+
+    rng = np.random.default_rng(0)
+    for size in [1, 1e-3] * 10:
+        A, (offset, feasible, point) = rng.normal(size=(3, 5)), rng.normal(size=(3, 5)) * [[1e3], [size], [size]]
+        result = nearest(*map(np.float32, (A, offset, A @ (offset + feasible), point)))
+
+        assert result.status in (jl.Status.CONVERGED, jl.Status.STALLED)
+        assert result.violation < 1e-2  # a few dozen roundings of the level
 
 
 def test_full_steps_are_not_rejected_near_a_curved_constraint():

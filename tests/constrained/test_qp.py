@@ -114,6 +114,13 @@ def test_a_bound_that_is_zero_but_for_rounding_sets_no_scale():
     assert result.converged and result.value == pytest.approx(-3e6) and result.steps < 20
 
 
+def test_a_solution_that_is_far_beyond_the_start():
+    flat = solve(padded(np.diag([1, 1e-10]), [1, 1], np.eye(2), [-INF, -INF], [1, 1]))
+
+    assert flat.converged
+    np.testing.assert_allclose(flat.x[:2], [-1, -1e10])
+
+
 def test_a_large_cost_does_not_hide_a_small_one():
     result = solve(padded(np.zeros((2, 2)), [1e6, -1], np.eye(2), [1, 0], [2, 1e6]), np.float32)
 
@@ -190,7 +197,7 @@ def test_a_batch_that_needs_lapack_has_the_gradient_of_its_values():
 
 @needs_data
 @pytest.mark.slow(keep=["QSHARE2B"])
-@pytest.mark.parametrize("name", ["QBORE3D", "QCAPRI", "QFORPLAN", "QSHARE2B"])  # badly scaled
+@pytest.mark.parametrize("name", ["QBORE3D", "QCAPRI", "QFORPLAN", "QGROW22", "QSHARE2B"])  # badly scaled
 def test_maros_and_meszaros(name):
     program = programs.maros_meszaros(name, DATA)
     result = jl.qp(*program)
