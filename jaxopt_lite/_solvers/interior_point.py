@@ -12,7 +12,7 @@ from .._core.result import RUNNING, Status, status_if
 from .._core.solver import Proposal, Solver, Update
 from .._core.stopping.certificate import accuracy
 from .._data.arrays import inner, largest
-from .._jax.control import when
+from .._jax.control import in_turn, when
 from .._jax.module import updated
 from .barrier import Interior, Limits, Units
 from .central_path import Direction, Path, pushed_inside
@@ -117,7 +117,7 @@ class InteriorPoint(Solver[Constrained]):
         def restart(proposal: Proposal) -> Proposal:
             (x, y), (_, rows) = problem.split(point.x), problem.split(point.gradient)
             moved = Restored(problem.objective.feasible(x + state.move), jnp.int32(RUNNING), jnp.int32(0))
-            found = when(state.restores, lambda _: restore(problem, state.path.units, x, rows), moved)
+            found = _restored_if(state.restores, problem, state.path.units, x, rows, moved)
             w, step = jnp.pad(found.x, (0, y.size)), state.step._replace(evaluations=found.evaluations)
             w = jnp.where(found.status == Status.INFEASIBLE, w, pushed_inside(problem, w))
             return Proposal(w, state._replace(step=step, status=found.status))
@@ -174,6 +174,12 @@ class InteriorPoint(Solver[Constrained]):
     def _escape(self, problem: Constrained, point: Point, state: Search, move: Array) -> Search:
         takes_it = jnp.any(move != 0) & (state.restarts < _MAX_RESTARTS)
         return state._replace(move=takes_it * move, restarts_next=state.restarts_next | takes_it)
+
+
+@in_turn
+def _restored_if(flag: Array, problem: Constrained, units: Units, x: Array, rows: Array, other: Restored) -> Restored:
+    """Members of a batch need it at different trials. In lockstep, all would pay for each of those."""
+    return when(flag, lambda _: restore(problem, units, x, rows), other)
 
 
 def _has_left_its_units(problem: Constrained, point: Point, path: Path) -> Array:
