@@ -25,6 +25,7 @@ from benchmarks.timing import LADDER, Contender, peak_megabytes, race, speedup
 ACCURACY, GRADIENT_ACCURACY = 1e-6, 1e-4
 QUANTILE = 0.99  # of the errors in a batch, since the derivative of a nearly degenerate member is ill-conditioned
 PEER_STEPS, OSQP_STEPS = 200, 4000
+PEER_TOLERANCES = 1e-5, 1e-6, 1e-7, 1e-8, 1e-9  # on a collection, each in turn while the peer claims a poor answer
 BATCH_STEPS = 20  # of qpax in a race. A batch waits for its slowest member, which may never meet a tight tolerance
 
 # From the kinds of the rows, a program and a tolerance, to the solution and whether the solver claims it.
@@ -42,12 +43,19 @@ def _one_sided(kinds: Any, program: Program) -> tuple[Any, ...]:
     return A[equations], upper[equations], jnp.vstack([-A[below], A[above]]), jnp.hstack([-lower[below], upper[above]])
 
 
-def with_qpax(kinds: Any, program: Program, tol: Any, steps: int = PEER_STEPS) -> tuple[Array, Array]:
+def with_qpax(kinds: Any, program: Program, tol: Any) -> tuple[Array, Array]:
     import qpax
 
-    arguments, settings = (*program[:2], *_one_sided(kinds, program)), {"solver_tol": tol, "max_iter": steps}
-    *_, is_claimed, _ = qpax.solve_qp(*jax.lax.stop_gradient(arguments), **settings)  # dropped where it is not used
-    return qpax.solve_qp_primal(*arguments, target_kappa=tol, **settings), is_claimed
+    x, *_, is_claimed, _ = qpax.solve_qp(*program[:2], *_one_sided(kinds, program), solver_tol=tol, max_iter=PEER_STEPS)
+    return x, is_claimed
+
+
+def with_qpax_layer(kinds: Any, program: Program, tol: Any) -> tuple[Array, None]:
+    """Its differentiable form, which has no status."""
+    import qpax
+
+    settings = {"solver_tol": tol, "target_kappa": tol, "max_iter": BATCH_STEPS}
+    return qpax.solve_qp_primal(*program[:2], *_one_sided(kinds, program), **settings), None
 
 
 def with_jaxopt(kinds: Any, program: Program, tol: Any) -> tuple[Array, Array]:
@@ -93,7 +101,7 @@ def race_programs(build: Callable[[int], Program], with_gradient: bool, options:
         single = partial(answer, method)
         return partial(jax.jit(jax.vmap(single, (0, None)) if is_batch else single), program)
 
-    methods = METHODS | {"qpax.solve_qp": partial(with_qpax, steps=BATCH_STEPS)}
+    methods = METHODS | {"qpax.solve_qp": with_qpax_layer}
     runs: dict[str, Callable[[Any], Any]] = {name: compiled(method) for name, method in methods.items()}
     if not with_gradient:
         members = [Program(*member) for member in zip(*given, strict=True)] if is_batch else [given]
@@ -168,9 +176,13 @@ def maros_meszaros(options: Options) -> Iterator[Row]:
         sparse = programs.maros_meszaros(name, options.data)
         program = sparse._replace(P=sparse.P.toarray(), A=sparse.A.toarray())
         for solver in filter(options.wants_solver, METHODS):
-            method, tol = partial(METHODS[solver], program.by_kind()), None if is_ours(solver) else ACCURACY / 100
-            x, is_claimed = map(np.asarray, jax.jit(method)(program, tol))
-            yield _judged(solver, name, program.value(x), least, program.violation(x), is_claimed)
+            method = jax.jit(partial(METHODS[solver], program.by_kind()))
+            for tol in [None] if is_ours(solver) else PEER_TOLERANCES:
+                x, is_claimed = map(np.asarray, method(program, tol))
+                row = _judged(solver, name, program.value(x), least, program.violation(x), is_claimed)
+                if row["solved"] or not is_claimed:
+                    break
+            yield row
         jax.clear_caches()
 
 
