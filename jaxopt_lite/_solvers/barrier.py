@@ -14,6 +14,7 @@ from .._data.arrays import clip, finite_part, or_one, reductions
 from .._jax.control import select
 
 _TO_BOUNDARY = 0.995  # the share of the way to the nearest bound that Mehrotra's step may go
+_MAX_SECOND_ORDER = 1e3  # times the gap. The term of a predictor that goes far beyond a bound would swamp the step
 _CAUTIOUS_CENTRING, _CAUTIOUS_TO_BOUNDARY = 0.2, 0.9
 
 # From the right-hand side of Newton's equations for ``v``, to the steps of ``v`` and ``y``.
@@ -81,7 +82,7 @@ class Interior(NamedTuple):
         """Of the bounds, on each entry of ``v``."""
         return self.duals[0] - self.duals[1]
 
-    def stiffness(self, is_held: Any) -> Array:
+    def stiffness(self, is_held: Any = False) -> Array:
         ratios = self.duals / self.slacks
         return jnp.where(is_held, jnp.inf, ratios[0] + ratios[1])
 
@@ -102,7 +103,7 @@ class Interior(NamedTuple):
         return Interior(*(old + length * change for old, change, length in zip(self, step, lengths, strict=True)))
 
     def after_mehrotra_step(
-        self, solve: NewtonSolve, slopes: Array, has_one_length: Any, is_cautious: Any = False, turns: Any = 2
+        self, solve: NewtonSolve, slopes: Array, *, has_one_length: Any, is_cautious: Any = False, turns: Any = 2
     ) -> tuple["Interior", Array]:
         """The point after Mehrotra's (1992) predictor and corrector, and the primal length.
 
@@ -115,13 +116,12 @@ class Interior(NamedTuple):
             *_, aim = last
             step = self.newton_step(solve, slopes, aim)
             primal, dual = self.longest(step, jnp.where(turn == 0, 1, share).astype(aim.dtype))
-            shorter = jnp.minimum(primal, dual)
-            primal, dual = select(has_one_length, (shorter, shorter), (primal, dual))
+            primal, dual = select(has_one_length, (jnp.minimum(primal, dual),) * 2, (primal, dual))
             new = self.moved(step, primal, dual)
             terms = [new.slacks * new.duals, self.slacks * self.duals, exist.astype(aim.dtype)]
             new_gap, gap, count = reductions(terms, [])
-            # In full, the second-order term of a predictor that a bound cuts short would swamp the step.
-            bold = (new_gap / gap) ** 2 * new_gap / count - shorter * step.slacks * step.duals
+            second_order = clip(step.slacks * step.duals, -_MAX_SECOND_ORDER * gap, _MAX_SECOND_ORDER * gap)
+            bold = (new_gap / gap) ** 2 * new_gap / count - second_order
             return new, primal, jnp.where(exist, jnp.where(is_cautious, _CAUTIOUS_CENTRING * gap / count, bold), 0)
 
         first = self, jnp.zeros((), self.v.dtype), jnp.zeros_like(self.slacks)

@@ -32,7 +32,8 @@ _PATIENCE, _PATIENCE_WHEN_NEAR = 50, 8  # idle steps
 class Progress(NamedTuple):
     at: Interior
     trial: Interior
-    margin: Array  # how far inside the bounds the run started, or 0 if it has to start again
+    margin: Array  # how far inside the bounds the run started
+    starts: Array  # whether the next trial starts afresh
     active: Array  # the bounds whose slacks fell faster than their duals in the last step
     is_tried: Array  # whether that set has been polished
     polishes: Array  # whether the next trial does
@@ -84,7 +85,8 @@ class Mehrotra(Solver[Quadratic]):
         return Progress(
             at=at,
             trial=at,
-            margin=0 * one,
+            margin=one,
+            starts=~no,
             active=exist,
             is_tried=no,
             polishes=~jnp.any(exist),
@@ -105,11 +107,11 @@ class Mehrotra(Solver[Quadratic]):
         v, slacks = limits.inside(v, margin)
         slope = or_one(largest(dot(self.P, v[: x.size]) + self.q))
         at = Interior(v, slacks, limits.exist * slope * jnp.minimum(margin / slacks, 1), jnp.zeros_like(rows))
-        inf = jnp.full_like(margin, jnp.inf)
-        return state._replace(at=at, margin=margin, least_error=inf, least_gap=inf, idle_steps=jnp.int32(0))
+        inf, no = jnp.full_like(margin, jnp.inf), jnp.bool_(False)
+        return state._replace(at=at, margin=margin, starts=no, least_error=inf, least_gap=inf, idle_steps=jnp.int32(0))
 
     def _propose(self, problem: Quadratic, point: Point, state: Progress) -> Proposal:
-        state = when(state.margin == 0, lambda state: self._started(problem, point, state), state)
+        state = when(state.starts, lambda state: self._started(problem, point, state), state)
         at, active, limits = state.at, state.active & state.polishes, self.limits
         is_held = limits.is_fixed | active[0] | active[1]
         y = at.multipliers(limits.is_fixed | state.is_polished)
@@ -124,7 +126,13 @@ class Mehrotra(Solver[Quadratic]):
         saddle = Saddle.of(self.P, self.A, at.stiffness(is_held), curvature, state.regularisation)
         passes, turns = jnp.where(state.polishes, _POLISH_PASSES, _PASSES), jnp.where(state.polishes, 1, 2)
         is_cautious = (state.idle_steps > _BOLD_STEPS) & (largest(h) <= problem.eps**0.5 * size)
-        trial, _ = at.after_mehrotra_step(lambda b: saddle.solve(b, h, passes), slopes, is_cautious, is_cautious, turns)
+        trial, _ = at.after_mehrotra_step(
+            lambda b: saddle.solve(b, h, passes),
+            slopes,
+            has_one_length=is_cautious,
+            is_cautious=is_cautious,
+            turns=turns,
+        )
         trial = trial._replace(y=trial.multipliers(is_held))
         (x, y), (lower, upper) = problem.split(self.units.vector(trial.v, trial.y)), problem.objective.box(x)
         x = jnp.where(active[0, : x.size], lower, jnp.where(active[1, : x.size], upper, clip(x, lower, upper)))
@@ -155,7 +163,7 @@ class Mehrotra(Solver[Quadratic]):
         polishes = state.polishes | is_worth_trying | _has_stalled(problem, following)
         status = when(is_idle, lambda _: problem.verdict(trial), jnp.int32(RUNNING))
         restarts = is_far & (following.idle_steps > _BOLD_STEPS) & (largest(new.v) > _MAX_GROWTH * state.margin)
-        following = following._replace(polishes=polishes & ~restarts, margin=jnp.where(restarts, 0, state.margin))
+        following = following._replace(polishes=polishes & ~restarts, starts=restarts)
         return Update(following, trial.distance, status, hidden_progress=True)
 
     def _backtrack(self, problem: Quadratic, state: Progress, trial: Trial) -> Update:

@@ -34,13 +34,14 @@ def interior_point(block: Block, tol: Array) -> Array:
     max_curvature, max_beta, max_residual = reductions([], [abs(diagonal), abs(beta), abs(residual)])
     # Without a bound there may be no solution, so let beta grow by a large factor and no more.
     reach = _MAX_GROWTH * (max_beta + max_residual / max_curvature)
-    low, high = limits = Limits(jnp.maximum(lower, -reach), jnp.minimum(upper, reach))
+    low, high = jnp.maximum(lower, -reach), jnp.minimum(upper, reach)
+    limits = Limits(low, high)
     movable = (~limits.is_fixed).astype(matrix.dtype)
     eye, damping = jnp.eye(len(beta), dtype=bool), ridge(diagonal, max_curvature)
 
     def step(state: _Run) -> _Run:
         at = state.at
-        system = jnp.where(eye, diagonal + damping + at.stiffness(False), matrix * movable * movable[:, None])
+        system = jnp.where(eye, diagonal + damping + at.stiffness(), matrix * movable * movable[:, None])
         factor = lax.linalg.cholesky(system.T, symmetrize_input=False), True
 
         def solve(b: Array) -> tuple[Array, Array]:
