@@ -43,9 +43,10 @@ class Violation(Composite):
     def is_stationary(self, x: Array) -> Array:
         """Whether its quadratic model gains little. Where only rounding has stopped a descent, it gains much."""
         value, gradient = jax.value_and_grad(self.smooth)(x)
-        slope, downhill = norm(gradient), -normalised(gradient)
-        curvature = jnp.maximum(inner(downhill, self.hessian_product(x)(downhill)), slope * divide(slope, 2 * value))
-        move = self.feasible(x + divide(slope, curvature) * downhill) - x
+        way = normalised(self.feasible(x - divide(2 * value, norm(gradient)) * normalised(gradient)) - x)
+        slope = -inner(gradient, way)
+        curvature = jnp.maximum(inner(way, self.hessian_product(x)(way)), slope * divide(slope, 2 * value))
+        move = self.feasible(x + divide(slope, curvature) * way) - x
         return -inner(gradient, move) / 2 < _CLEARLY * value
 
     def way_down(self, x: Array, sizes: Array) -> Array:

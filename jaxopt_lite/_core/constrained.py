@@ -152,8 +152,8 @@ class Constrained(Problem):
         by_x, by_y = 2 * jnp.mean(lax.map(probe, jnp.arange(2 * _PROBES)).reshape(2, _PROBES, -1), axis=1)
         (curvatures, rows), (forces, _) = self.split(by_x), self.split(by_y)
         slopes = abs(jax.grad(self.objective.smooth)(x)) + curvatures
-        term = finite_part(self.objective.penalty(abs(x) + variables) - self.objective.penalty(x))
-        return Sizes.of(variables, slopes, forces, rows, y, self.eps, abs(term))
+        penalty = finite_part(self.objective.penalty(abs(x) + variables) - self.objective.penalty(x))
+        return Sizes.of(variables, slopes, forces, rows, abs(penalty), y, self.eps)
 
     def error(self, point: Point, sizes: Sizes) -> Array:
         """The largest residual of the KKT conditions, each relative to the size of its terms."""

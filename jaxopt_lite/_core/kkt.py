@@ -40,13 +40,13 @@ class Sizes(NamedTuple):
     value: Array
 
     @staticmethod
-    def of(variables: Array, slopes: Array, forces: Array, rows: Array, y: Array, eps: float, term: Any = 0) -> "Sizes":
-        """``slopes`` are those of ``fun``, ``forces`` those of the constraints, and ``term`` the size of the term."""
+    def of(variables: Array, slopes: Array, forces: Array, rows: Array, penalty: Any, y: Array, eps: float) -> "Sizes":
+        """``slopes`` are those of ``fun``, and ``forces`` those that the constraints add. ``penalty`` is the term's."""
         share, totals = rounding_share(eps), slopes + forces
         value, steepest, most = reductions([slopes * variables], [slopes, totals])
         floor = jnp.where(slopes > 0, rounding_allowance(share * most, slopes, eps), share * most)
         floor = jnp.where(steepest > 0, floor, 1)  # a constant objective has no scale
-        value = or_one(value + term)
+        value = or_one(value + penalty)
         rounding = rounding_allowance(share * inner(abs(y), rows), value, eps)
         return Sizes(variables, jnp.maximum(totals, floor), or_one(rows), value + rounding)
 

@@ -16,7 +16,10 @@ from .minimization import Composite
 from .problem import Point, Trial
 from .result import Status, status_if
 
-_RAY_POWER = 0.75  # of eps: how far a ray may leave the constraints
+_NOISE_POWER = 0.75  # of eps: the relative error in the entries of a certificate
+# A sum that has to vanish must also be small beside its own terms. Otherwise a solution that grows from row to row,
+# as unstable dynamics make it, would hide in that error.
+_CANCELLED = 0.01
 _ROUNDINGS = 4  # in the curvature along one
 _NEGATIVE_POWER = 0.5  # of eps: how far below zero an eigenvalue may lie, if the diagonal is scaled to 1
 
@@ -70,7 +73,7 @@ class Quadratic(Constrained):
         linear, steepest = reductions([], [abs(q), slopes + forces])
         rounding = rounding_share(self.eps) * dot(abs(P), variables)
         slopes += jnp.where(linear > 0, rounding_allowance(rounding, steepest, self.eps), rounding)
-        return Sizes.of(variables, slopes, forces, dot(A, variables), y, self.eps)
+        return Sizes.of(variables, slopes, forces, dot(A, variables), 0, y, self.eps)
 
     def verdict(self, trial: Trial) -> Array:
         """What a step proves. With no solution, those of a proximal method tend to a certificate (Banjac, 2019)."""
@@ -81,22 +84,24 @@ class Quadratic(Constrained):
 
     def _separates(self, y: Array, variables: Array) -> Array:
         """Farkas's lemma: the rows, added with these weights, cannot hold within ``1/√eps`` times the size of x."""
-        y = jnp.where(jnp.isinf(self.pressed_bounds(y)), 0, y)
-        slopes, most = dot(y, self.function.A), y * finite_part(self.pressed_bounds(y))
+        A, y = self.function.A, jnp.where(jnp.isinf(self.pressed_bounds(y)), 0, y)
+        shares = abs(y) * dot(abs(A), variables) + abs(y * finite_part(self.pressed_bounds(y)))
+        y = jnp.where(shares > self.eps**_NOISE_POWER * largest(shares), y, 0)
+        slopes, most = dot(y, A), y * finite_part(self.pressed_bounds(y))
         corner = jnp.where(slopes > 0, *self.objective.box(variables))
+        is_closed = jnp.all(jnp.isfinite(corner) | (abs(slopes) <= _CANCELLED * dot(abs(y), abs(A))))
         least = jnp.where(jnp.isinf(corner), -abs(slopes) * variables / self.eps**0.5, slopes * corner)
         (least, least_size), (most, most_size) = (reductions([each, abs(each)], []) for each in (least, most))
-        return least - most > self.eps**0.5 * (least_size + most_size)
+        return is_closed & (least - most > self.eps**0.5 * (least_size + most_size))
 
     def _is_ray(self, dx: Array) -> Array:
         """Whether the objective falls along it for ever, and no bound is met."""
-        P, A, slack = self.objective.P, self.function.A, self.eps**_RAY_POWER * largest(dx)
-        lower, upper = (
-            jnp.concatenate(pair) for pair in zip(self.objective.box(dx), (self.lower, self.upper), strict=True)
-        )
-        moves, norms = jnp.concatenate([dx, dot(A, dx)]), jnp.concatenate([jnp.ones_like(dx), jnp.sum(abs(A), axis=1)])
-        is_open = jnp.isinf(jnp.where(moves > 0, upper, lower)) | (abs(moves) <= slack * norms)
-        q, dx = self.objective.q, jnp.where(abs(dx) > slack, dx / largest(dx), 0)
+        P, q, A, noise = self.objective.P, self.objective.q, self.function.A, self.eps**_NOISE_POWER
+        dx = jnp.where(abs(dx) > noise * largest(dx), dx / largest(dx), 0)
+        bounds = zip(self.objective.box(dx), (self.lower, self.upper), strict=True)
+        (lower, upper), moves = map(jnp.concatenate, bounds), jnp.concatenate([dx, dot(A, dx)])
+        slack = jnp.minimum(2 * noise * jnp.sum(abs(A), axis=1), _CANCELLED * dot(abs(A), abs(dx)))
+        is_open = jnp.isinf(jnp.where(moves > 0, upper, lower)) | (abs(moves) <= jnp.pad(slack, (dx.size, 0)))
         slope, size, curvature, diagonal = reductions([q * dx, abs(q), dx * dot(P, dx), jnp.diagonal(P) * dx**2], [])
         return jnp.all(is_open) & (curvature <= _ROUNDINGS * self.eps * diagonal) & (slope < -(self.eps**0.5) * size)
 

@@ -95,14 +95,13 @@ class AugmentedLagrangian(Solver[Constrained]):
         violation /= jnp.maximum(end.iterate.point.x_norm / largest(sizes.variables), 1)
         last = Inner(end.status, end.evaluations, residuals, residual <= _PROGRESS * before, residual, violation)
         is_stuck = ~last.has_progressed & (violation > accuracy(problem) ** 0.5)
-        squared = Violation.of(problem, units**-2)
-
-        def when_stuck(state: Penalty) -> Penalty:
-            x = w[: problem.size]
-            return state._replace(move=squared.way_down(x, sizes.variables), is_infeasible=squared.is_stationary(x))
-
-        state = state._replace(move=jnp.zeros_like(x), is_infeasible=jnp.bool_(False), last=last)
-        return Proposal(w, when(is_stuck, when_stuck, state), (value, gradient))
+        squared, found = Violation.of(problem, units**-2), end.iterate.point.x
+        move, is_infeasible = when(
+            is_stuck,
+            lambda _: (squared.way_down(found, sizes.variables), squared.is_stationary(found)),
+            (jnp.zeros_like(x), jnp.bool_(False)),
+        )
+        return Proposal(w, state._replace(move=move, is_infeasible=is_infeasible, last=last), (value, gradient))
 
     def _accepts(self, problem: Constrained, state: Penalty, trial: Trial) -> Array:
         """Under too weak a penalty, the objective may fall for ever outside the constraints."""

@@ -171,7 +171,8 @@ class SafeguardedNewton(Solver[Equations]):
 
 def _with_damped_error(state: Safeguards, origin: Point, point: Point) -> Point:
     """A damped step is blind to the flattest directions, so the error falls no faster than the residual."""
-    least = finite_part(origin.details.error * jnp.minimum(point.details.norm / origin.details.norm, 1))
+    share_left = jnp.minimum(point.details.norm / origin.details.norm, 1)
+    least = finite_part(share_left * origin.details.error)  # which is inf until a step has given an estimate
     error = jnp.maximum(point.details.error, jnp.where(state.damping > 0, lax.stop_gradient(least), 0))
     return point._replace(details=point.details._replace(error=error))
 

@@ -120,6 +120,30 @@ def test_rounding_in_the_constant_part_of_a_row_is_not_taken_for_infeasibility(s
         assert result.violation < 1e-2  # a few dozen roundings of the level
 
 
+@pytest.mark.slow(keep=["interior-float32"])
+@pytest.mark.parametrize(("solver", "dtype"), [(s, d) for s in SOLVERS for d in ("float64", "float32")])
+def test_the_steep_sides_of_a_valley_do_not_hide_its_slope(solver, dtype):
+    @jax.jit
+    def along(steepness, end):
+        def valley(x):
+            return steepness * (x[0] - x[1]) ** 2 / 2 - x[0]
+
+        rows = jl.Constraint(lambda x: x[0], 0, end)
+        return jl.minimize(valley, jnp.ones(2, dtype), constraints=rows, solver=SOLVERS[solver])
+
+    assert not along(*np.array([1, INF], dtype)).converged
+    for steepness, end in [(1e3, 1e3), (1e4, 100)] if dtype == "float32" else [(1e9, 2), (1e6, 1e4)]:
+        assert along(*np.array([steepness, end], dtype)).value == pytest.approx(-end, rel=1e-4)
+
+
+def test_a_bound_that_blocks_the_steepest_variable_is_not_taken_for_infeasibility():
+    case = Case([(1, 1, 1), (0, 0, 0)], [((0, 0, 0), (-1, 1e-6, 0), 2, INF)], [0, 0, 0], None, low=[-1, 0, 0])
+
+    result = solve(SOLVERS["lagrangian"], *case.arrays(float))
+
+    np.testing.assert_allclose(result.x, [-1, 1e6, 0], rtol=1e-6, atol=1e-6)
+
+
 def test_full_steps_are_not_rejected_near_a_curved_constraint():
     result = solve(jl.InteriorPoint(), *CASES["Maratos"].arrays(float))
 

@@ -121,6 +121,31 @@ def test_a_solution_that_is_far_beyond_the_start():
     np.testing.assert_allclose(flat.x[:2], [-1, -1e10])
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_solution_that_grows_from_row_to_row_is_no_certificate(sign):
+    """The most of the last entry, if each is at most 30 times the one before, or the least if it is at least that."""
+    A, levels = np.eye(SIZE) - 30 * np.eye(SIZE, k=-1), np.eye(SIZE)[0]
+    program = padded(np.zeros((SIZE, SIZE)), -sign * np.eye(SIZE)[-1], sign * A, np.full(SIZE, -INF), sign * levels)
+
+    assert solve(program, low=0).value == pytest.approx(-sign * 30**4)
+    assert solve(program, np.float32, low=0).status not in (jl.Status.INFEASIBLE, jl.Status.UNBOUNDED)
+
+
+@pytest.mark.slow
+def test_saturated_control_takes_few_steps_from_any_distance():
+    program, solution = programs.control(15), jax.jit(jl.qp)
+    is_equation = program.lower == program.upper
+
+    for distance in 1, 1e2, 1e4:
+        factors = np.where(is_equation, distance, 1)
+        far = program._replace(lower=factors * program.lower, upper=factors * program.upper)
+        result = solution(*far)
+
+        assert result.converged and result.steps < 25
+        np.testing.assert_allclose(far.P @ result.x + result.multipliers @ far.A, 0, atol=1e-8 * distance)
+        assert far.violation(np.asarray(result.x)) < 1e-8 * distance
+
+
 def test_a_large_cost_does_not_hide_a_small_one():
     result = solve(padded(np.zeros((2, 2)), [1e6, -1], np.eye(2), [1, 0], [2, 1e6]), np.float32)
 

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..._data.arrays import finite_part, largest, normalised
+from ..._data.arrays import finite_part, inner, largest, normalised
 from ..._jax.backend import dot, one_at_a_time
 from ..constrained import Constrained
-from ..kkt import Sizes
+from ..kkt import Sizes, rounding_share
 from ..problem import Point
 from ..result import Status, status_if
 from .certificate import accuracy, resolution
@@ -19,6 +19,7 @@ _STALLED_FACTOR = 10  # on the accuracy, once rounding has stopped the solver
 _REDUCTION = 2  # of the optimality, after a failed check and before the next
 _CURVATURE_SIZE = 512  # up to this many variables, the curvature along the constraints is checked
 _NEGATIVE_POWER = 1 / 3  # of eps: a negative curvature that counts, relative to the largest
+_GOOD_PART = 0.01  # of the descent
 _ESCAPE = 0.1  # the move away from a saddle, relative to the variables
 
 
@@ -43,10 +44,12 @@ class AtKKT(Rule[Constrained]):
         point = _without_needless_multipliers(problem, point)
         sizes = problem.sizes_at(point.x, point.details.reach)
         has_settled = stalled | self.may_have_converged(problem, iterate)
-        is_stationary = has_settled & (problem.error(point, sizes) <= most)
-        move = jnp.where(is_stationary, _downward_curvature(problem, point, sizes), 0)
-        status = status_if(is_stationary & ~jnp.any(move != 0), Status.CONVERGED)
-        return Termination(status, reduction=_REDUCTION, escape=move)
+        is_stationary = (
+            has_settled & (problem.error(point, sizes) <= most) & ~_is_on_a_long_slope(problem, point, sizes)
+        )
+        is_level, move = _along_constraints(problem, point, sizes, most)
+        status = status_if(is_stationary & is_level & ~jnp.any(move != 0), Status.CONVERGED)
+        return Termination(status, reduction=_REDUCTION, escape=jnp.where(is_stationary, move, 0))
 
 
 def _without_needless_multipliers(problem: Constrained, point: Point) -> Point:
@@ -56,11 +59,25 @@ def _without_needless_multipliers(problem: Constrained, point: Point) -> Point:
     return point._replace(x=jnp.concatenate([x, is_needed * y]), gradient=jnp.concatenate([is_needed * slopes, rows]))
 
 
-def _downward_curvature(problem: Constrained, point: Point, sizes: Sizes) -> Array:
-    """A move along the active constraints on which the Lagrangian curves downwards, or zero if there is none."""
-    (x, _), (_, rows) = problem.split(point.x), problem.split(point.gradient)
+def _is_on_a_long_slope(problem: Constrained, point: Point, sizes: Sizes) -> Array:
+    """Whether going as far again would gain a good part of the descent so far.
+
+    Far along a valley, the curvature across it makes any slope look small, and rounding can hide it altogether.
+    """
+    (x, _), (slopes, _) = problem.split(point.x), problem.split(point.gradient)
+    gain = inner(abs(problem.stationarity(x, slopes, largest(sizes.variables) / largest(sizes.slopes))), abs(x))
+    descent, is_far = problem.scales.value - point.value, point.x_norm > 2 * jnp.maximum(problem.scales.x_norm, 1)
+    return is_far & (descent > 0) & (gain > _GOOD_PART * descent)
+
+
+def _along_constraints(problem: Constrained, point: Point, sizes: Sizes, most: Array) -> tuple[Array, Array]:
+    """Whether the Lagrangian is level along the active ones, and a move on which it curves downwards, or else zero.
+
+    The slope along each axis of the Hessian is set against that axis's own curvature, so a steep one cannot excuse it.
+    """
+    (x, _), (slopes, rows) = problem.split(point.x), problem.split(point.gradient)
     if x.size > _CURVATURE_SIZE or (bounds := problem.bounds(x)) is None:
-        return jnp.zeros_like(x)
+        return jnp.bool_(True), jnp.zeros_like(x)
 
     def is_near(values: Array, lower: Array, upper: Array, sizes: Array) -> Array:
         return jnp.minimum(values - lower, upper - values) <= accuracy(problem) ** 0.5 * sizes
@@ -76,4 +93,8 @@ def _downward_curvature(problem: Constrained, point: Point, sizes: Sizes) -> Arr
     tangents = units[:, None] * basis * (squares <= x.size * _ROUNDINGS * problem.eps)
     curvatures, directions = eigh(dot(tangents.T, dot(hessian, tangents)))
     is_saddle = curvatures[0] < -(eps**_NEGATIVE_POWER) * jnp.maximum(sizes.lagrangian, largest(curvatures))
-    return jnp.where(is_saddle, _ESCAPE * dot(tangents, directions[:, 0]), 0)
+    move = jnp.where(is_saddle, _ESCAPE * dot(tangents, directions[:, 0]), 0)
+
+    of_fun = inner(abs(jax.grad(problem.objective.smooth)(x)), sizes.variables)
+    allowed = most**0.5 * abs(curvatures) + most * (of_fun + rounding_share(problem.eps) * sizes.lagrangian)
+    return jnp.all(abs(dot(dot(slopes, tangents), directions)) <= allowed), move
