@@ -43,8 +43,9 @@ class Violation(Composite):
     def is_stationary(self, x: Array) -> Array:
         """Whether its quadratic model gains little. Where only rounding has stopped a descent, it gains much."""
         value, gradient = jax.value_and_grad(self.smooth)(x)
-        way = normalised(self.feasible(x - divide(2 * value, norm(gradient)) * normalised(gradient)) - x)
+        way = normalised(self.feasible(x + _polyak_step(value, gradient)) - x)  # downhill, along any bounds
         slope = -inner(gradient, way)
+        # A sum of squares stays above zero, which puts a floor on the model's curvature.
         curvature = jnp.maximum(inner(way, self.hessian_product(x)(way)), slope * divide(slope, 2 * value))
         move = self.feasible(x + divide(slope, curvature) * way) - x
         return -inner(gradient, move) / 2 < _CLEARLY * value
@@ -52,7 +53,7 @@ class Violation(Composite):
     def way_down(self, x: Array, sizes: Array) -> Array:
         """A move that clearly lowers it, along its gradient or off a level point. Zero if none of those does."""
         value, gradient = jax.value_and_grad(self.smooth)(x)
-        steepest, aside = -divide(2 * value, inner(gradient, gradient)) * gradient, sizes * (2 + uniform_pattern(x, 0))
+        steepest, aside = _polyak_step(value, gradient), sizes * (2 + uniform_pattern(x, 0))
         moves = jnp.stack([length * way for way in (steepest, aside / 4, -aside / 4) for length in _LENGTHS])
         values = jnp.nan_to_num(lax.map(lambda move: self.smooth(self.feasible(x + move)), moves), nan=jnp.inf)
         best = jnp.argmin(values)
@@ -73,3 +74,8 @@ class Augmented(Violation):
     def smooth(self, x: Array) -> Array:
         y = self.multipliers(x)
         return self.problem.objective.smooth(x) + inner(y / self.penalties, y) / 2
+
+
+def _polyak_step(value: Array, gradient: Array) -> Array:
+    """The step down the gradient that would take half of one square to zero."""
+    return -divide(2 * value, norm(gradient)) * normalised(gradient)

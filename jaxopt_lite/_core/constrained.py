@@ -159,8 +159,7 @@ class Constrained(Problem):
         """The largest residual of the KKT conditions, each relative to the size of its terms."""
         (x, y), (slopes, rows) = self.split(point.x), self.split(point.gradient)
         if (bounds := self.bounds(x)) is None:  # the term ties the variables together
-            step = largest(sizes.variables) / largest(sizes.slopes)
-            residual = abs(self.stationarity(x, slopes, step))
+            residual = abs(self.stationarity(x, slopes, sizes.step))
             stationarity = residual / largest(sizes.slopes)
         else:
             room = abs(x - jnp.where(slopes > 0, *bounds))

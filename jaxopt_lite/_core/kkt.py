@@ -56,6 +56,11 @@ class Sizes(NamedTuple):
         return largest(self.slopes * self.variables)
 
     @property
+    def step(self) -> Array:
+        """Of a gradient mapping, where one has to serve all the variables."""
+        return largest(self.variables) / largest(self.slopes)
+
+    @property
     def multipliers(self) -> Array:
         return self.lagrangian / self.rows
 

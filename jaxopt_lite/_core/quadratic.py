@@ -20,7 +20,7 @@ _NOISE_POWER = 0.75  # of eps: the relative error in the entries of a certificat
 # A sum that has to vanish must also be small beside its own terms. Otherwise a solution that grows from row to row,
 # as unstable dynamics make it, would hide in that error.
 _CANCELLED = 0.01
-_ROUNDINGS = 4  # in the curvature along one
+_ROUNDINGS = 4  # in the curvature along a ray
 _NEGATIVE_POWER = 0.5  # of eps: how far below zero an eigenvalue may lie, if the diagonal is scaled to 1
 
 

@@ -148,7 +148,7 @@ class Orthomin(NamedTuple):
 def orthomin(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any) -> Orthomin:
     """Minimise the residual over the last two directions (Vinsome, 1976), for as long as that is quick.
 
-    It cannot break down, and on a contraction it takes fewer products than BiCGStab. Elsewhere it soon stops.
+    It cannot break down, and on a contraction it usually takes fewer products than BiCGStab.
     """
     unit = norm(b)
     b = divide(b, unit)

@@ -65,7 +65,7 @@ def _is_on_a_long_slope(problem: Constrained, point: Point, sizes: Sizes) -> Arr
     Far along a valley, the curvature across it makes any slope look small, and rounding can hide it altogether.
     """
     (x, _), (slopes, _) = problem.split(point.x), problem.split(point.gradient)
-    gain = inner(abs(problem.stationarity(x, slopes, largest(sizes.variables) / largest(sizes.slopes))), abs(x))
+    gain = inner(abs(problem.stationarity(x, slopes, sizes.step)), abs(x))
     descent, is_far = problem.scales.value - point.value, point.x_norm > 2 * jnp.maximum(problem.scales.x_norm, 1)
     return is_far & (descent > 0) & (gain > _GOOD_PART * descent)
 
