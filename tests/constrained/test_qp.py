@@ -146,6 +146,20 @@ def test_saturated_control_takes_few_steps_from_any_distance():
         assert far.violation(np.asarray(result.x)) < 1e-8 * distance
 
 
+@pytest.mark.slow
+def test_a_double_integrator_that_cannot_arrive_takes_few_steps():
+    horizon, solution = 30, jax.jit(jl.qp)  # a time step has a force, and then the next position and velocity
+    now, before = [[-0.5, 1, 0], [-1, 0, 1]], [[0, -1, -1], [0, 0, -1]]
+    A = np.kron(np.eye(horizon), now) + np.kron(np.eye(horizon, k=-1), before)
+    P, most = np.diag(np.tile([0.1, 1, 1], horizon)), np.tile([1, INF, INF], horizon)
+
+    for position, most_steps in (200, 30), (1e3, 30), (1e4, 80):
+        levels = position * np.eye(2 * horizon)[0]
+        result = solution(P, 0 * P[0], A, levels, levels, term=Box(-most, most))
+
+        assert result.converged and result.steps < most_steps and result.x[0] == pytest.approx(-1)
+
+
 def test_a_large_cost_does_not_hide_a_small_one():
     result = solve(padded(np.zeros((2, 2)), [1e6, -1], np.eye(2), [1, 0], [2, 1e6]), np.float32)
 
