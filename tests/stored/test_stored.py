@@ -1,4 +1,7 @@
-"""What a release stored opens whole, and gives the answers that it gave then. Format 1 is that of db9050a."""
+"""What a release stored opens whole, and gives the answers that it gave then.
+
+Format 1 is that of db9050a, and format 2 that of 3428638.
+"""
 
 import pickle
 from pathlib import Path
