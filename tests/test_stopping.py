@@ -1,6 +1,4 @@
-"""For each constant of the default stopping rule, a case that goes wrong if it is switched off."""
-
-import inspect
+"""The default rule of `minimize`, on stalls, plateaus, valleys and saddles."""
 
 import jax
 import jax.numpy as jnp
@@ -8,19 +6,10 @@ import numpy as np
 import pytest
 
 import jaxopt_lite as jl
-from benchmarks import ablation, mgh
-from jaxopt_lite._core.stopping.newton_step import _by_factoring, _System
+from benchmarks import mgh
+from jaxopt_lite._linalg.factor import Structure, factor
+from jaxopt_lite._linalg.operators import Dense
 from tests.common import Quadratic, quadratic
-
-GUARDED = {}  # by constant, its test
-
-
-def needs(*constants):
-    def register(test):
-        GUARDED.update(dict.fromkeys(constants, test))
-        return pytest.mark.slow(test)
-
-    return register
 
 
 def solve(fun, x0, args=(), solver=None, dtype=np.float64, **keywords):
@@ -32,18 +21,7 @@ def bowl(x, curvatures, centre):
     return jnp.sum(curvatures * (x - centre) ** 2) / 2
 
 
-def test_every_constant_has_a_test_and_a_place_in_the_ablation():
-    tuned = {
-        f"{part}.{name}"
-        for part, module in inspect.getmembers(jl._core.stopping, inspect.ismodule)
-        for name, value in vars(module).items()
-        if name.isupper() and f"\n{name} = " in inspect.getsource(module) and not name.startswith("_")
-    }
-
-    assert tuned == GUARDED.keys() == ablation.OFF.keys()
-
-
-@needs("stall.PATIENCE")
+@pytest.mark.slow
 def test_a_short_run_may_pause_where_the_value_shows_nothing():
     problem = Quadratic.random(0, condition=100)
     start = problem.solution + 1e-3 * np.linalg.solve(problem.H, np.ones(6))
@@ -53,7 +31,7 @@ def test_a_short_run_may_pause_where_the_value_shows_nothing():
     assert result.converged
 
 
-@needs("stall.PATIENCE_SHARE", "stall.SWING_POWER")
+@pytest.mark.slow
 def test_momentum_may_swing_for_longer_as_the_run_grows():
     problem = Quadratic.random(1, n=20, condition=1e3)
 
@@ -63,7 +41,7 @@ def test_momentum_may_swing_for_longer_as_the_run_grows():
     np.testing.assert_allclose(result.x, problem.solution, atol=1e-4 * abs(problem.solution).max())
 
 
-@needs("schedule.FIRST_PERIODIC_CHECK")
+@pytest.mark.slow
 def test_a_periodic_check_hands_a_slow_solver_the_newton_step():
     H, _ = Quadratic.random(0, n=20, condition=1e6)
 
@@ -73,7 +51,7 @@ def test_a_periodic_check_hands_a_slow_solver_the_newton_step():
     assert result.steps < 2500
 
 
-@needs("automatic.REDUCTION", "certificate.VANISHING_SIZE")
+@pytest.mark.slow
 def test_a_slow_approach_to_zero_ends_in_time_and_is_seldom_checked():
     result = solve(bowl, np.ones(20), (np.geomspace(1 / 30, 1, 20), 0), jl.GradientDescent(1.0))
 
@@ -81,7 +59,7 @@ def test_a_slow_approach_to_zero_ends_in_time_and_is_seldom_checked():
     assert result.evaluations < 2 * result.steps < 2000
 
 
-@needs("certificate.VANISHING_SHARE")
+@pytest.mark.slow
 def test_a_tiny_variable_that_is_not_heading_for_zero_keeps_its_digits():
     result = solve(bowl, [1, 1.01e-12], ([1, 0.1], [0, 1e-12]), jl.GradientDescent(1.0))
 
@@ -89,14 +67,14 @@ def test_a_tiny_variable_that_is_not_heading_for_zero_keeps_its_digits():
     assert result.x[1] == pytest.approx(1e-12, rel=1e-6, abs=0)
 
 
-@needs("certificate.PLATEAU_NUDGE")
+@pytest.mark.slow
 def test_a_plateau_is_not_claimed():
     result = solve(lambda x: (x[0] - 1) ** 2 + 1 + jnp.exp(-x[1]), [0, 50], solver=jl.GradientDescent(0.5))
 
     assert result.status == jl.Status.STALLED
 
 
-@needs("certificate.QUARTIC_SHARE", "escape.SHORT_POWER")
+@pytest.mark.slow
 def test_a_singular_minimum_is_recognised_in_float32():
     problem = mgh.PROBLEMS["powell_singular"]
 
@@ -111,32 +89,32 @@ def share_recognised(n):
 
 
 @pytest.mark.default_compiler
-@needs("certificate.ROUNDING_MARGIN")
+@pytest.mark.slow
 def test_minima_that_rounding_blurs_are_nearly_always_recognised():
     assert share_recognised(2) > 0.985
     assert share_recognised(6) > 0.968
 
 
-@needs("escape.VALLEY_LENGTH")
+@pytest.mark.slow
 def test_a_valley_that_falls_only_far_away_is_followed():
     assert solve(lambda x: 1 + x[0] ** 2 + (x[1] - 1) ** 11, [1, 1], solver=jl.LBFGS()).value < 0.999
 
 
-@needs("escape.SADDLE_POWER")
+@pytest.mark.slow
 def test_a_quartic_maximum_is_left():
     assert solve(lambda x: 1 - (x - 1) ** 4 + 8 * (x - 1) ** 6, 1.0, solver=jl.LBFGS()).value == pytest.approx(
         431 / 432
     )
 
 
-@needs("escape.PLATEAU_LENGTH")
+@pytest.mark.slow
 def test_a_long_newton_step_leads_off_a_plateau():
     problem = mgh.PROBLEMS["box_3d"]
 
     assert solve(lambda x: jnp.sum(problem.residual(x) ** 2), 100 * problem.x0, solver=jl.LBFGS()).value < 1e-12
 
 
-@needs("escape.VISIBLE_MOVE")
+@pytest.mark.slow
 def test_a_curve_whose_height_is_zero_and_whose_shape_has_saturated_is_no_fit():
     t = np.arange(27, dtype=np.float32)
     y = (t > 16) * (1 + np.linspace(0, 0.1, 6)[:, None] * np.random.default_rng(0).normal(size=(6, 27)))
@@ -149,7 +127,7 @@ def test_a_curve_whose_height_is_zero_and_whose_shape_has_saturated_is_no_fit():
     assert np.all((results.value < 0.1) | (results.status == jl.Status.STALLED))
 
 
-@needs("escape.FAR_OUT")
+@pytest.mark.slow
 def test_a_curved_valley_that_runs_to_infinity_is_not_claimed():
     problem = mgh.PROBLEMS["powell_badly_scaled"]
 
@@ -159,7 +137,7 @@ def test_a_curved_valley_that_runs_to_infinity_is_not_claimed():
     assert result.value > 1e-9  # the minimum is 0
 
 
-@needs("newton_step.CG_STEPS", "newton_step.CG_TOL_POWER")
+@pytest.mark.slow
 def test_a_large_problem_is_not_claimed_after_one_short_step():
     is_slow = np.arange(200) < 100
 
@@ -169,7 +147,7 @@ def test_a_large_problem_is_not_claimed_after_one_short_step():
     np.testing.assert_allclose(result.x, 1, rtol=2e-8)
 
 
-@needs("newton_step.CG_STEPS_SHARE")
+@pytest.mark.slow
 def test_a_problem_that_was_slow_to_solve_gets_a_longer_check():
     result = solve(bowl, np.zeros(200), (np.geomspace(1e-6, 1, 200), 1), jl.LBFGS())
 
@@ -177,7 +155,7 @@ def test_a_problem_that_was_slow_to_solve_gets_a_longer_check():
     np.testing.assert_allclose(result.x, 1, rtol=5e-8)
 
 
-@needs("newton_step.SADDLE_STEPS")
+@pytest.mark.slow
 def test_a_large_saddle_that_symmetry_hides_from_the_gradient():
     def fun(x):
         return x[0] ** 4 - x[0] ** 2 + jnp.sum(np.linspace(1, 2, 199) * jnp.cosh(x[1:] - 1))
@@ -242,11 +220,12 @@ def test_a_batch_of_medium_hessians_is_judged_as_their_eigenvalues_say():
     H = np.stack([Q * np.append(value, np.linspace(1, 2, 47)) @ Q.T for value in least])
     rhs = rng.normal(size=48)
 
-    reduced = jax.vmap(lambda H: _by_factoring(_System(H, jnp.diagonal(H) ** 0.5, rhs, rhs, rhs), np.finfo(float).eps))(
-        H
-    )
+    def judged(H):
+        found = factor(Dense(H), Structure.SEMIDEFINITE, np.finfo(float).eps)
+        return found.is_null.any(), found.solve(rhs).x, found.least_curved(rhs)
 
-    np.testing.assert_array_equal(reduced.is_flat, abs(least) < 1e-15)
-    np.testing.assert_allclose(reduced.w[:3], np.linalg.solve(H[:3], rhs), rtol=1e-4)
-    np.testing.assert_allclose(reduced.remaining, abs(rhs) / np.diagonal(H, axis1=1, axis2=2))
-    assert np.all(abs(reduced.least_curved @ Q[:, 0]) > 0.999 * np.linalg.norm(reduced.least_curved, axis=1))
+    is_flat, solutions, least_curved = jax.vmap(judged)(H)
+
+    np.testing.assert_array_equal(is_flat, abs(least) < 1e-15)
+    np.testing.assert_allclose(solutions[:3], np.linalg.solve(H[:3], rhs), rtol=1e-4)
+    assert np.all(abs(least_curved @ Q[:, 0]) > 0.999 * np.linalg.norm(least_curved, axis=1))

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._core import failure
+from .._core.certificate.rule import stopping_rule
 from .._core.constrained import Constrained
 from .._core.minimization import Minimization
 from .._core.objective import Objective
 from .._core.result import Result, Status
-from .._core.stopping.at_kkt import AtKKT
-from .._core.stopping.rules import Rule, Tolerance
+from .._core.stopping.rules import Rule
 from .._data import checks, pytrees
 from .._data.arrays import inner, largest
 from .._data.layout import Layout
@@ -83,10 +83,10 @@ def applies(constraints: PyTree, options: Options) -> bool:
     return bool(jax.tree.leaves(constraints)) or isinstance(options.solver, InteriorPoint | AugmentedLagrangian)
 
 
-def stopping_rule(tol: Any, options: Options) -> Rule[Any]:
+def checked_rule(tol: Any, options: Options) -> Rule[Any]:
     if options.unrolled:
         raise ValueError("Unrolled does not take constraints. Use the default, Implicit, which is exact at a solution.")
-    return AtKKT() if tol is None else Tolerance(tol)
+    return stopping_rule(tol)
 
 
 def minimize(
@@ -99,7 +99,7 @@ def minimize(
     options: Options,
     dtype: Any,
 ) -> Result:
-    term, rule, options = pytrees.settings((term, stopping_rule(tol, options), options), dtype)
+    term, rule, options = pytrees.settings((term, checked_rule(tol, options), options), dtype)
     return solve(_set_up, users_result, objective, constraints, x0, term, rule, options.recording(x0, held))
 
 
@@ -109,7 +109,9 @@ def _set_up(
     free = objective.problem(x0, term)
     problem = _with_constraints(free, constraints, x := free.layout.ravel(x0))
     w = jnp.pad(x, (0, problem.lower.size))
-    return Solve(options.loop(problem, choose_constrained_solver(options.solver, problem, w), rule), w, options)
+    solver = choose_constrained_solver(options.solver, problem, w)
+    problem = problem.with_units(w) if isinstance(solver, InteriorPoint) else problem
+    return Solve(options.loop(problem, solver, rule), w, options)
 
 
 def _with_constraints(objective: Minimization, constraints: PyTree, x: Array) -> Constrained:

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from jax import Array
 
+from .._core.certificate.rule import stopping_rule
 from .._core.derivative import Implicit, Unrolled
 from .._core.failure import explain, report
 from .._core.objective import Objective
 from .._core.result import Result
-from .._core.stopping.automatic import stopping_rule
 from .._core.stopping.rules import Rule
 from .._data import checks, pytrees
 from .._jax.module import PyTree, updated

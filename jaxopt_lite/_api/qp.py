@@ -71,7 +71,7 @@ def qp(
 
     if takes_interior_point(options.solver, q.size, 0 if A is None else A.shape[0], dtype, is_box):
         P, A = (None if matrix is None else _dense(matrix).astype(dtype) for matrix in (P, A))
-        settings = pytrees.settings((lower, upper, term, constrained.stopping_rule(tol, options), options), dtype)
+        settings = pytrees.settings((lower, upper, term, constrained.checked_rule(tol, options), options), dtype)
         *settings, options = settings
         options = options.recording(x0, NOTHING_HELD)
         result = solve(_set_up, constrained.users_result, P, q, A, x0, *settings, options, _check_semidefinite(P))

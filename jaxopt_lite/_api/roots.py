@@ -5,11 +5,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .._core.certificate.neighbours import is_root
+from .._core.certificate.rule import stopping_rule
 from .._core.derivative import Implicit, Solution, Unrolled, differentiable
 from .._core.failure import report
 from .._core.objective import Objective
 from .._core.result import Result, Status
-from .._core.stopping.at_root import AtRoot, is_root
 from .._core.stopping.rules import Rule, Tolerance
 from .._core.system import on_variables, system
 from .._data import checks, pytrees
@@ -129,7 +130,7 @@ def _solve_equations(
     (x0, dtype, held), tol = pytrees.variables(x0), checks.tolerance(tol)
     objective = Objective.checked(fun, args, dtype, has_aux, least_squares=False, held=held)
     objective = (on_variables(objective) if is_map else objective).called_on(x0)
-    term, rule, options = pytrees.settings((term, AtRoot() if tol is None else Tolerance(tol), options), dtype)
+    term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
     result = solve(_set_up, Solve.users_result, objective, x0, term, rule, options.recording(x0, held), is_map)
     result = updated(result, x=held.restore(placed_like(x0, result.x)))
     report(result, options.on_failure, tol, _explain)

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._core.certificate.rule import stopping_rule
 from .._core.derivative import Implicit, without_derivative
 from .._core.failure import explain, report
 from .._core.loop import Loop, LoopState
 from .._core.objective import Objective
 from .._core.result import RUNNING, Result, Status
-from .._core.stopping.automatic import stopping_rule
 from .._data import checks, pytrees
 from .._data.arrays import largest, or_one, sign_pattern
 from .._data.pytrees import Held

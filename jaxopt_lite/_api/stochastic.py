@@ -6,10 +6,10 @@ from typing import Any, Literal
 from jax import Array
 
 from .._core import failure
+from .._core.certificate.rule import stopping_rule
 from .._core.derivative import Implicit, Unrolled
 from .._core.objective import Objective
 from .._core.result import Result, Status
-from .._core.stopping.automatic import stopping_rule
 from .._core.stopping.rules import Rule
 from .._data import checks, pytrees
 from .._data.layout import Layout

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, inner, norm, normalised, uniform_pattern
+from .._data.arrays import divide, inner, largest, norm, normalised, uniform_pattern
 from .._jax.module import updated
+from .certificate.system import NewtonSystem
 from .constrained import Constrained
 from .minimization import Composite
 
@@ -40,15 +41,19 @@ class Violation(Composite):
         excess = self.problem.excess(self.rows(x))
         return inner(self.penalties * excess, excess) / 2
 
-    def is_stationary(self, x: Array) -> Array:
-        """Whether its quadratic model gains little. Where only rounding has stopped a descent, it gains much."""
-        value, gradient = jax.value_and_grad(self.smooth)(x)
-        way = normalised(self.feasible(x + _polyak_step(value, gradient)) - x)  # downhill, along any bounds
-        slope = -inner(gradient, way)
-        # A sum of squares stays above zero, which puts a floor on the model's curvature.
-        curvature = jnp.maximum(inner(way, self.hessian_product(x)(way)), slope * divide(slope, 2 * value))
-        move = self.feasible(x + divide(slope, curvature) * way) - x
-        return -inner(gradient, move) / 2 < _CLEARLY * value
+    def newton_test(self, x: Array) -> tuple[Array, Array]:
+        """Whether ``x`` is a local minimum of it, and the point after a Newton step.
+
+        At one, the quadratic model gains little, and has neither negative curvature nor a slope without curvature.
+        """
+        point = self.evaluate(x)
+        system = NewtonSystem.at(self, point, jnp.zeros_like(x))
+        step = system.step(point)
+        gain = abs(inner(step.residual, step.move)) / 2
+        slope = largest(step.residual + system.face.operator(step.move))
+        is_consistent = step.is_solved | (slope <= self.accuracy * jnp.sqrt(point.value))
+        is_convex = system.factor.negatives(self.hessian_eps**0.5) == 0
+        return (gain < _CLEARLY * point.value) & is_consistent & is_convex, system.moved(point, step.move)
 
     def way_down(self, x: Array, sizes: Array) -> Array:
         """A move that clearly lowers it, along its gradient or off a level point. Zero if none of those does."""

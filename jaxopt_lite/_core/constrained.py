@@ -1,20 +1,24 @@
 """The problem ``min fun(x) + term(x)`` subject to ``lower <= c(x) <= upper``."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import clip, finite_part, inner, largest, or_one, reductions, uniform_pattern
+from .._data.arrays import clip, divide, finite_part, inner, largest, or_one, reductions, uniform_pattern
 from .._data.layout import Layout
-from .._jax.module import PyTree, static
-from .._linalg.operators import LinearMap, columns, transposed
+from .._jax.backend import dot
+from .._jax.module import PyTree, frozen, static, updated
+from .._linalg.equilibration import balanced_symmetric
+from .._linalg.factor import Structure, stored
+from .._linalg.operators import LinearMap, Matrix, Operator, columns, transposed
 from .kkt import KKT, Sizes, rounding_allowance, rounding_share
 from .minimization import Composite, Minimization
 from .problem import Condition, Point, Problem, Trial
 from .result import Status, status_if
 
+_UNIT_SPREAD = 8
 _PROBES = 4  # products that estimate the sizes of a matrix's rows
 _LEAST_POWER = 1 / 3  # of eps: the size of a variable that has always been zero, relative to the others
 
@@ -25,6 +29,7 @@ class Details(NamedTuple):
     optimality: Array
     reach: Array  # the largest size that each variable has had
     error: Array  # `Constrained.error`, if the problem tracks it
+    sides: Array  # a guess at the active set: −1 or 1 for each variable and row that is on its lower or upper bound
 
 
 class Constrained(Problem):
@@ -36,6 +41,7 @@ class Constrained(Problem):
     upper: Array
     rows: Layout = static()
     coupling: Minimization | None = None  # y·c(x) with every mode of differentiation, if the function lacks some
+    units: Any = 1  # in which the solvers measure each variable. No verdict depends on them
 
     @property
     def size(self) -> int:
@@ -46,9 +52,8 @@ class Constrained(Problem):
         return self.objective.takes_vmap and self.function.takes_vmap
 
     @property
-    def tracks_error(self) -> bool:
-        """Whether each point holds its `error`, and a small one proves a minimum."""
-        return False
+    def is_equation(self) -> Array:
+        return self.lower == self.upper
 
     def split(self, w: Array) -> list[Array]:
         return jnp.split(w, [self.size])
@@ -89,6 +94,33 @@ class Constrained(Problem):
         product = transposed(jax.grad(self.lagrangian), w)
         return lambda v: finite_part(product(v))
 
+    def kkt_matrix(self, w: Array) -> Matrix:
+        return stored(Operator.symmetric(self.products(w)), Structure.SYMMETRIC, w)
+
+    def equilibrated(self, point: Point, is_active: Array) -> tuple[Matrix, Array]:
+        """The KKT matrix, and the scale of each unknown in which its active part has rows of about unit norm."""
+        (x, _), (slopes, _), matrix = self.split(point.x), self.split(point.gradient), self.kkt_matrix(point.x)
+        lower, upper = self.objective.box(x)
+        is_held = jnp.where(slopes > 0, x <= lower, (slopes < 0) & (x >= upper))
+        # Each unknown is guessed to be as large as the terms of its own equation.
+        terms = matrix.magnitudes(point.x) + abs(point.gradient)
+        by_lagrangian = abs(point.x) * lax.rsqrt(or_one(inner(abs(point.x), terms)))
+        guess = jnp.where(terms > 0, divide(jnp.sqrt(abs(point.x)), jnp.sqrt(terms)), by_lagrangian)
+        of_x, of_y = self.split(balanced_symmetric(matrix, guess, jnp.concatenate([~is_held, is_active])))
+        return matrix, jnp.concatenate([1 / self.objective.shared_scale(1 / of_x, x, slopes), of_y])
+
+    def with_active_set(self, point: Point, is_on_bound: Array) -> Point:
+        """The point with a solver's guess, which has a row for the lower bounds and a row for the upper."""
+        guess = is_on_bound[1].astype(point.x.dtype) - is_on_bound[0]
+        sides = jnp.where(jnp.pad(self.is_equation, (self.size, 0)), 1, guess)
+        return point._replace(details=point.details._replace(sides=sides))
+
+    def on_active_set(self, point: Point) -> tuple[Array, Array]:
+        """Move onto the active set that was guessed. Also return the sides of the rows, as `Details` has them."""
+        (x, y), (of_x, of_y) = self.split(point.x), self.split(point.details.sides)
+        x = jnp.where(of_x == 0, x, jnp.where(of_x < 0, *self.objective.box(x)))
+        return jnp.concatenate([x, jnp.where(of_y == 0, 0, y)]), jnp.pad(of_y, (x.size, 0))
+
     def matrices(self, w: Array) -> tuple[Array, Array]:
         """``H`` and ``J``."""
         product = self.products(w)
@@ -106,12 +138,18 @@ class Constrained(Problem):
 
     def _measured(self, w: Array, value: Array, gradient: Array, last: Array, reach: Any) -> tuple[Point, Array]:
         (x, y), (slopes, rows) = self.split(w), self.split(gradient)
-        of_x = [abs(x), abs(x - last[: self.size]), abs(slopes), abs(self.stationarity(x, slopes, 1))]
+        of_x = [
+            abs(x) / self.units,
+            abs(x - last[: self.size]) / self.units,
+            abs(slopes),
+            abs(self.stationarity(x, slopes, 1)),
+        ]
         x_norm, distance, steepest, stationarity = reductions([], of_x)
         complementarity = jnp.where(self.lower < self.upper, self.gaps(y, rows), 0)
         violation, complementarity = reductions([], [abs(self.excess(rows)), complementarity])
         optimality = jnp.maximum(stationarity, jnp.maximum(violation, complementarity))
-        details = Details(optimality, jnp.maximum(abs(x), reach), jnp.full_like(value, jnp.inf))
+        sides = jnp.pad(jnp.where(self.is_equation, 1, jnp.isfinite(self.pressed_bounds(y)) * jnp.sign(y)), (x.size, 0))
+        details = Details(optimality, jnp.maximum(abs(x) / self.units, reach), jnp.full_like(value, jnp.inf), sides)
         return Point(w, value, gradient, x_norm, jnp.maximum(steepest, violation), details), distance
 
     def stationarity(self, x: Array, slopes: Array, step: Any) -> Array:
@@ -130,15 +168,32 @@ class Constrained(Problem):
         return point.details.optimality
 
     def condition(self, point: Point) -> tuple[Condition, Array]:
-        return KKT(self, point.details.reach), point.x
+        return KKT(self, point.details.sides), point.x
+
+    def may_be_solved(self, point: Point) -> Any:
+        return jnp.bool_(True)  # since the merit depends on the units
 
     def typical_size(self, point: Point) -> Array:
         return jnp.maximum(point.x_norm, jnp.minimum(largest(point.details.reach), 1))
 
+    def with_units(self, w: Array) -> Self:
+        """Keep a unit of 1, unless it is far from every length that the start suggests for that variable."""
+        problem, w = frozen((self, w))
+        w = problem.feasible(w)
+        (x, _), (slopes, rows) = problem.split(w), problem.split(finite_part(problem.value_and_gradient(w)[1]))
+        hessian, jacobian = map(abs, problem.matrices(w))
+        distances = finite_part(jnp.minimum(abs(rows - problem.lower), abs(rows - problem.upper)))
+        to_rows = divide((dot(jacobian, abs(x)) + distances)[:, None], jacobian)
+        to_minimum = divide(dot(hessian, abs(x)) + abs(slopes), jnp.diagonal(hessian))
+        lengths = finite_part(jnp.vstack([to_rows, to_minimum, abs(x - jnp.stack(problem.objective.box(x)))]))
+        shortest = finite_part(jnp.min(jnp.where(lengths > 0, lengths, jnp.inf), axis=0))
+        longest = or_one(jnp.maximum(jnp.max(lengths, axis=0), abs(x)))
+        return updated(self, units=jnp.clip(1, shortest / _UNIT_SPREAD, longest * _UNIT_SPREAD))
+
     def variable_sizes(self, x: Array, reach: Array) -> Array:
         """One that is nearly zero takes the size that it has had, but at most 1. ``reach`` may be one for all."""
         least = self.eps**_LEAST_POWER * jnp.minimum(or_one(jnp.max(reach)), 1)
-        return jnp.maximum(abs(x), jnp.clip(jnp.where(jnp.any(reach > 0), reach, 1), least, 1))
+        return jnp.maximum(abs(x), self.units * jnp.clip(jnp.where(jnp.any(reach > 0), reach, 1), least, 1))
 
     def sizes_at(self, w: Array, reach: Array) -> Sizes:
         """Estimated from a few products."""

@@ -6,19 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, largest, norm, or_one, reductions
+from .._data.arrays import divide, finite_part, largest, norm, or_one, reductions
 from .._jax.compilation import compiled
 from .._jax.module import PyTree, frozen, updated
 from .._jax.tracing import Traced, attempt
-from .._linalg.checked import differentiable_solve, solve_budget
-from .._linalg.nonsymmetric import Inverse, Operator
-from .._linalg.operators import columns
-from .minimization import DIRECT_SIZE
+from .._linalg.checked import differentiable_solve
+from .._linalg.equilibration import balanced_general
+from .._linalg.factor import Structure, stored
+from .._linalg.inverse import inverse
+from .._linalg.operators import Dense, Matrix, Operator, columns
 from .modes import has_both_modes, with_both_modes
 from .problem import Condition, Linearisation, Point, Trial
 from .pytree_problem import PytreeProblem, aux_of
 
 ROUNDINGS = 16  # the error to expect in x, in units of eps
+_TOLERANCE = 1e-10  # on the estimated error that calls for a check, relative to x, where the precision allows it
+_FAST = 0.5  # convergence is fast if a step leaves less than this fraction of the residual
 _ERROR_GROWTH = 4  # the most by which one step raises the estimated error, since rounding alone can make a step poor
 # Over the last Newton step, the Jacobian changes by half or more near a multiple root, and hardly at all near others.
 _MAX_JACOBIAN_CHANGE = 0.25
@@ -68,6 +71,15 @@ class Equations(PytreeProblem):
         """The Jacobian, by its products."""
         return Operator.of(self.residual, x)
 
+    @property
+    def structure(self) -> Structure:
+        return Structure.CONTRACTION if self.is_map else Structure.GENERAL
+
+    def equilibrated(self, jacobian: Matrix, x: Array, residual: Array) -> tuple[Array, Array]:
+        """The factors on its rows and on its columns."""
+        guess = divide(1, jacobian.magnitudes(x) + abs(residual))
+        return balanced_general(jacobian, guess, is_wanted=not self.is_map)
+
     def value_and_gradient(self, x: Array) -> tuple[Array, Array]:
         residual = lax.optimization_barrier(self.residual(x))  # or XLA evaluates fun again wherever it is used
         return _value(norm(residual)), residual
@@ -90,6 +102,20 @@ class Equations(PytreeProblem):
         point = Point(x, _value(length), gradient, x_norm, largest_entry, Details(length, error, origin.grad_norm))
         change, zero = jnp.where(point.finite, -decrease, jnp.inf), jnp.zeros_like(decrease)
         return Trial(origin, point, distance, zero, zero, change, zero, self.is_short(distance, origin))
+
+    @property
+    def tolerance(self) -> float:
+        return max(_TOLERANCE, ROUNDINGS * self.eps)
+
+    def has_settled(self, point: Point, distance: Array) -> Array:
+        size = jnp.maximum(point.x_norm, self.tolerance * self.typical_size(point))  # twice the digits for a zero
+        # While convergence is fast, the last digits cost only a step.
+        fraction = jnp.clip(point.grad_norm / (_FAST * point.details.last_residual), 1 / ROUNDINGS, 1)
+        return (point.details.error <= fraction * self.tolerance * size) & (distance <= self.tolerance**0.5 * size)
+
+    def may_be_solved(self, point: Point) -> Array:
+        """Whether rounding can explain that no step helps."""
+        return point.details.error <= self.eps**0.5 * self.typical_size(point)
 
     def merit(self, point: Point) -> Array:
         return point.details.norm
@@ -144,8 +170,7 @@ class Root(Condition):
 
     def linearise(self, x: Array, tol: Any, max_steps: Any) -> Linearisation:
         problem, at = frozen((self.problem, x))
-        is_small = x.size <= DIRECT_SIZE
-        inverse = _inverse_by_matrix(problem, at) if is_small else _inverse_by_products(problem, at, tol, max_steps)
+        inverse = _inverse(problem, at, tol, max_steps)
         jacobian = self.problem.operator(x)
         return Linearisation(
             residual=lambda moved, x: -moved.problem.residual(x),
@@ -154,17 +179,24 @@ class Root(Condition):
         )
 
 
-def _inverse_by_matrix(problem: Equations, x: Array) -> Operator:
+def _inverse(problem: Equations, x: Array, tol: Any, max_steps: Any) -> Operator:
     """The inverse of the Jacobian. It is NaN near a multiple root, where it would only show how near ``x`` is."""
-    inverse = Inverse.of(problem.jacobian(x), problem.eps)
-    step = inverse.times(problem.residual(x))
+    residual, matrix = problem.residual(x), stored(problem.operator(x), problem.structure, x)
+    ones = jnp.ones_like(x)
+    _, columns = problem.equilibrated(matrix, x, residual) if isinstance(matrix, Dense) else (ones, ones)
+    found = inverse(matrix.scaled(ones, columns), problem.structure, x, problem.eps, tol, max_steps).scaled(
+        columns, ones
+    )
+
+    # A Krylov solve is too dear for this test, so there the move is the way to zero, as far as the residual explains it.
+    if isinstance(matrix, Dense):
+        step = finite_part(found.times(residual))
+    else:
+        step = x * jnp.minimum(divide(largest(residual), largest(matrix.times(x))), 1)
     _, product = jax.jvp(problem.residual, (x - step,), (step,))
-    is_multiple = largest(inverse.times(product) - step) > _MAX_JACOBIAN_CHANGE * largest(step)
-    return inverse._replace(inverse=jnp.where(is_multiple, jnp.nan, inverse.inverse)).operator(problem.eps)
-
-
-def _inverse_by_products(problem: Equations, x: Array, tol: Any, max_steps: Any) -> Operator:
-    jacobian, budget = problem.operator(x), solve_budget(max_steps, x.size)
-    if problem.is_map:  # whose eigenvalues do not depend on the units, and which scaling would only spread
-        return jacobian.inverse(problem.eps, tol, budget)
-    return jacobian.equilibrated_inverse(x, problem.eps, tol, budget)
+    change = product - matrix.times(step)
+    if isinstance(matrix, Dense):
+        is_multiple = largest(found.times(change) / columns) > _MAX_JACOBIAN_CHANGE * largest(step / columns)
+    else:
+        is_multiple = largest(change) > _MAX_JACOBIAN_CHANGE * largest(matrix.times(step))
+    return found.scaled(jnp.where(is_multiple, jnp.nan, ones), ones)

@@ -10,9 +10,24 @@ import numpy as np
 
 from .._jax.module import is_inexact
 from .._jax.tracing import known_value
-from .result import Result, Status
+from .result import Doubt, Result, Status
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_DOUBTS = {
+    Doubt.ILL_CONDITIONED: (
+        "The problem is too ill-conditioned here to tell a solution from a slope that rounding hides. "
+        "Use float64, centre the data, remove redundant variables or add a penalty."
+    ),
+    Doubt.NOT_SMOOTH: (
+        "A function is not smooth here, or is too noisy: it does not follow its own derivatives. "
+        "Put a nonsmooth part in a term, write a maximum as one constraint for each piece, or pass a tol."
+    ),
+    Doubt.FADING: (
+        "There is no minimum or root in sight: x is on a plateau, or the slope fades without end. "
+        "Add a penalty or bounds, or start elsewhere."
+    ),
+    Doubt.SADDLE: "This is a maximum or a saddle. Start elsewhere, or use Newton.",
+}
 
 
 class ConvergenceWarning(UserWarning):
@@ -80,7 +95,9 @@ def report(
         if status == Status.CONVERGED or (whole_budget_asked and status in (Status.MAX_STEPS, Status.STALLED)):
             return
         steps, optimality = known_value(result.steps), known_value(result.optimality)
-        message = f"{status.name} after {steps} steps, at optimality {optimality:.3g}. {explain(status, result)}"
+        doubt = known_value(result._doubt) if status == Status.STALLED and result._doubt is not None else 0
+        cause = _DOUBTS.get(Doubt(int(doubt))) or explain(status, result)
+        message = f"{status.name} after {steps} steps, at optimality {optimality:.3g}. {cause}"
         if on_failure == "raise":
             raise ConvergenceError(message, result)
         warnings.warn(message, category, stacklevel=_first_frame_outside())

@@ -4,21 +4,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from .._data.arrays import finite_part, inner, largest, or_one, reductions
+from .._data.arrays import inner, largest, or_one, reductions
 from .._jax.module import PyTree, frozen
-from .._linalg.checked import differentiable_solve, solve_budget
-from .._linalg.nonsymmetric import Inverse, Operator
-from .._linalg.operators import columns
-from .problem import Condition, Linearisation
-from .stopping.certificate import accuracy_for
+from .._linalg.checked import differentiable_solve
+from .._linalg.factor import Structure, stored
+from .._linalg.inverse import inverse
+from .._linalg.operators import Operator
+from .._linalg.spectrum import FLAT
+from .problem import Condition, Linearisation, accuracy_for
 
 if TYPE_CHECKING:
     from .constrained import Constrained
 
 _ROUNDINGS = 4  # the error to expect in a sum, in units of eps times its largest term
-_DIRECT_SIZE = 2000  # up to this many variables and rows the backward solve forms its matrix
 
 
 def rounding_share(eps: float) -> float:
@@ -60,30 +60,31 @@ class Sizes(NamedTuple):
         """Of a gradient mapping, where one has to serve all the variables."""
         return largest(self.variables) / largest(self.slopes)
 
-    @property
-    def multipliers(self) -> Array:
-        return self.lagrangian / self.rows
-
 
 class KKT(Condition):
     """``x = prox(x − s·∇L(x, y), s)``; an active row is on its bound; any other has no multiplier."""
 
     problem: "Constrained"
-    reach: Array
+    sides: Array  # as in `Details`
 
     def aux(self, w: Array) -> PyTree:
         return self.problem.objective.aux(w[: self.problem.size])
 
     def linearise(self, w: Array, tol: Any, max_steps: Any) -> Linearisation:
-        fixed, at, reach = frozen((self.problem, w, self.reach))
-        sizes, (_, y), (_, rows) = fixed.sizes_at(at, reach), fixed.split(at), fixed.split(jax.grad(fixed.coupled)(at))
-        is_pressed = abs(y) / sizes.multipliers > abs(rows - fixed.pressed_bounds(y)) / sizes.rows
-        is_active, step = is_pressed | (fixed.lower == fixed.upper), sizes.variables / sizes.slopes
-        if fixed.bounds(step) is None:  # the term ties the variables together
-            step = jnp.min(step)
+        fixed, at, guess = frozen((self.problem, w, self.sides))
+        point, (of_x, sides) = fixed.evaluate(at), fixed.split(guess)
+        matrix, units = fixed.equilibrated(point, sides != 0)
+        # A row with a zero multiplier counts as active if it is on its bound, as a variable does.
+        (_, rows), (_, terms) = fixed.split(point.gradient), fixed.split(matrix.magnitudes(at))
+        nearest = jnp.where(rows - fixed.lower < fixed.upper - rows, -1, 1)
+        is_on_bound = abs(rows - fixed.pressed_bounds(nearest)) <= FLAT * fixed.eps * terms
+        sides = jnp.where(sides == 0, is_on_bound * nearest, sides)
+        is_active = sides != 0
+        # An interior point may stop short of a bound that it takes for active, so that variable gets a long step.
+        step = units[: fixed.size] ** 2 * jnp.where(of_x == 0, 1, fixed.eps**-0.5)
 
         def targets(problem: "Constrained") -> Array:
-            return jnp.where(is_active, problem.pressed_bounds(y), 0)
+            return jnp.where(is_active, problem.pressed_bounds(sides), 0)
 
         def residual(moved: KKT, w: Array) -> Array:
             problem = moved.problem
@@ -102,18 +103,7 @@ class KKT(Condition):
         def jacobian(condition: KKT, w: Array) -> Operator:
             return Operator.of(lambda w: -residual(condition, w), w)
 
-        units = jnp.concatenate([sizes.variables, sizes.multipliers])
-        inverse = _inverse(jacobian(KKT(fixed, reach), at), lax.stop_gradient(units), fixed.eps, tol, max_steps)
+        ones, scaled = jnp.ones_like(units), jacobian(KKT(fixed, guess), at).scaled(jnp.ones_like(units), units)
+        found = inverse(stored(scaled, Structure.SYMMETRIC, at), Structure.GENERAL, at, fixed.eps, tol, max_steps)
         product = jacobian(self, w).times
-        return Linearisation(residual, lambda b: differentiable_solve(product, b, *inverse), envelope)
-
-
-def _inverse(jacobian: Operator, units: Array, eps: float, tol: Any, max_steps: Any) -> Operator:
-    """No equilibration can tell how the Hessian compares with the rows, so the unknowns are given their units."""
-    scaled = jacobian.scaled(jnp.ones_like(units), units)
-    if units.size <= _DIRECT_SIZE:
-        inverse = Inverse.of(finite_part(columns(scaled.times, units)), eps).operator(eps)
-    else:
-        budget = solve_budget(max_steps, units.size)
-        inverse = scaled.equilibrated_inverse(units, eps, tol, budget)
-    return inverse.scaled(units, jnp.ones_like(units))
+        return Linearisation(residual, lambda b: differentiable_solve(product, b, *found.scaled(units, ones)), envelope)

@@ -10,8 +10,8 @@ from .._jax.module import Module, frozen, updated
 from .._jax.one_kernel import as_one_kernel
 from .derivative import Implicit, Solution, Unrolled, differentiable
 from .problem import Point, Problem, Scales, Trial
-from .record import ProgressBar, Recorder, revised
-from .result import RUNNING, History, Result, Status, status_if
+from .record import ProgressBar, Recorder
+from .result import RUNNING, Doubt, History, Result, Status, status_if
 from .solver import MAX_TRIALS, Solver
 from .stopping.rules import Iterate, Rule
 from .stopping.schedule import Schedule
@@ -33,6 +33,7 @@ class LoopState(NamedTuple):
     status: Array  # RUNNING, or why the run cannot go on. It is provisional while a check is due
     check_due: Array
     history: History | None
+    doubt: Array  # from the last check
 
     @property
     def running(self) -> Array:
@@ -67,12 +68,13 @@ class Loop(Module):
             scales=scales,
             best=None if loop.solver._monotone else point,
             progress=Progress(problem.merit(point), iterate.optimality, iterate.steps),
-            schedule=Schedule.first(inf),
+            schedule=Schedule.first(point.value),
             escape_merit=inf,
             evaluations=evaluations,
             status=status_if(~point.finite, Status.NONFINITE),
             check_due=jnp.bool_(False),
             history=None if loop.recorder is None else loop.recorder.start(problem, iterate, evaluations),
+            doubt=jnp.int32(Doubt.NONE),
         )
         return strongly_typed(loop._with_check_due(state))
 
@@ -145,6 +147,7 @@ class Loop(Module):
             state.evaluations,
             status,
             found.history,
+            _doubt=state.doubt if self.rule.certifies else None,
         )
 
     def _differentiable(self, inputs: Any) -> Any:
@@ -202,7 +205,7 @@ class Loop(Module):
             solver=update.state,
             best=None if state.best is None else select(is_best, point, state.best),
             progress=progress,
-            schedule=state.schedule.after_step(is_long),
+            schedule=state.schedule.after_step(iterate, is_long),
             evaluations=evaluations,
             status=status,
             history=history,
@@ -243,13 +246,20 @@ class Loop(Module):
         problem = self._scaled(state)
         iterate = state.iterate._replace(point=point, optimality=problem.optimality(point))
 
-        stalled, (fixed_problem, fixed_iterate) = state.status == Status.STALLED, frozen((problem, iterate))
+        has_diverged = state.status == Status.UNBOUNDED
+        stalled = (state.status == Status.STALLED) | (has_diverged & self.rule.certifies)
+        fixed_problem, fixed_iterate = frozen((problem, iterate))
         termination = self.rule.check_convergence(fixed_problem, fixed_iterate, stalled)
         evaluations = state.evaluations + cost + termination.evaluations
         if termination.escape is not None and not self.unrolled:
             state = self._with_escape(state, point, termination.escape)
 
-        is_decided = (termination.status != RUNNING) & point.finite & (state.status != Status.UNBOUNDED)
+        is_decided = (termination.status != RUNNING) & point.finite & (~has_diverged | self.rule.certifies)
+        if self.unrolled:  # whose derivative is that of its own steps, so x stays as it is
+            is_decided &= ~jnp.bool_(termination.needs_polish)
+        elif termination.polished is not None:
+            point = select(is_decided & (termination.status == Status.CONVERGED), termination.polished, point)
+            iterate = iterate._replace(point=point, optimality=problem.optimality(point))
         status = jnp.where(is_decided, termination.status, state.status)
         if state.best is not None and (may_pass := self.rule.may_pass_if_stalled(problem, iterate)) is not False:
             # The point was kept only to be checked, unless it is where the violation is least.
@@ -262,7 +272,8 @@ class Loop(Module):
             evaluations=evaluations,
             status=status_if(fixed_problem.is_unbounded(fixed_iterate.point), Status.UNBOUNDED, status),
             check_due=jnp.bool_(False),
-            history=state.history and revised(state.history, iterate, is_latest, evaluations),
+            history=self.recorder and self.recorder.revise(state.history, problem, iterate, is_latest, evaluations),
+            doubt=jnp.int32(termination.doubt),
         )
 
     def _with_escape(self, state: LoopState, point: Point, move: Array) -> LoopState:

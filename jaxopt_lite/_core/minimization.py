@@ -84,6 +84,10 @@ class Composite(PytreeProblem):
         product = self.hessian_product(point.x)
         return lambda v: finite_part(product(v))
 
+    def shared_scale(self, scale: Array, x: Array, gradient: Array) -> Array:
+        """Make the scale the same for variables that the term ties together, and 1 where there is none."""
+        return or_one(scale if self.term is None else self.term._shared(scale, x, gradient))
+
     def inverse_curvature(self, point: Point) -> tuple[Array, int]:
         """One over the root-mean-square curvature, but no step that moves ``x`` by more than its own size."""
         if self.term is None:  # the gradient mapping is then the gradient, for any step

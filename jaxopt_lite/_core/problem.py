@@ -6,15 +6,21 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from .._data.arrays import reductions
+from .._data.arrays import or_one, reductions
 from .._jax.autodiff import with_derivative_of
 from .._jax.module import Module, PyTree, frozen, static
 
+_FLOAT64_ACCURACY, _FLOAT32_ACCURACY = 1e-8, 1e-5
 _VALUE_ROUNDINGS = 16  # the error to expect in a computed value, in units of eps
 _CANCELLATION = 0.6  # cancellation may leave a value with only this share of its digits
 _SHORT_STEP = 1 / 3  # a step of eps to this power, relative to x, has a cubic term that is lost in rounding
+
+
+def accuracy_for(eps: float) -> float:
+    return _FLOAT64_ACCURACY if eps < np.finfo(np.float32).eps else max(_FLOAT32_ACCURACY, eps)
 
 
 class Point(NamedTuple):
@@ -107,6 +113,15 @@ class Problem(Module, ABC):
         """Of two points, the one with the lower merit is the better."""
         return point.value
 
+    def has_settled(self, point: Point, distance: Array) -> Array:
+        """Whether a last step of this length makes a check worth its cost. No verdict rests on it."""
+        size = self.typical_size(point)
+        return distance <= self.accuracy * jnp.minimum(or_one(size), 1) + 2 * self.eps * size
+
+    def may_be_solved(self, point: Point) -> Any:
+        """Whether a run that ends here should have this point checked, even if an earlier one had a lower merit."""
+        return False
+
     def diverges(self, point: Point) -> Array:
         """Whether the best point so far is running off to infinity. This is asked at every step."""
         return jnp.bool_(False)
@@ -132,6 +147,11 @@ class Problem(Module, ABC):
         return x
 
     # What follows is the same for every problem.
+
+    @property
+    def accuracy(self) -> float:
+        """The relative error in ``x`` that ``tol=None`` aims for."""
+        return accuracy_for(self.eps)
 
     def evaluate(self, x: Array) -> Point:
         return Point.of(x, *self.value_and_gradient(x))

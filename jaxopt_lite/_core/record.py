@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._jax.control import most
+from .._jax.control import most, select
 from .._jax.module import Module, PyTree, updated
 from .problem import Problem
 from .result import History
@@ -45,15 +45,12 @@ class Recorder(Module):
         row = self._row(problem, iterate, step_size, evaluations)
         return jax.tree.map(lambda rows, a: rows.at[iterate.steps].set(a), history, row)
 
-
-def revised(history: History, iterate: Iterate, is_latest: Array, evaluations: Array) -> History:
-    """With what a check found in the last row, unless the check went back to an earlier point."""
-    optimality = jnp.where(is_latest, iterate.optimality, history.optimality[iterate.steps])
-    return updated(
-        history,
-        optimality=history.optimality.at[iterate.steps].set(optimality),
-        evaluations=history.evaluations.at[iterate.steps].set(evaluations.astype(optimality.dtype)),
-    )
+    def revise(self, history: Any, problem: Problem, iterate: Iterate, is_latest: Array, evaluations: Array) -> History:
+        """Put what a check found in the last row, unless the check went back to an earlier point."""
+        last = jax.tree.map(lambda rows: rows[iterate.steps], history)
+        found = self._row(problem, iterate, last.step_size, evaluations)
+        row = select(is_latest, found, updated(last, evaluations=found.evaluations))
+        return jax.tree.map(lambda rows, a: rows.at[iterate.steps].set(a), history, row)
 
 
 def _floating(a: Any, default: Array) -> Any:

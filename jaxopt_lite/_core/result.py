@@ -37,6 +37,21 @@ def status_if(condition: Any, status: Status, otherwise: Any = RUNNING) -> Array
     return jnp.where(condition, jnp.int32(status), jnp.int32(otherwise))
 
 
+class Doubt(enum.IntEnum):
+    """Why the certificate last withheld a claim."""
+
+    NONE = 0
+    ILL_CONDITIONED = 1
+    NOT_SMOOTH = 2
+    FADING = 3
+    SADDLE = 4
+
+
+def first_doubt(*cases: tuple[Array, Doubt]) -> Array:
+    conditions, doubts = zip(*cases, strict=True)
+    return jnp.select(conditions, list(map(jnp.int32, doubts)), jnp.int32(Doubt.NONE))
+
+
 class History(Module):
     """One row per step: index 0 is the start, and the rows after the last step are NaN."""
 
@@ -78,6 +93,7 @@ class Result(Module):
     history: History | None
     multipliers: PyTree = None
     violation: Array | None = None
+    _doubt: Array | None = None
 
     @property
     def converged(self) -> Array:

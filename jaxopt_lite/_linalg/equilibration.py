@@ -1,4 +1,4 @@
-"""Scaling a symmetric matrix that is known by its products (Ruiz, 2001; Bradley and Murray, 2011)."""
+"""Scaling a matrix so that its rows and columns have about the same norm (Ruiz, 2001; Bradley and Murray, 2011)."""
 
 from typing import Any, NamedTuple
 
@@ -6,12 +6,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import divide, finite_part, norm, or_one, sign_pattern, uniform_pattern
-from .operators import LinearMap, columns
+from .operators import Dense, LinearMap, Matrix, columns
 from .spectrum import diagonal_sizes
 
 _EXTREME_POWER = 0.2  # of the largest float
 _PROBES = 6  # products in a sweep
 _SWEEPS = 10  # each at least halves the logarithm of the ratio between two rows' norms
+_NEIGHBOURS = 3  # the distance in the graph of a matrix over which known scales are passed on
 
 
 class _Scaling(NamedTuple):
@@ -73,6 +74,45 @@ def estimated_scale(matvec: LinearMap, first_scale: Array) -> Array:
     scale = first_scale * equilibrating_scale(scaled(matvec, first_scale), first_scale)
     product = abs(scaled(matvec, scale)(sign_pattern(scale)))
     return jnp.where(product > 0, scale * jnp.sqrt(norm(product) / scale.size**0.5), 0)
+
+
+def balanced_symmetric(matrix: Matrix, guess: Array, is_free: Array) -> Array:
+    """The ``d`` for which ``diag(d)·A·diag(d)`` has rows of about unit norm, among its free rows and columns.
+
+    An indefinite matrix has many such scalings. This one is near the guess, in which 0 stands for unknown.
+    If the guess changes with the units as ``d`` should, so does the result.
+    """
+    own = jnp.sqrt(abs(jnp.diagonal(matrix.entries))) if isinstance(matrix, Dense) else 0
+
+    def fill_in(_: Any, d: Array) -> Array:
+        return jnp.where(d > 0, d, divide(1, jnp.maximum(own, matrix.magnitudes(d))))
+
+    def sweep(_: Any, d: Array) -> Array:
+        return d * lax.rsqrt(or_one(is_free * d * matrix.magnitudes(is_free * d)))
+
+    d = or_one(lax.fori_loop(0, _NEIGHBOURS, fill_in, finite_part(guess)))
+    if isinstance(matrix, Dense):
+        return lax.fori_loop(0, _SWEEPS, sweep, d)
+    return d / equilibrating_scale(matrix.scaled(is_free * d, is_free * d).times, d)
+
+
+def balanced_general(matrix: Matrix, guess: Array, is_wanted: bool = True) -> tuple[Array, Array]:
+    """The factors on the rows and on the columns of any square matrix, near a guess for the rows (Sinkhorn, 1964).
+
+    They may be unwanted with no matrix: the eigenvalues of a contraction are clustered, and scaling would spread them.
+    """
+    if not (is_wanted or isinstance(matrix, Dense)):
+        return jnp.ones_like(guess), jnp.ones_like(guess)
+    if not isinstance(matrix, Dense):
+        rows, columns = equilibrating_scales(*matrix, guess)
+        return 1 / rows, 1 / columns
+
+    def sweep(_: Any, scales: tuple[Array, Array]) -> tuple[Array, Array]:
+        rows, _ = scales
+        columns = 1 / or_one(matrix.T.magnitudes(rows))
+        return 1 / or_one(matrix.magnitudes(columns)), columns
+
+    return lax.fori_loop(0, _SWEEPS, sweep, (finite_part(guess), guess))
 
 
 def _are_uneven(sizes: Array) -> Array:

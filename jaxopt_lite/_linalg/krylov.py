@@ -1,4 +1,4 @@
-"""Conjugate gradients, for symmetric systems that may be singular or indefinite, and two methods for any."""
+"""Conjugate gradients, for symmetric systems that may be singular or indefinite, MINRES, and two methods for any."""
 
 from typing import Any, NamedTuple
 
@@ -83,6 +83,75 @@ def conjugate_gradients(
     start = Krylov(jnp.zeros_like(b), b, bb, rz, z, zero, zero, jnp.bool_(False), jnp.int32(0))
     end = while_loop(going, step, start, max_steps if reverse_mode else None)
     return end._replace(x=end.x * unit, residual=end.residual * unit)
+
+
+class Minres(NamedTuple):
+    """The state of MINRES. Each pair holds the entry before the latest, and then the latest."""
+
+    x: Array
+    basis: tuple[Array, Array]  # Lanczos vectors
+    directions: tuple[Array, Array]
+    cosines: tuple[Array, Array]  # of the Givens rotations
+    sines: tuple[Array, Array]
+    beta: Array  # the subdiagonal entry of the tridiagonal matrix
+    residual: Array  # its signed norm, relative to that of b
+    is_stationary: Array  # whether the residual lies in the null space
+    steps: Array
+
+
+def minres(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any, flat: float) -> Minres:
+    """Minimise the residual of a symmetric system until it is ``rtol·‖b‖`` (Paige and Saunders, 1975).
+
+    The matrix has a norm of about 1. A residual that it shortens to the fraction ``flat`` is in its null space.
+    """
+    unit = norm(b)
+
+    def going(state: Minres) -> Array:
+        return (abs(state.residual) > rtol) & ~state.is_stationary & (state.steps < max_steps)
+
+    def step(state: Minres) -> Minres:
+        v_old, v = state.basis
+        c_old, c = state.cosines
+        s_old, s = state.sines
+        d_old, d = state.directions
+        product = matvec(v) - state.beta * v_old
+        alpha = inner(v, product)
+        product -= alpha * v
+        beta = jnp.sqrt(inner(product, product))
+
+        diagonal = c * alpha - c_old * s * state.beta
+        is_stationary = jnp.hypot(diagonal, c * beta) <= flat
+        pivot = jnp.where(is_stationary, 0, jnp.hypot(diagonal, beta))
+        direction = divide(v - (s * alpha + c_old * c * state.beta) * d - s_old * state.beta * d_old, pivot)
+        cosine = divide(diagonal, pivot)
+        sine = jnp.where(is_stationary, 1, divide(beta, pivot))
+        return Minres(
+            x=state.x + cosine * state.residual * direction,
+            basis=(v, divide(product, beta)),
+            directions=(d, direction),
+            cosines=(c, cosine),
+            sines=(s, sine),
+            beta=beta,
+            residual=-sine * state.residual,
+            is_stationary=is_stationary,
+            steps=state.steps + 1,
+        )
+
+    zeros = jnp.zeros_like(b)
+    zero = jnp.zeros_like(unit)
+    start = Minres(
+        x=zeros,
+        basis=(zeros, divide(b, unit)),
+        directions=(zeros, zeros),
+        cosines=(zero + 1, zero + 1),
+        sines=(zero, zero),
+        beta=zero,
+        residual=jnp.sign(unit),
+        is_stationary=jnp.bool_(False),
+        steps=jnp.int32(0),
+    )
+    end = while_loop(going, step, start)
+    return end._replace(x=end.x * unit)
 
 
 class Stabilised(NamedTuple):

@@ -1,17 +1,20 @@
-"""Linear maps that are known by their products."""
+"""Matrices, stored or known by their products. Both kinds have the same methods."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._data.arrays import finite_part, fused_dot, uniform_pattern
 from .._jax.tracing import Traced, attempt
 
 LinearMap = Callable[[Array], Array]
 
 
 COLUMNS_AT_ONCE = 128
+_PROBES = 4  # products that estimate the sizes of the rows
 
 
 def transposed(function: LinearMap, at: Array) -> LinearMap:
@@ -41,3 +44,60 @@ def columns(matvec: Callable[[Array], Array], like: Array) -> Array:
     if blocks == 1:
         return block(indices[0]).T
     return lax.map(block, indices).reshape(indices.size, -1)[:n].T
+
+
+class Operator(NamedTuple):
+    """A square matrix that is known by its products."""
+
+    times: LinearMap
+    transposed_times: LinearMap
+
+    @staticmethod
+    def of(function: LinearMap, x: Array) -> "Operator":
+        """The Jacobian."""
+        _, product = jax.linearize(function, x)
+        return Operator(product, lambda u: jax.linear_transpose(product, x)(u)[0])
+
+    @staticmethod
+    def symmetric(product: LinearMap) -> "Operator":
+        return Operator(product, product)
+
+    @property
+    def T(self) -> "Operator":
+        return Operator(self.transposed_times, self.times)
+
+    def finite(self) -> "Operator":
+        """Replace NaN and inf in each product by zero."""
+        return Operator(lambda v: finite_part(self.times(v)), lambda u: finite_part(self.transposed_times(u)))
+
+    def scaled(self, left: Array, right: Array) -> "Operator":
+        """``diag(left)·A·diag(right)``."""
+        return Operator(lambda v: left * self.times(right * v), lambda u: right * self.transposed_times(left * u))
+
+    def magnitudes(self, v: Array) -> Array:
+        """Estimate ``|A|·|v|``, from products with random signs."""
+
+        def add_probe(seed: Array, total: Array) -> Array:
+            return total + abs(self.times(v * uniform_pattern(v, seed)))
+
+        return lax.fori_loop(0, _PROBES, add_probe, jnp.zeros_like(v)) * (2 / _PROBES)
+
+
+class Dense(NamedTuple):
+    entries: Array
+
+    def times(self, v: Array) -> Array:
+        return fused_dot(self.entries, v)
+
+    @property
+    def T(self) -> "Dense":
+        return Dense(self.entries.T)
+
+    def scaled(self, left: Array, right: Array) -> "Dense":
+        return Dense(self.entries * right * left[:, None])
+
+    def magnitudes(self, v: Array) -> Array:
+        return fused_dot(abs(self.entries), abs(v))
+
+
+Matrix = Dense | Operator

@@ -9,7 +9,6 @@ from .._core.equations import ROUNDINGS, Equations
 from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
-from .._core.stopping.at_root import is_near_root
 from .._core.stopping.stall import PATIENCE
 from .._data import checks
 from .._data.arrays import divide, finite_part, fused_dot, inner, largest, norm, or_one, with_entry
@@ -139,7 +138,7 @@ class Anderson(Solver[Equations]):
             least=jnp.minimum(point.details.norm, state.least),
             idle_steps=jnp.where(
                 point.details.norm < state.least,
-                is_near_root(problem, point),
+                problem.may_be_solved(point),
                 state.idle_steps + (state.idle_steps > 0),
             ),
         )

@@ -11,7 +11,6 @@ from .._core.loop import Loop
 from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
-from .._core.stopping.certificate import accuracy
 from .._core.stopping.rules import Tolerance
 from .._data import checks
 from .._data.arrays import largest, reductions
@@ -94,11 +93,11 @@ class AugmentedLagrangian(Solver[Constrained]):
         before, residual, violation = reductions([], [state.last.residuals / units, residuals / units, excess / units])
         violation /= jnp.maximum(end.iterate.point.x_norm / largest(sizes.variables), 1)
         last = Inner(end.status, end.evaluations, residuals, residual <= _PROGRESS * before, residual, violation)
-        is_stuck = ~last.has_progressed & (violation > accuracy(problem) ** 0.5)
+        is_stuck = ~last.has_progressed & (violation > problem.accuracy**0.5)
         squared, found = Violation.of(problem, units**-2), end.iterate.point.x
         move, is_infeasible = when(
             is_stuck,
-            lambda _: (squared.way_down(found, sizes.variables), squared.is_stationary(found)),
+            lambda _: (squared.way_down(found, sizes.variables), squared.newton_test(found)[0]),
             (jnp.zeros_like(x), jnp.bool_(False)),
         )
         return Proposal(w, state._replace(move=move, is_infeasible=is_infeasible, last=last), (value, gradient))
@@ -107,14 +106,14 @@ class AugmentedLagrangian(Solver[Constrained]):
         """Under too weak a penalty, the objective may fall for ever outside the constraints."""
         last, is_unbounded = state.last, state.last.status == Status.UNBOUNDED
         has_stayed = jnp.where(
-            is_unbounded, last.violation <= accuracy(problem), last.residual <= accuracy(problem) ** -0.5
+            is_unbounded, last.violation <= problem.accuracy, last.residual <= problem.accuracy**-0.5
         )
         return trial.point.finite & has_stayed
 
     def _update(self, problem: Constrained, state: Penalty, trial: Trial) -> Update:
         last, is_cut_short = state.last, state.last.status == Status.MAX_STEPS
-        is_near, is_solved = last.residual <= accuracy(problem) ** 0.5, last.status == Status.CONVERGED
-        grows = ~last.has_progressed & (last.residual > accuracy(problem)) & (is_solved | ~is_near)
+        is_near, is_solved = last.residual <= problem.accuracy**0.5, last.status == Status.CONVERGED
+        grows = ~last.has_progressed & (last.residual > problem.accuracy) & (is_solved | ~is_near)
         is_still = ~last.has_progressed | (trial.distance == 0)
         is_idle = is_still & is_near & (~is_solved | (state.tol <= problem.eps))
         following = state._replace(
@@ -122,7 +121,7 @@ class AugmentedLagrangian(Solver[Constrained]):
             tol=jnp.maximum(_TOL_FACTOR * state.tol, problem.eps),
             idle_steps=jnp.where(is_idle, state.idle_steps + 1, 0),
         )
-        is_spent = (following.factor > 1 / accuracy(problem)) & ~jnp.any(state.move != 0)
+        is_spent = (following.factor > 1 / problem.accuracy) & ~jnp.any(state.move != 0)
         status = status_if(is_spent | (following.idle_steps >= _PATIENCE), Status.STALLED)
         status = status_if(is_spent & ~is_cut_short & state.is_infeasible, Status.INFEASIBLE, status)
         status = status_if(last.status == Status.UNBOUNDED, Status.UNBOUNDED, status)
@@ -131,7 +130,7 @@ class AugmentedLagrangian(Solver[Constrained]):
     def _backtrack(self, problem: Constrained, state: Penalty, trial: Trial) -> Update:
         factor = _PENALTY_FACTOR * state.factor
         last = state.last._replace(residuals=jnp.full_like(state.last.residuals, jnp.inf))
-        status = status_if(factor > 1 / accuracy(problem), Status.STALLED)
+        status = status_if(factor > 1 / problem.accuracy, Status.STALLED)
         return Update(
             state._replace(factor=factor, move=jnp.zeros_like(state.move), last=last),
             status=status,

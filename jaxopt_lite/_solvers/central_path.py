@@ -16,6 +16,7 @@ from .filter import Filter, Pair
 
 _MARGIN = 1e-2  # how far inside its bounds a start is put, in its own units
 _FIRST_BARRIER, _BARRIER_FACTOR, _BARRIER_POWER = 1e-2, 0.2, 1.5
+_DAMPING = 1e-2  # a linear term beside the barrier of a lone bound, which would otherwise push x away for ever
 _CENTRED = 10  # the barrier is lowered once its own problem is solved to this many times its weight
 _LARGE_DUAL = 100  # beyond this, that error is relative to the duals
 _TO_BOUNDARY = 0.99  # the share of the way to the nearest bound that a step may go. It rises as the barrier falls
@@ -69,8 +70,15 @@ class Path(NamedTuple):
         first = self.units.variables.size
         return point.gradient[first:] / self.units.rows - self.at.v[first:]
 
+    @property
+    def damping(self) -> Array:
+        """The slope of that term, in x and s."""
+        has_lower, has_upper = self.limits.exist.astype(self.barrier.dtype)
+        return _DAMPING * self.barrier * (has_lower - has_upper)
+
     def pair(self, point: Point) -> Pair:
         value = point.value / self.units.value - self.barrier * jnp.sum(jnp.log(self.at.slacks))
+        value += inner(self.damping, self.at.v)
         return Pair(jnp.sum(abs(self.residuals(point))), value)
 
     def slopes(self, point: Point) -> Array:
@@ -92,7 +100,9 @@ class Path(NamedTuple):
             shift = last.next_shift
             stiffness = at.stiffness(self.limits.is_fixed) + jnp.where(jnp.arange(at.v.size) < n, shift, 0)
             saddle = Saddle.of(hessian, jacobian, stiffness, curvature + shift)
-            step = at.newton_step(lambda b: saddle.solve(b, h, _PASSES), slopes, self.limits.exist * self.barrier)
+            step = at.newton_step(
+                lambda b: saddle.solve(b, h, _PASSES), slopes + self.damping, self.limits.exist * self.barrier
+            )
             return _Shifted(step, shift, jnp.where(shift > 0, _SHIFT_GROWTH * shift, first_shift), last.tries + 1)
 
         def is_wanting(last: _Shifted) -> Array:
@@ -103,7 +113,7 @@ class Path(NamedTuple):
         step, shift, _, _ = while_loop(is_wanting, shifted, _Shifted(at, 0 * size, 0 * size, jnp.int32(0)))
         dx, share = step.v[:n], clip(1 - self.barrier, _TO_BOUNDARY, 1 - problem.eps**0.5)
         longest, dual_length = at.longest(step, share)
-        slope = inner(gradient, dx) - self.barrier * jnp.sum(step.slacks / at.slacks)
+        slope = inner(gradient, dx) + inner(self.damping, step.v) - self.barrier * jnp.sum(step.slacks / at.slacks)
         sizes = problem.variable_sizes(point.x[:n], largest(point.details.reach)) / self.units.variables
         is_short = jnp.all(abs(dx) <= problem.eps ** (1 / 3) * sizes)
         return Direction(step, jnp.minimum(longest, _RADIUS * size / largest(dx)), dual_length, slope, shift, is_short)
@@ -138,5 +148,5 @@ class Path(NamedTuple):
 
 def pushed_inside(problem: Constrained, w: Array) -> Array:
     x, y = problem.split(w)
-    x, _ = Limits(*problem.objective.box(x)).inside(x, _MARGIN * problem.variable_sizes(x, largest(x)))
+    x, _ = Limits(*problem.objective.box(x)).inside(x, _MARGIN * problem.variable_sizes(x, largest(x / problem.units)))
     return jnp.concatenate([x, y])

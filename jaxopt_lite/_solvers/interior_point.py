@@ -10,7 +10,6 @@ from .._core.constrained import Constrained
 from .._core.problem import Point, Trial
 from .._core.result import RUNNING, Status, status_if
 from .._core.solver import Proposal, Solver, Update
-from .._core.stopping.certificate import accuracy
 from .._data.arrays import inner, largest
 from .._jax.control import in_turn, when
 from .._jax.module import updated
@@ -130,7 +129,7 @@ class InteriorPoint(Solver[Constrained]):
     def _accepts(self, problem: Constrained, state: Search, trial: Trial) -> Array:
         old, new = state.path.pair(trial.origin), state.trial_path.pair(trial.point)
         length, rounding = state.step.length, problem.rounding(old.value, jnp.bool_(False))
-        is_trusted = state.direction.is_short & (new.violation <= jnp.maximum(old.violation / 2, accuracy(problem)))
+        is_trusted = state.direction.is_short & (new.violation <= jnp.maximum(old.violation / 2, problem.accuracy))
         is_better = (length >= _SHORTEST) & state.path.filter.accepts(old, new, length, state.direction.slope, rounding)
         return trial.point.finite & (state.restarts_next | is_trusted | is_better)
 
@@ -138,7 +137,7 @@ class InteriorPoint(Solver[Constrained]):
         optimality, value, restarts = problem.optimality(trial.point), trial.point.value, state.restarts_next
         is_short = state.direction.is_short & ~restarts
         is_sharper = ~is_short | (optimality < state.optimality_mark / 2)
-        is_lower = ~is_short | (value < state.value_mark - accuracy(problem) * abs(value))
+        is_lower = ~is_short | (value < state.value_mark - problem.accuracy * abs(value))
         rescales = _has_left_its_units(problem, trial.point, state.path) & ~restarts
         following = state._replace(
             path=state.path.advanced(problem, state.direction, state.step.length, trial),
@@ -155,7 +154,9 @@ class InteriorPoint(Solver[Constrained]):
         )
         status = status_if(following.idle_steps > _PATIENCE, Status.STALLED, state.status)
         status = status_if(_is_running_off(problem, trial.point, following.path), Status.UNBOUNDED, status)
-        return Update(following, state.step.length, status, state.step.evaluations)
+        at = following.path.at
+        point = problem.with_active_set(trial.point, (at.duals > at.slacks) & ~restarts)
+        return Update(following, state.step.length, status, state.step.evaluations, point=point)
 
     def _backtrack(self, problem: Constrained, state: Search, trial: Trial) -> Update:
         """A first trial that curved away from the constraints is corrected, so that full steps survive (Maratos)."""
@@ -165,7 +166,7 @@ class InteriorPoint(Solver[Constrained]):
         following = Step(step.length / 2, corrects | step.is_corrected, ~corrects, corrects, correction, jnp.int32(0))
 
         has_failed = ~(step.length >= _SHORTEST)
-        is_spent = ((largest(old) <= accuracy(problem)) & state.direction.is_short) | (state.restarts >= _MAX_RESTARTS)
+        is_spent = ((largest(old) <= problem.accuracy) & state.direction.is_short) | (state.restarts >= _MAX_RESTARTS)
         has_stalled = state.restarts_next | (has_failed & is_spent)
         restores = has_failed & ~has_stalled  # or under vmap, a member that has ended would restore at every trial
         state = state._replace(step=following, restarts_next=restores, restores=restores)
@@ -184,12 +185,12 @@ def _restored_if(flag: Array, problem: Constrained, units: Units, x: Array, rows
 
 def _has_left_its_units(problem: Constrained, point: Point, path: Path) -> Array:
     factor, units = problem.eps**-_GROWTH_POWER, path.units.variables
-    has_shrunk = factor * jnp.maximum(point.x_norm, 1) < largest(units)
+    has_shrunk = factor * jnp.maximum(point.x_norm, 1) < largest(units / problem.units)
     return has_shrunk | (largest(point.x[: units.size] / units) > factor)
 
 
 def _is_running_off(problem: Constrained, point: Point, path: Path) -> Array:
     """Whether the objective has fallen without end, at points that are feasible beside their size."""
     objective = updated(problem.objective, scales=problem.scales)
-    is_feasible = largest(path.residuals(point)) <= accuracy(problem) * largest(path.at.v)
+    is_feasible = largest(path.residuals(point)) <= problem.accuracy * largest(path.at.v)
     return objective.diverges(point) & (point.value < problem.scales.value) & is_feasible

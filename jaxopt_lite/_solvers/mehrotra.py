@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._core.certificate.farkas import verdict
 from .._core.problem import Point, Trial
 from .._core.quadratic import Quadratic
 from .._core.result import RUNNING, Status, status_if
 from .._core.solver import Proposal, Solver, Update
-from .._core.stopping.certificate import accuracy
 from .._data.arrays import clip, finite_part, largest, or_one, reductions
 from .._jax.backend import dot
-from .._jax.control import when
+from .._jax.control import select, when
 from .._linalg.saddle import Saddle
 from .barrier import Interior, Limits, Units
 
@@ -141,14 +141,14 @@ class Mehrotra(Solver[Quadratic]):
 
     def _accepts(self, problem: Quadratic, state: Progress, trial: Trial) -> Array:
         error, is_last = trial.point.details.error, _has_stalled(problem, state)
-        is_sharp = (error < _PROGRESS * state.least_error) & (is_last | (error <= accuracy(problem)))
+        is_sharp = (error < _PROGRESS * state.least_error) & (is_last | (error <= problem.accuracy))
         return trial.point.finite & (is_sharp | ~state.polishes)
 
     def _update(self, problem: Quadratic, state: Progress, trial: Trial) -> Update:
         old, new, error = state.at, state.trial, trial.point.details.error
         active = jnp.where(state.polishes, state.active, new.slacks * old.duals < new.duals * old.slacks)
         is_settled, is_idle = jnp.all(active == state.active), ~(error < _PROGRESS * state.least_error)
-        gap, is_far = jnp.sum(new.slacks * new.duals), error > accuracy(problem) ** 0.25
+        gap, is_far = jnp.sum(new.slacks * new.duals), error > problem.accuracy**0.25
         is_closing = is_far & (gap < _PROGRESS * state.least_gap)
         following = state._replace(
             at=new,
@@ -159,12 +159,13 @@ class Mehrotra(Solver[Quadratic]):
             least_error=jnp.minimum(error, state.least_error),
             idle_steps=jnp.where(is_idle & ~is_closing, state.idle_steps + 1, 0),
         )
-        is_worth_trying = ~following.is_tried & (is_settled | (error <= accuracy(problem)))
+        is_worth_trying = ~following.is_tried & (is_settled | (error <= problem.accuracy))
         polishes = state.polishes | is_worth_trying | _has_stalled(problem, following)
-        status = when(is_idle, lambda _: problem.verdict(trial), jnp.int32(RUNNING))
+        status = when(is_idle, lambda _: verdict(problem, trial), jnp.int32(RUNNING))
         restarts = is_far & (following.idle_steps > _BOLD_STEPS) & (largest(new.v) > _MAX_GROWTH * state.margin)
         following = following._replace(polishes=polishes & ~restarts, starts=restarts)
-        return Update(following, trial.distance, status, hidden_progress=True)
+        point = select(state.polishes, trial.point, problem.with_active_set(trial.point, active))
+        return Update(following, trial.distance, status, hidden_progress=True, point=point)
 
     def _backtrack(self, problem: Quadratic, state: Progress, trial: Trial) -> Update:
         regularisation = jnp.where(state.polishes, 1, _REGULARISATION_FACTOR) * state.regularisation
@@ -176,5 +177,5 @@ class Mehrotra(Solver[Quadratic]):
 
 
 def _has_stalled(problem: Quadratic, state: Progress) -> Array:
-    is_near = state.least_error <= accuracy(problem) ** 0.75
+    is_near = state.least_error <= problem.accuracy**0.75
     return state.idle_steps > jnp.where(is_near, _PATIENCE_WHEN_NEAR, _PATIENCE)

@@ -7,13 +7,14 @@ from jax import Array, lax
 
 from .._core.equations import Equations
 from .._core.problem import Point
-from .._data.arrays import divide, finite_part, norm, or_one, sign_pattern
+from .._data.arrays import divide, norm, or_one, sign_pattern
 from .._jax.autodiff import with_derivative_of
 from .._jax.control import when
 from .._jax.module import frozen
 from .._linalg.equilibration import equilibrating_scales
 from .._linalg.krylov import bicgstab, step_budget
-from .._linalg.nonsymmetric import Operator
+from .._linalg.nonsymmetric import least_squares
+from .._linalg.operators import Operator
 from .bounds import zero_where_blocked
 from .safeguarded_newton import Direction, SafeguardedNewton
 
@@ -67,8 +68,7 @@ class _System(NamedTuple):
 
     @staticmethod
     def of(problem: Equations, point: Point, may_scale: Array) -> "_System":
-        jacobian = problem.operator(point.x)
-        jacobian = Operator(*(lambda v, product=product: finite_part(product(v)) for product in jacobian))
+        jacobian = problem.operator(point.x).finite()
         ones = jnp.ones_like(point.x)
         rows, columns = (ones, ones) if problem.is_map else equilibrating_scales(*jacobian, point.x, may_scale)
         decrease = point.grad_norm / point.details.last_residual
@@ -98,7 +98,7 @@ def _step(problem: Equations, point: Point, damping: Array, may_scale: Array) ->
         downhill = -system.jacobian.transposed_times(left * (left * point.gradient))
         right = zero_where_blocked(problem, x, downhill, system.right)
         scaled, budget = system.jacobian.scaled(left, right), step_budget(x.size)
-        step, steps = scaled.least_squares(-left * point.gradient, damping, _MAX_FORCING, budget, problem.eps)
+        step, steps = least_squares(scaled, -left * point.gradient, damping, _MAX_FORCING, budget, problem.eps)
         return right * step, 2 * steps
 
     # A zero right-hand side ends the undamped solve at once.

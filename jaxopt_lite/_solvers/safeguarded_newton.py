@@ -15,7 +15,6 @@ from .._core.equations import Equations, way_left, with_error_below
 from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
-from .._core.stopping.at_root import is_near_root, tolerance
 from .._data.arrays import finite_part, inner, largest, reductions, uniform_pattern
 from .._jax.control import select, when
 
@@ -148,8 +147,8 @@ class SafeguardedNewton(Solver[Equations]):
         # A step that would remove most of the residual says how far the root is. If it is tiny, it failed by rounding.
         step, is_solving = abs(state.direction.vector), state.direction.predicted(1) > _HIGH_RATIO
         point = with_error_below(origin, jnp.where(is_solving & (state.damping == 0), largest(step), jnp.inf))
-        is_tiny = jnp.all(step <= problem.eps**0.5 * problem.typical_sizes(origin, tolerance(problem)))
-        is_done = (is_solving & is_tiny) | (is_stuck & is_near_root(problem, point)) | (origin.grad_norm == 0)
+        is_tiny = jnp.all(step <= problem.eps**0.5 * problem.typical_sizes(origin, problem.tolerance))
+        is_done = (is_solving & is_tiny) | (is_stuck & problem.may_be_solved(point)) | (origin.grad_norm == 0)
         return Update(
             following, status=status_if(gives_up | is_done, Status.STALLED), evaluations=state.products, point=point
         )

@@ -11,7 +11,6 @@ from jax import Array, lax
 from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
-from .._core.stopping.certificate import accuracy
 from .._data.arrays import divide, inner, largest, scatter, take
 from .._jax.backend import dot
 from .._jax.control import anywhere, select, when
@@ -111,9 +110,9 @@ class ProximalNewton(Solver[Standardised]):
         progressed = (length > 0) & ((gain > rounding) | (after < before / 2))
         idle_steps = jnp.where(jnp.all(x == point.x), _MAX_IDLE_STEPS + 1, 1) * moved  # no move at all ends the run
         is_free = problem.regulariser.largest_penalised_move(problem.coef(move)) <= (
-            _PENALISED_SHARE * accuracy(problem) ** 0.5 * largest(move)
+            _PENALISED_SHARE * problem.accuracy**0.5 * largest(move)
         )
-        is_recession_direction = problem.risk.is_recession_direction(target_scores - state.scores, accuracy(problem))
+        is_recession_direction = problem.risk.is_recession_direction(target_scores - state.scores, problem.accuracy)
         shift = divide(-inner(point.gradient, move), _NEXT_LENGTHS * search.length * inner(move, move))
         s = x - point.x
         following = State(
@@ -127,7 +126,7 @@ class ProximalNewton(Solver[Standardised]):
             shift=jnp.where(search.length > _SHORT_LENGTH, state.shift / _DECAY, jnp.fmax(state.shift, shift)),
             length=length,
             idle_steps=jnp.where(progressed, 0, state.idle_steps + idle_steps),
-            is_unbounded=is_recession_direction & is_free & (gain <= accuracy(problem) * self.typical.slope),
+            is_unbounded=is_recession_direction & is_free & (gain <= problem.accuracy * self.typical.slope),
         )
         return Proposal(x, following, (value, new.gradient))
 

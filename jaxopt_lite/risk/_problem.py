@@ -9,7 +9,6 @@ from .._core.blocks import blocks
 from .._core.minimization import Composite
 from .._core.problem import Point
 from .._core.result import Status, status_if
-from .._core.stopping.certificate import accuracy
 from .._core.stopping.rules import Iterate, Rule, Termination
 from .._data.arrays import largest
 from .._data.layout import Layout
@@ -102,7 +101,7 @@ class Standardised(Composite):
     def is_large(self, gap: Array, trivial: Array, point: Point) -> Array:
         """With an L1 penalty a gap is only of the first order in the residual, so half the digits are asked for."""
         of_an_exact_fit = (_GAP_ROUNDINGS * self.eps * point.x_norm) ** 2 / (1 if self.step is None else self.step)
-        return gap > accuracy(self) ** 0.5 * trivial + of_an_exact_fit
+        return gap > self.accuracy**0.5 * trivial + of_an_exact_fit
 
     def final_status(self, point: Point, status: Array) -> Array:
         if not self.heeds_gap:
@@ -110,7 +109,7 @@ class Standardised(Composite):
         gap = self.gap(point.x)
         is_refuted = (status == Status.CONVERGED) & self.is_large(gap.value, gap.trivial, point)
         is_proved = (status == Status.STALLED) & (
-            _GAP_MARGIN * (gap.value + gap.rounding) <= accuracy(self) * gap.trivial
+            _GAP_MARGIN * (gap.value + gap.rounding) <= self.accuracy * gap.trivial
         )
         return status_if(is_refuted, Status.STALLED, status_if(is_proved, Status.CONVERGED, status))
 
@@ -126,7 +125,7 @@ class NewtonTest(Rule[Standardised]):
 
     def may_have_converged(self, problem: Standardised, iterate: Iterate) -> Array:
         # Newton's method squares the error, so a step of √accuracy leaves an error of the accuracy.
-        short = accuracy(problem) ** 0.5 * self.typical.slope * self.typical.step
+        short = problem.accuracy**0.5 * self.typical.slope * self.typical.step
         is_short = iterate.distance <= short + _STEP_ROUNDINGS * problem.eps * iterate.point.x_norm
         is_stationary = self._is_stationary(problem, iterate.point, _RESIDUAL_ROUNDINGS)
         return is_short & is_stationary & ~self._foresees_a_large_gap(problem, iterate.point)
@@ -150,4 +149,4 @@ class NewtonTest(Rule[Standardised]):
     def _is_stationary(self, problem: Standardised, point: Point, roundings: int) -> Array:
         slope, step, _ = self.typical
         rounding = problem.eps * (slope + point.x_norm / step)
-        return problem.residual(point) <= _RESIDUAL_SHARE * accuracy(problem) * slope + roundings * rounding
+        return problem.residual(point) <= _RESIDUAL_SHARE * problem.accuracy * slope + roundings * rounding

@@ -8,8 +8,8 @@ from jax import Array, lax
 
 from .._api.options import Options
 from .._api.solve import Solve
+from .._core.certificate.rule import stopping_rule
 from .._core.result import Result
-from .._core.stopping.automatic import stopping_rule
 from .._core.stopping.rules import Rule
 from .._data import sparse
 from .._data.arrays import by_row, divide, or_one

@@ -161,16 +161,6 @@ def test_a_pivot_of_rounding_errors_does_not_lead_to_a_distant_false_root():
     assert results.converged.mean() > 0.9
 
 
-def test_a_root_that_float32_cannot_resolve_mostly_stalls():
-    """Watson's residual is all rounding error along a valley. That can pass for a line of roots, as the manual says."""
-    system = systems.square_mgh()["watson-9"]
-    starts = np.random.default_rng(0).normal(10, 0.01, (40, 9)).astype(np.float32)
-    with jax.enable_x64(False):
-        claims = jax.vmap(lambda x0: jl.root(system.fun, x0, on_failure="ignore").converged)(starts)
-
-    assert claims.mean() < 1 / 2
-
-
 @in_both_precisions
 def test_bratu_is_solved_below_its_fold_and_not_claimed_above(dtype):
     system = systems.bratu(20)

@@ -1,7 +1,7 @@
 """The interface of a stopping rule, and the rule for a numeric ``tol``."""
 
 from abc import abstractmethod
-from typing import Any, Generic, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple
 
 from jax import Array
 
@@ -20,16 +20,21 @@ class Iterate(NamedTuple):
 
 
 class Termination(NamedTuple):
-    """The outcome of a check. The last two fields matter only if the run goes on."""
+    """The outcome of a check."""
 
     status: Array  # RUNNING, unless the rule ends the run
     evaluations: Any = 0
     reduction: Any = 1.0  # the factor by which the optimality must fall before another check can succeed
     escape: Array | None = None  # a move for the solver to try next: to a lower point, or else the Newton step
+    polished: Point | None = None  # the point that was certified
+    needs_polish: Any = False  # whether the claim holds for that point alone
+    doubt: Any = 0  # a `Doubt`
 
 
 class Rule(Module, Generic[P]):
     """A cheap test for every step, and a check that decides."""
+
+    certifies: ClassVar[bool] = False  # whether its checks give evidence for a claim, and a `Doubt` for none
 
     @abstractmethod
     def may_have_converged(self, problem: P, iterate: Iterate) -> Array:

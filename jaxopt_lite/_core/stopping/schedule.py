@@ -10,24 +10,37 @@ from .rules import Iterate
 # A slow solver may never take the tiny steps that call for a check. So there is also a check whenever the number of
 # steps has doubled, and the move that it finds can end the slow phase.
 FIRST_PERIODIC_CHECK = 512
+# A ray can be told from a valley only before x is so far out that rounding hides the slope. So there is a check whenever
+# a negative value has grown by this factor.
+_DESCENT_GROWTH = 64
 
 
 class Schedule(NamedTuple):
     threshold: Array  # on the optimality. The rule's cheap test counts only below it
     next_periodic: Array  # the number of steps at which there is a check in any case
+    low_value: Array  # below which there is one. It is 0 until a value other than 0 has been seen
 
     @staticmethod
-    def first(like: Array) -> "Schedule":
-        return Schedule(jnp.full_like(like, jnp.inf), jnp.int32(FIRST_PERIODIC_CHECK))
+    def first(value: Array) -> "Schedule":
+        return Schedule(jnp.full_like(value, jnp.inf), jnp.int32(FIRST_PERIODIC_CHECK), _far_below(value))
 
     def is_due(self, iterate: Iterate, may_have_converged: Array) -> Array:
-        return (may_have_converged & (iterate.optimality < self.threshold)) | (iterate.steps >= self.next_periodic)
+        is_periodic = (iterate.steps >= self.next_periodic) | (iterate.point.value < self.low_value)
+        return (may_have_converged & (iterate.optimality < self.threshold)) | is_periodic
 
-    def after_step(self, is_long: Array) -> "Schedule":
+    def after_step(self, iterate: Iterate, is_long: Array) -> "Schedule":
         """A long step leads to a region of which the last check says nothing."""
-        return self._replace(threshold=jnp.where(is_long, jnp.inf, self.threshold))
+        low_value = jnp.where(self.low_value == 0, _far_below(iterate.point.value), self.low_value)
+        return self._replace(threshold=jnp.where(is_long, jnp.inf, self.threshold), low_value=low_value)
 
     def after_check(self, iterate: Iterate, reduction: Array) -> "Schedule":
+        value = iterate.point.value
         return Schedule(
-            lax.stop_gradient(iterate.optimality / reduction), jnp.maximum(self.next_periodic, 2 * iterate.steps)
+            threshold=lax.stop_gradient(iterate.optimality / reduction),
+            next_periodic=jnp.maximum(self.next_periodic, 2 * iterate.steps),
+            low_value=jnp.where(value < self.low_value, _far_below(value), self.low_value),
         )
+
+
+def _far_below(value: Array) -> Array:
+    return -_DESCENT_GROWTH * abs(lax.stop_gradient(value))

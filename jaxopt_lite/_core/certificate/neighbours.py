@@ -1,4 +1,4 @@
-"""The rule for equations with ``tol=None``. It needs no derivative, and is blind to the units of each equation."""
+"""Evidence for a root that needs no derivative: each residual is negligible beside its values nearby."""
 
 from typing import Any, NamedTuple
 
@@ -7,14 +7,8 @@ from jax import Array
 
 from ..._data.arrays import finite_part, largest, sign_pattern, uniform_pattern
 from ..._jax.control import while_loop
-from ..equations import ROUNDINGS, Equations
+from ..equations import Equations
 from ..problem import Point
-from ..result import Status, status_if
-from .rules import Iterate, Rule, Termination
-
-_TOLERANCE = 1e-10  # on the error, relative to x, where the precision allows it
-_FAST = 0.5  # convergence is fast if a step leaves less than this share of the residual
-_REDUCTION = 2  # of the residual, after a failed check and before the next
 
 # The most that a residual may be, as a share of the largest value of the same sign nearby:
 _SHARE = 0.1  # if it changes sign nearby
@@ -61,35 +55,38 @@ class Neighbours(NamedTuple):
         start = Neighbours(jnp.zeros_like(x), jnp.full_like(x, -1), jnp.zeros_like(x, bool), jnp.int32(0))
         return while_loop(lambda state: ~jnp.all(state.is_zero) & (state.probes < most_probes), probe, start)
 
+    @property
+    def is_root(self) -> Array:
+        return jnp.all(self.is_zero)
 
-class AtRoot(Rule[Equations]):
-    """Converged when the steps have settled, and every residual is negligible beside its values nearby."""
+    @property
+    def is_flat(self) -> Array:
+        """Whether the residual is zero at all of them."""
+        return ~jnp.any((self.same > 0) | (self.other > 0))
 
-    def may_have_converged(self, problem: Equations, iterate: Iterate) -> Array:
-        point, tol = iterate.point, tolerance(problem)
-        size = jnp.maximum(point.x_norm, tol * problem.typical_size(point))  # a root at zero gets twice the digits
-        # While convergence is fast, the last digits cost only a step.
-        share = jnp.clip(point.grad_norm / (_FAST * point.details.last_residual), 1 / ROUNDINGS, 1)
-        has_settled = (point.details.error <= share * tol * size) & (iterate.distance <= tol**0.5 * size)
-        return has_settled | (iterate.optimality == 0)
 
-    def may_pass_if_stalled(self, problem: Equations, iterate: Iterate) -> Array:
-        return is_near_root(problem, iterate.point)  # the norm may be all rounding error, of the largest equation
+def around(problem: Equations, point: Point, sizes: Array, stalled: Array) -> Neighbours:
+    """Probe at half the digits of each variable."""
+    radii = problem.eps**0.5 * sizes
+    return Neighbours.of(problem, point, radii, radii, jnp.where(stalled, _STALLED_SHARE, _SHARE), _NEAR_PROBES)
 
-    def check_convergence(self, problem: Equations, iterate: Iterate, stalled: Array) -> Termination:
-        point = iterate.point
-        # A start that no step could improve on gives no estimate, but may have been a root already.
-        has_stayed = largest(abs(point.x) - problem.scales.sizes) <= _nearness(problem, point)
-        is_near = is_near_root(problem, point) | has_stayed
-        has_settled = self.may_have_converged(problem, iterate) | (stalled & is_near)
 
-        near, far = (problem.eps**0.5 * problem.typical_sizes(point, floor) for floor in (tolerance(problem), 1))
-        share, probes = jnp.where(stalled, _STALLED_SHARE, _SHARE), jnp.where(stalled, _ALL_PROBES, _NEAR_PROBES)
-        nearby = Neighbours.of(problem, point, near, far, share, has_settled * probes)
-        # A residual that faded to zero, and is zero nearby too, was lost in rounding, as exp(−x) is.
-        is_flat = ~jnp.any((nearby.same > 0) | (nearby.other > 0))
-        is_lost = is_flat & (point.details.last_residual <= problem.resolution(point))
-        return Termination(status_if(jnp.all(nearby.is_zero) & ~is_lost, Status.CONVERGED), nearby.probes, _REDUCTION)
+def has_underflowed(problem: Equations, point: Point, nearby: Neighbours) -> Array:
+    """Whether a residual that is zero all round has only faded into rounding, as ``exp(−x)`` does."""
+    return nearby.is_flat & (point.details.last_residual <= problem.resolution(point))
+
+
+def check_without_derivatives(
+    problem: Equations, point: Point, has_settled: Array, stalled: Array
+) -> tuple[Array, Array]:
+    """Whether the point is a root, and the probes that it took. The solver's estimate stands in for a Newton step."""
+    # A start that no step could improve on gives no estimate, but may have been a root already.
+    has_stayed = largest(abs(point.x) - problem.scales.sizes) <= problem.eps**0.5 * problem.typical_size(point)
+    has_settled |= stalled & (problem.may_be_solved(point) | has_stayed)
+    near, far = (problem.eps**0.5 * problem.typical_sizes(point, floor) for floor in (problem.tolerance, 1))
+    share, probes = jnp.where(stalled, _STALLED_SHARE, _SHARE), jnp.where(stalled, _ALL_PROBES, _NEAR_PROBES)
+    nearby = Neighbours.of(problem, point, near, far, share, has_settled * probes)
+    return nearby.is_root & ~has_underflowed(problem, point, nearby), nearby.probes
 
 
 def is_root(problem: Equations, point: Point) -> Array:
@@ -98,17 +95,4 @@ def is_root(problem: Equations, point: Point) -> Array:
     # An entry that is nearly zero takes the scale of the others, or else that of 1.
     far = jnp.maximum(share * jnp.minimum(point.x_norm, 1), eps**0.5)
     near = jnp.maximum(share * abs(point.x), eps * far)
-    return jnp.all(Neighbours.of(problem, point, near, jnp.maximum(near, far), _SHARE, _ALL_PROBES).is_zero)
-
-
-def is_near_root(problem: Equations, point: Point) -> Array:
-    """Whether rounding can explain that no step helps."""
-    return point.details.error <= _nearness(problem, point)
-
-
-def _nearness(problem: Equations, point: Point) -> Array:
-    return problem.eps**0.5 * problem.typical_size(point)
-
-
-def tolerance(problem: Equations) -> float:
-    return max(_TOLERANCE, ROUNDINGS * problem.eps)
+    return Neighbours.of(problem, point, near, jnp.maximum(near, far), _SHARE, _ALL_PROBES).is_root

@@ -1,0 +1,110 @@
+"""Proofs that a convex program has no solution: a ray, or the weights of Farkas's lemma.
+
+The steps of an interior point tend to one (Banjac and others, 2019). A step is projected until the sums that must vanish
+do so to within the rounding of their own terms, which makes the proof the same in any units.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._data.arrays import divide, finite_part, inner, largest, reductions
+from ..._jax.backend import dot
+from ..._jax.control import when
+from ..._linalg.krylov import step_budget
+from ..._linalg.nonsymmetric import least_squares
+from ..._linalg.operators import Operator
+from ..._linalg.spectrum import FLAT
+from ..problem import Trial
+from ..quadratic import Quadratic
+from ..result import RUNNING, Status, status_if
+
+_PROMISING = 0.1  # a step is projected if what it lacks of a proof is below this fraction of what it proves
+_PROJECTIONS, _MAX_STEPS = 5, 100
+
+
+def verdict(problem: Quadratic, trial: Trial) -> Array:
+    """What the step proves: INFEASIBLE, UNBOUNDED or nothing."""
+    x, y = problem.split(trial.point.x)
+    dx, dy = problem.split(trial.point.x - trial.origin.x)
+    status = status_if(_is_ray(problem, dx, y), Status.UNBOUNDED, RUNNING)
+    return status_if(_separates(problem, dy, x), Status.INFEASIBLE, status)
+
+
+def _is_ray(problem: Quadratic, d: Array, y: Array) -> Array:
+    """Whether the objective falls for ever along a direction near ``d``, on which no bound is met."""
+    P, q, A = problem.objective.P, problem.objective.q, problem.function.A
+    lower, upper = problem.objective.box(d)
+    d = jnp.where(jnp.isinf(jnp.where(d > 0, upper, lower)), d, 0)
+
+    def is_blocked(rows: Array) -> Array:
+        return jnp.isfinite(problem.pressed_bounds(rows))
+
+    def must_vanish(products: Array) -> Array:
+        return jnp.concatenate([jnp.ones(d.size, bool), is_blocked(products[d.size :])])
+
+    def proves(_: Array) -> Array:
+        ray, is_exact = _cancelled(jnp.vstack([P, A]), d, must_vanish, problem.eps)
+        return is_exact & _is_negative(q * ray, problem.eps)
+
+    rows, descent = dot(A, d), -_PROMISING * inner(q, d)
+    curvature = inner(d, dot(P, d)) - problem.eps**0.5 * inner(jnp.diagonal(P) * d, d)
+    is_promising = (
+        (descent > 0) & (curvature < descent) & (inner(abs(y), is_blocked(rows) * abs(rows)) < _SLACK * descent)
+    )
+    return when(is_promising, proves, jnp.bool_(False))
+
+
+_SLACK = 1e3
+
+
+def _separates(problem: Quadratic, y: Array, x: Array) -> Array:
+    """Whether the rows, added with weights near ``y``, give an inequality that no ``x`` within its bounds meets."""
+    A, bounds = problem.function.A, problem.pressed_bounds(y)
+    y, bounds = jnp.where(jnp.isinf(bounds), 0, y), finite_part(bounds)
+
+    def corner(slopes: Array) -> Array:
+        return jnp.where(slopes > 0, *problem.objective.box(x))
+
+    def margins(y: Array) -> Array:
+        """Their sum is negative if the inequality cannot hold, as long as no slope meets an infinite bound."""
+        slopes = dot(y, A)
+        return jnp.concatenate([y * bounds, -slopes * finite_part(corner(slopes))])
+
+    def proves(_: Array) -> Array:
+        weights, is_exact = _cancelled(A.T, y, lambda slopes: jnp.isinf(corner(slopes)), problem.eps)
+        rounding = problem.eps**0.75 * inner(dot(abs(weights), abs(A)), abs(finite_part(corner(dot(weights, A)))))
+        return is_exact & _is_negative(jnp.append(margins(weights), rounding), problem.eps)
+
+    slopes = dot(y, A)
+    is_promising = inner(jnp.isinf(corner(slopes)) * abs(slopes), abs(x)) < -_SLACK * _PROMISING * jnp.sum(margins(y))
+    return when(is_promising, proves, jnp.bool_(False))
+
+
+def _is_negative(terms: Array, eps: float) -> Array:
+    total, size = reductions([terms, abs(terms)], [])
+    return total < -(eps**0.75) * size
+
+
+def _cancelled(B: Array, v: Array, must_vanish: Callable[[Array], Array], eps: float) -> tuple[Array, Array]:
+    """A vector with the signs of ``v``, and whether the entries of ``B`` times it that must vanish do.
+
+    ``must_vanish`` says which those are, from that product. An entry of ``v`` that is lost in all of those
+    sums is dropped, since their rounding error would hide what it does to them.
+    """
+
+    def project(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        v, is_held = carry
+        v = divide(v, largest(v))
+        is_held |= must_vanish(dot(B, v))
+        fractions = divide(is_held, dot(abs(B), abs(v)))[:, None] * B * v
+        weights = jnp.max(abs(fractions), axis=0)
+        kept = ((weights > eps**0.5) | (weights == 0)).astype(v.dtype)
+        matrix = Operator(lambda c: dot(fractions, kept * c), lambda r: kept * dot(r, fractions))
+        excess, _ = least_squares(matrix, dot(fractions, kept), 0, eps**0.5, min(step_budget(v.size), _MAX_STEPS), eps)
+        return v * jnp.where(kept - excess > eps**0.25, kept - excess, 0), is_held
+
+    v, _ = lax.fori_loop(0, _PROJECTIONS, project, (v, jnp.zeros(len(B), bool)))
+    products = dot(B, v)
+    return v, jnp.all(~must_vanish(products) | (abs(products) <= FLAT * eps * dot(abs(B), abs(v))))

@@ -1,0 +1,280 @@
+"""Small problems on which a stopping rule is tempted to a false verdict or a wrong derivative."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.optimize
+import scipy.sparse
+
+import jaxopt_lite as jl
+from benchmarks import mgh, systems
+from jaxopt_lite.terms import L1, Box, L2Ball, NonNegative
+
+INF, QUIETLY = np.inf, {"on_failure": "ignore"}
+in_both_precisions = pytest.mark.parametrize("dtype", [np.float64, np.float32])
+
+
+@in_both_precisions
+def test_a_disc_in_small_units(dtype):
+    @jax.jit
+    def solve(unit):
+        disc = jl.Constraint(lambda x: jnp.sum((x / unit - jnp.array([1, 2])) ** 2), upper=1)
+        return jl.minimize(lambda x: (3 * x[0] + 4 * x[1]) / unit, np.zeros(2, dtype), constraints=disc)
+
+    for unit in np.geomspace(1, 1e-12, 13, dtype=dtype):
+        result = solve(unit)
+
+        assert result.converged
+        assert result.value == pytest.approx(6, rel=1e-5)
+
+
+@in_both_precisions
+@pytest.mark.parametrize("terms", [1, 1000], ids=["steep", "faint"])
+def test_a_program_with_a_ray_is_unbounded(terms, dtype):
+    def program(rng):
+        ray = np.append(rng.integers(-2, 3, 3), 1)
+        root, A, q = rng.integers(-3, 4, (3, 4)), rng.integers(-3, 4, (3, 4)), terms * rng.integers(-3, 4, 4)
+        root[:, -1] -= root @ ray
+        q[-1] -= q @ ray + 1
+        return root.T @ root, q, A * np.where(A @ ray > 0, -1, 1)[:, None], rng.integers(1, 5, 3)
+
+    P, q, A, upper = (np.array(part, dtype) for part in zip(*map(program, map(np.random.default_rng, range(200)))))
+    status = jax.vmap(lambda P, q, A, upper: jl.qp(P, q, A, upper=upper).status)(P, q, A, upper)
+
+    assert not np.any(status == jl.Status.CONVERGED)
+    assert np.mean(status == jl.Status.UNBOUNDED) > 0.9
+
+
+@pytest.mark.default_precision
+def test_a_huge_cost_does_not_hide_the_others():
+    A = [[1, 0, 1, -1, 0, 0], [0, 1, 0, 0, -1, 0], [1, 0, 1, 0, 0, -1], [1, 1, 1, 0, 0, 0]]
+    box = Box(0, [65, 120, 86, INF, INF, INF])
+
+    assert jl.qp(None, [-7, -17, -19, 5e4, 5e4, 9999999], A, upper=[8, 42, 1, 7], term=box).value == pytest.approx(-121)
+
+
+def whole(x):
+    return x
+
+
+SADDLES = {
+    "concave": (lambda x: -x @ x, [0, 0, 0], [(jnp.sum, None, 10), (whole, 0, 100)], None, -100),
+    "cosine": (lambda x: jnp.cos(x[0]), [0], [(whole, 0, 4)], None, -1),
+    "ball": (lambda x: x[0] ** 2 - x[1] ** 2, [1, 0], [(lambda x: x[0], -1, 1)], L2Ball(1), -1),
+    "large": (lambda x: x[1:] @ x[1:] - x[0] ** 2, np.eye(600)[1], [(lambda x: x @ x, None, 1)], None, -1),
+}
+
+
+@pytest.mark.default_precision
+@pytest.mark.slow(keep=["cosine"])
+@pytest.mark.parametrize("name", SADDLES)
+def test_a_maximum_or_a_saddle_is_left(name):
+    fun, x0, rows, term, least = SADDLES[name]
+
+    result = jl.minimize(fun, np.float32(x0), constraints=[jl.Constraint(*row) for row in rows], term=term)
+
+    assert result.value == pytest.approx(least, rel=1e-5)
+
+
+@pytest.mark.default_precision
+@pytest.mark.slow
+def test_a_constraint_on_eigenvalues_is_not_smooth():
+    rows, columns = np.triu_indices(20, 1)
+    target = np.random.default_rng(0).uniform(-1, 1, len(rows))
+
+    def eigenvalues(x):
+        upper = jnp.zeros((20, 20)).at[rows, columns].set(x)
+        return jnp.linalg.eigvalsh(upper + upper.T + jnp.eye(20))
+
+    with pytest.warns(jl.ConvergenceWarning, match="smooth"):
+        jl.minimize(lambda x: jnp.sum((x - target) ** 2), 0.01 * target, constraints=jl.Constraint(eigenvalues, 0))
+
+
+@pytest.mark.default_precision
+def test_a_small_level_is_met():
+    row = jl.Constraint(lambda x: x[0] + 2 * x[1], 1e-5, 1e-5)
+
+    result = jl.minimize(lambda x: x @ x, np.zeros(2), constraints=row, solver=jl.AugmentedLagrangian())
+
+    np.testing.assert_allclose(result.x, [2e-6, 4e-6], rtol=1e-5)
+
+
+@pytest.mark.default_precision
+def test_rows_that_are_nearly_parallel_do_meet():
+    result = jl.qp(np.eye(2), [0, 0], [[1, 1], [1, 1.0003]], [1, 2], [1, 2], **QUIETLY)
+
+    assert result.status == jl.Status.STALLED or np.allclose(result.x, [-3332, 3333], rtol=2e-3)
+
+
+def logistic(w, X, y):
+    return jnp.mean(jnp.logaddexp(0, -y * (X @ w)))
+
+
+def labelled_rows():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(400), rng.normal(size=(400, 19))])
+    return X, np.sign(X @ rng.normal(size=20) / 4 + rng.logistic(size=400))
+
+
+@pytest.mark.default_precision
+def test_an_offset_in_the_data_is_no_minimum():
+    X, y = labelled_rows()
+    least = jl.minimize(logistic, np.zeros(20), (X, y)).value
+
+    result = jl.minimize(logistic, np.zeros(20), (X + 1e4 * (np.arange(20) > 0), y), **QUIETLY)
+
+    assert result.status == jl.Status.STALLED or result.value == pytest.approx(least, rel=1e-3)
+
+
+@pytest.mark.default_precision
+def test_a_column_that_separates_a_few_rows_leaves_no_minimum():
+    X, y = labelled_rows()
+    X[:, 1] = (y > 0) & (np.cumsum(y > 0) <= 10)
+
+    with pytest.warns(jl.ConvergenceWarning, match="STALLED.*no minimum"):
+        jl.minimize(logistic, np.zeros(20), (X, y))
+
+
+def test_rounding_in_a_singular_quadratic_is_no_ray():
+    for rng in map(np.random.default_rng, range(8)):
+        A, b = rng.normal(size=(32, 64)) * np.geomspace(0.1, 10, 32)[:, None], rng.normal(size=32)
+
+        result = jl.minimize(lambda x, H, c: x @ H @ x / 2 - c @ x, np.zeros(64), (A.T @ A, b @ A))
+
+        assert result.value == pytest.approx(-b @ b / 2, rel=1e-9)
+        assert abs(result.x).max() < 100
+
+
+@pytest.mark.default_precision
+def test_meyers_problem_from_afar():
+    problem = mgh.PROBLEMS["meyer"]
+
+    result = jl.minimize(lambda x: jnp.sum(problem.residual(x) ** 2), 100 * problem.x0, solver=jl.BFGS(), **QUIETLY)
+
+    assert not result.converged or result.value == pytest.approx(87.9, rel=1e-2)
+
+
+@pytest.mark.default_precision
+def test_a_valley_of_rounding_errors_is_no_line_of_roots():
+    system = systems.square_mgh()["watson-9"]
+    starts = np.random.default_rng(0).normal(10, 0.01, (40, 9))
+
+    results = jax.vmap(lambda x0: jl.root(system.fun, x0))(starts)
+
+    assert np.all(abs(results.x[results.converged]) < 5)  # as all entries of the root are
+
+
+@pytest.mark.default_precision
+@pytest.mark.parametrize(
+    ("fun", "x0", "term", "root"),
+    [
+        pytest.param(lambda x: x - 1e-20, 0.5, Box(0, 1), 1e-20, id="tiny"),
+        pytest.param(lambda x: x**2 - 1e-30, 0.5, Box(0, 1), 1e-15, id="nearly double"),
+        pytest.param(lambda x: x - 1, 0.0, Box(0, 1e30), 1, id="wide box"),
+        pytest.param(lambda v: 1e-12 * jnp.expm1(v / 0.026) - 0.01, 0.0, None, 0.026 * np.log1p(1e10), id="diode"),
+    ],
+)
+def test_a_root_of_any_size(fun, x0, term, root):
+    assert jl.root(fun, x0, term=term).x == pytest.approx(root, rel=1e-5, abs=0)
+
+
+def test_a_row_that_is_nearly_active_does_not_hold_the_derivative():
+    def solution(w):
+        return jl.minimize(lambda x: -x - w * jnp.log(1 - x**2), 0.0, constraints=jl.Constraint(whole, -1, 1)).x
+
+    np.testing.assert_allclose(list(map(jax.jit(jax.grad(solution)), [1e-6, 1e-7])), -1, rtol=1e-5)
+
+
+def test_the_derivative_at_a_kink_is_one_sided():
+    def first(t):
+        return jl.qp(np.array([[2.0, 1], [1, 2]]), jnp.stack([-t, t]), np.eye(2), lower=0).x[0]
+
+    assert round(float(jax.grad(first)(0.0)), 9) in (0, 0.5)
+
+
+@pytest.mark.default_precision
+@pytest.mark.slow(keep=["bracket"])
+@pytest.mark.parametrize(
+    ("power", "x0", "term"), [(3, 0.5, Box(-1, 2)), (2, np.ones(300), None)], ids=["bracket", "large"]
+)
+def test_a_multiple_root_has_no_derivative(power, x0, term):
+    assert not np.isfinite(jax.grad(lambda a: jl.root(lambda x: x**power - a, x0, term=term).x.sum())(0.0))
+
+
+@pytest.mark.default_precision
+@pytest.mark.slow
+def test_adam_has_the_derivative_of_the_certified_support():
+    X, y = labelled_rows()
+    settings = {"solver": optax.adam(optax.exponential_decay(0.05, 100, 0.9)), "tol": None, "max_epochs": 2000}
+
+    def by_adam(weight):
+        loss, key = lambda w, rows: logistic(w, *rows), jax.random.key(0)
+        return jl.minimize_stochastic(loss, np.zeros(20), (X, y), key=key, term=L1(weight), **settings).x
+
+    def by_default(weight):
+        return jl.minimize(logistic, np.zeros(20), (X, y), term=L1(weight)).x
+
+    np.testing.assert_allclose(jax.jacfwd(by_adam)(0.02), jax.jacfwd(by_default)(0.02), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_dual_that_is_not_unique_gives_the_image_its_derivative():
+    noisy = np.kron(np.eye(4), np.ones((16, 16))) + np.random.default_rng(0).normal(size=(64, 64)) / 5
+
+    def roughness(weight):
+        def image(p):
+            across, down = jnp.pad(p[0], [(1, 1), (0, 0)]), jnp.pad(p[1], [(0, 0), (1, 1)])
+            return noisy.astype(weight.dtype) + jnp.diff(across, axis=0) + jnp.diff(down, axis=1)
+
+        start = jnp.zeros((63, 64), weight.dtype), jnp.zeros((64, 63), weight.dtype)
+        return jnp.sum(image(jl.minimize(lambda p: jnp.sum(image(p) ** 2) / 2, start, term=Box(-weight, weight)).x) ** 3)
+
+    assert jax.grad(roughness)(jnp.float32(0.1)) == pytest.approx(jax.grad(roughness)(jnp.float64(0.1)), rel=1e-2)
+
+
+@pytest.mark.slow(keep=["float64"])
+@in_both_precisions
+def test_an_entropic_matching_is_sinkhorns(dtype):
+    def by_sinkhorn(S):
+        def balance(_, P):
+            P /= P.sum(0)
+            return P / P.sum(1, keepdims=True)
+
+        return jax.lax.fori_loop(0, 200_000, balance, jnp.exp(S / 0.1))
+
+    def by_constraints(S):
+        sums = jl.Constraint(lambda P: jnp.stack([P.sum(0), P.sum(1)]), 1, 1)
+        start = jnp.full_like(S, 0.25)
+        return jl.minimize(lambda P: jnp.sum(0.1 * P * jnp.log(P) - S * P), start, (), sums, term=NonNegative()).x
+
+    found, expected = (jax.jit(lambda S, f=f: jax.jvp(f, (S,), (S.T,))) for f in (by_constraints, by_sinkhorn))
+    for S in np.random.default_rng(0).normal(size=(17, 4, 4)) / 2:
+        np.testing.assert_allclose(found(S.astype(dtype)), expected(S), atol=1e-6 if dtype == np.float64 else 1e-3)
+
+
+@pytest.mark.slow
+def test_a_swing_up_by_multiple_shooting():
+    def solve(dtype, stages=100, step=0.03):
+        def defects(z):
+            states, forces = z
+            _, angle, speed, spin = states[:-1].T
+            sin, cos = jnp.sin(angle), jnp.cos(angle)
+            push = (forces + 0.3 * sin * (0.5 * spin**2 + 9.81 * cos)) / (1 + 0.3 * sin**2)
+            rates = jnp.stack([speed, spin, push, -(push * cos + 9.81 * sin) / 0.5], axis=1)
+            return states[1:] - states[:-1] - step * rates, states[0], states[-1] - goal
+
+        goal = np.array([0, np.pi, 0, 0], dtype)
+        start = np.linspace(0 * goal, goal, stages + 1, dtype=dtype), np.zeros(stages, dtype)
+        return jl.minimize(lambda z: step * jnp.sum(z[1] ** 2), start, (), jl.Constraint(defects, 0, 0)).value
+
+    assert solve(np.float32) == pytest.approx(solve(np.float64), rel=1e-4)
+
+
+@pytest.mark.default_precision
+@pytest.mark.slow
+def test_a_large_sparse_program():
+    identity = scipy.sparse.eye_array(200_000)
+
+    np.testing.assert_allclose(jl.qp(identity, -np.ones(200_000), identity, upper=0.5).x, 0.5, rtol=1e-5)
