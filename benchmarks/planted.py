@@ -32,7 +32,7 @@ ACCURACY = {np.float64: 1e-7, np.float32: 1e-4}  # of x, unless the condition nu
 class Planted(NamedTuple):
     """``½zᵀPz + qᵀz + quartic·Σd⁴`` with ``lower <= Az + curvature·d·d <= upper``, where ``d = z − answer``.
 
-    For roots and least squares the residual is ``Pz + q + quartic·d³``, with ``curvature·d·d`` added to each entry.
+    For roots and least squares the residual is ``P(z + quartic·d³) + q``, with ``curvature·d·d`` added to each entry.
     """
 
     P: Any
@@ -138,7 +138,7 @@ def _rows(p: Any, z: Any) -> Any:
 
 
 def _residual(p: Any, z: Any) -> Any:
-    return p.P @ z + p.q + p.quartic * (z - p.answer) ** 3 + p.curvature[:SIZE] * ((z - p.answer) ** 2).sum()
+    return p.P @ (z + p.quartic * (z - p.answer) ** 3) + p.q + p.curvature[:SIZE] * ((z - p.answer) ** 2).sum()
 
 
 def solve(entry: str, p: Planted) -> tuple[Array, Array]:
@@ -186,7 +186,7 @@ def judge(entry: str, kind: str, dtype: Any, p: Planted, truth: Truth, z: Any, s
     if kind in ("infeasible", "unbounded"):
         expected = jl.Status.STALLED if entry == "root" else jl.Status[kind.upper()]
         is_true = status == expected
-    elif entry == "least_squares" and (kind == "saddle" or p.quartic):  # which may have other local minima
+    elif entry == "least_squares" and kind == "saddle":  # which may have other local minima
         expected = jl.Status.CONVERGED
         is_true = status == expected and _is_least_nearby(lambda z: np.sum(_residual(p, z) ** 2), z, tolerance)
     else:
@@ -197,8 +197,7 @@ def judge(entry: str, kind: str, dtype: Any, p: Planted, truth: Truth, z: Any, s
             is_solved = _value(p, z) < _value(p, p.answer) - tolerance
         else:
             is_solved = is_feasible and _value(p, z) <= _value(p, p.answer) + 30 * tolerance
-        is_unique = kind == "regular" and not (entry == "root" and p.quartic)
-        is_true = status == expected and (is_planted if is_unique else is_solved)
+        is_true = status == expected and (is_planted if kind == "regular" else is_solved)
 
     is_claim = status in (jl.Status.CONVERGED, jl.Status.UNBOUNDED, jl.Status.INFEASIBLE)
     has_slope = kind == "regular" and is_planted and status == jl.Status.CONVERGED

@@ -1,7 +1,6 @@
 """Fast, truthful, differentiable optimisation for JAX."""
 
 import importlib
-import sys
 from types import ModuleType
 
 from . import kernels, line_search, losses, mirror, risk, svm, terms, theory
@@ -30,16 +29,11 @@ from ._solvers.newton_krylov import NewtonKrylov
 from ._solvers.proximal_gradient import ProximalGradient
 from ._solvers.sgd import SGD
 from ._solvers.svrg import SVRG
+from ._stored import keep_old_paths
 
 ProjectedGradient = ProximalGradient
 
-# Stored pickles name these modules by the paths on the left.
-sys.modules.update(
-    {
-        f"{__name__}._{name}": sys.modules[f"{__name__}._api.{name}"]
-        for name in ("bregman", "covariance", "minimize", "stochastic")
-    }
-)
+keep_old_paths()
 
 __all__ = [
     "BFGS",

@@ -25,6 +25,7 @@ from .._jax.sharding import is_distributed
 from .._jax.signature import key_of
 from .._jax.tracing import is_eager, is_traced, known_value
 from .._solvers.choice import resumed_default
+from .._stored import STATE_FORMAT, migrated_state
 from .options import Options
 from .solve import Bursts, burst
 
@@ -101,8 +102,7 @@ class Stepper:
         """
         task, x0, held = self._task(x0, args)
         if warm is not None:
-            _check_is_state("warm", warm)
-            warm = warm._replace(x=None)
+            warm = _checked_state("warm", warm)._replace(x=None)
         elif self._options.solver is not None:
             self._options.solver._check_start(x0, self._term)
         state, _ = compiled(_update, task, compiled(_init, task, x0, warm), np.int32(0))  # x0 may be a solution
@@ -141,7 +141,7 @@ class Stepper:
         return _Task(objective.called_on(x), *settings), x, held
 
     def _resumed(self, state: State, args: Any) -> tuple["_Task", State, Held]:
-        _check_is_state("state", state)
+        state = _checked_state("state", state)
         try:
             task, x, held = self._task(state.x, args)
         except (TypeError, ValueError, LookupError) as error:
@@ -174,11 +174,13 @@ def _confirm(task: "_Task", state: State) -> Array:
     return matches
 
 
-def _check_is_state(name: str, state: Any) -> None:
+def _checked_state(name: str, state: Any) -> State:
+    """In the present format."""
     if not isinstance(state, State):
         raise TypeError(f"{name} must be what Stepper.init or Stepper.update returned, but got {type(state).__name__}.")
     if np.ndim(state.done):
         raise ValueError(f"{name} holds a batch of solves. Call the Stepper under vmap here too.")
+    return state._replace(internal=migrated_state(state.internal, _made_by(state)))
 
 
 def _explain(status: Status, result: Result) -> str:
@@ -212,7 +214,7 @@ class _Task(NamedTuple):
         iterate, point = state.iterate, state.iterate.point
         tol = jnp.full_like(point.value, _NO_TOL if self.tol is None else lax.stop_gradient(self.tol))
         x, value, optimality = without_derivative((point.x, point.value, iterate.optimality), (loop, start))
-        internal = _by_name(loop, state) | {"tol": tol}
+        internal = _by_name(loop, state) | {"tol": tol, STATE_FORMAT: jnp.zeros_like(iterate.steps)}
         return State(
             loop.problem.solution(x), value, optimality, iterate.steps, state.evaluations, ~state.running, internal
         )
@@ -229,14 +231,18 @@ def _by_name(loop: Loop, tree: PyTree) -> dict[str, Any]:
     return {solver + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
+def _loop_arrays(state: State) -> dict[str, Array]:
+    return {key: leaf for key, leaf in state.internal.items() if "." in key}
+
+
 def _made_by(state: State) -> str:
-    solver, *_ = min(state.internal.keys() - {"tol"}, default="").split(".")
+    solver, *_ = min(_loop_arrays(state), default="").split(".")
     return solver
 
 
 def _unpack(name: str, state: State, loop: Loop, like: LoopState) -> LoopState:
     wanted = _by_name(loop, like)
-    found = {key: leaf for key, leaf in state.internal.items() if key != "tol"}
+    found = _loop_arrays(state)
     if found.keys() != wanted.keys():
         solver, made_by = type(loop.solver).__name__, _made_by(state)
         other = "with other settings or another term" if made_by == solver else f"but this Stepper uses {solver}"

@@ -41,8 +41,8 @@ class Violation(Composite):
         excess = self.problem.excess(self.rows(x))
         return inner(self.penalties * excess, excess) / 2
 
-    def newton_test(self, x: Array) -> tuple[Array, Array]:
-        """Whether ``x`` is a local minimum of it, and the point after a Newton step.
+    def newton_test(self, x: Array) -> tuple[Array, Array, Array]:
+        """Whether ``x`` is a local minimum of it, whether it is beyond rounding there, and the point after a Newton step.
 
         At one, the quadratic model gains little, and has neither negative curvature nor a slope without curvature.
         """
@@ -53,7 +53,11 @@ class Violation(Composite):
         slope = largest(step.residual + system.face.operator(step.move))
         is_consistent = step.is_solved | (slope <= self.accuracy * jnp.sqrt(point.value))
         is_convex = system.factor.negatives(self.hessian_eps**0.5) == 0
-        return (gain < _CLEARLY * point.value) & is_consistent & is_convex, system.moved(point, step.move)
+        terms = largest(system.u) + largest(
+            jnp.sqrt(self.penalties) * self.rows(x) * (self.problem.excess(self.rows(x)) != 0)
+        )
+        is_large = jnp.sqrt(point.value) > self.eps**0.5 * terms
+        return (gain < _CLEARLY * point.value) & is_consistent & is_convex, is_large, system.moved(point, step.move)
 
     def way_down(self, x: Array, sizes: Array) -> Array:
         """A move that clearly lowers it, along its gradient or off a level point. Zero if none of those does."""

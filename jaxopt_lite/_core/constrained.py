@@ -85,6 +85,10 @@ class Constrained(Problem):
         """The bound on which each multiplier presses."""
         return jnp.where(y > 0, self.upper, self.lower)
 
+    def nearest_sides(self, rows: Array) -> Array:
+        """−1 for each row that is nearer to its lower bound, and else 1."""
+        return jnp.where(rows - self.lower < self.upper - rows, -1, 1).astype(rows.dtype)
+
     def value_and_gradient(self, w: Array) -> tuple[Array, Array]:
         value, gradient = self.objective.value_and_gradient(w[: self.size])
         return value, jnp.pad(gradient, (0, self.lower.size)) + jax.grad(self.coupled)(w)

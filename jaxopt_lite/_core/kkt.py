@@ -76,7 +76,7 @@ class KKT(Condition):
         matrix, units = fixed.equilibrated(point, sides != 0)
         # A row with a zero multiplier counts as active if it is on its bound, as a variable does.
         (_, rows), (_, terms) = fixed.split(point.gradient), fixed.split(matrix.magnitudes(at))
-        nearest = jnp.where(rows - fixed.lower < fixed.upper - rows, -1, 1)
+        nearest = fixed.nearest_sides(rows)
         is_on_bound = abs(rows - fixed.pressed_bounds(nearest)) <= FLAT * fixed.eps * terms
         sides = jnp.where(sides == 0, is_on_bound * nearest, sides)
         is_active = sides != 0

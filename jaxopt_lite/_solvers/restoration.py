@@ -44,10 +44,8 @@ def restore(problem: Constrained, units: Units, x: Array, rows: Array) -> Restor
     rule = _Below(_REDUCTION * jnp.sum(jnp.square(problem.excess(rows) / units.rows)) / 2)
     end = Loop(violation, LBFGS(), rule, _MAX_STEPS).run_from(x + _NUDGE * units.variables * uniform_pattern(x, 0))
     point = end.iterate.point
-    rows = violation.rows(point.x)
-    is_large = jnp.any(abs(problem.excess(rows)) > problem.eps**0.5 * (units.rows + abs(rows)))
+    is_least, is_large, following = violation.newton_test(point.x)
     is_stuck = (end.status == Status.STALLED) & is_large
-    is_least, following = violation.newton_test(point.x)
     gains = violation.smooth(following) < point.value
     reason = status_if(is_least, Status.INFEASIBLE, status_if(~gains, Status.STALLED))
     return Restored(jnp.where(gains, following, point.x), jnp.where(is_stuck, reason, RUNNING), end.evaluations)

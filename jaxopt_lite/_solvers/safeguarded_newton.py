@@ -20,6 +20,7 @@ from .._jax.control import select, when
 
 _ACCEPTED_RATIO, _LOW_RATIO, _HIGH_RATIO = 1e-4, 0.25, 0.75  # of the actual decrease to the predicted one
 _SHRINK, _SHORTEST = 1 / 4, 1 / 16  # of a Newton step, before it is damped in place of that
+_OVERSHOOT = 1e3  # a step that multiplies the residual by this is shortened further, as an exponential needs
 # Damping is relative to a Jacobian whose entries are at most about 1.
 _FIRST_DAMPING, _MAX_DAMPING, _DAMPING_FACTOR = 1e-2, 1e10, 8
 _PROGRESS, _PATIENCE = 0.9, 10  # descent is stuck if so many steps leave more than this share of the residual
@@ -132,7 +133,9 @@ class SafeguardedNewton(Solver[Equations]):
         return Update(following, trial.distance, status_if(gives_up, Status.STALLED), state.products, point=point)
 
     def _backtrack(self, problem: Equations, state: Safeguards, trial: Trial) -> Update:
-        origin, shortens = trial.origin, (state.damping == 0) & (state.length > _SHORTEST)
+        origin = trial.origin
+        overshoots = ~(trial.point.grad_norm < _OVERSHOOT * origin.grad_norm) & (trial.distance > 0)
+        shortens = (state.damping == 0) & ((state.length > _SHORTEST) | (overshoots & (state.length > problem.eps**2)))
         damping = jnp.where(state.damping == 0, state.next_damping, _DAMPING_FACTOR * state.damping)
         following = state._replace(
             is_stale=~shortens,

@@ -25,7 +25,7 @@ def has_negligible_gap(problem: Quadratic, point: Point) -> Array:
     gap = inner(abs(point.x), residuals + problem.eps * terms)
     value = inner(abs(x), abs(q) + abs(dot(P, x))) + inner(abs(y), abs(rows))
     # So could that of a row, if its bound is no larger.
-    bounds = jnp.where(rows - problem.lower < problem.upper - rows, problem.lower, problem.upper)
+    bounds = problem.pressed_bounds(problem.nearest_sides(rows))
     tolerances, of_rows = problem.eps**0.75 * terms, problem.eps * terms[x.size :]
     is_hidden = (abs(rows - bounds) <= tolerances[x.size :]) & (bounds != 0) & (MAX_ERROR**2 * abs(bounds) < of_rows)
     return jnp.all(residuals <= tolerances) & (gap <= problem.accuracy * value) & ~jnp.any(is_hidden)

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._data.arrays import divide, inner, largest, or_one, sign_pattern
+from ..._jax.control import when
 from ..._linalg.checked import MAX_ERROR
+from ..._linalg.spectrum import FLAT
 from ..problem import Point
 from ..result import Doubt, first_doubt
 from .descent import is_far, is_ray, jumps_off_plateau, rounding_of_value, walk
@@ -34,13 +36,12 @@ def remainder(system: NewtonSystem, step: Step) -> Array:
 
 
 def is_consistent(system: NewtonSystem, step: Step) -> Array:
-    """Whether a system that may be singular has solutions, beyond doubt from rounding."""
-    is_small = is_rounding(system, remainder(system, step), system.terms, step.move)
-    return (step.is_solved | is_small) & ~is_far_out(system, step)
+    """Whether a system that may be singular has solutions."""
+    return step.is_solved | is_rounding(system, remainder(system, step), system.terms, step.move)
 
 
 def is_far_out(system: NewtonSystem, step: Step) -> Array:
-    """Far along a null direction the terms are large and cancel. Their rounding error could hide a slope or a gap."""
+    """Whether the point lies so far along a null direction that rounding could hide a slope or a gap."""
     problem, u, is_x = system.problem, system.u, system.is_x
     rounding = system.is_tight * problem.eps * system.terms
     of_start = system.matrix.magnitudes(system.start) + abs(system.rows * system.point.gradient)
@@ -49,10 +50,17 @@ def is_far_out(system: NewtonSystem, step: Step) -> Array:
         return largest(rounding) > MAX_ERROR * largest(system.is_tight * uncancelled)
 
     null = system.null_part
-    excess = abs(null) * (abs(null) - _FAR * (abs(u - null) + system.start))
-    dominates = (jnp.sum(is_x * excess) > 0) | (jnp.sum(~is_x * excess) > 0)
-    rounding += abs(remainder(system, step))
-    return dominates & jnp.any(rounding > problem.accuracy * uncancelled + problem.eps * largest(rounding))
+    has_drifted = jnp.any((abs(null) > _FAR * (abs(u - null) + system.start)) & (_FAR * abs(null) > system.sizes))
+    is_blurred = rounding + abs(remainder(system, step)) > problem.accuracy * uncancelled
+    is_blurred &= rounding > 0
+
+    def hides_a_constant(_: Array) -> Array:
+        """An equation that has no constant term cancels at any scale."""
+        origin = problem.evaluate(system.projected(jnp.zeros_like(u)))
+        constants = system.without_bounds(origin) - system.matrix.times(origin.x / system.columns)
+        return jnp.any(is_blurred & ~(abs(constants) <= FLAT * problem.eps * system.terms_at(origin)))
+
+    return when(has_drifted & jnp.any(is_blurred), hides_a_constant, jnp.bool_(False))
 
 
 def of_root(system: NewtonSystem, step: Step, model: Model, origin: Point, stalled: Array) -> Verdict:

@@ -45,7 +45,7 @@ def _is_ray(problem: Quadratic, d: Array, y: Array) -> Array:
         return jnp.concatenate([jnp.ones(d.size, bool), is_blocked(products[d.size :])])
 
     def proves(_: Array) -> Array:
-        ray, is_exact = _cancelled(jnp.vstack([P, A]), d, must_vanish, problem.eps)
+        ray, is_exact = _cancelled(jnp.vstack([P, A]), d, must_vanish, q, problem.eps)
         return is_exact & _is_negative(q * ray, problem.eps)
 
     rows, descent = dot(A, d), -_PROMISING * inner(q, d)
@@ -73,7 +73,7 @@ def _separates(problem: Quadratic, y: Array, x: Array) -> Array:
         return jnp.concatenate([y * bounds, -slopes * finite_part(corner(slopes))])
 
     def proves(_: Array) -> Array:
-        weights, is_exact = _cancelled(A.T, y, lambda slopes: jnp.isinf(corner(slopes)), problem.eps)
+        weights, is_exact = _cancelled(A.T, y, lambda slopes: jnp.isinf(corner(slopes)), bounds, problem.eps)
         rounding = problem.eps**0.75 * inner(dot(abs(weights), abs(A)), abs(finite_part(corner(dot(weights, A)))))
         return is_exact & _is_negative(jnp.append(margins(weights), rounding), problem.eps)
 
@@ -87,7 +87,9 @@ def _is_negative(terms: Array, eps: float) -> Array:
     return total < -(eps**0.75) * size
 
 
-def _cancelled(B: Array, v: Array, must_vanish: Callable[[Array], Array], eps: float) -> tuple[Array, Array]:
+def _cancelled(
+    B: Array, v: Array, must_vanish: Callable[[Array], Array], gains: Array, eps: float
+) -> tuple[Array, Array]:
     """A vector with the signs of ``v``, and whether the entries of ``B`` times it that must vanish do.
 
     ``must_vanish`` says which those are, from that product. An entry of ``v`` that is lost in all of those
@@ -106,5 +108,7 @@ def _cancelled(B: Array, v: Array, must_vanish: Callable[[Array], Array], eps: f
         return v * jnp.where(kept - excess > eps**0.25, kept - excess, 0), is_held
 
     v, _ = lax.fori_loop(0, _PROJECTIONS, project, (v, jnp.zeros(len(B), bool)))
-    products = dot(B, v)
-    return v, jnp.all(~must_vanish(products) | (abs(products) <= FLAT * eps * dot(abs(B), abs(v))))
+    products, terms = dot(B, v), dot(abs(B), abs(v))
+    gaining = dot(abs(B), abs(v) * (gains != 0))
+    is_seen = (gaining == 0) | (gaining > eps**0.75 * terms)
+    return v, jnp.all(~must_vanish(products) | (is_seen & (abs(products) <= FLAT * eps * terms)))

@@ -150,7 +150,8 @@ def _round(problem: Problem, origin: Point, last: Round, may_move: Array, stalle
     target = jnp.where(is_close, point.x, target)
     target = when(is_running & found.has_contracted, lambda w: _limit_at_zero(system, found, w), target)
     # A point that has drifted far along a set of solutions, or along a ray, is judged nearer to zero.
-    has_drifted = system.is_stored & degenerate.is_far_out(system, first) & (last.patience > 1)
+    is_far_out = degenerate.is_far_out(system, first)
+    has_drifted = system.is_stored & is_far_out & (last.patience > 1)
     target = jnp.where(has_drifted, system.moved(system.point, first.move - system.null_part), target)
     sides = jnp.where(has_drifted, system.sides, sides)
     patience = jnp.where(has_drifted, last.patience - 1, patience)
@@ -162,7 +163,8 @@ def _round(problem: Problem, origin: Point, last: Round, may_move: Array, stalle
             verdict = degenerate.of_minimum(at_point, step, model)
         else:
             verdict = degenerate.of_root(at_point, step, model, origin, stalled)
-        return verdict._replace(holds=verdict.holds & keeps_active_set)
+        doubt = jnp.where(is_far_out, jnp.int32(Doubt.ILL_CONDITIONED), verdict.doubt)
+        return verdict._replace(holds=verdict.holds & keeps_active_set & ~is_far_out, doubt=doubt)
 
     verdict = Verdict(holds, jnp.int32(Doubt.NONE), jnp.zeros_like(point.x), jnp.int32(0), jnp.bool_(False))
     verdict = when(~holds & ~is_running, second_stage, verdict)

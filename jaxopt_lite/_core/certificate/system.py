@@ -84,6 +84,10 @@ class NewtonSystem:
     def residual(self, point: Point) -> Array:
         return self.rows * point.gradient
 
+    def without_bounds(self, point: Point) -> Array:
+        """The residual as if there were no term, and every row were held at its nearest bound."""
+        return self.rows * point.gradient
+
     def projected(self, w: Array) -> Array:
         return self.problem.feasible(w)
 
@@ -313,6 +317,10 @@ class KKTSystem(StationarySystem):
         rounding = FLAT * self.problem.eps * (self.sizes * self.columns)[self.size :]
         is_kept = (self.sides[self.size :] * y > rounding) | self.problem.is_equation
         return jnp.concatenate([x, jnp.where(is_kept, y, 0)])
+
+    def without_bounds(self, point: Point) -> Array:
+        bounds = self.problem.pressed_bounds(self.problem.nearest_sides(self.point.gradient[self.size :]))
+        return self.rows * (point.gradient - jnp.pad(finite_part(bounds), (self.size, 0)))
 
     def violated(self, point: Point) -> Array:
         """The side of each inactive row that is outside its bounds by more than rounding, and else 0."""
