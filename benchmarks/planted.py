@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 from jax import Array
@@ -180,7 +179,7 @@ def judge(entry: str, kind: str, dtype: Any, p: Planted, truth: Truth, z: Any, s
     size = 1 + abs(p.answer + p.shift).max()
     tolerance = max(ACCURACY[dtype], 10 * rounding) * size
     is_planted = abs(z - p.answer).max() <= tolerance
-    violation = np.max(np.hstack([_rows(p, z) - p.upper, p.lower - _rows(p, z)])) if "saddle" != kind else 0
+    violation = np.max(np.hstack([_rows(p, z) - p.upper, p.lower - _rows(p, z)])) if kind != "saddle" else 0
     is_feasible = entry not in ("qp", "constraints") or violation <= 10 * tolerance
 
     if kind in ("infeasible", "unbounded"):
@@ -233,4 +232,6 @@ def summary(entry: str, kind: str, dtype: Any, count: int) -> Row:
     found = runs(entry, kind, dtype, count)
     row: Row = {"problem": entry, "kind": kind, "precision": dtype.__name__, "runs": count}
     row["right"] = float(np.mean([run["right"] for run in found if run["counts"]]))
-    return row | {key: sum(run[key] for run in found) for key in ("false verdict", "wrong derivative", "NaN derivative")}
+    return row | {
+        key: sum(run[key] for run in found) for key in ("false verdict", "wrong derivative", "NaN derivative")
+    }

@@ -229,9 +229,13 @@ def test_a_dual_that_is_not_unique_gives_the_image_its_derivative():
             return noisy.astype(weight.dtype) + jnp.diff(across, axis=0) + jnp.diff(down, axis=1)
 
         start = jnp.zeros((63, 64), weight.dtype), jnp.zeros((64, 63), weight.dtype)
-        return jnp.sum(image(jl.minimize(lambda p: jnp.sum(image(p) ** 2) / 2, start, term=Box(-weight, weight)).x) ** 3)
+        return jnp.sum(
+            image(jl.minimize(lambda p: jnp.sum(image(p) ** 2) / 2, start, term=Box(-weight, weight)).x) ** 3
+        )
 
-    assert jax.grad(roughness)(jnp.float32(0.1)) == pytest.approx(jax.grad(roughness)(jnp.float64(0.1)), rel=1e-2)
+    assert jax.grad(roughness)(jnp.float32(0.1)) == pytest.approx(
+        float(jax.grad(roughness)(jnp.float64(0.1))), rel=1e-2
+    )
 
 
 @pytest.mark.slow(keep=["float64"])
@@ -269,7 +273,7 @@ def test_a_swing_up_by_multiple_shooting():
         start = np.linspace(0 * goal, goal, stages + 1, dtype=dtype), np.zeros(stages, dtype)
         return jl.minimize(lambda z: step * jnp.sum(z[1] ** 2), start, (), jl.Constraint(defects, 0, 0)).value
 
-    assert solve(np.float32) == pytest.approx(solve(np.float64), rel=1e-4)
+    assert solve(np.float32) == pytest.approx(float(solve(np.float64)), rel=1e-4)
 
 
 @pytest.mark.default_precision

@@ -1,9 +1,10 @@
 """The solve behind every entry point: set up, run the loop, differentiate.
 
 An eager solve compiles the set-up by itself. It can then run the loop in short bursts, between which Python hears
-Ctrl-C.
+Ctrl-C. Those hold only the first stage of the stopping rule, and the rest is compiled if a check defers to it.
 """
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +22,7 @@ from .._data import checks
 from .._jax.backend import checks_outputs
 from .._jax.bundle import Bundle, Bundler
 from .._jax.compilation import compiled, compiled_setup
+from .._jax.control import typed_like
 from .._jax.module import updated
 from .._jax.sharding import is_distributed
 from .._jax.tracing import Traced, is_eager, known_value
@@ -85,7 +87,7 @@ def solve(set_up: SetUp, finish: Finish, *args: Any) -> Any:
     if is_eager() and not is_distributed(args) and not checks_outputs():
         program, constants, placeholders = compiled_setup(_Program.prepare, set_up, finish, *args)
         if not program.is_distributed:  # through what fun closes over
-            return program.run(constants, placeholders)
+            return program.run(constants, placeholders, lambda: compiled_setup(_whole_check, set_up, *args))
     return compiled(_at_once, set_up, finish, *args)
 
 
@@ -97,6 +99,7 @@ def _at_once(set_up: SetUp, finish: Finish, *args: Any) -> Any:
 class _Outcome(NamedTuple):
     state: Bundle
     running: Array
+    is_deferred: Array  # whether a check is left to the whole rule
     answer: Any  # zeros while it is running
 
 
@@ -111,32 +114,50 @@ class _Program:
     def prepare(set_up: SetUp, finish: Finish, *args: Any) -> tuple["_Program", list[Array], list[Array]]:
         """The program and its first inputs. A derivative rule in ``fun`` may close over values that only live here."""
         ready = set_up(*args)
-        start = Traced.of(ready.first_state)
+        start, loop = Traced.of(ready.first_state), ready.loop
+        if not loop.unrolled:
+            loop = updated(loop, rule=loop.rule.first_stage(loop.problem, ready.x0))
         bundler = Bundler((jax.ShapeDtypeStruct((), bool), start.shapes))
 
         def advance(leaves: list[Array], steps: Array) -> _Outcome:
             has_started, state = bundler.tree(leaves)
-            state, running = burst(ready.loop, lax.cond(has_started, lambda: state, lambda: start()), steps)
+            state, running = burst(loop, lax.cond(has_started, lambda: state, lambda: start()), steps)
             answer = Traced.of(lambda: finish(ready, ready.options.result(ready.loop, state)))
             answer_if_ended = lax.cond(running, lambda: jax.tree.map(jnp.zeros_like, answer.shapes), lambda: answer())
-            return _Outcome(bundler.bundle((True, state)), running, answer_if_ended)
+            return _Outcome(bundler.bundle((True, state)), running, state.check_due, answer_if_ended)
 
         leaves = bundler.zeros(args)
         traced = Traced.of(advance, leaves, np.int32(0))
         return _Program(traced, bundler), traced.constants, leaves
 
-    def run(self, constants: list[Array], placeholders: list[Array]) -> Any:
+    def run(self, constants: list[Array], placeholders: list[Array], whole_check: Callable[[], Any]) -> Any:
         answer = None
 
-        def advance(state: Bundle | None, steps: Any) -> tuple[Bundle | None, Array]:
+        def advance(leaves: Callable[[], list[Any]], steps: Any) -> tuple[Callable[[], list[Any]], Array]:
             nonlocal answer
             answer = None  # which frees the zeros of the last burst
-            leaves = placeholders if state is None else self.bundler.leaves(state)
-            state, running, answer = self.advance(constants, leaves, steps)
-            return state, running
+            state, running, is_deferred, answer = self.advance(constants, leaves(), steps)
+            if known_value(running) and known_value(is_deferred):
+                check, inputs = whole_check()
+                state = check(inputs, self.bundler.leaves(state))
+            return functools.partial(self.bundler.leaves, state), running
 
-        self.bursts.run(advance, None)
+        self.bursts.run(advance, lambda: placeholders)
         return answer
+
+
+def _whole_check(set_up: SetUp, *args: Any) -> tuple[Callable[..., Bundle], list[Array]]:
+    """A check by the whole rule, on the state of a `_Program`, and the constants that it takes first."""
+    ready = set_up(*args)
+    shapes = jax.ShapeDtypeStruct((), bool), jax.eval_shape(ready.first_state)
+    bundler = Bundler(shapes)
+
+    def check(leaves: list[Array]) -> Bundle:
+        _, state = bundler.tree(leaves)
+        return bundler.bundle((True, typed_like(state, ready.loop.check(state))))
+
+    traced = Traced.of(check, jax.tree.leaves(shapes))
+    return traced.jitted(), traced.constants
 
 
 def burst(loop: Loop, state: LoopState, steps: Any) -> tuple[LoopState, Array]:

@@ -8,9 +8,10 @@ from jax import Array, lax
 
 from .._data.arrays import divide, inner, largest, norm, normalised, uniform_pattern
 from .._jax.module import updated
-from .certificate.system import NewtonSystem
+from .certificate.system import StationarySystem
 from .constrained import Constrained
 from .minimization import Composite
+from .problem import Scales
 
 _LENGTHS = 1, 1e-1, 1e-2  # of a move that looks for a lower violation
 _CLEARLY = 1e-3  # the share of the violation that it has to remove
@@ -47,10 +48,12 @@ class Violation(Composite):
         At one, the quadratic model gains little, and has neither negative curvature nor a slope without curvature.
         """
         point = self.evaluate(x)
-        system = NewtonSystem.at(self, point, jnp.zeros_like(x))
+        system = StationarySystem(
+            updated(self, scales=Scales(point.x_norm, abs(x), point.value, point.value)), point, jnp.zeros_like(x)
+        )
         step = system.step(point)
         gain = abs(inner(step.residual, step.move)) / 2
-        slope = largest(step.residual + system.face.operator(step.move))
+        slope = largest(system.remainder(step))
         is_consistent = step.is_solved | (slope <= self.accuracy * jnp.sqrt(point.value))
         is_convex = system.factor.negatives(self.hessian_eps**0.5) == 0
         terms = largest(system.u) + largest(

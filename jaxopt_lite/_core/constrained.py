@@ -191,6 +191,7 @@ class Constrained(Problem):
         to_minimum = divide(dot(hessian, abs(x)) + abs(slopes), jnp.diagonal(hessian))
         lengths = finite_part(jnp.vstack([to_rows, to_minimum, abs(x - jnp.stack(problem.objective.box(x)))]))
         shortest = finite_part(jnp.min(jnp.where(lengths > 0, lengths, jnp.inf), axis=0))
+        shortest = jnp.where(shortest > _UNIT_SPREAD**2 * abs(x), shortest, 0)  # or it only shows how far off x is
         longest = or_one(jnp.maximum(jnp.max(lengths, axis=0), abs(x)))
         return updated(self, units=jnp.clip(1, shortest / _UNIT_SPREAD, longest * _UNIT_SPREAD))
 

@@ -190,7 +190,9 @@ def _inverse(problem: Equations, x: Array, tol: Any, max_steps: Any) -> Operator
 
     # A Krylov solve is too dear for this test, so there the move is the way to zero, as far as the residual explains it.
     if isinstance(matrix, Dense):
-        step = finite_part(found.times(residual))
+        least = jnp.finfo(x.dtype).tiny / problem.eps  # a residual below this may have underflowed
+        is_tiny = (largest(matrix.magnitudes(x)) < least) & jnp.any(x != 0)
+        step = finite_part(found.times(jnp.where(is_tiny, least, residual)))
     else:
         step = x * jnp.minimum(divide(largest(residual), largest(matrix.times(x))), 1)
     _, product = jax.jvp(problem.residual, (x - step,), (step,))

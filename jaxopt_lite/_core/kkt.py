@@ -80,8 +80,9 @@ class KKT(Condition):
         is_on_bound = abs(rows - fixed.pressed_bounds(nearest)) <= FLAT * fixed.eps * terms
         sides = jnp.where(sides == 0, is_on_bound * nearest, sides)
         is_active = sides != 0
-        # An interior point may stop short of a bound that it takes for active, so that variable gets a long step.
-        step = units[: fixed.size] ** 2 * jnp.where(of_x == 0, 1, fixed.eps**-0.5)
+        step = units[: fixed.size] ** 2
+        if fixed.bounds(step) is not None:  # a variable is held if it is on its bound, or if an interior point says so
+            step *= jnp.where(of_x == 0, fixed.eps**0.5, fixed.eps**-0.5)
 
         def targets(problem: "Constrained") -> Array:
             return jnp.where(is_active, problem.pressed_bounds(sides), 0)

@@ -95,12 +95,19 @@ class Loop(Module):
             state = while_loop(
                 lambda s: (s.status == RUNNING) & ~s.check_due & may_step(s), loop._take_trial, state, most_trials
             )
-            return when(state.check_due, loop._check, state)
+            return when(state.check_due, loop.check, state)
 
         if self.rule.checks_once(self.problem):
             return until_checked(state)
         most_checks = _UNROLLED_CHECKS if self.unrolled else None
-        return while_loop(lambda s: s.check_due | (s.running & may_step(s)), until_checked, state, most_checks)
+
+        def one_pass(carry: tuple[LoopState, Array]) -> tuple[LoopState, Array]:
+            state = until_checked(carry[0])
+            return state, state.running & may_step(state) & ~state.check_due  # which is still due if it was deferred
+
+        start = state, state.check_due | (state.running & may_step(state))
+        state, _ = while_loop(lambda carry: carry[1], one_pass, start, most_checks)
+        return state
 
     def run_from(self, x: Array) -> LoopState:
         """The last state of a whole run."""
@@ -238,8 +245,9 @@ class Loop(Module):
         is_latest = is_wanted | is_near | self.rule.uses_whole_budget | is_as_good
         return select(is_latest, point, state.best), is_latest
 
-    def _check(self, state: LoopState) -> LoopState:
+    def check(self, state: LoopState) -> LoopState:
         """Let the rule decide. If it ends nothing, offer the solver its escape move."""
+        unchecked = state
         point, is_latest = self._point_to_report(state)
         step, cost = self.problem.inverse_curvature(point)  # the curvature may have changed a lot since the start
         state = state._replace(scales=state.scales._replace(step=step))
@@ -266,7 +274,7 @@ class Loop(Module):
             goes_back = may_pass & ~is_decided & (status != RUNNING) & (status != Status.INFEASIBLE)
             best = iterate._replace(point=state.best, optimality=problem.optimality(state.best))
             iterate, is_latest = select(goes_back, best, iterate), is_latest & ~goes_back
-        return state._replace(
+        state = state._replace(
             iterate=iterate,
             schedule=state.schedule.after_check(iterate, termination.reduction),
             evaluations=evaluations,
@@ -275,6 +283,7 @@ class Loop(Module):
             history=self.recorder and self.recorder.revise(state.history, problem, iterate, is_latest, evaluations),
             doubt=jnp.int32(termination.doubt),
         )
+        return state if termination.is_deferred is False else select(termination.is_deferred, unchecked, state)
 
     def _with_escape(self, state: LoopState, point: Point, move: Array) -> LoopState:
         """Have the solver try the move next. A stalled run resumes, as long as each stall is lower than the last."""

@@ -11,6 +11,7 @@ from .._data.arrays import clip, finite_part, inner, largest, or_one, reductions
 from .._jax.backend import dot
 from .._jax.control import select, while_loop
 from .._linalg.saddle import Saddle
+from .._linalg.spectrum import FLAT
 from .barrier import Interior, Limits, Units
 from .filter import Filter, Pair
 
@@ -115,7 +116,8 @@ class Path(NamedTuple):
         longest, dual_length = at.longest(step, share)
         slope = inner(gradient, dx) + inner(self.damping, step.v) - self.barrier * jnp.sum(step.slacks / at.slacks)
         sizes = problem.variable_sizes(point.x[:n], largest(point.details.reach)) / self.units.variables
-        is_short = jnp.all(abs(dx) <= problem.eps ** (1 / 3) * sizes)
+        rounding = FLAT * problem.eps * largest(self.limits.is_fixed[n:] * point.gradient[n:] / self.units.rows)
+        is_short = jnp.all(abs(dx) <= problem.eps ** (1 / 3) * sizes + rounding)
         return Direction(step, jnp.minimum(longest, _RADIUS * size / largest(dx)), dual_length, slope, shift, is_short)
 
     def moved(self, direction: Direction, length: Array) -> "Path":

@@ -5,122 +5,74 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._data.arrays import divide, finite_part, inner, largest, normalised, or_one, sign_pattern
+from ..._data.arrays import divide, finite_part, inner, reductions, sign_pattern
 from ..._jax.control import while_loop
 from ..._linalg.spectrum import FLAT
-from .regular import extent, nearness
-from .system import StationarySystem, Step
+from .system import StationarySystem
 
 _GROWTH = 4  # of the length, from one trial to the next
 _NOISE_MARGIN = 4  # on the value's rounding error, which is only sampled
-_JUMP = 0.9  # of the way to zero
 
 
-class Descent(NamedTuple):
-    """The outcome along one direction."""
+class Walk(NamedTuple):
+    """A search along one direction, in the scaled variables."""
 
-    change: Array  # the lowest, or 0 if none is beyond rounding
-    move: Array  # that gave it
+    length: Array  # of the next trial
+    change: Array  # in value: the lowest, or 0 if none is beyond rounding
+    best: Array  # the length that gave it
+    noise: Array  # the largest rounding error of a value so far
     has_risen: Array
+    is_linear: Array  # whether the value has fallen at its first slope, wherever rounding lets that be seen
+    is_running: Array
     evaluations: Array
 
 
-def change_after(system: StationarySystem, move: Array) -> Array:
-    point = system.problem.evaluate(system.projected(system.point.x + system.columns * move))
-    return system.change_in_value(point)
+def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: Array) -> Walk:
+    """Go out in growing steps, until the value rises or the variables have changed by their own size.
 
-
-def rounding_of_value(system: StationarySystem) -> Array:
-    """Measure it, by moving each variable by a few of its own roundings."""
-    u, eps = system.point.x / system.columns, system.problem.eps
-    is_x = jnp.arange(u.size) < system.size
-
-    def sample(k: Array) -> Array:
-        return change_after(system, is_x * system.face.tangent(eps * (k + 1) * u * sign_pattern(u, k)))
-
-    noise = largest(finite_part(lax.map(sample, jnp.arange(3, dtype=u.dtype))))
-    of_rows = inner(~is_x * abs(u), system.terms)
-    return _NOISE_MARGIN * (eps * (abs(system.point.value) + of_rows) + noise)
-
-
-def walk(system: StationarySystem, direction: Array, rounding: Array) -> Descent:
-    """Go out in growing steps, until the value rises or the variables have changed by their own size."""
-    problem = system.problem
-    direction = divide(direction, largest(direction))
-    weights = divide(abs(direction), inner(direction, direction))
-    first = _GROWTH * problem.accuracy * inner(weights, system.sizes)
-    last = inner(weights, extent(system))
+    A value that falls at its slope is followed further, until that is lost in rounding. A jump is one whole step.
+    """
+    problem, eps = system.problem, system.problem.eps
+    along = abs(direction)
+    products = [along**2, along * system.sizes, along * system.extent, along * system.matrix.magnitudes(direction)]
+    squares, size, extent, curvature, slope = reductions([*products, direction * gradient], [])
     # At a start of zero with no curvature nothing has a size, and every length is tried.
-    first = jnp.where(first > 0, first, problem.eps**2 * jnp.where(last > 0, last, 1))
-    last = jnp.where(last > 0, last, jnp.any(direction != 0) / problem.eps)
-    curvature_error = FLAT * system.face.eps * inner(abs(direction), system.matrix.magnitudes(direction))
+    last = jnp.where(is_jump, 1, jnp.where(extent > 0, divide(extent, squares), divide(1 / eps, jnp.sqrt(squares))))
+    first = jnp.where(size > 0, _GROWTH * problem.accuracy * divide(size, squares), eps**3 * last)
+    rounding = eps * (abs(system.point.value) + inner(~system.is_x * abs(system.u), system.terms))
 
-    def trial(carry: tuple[Array, Descent]) -> tuple[Array, Descent]:
-        length, best = carry
-        change = change_after(system, length * direction)
-        noise = rounding + curvature_error * length**2
-        is_lower = (change < jnp.minimum(best.change, -noise)) & jnp.isfinite(change)
-        has_risen = change > best.change + noise
-        return jnp.where(has_risen | jnp.isnan(change), jnp.inf, _GROWTH * length), Descent(
-            change=jnp.where(is_lower, change, best.change),
-            move=jnp.where(is_lower, length * direction, best.move),
+    def change_after(move: Array, seed: Array) -> Array:
+        """All seeds but 0 also move each variable by a few of its own roundings."""
+        move += system.is_x * system.face.tangent(seed * eps * (system.u + move) * sign_pattern(move, seed))
+        return system.change_in_value(problem.evaluate(system.projected(system.point.x + system.columns * move)))
+
+    def trial(state: Walk) -> Walk:
+        length = state.length
+        changes = lax.map(lambda seed: change_after(length * direction, seed), jnp.arange(3, dtype=length.dtype))
+        change, is_finite = changes[0], jnp.isfinite(changes[0])
+        noise = jnp.maximum(state.noise, _NOISE_MARGIN * (rounding + finite_part(jnp.ptp(changes))))
+        doubt = noise + ~is_jump * FLAT * system.face.eps * curvature * length**2
+        is_lower = is_finite & (change < jnp.minimum(state.change, -doubt))
+        has_risen = change > state.change + _NOISE_MARGIN * doubt
+
+        gain = -slope * length
+        is_lost = jnp.where(is_finite, noise > gain / 2, length > last / eps)
+        is_linear = state.is_linear & (is_lost | (change < -gain / 2))
+        is_ray = is_linear & ~is_lost & (length < last / eps**2)
+        is_open = ~has_risen & is_finite & (_GROWTH * length <= last)
+        return Walk(
+            length=_GROWTH * length,
+            change=jnp.where(is_lower, change, state.change),
+            best=jnp.where(is_lower, length, state.best),
+            noise=noise,
             has_risen=has_risen,
-            evaluations=best.evaluations + 1,
+            is_linear=is_linear,
+            is_running=~is_jump & (is_open | is_ray),
+            evaluations=state.evaluations + len(changes),
         )
 
-    none = Descent(jnp.zeros_like(rounding), jnp.zeros_like(direction), jnp.bool_(False), jnp.int32(0))
-    _, best = while_loop(lambda carry: (carry[0] <= last) & (carry[0] < jnp.inf), trial, (first, none))
-    return best
-
-
-def jumps_off_plateau(system: StationarySystem, rounding: Array) -> Descent:
-    """Send the variables that have no effect towards zero, where a function that has saturated has a slope again."""
-    u, is_x = system.point.x / system.columns, jnp.arange(system.point.x.size) < system.size
-    visible = _GROWTH * jnp.sqrt(rounding)
-    has_effect = (system.value_scale > 0) & (visible <= system.sizes + system.start)
-    flat = is_x * system.null_part
-    saturated = is_x * jnp.where(has_effect | (rounding == 0), flat, u)
-    sideways = is_x * has_effect * jnp.any(saturated != 0) * visible * sign_pattern(u)
-    moves = jnp.stack([-_JUMP * flat, sideways - saturated, -sideways - saturated])
-    changes = finite_part(lax.map(lambda move: change_after(system, move), moves))
-    best = jnp.argmin(changes)
-    is_lower = changes[best] < -rounding
-    return Descent(is_lower * changes[best], is_lower * moves[best], jnp.bool_(False), jnp.int32(len(moves)))
-
-
-class _Ray(NamedTuple):
-    length: Array
-    change: Array  # the last that was seen clearly
-    falls: Array  # whether the value has kept to its slope so far
-    is_lost: Array  # in rounding, or beyond the horizon
-
-
-def is_ray(system: StationarySystem, step: Step, direction: Array, is_wanted: Array) -> Array:
-    """Whether the value falls at its slope, from a feasible point, for as far as rounding lets it be seen.
-
-    The direction is one without curvature.
-    """
-    problem, direction = system.problem, normalised(direction)
-    slope, size = -inner(step.residual, direction), or_one(largest(system.is_x * extent(system)))
-    nudge = 2 * problem.eps * system.is_x * sign_pattern(direction)
-
-    def trial(last: _Ray) -> _Ray:
-        move, gain = last.length * direction, last.length * slope
-        moves = move + jnp.array([[0], [1], [-1]]) * nudge * (system.u + move)
-        changes = lax.map(lambda move: change_after(system, move), moves)
-        has_overflowed = last.length > size / problem.eps
-        is_lost = jnp.where(jnp.all(jnp.isfinite(changes)), _NOISE_MARGIN * jnp.ptp(changes) > gain, has_overflowed)
-        falls = is_lost | (changes[0] < -gain / 2)
-        is_beyond = last.length > size / problem.eps**2
-        return _Ray(_GROWTH * last.length, jnp.where(is_lost, last.change, changes[0]), falls, is_lost | is_beyond)
-
-    is_feasible = jnp.all(abs(~system.is_x * system.residual(system.point)) <= problem.accuracy * system.terms)
-    start = _Ray(size, jnp.zeros_like(slope), is_wanted & is_feasible & (slope > 0), jnp.bool_(False))
-    end = while_loop(lambda ray: ray.falls & ~ray.is_lost, trial, start)
-    # A loss that cannot be negative never passes this, however slight its curvature.
-    return end.falls & (end.change < 0) & (system.point.value + end.change < -_GROWTH * abs(problem.scales.value))
-
-
-def is_far(system: StationarySystem, move: Array) -> Array:
-    """Whether a lower value that lies this far off refutes the point."""
-    return jnp.any(abs(move) > nearness(system) + system.problem.accuracy**0.5 * largest(move))
+    zero, no = jnp.zeros_like(slope), jnp.bool_(False)
+    length = jnp.where(is_jump, 1, jnp.maximum(first, jnp.finfo(first.dtype).tiny))
+    start = Walk(length, zero, zero, zero, no, ~is_jump & (slope < 0), squares > 0, jnp.int32(0))
+    end = while_loop(lambda state: state.is_running, trial, start)
+    return end._replace(is_linear=end.is_linear & (end.best >= last / _GROWTH))

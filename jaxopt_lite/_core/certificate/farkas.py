@@ -16,25 +16,26 @@ from ..._linalg.krylov import step_budget
 from ..._linalg.nonsymmetric import least_squares
 from ..._linalg.operators import Operator
 from ..._linalg.spectrum import FLAT
-from ..problem import Trial
+from ..problem import Point, Trial
 from ..quadratic import Quadratic
 from ..result import RUNNING, Status, status_if
 
-_PROMISING = 0.1  # a step is projected if what it lacks of a proof is below this fraction of what it proves
+_PROMISING = 100  # a step is projected unless what it lacks of a proof is more than this times what it gains
 _PROJECTIONS, _MAX_STEPS = 5, 100
 
 
 def verdict(problem: Quadratic, trial: Trial) -> Array:
     """What the step proves: INFEASIBLE, UNBOUNDED or nothing."""
-    x, y = problem.split(trial.point.x)
+    x, _ = problem.split(trial.point.x)
     dx, dy = problem.split(trial.point.x - trial.origin.x)
-    status = status_if(_is_ray(problem, dx, y), Status.UNBOUNDED, RUNNING)
+    status = status_if(is_ray(problem, trial.point, dx), Status.UNBOUNDED, RUNNING)
     return status_if(_separates(problem, dy, x), Status.INFEASIBLE, status)
 
 
-def _is_ray(problem: Quadratic, d: Array, y: Array) -> Array:
-    """Whether the objective falls for ever along a direction near ``d``, on which no bound is met."""
+def is_ray(problem: Quadratic, point: Point, d: Array) -> Array:
+    """Whether the point is feasible, and the objective falls for ever from it, in a direction near ``d``."""
     P, q, A = problem.objective.P, problem.objective.q, problem.function.A
+    x, y = problem.split(point.x)
     lower, upper = problem.objective.box(d)
     d = jnp.where(jnp.isinf(jnp.where(d > 0, upper, lower)), d, 0)
 
@@ -46,17 +47,15 @@ def _is_ray(problem: Quadratic, d: Array, y: Array) -> Array:
 
     def proves(_: Array) -> Array:
         ray, is_exact = _cancelled(jnp.vstack([P, A]), d, must_vanish, q, problem.eps)
-        return is_exact & _is_negative(q * ray, problem.eps)
+        is_feasible = jnp.all(abs(problem.excess(dot(A, x))) <= problem.accuracy**0.5 * dot(abs(A), abs(x)))
+        return is_feasible & is_exact & _is_negative(q * ray, problem.eps)
 
-    rows, descent = dot(A, d), -_PROMISING * inner(q, d)
+    rows, descent = dot(A, d), -inner(q, d)
     curvature = inner(d, dot(P, d)) - problem.eps**0.5 * inner(jnp.diagonal(P) * d, d)
     is_promising = (
-        (descent > 0) & (curvature < descent) & (inner(abs(y), is_blocked(rows) * abs(rows)) < _SLACK * descent)
+        (descent > 0) & (curvature < descent) & (inner(abs(y), is_blocked(rows) * abs(rows)) < _PROMISING * descent)
     )
     return when(is_promising, proves, jnp.bool_(False))
-
-
-_SLACK = 1e3
 
 
 def _separates(problem: Quadratic, y: Array, x: Array) -> Array:
@@ -78,7 +77,7 @@ def _separates(problem: Quadratic, y: Array, x: Array) -> Array:
         return is_exact & _is_negative(jnp.append(margins(weights), rounding), problem.eps)
 
     slopes = dot(y, A)
-    is_promising = inner(jnp.isinf(corner(slopes)) * abs(slopes), abs(x)) < -_SLACK * _PROMISING * jnp.sum(margins(y))
+    is_promising = inner(jnp.isinf(corner(slopes)) * abs(slopes), abs(x)) < -_PROMISING * jnp.sum(margins(y))
     return when(is_promising, proves, jnp.bool_(False))
 
 

@@ -4,24 +4,21 @@ They are kept in scaled variables ``u = w / columns``, in which the matrix has r
 from the matrix and the point, so nothing here depends on the units of a variable, of a row or of the objective.
 """
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._data.arrays import divide, finite_part, largest, norm, or_one, uniform_pattern
-from ..._jax.module import updated
+from ..._data.arrays import divide, largest, norm, or_one, reductions, uniform_pattern
 from ..._linalg.equilibration import estimated_scale, rough_scale
-from ..._linalg.factor import Factor, Structure, factor, stored
+from ..._linalg.factor import Structure, factor, stored
 from ..._linalg.operators import Dense, Matrix, Operator
 from ..._linalg.spectrum import FLAT, diagonal_sizes
-from ..constrained import Constrained
 from ..equations import Equations
 from ..face import Face
 from ..minimization import Composite
-from ..problem import Point, Problem
+from ..problem import Point
 
 
 class Step(NamedTuple):
@@ -39,30 +36,37 @@ class Scaling(NamedTuple):
     columns: Array
 
 
-@dataclasses.dataclass(frozen=True)
 class NewtonSystem:
-    """For equations. The subclasses add a term, and then rows with their multipliers."""
+    """For equations. The subclasses add a term, and then rows with their multipliers.
 
-    problem: Any
-    point: Point
-    sides: Array  # of each entry of w: −1 or 1 for the multiplier of a row on its lower or upper bound, and else 0
-    matrix: Matrix
-    rows: Array
-    columns: Array
-    face: Face = None  # type: ignore[assignment]  # `at` fills in these three
-    factor: Factor = None  # type: ignore[assignment]
-    terms: Array = None  # type: ignore[assignment]  # |F′|·|u| + |F|: each equation's rounding error is eps times this
+    Attributes:
+        sides: For each entry of ``w``: −1 or 1 for the multiplier of a row on its lower or upper bound, and else 0.
+        terms: ``|F′|·|u| + |F|``. The rounding error of each equation is eps times this.
+        sizes: Of each scaled variable: the least at which it would match all the terms of some equation.
+        start: The size of each scaled variable in ``x0``.
+        value_scale: The move of each whose curvature alone would double the value.
+        nearness: The distance at which half of its digits are right, or all of them beside the last two.
+        extent: The largest size that the problem suggests for it.
+    """
 
-    @staticmethod
-    def at(problem: Problem, point: Point, sides: Array) -> "NewtonSystem":
-        kinds = {Constrained: KKTSystem, Composite: StationarySystem, Equations: NewtonSystem}
-        kind = next(kind for base, kind in kinds.items() if isinstance(problem, base))
-        system = kind(problem, point, sides, *kind.scaling(problem, point, sides))
-        system = updated(system, terms=system.terms_at(point))
-        face = system.active_face()
-        reduced = system.matrix if face.prox_jacobian is None else Operator.symmetric(face.completed)
-        structure = kind.structure(problem)
-        return updated(system, face=face, factor=factor(stored(reduced, structure, point.x), structure, face.eps))
+    def __init__(self, problem: Any, point: Point, sides: Array) -> None:
+        self.problem, self.point, self.sides = problem, point, sides
+        self.matrix, self.rows, self.columns = self.scaling(problem, point, sides)
+        self.terms = self.terms_at(point)
+        self.face = self.active_face()
+        structure = self.structure(problem)
+        reduced = self.matrix if self.face.prox_jacobian is None else Operator.symmetric(self.face.completed)
+        self.factor = factor(stored(reduced, structure, point.x), structure, self.face.eps)
+
+        if isinstance(self.matrix, Dense):
+            sizes = divide(1, jnp.max(divide(abs(self.matrix.entries), self.terms[:, None]), axis=0))
+        else:
+            sizes = norm(self.is_tight * self.terms) / point.x.size**0.5
+        self.sizes = jnp.maximum(abs(self.u), sizes)
+        self.start = problem.scales.sizes / self.columns
+        self.value_scale = self._value_scale()
+        self.nearness = problem.accuracy**0.5 * self.sizes + problem.accuracy * (self.start + self.value_scale)
+        self.extent = self.sizes + self.start + self.value_scale
 
     @staticmethod
     def structure(problem: Any) -> Structure:
@@ -110,7 +114,7 @@ class NewtonSystem:
     @property
     def is_tight(self) -> Array:
         """The equations that have to hold, and the inequalities that hold only to within rounding."""
-        return self.face.tangent(uniform_pattern(self.terms, 0)) != 0
+        return jnp.bool_(True) if not self.has_active_set else self.face.tangent(uniform_pattern(self.terms, 0)) != 0
 
     @property
     def has_active_set(self) -> bool:
@@ -121,9 +125,7 @@ class NewtonSystem:
         """Whether the factor shows that a zero of ``F`` is an isolated solution."""
         return self.factor.is_regular
 
-    @property
-    def value_scale(self) -> Any:
-        """The move of each scaled variable whose curvature alone would double the value."""
+    def _value_scale(self) -> Any:
         return 0
 
     # What follows is the same for every system.
@@ -141,31 +143,45 @@ class NewtonSystem:
         return isinstance(self.matrix, Dense)
 
     @property
-    def sizes(self) -> Array:
-        """The size of each scaled variable: the least at which it would match all the terms of some equation."""
-        own = abs(self.point.x / self.columns)
-        if not isinstance(self.matrix, Dense):
-            return jnp.maximum(own, norm(self.terms) / own.size**0.5)
-        return jnp.maximum(own, divide(1, jnp.max(divide(abs(self.matrix.entries), self.terms[:, None]), axis=0)))
-
-    @property
     def null_part(self) -> Array:
         """The part of ``u`` that the linear model leaves undetermined."""
         return self.face.tangent(self.factor.null_part(self.face.tangent(self.u)))
 
-    @property
-    def start(self) -> Array:
-        """The size of each scaled variable in ``x0``."""
-        return self.problem.scales.sizes / self.columns
-
     def solve(self, b: Array) -> Step:
         """``F′⁻¹b``. A Krylov method stops at the rounding error of ``F``."""
         normal, rest = self.face.split(b)
-        solved = self.factor.solve(self.face.tangent(rest), atol=self.problem.eps * norm(self.terms))
+        rest, rounding = self.face.tangent(rest), self.problem.eps * self.is_tight * self.terms
+        is_noise = largest(rest) <= 2 * FLAT * largest(rounding)
+        solved = self.factor.solve(rest, atol=is_noise * norm(rounding))
         return Step(normal + self.face.tangent(solved.x), -b, solved.is_solved, solved.products)
 
     def step(self, point: Point) -> Step:
         return self.solve(-self.residual(point))
+
+    def remainder(self, step: Step) -> Array:
+        """The part of the residual that the step does not remove."""
+        return step.residual + self.face.operator(step.move)
+
+    def predicted(self, point: Point, w: Array) -> Point:
+        """The linear model's guess at another point."""
+        return point._replace(
+            x=w, gradient=point.gradient + self.matrix.times((w - point.x) / self.columns) / self.rows
+        )
+
+    def is_negligible(self, move: Array) -> Array:
+        """A solve spreads the rounding error of its largest entry over the others."""
+        excess, longest = reductions([], [abs(move) - self.problem.accuracy * self.sizes, abs(move)])
+        return excess <= FLAT * self.problem.eps * longest
+
+    def is_rounding(self, residual: Array, terms: Array, move: Array) -> Array:
+        """Whether each equation has a small backward error (Oettli and Prager, 1964), beside that of solving for a move."""
+        eps = self.problem.eps
+        excess = abs(residual) - eps**0.75 * (terms + self.value_scale)
+        excess, of_solve = reductions([], [excess, abs(move) + eps * self.is_tight * terms])
+        return excess <= FLAT * eps * of_solve
+
+    def is_near(self, step: Step) -> Array:
+        return jnp.all(abs(step.move) <= self.nearness) | self.is_rounding(step.residual, self.terms, step.move)
 
     def _added(self, w: Array, move: Array) -> Array:
         """``w`` plus the move, with an exact zero where the two cancel."""
@@ -252,11 +268,13 @@ class StationarySystem(NewtonSystem):
 
         A term that is no box may hold a variable with a zero multiplier, behind which the factor cannot see.
         """
-        is_box = self.objective.term is None or self.objective.bounds(self.point.x[: self.size]) is not None
-        return self.factor.is_regular & (self.factor.negatives() == self.active_rows) & is_box
+        return (
+            self.factor.is_regular
+            & (self.factor.negatives() == self.active_rows)
+            & may_be_regular(self.problem, self.point.x)
+        )
 
-    @property
-    def value_scale(self) -> Any:
+    def _value_scale(self) -> Any:
         is_curved = self.matrix.magnitudes(jnp.ones_like(self.columns)) > 0
         return is_curved * jnp.sqrt(abs(self.point.value))
 
@@ -268,105 +286,11 @@ class StationarySystem(NewtonSystem):
         return self.face.tangent(self.factor.least_curved(self.face.tangent(start)))
 
 
-class KKTSystem(StationarySystem):
-    """``F`` is the gradient mapping of the Lagrangian, and then the distance of each active row from its bound."""
-
-    @staticmethod
-    def structure(problem: Any) -> Structure:
-        return Structure.SYMMETRIC
-
-    @classmethod
-    def scaling(cls, problem: Any, point: Point, sides: Array) -> Scaling:
-        matrix, columns = problem.equilibrated(point, sides[problem.size :] != 0)
-        return Scaling(matrix.scaled(columns, columns), columns, columns)
-
-    @property
-    def objective(self) -> Composite:
-        return self.problem.objective
-
-    @property
-    def size(self) -> int:
-        return self.problem.size
-
-    @property
-    def is_active(self) -> Array:
-        return self.sides[self.size :] != 0
-
-    @property
-    def active_rows(self) -> Any:
-        return jnp.sum(self.is_active)
-
-    def active_face(self) -> Face:
-        of_x = self._prox_jacobian()
-
-        def tangent(v: Array) -> Array:
-            return jnp.concatenate([of_x(v[: self.size]), self.is_active * v[self.size :]])
-
-        return Face(self.matrix.times, tangent, 1, self.objective.hessian_eps)
-
-    def row_residuals(self, point: Point) -> Array:
-        distances = point.gradient[self.size :] - self.problem.pressed_bounds(self.sides[self.size :])
-        return jnp.where(self.is_active, self.rows[self.size :] * distances, 0)
-
-    def residual(self, point: Point) -> Array:
-        return jnp.concatenate([super().residual(point), self.row_residuals(point)])
-
-    def moved(self, point: Point, move: Array) -> Array:
-        """The multiplier of an inequality keeps its sign, and is zero if it is within rounding of that."""
-        x, y = self.problem.split(super().moved(point, move))
-        rounding = FLAT * self.problem.eps * (self.sizes * self.columns)[self.size :]
-        is_kept = (self.sides[self.size :] * y > rounding) | self.problem.is_equation
-        return jnp.concatenate([x, jnp.where(is_kept, y, 0)])
-
-    def without_bounds(self, point: Point) -> Array:
-        bounds = self.problem.pressed_bounds(self.problem.nearest_sides(self.point.gradient[self.size :]))
-        return self.rows * (point.gradient - jnp.pad(finite_part(bounds), (self.size, 0)))
-
-    def violated(self, point: Point) -> Array:
-        """The side of each inactive row that is outside its bounds by more than rounding, and else 0."""
-        excess = self.rows[self.size :] * self.problem.excess(point.gradient[self.size :])
-        rounding = self.problem.eps**0.75 * self.terms_at(point)[self.size :]
-        return jnp.where(~self.is_active & (abs(excess) > rounding), jnp.sign(excess), 0)
-
-    def next_sides(self, point: Point) -> Array:
-        """A row enters the active set if it is violated, and leaves it with a zero multiplier (Hintermüller, 2002)."""
-        y, sides = point.x[self.size :], self.sides[self.size :]
-        is_inside = sides * self.row_residuals(point) < -(self.problem.accuracy**0.5) * self.terms[self.size :]
-        leaves = ((y == 0) | is_inside) & ~self.problem.is_equation
-        return jnp.pad(jnp.where(leaves, 0, sides) + self.violated(point), (self.size, 0))
-
-    @property
-    def is_tight(self) -> Array:
-        rows = self.point.gradient[self.size :]
-        room = self.rows[self.size :] * jnp.minimum(rows - self.problem.lower, self.problem.upper - rows)
-        return super().is_tight | jnp.pad(room <= self.problem.eps**0.75 * self.terms[self.size :], (self.size, 0))
-
-    def restricted(self, w: Array, sides: Array) -> Array:
-        return jnp.where((sides != 0) | (jnp.arange(w.size) < self.size), w, 0)
-
-    def change_in_value(self, point: Point) -> Array:
-        """That of an augmented Lagrangian, which follows the objective along the active rows."""
-        rows = point.gradient[self.size :] - self.point.gradient[self.size :]
-        penalty = _PENALTY * jnp.sum(jnp.square(self.is_active * self.rows[self.size :] * rows))
-        change = super().change_in_value(point) + jnp.sum(self.point.x[self.size :] * rows) + penalty
-        return jnp.where(jnp.any(self.violated(point) != 0), jnp.inf, change)
-
-    def least_curved(self, start: Array) -> Array:
-        """That of ``H + ρJᵀJ`` for a large ``ρ`` (Finsler's lemma), corrected to lie in the null space of ``J``."""
-        is_x, weight = jnp.arange(start.size) < self.size, self.face.eps**-0.5 if self.is_stored else _PENALTY**2
-
-        def penalised(v: Array) -> Array:
-            product = self.face.completed(jnp.pad(v, (0, start.size - self.size)))
-            return (product + weight * self.face.reduced(~is_x * product))[: self.size]
-
-        matrix = Operator.symmetric(penalised)
-        structure = Structure.SYMMETRIC if self.is_stored else Structure.SEMIDEFINITE
-        if self.is_stored:
-            matrix = stored(matrix, structure, start[: self.size])  # type: ignore[assignment]
-        direction = factor(matrix, structure, self.face.eps).least_curved(self.face.tangent(start)[: self.size])
-        direction = self.face.tangent(jnp.pad(divide(direction, largest(direction)), (0, start.size - self.size)))
-        correction = self.factor.solve(~is_x * self.face.reduced(direction)).x
-        return is_x * finite_part(direction - self.face.tangent(correction))
-
-
-_PENALTY = 16  # on the scaled rows, whose curvature is at most about 1
+def may_be_regular(problem: Any, x: Array) -> bool:
+    """Whether the first stage can certify a point by itself. It needs a stored factor, and bounds as the only term."""
+    if isinstance(problem, Equations):
+        return problem.structure.stores(x.size) and problem.is_differentiable(x)
+    objective = getattr(problem, "objective", problem)
+    structure = Structure.SEMIDEFINITE if objective is problem else Structure.SYMMETRIC
+    is_box = objective.term is None or objective.bounds(x[: sum(objective.layout.sizes)]) is not None
+    return structure.stores(x.size) and is_box

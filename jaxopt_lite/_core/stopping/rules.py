@@ -29,6 +29,7 @@ class Termination(NamedTuple):
     polished: Point | None = None  # the point that was certified
     needs_polish: Any = False  # whether the claim holds for that point alone
     doubt: Any = 0  # a `Doubt`
+    is_deferred: Any = False  # whether the check was left to the whole rule. Its other fields then mean nothing
 
 
 class Rule(Module, Generic[P]):
@@ -47,6 +48,10 @@ class Rule(Module, Generic[P]):
     def may_pass_if_stalled(self, problem: P, iterate: Iterate) -> Any:
         """Whether a run that ends here should have this point checked, even if an earlier one had a lower merit."""
         return False
+
+    def first_stage(self, problem: P, x: Array) -> "Rule[P]":
+        """A rule that is quicker to compile. A check of it gives the same outcome, or defers."""
+        return self
 
     def checks_once(self, problem: P) -> bool:
         """Whether the check always confirms the cheap test, so that the first check ends the run."""
