@@ -4,6 +4,8 @@ A run is solved when its sum of squares is within ``1e-6 max(1, best)`` of the b
 claim is false when a restart lowers the value by more than ``1e-6 max(1, value)``. For ours in float32,
 both thresholds are 1e-3. Every problem goes to the least squares solvers as a residual, and to the
 others as a plain sum of squares.
+
+The planted problems, in random units, run in both precisions.
 """
 
 import statistics
@@ -13,11 +15,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
-from benchmarks import mgh, nist, profiles, trials
+from benchmarks import mgh, nist, planted, profiles, trials
 from benchmarks.report import Options, Report, Row, is_ours
 from benchmarks.trials import TIGHTEST, Case, Run
 
 JAX_PEER_TOL = 1e-8  # They have a loose default, or none.
+PLANTED_RUNS = 400  # of each kind, in each precision
 
 
 def scipy_solvers(*names: str) -> dict[str, float | None]:
@@ -104,6 +107,10 @@ def our_faults(groups: Mapping[str, Sequence[Run]]) -> list[Row]:
 def run(options: Options, report: Report) -> None:
     precision: trials.Precision = np.float32 if options.float32 else np.float64
     report.fact("our precision", precision.__name__)
+    kinds = [(entry, kind) for entry, kinds in planted.KINDS.items() for kind in kinds]
+    if wanted_kinds := [pair for pair in kinds if options.wants_problem("planted/" + "/".join(pair))]:
+        dtypes = np.float64, np.float32
+        report.table("planted", [planted.summary(*pair, d, PLANTED_RUNS) for d in dtypes for pair in wanted_kinds])
     groups: dict[str, list[Run]] = {}
     for group, case in cases(options, report):
         print(f"running {group}/{case.name}", file=sys.stderr)

@@ -67,7 +67,8 @@ def test_no_strict_minimum_gives_nan(H):
     args = H, np.zeros(2)
     result = jl.minimize(quadratic, np.zeros(2), args, tol=1e-8)
 
-    assert np.isnan(jl.covariance(quadratic, result, args).matrix).all()
+    with pytest.warns(RuntimeWarning, match="singular, indefinite"):
+        assert np.isnan(jl.covariance(quadratic, result, args).matrix).all()
 
 
 def test_collinear_columns_and_failed_solves_give_nan():
@@ -76,7 +77,8 @@ def test_collinear_columns_and_failed_solves_give_nan():
     for args, max_steps in ((A, b), 100), ((A + np.eye(3, 2), b), 0):
         result = jl.least_squares(residual, np.zeros(2), args, max_steps=max_steps, on_failure="ignore")
         assert result.converged == (max_steps > 0)
-        assert np.isnan(jl.covariance(residual, result, args).matrix).all()
+        with pytest.warns(RuntimeWarning, match="singular" if max_steps else "ended MAX_STEPS"):
+            assert np.isnan(jl.covariance(residual, result, args).matrix).all()
 
 
 def test_it_is_differentiable_under_vmap():
@@ -96,6 +98,7 @@ def test_the_dummy_variable_trap_is_singular_with_many_rows_too():
         rng.random(10_000, np.float32),
     )
 
-    assert np.isnan(
-        jl.covariance(residual, jl.least_squares(residual, np.zeros(4, np.float32), args), args).matrix
-    ).all()
+    result = jl.least_squares(residual, np.zeros(4, np.float32), args)
+
+    with pytest.warns(RuntimeWarning, match="singular"):
+        assert np.isnan(jl.covariance(residual, result, args).matrix).all()

@@ -1,21 +1,24 @@
 """The uncertainty of a solution."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._core.least_squares import LeastSquares
 from .._core.objective import Objective
-from .._core.result import Result
+from .._core.result import Result, Status
 from .._data import checks, pytrees
 from .._data.arrays import divide, inner, norm, or_one
 from .._data.layout import Layout
 from .._jax.backend import dot
 from .._jax.compilation import compiled
 from .._jax.module import Module, PyTree
+from .._jax.tracing import known_value
 from .._linalg.operators import columns
 from .._linalg.spectrum import FLAT
 
@@ -39,7 +42,8 @@ def covariance(
 
     For a negative log-likelihood this is the covariance of the estimate. After `least_squares`, pass the
     residual as ``fun``: the matrix is then ``s²(JᵀJ)⁻¹``, with ``s² = ‖residual‖² / (residuals − free variables)``.
-    It is NaN if the solve did not converge, or if the matrix to invert is singular or indefinite.
+    It is NaN if the solve did not converge, or if the matrix to invert is singular or indefinite. An eager call
+    then warns, and says why.
 
     Args:
         fun: The function that was minimised, or the residual.
@@ -58,7 +62,19 @@ def covariance(
         raise ValueError("result holds a batch of solves. Call covariance under vmap too.")
     x, dtype, held = pytrees.variables(result.x)
     objective = Objective.checked(fun, args, dtype, result.aux is not None, False, loss, held)
-    return compiled(_covariance, objective.called_on(x), x, pytrees.settings(term, dtype), result.converged)
+    found = compiled(_covariance, objective.called_on(x), x, pytrees.settings(term, dtype), result.converged)
+    if (matrix := known_value(found.matrix)) is not None and np.isnan(matrix).any():
+        warnings.warn(f"The covariance is NaN. {_explain(result)}", RuntimeWarning, stacklevel=2)
+    return found
+
+
+def _explain(result: Result) -> str:
+    if (status := Status(int(known_value(result.status)))) != Status.CONVERGED:
+        return f"The solve ended {status.name}, so x is no solution and has no derivative. Make it converge first."
+    return (
+        "The Hessian on the free variables is singular, indefinite or too ill-conditioned for this precision, or a fit "
+        "has no more residuals than variables. Remove redundant variables, add a penalty or use float64."
+    )
 
 
 def _covariance(objective: Objective, x: PyTree, term: PyTree, converged: Array) -> Covariance:

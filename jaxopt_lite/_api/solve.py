@@ -4,7 +4,6 @@ An eager solve compiles the set-up by itself. It can then run the loop in short 
 Ctrl-C. Those hold only the first stage of the stopping rule, and the rest is compiled if a check defers to it.
 """
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -40,7 +39,7 @@ class Bursts:
     def __init__(self) -> None:
         self.steps = 1
 
-    def run(self, advance: Callable[[T, Any], tuple[T, Array]], state: T, steps: int = checks.MAX_STEPS) -> T:
+    def run(self, advance: Callable[[T, Any], tuple[T, Any]], state: T, steps: int = checks.MAX_STEPS) -> T:
         """Take so many steps. ``advance(state, steps)`` returns the next state, and whether the run goes on."""
         while True:
             burst, start = min(self.steps, steps), time.perf_counter()
@@ -131,19 +130,21 @@ class _Program:
         return _Program(traced, bundler), traced.constants, leaves
 
     def run(self, constants: list[Array], placeholders: list[Array], whole_check: Callable[[], Any]) -> Any:
-        answer = None
+        outcome: Any = None
 
-        def advance(leaves: Callable[[], list[Any]], steps: Any) -> tuple[Callable[[], list[Any]], Array]:
-            nonlocal answer
-            answer = None  # which frees the zeros of the last burst
-            state, running, is_deferred, answer = self.advance(constants, leaves(), steps)
-            if known_value(running) and known_value(is_deferred):
-                check, inputs = whole_check()
-                state = check(inputs, self.bundler.leaves(state))
-            return functools.partial(self.bundler.leaves, state), running
+        def advance(leaves: list[Any] | None, steps: Any) -> tuple[None, bool]:
+            """None goes on from the last outcome."""
+            nonlocal outcome
+            leaves = self.bundler.leaves(outcome.state) if leaves is None else leaves
+            outcome = None  # which frees the zeros of the last burst
+            outcome = self.advance(constants, leaves, steps)
+            return None, known_value(outcome.running) and not known_value(outcome.is_deferred)
 
-        self.bursts.run(advance, lambda: placeholders)
-        return answer
+        self.bursts.run(advance, placeholders)
+        while known_value(outcome.running):
+            check, inputs = whole_check()
+            self.bursts.run(advance, self.bundler.leaves(check(inputs, self.bundler.leaves(outcome.state))))
+        return outcome.answer
 
 
 def _whole_check(set_up: SetUp, *args: Any) -> tuple[Callable[..., Bundle], list[Array]]:

@@ -43,9 +43,9 @@ class Violation(Composite):
         return inner(self.penalties * excess, excess) / 2
 
     def newton_test(self, x: Array) -> tuple[Array, Array, Array]:
-        """Whether ``x`` is a local minimum of it, whether it is beyond rounding there, and the point after a Newton step.
+        """Whether ``x`` is a local minimum, whether the value is beyond rounding, and the point after a Newton step.
 
-        At one, the quadratic model gains little, and has neither negative curvature nor a slope without curvature.
+        At a minimum the quadratic model gains little, and has no negative curvature and no slope without curvature.
         """
         point = self.evaluate(x)
         system = StationarySystem(

@@ -188,7 +188,7 @@ def _inverse(problem: Equations, x: Array, tol: Any, max_steps: Any) -> Operator
         columns, ones
     )
 
-    # A Krylov solve is too dear for this test, so there the move is the way to zero, as far as the residual explains it.
+    # The test moves by a Newton step. With no factor that is too dear, and a move towards zero stands in for it.
     if isinstance(matrix, Dense):
         least = jnp.finfo(x.dtype).tiny / problem.eps  # a residual below this may have underflowed
         is_tiny = (largest(matrix.magnitudes(x)) < least) & jnp.any(x != 0)

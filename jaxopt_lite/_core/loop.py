@@ -103,7 +103,7 @@ class Loop(Module):
 
         def one_pass(carry: tuple[LoopState, Array]) -> tuple[LoopState, Array]:
             state = until_checked(carry[0])
-            return state, state.running & may_step(state) & ~state.check_due  # which is still due if it was deferred
+            return state, state.running & may_step(state) & ~state.check_due  # a deferred check stays due
 
         start = state, state.check_due | (state.running & may_step(state))
         state, _ = while_loop(lambda carry: carry[1], one_pass, start, most_checks)
@@ -263,10 +263,11 @@ class Loop(Module):
             state = self._with_escape(state, point, termination.escape)
 
         is_decided = (termination.status != RUNNING) & point.finite & (~has_diverged | self.rule.certifies)
-        if self.unrolled:  # whose derivative is that of its own steps, so x stays as it is
-            is_decided &= ~jnp.bool_(termination.needs_polish)
+        has_converged = termination.status == Status.CONVERGED
+        if self.unrolled:  # The derivative is that of the steps, so the polished point cannot be returned.
+            is_decided &= ~(has_converged & termination.needs_polish)
         elif termination.polished is not None:
-            point = select(is_decided & (termination.status == Status.CONVERGED), termination.polished, point)
+            point = select(is_decided & has_converged, termination.polished, point)
             iterate = iterate._replace(point=point, optimality=problem.optimality(point))
         status = jnp.where(is_decided, termination.status, state.status)
         if state.best is not None and (may_pass := self.rule.may_pass_if_stalled(problem, iterate)) is not False:

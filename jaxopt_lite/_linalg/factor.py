@@ -22,19 +22,24 @@ _LANCZOS_STEPS = 30  # in search of negative curvature
 
 
 class Structure(enum.Enum):
-    """What is known of a matrix. The value is the largest order at which it is stored."""
+    """What is known of a matrix."""
 
-    SEMIDEFINITE = 128  # symmetric, and positive semidefinite at a minimum
-    SYMMETRIC = 3000  # indefinite, as a KKT matrix is, on which Krylov methods are slow
-    GENERAL = 1000
-    CONTRACTION = 256  # the identity less a contraction, on which they are quick
-
-    @property
-    def is_symmetric(self) -> bool:
-        return self in (Structure.SEMIDEFINITE, Structure.SYMMETRIC)
+    SEMIDEFINITE = enum.auto()  # symmetric, and positive semidefinite at a minimum
+    SYMMETRIC = enum.auto()  # indefinite, as a KKT matrix is
+    GENERAL = enum.auto()
+    CONTRACTION = enum.auto()  # the identity less a contraction
 
     def stores(self, order: int) -> bool:
-        return order <= self.value
+        return order <= _LARGEST_STORED[self]
+
+
+# The slower Krylov methods are on a kind of matrix, the larger the order up to which it is factored.
+_LARGEST_STORED = {
+    Structure.SEMIDEFINITE: 128,
+    Structure.CONTRACTION: 256,
+    Structure.GENERAL: 1000,
+    Structure.SYMMETRIC: 3000,
+}
 
 
 def stored(matrix: Matrix, structure: Structure, like: Array) -> Matrix:
@@ -96,7 +101,7 @@ class Decomposition(NamedTuple):
         return jnp.where(self.values[0] < -self.floor, self.right[:, 0], start)
 
     def null_part(self, v: Array) -> Array:
-        """The orthogonal projection onto the null space, if the matrix had a unit diagonal."""
+        """Project onto the null space. That is exact if its basis is orthogonal, as for a unit diagonal."""
         basis = self.right * self.is_null
         return fused_dot(basis, divide(fused_dot(basis.T, v), jnp.sum(basis * basis, axis=0)))
 
@@ -186,7 +191,7 @@ def _regular(left: Array, right: Array) -> Decomposition:
 
 
 def _is_reliable(quick: Decomposition, entries: Array, eps: float) -> Array:
-    """A triangular factor cannot tell a small pivot from zero. So it stands only if half the digits are certain."""
+    """Accept LU or Cholesky only up to a condition number of ``1/√eps``, since a small pivot may be a zero."""
     inverse_rows = fused_dot(abs(quick.right), jnp.sum(abs(quick.left), axis=0))
     condition = largest(inverse_rows) * jnp.linalg.norm(entries, jnp.inf)
     return jnp.all(inverse_rows > 0) & (condition <= eps**-0.5)

@@ -39,7 +39,7 @@ def inverse(matrix: Matrix, structure: Structure, like: Array, eps: float, rtol:
 def _by_factor(A: Dense, found: Decomposition, eps: float, b: Array) -> Array:
     x = found.solve(b).x
     x += found.solve(b - A.times(x)).x
-    # So much of a right-hand side may lie outside the range of a singular matrix.
+    # A singular matrix may leave a relative residual of √eps.
     slack = jnp.where(jnp.any(found.is_null), eps**0.5, 0)
     error = divide(eps * largest(found.values) * norm(x), norm(b))
     return confirmed(Answer(x, jnp.ones_like(x), jnp.linalg.norm(A.entries), error), A.times, b, eps, slack, 0)

@@ -17,7 +17,7 @@ from .filter import Filter, Pair
 
 _MARGIN = 1e-2  # how far inside its bounds a start is put, in its own units
 _FIRST_BARRIER, _BARRIER_FACTOR, _BARRIER_POWER = 1e-2, 0.2, 1.5
-_DAMPING = 1e-2  # a linear term beside the barrier of a lone bound, which would otherwise push x away for ever
+_DAMPING = 0.1  # a linear term beside the barrier of a lone bound, which would otherwise push x away for ever
 _CENTRED = 10  # the barrier is lowered once its own problem is solved to this many times its weight
 _LARGE_DUAL = 100  # beyond this, that error is relative to the duals
 _TO_BOUNDARY = 0.99  # the share of the way to the nearest bound that a step may go. It rises as the barrier falls

@@ -139,16 +139,20 @@ class InteriorPoint(Solver[Constrained]):
         is_sharper = ~is_short | (optimality < state.optimality_mark / 2)
         is_lower = ~is_short | (value < state.value_mark - problem.accuracy * abs(value))
         rescales = _has_left_its_units(problem, trial.point, state.path) & ~restarts
+        idle_steps = jnp.where(is_sharper | is_lower, 0, state.idle_steps + 1)
+        # Iterates that run off or stand still, far from the constraints, may have none to meet.
+        is_infeasible = largest(state.trial_path.residuals(trial.point)) > problem.accuracy**0.5
+        restores = is_infeasible & (rescales | (idle_steps > _PATIENCE)) & (state.restarts < _MAX_RESTARTS)
         following = state._replace(
             path=state.path.advanced(problem, state.direction, state.step.length, trial),
             step=Step.first(state.step.correction),
             optimality_mark=jnp.where(is_sharper, optimality, state.optimality_mark),
             value_mark=jnp.where(is_lower, value, state.value_mark),
-            idle_steps=jnp.where(is_sharper | is_lower, 0, state.idle_steps + 1),
-            restarts_next=rescales,
+            idle_steps=jnp.where(restores, 0, idle_steps),
+            restarts_next=rescales | restores,
             is_cold=restarts,
             move=jnp.zeros_like(state.move),
-            restores=jnp.bool_(False),
+            restores=restores,
             status=jnp.int32(RUNNING),
             restarts=state.restarts + restarts - rescales,  # which need no limit
         )

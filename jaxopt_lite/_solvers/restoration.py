@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._core.augmented import Violation
 from .._core.constrained import Constrained
@@ -17,6 +17,7 @@ from .lbfgs import LBFGS
 
 _REDUCTION = 1e-4  # of the squared violation
 _MAX_STEPS = 1000
+_BACKTRACK, _TRIALS = 0.25, 8
 _NUDGE = 1e-3  # relative to the variables. It leads off a point where the violation is level, but not least
 
 
@@ -46,6 +47,10 @@ def restore(problem: Constrained, units: Units, x: Array, rows: Array) -> Restor
     point = end.iterate.point
     is_least, is_large, following = violation.newton_test(point.x)
     is_stuck = (end.status == Status.STALLED) & is_large
-    gains = violation.smooth(following) < point.value
+    # The Newton step needs a search, since rows that hold here may be violated along it.
+    trials = point.x + _BACKTRACK ** jnp.arange(_TRIALS, dtype=x.dtype)[:, None] * (following - point.x)
+    values = jnp.nan_to_num(lax.map(violation.smooth, trials), nan=jnp.inf)
+    gains = jnp.min(values) < point.value
     reason = status_if(is_least, Status.INFEASIBLE, status_if(~gains, Status.STALLED))
-    return Restored(jnp.where(gains, following, point.x), jnp.where(is_stuck, reason, RUNNING), end.evaluations)
+    x = jnp.where(gains, trials[jnp.argmin(values)], point.x)
+    return Restored(x, jnp.where(is_stuck, reason, RUNNING), end.evaluations)

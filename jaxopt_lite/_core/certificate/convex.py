@@ -13,10 +13,10 @@ from ..._linalg.spectrum import FLAT
 from ..problem import Point
 from ..quadratic import Quadratic
 
-_LOST = 1e-12  # of the terms round an equation: a residual or a constant that is only noise, in any precision
+_NOISE = 1e-12  # a residual or a constant below this fraction of the terms nearby is noise, in any precision
 _RESIDUAL = 1e-7  # of its own terms: the most that a residual may be off the active set, unless rounding is coarser
 _NEIGHBOURS = 4  # the distance in the graph of the program over which those terms are sought
-_VISIBLE = 400  # times the rounding error of its row: the least that a bound may be
+_MIN_BOUND_ROUNDINGS = 400  # times the rounding error of its row: the least that a bound may be
 
 
 class Gap(NamedTuple):
@@ -44,19 +44,19 @@ def duality_gap(problem: Quadratic, point: Point) -> Gap:
     # The rounding error counts against the gap. Far along a ray it could hide the slope.
     gaps = jnp.where(multipliers == 0, 0, abs(multipliers) * distances) + eps * abs(point.x) * terms
     values = abs(point.x) * jnp.concatenate([abs(q) + abs(dot(P, x)), abs(rows)])
-    # Nor may it hide a bound that a row is close to.
-    is_close = (abs(rows - nearest) <= problem.accuracy * terms[x.size :]) & (abs(nearest) > _LOST * largest(nearest))
-    is_hidden = is_close & (abs(nearest) < _VISIBLE * eps * terms[x.size :])
+    # A bound that is nearly active must stand well clear of its row's rounding error.
+    is_close = (abs(rows - nearest) <= problem.accuracy * terms[x.size :]) & (abs(nearest) > _NOISE * largest(nearest))
+    is_hidden = is_close & (abs(nearest) < _MIN_BOUND_ROUNDINGS * eps * terms[x.size :])
     gap, value, hidden = reductions([gaps, values], [jnp.pad(is_hidden, (x.size, 0)).astype(x.dtype)])
     is_small = (gap <= problem.accuracy * value) & (hidden == 0)
 
     off_active_set = jnp.concatenate(
         [(slacks[: x.size] > 0) * abs(slopes), jnp.where(y == 0, residuals[x.size :], slacks[x.size :])]
     )
-    is_sharp = is_small & jnp.all(off_active_set <= max(_LOST, FLAT * eps) * terms)
+    is_sharp = is_small & jnp.all(off_active_set <= max(_NOISE, FLAT * eps) * terms)
 
     def has_small_residuals(_: Array) -> Array:
-        noise = jnp.where(constants == 0, max(_LOST, FLAT * eps), _LOST) * _terms_nearby(problem, point, terms)
+        noise = jnp.where(constants == 0, max(_NOISE, FLAT * eps), _NOISE) * _terms_nearby(problem, point, terms)
         return jnp.all(residuals <= max(_RESIDUAL, FLAT * eps) * terms + noise)
 
     return Gap(when(is_small & ~is_sharp, has_small_residuals, is_sharp), is_sharp)

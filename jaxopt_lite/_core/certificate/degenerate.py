@@ -34,8 +34,8 @@ class Verdict(NamedTuple):
         return Verdict(holds, jnp.int32(doubt), jnp.zeros_like(like), jnp.int32(evaluations), jnp.bool_(False))
 
 
-def _uncancelled(system: NewtonSystem) -> Array:
-    """The size of each equation, with each product taken whole."""
+def _net_sizes(system: NewtonSystem) -> Array:
+    """``|F′u| + |F′|·|u₀| + |F|``: the size of each equation after its terms have cancelled."""
     u, is_x = system.u, system.is_x
     size = (
         abs(system.matrix.times(is_x * u))
@@ -50,7 +50,7 @@ def is_consistent(system: NewtonSystem, step: Step, remainder: Array) -> Array:
     problem = system.problem
     size, terms, longest = reductions(
         [],
-        [system.is_tight * _uncancelled(system) + system.value_scale, system.is_tight * system.terms, abs(remainder)],
+        [system.is_tight * _net_sizes(system) + system.value_scale, system.is_tight * system.terms, abs(remainder)],
     )
     is_homogeneous = size <= _FAR * problem.eps * terms  # which `is_far_out` tells from a point that is far out
     is_small = is_homogeneous | (longest + problem.eps * terms <= problem.accuracy * size)
@@ -59,20 +59,20 @@ def is_consistent(system: NewtonSystem, step: Step, remainder: Array) -> Array:
 
 def is_far_out(system: NewtonSystem, remainder: Array) -> Array:
     """Whether the point lies so far along a null direction that rounding could hide a slope or a gap."""
-    problem, u, uncancelled = system.problem, system.u, _uncancelled(system)
+    problem, u, net_sizes = system.problem, system.u, _net_sizes(system)
     rounding = system.is_tight * problem.eps * system.terms
     if not system.is_stored:
-        return largest(rounding) > MAX_ERROR * largest(system.is_tight * uncancelled)
+        return largest(rounding) > MAX_ERROR * largest(system.is_tight * net_sizes)
 
     null = system.null_part
     has_drifted = jnp.any((abs(null) > _FAR * (abs(u - null) + system.start)) & (_FAR * abs(null) > system.sizes))
-    is_blurred = (rounding > 0) & (rounding + abs(remainder) > problem.accuracy * uncancelled)
+    is_blurred = (rounding > 0) & (rounding + abs(remainder) > problem.accuracy * net_sizes)
 
     def hides_a_constant(_: Array) -> Array:
-        """An equation that has no constant term cancels at any scale."""
-        origin = problem.evaluate(system.projected(jnp.zeros_like(u)))
-        constants = system.without_bounds(origin) - system.matrix.times(origin.x / system.columns)
-        return jnp.any(is_blurred & ~(abs(constants) <= FLAT * problem.eps * system.terms_at(origin)))
+        """Whether rounding is large beside an equation's constant term. A homogeneous equation is exempt."""
+        zero = problem.evaluate(system.projected(jnp.zeros_like(u)))
+        constants = system.without_bounds(zero) - system.matrix.times(zero.x / system.columns)
+        return jnp.any(is_blurred & ~(abs(constants) <= FLAT * problem.eps * system.terms_at(zero)))
 
     return when(has_drifted, hides_a_constant, jnp.bool_(False))
 
@@ -100,47 +100,61 @@ def of_minimum(system: StationarySystem, step: Step, model: Model, is_settled: A
 
     Where the quadratic model fails, as it does for ``x⁴``, the gradient and the value must grow on both sides.
     """
-    problem, is_x, pattern = system.problem, system.is_x, sign_pattern(step.move)
-    arbitrary = pattern * or_one(system.extent)
-    least_curved = system.least_curved(arbitrary)
-    least_curved = divide(least_curved, largest(least_curved))
-    unexplained = is_x * (model.fails | ~is_settled) * jnp.where(step.move == 0, pattern * model.radii, step.move)
-    lines = [unexplained, least_curved]
-    if system.objective.term is not None:  # which may hold a variable with a zero multiplier
-        lines.append(is_x * abs(system.face.normal(pattern) * arbitrary))
-    flat = [~is_consistent * is_x * system.face.tangent(-system.remainder(step)), is_x * system.null_part]
-    jumps = _jumps(system) if system.size == pattern.size else []
-    directions = jnp.stack([*lines, *(-line for line in lines), *flat, *jumps])
-    is_jump = jnp.arange(len(directions)) >= len(directions) - len(jumps)
-    is_flat = ~is_jump & (jnp.arange(len(directions)) >= 2 * len(lines))
-    scale = jnp.where(is_jump, 1, or_one(jnp.max(abs(directions), axis=1)))
-    directions /= scale[:, None]
+    problem = system.problem
+    lines = _lines(system, step, model, is_settled, is_consistent)
+    directions = jnp.stack(list(lines.values()))
+    is_jump = jnp.array([name.startswith("jump") for name in lines])
+    directions /= jnp.where(is_jump, 1, or_one(jnp.max(abs(directions), axis=1)))[:, None]
     walks = lax.map(lambda line: walk(system, line[0], step.residual, line[1]), (directions, is_jump))
+    has_risen = dict(zip(lines, walks.has_risen, strict=True))
 
     moves = walks.best[:, None] * directions
-    is_refuted = jnp.any(abs(moves) > system.nearness + problem.accuracy**0.5 * (walks.best * ~is_jump)[:, None])
-    is_smooth = abs(system.face.tangent(step.residual)) <= _KINK * model.change + problem.eps * largest(model.change)
-    is_smooth = jnp.all(is_smooth)
-    is_explained = ~jnp.any(model.fails) | (is_smooth & walks.has_risen[0] & walks.has_risen[len(lines)])
-    is_saddle, off_saddle = _saddle(system, least_curved)
-    has_run_off = system.is_stored & ~system.factor.is_regular & walks.has_risen[1] & _may_hide_a_slope(system)
+    found_lower = jnp.any(abs(moves) > system.tolerance + problem.accuracy**0.5 * (walks.best * ~is_jump)[:, None])
+    residual = abs(system.face.tangent(step.residual))
+    is_smooth = jnp.all(residual <= _KINK * model.change + problem.eps * largest(model.change))
+    is_explained = ~jnp.any(model.fails) | (is_smooth & has_risen["newton"] & has_risen["-newton"])
+    is_saddle, off_saddle = _saddle(system, lines["least curved"], lines.get("least curved off bounds"))
+    has_run_off = system.is_stored & ~system.factor.is_regular & has_risen["least curved"] & _may_hide_a_slope(system)
+
     # A loss that cannot be negative never has a ray, however slight its curvature.
-    is_ray = is_flat & walks.is_linear & (system.point.value + walks.change < jnp.minimum(problem.scales.value, 0))
-    is_feasible = jnp.all(is_x | (abs(step.residual) <= problem.accuracy * system.terms))
+    is_low = system.point.value + walks.change < jnp.minimum(problem.scales.value, 0)
+    is_ray = jnp.array([name.startswith("flat") for name in lines]) & walks.is_linear & is_low
+    is_feasible = jnp.all(system.is_x | (abs(step.residual) <= problem.accuracy * system.terms))
 
     lowest = jnp.argmin(walks.change)
     return Verdict(
-        holds=is_settled & is_consistent & is_explained & ~(is_saddle | is_refuted | has_run_off),
+        holds=is_settled & is_consistent & is_explained & ~(is_saddle | found_lower | has_run_off),
         doubt=first_doubt(
             (is_saddle & is_settled, Doubt.SADDLE),
             (~is_consistent, Doubt.ILL_CONDITIONED),
-            (has_run_off | ((walks.evaluations[0] > 0) & ~walks.has_risen[0]), Doubt.FADING),
+            (has_run_off | (jnp.any(lines["newton"] != 0) & ~has_risen["newton"]), Doubt.FADING),
             (~is_smooth, Doubt.NOT_SMOOTH),
         ),
         escape=jnp.where(walks.change[lowest] < 0, moves[lowest], (is_settled & is_saddle) * off_saddle),
         evaluations=jnp.sum(walks.evaluations, dtype=jnp.int32),
         is_unbounded=jnp.any(is_ray) & is_feasible & ~is_consistent,
     )
+
+
+def _lines(
+    system: StationarySystem, step: Step, model: Model, is_settled: Array, is_consistent: Array
+) -> dict[str, Array]:
+    """The directions to search, by name."""
+    is_x, pattern = system.is_x, sign_pattern(step.move)
+    has_rows, arbitrary = system.size < pattern.size, pattern * or_one(system.extent)
+    is_unexplained = ~(model.holds[0] & model.holds[1]) | ~is_settled
+    lines = {
+        "newton": is_x * is_unexplained * jnp.where(step.move == 0, pattern * model.radii, step.move),
+        "least curved": system.least_curved(arbitrary),
+    }
+    if system.objective.term is not None:  # which may hold a variable with a zero multiplier
+        lines["off the face"] = is_x * abs(system.face.normal(pattern) * arbitrary)
+    if not has_rows and system.objective.bounds(pattern) is not None:
+        lines["least curved off bounds"] = system.least_curved_off_bounds(arbitrary)
+    lines |= {f"-{name}": -line for name, line in lines.items()}
+    lines["flat slope"] = ~is_consistent * is_x * system.face.tangent(-system.remainder(step))
+    lines["flat part"] = is_x * system.null_part
+    return lines if has_rows else lines | {f"jump {i}": jump for i, jump in enumerate(_jumps(system))}
 
 
 def _may_hide_a_slope(system: StationarySystem) -> Array:
@@ -156,7 +170,7 @@ def _may_hide_a_slope(system: StationarySystem) -> Array:
 
 
 def _jumps(system: StationarySystem) -> list[Array]:
-    """Send the variables that have no effect towards zero, where a function that has saturated has a slope again."""
+    """Moves that send saturated variables to zero, where they may have a slope again, and perturb the others."""
     visible = FLAT * jnp.sqrt(system.problem.eps * abs(system.point.value))
     has_effect = (visible == 0) | ((system.value_scale > 0) & (visible <= system.sizes + system.start))
     saturated = jnp.where(has_effect, system.null_part, system.u)
@@ -164,20 +178,19 @@ def _jumps(system: StationarySystem) -> list[Array]:
     return [-_JUMP * system.null_part, sideways - saturated, -sideways - saturated]
 
 
-def _saddle(system: StationarySystem, direction: Array) -> tuple[Array, Array]:
-    """Whether there is negative curvature beyond rounding that no bound stands against, and a move along it."""
-    fraction, along = system.face.eps**0.5, abs(direction)
-    x = system.point.x[: system.size]
-    lower, upper = system.objective.box(x)
-    on_bounds = jnp.pad((x <= lower) | (x >= upper), (0, direction.size - x.size))
-    curvature, terms, extent, squares, blocked = reductions(
-        [
-            direction * system.face.reduced(direction),
-            along * system.matrix.magnitudes(direction),
-            along * system.extent,
-            along**2,
-        ],
-        [on_bounds * along],
-    )
-    is_negative = (curvature < -fraction * terms) | (system.factor.negatives(fraction) > system.active_rows)
-    return is_negative & (blocked <= fraction), _SADDLE_MOVE * or_one(divide(extent, squares)) * direction
+def _saddle(system: StationarySystem, direction: Array, off_bounds: Array | None) -> tuple[Array, Array]:
+    """Whether there is negative curvature beyond rounding, and a move along it.
+
+    Bounds with zero multipliers may stand against the least curved direction. The one that keeps to them then decides.
+    """
+    fraction, direction = system.face.eps**0.5, divide(direction, largest(direction))
+    has_too_many = system.factor.negatives(fraction) > system.active_rows
+    if off_bounds is not None:
+        lower, upper = system.objective.box(direction)
+        is_blocked = largest(((system.point.x <= lower) | (system.point.x >= upper)) * direction) > fraction
+        direction = jnp.where(is_blocked, divide(off_bounds, largest(off_bounds)), direction)
+        has_too_many &= ~is_blocked
+    along = abs(direction)
+    products = [direction * system.face.reduced(direction), along * system.matrix.magnitudes(direction)]
+    curvature, terms, extent, squares = reductions([*products, along * system.extent, along**2], [])
+    return has_too_many | (curvature < -fraction * terms), _SADDLE_MOVE * or_one(divide(extent, squares)) * direction

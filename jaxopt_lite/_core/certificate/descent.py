@@ -37,8 +37,10 @@ def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: A
     products = [along**2, along * system.sizes, along * system.extent, along * system.matrix.magnitudes(direction)]
     squares, size, extent, curvature, slope = reductions([*products, direction * gradient], [])
     # At a start of zero with no curvature nothing has a size, and every length is tried.
-    last = jnp.where(is_jump, 1, jnp.where(extent > 0, divide(extent, squares), divide(1 / eps, jnp.sqrt(squares))))
-    first = jnp.where(size > 0, _GROWTH * problem.accuracy * divide(size, squares), eps**3 * last)
+    max_length = jnp.where(
+        is_jump, 1, jnp.where(extent > 0, divide(extent, squares), divide(1 / eps, jnp.sqrt(squares)))
+    )
+    first = jnp.where(size > 0, _GROWTH * problem.accuracy * divide(size, squares), eps**3 * max_length)
     rounding = eps * (abs(system.point.value) + inner(~system.is_x * abs(system.u), system.terms))
 
     def change_after(move: Array, seed: Array) -> Array:
@@ -51,15 +53,15 @@ def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: A
         changes = lax.map(lambda seed: change_after(length * direction, seed), jnp.arange(3, dtype=length.dtype))
         change, is_finite = changes[0], jnp.isfinite(changes[0])
         noise = jnp.maximum(state.noise, _NOISE_MARGIN * (rounding + finite_part(jnp.ptp(changes))))
-        doubt = noise + ~is_jump * FLAT * system.face.eps * curvature * length**2
-        is_lower = is_finite & (change < jnp.minimum(state.change, -doubt))
-        has_risen = change > state.change + _NOISE_MARGIN * doubt
+        tolerance = noise + ~is_jump * FLAT * system.face.eps * curvature * length**2
+        is_lower = is_finite & (change < jnp.minimum(state.change, -tolerance))
+        has_risen = change > state.change + _NOISE_MARGIN * tolerance
 
         gain = -slope * length
-        is_lost = jnp.where(is_finite, noise > gain / 2, length > last / eps)
-        is_linear = state.is_linear & (is_lost | (change < -gain / 2))
-        is_ray = is_linear & ~is_lost & (length < last / eps**2)
-        is_open = ~has_risen & is_finite & (_GROWTH * length <= last)
+        is_below_noise = jnp.where(is_finite, noise > gain / 2, length > max_length / eps)
+        is_linear = state.is_linear & (is_below_noise | (change < -gain / 2))
+        is_ray = is_linear & ~is_below_noise & (length < max_length / eps**2)
+        may_extend = ~has_risen & is_finite & (_GROWTH * length <= max_length)
         return Walk(
             length=_GROWTH * length,
             change=jnp.where(is_lower, change, state.change),
@@ -67,7 +69,7 @@ def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: A
             noise=noise,
             has_risen=has_risen,
             is_linear=is_linear,
-            is_running=~is_jump & (is_open | is_ray),
+            is_running=~is_jump & (may_extend | is_ray),
             evaluations=state.evaluations + len(changes),
         )
 
@@ -75,4 +77,4 @@ def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: A
     length = jnp.where(is_jump, 1, jnp.maximum(first, jnp.finfo(first.dtype).tiny))
     start = Walk(length, zero, zero, zero, no, ~is_jump & (slope < 0), squares > 0, jnp.int32(0))
     end = while_loop(lambda state: state.is_running, trial, start)
-    return end._replace(is_linear=end.is_linear & (end.best >= last / _GROWTH))
+    return end._replace(is_linear=end.is_linear & (end.best >= max_length / _GROWTH))

@@ -1,7 +1,7 @@
 """Proofs that a convex program has no solution: a ray, or the weights of Farkas's lemma.
 
-The steps of an interior point tend to one (Banjac and others, 2019). A step is projected until the sums that must vanish
-do so to within the rounding of their own terms, which makes the proof the same in any units.
+The steps of an interior point tend to one (Banjac and others, 2019). A step is projected until each sum that must
+vanish is within the rounding of its own terms, which makes the proof the same in any units.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from ..problem import Point, Trial
 from ..quadratic import Quadratic
 from ..result import RUNNING, Status, status_if
 
-_PROMISING = 100  # a step is projected unless what it lacks of a proof is more than this times what it gains
+_PROMISING = 100  # a step is projected only if its residual as a proof is under this times its margin
 _PROJECTIONS, _MAX_STEPS = 5, 100
 
 
@@ -46,9 +46,8 @@ def is_ray(problem: Quadratic, point: Point, d: Array) -> Array:
         return jnp.concatenate([jnp.ones(d.size, bool), is_blocked(products[d.size :])])
 
     def proves(_: Array) -> Array:
-        ray, is_exact = _cancelled(jnp.vstack([P, A]), d, must_vanish, q, problem.eps)
-        is_feasible = jnp.all(abs(problem.excess(dot(A, x))) <= problem.accuracy**0.5 * dot(abs(A), abs(x)))
-        return is_feasible & is_exact & _is_negative(q * ray, problem.eps)
+        ray, is_exact = _projected(jnp.vstack([P, A]), d, must_vanish, q, problem.eps)
+        return _is_feasible(problem, x) & is_exact & _is_negative(q * ray, problem.eps)
 
     rows, descent = dot(A, d), -inner(q, d)
     curvature = inner(d, dot(P, d)) - problem.eps**0.5 * inner(jnp.diagonal(P) * d, d)
@@ -56,6 +55,14 @@ def is_ray(problem: Quadratic, point: Point, d: Array) -> Array:
         (descent > 0) & (curvature < descent) & (inner(abs(y), is_blocked(rows) * abs(rows)) < _PROMISING * descent)
     )
     return when(is_promising, proves, jnp.bool_(False))
+
+
+def _is_feasible(problem: Quadratic, x: Array) -> Array:
+    """Each row is clearly within its bounds, or is at one that rounding does not hide."""
+    rows, terms = dot(problem.function.A, x), dot(abs(problem.function.A), abs(x))
+    bounds = finite_part(problem.pressed_bounds(problem.nearest_sides(rows)))
+    doubt = problem.eps * terms - jnp.minimum(rows - problem.lower, problem.upper - rows)
+    return jnp.all(doubt <= jnp.where(bounds == 0, problem.eps**0.75 * terms, problem.accuracy**0.5 * abs(bounds)))
 
 
 def _separates(problem: Quadratic, y: Array, x: Array) -> Array:
@@ -72,7 +79,7 @@ def _separates(problem: Quadratic, y: Array, x: Array) -> Array:
         return jnp.concatenate([y * bounds, -slopes * finite_part(corner(slopes))])
 
     def proves(_: Array) -> Array:
-        weights, is_exact = _cancelled(A.T, y, lambda slopes: jnp.isinf(corner(slopes)), bounds, problem.eps)
+        weights, is_exact = _projected(A.T, y, lambda slopes: jnp.isinf(corner(slopes)), bounds, problem.eps)
         rounding = problem.eps**0.75 * inner(dot(abs(weights), abs(A)), abs(finite_part(corner(dot(weights, A)))))
         return is_exact & _is_negative(jnp.append(margins(weights), rounding), problem.eps)
 
@@ -86,13 +93,14 @@ def _is_negative(terms: Array, eps: float) -> Array:
     return total < -(eps**0.75) * size
 
 
-def _cancelled(
+def _projected(
     B: Array, v: Array, must_vanish: Callable[[Array], Array], gains: Array, eps: float
 ) -> tuple[Array, Array]:
-    """A vector with the signs of ``v``, and whether the entries of ``B`` times it that must vanish do.
+    """Project ``v`` onto ``(Bv)ᵢ = 0`` for the entries that must vanish, keeping its signs. Say whether that worked.
 
     ``must_vanish`` says which those are, from that product. An entry of ``v`` that is lost in all of those
-    sums is dropped, since their rounding error would hide what it does to them.
+    sums is dropped, since their rounding error would hide what it does to them. For the same reason,
+    the entries that have a nonzero coefficient in ``gains`` must not be lost in any sum.
     """
 
     def project(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -49,7 +49,7 @@ class KKTSystem(StationarySystem):
 
     @property
     def prox_step(self) -> Array:
-        """A bound holds only a variable that lies on it, since a variable's scale may come from a multiplier of zero."""
+        """A bound holds only a variable that lies on it, since a scale may come from a multiplier of zero."""
         if self.problem.bounds(self.point.x[: self.size]) is None:
             return super().prox_step
         return jnp.maximum(self.problem.eps**2 * super().prox_step, jnp.finfo(self.columns.dtype).tiny)
@@ -106,7 +106,7 @@ class KKTSystem(StationarySystem):
         return jnp.where((sides != 0) | (jnp.arange(w.size) < self.size), w, 0)
 
     def to_next_bound(self, point: Point, direction: Array) -> Array:
-        """The ratio test of the simplex method: the move of ``x`` along a direction to the first bound, or else zero."""
+        """The ratio test of the simplex method: the move along a direction to the first bound, or else zero."""
         problem, direction = self.problem, self.is_x * self.face.tangent(direction)
         (x, _), (_, rows) = problem.split(point.x), problem.split(point.gradient)
         rates = jnp.where(self.is_x, self.columns * direction, self.matrix.times(direction) / self.rows)

@@ -10,15 +10,17 @@ from ..._jax.control import while_loop
 from ..equations import Equations
 from ..problem import Point
 
-# The most that a residual may be, as a share of the largest value of the same sign nearby:
-_SHARE = 0.1  # if it changes sign nearby
-_STALLED_SHARE = 0.75  # the same, once rounding has stopped the solver
-_TOUCHING_SHARE = 1e-3  # if it does not, as at a double root
-_ONE_SIDED_ROUNDINGS = 4  # a root on a bound has only the other sign nearby. Its share is this times the radius, √eps
+# The most that a residual may be, as a fraction of the largest value of the same sign nearby:
+_FRACTION = 0.1  # if it changes sign nearby
+_STALLED_FRACTION = 0.75  # the same, once rounding has stopped the solver
+_TOUCHING_FRACTION = 1e-3  # if it does not, as at a double root
+_ONE_SIDED_ROUNDINGS = (
+    4  # a root on a bound has only the other sign nearby. Its fraction is this times the radius, √eps
+)
 
-_NEAR_PROBES = 8  # one or two are usually enough, but among many equations some are level in any one direction
+_NEAR_PROBES = 8  # one or two are usually enough, but among many equations some are constant in any one direction
 _ALL_PROBES = 14  # with the far ones
-_FOREIGN_POWER = 1 / 4  # of eps: the radius for a point from other code, which stops sooner than our solvers
+_EXTERNAL_POWER = 1 / 4  # of eps: the radius for a point from other code, which stops sooner than our solvers
 
 
 class Neighbours(NamedTuple):
@@ -30,7 +32,7 @@ class Neighbours(NamedTuple):
     probes: Array
 
     @staticmethod
-    def of(problem: Equations, point: Point, near: Array, far: Array, share: Any, most_probes: Any) -> "Neighbours":
+    def of(problem: Equations, point: Point, near: Array, far: Array, fraction: Any, most_probes: Any) -> "Neighbours":
         """A residual grows on both sides of a root. At a pole, a jump or a minimum above zero it does not.
 
         The ``near`` radii are relative to the variables. The ``far`` ones serve a variable that is zero but for
@@ -48,7 +50,7 @@ class Neighbours(NamedTuple):
 
             same = jnp.maximum(state.same, finite_part(along))
             other = jnp.where((along <= 0) & (along > -jnp.inf), jnp.maximum(state.other, -along), state.other)
-            most = jnp.where(other >= 0, share, jnp.where(is_far, 0, _TOUCHING_SHARE)) * same
+            most = jnp.where(other >= 0, fraction, jnp.where(is_far, 0, _TOUCHING_FRACTION)) * same
             most = jnp.maximum(most, _ONE_SIDED_ROUNDINGS * problem.eps**0.5 * other)
             return Neighbours(same, other, state.is_zero | (size <= most), k + 1)
 
@@ -68,7 +70,7 @@ class Neighbours(NamedTuple):
 def around(problem: Equations, point: Point, sizes: Array, stalled: Array) -> Neighbours:
     """Probe at half the digits of each variable."""
     radii = problem.eps**0.5 * sizes
-    return Neighbours.of(problem, point, radii, radii, jnp.where(stalled, _STALLED_SHARE, _SHARE), _NEAR_PROBES)
+    return Neighbours.of(problem, point, radii, radii, jnp.where(stalled, _STALLED_FRACTION, _FRACTION), _NEAR_PROBES)
 
 
 def has_underflowed(problem: Equations, point: Point, nearby: Neighbours) -> Array:
@@ -84,15 +86,15 @@ def check_without_derivatives(
     has_stayed = largest(abs(point.x) - problem.scales.sizes) <= problem.eps**0.5 * problem.typical_size(point)
     has_settled |= stalled & (problem.may_be_solved(point) | has_stayed)
     near, far = (problem.eps**0.5 * problem.typical_sizes(point, floor) for floor in (problem.tolerance, 1))
-    share, probes = jnp.where(stalled, _STALLED_SHARE, _SHARE), jnp.where(stalled, _ALL_PROBES, _NEAR_PROBES)
-    nearby = Neighbours.of(problem, point, near, far, share, has_settled * probes)
+    fraction, probes = jnp.where(stalled, _STALLED_FRACTION, _FRACTION), jnp.where(stalled, _ALL_PROBES, _NEAR_PROBES)
+    nearby = Neighbours.of(problem, point, near, far, fraction, has_settled * probes)
     return nearby.is_root & ~has_underflowed(problem, point, nearby), nearby.probes
 
 
 def is_root(problem: Equations, point: Point) -> Array:
     """For a point that other code found, and so with no steps and no start to go by."""
-    share, eps = problem.eps**_FOREIGN_POWER, problem.eps
+    fraction, eps = problem.eps**_EXTERNAL_POWER, problem.eps
     # An entry that is nearly zero takes the scale of the others, or else that of 1.
-    far = jnp.maximum(share * jnp.minimum(point.x_norm, 1), eps**0.5)
-    near = jnp.maximum(share * abs(point.x), eps * far)
-    return Neighbours.of(problem, point, near, jnp.maximum(near, far), _SHARE, _ALL_PROBES).is_root
+    far = jnp.maximum(fraction * jnp.minimum(point.x_norm, 1), eps**0.5)
+    near = jnp.maximum(fraction * abs(point.x), eps * far)
+    return Neighbours.of(problem, point, near, jnp.maximum(near, far), _FRACTION, _ALL_PROBES).is_root

@@ -12,6 +12,7 @@ from jax import Array
 from ..._data.arrays import largest, sign_pattern
 from ..._jax.backend import computed_once
 from ..._jax.control import select, when, while_loop
+from ..._linalg.spectrum import FLAT
 from ..problem import Point
 from ..quadratic import Quadratic
 from .system import NewtonSystem, Step
@@ -129,11 +130,16 @@ def _tested_model(system: NewtonSystem, point: Point, step: Step, is_wanted: Arr
     """
     problem, zeros = system.problem, jnp.zeros_like(point.x)
     radii = _BEYOND * jnp.maximum(abs(step.move), problem.eps**0.75 * system.sizes)
+    least = jnp.maximum(problem.eps**0.75 * system.extent, jnp.finfo(radii.dtype).tiny ** 0.5)
+    radii = jnp.where(radii > 0, radii, least)
     is_linear = isinstance(problem, Quadratic)
     start = Model(jnp.full((2, point.x.size), is_linear), radii, zeros, jnp.int32(0))
     if is_linear:
         return start
-    limit = largest(system.extent)
+    # The error of a jump fades too. So no radius goes far beyond the tolerance, or beyond what rounding explains.
+    noise = FLAT * problem.eps * system.face.tangent(system.terms * sign_pattern(zeros))
+    noise = largest(system.factor.solve(noise).x if system.is_stored else noise)
+    limits = jnp.maximum(_BEYOND / _MODEL_ERROR * (system.tolerance + noise), radii)
     signs = jnp.where(step.move == 0, sign_pattern(point.x), jnp.sign(step.move))
 
     def probe(last: Model) -> Model:
@@ -145,8 +151,10 @@ def _tested_model(system: NewtonSystem, point: Point, step: Step, is_wanted: Arr
         error = system.face.tangent(change - system.matrix.times((w - point.x) / system.columns))
         if system.is_stored:  # with no factor, the scaling stands in for the inverse
             error = system.face.tangent(system.factor.solve(error).x)
-        holds = last.holds | ((jnp.arange(2) == side)[:, None] & (abs(error) <= _MODEL_ERROR * last.radii))
-        grows = (side == 1) & ~(holds[0] & holds[1])
+        holds = last.holds | (
+            (jnp.arange(2) == side)[:, None] & (abs(error) <= _MODEL_ERROR * last.radii) & (last.radii <= limits)
+        )
+        grows = (side == 1) & ~(holds[0] & holds[1]) & (last.radii <= limits)
         return Model(
             holds=holds,
             radii=jnp.where(grows, jnp.maximum(_BEYOND * last.radii, problem.eps * largest(last.radii)), last.radii),
@@ -155,7 +163,7 @@ def _tested_model(system: NewtonSystem, point: Point, step: Step, is_wanted: Arr
         )
 
     def going(last: Model) -> Array:
-        pending = jnp.max(jnp.where(last.holds[0] & last.holds[1], -1, last.radii))
-        return is_wanted & (pending >= 0) & (pending <= limit) & (last.probes < 2 * _MAX_RADII)
+        is_pending = ~(last.holds[0] & last.holds[1]) & (last.radii <= limits)
+        return is_wanted & jnp.any(is_pending) & (last.probes < 2 * _MAX_RADII)
 
     return while_loop(going, probe, start)

@@ -23,8 +23,8 @@ from .regular import Attempt, attempt
 from .system import NewtonSystem, StationarySystem
 
 CHEAP_SIZE = 256  # up to this many unknowns a round takes milliseconds
-_MAX_ROUNDS = 100  # of those. At a double root each one halves the error
-_MAX_DEAR_ROUNDS = 4
+_MAX_ROUNDS_SMALL = 100  # At a double root each one halves the error
+_MAX_ROUNDS_LARGE = 4
 _PATIENCE = 8  # rounds whose steps do not shrink, as while the active set changes
 _GEOMETRIC = 0.95  # the most that a round's first step may be, as a fraction of the last round's
 _VANISHING = 0.05  # a variable is heading for zero if a step takes this fraction off it
@@ -46,8 +46,8 @@ class Round(NamedTuple):
     is_settled: Array
     holds: Array
     is_unbounded: Array
-    is_near_start: Array  # whether the point is near the origin
-    is_at_start: Array  # whether the origin is itself within the accuracy
+    is_near_origin: Array  # whether the point is near the origin
+    origin_is_accurate: Array  # whether the origin is itself within the accuracy
     doubt: Array
     rounds: Array
     patience: Array
@@ -70,8 +70,8 @@ class Round(NamedTuple):
             is_settled=no,
             holds=no,
             is_unbounded=no,
-            is_near_start=~no,
-            is_at_start=~no,
+            is_near_origin=~no,
+            origin_is_accurate=~no,
             doubt=jnp.int32(Doubt.NONE),
             rounds=none,
             patience=jnp.int32(_PATIENCE),
@@ -79,24 +79,24 @@ class Round(NamedTuple):
         )
 
     def after(self, system: NewtonSystem, found: Attempt, may_move: Array) -> "Round":
-        """Record a first stage. A regular point that is only being looked at in passing needs no second."""
+        """Record a first stage. A periodic check skips the second at a regular point that has not converged."""
         problem, origin, is_first = system.problem, self.origin, self.rounds == 0
         distance = abs(found.point.x - origin.x) / system.columns
         within = problem.accuracy * (system.sizes + system.start)
         terms, beyond_near, beyond_accuracy = reductions(
-            [abs(system.u) * system.terms], [distance - system.nearness, distance + abs(found.step.move) - within]
+            [abs(system.u) * system.terms], [distance - system.tolerance, distance + abs(found.step.move) - within]
         )
         rounding = problem.rounding(origin.value, jnp.bool_(True)) + problem.eps * terms
-        is_on_its_way = ~may_move & ~found.is_settled & system.is_regular
+        is_skipped = ~may_move & ~found.is_settled & system.is_regular
         return self._replace(
             ceiling=jnp.where(is_first, origin.value + rounding, self.ceiling),
             first_step=jnp.where(is_first, system.columns * found.first.move, self.first_step),
             point=found.point,
-            is_running=self.is_running & ~found.holds & ~is_on_its_way,
+            is_running=self.is_running & ~found.holds & ~is_skipped,
             is_settled=found.is_settled,
             holds=self.is_running & found.holds,
-            is_near_start=beyond_near <= 0,
-            is_at_start=beyond_accuracy <= 0,
+            is_near_origin=beyond_near <= 0,
+            origin_is_accurate=beyond_accuracy <= 0,
             evaluations=self.evaluations + self.is_running * found.evaluations,
         )
 
@@ -125,28 +125,32 @@ def _go_on(system: NewtonSystem, found: Attempt, state: Round, may_move: Array, 
     is_far_out = degenerate.is_far_out(polished, remainder)
 
     # A point that has drifted far along a set of solutions, or along a ray, is judged nearer to zero.
-    returns = system.is_stored & is_far_out & (state.patience > 1)
-    move = jnp.where(found.is_close, 0, step.move) - returns * polished.null_part
+    removes_null_part = system.is_stored & is_far_out & (state.patience > 1)
+    move = jnp.where(found.is_close, 0, step.move) - removes_null_part * polished.null_part
     pivots = jnp.bool_(False)
     if isinstance(system, KKTSystem) and system.is_stored:
-        slide = ~is_consistent * ~is_far_out * system.to_next_bound(point, -remainder)
-        move, pivots = move + slide, jnp.any(slide != 0)
+        ratio_step = ~is_consistent * ~is_far_out * system.to_next_bound(point, -remainder)
+        move, pivots = move + ratio_step, jnp.any(ratio_step != 0)
     target = system.moved(point, move)
     sides = system.next_sides(system.predicted(point, target))
 
     # Where the linear model fails, a short step is no measure of the error. So the steps go on to the last digits.
     is_singular = found.is_settled & jnp.any(found.model.fails)
-    unsettled = abs(first.move) > jnp.where(is_singular, problem.eps**0.75, problem.accuracy) * system.sizes
-    now, before = reductions([], [unsettled * abs(first.move), unsettled * abs(state.last_step) / system.columns])
+    is_significant = abs(first.move) > jnp.where(is_singular, problem.eps**0.75, problem.accuracy) * system.sizes
+    step_norm, last_step_norm = reductions(
+        [], [is_significant * abs(first.move), is_significant * abs(state.last_step) / system.columns]
+    )
     has_contracted = found.has_contracted | is_singular
-    patience = state.patience - (returns | ~(has_contracted & (now <= _GEOMETRIC * before)))
-    is_spent = found.is_settled & ((now == 0) | (system.is_near(first) & ~is_singular))
-    may_gain = ~is_spent & (has_contracted | (system.has_active_set & ~found.is_settled))
+    patience = state.patience - (removes_null_part | ~(has_contracted & (step_norm <= _GEOMETRIC * last_step_norm)))
+    has_converged = found.is_settled & ((step_norm == 0) | (system.is_near(first) & ~is_singular))
+    may_improve = ~has_converged & (has_contracted | (system.has_active_set & ~found.is_settled))
     if not isinstance(problem, Quadratic):
         target, vanishes = _limit_at_zero(system, found, target)
-        may_gain |= vanishes
-    most_rounds = _MAX_ROUNDS if point.x.size <= CHEAP_SIZE else _MAX_DEAR_ROUNDS
-    is_running = (returns | pivots | (may_move & may_gain)) & (patience > 0) & (state.rounds + 1 < most_rounds)
+        may_improve |= vanishes
+    most_rounds = _MAX_ROUNDS_SMALL if point.x.size <= CHEAP_SIZE else _MAX_ROUNDS_LARGE
+    is_running = (
+        (removes_null_part | pivots | (may_move & may_improve)) & (patience > 0) & (state.rounds + 1 < most_rounds)
+    )
 
     def second_stage(_: Verdict) -> Verdict:
         facts = found.is_settled, is_consistent
@@ -166,8 +170,8 @@ def _go_on(system: NewtonSystem, found: Attempt, state: Round, may_move: Array, 
         last_step=system.columns * first.move,
         escape=system.columns * verdict.escape,
         is_running=is_running,
-        holds=verdict.holds & ~is_far_out & (may_move | ~is_singular | (now == 0)),
-        is_unbounded=verdict.is_unbounded,
+        holds=verdict.holds & ~is_far_out & (may_move | ~is_singular | (step_norm == 0)),
+        is_unbounded=verdict.is_unbounded & ~(is_far_out & (system.size < point.x.size)),
         doubt=jnp.where(is_far_out, jnp.int32(Doubt.ILL_CONDITIONED), verdict.doubt),
         rounds=state.rounds + 1,
         patience=patience,

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from ..._data.arrays import inner
 from ..._jax.control import select
 from ..._jax.module import updated
 from ..constrained import Constrained
@@ -39,29 +40,29 @@ class Certificate(Rule[Problem]):
         return updated(self, has_second_stage=not may_be_regular(problem, x))
 
     def check_convergence(self, problem: Problem, iterate: Iterate, stalled: Array) -> Termination:
-        point, has_settled = iterate.point, self.may_have_converged(problem, iterate)
+        point, has_tiny_steps = iterate.point, self.may_have_converged(problem, iterate)
         if isinstance(problem, Equations) and not problem.is_differentiable(point.x):
-            holds, probes = check_without_derivatives(problem, point, has_settled, stalled)
+            holds, probes = check_without_derivatives(problem, point, has_tiny_steps, stalled)
             return Termination(status_if(holds, Status.CONVERGED), probes, _REDUCTION)
 
         # A run that is merely paused, or out of steps, is judged where it stands.
-        may_move = stalled | has_settled
-        is_proved, needs_rounds = _by_duality(problem, point, has_settled, stalled)
+        may_move = stalled | has_tiny_steps
+        is_proved, needs_rounds = _by_duality(problem, point, has_tiny_steps, stalled)
         end = Round.before(problem, point, needs_rounds)
         if self.has_second_stage:
             end = all_rounds(problem, end, may_move, stalled)
         elif not isinstance(problem, Quadratic):
             end = first_round(problem, end, may_move)
 
-        holds = end.holds & (end.is_near_start | _may_stray(problem, point, end, has_settled))
-        holds &= may_move | end.is_at_start
+        holds = end.holds & (end.is_near_origin | _may_stray(problem, point, end, has_tiny_steps))
+        holds &= may_move | end.origin_is_accurate
         return Termination(
             status=status_if(holds | is_proved, Status.CONVERGED, status_if(end.is_unbounded, Status.UNBOUNDED)),
             evaluations=end.evaluations,
             reduction=_REDUCTION,
             escape=_escape(problem, point, end),
             polished=select(holds, end.point, point),
-            needs_polish=~end.is_at_start & ~(stalled & end.is_near_start),
+            needs_polish=~end.origin_is_accurate & ~(stalled & end.is_near_origin),
             doubt=end.doubt,
             is_deferred=not self.has_second_stage and end.is_running,
         )
@@ -71,20 +72,26 @@ def stopping_rule(tol: Any) -> Rule[Any]:
     return Certificate() if tol is None else Tolerance(tol)
 
 
-def _by_duality(problem: Problem, point: Point, has_settled: Array, stalled: Array) -> tuple[Array, Array]:
+def _by_duality(problem: Problem, point: Point, has_tiny_steps: Array, stalled: Array) -> tuple[Array, Array]:
     """Whether a duality gap proves the point a solution, and whether to run Newton's method from it all the same."""
     if not isinstance(problem, Quadratic):
         return jnp.bool_(False), point.finite
     gap = duality_gap(problem, point)
-    needs_rounds = (has_settled | stalled) & ~gap.is_sharp if point.x.size <= CHEAP_SIZE else stalled & ~gap.is_closed
+    needs_rounds = (
+        (has_tiny_steps | stalled) & ~gap.is_sharp if point.x.size <= CHEAP_SIZE else stalled & ~gap.is_closed
+    )
     return gap.is_closed, needs_rounds & point.finite
 
 
-def _may_stray(problem: Problem, origin: Point, end: Round, has_settled: Array) -> Array:
+def _may_stray(problem: Problem, origin: Point, end: Round, has_tiny_steps: Array) -> Array:
     """Whether a solution that is not near the solver's point may stand for it. A higher minimum may not."""
     if isinstance(problem, Equations):
-        return has_settled | problem.may_be_solved(origin)
-    return isinstance(problem, Constrained) | (end.point.value <= end.ceiling)
+        return has_tiny_steps | problem.may_be_solved(origin)
+    if isinstance(problem, Constrained):  # A point outside the constraints may be lower by what the multipliers charge.
+        (_, y), (_, rows) = problem.split(end.point.x), problem.split(origin.gradient)
+        is_no_higher = end.point.value <= end.ceiling + 2 * inner(abs(y), abs(problem.excess(rows)))
+        return is_no_higher | isinstance(problem, Quadratic)
+    return end.point.value <= end.ceiling
 
 
 def _escape(problem: Problem, origin: Point, end: Round) -> Array | None:

@@ -1,7 +1,7 @@
 """Newton's equations for ``F(w) = 0`` at one point, on its active set.
 
-They are kept in scaled variables ``u = w / columns``, in which the matrix has rows of about unit norm. The scaling comes
-from the matrix and the point, so nothing here depends on the units of a variable, of a row or of the objective.
+They are kept in scaled variables ``u = w / columns``, in which the matrix has rows of about unit norm. The scaling
+comes from the matrix and the point, so it follows the units of each variable, of each row and of the objective.
 """
 
 from typing import Any, NamedTuple
@@ -42,11 +42,11 @@ class NewtonSystem:
     Attributes:
         sides: For each entry of ``w``: −1 or 1 for the multiplier of a row on its lower or upper bound, and else 0.
         terms: ``|F′|·|u| + |F|``. The rounding error of each equation is eps times this.
-        sizes: Of each scaled variable: the least at which it would match all the terms of some equation.
-        start: The size of each scaled variable in ``x0``.
-        value_scale: The move of each whose curvature alone would double the value.
-        nearness: The distance at which half of its digits are right, or all of them beside the last two.
-        extent: The largest size that the problem suggests for it.
+        sizes: ``max(|uⱼ|, minᵢ termsᵢ/|F′ᵢⱼ|)``, the least size at which a variable would dominate some equation.
+        start: ``|u|`` at ``x0``.
+        value_scale: ``√|value|``, the move of a variable whose curvature alone would double the value.
+        tolerance: The longest step that rounding may be blamed for: half the digits of each size.
+        extent: The sum of those three sizes.
     """
 
     def __init__(self, problem: Any, point: Point, sides: Array) -> None:
@@ -65,7 +65,9 @@ class NewtonSystem:
         self.sizes = jnp.maximum(abs(self.u), sizes)
         self.start = problem.scales.sizes / self.columns
         self.value_scale = self._value_scale()
-        self.nearness = problem.accuracy**0.5 * self.sizes + problem.accuracy * (self.start + self.value_scale)
+        # A value can confirm a minimum that is noisy. Nothing tells a noisy root from a jump, so that gets less room.
+        half = (problem.eps if isinstance(problem, Equations) else problem.accuracy) ** 0.5
+        self.tolerance = half * self.sizes + half**2 * (self.start + self.value_scale)
         self.extent = self.sizes + self.start + self.value_scale
 
     @staticmethod
@@ -174,14 +176,14 @@ class NewtonSystem:
         return excess <= FLAT * self.problem.eps * longest
 
     def is_rounding(self, residual: Array, terms: Array, move: Array) -> Array:
-        """Whether each equation has a small backward error (Oettli and Prager, 1964), beside that of solving for a move."""
+        """Whether each equation has a small backward error (Oettli and Prager, 1964), given the move solved for."""
         eps = self.problem.eps
         excess = abs(residual) - eps**0.75 * (terms + self.value_scale)
         excess, of_solve = reductions([], [excess, abs(move) + eps * self.is_tight * terms])
         return excess <= FLAT * eps * of_solve
 
     def is_near(self, step: Step) -> Array:
-        return jnp.all(abs(step.move) <= self.nearness) | self.is_rounding(step.residual, self.terms, step.move)
+        return jnp.all(abs(step.move) <= self.tolerance) | self.is_rounding(step.residual, self.terms, step.move)
 
     def _added(self, w: Array, move: Array) -> Array:
         """``w`` plus the move, with an exact zero where the two cancel."""
@@ -254,7 +256,7 @@ class StationarySystem(NewtonSystem):
             return w
         gradient = (point.gradient + self.matrix.times(move) / self.rows)[: self.size]
         x = w[: self.size]
-        if self.objective.bounds(x) is not None:  # where that of a free variable is only rounding error
+        if self.objective.bounds(x) is not None:  # Keep it only for active variables whose multiplier keeps its sign.
             gradient = self.face.normal(point.gradient)[: self.size] * (gradient * point.gradient[: self.size] > 0)
         return w.at[: self.size].set(self.objective.prox(x - self.prox_step * gradient, self.prox_step))
 
@@ -284,6 +286,13 @@ class StationarySystem(NewtonSystem):
     def least_curved(self, start: Array) -> Array:
         """A direction along the active set."""
         return self.face.tangent(self.factor.least_curved(self.face.tangent(start)))
+
+    def least_curved_off_bounds(self, start: Array) -> Array:
+        """The same with every variable that is on a bound held there, whatever its multiplier."""
+        lower, upper = self.objective.box(self.point.x)
+        is_inside = ((lower < self.point.x) & (self.point.x < upper)).astype(start.dtype)
+        inside = Operator.symmetric(self.face.reduced).scaled(is_inside, is_inside)
+        return factor(inside, Structure.SEMIDEFINITE, self.face.eps).least_curved(is_inside * start)
 
 
 def may_be_regular(problem: Any, x: Array) -> bool:

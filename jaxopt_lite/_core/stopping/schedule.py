@@ -10,8 +10,8 @@ from .rules import Iterate
 # A slow solver may never take the tiny steps that call for a check. So there is also a check whenever the number of
 # steps has doubled, and the move that it finds can end the slow phase.
 FIRST_PERIODIC_CHECK = 512
-# A ray can be told from a valley only before x is so far out that rounding hides the slope. So there is a check whenever
-# a negative value has grown by this factor.
+# A ray can be told from a valley only before x is so far out that rounding hides the slope. So there is a check
+# whenever a negative value has grown by this factor.
 _DESCENT_GROWTH = 64
 
 
