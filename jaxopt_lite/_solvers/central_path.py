@@ -94,7 +94,9 @@ class Path(NamedTuple):
         gradient = slopes[:n] + dot(slopes[n:], jacobian)  # of the objective alone
         size = jnp.maximum(largest(at.v[:n]), 1)
         steepness = largest(gradient) / size
-        curvature = or_one(jnp.maximum(largest(hessian), steepness))
+        curvature, coupling = jnp.maximum(largest(hessian), steepness), largest(slopes[n:]) / size
+        # With no objective, only the rounding in Jᵀy drives x along the rows, and the regularisation must outweigh it.
+        curvature = or_one(jnp.where(curvature > problem.eps**0.75 * coupling, curvature, coupling))
         first_shift = jnp.where(self.last_shift > 0, _SHIFT_DECAY * self.last_shift, _FIRST_SHIFT * curvature)
 
         def shifted(last: _Shifted) -> _Shifted:
