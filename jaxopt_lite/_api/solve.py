@@ -132,7 +132,7 @@ class _Program:
     def run(self, constants: list[Array], placeholders: list[Array], whole_check: Callable[[], Any]) -> Any:
         outcome: Any = None
 
-        def advance(leaves: list[Any] | None, steps: Any) -> tuple[None, bool]:
+        def advance(leaves: Any, steps: Any) -> tuple[Any, bool]:
             """None goes on from the last outcome."""
             nonlocal outcome
             leaves = self.bundler.leaves(outcome.state) if leaves is None else leaves

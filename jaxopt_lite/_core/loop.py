@@ -145,7 +145,7 @@ class Loop(Module):
             found = found._replace(aux=condition.aux(unknowns))
         else:
             found = differentiable(condition, diff, found, valid=(status == Status.CONVERGED) | trust_failure)
-        return Result(
+        result = Result(
             found.unknowns,
             found.value,
             found.aux,
@@ -154,8 +154,8 @@ class Loop(Module):
             state.evaluations,
             status,
             found.history,
-            _doubt=state.doubt if self.rule.certifies else None,
         )
+        return updated(result, _doubt=state.doubt) if self.rule.certifies else result
 
     def _differentiable(self, inputs: Any) -> Any:
         """The inputs, cut off from derivatives unless the run is unrolled."""
@@ -275,13 +275,16 @@ class Loop(Module):
             goes_back = may_pass & ~is_decided & (status != RUNNING) & (status != Status.INFEASIBLE)
             best = iterate._replace(point=state.best, optimality=problem.optimality(state.best))
             iterate, is_latest = select(goes_back, best, iterate), is_latest & ~goes_back
+        history = state.history
+        if self.recorder is not None:
+            history = self.recorder.revise(history, problem, iterate, is_latest, evaluations)
         state = state._replace(
             iterate=iterate,
             schedule=state.schedule.after_check(iterate, termination.reduction),
             evaluations=evaluations,
             status=status_if(fixed_problem.is_unbounded(fixed_iterate.point), Status.UNBOUNDED, status),
             check_due=jnp.bool_(False),
-            history=self.recorder and self.recorder.revise(state.history, problem, iterate, is_latest, evaluations),
+            history=history,
             doubt=jnp.int32(termination.doubt),
         )
         return state if termination.is_deferred is False else select(termination.is_deferred, unchecked, state)

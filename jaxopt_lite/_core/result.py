@@ -1,5 +1,6 @@
 """What a solve returns."""
 
+import dataclasses
 import enum
 import operator
 from typing import Any
@@ -93,7 +94,7 @@ class Result(Module):
     history: History | None
     multipliers: PyTree = None
     violation: Array | None = None
-    _doubt: Array | None = None
+    _doubt: Array | None = dataclasses.field(default=None, init=False)  # a `Doubt`, for the warning
 
     @property
     def converged(self) -> Array:

@@ -25,9 +25,9 @@ def inverse(matrix: Matrix, structure: Structure, like: Array, eps: float, rtol:
         rows = 1 / or_one(jnp.max(abs(matrix.entries), axis=1))
         columns = 1 / or_one(jnp.max(abs(matrix.entries) * rows[:, None], axis=0))
         matrix = matrix.scaled(rows, columns)
-        found = factor(matrix, Structure.GENERAL, eps)
-        pairs = (matrix, found), (matrix.T, found.T)
-        return Operator(*(functools.partial(_by_factor, *pair, eps) for pair in pairs)).scaled(columns, rows)
+        found: Any = factor(matrix, Structure.GENERAL, eps)
+        solves = (functools.partial(_by_factor, A, each, eps) for A, each in [(matrix, found), (matrix.T, found.T)])
+        return Operator(*solves).scaled(columns, rows)
 
     rtol = eps**DEFAULT_TOL_POWER if rtol is None else rtol
     rows, columns = balanced_general(matrix, like, is_wanted=structure is not Structure.CONTRACTION)

@@ -69,7 +69,7 @@ def attempt(system: NewtonSystem, may_move: Array) -> Attempt:
         is_close=is_close,
         is_settled=is_settled,
         holds=is_settled & system.is_regular & model.holds_all_round,
-        evaluations=system.is_stored * point.x.size + steps.count + steps.products + model.probes,
+        evaluations=system.is_stored * point.x.size + steps.passes + steps.products + model.probes,
     )
 
 
@@ -81,7 +81,7 @@ class _Steps(NamedTuple):
     first: Step
     has_contracted: Array
     is_running: Array  # whether the last step contracted
-    count: Array
+    passes: Array
     products: Array
 
 
@@ -91,7 +91,7 @@ def _newton_steps(system: NewtonSystem, may_move: Array) -> _Steps:
     weights = system.sizes + problem.accuracy**0.5 * largest(system.sizes) + jnp.finfo(system.sizes.dtype).tiny
 
     def advance(last: _Steps) -> _Steps:
-        is_first, is_last = last.count == 0, last.is_negligible
+        is_first, is_last = last.passes == 0, last.is_negligible
         point = problem.evaluate(jnp.where(is_first, last.point.x, system.moved(last.point, last.step.move)))
         if system.is_stored:
             step = system.step(point)
@@ -112,14 +112,14 @@ def _newton_steps(system: NewtonSystem, may_move: Array) -> _Steps:
             ),
             has_contracted=last.has_contracted | contracts,
             is_running=contracts | (is_first & (may_move | is_negligible)),
-            count=last.count + 1,
+            passes=last.passes + 1,
             products=last.products + step.products,
         )
 
     zeros, no, none = jnp.zeros_like(system.point.x), jnp.bool_(False), jnp.int32(0)
     step = Step(zeros, zeros, no, none)
     start = _Steps(system.point, step, zeros[0], no, step, no, ~no, none, none)
-    return while_loop(lambda state: state.is_running & (state.count <= _MAX_STEPS), advance, start)
+    return while_loop(lambda state: state.is_running & (state.passes <= _MAX_STEPS), advance, start)
 
 
 def _tested_model(system: NewtonSystem, point: Point, step: Step, is_wanted: Array) -> Model:
