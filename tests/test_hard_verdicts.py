@@ -317,3 +317,55 @@ def test_an_infeasible_program_with_a_ray_is_not_unbounded(dtype):
     result = jl.qp(None, -np.ones(2, dtype), [[1, -1], [1, -1]], [1, None], [None, 0], **QUIETLY)
 
     assert result.status in (jl.Status.INFEASIBLE, jl.Status.STALLED)
+
+
+@pytest.mark.default_precision
+def test_a_point_that_has_come_back_from_afar_is_judged_by_its_own_size():
+    result = jl.qp(None, [-1, 0], [[1, -1], [-1, 1.001]], upper=[0, 1], **QUIETLY)
+
+    assert result.status == jl.Status.STALLED or np.allclose(result.x, 1000, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_an_inflection_at_a_start_of_zero_is_left():
+    assert jl.minimize(lambda x: (x[0] - 1) ** 2 + x[1] ** 4 - x[1] ** 3, np.zeros(2)).value == pytest.approx(-27 / 256)
+
+
+@pytest.mark.slow
+@pytest.mark.default_precision
+def test_a_steep_valley_does_not_hide_its_floor():
+    solve = jax.jit(lambda w: jl.minimize(lambda x: w * (x[1] - x[0]) ** 2 + (x[0] - 1) ** 2, np.array([3.0, 0])))
+
+    for result in map(solve, np.geomspace(1e4, 1e8, 9)):
+        assert not result.converged or np.allclose(result.x, 1, atol=3e-3)
+
+
+@pytest.mark.slow
+def test_a_faint_saddle_with_no_matrix_is_left():
+    assert (
+        jl.minimize(lambda x: 100 * jnp.sum(jnp.diff(x) ** 2) + 1e-3 * jnp.sum((x**2 - 1) ** 2), np.zeros(129)).value
+        < 1e-12
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.default_precision
+def test_a_distant_wall_ends_a_ray():
+    assert jl.minimize(lambda x: jnp.maximum(x - 1e7, 0) ** 2 - x, 0.0, **QUIETLY).status != jl.Status.UNBOUNDED
+
+
+@pytest.mark.slow
+@pytest.mark.default_precision
+def test_a_maximum_on_the_simplex_is_left():
+    assert jl.minimize(lambda x: -x @ x, np.ones(3) / 3, term=jl.terms.Simplex()).value == pytest.approx(-1)
+
+
+@pytest.mark.slow
+@pytest.mark.default_precision
+def test_a_line_is_fitted_to_years():
+    years = np.arange(2000.0, 2021)
+    y = (years - 2000) / 2 + np.sin(years)
+
+    np.testing.assert_allclose(
+        jl.least_squares(lambda p: p[0] * years + p[1] - y, np.zeros(2)).x, np.polyfit(years, y, 1), rtol=1e-3
+    )

@@ -94,7 +94,7 @@ class Equations(PytreeProblem):
         squares, distance, x_norm, largest_entry = reductions(
             [jnp.square(gradient / unit)], [abs(x - origin.x), abs(x), abs(gradient)]
         )
-        length = jnp.where(squares == 0, largest_entry, unit * jnp.sqrt(or_one(squares)))
+        length = jnp.where((squares == 0) | (squares == jnp.inf), largest_entry, unit * jnp.sqrt(or_one(squares)))
         decrease = origin.details.norm - length
         remaining = way_left(distance, origin.details.norm, length)
         error = lax.stop_gradient(jnp.minimum(remaining, _ERROR_GROWTH * origin.details.error + distance))

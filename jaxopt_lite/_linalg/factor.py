@@ -18,7 +18,8 @@ from .operators import Dense, Matrix, Operator, columns
 from .small import SMALL_SIZE, inverse_cholesky
 from .spectrum import FLAT, diagonal_sizes
 
-_LANCZOS_STEPS = 30  # in search of negative curvature
+_UNSEEN = 0.01  # the chance, roughly, that a search which converged has missed a direction
+_LANCZOS_STEPS = 300  # in search of negative curvature
 
 
 class Structure(enum.Enum):
@@ -75,6 +76,10 @@ class Decomposition(NamedTuple):
         return abs(self.values) <= self.floor
 
     @property
+    def is_singular(self) -> Array:
+        return jnp.any(self.is_null)
+
+    @property
     def is_regular(self) -> Array:
         """Whether rounding leaves a solution with a digit or more."""
         return MAX_ERROR * jnp.min(abs(self.values)) > self.floor / FLAT
@@ -107,7 +112,7 @@ class Decomposition(NamedTuple):
 
 
 class KrylovSolver(NamedTuple):
-    """The same methods with no matrix. It cannot show that one is regular."""
+    """The same methods with no matrix. It cannot show that one is regular, nor that it is singular."""
 
     matrix: Operator
     structure: Structure
@@ -115,6 +120,10 @@ class KrylovSolver(NamedTuple):
 
     @property
     def is_regular(self) -> Array:
+        return jnp.bool_(False)
+
+    @property
+    def is_singular(self) -> Array:
         return jnp.bool_(False)
 
     def solve(self, b: Array, atol: Any = 0) -> Solved:
@@ -147,8 +156,11 @@ class KrylovSolver(NamedTuple):
         return jnp.bool_(True)
 
     def least_curved(self, start: Array) -> Array:
-        """Conjugate gradients are a Lanczos run, which ends at the first direction without positive curvature."""
-        found = conjugate_gradients(self.matrix.times, start, self.eps**0.5, _LANCZOS_STEPS, self.eps)
+        """Conjugate gradients are a Lanczos run, which ends at the first direction without positive curvature.
+
+        They cannot converge while the start has a part along one, and an arbitrary start has about ``1/√n`` of each.
+        """
+        found = conjugate_gradients(self.matrix.times, start, _UNSEEN / start.size**0.5, _LANCZOS_STEPS, self.eps)
         return jnp.where(found.flat, found.direction, found.x)
 
     def null_part(self, v: Array) -> Array:

@@ -40,7 +40,7 @@ def _by_factor(A: Dense, found: Decomposition, eps: float, b: Array) -> Array:
     x = found.solve(b).x
     x += found.solve(b - A.times(x)).x
     # A singular matrix may leave a relative residual of √eps.
-    slack = jnp.where(jnp.any(found.is_null), eps**0.5, 0)
+    slack = jnp.where(found.is_singular, eps**0.5, 0)
     error = divide(eps * largest(found.values) * norm(x), norm(b))
     return confirmed(Answer(x, jnp.ones_like(x), jnp.linalg.norm(A.entries), error), A.times, b, eps, slack, 0)
 

@@ -109,12 +109,20 @@ def of_minimum(system: StationarySystem, step: Step, model: Model, is_settled: A
     has_risen = dict(zip(lines, walks.has_risen, strict=True))
 
     moves = walks.best[:, None] * directions
-    found_lower = jnp.any(abs(moves) > system.tolerance + problem.accuracy**0.5 * (walks.best * ~is_jump)[:, None])
+    negligible = _FAR * problem.accuracy * system.sizes + problem.accuracy * (system.start + system.value_scale)
+    found_lower = jnp.any(abs(moves) > negligible + problem.accuracy**0.5 * (walks.best * ~is_jump)[:, None])
     residual = abs(system.face.tangent(step.residual))
     is_smooth = jnp.all(residual <= _KINK * model.change + problem.eps * largest(model.change))
-    is_explained = ~jnp.any(model.fails) | (is_smooth & has_risen["newton"] & has_risen["-newton"])
+    # On a kink of the gradient, as at the edge of a squared hinge, the model holds on one side.
+    is_on_kink = ~model.fails & (abs(step.move) <= problem.accuracy * system.sizes)
+    is_explained = jnp.all((model.holds[0] & model.holds[1]) | is_on_kink) | (
+        is_smooth & has_risen["newton"] & has_risen["-newton"]
+    )
     is_saddle, off_saddle = _saddle(system, lines["least curved"], lines.get("least curved off bounds"))
-    has_run_off = system.is_stored & ~system.factor.is_regular & has_risen["least curved"] & _may_hide_a_slope(system)
+    has_run_off = system.factor.is_singular & has_risen["least curved"] & _may_hide_a_slope(system)
+    # Higher values on both sides show what a curvature near the level of rounding cannot.
+    is_isolated = has_risen["least curved"] & has_risen["-least curved"] & ~system.factor.is_singular & system.is_stored
+    is_consistent |= is_isolated
 
     # A loss that cannot be negative never has a ray, however slight its curvature.
     is_low = system.point.value + walks.change < jnp.minimum(problem.scales.value, 0)
@@ -158,14 +166,14 @@ def _lines(
 
 
 def _may_hide_a_slope(system: StationarySystem) -> Array:
-    """Whether a variable is far beyond its start, where rounding in the gradient could hide a real gain in value.
+    """Whether rounding in the gradient could hide the whole value, or a real gain where a variable has run far.
 
-    A flat valley that curves, and has led there, more likely falls for ever than holds a set of minima.
+    A flat valley that curves is then more likely to fall than to be a set of minima.
     """
     problem, value = system.problem, abs(system.point.value)
     squares, growth = reductions([system.is_x * system.u**2], [divide(abs(system.u), system.start)])
-    is_exact_fit = value <= problem.eps**1.5 * squares
-    is_hidden = (growth > _FAR**2) & (problem.eps * squares > problem.accuracy * value) & ~is_exact_fit
+    is_exact_fit = value <= (FLAT * problem.eps) ** 2 * squares
+    is_hidden = (problem.eps * squares > jnp.where(growth > _FAR**2, problem.accuracy, 1) * value) & ~is_exact_fit
     return is_hidden | (problem.accuracy * growth > 1)
 
 

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._data.arrays import divide, finite_part, inner, reductions, sign_pattern
+from ..._data.arrays import divide, finite_part, inner, largest, reductions, sign_pattern
 from ..._jax.control import while_loop
-from ..._linalg.spectrum import FLAT
 from .system import StationarySystem
 
 _GROWTH = 4  # of the length, from one trial to the next
@@ -34,13 +33,13 @@ def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: A
     """
     problem, eps = system.problem, system.problem.eps
     along = abs(direction)
-    products = [along**2, along * system.sizes, along * system.extent, along * system.matrix.magnitudes(direction)]
-    squares, size, extent, curvature, slope = reductions([*products, direction * gradient], [])
-    # At a start of zero with no curvature nothing has a size, and every length is tried.
-    max_length = jnp.where(
-        is_jump, 1, jnp.where(extent > 0, divide(extent, squares), divide(1 / eps, jnp.sqrt(squares)))
+    # A variable that is zero, as it was at the start, has no size. Every length is then tried.
+    extents = jnp.where(system.extent > 0, system.extent, 1 / eps)
+    squares, size, extent, slope = reductions(
+        [along**2, along * system.sizes, along * extents, direction * gradient], []
     )
-    first = jnp.where(size > 0, _GROWTH * problem.accuracy * divide(size, squares), eps**3 * max_length)
+    max_length = jnp.where(is_jump, 1, divide(extent, squares))
+    first = jnp.maximum(_GROWTH * problem.accuracy * divide(size, squares), eps**3 * max_length)
     rounding = eps * (abs(system.point.value) + inner(~system.is_x * abs(system.u), system.terms))
 
     def change_after(move: Array, seed: Array) -> Array:
@@ -53,13 +52,12 @@ def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: A
         changes = lax.map(lambda seed: change_after(length * direction, seed), jnp.arange(3, dtype=length.dtype))
         change, is_finite = changes[0], jnp.isfinite(changes[0])
         noise = jnp.maximum(state.noise, _NOISE_MARGIN * (rounding + finite_part(jnp.ptp(changes))))
-        tolerance = noise + ~is_jump * FLAT * system.face.eps * curvature * length**2
-        is_lower = is_finite & (change < jnp.minimum(state.change, -tolerance))
-        has_risen = change > state.change + _NOISE_MARGIN * tolerance
+        is_lower = is_finite & (change < jnp.minimum(state.change, -noise))
+        has_risen = change > state.change + _NOISE_MARGIN * noise
 
         gain = -slope * length
         is_below_noise = jnp.where(is_finite, noise > gain / 2, length > max_length / eps)
-        is_linear = state.is_linear & (is_below_noise | (change < -gain / 2))
+        is_linear = state.is_linear & ((is_below_noise & ~has_risen) | (change < -gain / 2))
         is_ray = is_linear & ~is_below_noise & (length < max_length / eps**2)
         may_extend = ~has_risen & is_finite & (_GROWTH * length <= max_length)
         return Walk(
@@ -77,4 +75,6 @@ def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: A
     length = jnp.where(is_jump, 1, jnp.maximum(first, jnp.finfo(first.dtype).tiny))
     start = Walk(length, zero, zero, zero, no, ~is_jump & (slope < 0), squares > 0, jnp.int32(0))
     end = while_loop(lambda state: state.is_running, trial, start)
-    return end._replace(is_linear=end.is_linear & (end.best >= max_length / _GROWTH))
+    return end._replace(
+        is_linear=end.is_linear & (end.best >= jnp.minimum(max_length, largest(system.extent)) / _GROWTH)
+    )

@@ -38,7 +38,7 @@ class Model(NamedTuple):
 
     @property
     def fails(self) -> Array:
-        """The variables for which it holds on neither side. At a kink of the gradient it holds on one."""
+        """The variables for which it holds on neither side."""
         return ~(self.holds[0] | self.holds[1])
 
 
@@ -48,8 +48,7 @@ class Attempt(NamedTuple):
     first: Step
     model: Model
     has_contracted: Array  # whether any step did
-    is_close: Array  # whether the steps have ended, near a zero of F
-    is_settled: Array  # and on the active set that they began with
+    is_settled: Array  # whether the steps have ended near a zero of F, on the active set that they began with
     holds: Array
     evaluations: Array
 
@@ -57,8 +56,9 @@ class Attempt(NamedTuple):
 def attempt(system: NewtonSystem, may_move: Array) -> Attempt:
     steps = _newton_steps(system, may_move)
     point, step = steps.point, steps.step
-    is_close = system.is_near(step) & ~steps.is_running
-    is_settled = is_close & jnp.all(system.next_sides(point) == system.sides)
+    is_close = system.is_near(step) & ~steps.is_running & _has_same_sizes(system, point)
+    # A multiplier that the last step would take through zero has no certain sign.
+    is_settled = is_close & jnp.all(system.next_sides(point._replace(x=system.moved(point, step.move))) == system.sides)
     model = _tested_model(system, point, step, is_settled)
     return Attempt(
         point=point,
@@ -66,11 +66,18 @@ def attempt(system: NewtonSystem, may_move: Array) -> Attempt:
         first=steps.first,
         model=model,
         has_contracted=steps.has_contracted,
-        is_close=is_close,
         is_settled=is_settled,
         holds=is_settled & system.is_regular & model.holds_all_round,
         evaluations=system.is_stored * point.x.size + steps.passes + steps.products + model.probes,
     )
+
+
+def _has_same_sizes(system: NewtonSystem, point: Point) -> Array:
+    """The sizes are those of the point that was factored. They excuse nothing at one that is far smaller."""
+    terms, before = system.terms_at(point), system.terms
+    if not system.is_stored:
+        terms, before = largest(terms), largest(before)
+    return jnp.all((before <= _BEYOND * terms) | (abs(system.residual(point)) <= system.problem.eps**0.75 * terms))
 
 
 class _Steps(NamedTuple):

@@ -92,6 +92,7 @@ class Round(NamedTuple):
             ceiling=jnp.where(is_first, origin.value + rounding, self.ceiling),
             first_step=jnp.where(is_first, system.columns * found.first.move, self.first_step),
             point=found.point,
+            escape=jnp.zeros_like(self.escape),
             is_running=self.is_running & ~found.holds & ~is_skipped,
             is_settled=found.is_settled,
             holds=self.is_running & found.holds,
@@ -126,7 +127,7 @@ def _go_on(system: NewtonSystem, found: Attempt, state: Round, may_move: Array, 
 
     # A point that has drifted far along a set of solutions, or along a ray, is judged nearer to zero.
     removes_null_part = system.is_stored & is_far_out & (state.patience > 1)
-    move = jnp.where(found.is_close, 0, step.move) - removes_null_part * polished.null_part
+    move = jnp.where(found.is_settled, 0, step.move) - removes_null_part * polished.null_part
     pivots = jnp.bool_(False)
     if isinstance(system, KKTSystem) and system.is_stored:
         ratio_step = ~is_consistent * ~is_far_out * system.to_next_bound(point, -remainder)
@@ -135,7 +136,7 @@ def _go_on(system: NewtonSystem, found: Attempt, state: Round, may_move: Array, 
     sides = system.next_sides(system.predicted(point, target))
 
     # Where the linear model fails, a short step is no measure of the error. So the steps go on to the last digits.
-    is_singular = found.is_settled & jnp.any(found.model.fails)
+    is_singular = found.is_settled & ~found.model.holds_all_round
     is_significant = abs(first.move) > jnp.where(is_singular, problem.eps**0.75, problem.accuracy) * system.sizes
     step_norm, last_step_norm = reductions(
         [], [is_significant * abs(first.move), is_significant * abs(state.last_step) / system.columns]
@@ -164,17 +165,26 @@ def _go_on(system: NewtonSystem, found: Attempt, state: Round, may_move: Array, 
         return degenerate.of_root(polished, found.model, *facts, state.origin, stalled)
 
     verdict = when(~is_running, second_stage, Verdict.of(jnp.bool_(False), point.x))
+    # A lower point that is near is one more step towards a singular minimum, along which the factor is blind.
+    is_nearby = jnp.any(verdict.escape != 0) & jnp.all(
+        abs(verdict.escape) <= system.tolerance + problem.accuracy**0.5 * largest(verdict.escape)
+    )
+    descends = may_move & ~verdict.holds & is_nearby & (patience > 1) & (state.rounds + 1 < most_rounds)
+    lower = jnp.where(
+        jnp.any(verdict.escape != 0), system.projected(point.x + system.columns * verdict.escape), point.x
+    )
+    target = jnp.where(descends, lower, target)
     return state._replace(
         target=system.restricted(target, sides),
         sides=sides,
         last_step=system.columns * first.move,
-        escape=system.columns * verdict.escape,
-        is_running=is_running,
+        escape=lower - point.x,
+        is_running=is_running | descends,
         holds=verdict.holds & ~is_far_out & (may_move | ~is_singular | (step_norm == 0)),
         is_unbounded=verdict.is_unbounded & ~(is_far_out & (system.size < point.x.size)),
         doubt=jnp.where(is_far_out, jnp.int32(Doubt.ILL_CONDITIONED), verdict.doubt),
         rounds=state.rounds + 1,
-        patience=patience,
+        patience=patience - descends,
         evaluations=state.evaluations + verdict.evaluations,
     )
 
