@@ -115,9 +115,9 @@ def of_minimum(system: StationarySystem, step: Step, model: Model, is_settled: A
     is_smooth = jnp.all(residual <= _KINK * model.change + problem.eps * largest(model.change))
     # On a kink of the gradient, as at the edge of a squared hinge, the model holds on one side.
     is_on_kink = ~model.fails & (abs(step.move) <= problem.accuracy * system.sizes)
-    is_explained = jnp.all((model.holds[0] & model.holds[1]) | is_on_kink) | (
-        is_smooth & has_risen["newton"] & has_risen["-newton"]
-    )
+    holds = model.holds[0] & model.holds[1]
+    rises = is_smooth & has_risen["newton"] & has_risen["-newton"]
+    is_explained = jnp.all(holds | is_on_kink | (system.is_short(step.move) & rises))
     is_saddle, off_saddle = _saddle(system, lines["least curved"], lines.get("least curved off bounds"))
     has_run_off = system.factor.is_singular & has_risen["least curved"] & _may_hide_a_slope(system)
     # Higher values on both sides show what a curvature near the level of rounding cannot.
@@ -150,7 +150,10 @@ def _lines(
     """The directions to search, by name."""
     is_x, pattern = system.is_x, sign_pattern(step.move)
     has_rows, arbitrary = system.size < pattern.size, pattern * or_one(system.extent)
-    is_unexplained = ~(model.holds[0] & model.holds[1]) | ~is_settled
+    # Of the variables for which the model fails, take those that are furthest off. The others would hide a plateau.
+    fails = ~(model.holds[0] & model.holds[1])
+    errors = fails * divide(abs(step.move), system.sizes)
+    is_unexplained = (fails & (_FAR * errors >= largest(errors))) | ~is_settled
     lines = {
         "newton": is_x * is_unexplained * jnp.where(step.move == 0, pattern * model.radii, step.move),
         "least curved": system.least_curved(arbitrary),

@@ -52,7 +52,7 @@ def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: A
         changes = lax.map(lambda seed: change_after(length * direction, seed), jnp.arange(3, dtype=length.dtype))
         change, is_finite = changes[0], jnp.isfinite(changes[0])
         noise = jnp.maximum(state.noise, _NOISE_MARGIN * (rounding + finite_part(jnp.ptp(changes))))
-        is_lower = is_finite & (change < jnp.minimum(state.change, -noise))
+        is_lower = is_finite & (change < state.change - noise)
         has_risen = change > state.change + _NOISE_MARGIN * noise
 
         gain = -slope * length

@@ -92,7 +92,8 @@ class KKTSystem(StationarySystem):
     def next_sides(self, point: Point) -> Array:
         """A row enters the active set if it is violated, and leaves it with a zero multiplier (Hintermüller, 2002)."""
         y, sides = point.x[self.size :], self.sides[self.size :]
-        is_inside = sides * self.row_residuals(point) < -(self.problem.accuracy**0.5) * self.terms[self.size :]
+        room = self.problem.accuracy**0.5 * self.terms[self.size :] + self.problem.eps * largest(self.sizes)
+        is_inside = sides * self.row_residuals(point) < -room
         leaves = ((y == 0) | is_inside) & ~self.problem.is_equation
         return jnp.pad(jnp.where(leaves, 0, sides) + self.violated(point), (self.size, 0))
 

@@ -56,7 +56,11 @@ class Attempt(NamedTuple):
 def attempt(system: NewtonSystem, may_move: Array) -> Attempt:
     steps = _newton_steps(system, may_move)
     point, step = steps.point, steps.step
-    is_close = system.is_near(step) & ~steps.is_running & _has_same_sizes(system, point)
+    # A step that leaves the domain has not been stopped by noise. With rows it may be all that holds one active.
+    has_ended = (steps.is_finite & ~steps.is_running) | (
+        system.is_negligible(step.move, system.problem.accuracy) & (steps.is_finite | (system.size == point.x.size))
+    )
+    is_close = system.is_near(step) & has_ended & _has_same_sizes(system, point)
     # A multiplier that the last step would take through zero has no certain sign.
     is_settled = is_close & jnp.all(system.next_sides(point._replace(x=system.moved(point, step.move))) == system.sides)
     model = _tested_model(system, point, step, is_settled)
@@ -77,14 +81,17 @@ def _has_same_sizes(system: NewtonSystem, point: Point) -> Array:
     terms, before = system.terms_at(point), system.terms
     if not system.is_stored:
         terms, before = largest(terms), largest(before)
-    return jnp.all((before <= _BEYOND * terms) | (abs(system.residual(point)) <= system.problem.eps**0.75 * terms))
+    eps = system.problem.eps
+    is_rounding = abs(system.residual(point)) <= eps**0.75 * (terms + eps * largest(system.is_tight * terms))
+    return jnp.all((before <= _BEYOND * terms) | is_rounding)
 
 
 class _Steps(NamedTuple):
     point: Point
     step: Step
     length: Array  # of the step, relative to the variables
-    is_negligible: Array
+    is_last: Array  # whether the step is too short to need another
+    is_finite: Array  # the last point that was tried
     first: Step
     has_contracted: Array
     is_running: Array  # whether the last step contracted
@@ -95,16 +102,18 @@ class _Steps(NamedTuple):
 def _newton_steps(system: NewtonSystem, may_move: Array) -> _Steps:
     """Take steps with one factor, until one is negligible or they stop contracting. The first pass only finds one."""
     problem = system.problem
+    # With a factor the last digits are cheap, and a derivative may need them.
+    goal = min(problem.eps**0.75, problem.accuracy) if system.is_stored else problem.accuracy
     weights = system.sizes + problem.accuracy**0.5 * largest(system.sizes) + jnp.finfo(system.sizes.dtype).tiny
 
     def advance(last: _Steps) -> _Steps:
-        is_first, is_last = last.passes == 0, last.is_negligible
+        is_first, is_last = last.passes == 0, last.is_last
         point = problem.evaluate(jnp.where(is_first, last.point.x, system.moved(last.point, last.step.move)))
         if system.is_stored:
             step = system.step(point)
         else:
             step = when(~is_last & point.finite, lambda _: system.step(point), last.step._replace(products=none))
-        length, is_negligible = largest(step.move / weights), system.is_negligible(step.move)
+        length = largest(step.move / weights)
 
         contracts = point.finite & ~is_first & ~is_last & (length <= _CONTRACTION * last.length)
         is_kept = computed_once(is_first | contracts | (point.finite & (is_last | (length <= problem.accuracy**0.5))))
@@ -112,20 +121,21 @@ def _newton_steps(system: NewtonSystem, may_move: Array) -> _Steps:
             point=select(is_kept, point, last.point),
             step=select(is_kept & ~is_last, step, last.step),
             length=length,
-            is_negligible=is_negligible,
+            is_last=system.is_negligible(step.move, goal),
+            is_finite=point.finite,
             first=last.first._replace(
                 move=jnp.where(is_first, step.move, last.first.move),
                 residual=jnp.where(is_first, step.residual, last.first.residual),
             ),
             has_contracted=last.has_contracted | contracts,
-            is_running=contracts | (is_first & (may_move | is_negligible)),
+            is_running=contracts | (is_first & (may_move | (length <= problem.accuracy))),
             passes=last.passes + 1,
             products=last.products + step.products,
         )
 
     zeros, no, none = jnp.zeros_like(system.point.x), jnp.bool_(False), jnp.int32(0)
     step = Step(zeros, zeros, no, none)
-    start = _Steps(system.point, step, zeros[0], no, step, no, ~no, none, none)
+    start = _Steps(system.point, step, zeros[0], no, ~no, step, no, ~no, none, none)
     return while_loop(lambda state: state.is_running & (state.passes <= _MAX_STEPS), advance, start)
 
 

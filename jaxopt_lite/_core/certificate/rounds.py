@@ -46,6 +46,7 @@ class Round(NamedTuple):
     is_settled: Array
     holds: Array
     is_unbounded: Array
+    has_faded: Array  # whether some round has seen a slope that fades, on which its steps may go on until it underflows
     is_near_origin: Array  # whether the point is near the origin
     origin_is_accurate: Array  # whether the origin is itself within the accuracy
     doubt: Array
@@ -70,6 +71,7 @@ class Round(NamedTuple):
             is_settled=no,
             holds=no,
             is_unbounded=no,
+            has_faded=no,
             is_near_origin=~no,
             origin_is_accurate=~no,
             doubt=jnp.int32(Doubt.NONE),
@@ -141,8 +143,9 @@ def _go_on(system: NewtonSystem, found: Attempt, state: Round, may_move: Array, 
     step_norm, last_step_norm = reductions(
         [], [is_significant * abs(first.move), is_significant * abs(state.last_step) / system.columns]
     )
-    has_contracted = found.has_contracted | is_singular
-    patience = state.patience - (removes_null_part | ~(has_contracted & (step_norm <= _GEOMETRIC * last_step_norm)))
+    shrinks = step_norm <= _GEOMETRIC * last_step_norm
+    has_contracted = found.has_contracted | (is_singular & shrinks)
+    patience = state.patience - (removes_null_part | ~(has_contracted & shrinks))
     has_converged = found.is_settled & ((step_norm == 0) | (system.is_near(first) & ~is_singular))
     may_improve = ~has_converged & (has_contracted | (system.has_active_set & ~found.is_settled))
     if not isinstance(problem, Quadratic):
@@ -165,6 +168,8 @@ def _go_on(system: NewtonSystem, found: Attempt, state: Round, may_move: Array, 
         return degenerate.of_root(polished, found.model, *facts, state.origin, stalled)
 
     verdict = when(~is_running, second_stage, Verdict.of(jnp.bool_(False), point.x))
+    has_faded = state.has_faded | (found.is_settled & jnp.any(found.model.fails & ~system.is_short(first.move)))
+    has_underflowed = has_faded & jnp.any(system.is_x & ~system.is_curved & (point.x != 0))
     # A lower point that is near is one more step towards a singular minimum, along which the factor is blind.
     is_nearby = jnp.any(verdict.escape != 0) & jnp.all(
         abs(verdict.escape) <= system.tolerance + problem.accuracy**0.5 * largest(verdict.escape)
@@ -180,9 +185,12 @@ def _go_on(system: NewtonSystem, found: Attempt, state: Round, may_move: Array, 
         last_step=system.columns * first.move,
         escape=lower - point.x,
         is_running=is_running | descends,
-        holds=verdict.holds & ~is_far_out & (may_move | ~is_singular | (step_norm == 0)),
+        has_faded=has_faded,
+        holds=verdict.holds & ~is_far_out & ~has_underflowed & (may_move | ~is_singular | (step_norm == 0)),
         is_unbounded=verdict.is_unbounded & ~(is_far_out & (system.size < point.x.size)),
-        doubt=jnp.where(is_far_out, jnp.int32(Doubt.ILL_CONDITIONED), verdict.doubt),
+        doubt=jnp.select(
+            [has_faded, is_far_out], [jnp.int32(Doubt.FADING), jnp.int32(Doubt.ILL_CONDITIONED)], verdict.doubt
+        ),
         rounds=state.rounds + 1,
         patience=patience - descends,
         evaluations=state.evaluations + verdict.evaluations,

@@ -102,5 +102,6 @@ def _escape(problem: Problem, origin: Point, end: Round) -> Array | None:
         return jnp.where(has_descended & end.is_settled, move, 0)[: problem.size]
     if isinstance(problem, Composite):
         is_lower = (has_descended | (end.point.value < origin.value)) & (end.point.value <= end.ceiling)
-        return jnp.where(is_lower, move, end.first_step)
+        move = jnp.where(is_lower, move, end.first_step)
+        return jnp.where(end.has_faded & ~has_descended, 0, move)  # which would only lead on to where it underflows
     return None

@@ -137,6 +137,11 @@ class NewtonSystem:
         return jnp.arange(self.point.x.size) < self.size
 
     @property
+    def is_curved(self) -> Array:
+        """The rows of the matrix that are not zero."""
+        return self.matrix.magnitudes(jnp.ones_like(self.columns)) > 0
+
+    @property
     def u(self) -> Array:
         return self.point.x / self.columns
 
@@ -170,9 +175,9 @@ class NewtonSystem:
             x=w, gradient=point.gradient + self.matrix.times((w - point.x) / self.columns) / self.rows
         )
 
-    def is_negligible(self, move: Array) -> Array:
-        """A solve spreads the rounding error of its largest entry over the others."""
-        excess, longest = reductions([], [abs(move) - self.problem.accuracy * self.sizes, abs(move)])
+    def is_negligible(self, move: Array, fraction: float) -> Array:
+        """Whether it is below this fraction of each size, or below the rounding error of its longest entry."""
+        excess, longest = reductions([], [abs(move) - fraction * self.sizes, abs(move)])
         return excess <= FLAT * self.problem.eps * longest
 
     def is_rounding(self, residual: Array, terms: Array, move: Array) -> Array:
@@ -181,6 +186,10 @@ class NewtonSystem:
         excess = abs(residual) - eps**0.75 * (terms + self.value_scale)
         excess, of_solve = reductions([], [excess, abs(move) + eps * self.is_tight * terms])
         return excess <= FLAT * eps * of_solve
+
+    def is_short(self, move: Array) -> Array:
+        """For each variable, whether half its digits stay. Unlike `tolerance`, this owes nothing to the value."""
+        return abs(move) <= self.problem.accuracy**0.5 * self.sizes + self.problem.accuracy * self.start
 
     def is_near(self, step: Step) -> Array:
         return jnp.all(abs(step.move) <= self.tolerance) | self.is_rounding(step.residual, self.terms, step.move)
@@ -277,8 +286,7 @@ class StationarySystem(NewtonSystem):
         )
 
     def _value_scale(self) -> Any:
-        is_curved = self.matrix.magnitudes(jnp.ones_like(self.columns)) > 0
-        return is_curved * jnp.sqrt(abs(self.point.value))
+        return self.is_curved * jnp.sqrt(abs(self.point.value))
 
     def change_in_value(self, point: Point) -> Array:
         return point.value - self.point.value
