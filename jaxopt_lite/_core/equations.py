@@ -15,6 +15,7 @@ from .._linalg.equilibration import balanced_general
 from .._linalg.factor import Structure, stored
 from .._linalg.inverse import inverse
 from .._linalg.operators import Dense, Matrix, Operator, columns
+from .minimization import DIRECT_SIZE
 from .modes import has_both_modes, with_both_modes
 from .problem import Condition, Linearisation, Point, Trial
 from .pytree_problem import PytreeProblem, aux_of
@@ -181,7 +182,8 @@ class Root(Condition):
 
 def _inverse(problem: Equations, x: Array, tol: Any, max_steps: Any) -> Operator:
     """The inverse of the Jacobian. It is NaN near a multiple root, where it would only show how near ``x`` is."""
-    residual, matrix = problem.residual(x), stored(problem.operator(x), problem.structure, x)
+    residual, jacobian = problem.residual(x), problem.operator(x)
+    matrix = stored(jacobian, problem.structure, x) if x.size <= DIRECT_SIZE else jacobian
     ones = jnp.ones_like(x)
     _, columns = problem.equilibrated(matrix, x, residual) if isinstance(matrix, Dense) else (ones, ones)
     found = inverse(matrix.scaled(ones, columns), problem.structure, x, problem.eps, tol, max_steps).scaled(

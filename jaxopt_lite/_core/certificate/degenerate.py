@@ -42,7 +42,7 @@ def _net_sizes(system: NewtonSystem) -> Array:
         + system.matrix.magnitudes(system.start)
         + abs(system.rows * system.point.gradient)
     )
-    return size + abs(system.matrix.times(~is_x * u)) if system.size < u.size else size
+    return size + abs(system.matrix.times(~is_x * u)) if system.has_rows else size
 
 
 def is_consistent(system: NewtonSystem, step: Step, remainder: Array) -> Array:
@@ -86,7 +86,7 @@ def of_root(
     is_well_posed = is_consistent & system.factor.has_clear_rank(problem.eps)
     follows_model = system.is_stored & model.holds_all_round
     holds = (nearby.is_root & (point.x.size == 1)) | (is_settled & is_well_posed & (follows_model | nearby.is_root))
-    is_underflow = has_underflowed(problem, origin, nearby)
+    is_underflow = has_underflowed(problem, origin, nearby) & jnp.any(point.x != 0)
     doubt = first_doubt(
         (is_underflow, Doubt.FADING),
         (is_settled & ~is_well_posed, Doubt.ILL_CONDITIONED),
@@ -149,7 +149,7 @@ def _lines(
 ) -> dict[str, Array]:
     """The directions to search, by name."""
     is_x, pattern = system.is_x, sign_pattern(step.move)
-    has_rows, arbitrary = system.size < pattern.size, pattern * or_one(system.extent)
+    arbitrary = pattern * or_one(system.extent)
     # Of the variables for which the model fails, take those that are furthest off. The others would hide a plateau.
     fails = ~(model.holds[0] & model.holds[1])
     errors = fails * divide(abs(step.move), system.sizes)
@@ -160,12 +160,12 @@ def _lines(
     }
     if system.objective.term is not None:  # which may hold a variable with a zero multiplier
         lines["off the face"] = is_x * abs(system.face.normal(pattern) * arbitrary)
-    if not has_rows and system.objective.bounds(pattern) is not None:
+    if not system.has_rows and system.objective.bounds(pattern) is not None:
         lines["least curved off bounds"] = system.least_curved_off_bounds(arbitrary)
     lines |= {f"-{name}": -line for name, line in lines.items()}
     lines["flat slope"] = ~is_consistent * is_x * system.face.tangent(-system.remainder(step))
     lines["flat part"] = is_x * system.null_part
-    return lines if has_rows else lines | {f"jump {i}": jump for i, jump in enumerate(_jumps(system))}
+    return lines if system.has_rows else lines | {f"jump {i}": jump for i, jump in enumerate(_jumps(system))}
 
 
 def _may_hide_a_slope(system: StationarySystem) -> Array:

@@ -60,14 +60,18 @@ def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: A
         is_linear = state.is_linear & ((is_below_noise & ~has_risen) | (change < -gain / 2))
         is_ray = is_linear & ~is_below_noise & (length < max_length / eps**2)
         may_extend = ~has_risen & is_finite & (_GROWTH * length <= max_length)
+        # After a fall and a rise, one more trial goes to the vertex of the parabola through them.
+        first_slope = divide(state.change, state.best)
+        vertex = (state.best - first_slope * divide(length - state.best, change / length - first_slope)) / 2
+        refines = has_risen & ~state.has_risen & is_finite & (state.best > 0)
         return Walk(
-            length=_GROWTH * length,
+            length=jnp.where(refines, vertex, _GROWTH * length),
             change=jnp.where(is_lower, change, state.change),
             best=jnp.where(is_lower, length, state.best),
             noise=noise,
-            has_risen=has_risen,
+            has_risen=has_risen | state.has_risen,
             is_linear=is_linear,
-            is_running=~is_jump & (may_extend | is_ray),
+            is_running=~is_jump & (refines | (~state.has_risen & (may_extend | is_ray))),
             evaluations=state.evaluations + len(changes),
         )
 

@@ -28,6 +28,7 @@ class Neighbours(NamedTuple):
 
     same: Array  # the largest size with the candidate's own sign
     other: Array  # the largest with the other sign, or −1 if there has been none
+    least: Array  # the least size with either sign
     is_zero: Array  # whether the candidate's residual is negligible beside those
     probes: Array
 
@@ -52,9 +53,14 @@ class Neighbours(NamedTuple):
             other = jnp.where((along <= 0) & (along > -jnp.inf), jnp.maximum(state.other, -along), state.other)
             most = jnp.where(other >= 0, fraction, jnp.where(is_far, 0, _TOUCHING_FRACTION)) * same
             most = jnp.maximum(most, _ONE_SIDED_ROUNDINGS * problem.eps**0.5 * other)
-            return Neighbours(same, other, state.is_zero | (size <= most), k + 1)
+            least = jnp.fmin(state.least, abs(along))
+            if x.size == 1:  # Beside a pole it is larger on one side, and smaller on the other.
+                most = jnp.minimum(most, least)
+            return Neighbours(same, other, least, state.is_zero | (size <= most), k + 1)
 
-        start = Neighbours(jnp.zeros_like(x), jnp.full_like(x, -1), jnp.zeros_like(x, bool), jnp.int32(0))
+        start = Neighbours(
+            jnp.zeros_like(x), jnp.full_like(x, -1), jnp.full_like(x, jnp.inf), jnp.zeros_like(x, bool), jnp.int32(0)
+        )
         return while_loop(lambda state: ~jnp.all(state.is_zero) & (state.probes < most_probes), probe, start)
 
     @property

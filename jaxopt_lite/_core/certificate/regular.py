@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ..._data.arrays import largest, sign_pattern
+from ..._data.arrays import largest, reductions, sign_pattern
 from ..._jax.backend import computed_once
 from ..._jax.control import select, when, while_loop
 from ..._linalg.spectrum import FLAT
@@ -56,13 +56,17 @@ class Attempt(NamedTuple):
 def attempt(system: NewtonSystem, may_move: Array) -> Attempt:
     steps = _newton_steps(system, may_move)
     point, step = steps.point, steps.step
-    # A step that leaves the domain has not been stopped by noise. With rows it may be all that holds one active.
-    has_ended = (steps.is_finite & ~steps.is_running) | (
-        system.is_negligible(step.move, system.problem.accuracy) & (steps.is_finite | (system.size == point.x.size))
-    )
+    following = system.moved(point, step.move)
+    # Noise is blamed for steps that stop contracting only if no stale factor, bound or edge of the domain explains it.
+    has_ended = steps.is_finite & ~steps.is_running & system.is_near(steps.first)
+    if system.has_active_set:
+        clipped, length = reductions([], [abs((following - point.x) / system.columns - step.move), abs(step.move)])
+        has_ended &= clipped <= _MODEL_ERROR * length + FLAT * system.problem.eps * largest(system.sizes)
+    has_ended |= system.is_negligible(step.move, system.problem.accuracy) & (steps.is_finite | (not system.has_rows))
     is_close = system.is_near(step) & has_ended & _has_same_sizes(system, point)
     # A multiplier that the last step would take through zero has no certain sign.
-    is_settled = is_close & jnp.all(system.next_sides(point._replace(x=system.moved(point, step.move))) == system.sides)
+    sides = system.next_sides(point._replace(x=following))
+    is_settled = is_close & jnp.all(sides == system.sides)
     model = _tested_model(system, point, step, is_settled)
     return Attempt(
         point=point,

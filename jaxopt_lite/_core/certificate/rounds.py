@@ -120,81 +120,107 @@ def all_rounds(problem: Problem, start: Round, may_move: Array, stalled: Array) 
     return while_loop(lambda state: state.is_running, one_round, start)
 
 
-def _go_on(system: NewtonSystem, found: Attempt, state: Round, may_move: Array, stalled: Array) -> Round:
-    """Choose where the next round starts. If there is nothing to gain from one, try the second stage."""
-    problem, point, step, first = system.problem, found.point, found.step, found.first
-    remainder, polished = system.remainder(step), updated(system, point=point, terms=system.terms_at(point))
-    is_consistent = degenerate.is_consistent(polished, step, remainder)
-    is_far_out = degenerate.is_far_out(polished, remainder)
+class _Rest(NamedTuple):
+    """What a factor that may be singular says of the polished point."""
 
+    system: NewtonSystem  # with that point
+    remainder: Array  # of the residual, after the step
+    is_consistent: Array
+    is_far_out: Array
+
+    @staticmethod
+    def of(system: NewtonSystem, found: Attempt) -> "_Rest":
+        remainder = system.remainder(found.step)
+        system = updated(system, point=found.point, terms=system.terms_at(found.point))
+        is_consistent = degenerate.is_consistent(system, found.step, remainder)
+        return _Rest(system, remainder, is_consistent, degenerate.is_far_out(system, remainder))
+
+
+def _go_on(system: NewtonSystem, found: Attempt, state: Round, may_move: Array, stalled: Array) -> Round:
+    """Plan another round. If there is nothing to gain from one, try the second stage."""
+    rest, point = _Rest.of(system, found), found.point
+    has_faded = state.has_faded | (found.is_settled & jnp.any(found.model.fails & ~system.is_short(found.first.move)))
+    state, is_unfinished = _planned(system, found, rest, state, may_move)
+    undecided = Verdict.of(jnp.bool_(False), point.x)
+    verdict = when(~state.is_running, lambda _: _second_stage(rest, found, state.origin, stalled), undecided)
+
+    has_escape = jnp.any(verdict.escape != 0)
+    lower = jnp.where(has_escape, system.projected(point.x + system.columns * verdict.escape), point.x)
+    # A lower point that is near is one more step towards a singular minimum, along which the factor is blind.
+    nearby = system.tolerance + system.problem.accuracy**0.5 * largest(verdict.escape)
+    descends = has_escape & jnp.all(abs(verdict.escape) <= nearby) & ~verdict.holds
+    descends &= may_move & (state.patience > 1) & (state.rounds < _most_rounds(point))
+
+    has_underflowed = has_faded & jnp.any(system.is_x & ~system.is_curved & (point.x != 0))
+    doubt = jnp.where(rest.is_far_out, jnp.int32(Doubt.ILL_CONDITIONED), verdict.doubt)
+    return state._replace(
+        target=system.restricted(jnp.where(descends, lower, state.target), state.sides),
+        escape=lower - point.x,
+        is_running=state.is_running | descends,
+        has_faded=has_faded,
+        holds=verdict.holds & ~rest.is_far_out & ~has_underflowed & (may_move | ~is_unfinished),
+        # Far out, rounding could also hide that the rows cannot be met.
+        is_unbounded=verdict.is_unbounded & ~(rest.is_far_out & system.has_rows),
+        doubt=jnp.where(has_faded, jnp.int32(Doubt.FADING), doubt),
+        patience=state.patience - descends,
+        evaluations=state.evaluations + verdict.evaluations,
+    )
+
+
+def _planned(system: NewtonSystem, found: Attempt, rest: _Rest, state: Round, may_move: Array) -> tuple[Round, Array]:
+    """The next round, which runs if it may gain. Also whether the point is singular, with digits still to find."""
+    problem, point, first = system.problem, found.point, found.first
     # A point that has drifted far along a set of solutions, or along a ray, is judged nearer to zero.
-    removes_null_part = system.is_stored & is_far_out & (state.patience > 1)
-    move = jnp.where(found.is_settled, 0, step.move) - removes_null_part * polished.null_part
+    removes_null_part = system.is_stored & rest.is_far_out & (state.patience > 1)
+    move = jnp.where(found.is_settled, 0, found.step.move) - removes_null_part * rest.system.null_part
     pivots = jnp.bool_(False)
     if isinstance(system, KKTSystem) and system.is_stored:
-        ratio_step = ~is_consistent * ~is_far_out * system.to_next_bound(point, -remainder)
-        move, pivots = move + ratio_step, jnp.any(ratio_step != 0)
+        ratio_step = ~rest.is_consistent * ~rest.is_far_out * system.to_next_bound(point, -rest.remainder)
+        move += ratio_step
+        pivots = jnp.any(ratio_step != 0)
     target = system.moved(point, move)
     sides = system.next_sides(system.predicted(point, target))
 
     # Where the linear model fails, a short step is no measure of the error. So the steps go on to the last digits.
     is_singular = found.is_settled & ~found.model.holds_all_round
     is_significant = abs(first.move) > jnp.where(is_singular, problem.eps**0.75, problem.accuracy) * system.sizes
-    step_norm, last_step_norm = reductions(
-        [], [is_significant * abs(first.move), is_significant * abs(state.last_step) / system.columns]
-    )
+    steps = [is_significant * abs(first.move), is_significant * abs(state.last_step) / system.columns]
+    step_norm, last_step_norm = reductions([], steps)
     shrinks = step_norm <= _GEOMETRIC * last_step_norm
     has_contracted = found.has_contracted | (is_singular & shrinks)
-    patience = state.patience - (removes_null_part | ~(has_contracted & shrinks))
     has_converged = found.is_settled & ((step_norm == 0) | (system.is_near(first) & ~is_singular))
     may_improve = ~has_converged & (has_contracted | (system.has_active_set & ~found.is_settled))
     if not isinstance(problem, Quadratic):
         target, vanishes = _limit_at_zero(system, found, target)
         may_improve |= vanishes
-    most_rounds = _MAX_ROUNDS_SMALL if point.x.size <= CHEAP_SIZE else _MAX_ROUNDS_LARGE
-    is_running = (
-        (removes_null_part | pivots | (may_move & may_improve)) & (patience > 0) & (state.rounds + 1 < most_rounds)
-    )
 
-    def second_stage(_: Verdict) -> Verdict:
-        facts = found.is_settled, is_consistent
-        if isinstance(problem, Quadratic):  # whose KKT points are all minima
-            doubt = ~is_consistent * Doubt.ILL_CONDITIONED.value
-            lines = (system.columns * jnp.stack([-remainder, polished.null_part]))[:, : system.size]
-            is_unbounded = jnp.any(lax.map(lambda line: is_ray(problem, state.origin, line), lines))
-            return Verdict.of(found.is_settled & is_consistent, point.x, doubt)._replace(is_unbounded=is_unbounded)
-        if isinstance(polished, StationarySystem):
-            return degenerate.of_minimum(polished, step, found.model, *facts)
-        return degenerate.of_root(polished, found.model, *facts, state.origin, stalled)
-
-    verdict = when(~is_running, second_stage, Verdict.of(jnp.bool_(False), point.x))
-    has_faded = state.has_faded | (found.is_settled & jnp.any(found.model.fails & ~system.is_short(first.move)))
-    has_underflowed = has_faded & jnp.any(system.is_x & ~system.is_curved & (point.x != 0))
-    # A lower point that is near is one more step towards a singular minimum, along which the factor is blind.
-    is_nearby = jnp.any(verdict.escape != 0) & jnp.all(
-        abs(verdict.escape) <= system.tolerance + problem.accuracy**0.5 * largest(verdict.escape)
-    )
-    descends = may_move & ~verdict.holds & is_nearby & (patience > 1) & (state.rounds + 1 < most_rounds)
-    lower = jnp.where(
-        jnp.any(verdict.escape != 0), system.projected(point.x + system.columns * verdict.escape), point.x
-    )
-    target = jnp.where(descends, lower, target)
-    return state._replace(
-        target=system.restricted(target, sides),
+    patience = state.patience - (removes_null_part | ~(has_contracted & shrinks))
+    is_wanted = removes_null_part | pivots | (may_move & may_improve)
+    planned = state._replace(
+        target=target,
         sides=sides,
         last_step=system.columns * first.move,
-        escape=lower - point.x,
-        is_running=is_running | descends,
-        has_faded=has_faded,
-        holds=verdict.holds & ~is_far_out & ~has_underflowed & (may_move | ~is_singular | (step_norm == 0)),
-        is_unbounded=verdict.is_unbounded & ~(is_far_out & (system.size < point.x.size)),
-        doubt=jnp.select(
-            [has_faded, is_far_out], [jnp.int32(Doubt.FADING), jnp.int32(Doubt.ILL_CONDITIONED)], verdict.doubt
-        ),
+        is_running=is_wanted & (patience > 0) & (state.rounds + 1 < _most_rounds(point)),
         rounds=state.rounds + 1,
-        patience=patience - descends,
-        evaluations=state.evaluations + verdict.evaluations,
+        patience=patience,
     )
+    return planned, is_singular & (step_norm != 0)
+
+
+def _most_rounds(point: Point) -> int:
+    return _MAX_ROUNDS_SMALL if point.x.size <= CHEAP_SIZE else _MAX_ROUNDS_LARGE
+
+
+def _second_stage(rest: _Rest, found: Attempt, origin: Point, stalled: Array) -> Verdict:
+    system, problem = rest.system, rest.system.problem
+    if isinstance(problem, Quadratic):  # whose KKT points are all minima
+        doubt = ~rest.is_consistent * Doubt.ILL_CONDITIONED.value
+        lines = (system.columns * jnp.stack([-rest.remainder, system.null_part]))[:, : system.size]
+        is_unbounded = jnp.any(lax.map(lambda line: is_ray(problem, origin, line), lines))
+        return Verdict.of(found.is_settled & rest.is_consistent, origin.x, doubt)._replace(is_unbounded=is_unbounded)
+    if isinstance(system, StationarySystem):
+        return degenerate.of_minimum(system, found.step, found.model, found.is_settled, rest.is_consistent)
+    return degenerate.of_root(system, found.model, found.is_settled, rest.is_consistent, origin, stalled)
 
 
 def _start_of(problem: Problem, state: Round) -> Point:

@@ -133,6 +133,10 @@ class NewtonSystem:
     # What follows is the same for every system.
 
     @property
+    def has_rows(self) -> bool:
+        return self.size < self.point.x.size
+
+    @property
     def is_x(self) -> Array:
         return jnp.arange(self.point.x.size) < self.size
 
