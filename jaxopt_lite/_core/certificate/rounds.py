@@ -148,7 +148,9 @@ def _go_on(system: NewtonSystem, found: Attempt, state: Round, may_move: Array, 
     lower = jnp.where(has_escape, system.projected(point.x + system.columns * verdict.escape), point.x)
     # A lower point that is near is one more step towards a singular minimum, along which the factor is blind.
     nearby = system.tolerance + system.problem.accuracy**0.5 * largest(verdict.escape)
-    descends = has_escape & jnp.all(abs(verdict.escape) <= nearby) & ~verdict.holds
+    # If a way back along the null space has climbed, it was a valley. One last round looks again from its floor.
+    has_climbed = (point.value > state.ceiling) & ~verdict.is_unbounded & (not system.has_rows)
+    descends = has_escape & (jnp.all(abs(verdict.escape) <= nearby) | has_climbed) & ~verdict.holds
     descends &= may_move & (state.patience > 1) & (state.rounds < _most_rounds(point))
 
     has_underflowed = has_faded & jnp.any(system.is_x & ~system.is_curved & (point.x != 0))
@@ -162,7 +164,7 @@ def _go_on(system: NewtonSystem, found: Attempt, state: Round, may_move: Array, 
         # Far out, rounding could also hide that the rows cannot be met.
         is_unbounded=verdict.is_unbounded & ~(rest.is_far_out & system.has_rows),
         doubt=jnp.where(has_faded, jnp.int32(Doubt.FADING), doubt),
-        patience=state.patience - descends,
+        patience=jnp.where(descends & has_climbed, 1, state.patience - descends),
         evaluations=state.evaluations + verdict.evaluations,
     )
 
