@@ -54,8 +54,6 @@ class Neighbours(NamedTuple):
             most = jnp.where(other >= 0, fraction, jnp.where(is_far, 0, _TOUCHING_FRACTION)) * same
             most = jnp.maximum(most, _ONE_SIDED_ROUNDINGS * problem.eps**0.5 * other)
             least = jnp.fmin(state.least, abs(along))
-            if x.size == 1:  # Beside a pole it is larger on one side, and smaller on the other.
-                most = jnp.minimum(most, least)
             return Neighbours(same, other, least, state.is_zero | (size <= most), k + 1)
 
         start = Neighbours(
@@ -76,7 +74,10 @@ class Neighbours(NamedTuple):
 def around(problem: Equations, point: Point, sizes: Array, stalled: Array) -> Neighbours:
     """Probe at half the digits of each variable."""
     radii = problem.eps**0.5 * sizes
-    return Neighbours.of(problem, point, radii, radii, jnp.where(stalled, _STALLED_FRACTION, _FRACTION), _NEAR_PROBES)
+    fraction = jnp.where(stalled, _STALLED_FRACTION, _FRACTION)
+    nearby = Neighbours.of(problem, point, radii, radii, fraction, _NEAR_PROBES)
+    # Beside a pole, one equation is larger on one side and smaller on the other.
+    return nearby._replace(is_zero=nearby.is_zero & ((point.x.size > 1) | (abs(point.gradient) <= nearby.least)))
 
 
 def has_underflowed(problem: Equations, point: Point, nearby: Neighbours) -> Array:

@@ -158,7 +158,7 @@ def _tested_model(system: NewtonSystem, point: Point, step: Step, is_wanted: Arr
     if is_linear:
         return start
     # The error of a jump fades too. So no radius goes far beyond the tolerance, or beyond what rounding explains.
-    noise = FLAT * problem.eps * system.face.tangent(system.terms * sign_pattern(zeros))
+    noise = FLAT * problem.eps * system.face.tangent(system.terms * sign_pattern(point.x))
     noise = largest(system.factor.solve(noise).x if system.is_stored else noise)
     limits = jnp.maximum(_BEYOND / _MODEL_ERROR * (system.tolerance + noise), radii)
     signs = jnp.where(step.move == 0, sign_pattern(point.x), jnp.sign(step.move))

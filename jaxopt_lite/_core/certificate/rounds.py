@@ -57,7 +57,9 @@ class Round(NamedTuple):
     @staticmethod
     def before(problem: Problem, point: Point, is_running: Array) -> "Round":
         no, none, zeros = jnp.bool_(False), jnp.int32(0), jnp.zeros_like(point.x)
-        target, sides = problem.on_active_set(point) if isinstance(problem, Constrained) else (point.x, zeros)
+        target, sides = (
+            problem.on_active_set(point) if isinstance(problem, Constrained) else (point.x, jnp.zeros(0, zeros.dtype))
+        )
         return Round(
             origin=point,
             ceiling=point.value,

@@ -41,6 +41,7 @@ class NewtonSystem:
 
     Attributes:
         sides: For each entry of ``w``: −1 or 1 for the multiplier of a row on its lower or upper bound, and else 0.
+            It is empty if there are no rows.
         terms: ``|F′|·|u| + |F|``. The rounding error of each equation is eps times this.
         sizes: ``max(|uⱼ|, minᵢ termsᵢ/|F′ᵢⱼ|)``, the least size at which a variable would dominate some equation.
         start: ``|u|`` at ``x0``.
