@@ -20,9 +20,7 @@ X, Y = np.array([[0.0, 1.0], [1.0, 0.0], [2.0, 3.0], [3.0, 2.0]]), np.array([0, 
 
 # Pickles name these, so each must stay importable from here and keep its fields.
 STORED = {
-    "jaxopt_lite._core.result.Result": (
-        "_doubt aux evaluations history multipliers optimality status steps value violation x"
-    ),
+    "jaxopt_lite._core.result.Result": "aux evaluations history multipliers optimality status steps value violation x",
     "jaxopt_lite._core.result.History": "evaluations optimality recorded step_size value",
     "jaxopt_lite.svm._model.Model": (
         "_coef _columns _rows alpha classes dual_coef dual_value gap intercept kernel result"

@@ -124,8 +124,7 @@ def _minimize(
         term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
         result = solve(set_up, Solve.users_result, objective, x0, term, rule, options.recording(x0, held))
     result = updated(result, x=held.restore(placed_like(x0, result.x)))
-    report(result, options.on_failure, tol, constrained.explain if is_constrained else explain)
-    return result
+    return report(result, options.on_failure, tol, constrained.explain if is_constrained else explain)
 
 
 def set_up(objective: Objective, x0: PyTree, term: PyTree, rule: Rule[Any], options: Options) -> Solve:

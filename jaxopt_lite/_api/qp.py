@@ -81,8 +81,7 @@ def qp(
         rows = None if A is None else constrained.Constraint(_rows, lower, upper)
         keywords = {"solver": solver, "tol": tol, "max_steps": max_steps, "history": history, "progress": progress}
         return minimize(_value, x0, (P, q, A), rows, term=term, on_failure=on_failure, diff=diff, **keywords)
-    failure.report(result, on_failure, tol, _explain)
-    return result
+    return failure.report(result, on_failure, tol, _explain)
 
 
 def _set_up(

@@ -133,8 +133,7 @@ def _solve_equations(
     term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
     result = solve(_set_up, Solve.users_result, objective, x0, term, rule, options.recording(x0, held), is_map)
     result = updated(result, x=held.restore(placed_like(x0, result.x)))
-    report(result, options.on_failure, tol, _explain)
-    return result
+    return report(result, options.on_failure, tol, _explain)
 
 
 def _set_up(objective: Objective, x0: PyTree, term: PyTree, rule: Rule[Any], options: Options, is_map: bool) -> Solve:

@@ -130,8 +130,7 @@ class Stepper:
         task, state, held = self._resumed(state, args)
         result = compiled(_result, task, state, _confirm(task, state), on_failure == "ignore")
         result = updated(result, x=held.restore(result.x))
-        report(result, on_failure, self._tol, _explain)
-        return result
+        return report(result, on_failure, self._tol, _explain)
 
     def _task(self, x: PyTree, args: Any) -> tuple["_Task", PyTree, Held]:
         """Also the variables of ``x``, and its other leaves."""

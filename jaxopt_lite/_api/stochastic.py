@@ -73,8 +73,7 @@ def minimize_stochastic(
     objective, key = objective.called_on(x0, data), checks.random_key(key)
     result = solve(_set_up, Solve.users_result, objective, data, size, key, x0, term, rule, options.recording(x0, held))
     result = updated(result, x=held.restore(result.x))
-    failure.report(result, on_failure, tol, _explain)
-    return result
+    return failure.report(result, on_failure, tol, _explain)
 
 
 def _checked_solver(solver: Any) -> Stochastic:

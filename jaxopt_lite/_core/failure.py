@@ -86,26 +86,30 @@ def report(
     tol: object,
     explain: Callable[[Status, Result], str] = explain,
     category: type[ConvergenceWarning] = ConvergenceWarning,
-) -> None:
-    """Act on ``on_failure``. Only ``"raise"`` calls the host from compiled code."""
+) -> Result:
+    """Act on ``on_failure``, and return the user's result. Only ``"raise"`` calls the host from compiled code."""
+    fields = dict(vars(result))
+    doubt = fields.pop("doubt", Doubt.NONE.value)
+    result = Result(**fields)
 
-    def act(result: Result, tol: object) -> None:
+    def act(result: Result, tol: object, doubt: object) -> None:
         status = Status(int(known_value(result.status)))
         whole_budget_asked = tol is not None and known_value(tol) == 0
         if status == Status.CONVERGED or (whole_budget_asked and status in (Status.MAX_STEPS, Status.STALLED)):
             return
         steps, optimality = known_value(result.steps), known_value(result.optimality)
-        doubt = known_value(result._doubt) if status == Status.STALLED and result._doubt is not None else 0
-        cause = _DOUBTS.get(Doubt(int(doubt))) or explain(status, result)
+        known = Doubt(int(known_value(doubt))) if status == Status.STALLED else Doubt.NONE
+        cause = _DOUBTS.get(known) or explain(status, result)
         message = f"{status.name} after {steps} steps, at optimality {optimality:.3g}. {cause}"
         if on_failure == "raise":
             raise ConvergenceError(message, result)
         warnings.warn(message, category, stacklevel=_first_frame_outside())
 
     if on_failure != "ignore" and known_value(result.status) is not None:
-        act(result, tol)
+        act(result, tol, doubt)
     elif on_failure == "raise":
-        jax.debug.callback(act, result, tol)
+        jax.debug.callback(act, result, tol, doubt)
+    return result
 
 
 def _first_frame_outside() -> int:

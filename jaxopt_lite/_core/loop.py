@@ -11,7 +11,7 @@ from .._jax.one_kernel import as_one_kernel
 from .derivative import Implicit, Solution, Unrolled, differentiable
 from .problem import Point, Problem, Scales, Trial
 from .record import ProgressBar, Recorder
-from .result import RUNNING, Doubt, History, Result, Status, status_if
+from .result import RUNNING, Doubt, Explained, History, Result, Status, status_if
 from .solver import MAX_TRIALS, Solver
 from .stopping.rules import Iterate, Rule
 from .stopping.schedule import Schedule
@@ -155,7 +155,7 @@ class Loop(Module):
             status,
             found.history,
         )
-        return updated(result, _doubt=state.doubt) if self.rule.certifies else result
+        return Explained(**vars(result), doubt=state.doubt) if self.rule.explains else result
 
     def _differentiable(self, inputs: Any) -> Any:
         """The inputs, cut off from derivatives unless the run is unrolled."""

@@ -1,6 +1,5 @@
 """What a solve returns."""
 
-import dataclasses
 import enum
 import operator
 from typing import Any
@@ -94,7 +93,6 @@ class Result(Module):
     history: History | None
     multipliers: PyTree = None
     violation: Array | None = None
-    _doubt: Array | None = dataclasses.field(default=None, init=False)  # a `Doubt`, for the warning
 
     @property
     def converged(self) -> Array:
@@ -117,6 +115,12 @@ class Result(Module):
             "evaluations",
         ]
         return "\n".join([f"Result: {status}", *(f"  {n:<12}{_brief(getattr(self, n))}" for n in names)])
+
+
+class Explained(Result):
+    """A result on its way to `failure.report`, which takes the doubt off again."""
+
+    doubt: Array | None = None
 
 
 def _brief(tree: PyTree) -> str:

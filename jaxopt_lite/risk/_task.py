@@ -101,7 +101,7 @@ class Task(NamedTuple):
 
     def set_up(self, penalty: Penalty, theta: Array, tol: Array | None) -> Solve:
         problem, solver = updated(self.problem(penalty), heeds_gap=tol is None and self.has_gap), self.options.solver
-        rule: Rule[Any] = stopping_rule(tol)
+        rule: Rule[Any] = stopping_rule(tol, is_reported=False)
         if isinstance(solver, Stochastic):
             solver = updated(solver, _batches=self._batches(problem))
         elif self.typical is not None:

@@ -85,8 +85,7 @@ def _has_same_sizes(system: NewtonSystem, point: Point) -> Array:
     terms, before = system.terms_at(point), system.terms
     if not system.is_stored:
         terms, before = largest(terms), largest(before)
-    eps = system.problem.eps
-    is_rounding = abs(system.residual(point)) <= eps**0.75 * (terms + eps * largest(system.is_tight * terms))
+    is_rounding = abs(system.residual(point)) <= system.problem.eps**0.75 * terms
     return jnp.all((before <= _BEYOND * terms) | is_rounding)
 
 

@@ -27,8 +27,13 @@ class Certificate(Rule[Problem]):
     """Converged if Newton's method, started at the point, finds evidence of a solution there."""
 
     has_second_stage: bool = True
+    is_reported: bool = True  # if not, its result goes into a model, which has warnings of its own
 
     certifies = True
+
+    @property
+    def explains(self) -> bool:
+        return self.is_reported
 
     def may_have_converged(self, problem: Problem, iterate: Iterate) -> Array:
         return problem.has_settled(iterate.point, iterate.distance) | (iterate.optimality == 0)
@@ -68,8 +73,8 @@ class Certificate(Rule[Problem]):
         )
 
 
-def stopping_rule(tol: Any) -> Rule[Any]:
-    return Certificate() if tol is None else Tolerance(tol)
+def stopping_rule(tol: Any, is_reported: bool = True) -> Rule[Any]:
+    return Certificate(is_reported=is_reported) if tol is None else Tolerance(tol)
 
 
 def _by_duality(problem: Problem, point: Point, has_tiny_steps: Array, stalled: Array) -> tuple[Array, Array]:

@@ -35,7 +35,12 @@ class Termination(NamedTuple):
 class Rule(Module, Generic[P]):
     """A cheap test for every step, and a check that decides."""
 
-    certifies: ClassVar[bool] = False  # whether its checks give evidence for a claim, and a `Doubt` for none
+    certifies: ClassVar[bool] = False  # whether its checks give evidence, which may overrule a divergence
+
+    @property
+    def explains(self) -> bool:
+        """Whether the result is to be `Explained`."""
+        return False
 
     @abstractmethod
     def may_have_converged(self, problem: P, iterate: Iterate) -> Array:
