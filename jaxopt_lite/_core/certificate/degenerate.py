@@ -111,6 +111,8 @@ def of_minimum(system: StationarySystem, step: Step, model: Model, is_settled: A
     moves = walks.best[:, None] * directions
     negligible = _FAR * problem.accuracy * system.sizes + problem.accuracy * (system.start + system.value_scale)
     found_lower = jnp.any(abs(moves) > negligible + problem.accuracy**0.5 * (walks.best * ~is_jump)[:, None])
+    # A lower value is no matter of the last digits if the Newton step is still long.
+    found_lower |= jnp.any(walks.change < 0) & jnp.any(abs(step.move) > problem.accuracy * system.extent)
     residual = abs(system.face.tangent(step.residual))
     is_smooth = jnp.all(residual <= _KINK * model.change + problem.eps * largest(model.change))
     # On a kink of the gradient, as at the edge of a squared hinge, the model holds on one side.
