@@ -1,7 +1,5 @@
 """The backward solves, against NumPy on systems whose variables have very different units."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +10,8 @@ from hypothesis import strategies as st
 import jaxopt_lite as jl
 from jaxopt_lite._linalg import checked
 from jaxopt_lite._linalg.equilibration import equilibrating_scale
+from jaxopt_lite._linalg.factor import Structure, factor
+from jaxopt_lite._linalg.operators import Dense, Operator
 from jaxopt_lite._linalg.small import eliminate
 from tests.common import Quadratic, quadratic
 
@@ -26,12 +26,14 @@ COUPLINGS = {
 
 @jax.jit
 def directly(A, b):
-    return checked.solve_directly(lambda v: A @ v, b, float(jnp.finfo(b.dtype).eps))
+    return checked.solve_semidefinite(Dense(A), b, float(jnp.finfo(b.dtype).eps))
 
 
 @jax.jit
 def iteratively(A, b):
-    return checked.solve_iteratively(lambda v: A @ v, b, float(jnp.finfo(b.dtype).eps), None, len(b))
+    return checked.solve_semidefinite(
+        Operator.symmetric(lambda v: A @ v), b, float(jnp.finfo(b.dtype).eps), None, len(b)
+    )
 
 
 @jax.jit
@@ -106,24 +108,31 @@ def test_a_direct_solve_is_the_least_one_for_any_signs_of_the_eigenvalues(dtype,
     np.testing.assert_allclose(x * units, expected, atol=rtol * abs(expected).max())
 
 
-@pytest.mark.parametrize(
-    ("A", "needs_spectrum"),
-    [([[2, 1], [1, 2]], False), ([[2, 0], [0, 0]], False), ([[1, 2], [2, 1]], True), ([[1, 1], [1, 1]], True)],
-    ids=["definite", "fixed_variable", "indefinite", "singular"],
-)
-def test_the_spectrum_is_computed_only_if_cholesky_will_not_do(A, needs_spectrum, monkeypatch):
-    A, calls, by_spectrum = np.array(A, float), [], checked._by_spectrum
+@DTYPES
+@pytest.mark.parametrize("variables", [4, 40])
+@pytest.mark.parametrize("structure", [Structure.SEMIDEFINITE, Structure.SYMMETRIC, Structure.GENERAL])
+def test_a_factor_has_numpys_rank_inertia_and_solution(structure, variables, dtype, rtol):
+    """The least eigenvalue of the reduced Hessian is positive, zero or negative."""
+    rng, rows = np.random.default_rng(0), 2 * (structure is Structure.SYMMETRIC)
+    basis = np.linalg.qr(rng.normal(size=(variables, variables)))[0]
+    J, mixing = basis[:, variables - rows :].T, basis if structure is Structure.GENERAL else np.eye(variables + rows)
 
-    def watched(*args):
-        jax.debug.callback(lambda: calls.append(None))
-        return by_spectrum(*args)
+    def matrix(least):
+        H = basis * np.append(least, np.linspace(1, 2, variables - 1)) @ basis.T - 3 * J.T @ J
+        return np.block([[H, J.T], [J, np.zeros((rows, rows))]]) @ mixing
 
-    monkeypatch.setattr(checked, "_by_spectrum", watched)
-    x = checked.solve_directly(functools.partial(jnp.matmul, A), A @ jnp.ones(2), 2.0**-52)
+    def judged(A, b):
+        found = factor(Dense(A), structure, float(np.finfo(dtype).eps), variables)
+        return found.is_singular, found.negatives(1e-3), found.solve(b).x, found.T.solve(b).x, found.is_triangular
 
-    np.testing.assert_allclose(A @ x, A @ np.ones(2))
-    jax.effects_barrier()
-    assert bool(calls) == needs_spectrum
+    A, b = np.stack([matrix(least) for least in (0.5, 0, -0.5)]), rng.normal(size=variables + rows)
+    is_singular, negatives, x, transposed, is_quick = jax.vmap(judged, (0, None))(A.astype(dtype), b.astype(dtype))
+
+    assert is_singular.tolist() == [False, True, False]
+    assert negatives.tolist() == [rows, rows, rows + (structure is not Structure.GENERAL)]
+    np.testing.assert_allclose(x[::2], np.linalg.solve(A[::2], b), atol=rtol)
+    np.testing.assert_allclose(transposed[::2], np.linalg.solve(A[::2].mT, b), atol=rtol)
+    assert is_quick[0] == (variables > 32 or not rows)
 
 
 def test_a_batch_of_second_derivatives_through_many_factors():

@@ -10,12 +10,10 @@ from .._data.arrays import divide, finite_part, largest, norm, or_one, reduction
 from .._jax.compilation import compiled
 from .._jax.module import PyTree, frozen, updated
 from .._jax.tracing import Traced, attempt
-from .._linalg.checked import differentiable_solve
+from .._linalg.checked import differentiable_solve, inverse
 from .._linalg.equilibration import balanced_general
-from .._linalg.factor import Structure, stored
-from .._linalg.inverse import inverse
+from .._linalg.factor import DIRECT_SIZE, Structure, stored
 from .._linalg.operators import Dense, Matrix, Operator, columns
-from .minimization import DIRECT_SIZE
 from .modes import has_both_modes, with_both_modes
 from .problem import Condition, Linearisation, Point, Trial
 from .pytree_problem import PytreeProblem, aux_of

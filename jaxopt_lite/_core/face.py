@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import finite_part, largest, uniform_pattern
-from .._linalg.checked import differentiable_solve, solve_budget, solve_directly, solve_iteratively
-from .._linalg.operators import LinearMap, columns
-from .._linalg.spectrum import Spectrum
+from .._linalg.checked import differentiable_solve, solve_semidefinite
+from .._linalg.factor import Structure, factor
+from .._linalg.operators import Dense, LinearMap, Operator, columns
 
 _PROJECTION_ROUNDINGS = 16  # the error that P may leave in a vector, in units of eps
 
@@ -68,12 +68,10 @@ class Face:
         def solve_reduced(c: Array) -> Array:
             """``P M⁺ P c``."""
             noise = 0 if self.prox_jacobian is None else _PROJECTION_ROUNDINGS * self.eps * largest(finite_part(c))
-            if direct:
-                return self.tangent(solve_directly(self.reduced, self.tangent(c), self.eps, noise))
-            budget = solve_budget(max_steps, c.size)
+            matrix = Dense(columns(self.reduced, c)) if direct else Operator.symmetric(self.reduced)
             # Where P ties variables, a small row of M may be one that is nearly normal to the face, in any units.
-            rhs, may_scale = self.tangent(c), self._is_separable(c)
-            w = solve_iteratively(self.reduced, rhs, self.eps, tol, budget, noise=noise, may_scale=may_scale)
+            may_scale = direct or self._is_separable(c)
+            w = solve_semidefinite(matrix, self.tangent(c), self.eps, tol, max_steps, noise=noise, may_scale=may_scale)
             return self.tangent(w)
 
         def inverse(b: Array) -> Array:
@@ -90,8 +88,8 @@ class Face:
 
     def is_positive_definite(self, like: Array) -> Array:
         """Whether the curvature is positive in every direction along the face."""
-        spectrum = Spectrum.of(lax.stop_gradient(columns(self.completed, like)), self.eps)
-        return jnp.min(spectrum.values) > spectrum.floor
+        found = factor(Dense(lax.stop_gradient(columns(self.completed, like))), Structure.SEMIDEFINITE, self.eps)
+        return ~found.is_singular & (found.negatives() == 0)
 
     def _is_separable(self, like: Array) -> Any:
         """Whether ``P`` is diagonal, as it is for `Box` and `L1`."""

@@ -8,9 +8,8 @@ from jax import Array
 
 from .._data.arrays import inner, largest, or_one, reductions
 from .._jax.module import PyTree, frozen
-from .._linalg.checked import differentiable_solve
+from .._linalg.checked import differentiable_solve, inverse
 from .._linalg.factor import Structure, stored
-from .._linalg.inverse import inverse
 from .._linalg.operators import Operator
 from .._linalg.spectrum import FLAT
 from .problem import Condition, Linearisation, accuracy_for

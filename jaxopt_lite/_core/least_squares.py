@@ -12,10 +12,11 @@ from .._jax.backend import dot, fits_in_memory
 from .._jax.module import frozen
 from .._jax.sharding import devices
 from .._jax.tracing import attempt
+from .._linalg.factor import DIRECT_SIZE
 from .._linalg.operators import COLUMNS_AT_ONCE, LinearMap, columns, transposed
-from .._linalg.spectrum import FLAT
-from .._linalg.triangle import triangle
-from .minimization import DIRECT_SIZE, Minimization, ProxFixedPoint
+from .._linalg.spectrum import FLAT, Spectrum
+from .._linalg.triangular import triangle
+from .minimization import Minimization, ProxFixedPoint
 from .problem import Condition, Linearisation, Point
 
 _MIN_CURVATURE = 0.1  # of loss′(r)/r, the curvature of the parabola that lies above a robust loss
@@ -151,7 +152,7 @@ def _basis(problem: LeastSquares, jacobian: Array, second_order: Array, free: Ar
     factor = triangle(finite_part(jacobian) * (free / scale), devices((problem, jacobian)))
     # A multiple of the identity for S keeps its rounding errors from growing.
     ridge = jnp.sqrt(largest(finite_part(second_order * (free / scale) * (free / scale)[:, None])))
-    _, singular, right = jnp.linalg.svd(factor + fixed)
-    inverse_root = dot(right.T / jnp.hypot(singular, ridge), right) / scale[:, None]
+    _, singular, right, _ = Spectrum.of(factor + fixed, problem.eps)
+    inverse_root = dot(right / jnp.hypot(singular, ridge), right.T) / scale[:, None]
     is_regular = jnp.min(singular) > 2 * (FLAT + rows**0.5) * problem.eps * jnp.max(singular)
     return jnp.where(is_regular, inverse_root * free * free[:, None] + fixed, identity)

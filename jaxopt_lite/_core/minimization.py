@@ -12,13 +12,12 @@ from .._data.arrays import finite_part, inner, largest, norm, or_one, sign_patte
 from .._jax.compilation import compiled
 from .._jax.module import PyTree, frozen, static, updated
 from .._jax.tracing import Traced, operand_sizes
+from .._linalg.factor import DIRECT_SIZE
 from .._linalg.operators import LinearMap, transposed
 from .face import Face
 from .modes import Modes, with_all_modes
 from .problem import Condition, Linearisation, Point
 from .pytree_problem import PytreeProblem, aux_of
-
-DIRECT_SIZE = 256  # up to this many variables the backward solve forms its matrix
 
 
 class Composite(PytreeProblem):

@@ -11,7 +11,7 @@ from .._jax.backend import dot
 from .._jax.module import Module
 from .._linalg.factor import Structure
 from .._linalg.operators import Dense, Matrix
-from .._linalg.small import inverse_cholesky
+from .._linalg.triangular import Cholesky
 from .constrained import Constrained
 from .kkt import Sizes, rounding_allowance, rounding_share
 from .minimization import Composite
@@ -96,6 +96,6 @@ def is_semidefinite(P: Any) -> Any:
     floor = eps * len(P) * xp.max(diagonal) + jnp.finfo(P.dtype).tiny
     P = P + xp.diag(eps**_NEGATIVE_POWER * diagonal + floor)
     try:
-        return xp.isfinite((np.linalg.cholesky if xp is np else inverse_cholesky)(P)[-1, -1])
+        return np.isfinite(np.linalg.cholesky(P)[-1, -1]) if xp is np else Cholesky.of(P).is_definite
     except np.linalg.LinAlgError:
         return False

@@ -1,35 +1,17 @@
-"""Linear solves whose answer is NaN unless it passes one test, and the symmetric ones. Derivatives rest on them."""
+"""Linear solves whose answer is NaN unless its residual confirms it. Derivatives rest on them."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
 
-from .._data.arrays import divide, largest, norm, normalised, or_one
-from .._jax.backend import one_at_a_time
-from .._jax.control import when
-from .equilibration import equilibrating_scale, scaled
-from .krylov import conjugate_gradients
-from .operators import LinearMap, columns
-from .spectrum import Spectrum, diagonal_sizes
+from .._data.arrays import largest, norm, or_one
+from .equilibration import balanced_general, equilibrating_scale
+from .factor import MAX_ERROR, DenseSolver, Factor, KrylovSolver, Structure, factor, rounding_residual
+from .operators import Dense, LinearMap, Matrix, Operator
 
-DEFAULT_TOL_POWER = 2 / 3  # of eps
-MAX_ERROR = 0.05  # estimated, and relative to the solution
-_BACKWARD_ERROR = 32  # in roundings: the residual of a stable method is below this·eps·‖A‖·‖x‖
+_TOL_POWER = 2 / 3  # of eps
 _STEPS_PER_VARIABLE, _MAX_STEPS = 10, 100_000
-
-
-class Answer(NamedTuple):
-    x: Array
-    scale: Array  # of each variable
-    matrix_norm: Array  # in the scaled variables
-    error: Array  # what rounding alone may have done to x, relative to x
-
-
-def solve_budget(max_steps: Any, variables: int) -> Any:
-    """The steps of an iterative solve. None picks them from the size."""
-    return min(_STEPS_PER_VARIABLE * variables, _MAX_STEPS) if max_steps is None else max_steps
 
 
 def differentiable_solve(matvec: LinearMap, b: Array, inverse: LinearMap, transposed_inverse: LinearMap) -> Array:
@@ -42,66 +24,70 @@ def differentiable_solve(matvec: LinearMap, b: Array, inverse: LinearMap, transp
     return lax.custom_linear_solve(matvec, b, keeping_zero(inverse), keeping_zero(transposed_inverse))
 
 
-def solve_directly(matvec: LinearMap, b: Array, eps: float, noise: Any = 0) -> Array:
-    """Form the matrix and factor it. ``noise`` is the rounding error in each entry of ``b``.
-
-    A Cholesky factor costs a tenth of a spectrum, but cannot tell a small eigenvalue from zero. So its answer stands
-    only if half of its digits are certain.
-    """
-    matrix = columns(matvec, b)
-    answer = _by_cholesky(matrix, b, eps)
-    answer = when(~(answer.error <= eps**0.5), lambda _: _by_spectrum(matrix, b, eps), answer)
-    return confirmed(answer, matvec, b, eps, 0, noise)
-
-
-def _by_cholesky(matrix: Array, b: Array, eps: float) -> Answer:
-    sizes = diagonal_sizes(matrix, eps)
-    scale = or_one(sizes)
-    matrix = matrix / scale / scale[:, None] + jnp.diag(sizes == 0)  # a row of zeros is a variable that is fixed
-    factor = one_at_a_time(lax.linalg.cholesky)(matrix)
-    solve = one_at_a_time(lambda factor, v: cho_solve((factor, True), v))
-    x, matrix_norm = solve(factor, b / scale), jnp.linalg.norm(matrix)
-    # Rounding leaves a residual of about eps·‖A‖·x, and a second solve shows what error that is.
-    error = eps * matrix_norm * jnp.linalg.norm(solve(factor, normalised(x)))
-    return Answer(x / scale, scale, matrix_norm, error)
-
-
-def _by_spectrum(matrix: Array, b: Array, eps: float) -> Answer:
-    spectrum = Spectrum.of(matrix, eps)
-    x, error = spectrum.solve(b)
-    return Answer(x, spectrum.scale, largest(spectrum.values), error)
-
-
-def solve_iteratively(
-    matvec: LinearMap,
+def solve_semidefinite(
+    matrix: Matrix,
     b: Array,
     eps: float,
-    rtol: Any,
-    max_steps: Any,
+    rtol: Any = None,
+    max_steps: Any = None,
     *,
     noise: Any = 0,
     may_scale: Any = True,
     precondition: LinearMap | None = None,
     matrix_norm: Any = 0,
 ) -> Array:
-    """Solve by conjugate gradients, to the relative residual ``rtol``. None means ``eps^(2/3)``.
+    """``noise`` is the rounding error in each entry of ``b``. A stored matrix may also be indefinite.
 
-    With no preconditioner, the variables are scaled if their units differ. A preconditioner hides the matrix's norm
-    from the iteration, so give a lower bound on that as ``matrix_norm``.
+    The other settings are for conjugate gradients. With no preconditioner, they scale variables whose units differ.
+    A preconditioner hides the matrix's norm from the iteration, so give a lower bound on that as ``matrix_norm``.
     """
-    rtol = eps**DEFAULT_TOL_POWER if rtol is None else rtol
-    scale = equilibrating_scale(matvec, b, may_scale) if precondition is None else jnp.ones_like(b)
-    b_norm = norm(b / scale)
-    reachable = jnp.maximum(rtol, divide(noise / largest(scale), b_norm))
-    krylov = conjugate_gradients(scaled(matvec, scale), b / scale, reachable, max_steps, eps, precondition=precondition)
-    matrix_norm = jnp.maximum(krylov.max_curvature, matrix_norm)
-    error = divide(eps * matrix_norm * norm(krylov.x), b_norm)
-    return confirmed(Answer(krylov.x / scale, scale, matrix_norm, error), matvec, b, eps, rtol, noise)
+    if isinstance(matrix, Dense):
+        is_fixed = jnp.all(matrix.entries == 0, axis=1)  # A unit diagonal there lets Cholesky's method pass
+        found = factor(Dense(matrix.entries + jnp.diag(is_fixed)), Structure.SEMIDEFINITE, eps)
+        return _confirmed(found, matrix, b, eps, 0, noise)
+    scale = equilibrating_scale(matrix.times, b, may_scale) if precondition is None else jnp.ones_like(b)
+    matrix = matrix.scaled(1 / scale, 1 / scale)
+    found = _krylov_solver(matrix, Structure.SEMIDEFINITE, b, eps, rtol, max_steps)._replace(precondition=precondition)
+    return _confirmed(found, matrix, b / scale, eps, found.rtol, noise / scale, matrix_norm) / scale
 
 
-def confirmed(answer: Answer, matvec: LinearMap, b: Array, eps: float, rtol: Any, noise: Any) -> Array:
+def inverse(matrix: Matrix, structure: Structure, like: Array, eps: float, rtol: Any, max_steps: Any) -> Operator:
+    """The pseudoinverse of any square matrix, and its transpose. The columns of a stored one must be scaled already."""
+    found: Factor
+    if isinstance(matrix, Dense):
+        rows = 1 / or_one(jnp.max(abs(matrix.entries), axis=1))
+        columns = 1 / or_one(jnp.max(abs(matrix.entries) * rows[:, None], axis=0))
+        matrix = matrix.scaled(rows, columns)
+        found = factor(matrix, Structure.GENERAL, eps)
+        rtol = jnp.where(found.is_singular, eps**0.5, 0)
+    else:
+        rows, columns = balanced_general(matrix, like, is_wanted=structure is not Structure.CONTRACTION)
+        matrix = matrix.scaled(rows, columns)
+        found = _krylov_solver(matrix, Structure.GENERAL, like, eps, rtol, max_steps)
+        rtol = found.rtol
+    return Operator(
+        lambda b: _confirmed(found, matrix, b, eps, rtol), lambda b: _confirmed(found.T, matrix.T, b, eps, rtol)
+    ).scaled(columns, rows)
+
+
+def _krylov_solver(
+    matrix: Operator, structure: Structure, like: Array, eps: float, rtol: Any, max_steps: Any
+) -> KrylovSolver:
+    """None asks for the default of `Implicit`."""
+    rtol = eps**_TOL_POWER if rtol is None else rtol
+    max_steps = min(_STEPS_PER_VARIABLE * like.size, _MAX_STEPS) if max_steps is None else max_steps
+    return KrylovSolver(matrix, structure, eps, rtol, max_steps)
+
+
+def _confirmed(
+    found: Factor, matrix: Matrix, b: Array, eps: float, rtol: Any, noise: Any = 0, matrix_norm: Any = 0
+) -> Array:
     """The residual must be what ``rtol`` and rounding would leave, and rounding must not have swamped the answer."""
-    x, scale, b_norm = answer.x, answer.scale, norm(b / answer.scale)
-    rounding = jnp.minimum(_BACKWARD_ERROR * eps * answer.matrix_norm * norm(x * scale), MAX_ERROR * b_norm)
-    allowed = (2 * rtol * b_norm + rounding) * scale + noise
-    return jnp.where(jnp.all(abs(matvec(x) - b) <= allowed) & (answer.error <= MAX_ERROR), x, jnp.nan)
+    solved = found.solve(b, atol=jnp.min(noise))
+    solved = solved._replace(matrix_norm=jnp.maximum(solved.matrix_norm, matrix_norm))
+    x, scale = solved.x, found.scale
+    if isinstance(found, DenseSolver):
+        x += found.solve(b - matrix.times(x)).x
+    b_norm = norm(b / scale)
+    allowed = (2 * rtol * b_norm + rounding_residual(solved, norm(x * scale), b_norm, eps)) * scale + noise
+    return jnp.where(jnp.all(abs(matrix.times(x) - b) <= allowed) & (found.error(solved, b) <= MAX_ERROR), x, jnp.nan)

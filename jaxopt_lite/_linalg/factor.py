@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._data.arrays import divide, finite_part, fused_dot, largest, norm, or_one
+from .._data.arrays import divide, finite_part, fused_dot, largest, norm, or_one, reductions, uniform_pattern
 from .._jax.control import when
-from .checked import MAX_ERROR
-from .krylov import bicgstab, conjugate_gradients, minres, orthomin, step_budget
-from .nonsymmetric import least_squares, solve_by_lu
-from .operators import Dense, Matrix, Operator, columns
-from .small import SMALL_SIZE, inverse_cholesky
-from .spectrum import FLAT, diagonal_sizes
+from .krylov import bicgstab, conjugate_gradients, least_squares, minres, orthomin, step_budget
+from .operators import Dense, LinearMap, Matrix, Operator, columns
+from .small import SMALL_SIZE, gram
+from .spectrum import FLAT, Spectrum, diagonal_sizes
+from .triangular import LU, Cholesky
 
+MAX_ERROR = 0.05  # of a solution that rounding has left with a digit, relative to its size
+DIRECT_SIZE = 256  # A derivative needs every digit of its solve, so up to this order it forms any matrix
+_BACKWARD_ERROR = 32  # in roundings: the residual of a stable method is below this·eps·‖A‖·‖x‖
 _UNSEEN = 0.01  # the chance, roughly, that a search which converged has missed a direction
 _LANCZOS_STEPS = 300  # in search of negative curvature
 
@@ -37,7 +39,7 @@ class Structure(enum.Enum):
 # The slower Krylov methods are on a kind of matrix, the larger the order up to which it is factored.
 _LARGEST_STORED = {
     Structure.SEMIDEFINITE: 128,
-    Structure.CONTRACTION: 256,
+    Structure.CONTRACTION: DIRECT_SIZE,
     Structure.GENERAL: 1000,
     Structure.SYMMETRIC: 3000,
 }
@@ -54,61 +56,73 @@ class Solved(NamedTuple):
     x: Array
     is_solved: Array  # if not, the system may be inconsistent, and x only lowers the residual
     products: Any
+    matrix_norm: Any  # a lower bound, if there is no matrix
 
 
-class Decomposition(NamedTuple):
-    """``A⁺ = right·diag(1/values)·leftᵀ``, in which values up to the floor count as zero.
+def rounding_residual(solved: Solved, x_norm: Array, b_norm: Array, eps: float) -> Array:
+    """The largest residual that rounding explains."""
+    return jnp.minimum(_BACKWARD_ERROR * eps * solved.matrix_norm * x_norm, MAX_ERROR * b_norm)
 
-    The values are eigenvalues or singular values. They are all 1 if a quicker factor has shown that none is small.
-    """
 
-    left: Array
-    values: Array
-    right: Array
-    floor: Array
+class DenseSolver(NamedTuple):
+    """A triangular factor of ``A / (scale·scaleᵀ)``, or its spectrum if that factor may be unreliable."""
+
+    triangular: Cholesky | LU | None
+    is_triangular: Any  # whether it is in use. The spectrum then has only the signs of the eigenvalues
+    spectrum: Spectrum
+    scale: Any
+    matrix_norm: Array
 
     @property
-    def T(self) -> "Decomposition":
-        return self._replace(left=self.right, right=self.left)
-
-    @property
-    def is_null(self) -> Array:
-        return abs(self.values) <= self.floor
+    def T(self) -> "DenseSolver":
+        return self._replace(triangular=self.triangular and self.triangular.T, spectrum=self.spectrum.T)
 
     @property
     def is_singular(self) -> Array:
-        return jnp.any(self.is_null)
+        return jnp.any(self.spectrum.is_null)
 
     @property
     def is_regular(self) -> Array:
         """Whether rounding leaves a solution with a digit or more."""
-        return MAX_ERROR * jnp.min(abs(self.values)) > self.floor / FLAT
+        return MAX_ERROR * jnp.min(abs(self.spectrum.values)) > self.spectrum.floor / FLAT
 
     def solve(self, b: Array, atol: Any = 0) -> Solved:
         """The least-squares solution of least norm."""
-        coordinates = divide(fused_dot(self.left.T, b), jnp.where(self.is_null, 0, self.values))
-        return Solved(fused_dot(self.right, coordinates), self.is_regular, 0)
+        return Solved(self._solve(self.spectrum, b), self.is_regular, 0, self.matrix_norm)
+
+    def error(self, solved: Solved, b: Array) -> Array:
+        """Estimate the relative error that rounding in the matrix causes in a solution."""
+        return when(~self.is_triangular, lambda _: self.spectrum.error(b / self.scale), jnp.zeros((), b.dtype))
 
     def negatives(self, fraction: float = 0) -> Array:
         """Count the eigenvalues that are negative by more than this fraction of the largest."""
-        return jnp.sum(self.values < -fraction * largest(self.values))
+        return jnp.sum(self.spectrum.values < -fraction * largest(self.spectrum.values))
 
     def has_clear_rank(self, eps: float) -> Array:
         """Whether a gap parts the values that are rounding errors from those that have half their digits."""
-        fractions = divide(abs(self.values), largest(self.values))
+        fractions = divide(abs(self.spectrum.values), largest(self.spectrum.values))
         return ~jnp.any((fractions > eps**0.75) & (fractions < eps**0.5))
 
     def least_curved(self, start: Array) -> Array:
         """The lowest eigenvector if it is negative, or else ``start`` after two steps of inverse iteration."""
-        weights = or_one(self.floor) / or_one(jnp.maximum(self.values, self.floor))
+        _, values, vectors, floor = self.spectrum
+        shifted = self.spectrum._replace(values=or_one(jnp.maximum(values, floor)) / or_one(floor), floor=0 * floor)
         for _ in range(2):
-            start = fused_dot(self.right, weights * fused_dot(self.left.T, divide(start, largest(start))))
-        return jnp.where(self.values[0] < -self.floor, self.right[:, 0], start)
+            start = self._solve(shifted, divide(start, largest(start)))
+        return jnp.where(values[0] < -floor, vectors[:, 0] / self.scale, start)
 
     def null_part(self, v: Array) -> Array:
         """Project onto the null space. That is exact if its basis is orthogonal, as for a unit diagonal."""
-        basis = self.right * self.is_null
+        basis = (self.spectrum.right.T / self.scale).T * self.spectrum.is_null
         return fused_dot(basis, divide(fused_dot(basis.T, v), jnp.sum(basis * basis, axis=0)))
+
+    def _solve(self, spectrum: Spectrum, b: Array) -> Array:
+        b /= self.scale
+        if self.triangular is None:
+            return spectrum.solve(b) / self.scale
+        if b.size <= SMALL_SIZE:  # where a branch would cost more than it saves
+            return jnp.where(self.is_triangular, self.triangular.solve(b), spectrum.solve(b)) / self.scale
+        return when(~self.is_triangular, lambda _: spectrum.solve(b), self.triangular.solve(b)) / self.scale
 
 
 class KrylovSolver(NamedTuple):
@@ -117,6 +131,17 @@ class KrylovSolver(NamedTuple):
     matrix: Operator
     structure: Structure
     eps: float
+    rtol: Any = None  # the relative residual to aim for. None gains a quarter of the digits
+    max_steps: Any = None
+    precondition: LinearMap | None = None  # for a semidefinite matrix
+
+    @property
+    def T(self) -> "KrylovSolver":
+        return self._replace(matrix=self.matrix.T)
+
+    @property
+    def scale(self) -> int:
+        return 1
 
     @property
     def is_regular(self) -> Array:
@@ -127,27 +152,43 @@ class KrylovSolver(NamedTuple):
         return jnp.bool_(False)
 
     def solve(self, b: Array, atol: Any = 0) -> Solved:
-        """Gain a quarter of the digits, or stop at a residual of ``atol``."""
-        A, budget = self.matrix, step_budget(b.size)
-        rtol = jnp.maximum(self.eps**0.25, divide(atol, norm(b)))
+        """Stop early at a residual of ``atol``."""
+        budget = step_budget(b.size) if self.max_steps is None else self.max_steps
+        rtol = jnp.maximum(self.eps**0.25 if self.rtol is None else self.rtol, divide(atol, norm(b)))
         if self.structure is Structure.SEMIDEFINITE:
-            found = conjugate_gradients(A.times, b, rtol, budget, self.eps)
-            return Solved(found.x, norm(found.residual) <= rtol * norm(b), found.steps)
+            found = conjugate_gradients(self.matrix.times, b, rtol, budget, self.eps, precondition=self.precondition)
+            return Solved(found.x, norm(found.residual) <= rtol * norm(b), found.steps, found.max_curvature)
         if self.structure is Structure.SYMMETRIC:
-            least = minres(A.times, b, rtol, budget, self.eps**0.75)
-            return Solved(least.x, abs(least.residual) <= rtol, least.steps)
+            least = minres(self.matrix.times, b, rtol, budget, self.eps**0.75)
+            return Solved(least.x, abs(least.residual) <= rtol, least.steps, 1)
+        return self._solve_nonsymmetric(b, rtol, budget)
 
-        def checked(x: Array, products: Array) -> Solved:
-            return Solved(finite_part(x), norm(A.times(x) - b) <= 2 * rtol * norm(b), products)
+    def _solve_nonsymmetric(self, b: Array, rtol: Array, budget: Any) -> Solved:
+        """BiCGStab finishes what Orthomin leaves.
+
+        It can fail if the eigenvalues surround zero, and the normal equations then take over.
+        """
+        A, b_norm = self.matrix, norm(b)
+        first = orthomin(A.times, b, rtol, budget)
+        rest = bicgstab(A.times, first.residual, divide(rtol, jnp.sqrt(first.rr)), budget - first.steps, self.eps)
+        matrix_norm = jnp.maximum(first.matrix_norm, rest.matrix_norm)
+
+        def judged(x: Array, products: Array) -> tuple[Solved, Array]:
+            excess = norm(A.times(x) - b) - 2 * rtol * b_norm
+            return Solved(finite_part(x), excess <= 0, products, matrix_norm), excess
 
         def by_normal_equations(failed: Solved) -> Solved:
-            x, steps = least_squares(A, b, 0, rtol**2, budget, self.eps)
-            return checked(x, failed.products + 2 * steps)
+            x, steps = least_squares(A, b, 0, jnp.maximum(rtol**2, self.eps), budget, self.eps)
+            solved, _ = judged(x, failed.products + 2 * steps)
+            return solved
 
-        first = orthomin(A.times, b, rtol, budget)
-        rest = bicgstab(A.times, first.residual, divide(rtol, jnp.sqrt(first.rr)), budget, self.eps)
-        solved = checked(first.x + rest.x, first.steps + 2 * rest.steps)
-        return when(~solved.is_solved, by_normal_equations, solved)
+        solved, excess = judged(first.x + rest.x, first.steps + 2 * rest.steps)
+        return when(
+            ~(excess <= rounding_residual(solved, norm(solved.x), b_norm, self.eps)), by_normal_equations, solved
+        )
+
+    def error(self, solved: Solved, b: Array) -> Array:
+        return divide(self.eps * solved.matrix_norm * norm(solved.x), norm(b))
 
     def negatives(self, fraction: float = 0) -> Array:
         return jnp.int32(0)
@@ -167,53 +208,48 @@ class KrylovSolver(NamedTuple):
         return jnp.zeros_like(v)
 
 
-Factor = Decomposition | KrylovSolver
+Factor = DenseSolver | KrylovSolver
 
 
-def factor(matrix: Matrix, structure: Structure, eps: float) -> Factor:
-    """``eps`` is the relative error of the entries."""
+def factor(matrix: Matrix, structure: Structure, eps: float, variables: int = 0) -> Factor:
+    """``eps`` is the relative error of the entries. In a KKT matrix so many ``variables`` precede the multipliers."""
     if isinstance(matrix, Operator):
         return KrylovSolver(matrix, structure, eps)
-    # LAPACK may never return from a matrix that is not finite.
-    entries = finite_part(matrix.entries)
-    if len(entries) == 1:
-        one = jnp.ones_like(entries)
-        return Decomposition(one, entries[0], one, FLAT * eps * abs(entries[0, 0]))
-    if structure is Structure.SYMMETRIC:
-        return _by_eigenvalues(entries, eps)
+    scale: Any = 1
+    entries = finite_part(matrix.entries)  # LAPACK may never return from a matrix that is not finite
     if structure is Structure.SEMIDEFINITE:
-        scale = or_one(diagonal_sizes(entries, eps))[:, None]
-        found = _of_semidefinite(entries / scale / scale.T, eps)
-        return found._replace(left=found.left / scale, right=found.right / scale)
-    identity = jnp.eye(len(entries), dtype=entries.dtype)
-    quick = _regular(identity, solve_by_lu(entries, identity))
-    return when(~_is_reliable(quick, entries, eps), lambda _: _by_singular_values(entries, eps), quick)
+        scale = or_one(diagonal_sizes(entries, eps))
+        entries = entries / scale / scale[:, None]
+    matrix_norm = jnp.linalg.norm(entries)
+    is_symmetric = structure in (Structure.SEMIDEFINITE, Structure.SYMMETRIC) or len(entries) == 1
+    decompose = Spectrum.of_symmetric if is_symmetric else Spectrum.of
+    # The spectrum of a small KKT matrix takes too little time to repay compiling a shortcut.
+    if len(entries) <= (SMALL_SIZE if structure is Structure.SYMMETRIC else 1):
+        return DenseSolver(None, jnp.bool_(False), decompose(entries, eps), scale, matrix_norm)
+
+    triangular = Cholesky.of(entries) if structure is Structure.SEMIDEFINITE else LU.of(entries)
+    is_reliable, signs = _is_well_conditioned(triangular, entries, eps), jnp.ones_like(entries[0])
+    if structure is Structure.SYMMETRIC:
+        is_reliable &= _has_definite_reduced_hessian(entries, variables, eps)
+        signs = jnp.where((jnp.arange(len(entries)) >= variables) & (jnp.diagonal(entries) == 0), -signs, signs)
+    zeros = jnp.zeros_like(entries)
+    spectrum = when(~is_reliable, lambda _: decompose(entries, eps), Spectrum(zeros, signs, zeros, zeros[0, 0]))
+    return DenseSolver(triangular, is_reliable, spectrum, scale, matrix_norm)
 
 
-def _of_semidefinite(entries: Array, eps: float) -> Decomposition:
-    if len(entries) <= SMALL_SIZE:  # where a spectrum takes too little time to repay compiling a shortcut
-        return _by_eigenvalues(entries, eps)
-    root = inverse_cholesky(entries).T
-    quick = _regular(root, root)
-    return when(~_is_reliable(quick, entries, eps), lambda _: _by_eigenvalues(entries, eps), quick)
+def _is_well_conditioned(triangular: Cholesky | LU, entries: Array, eps: float) -> Array:
+    """Whether the condition number is below ``1/√eps``, by a step of inverse iteration. A small pivot may be a zero."""
+    probe = uniform_pattern(entries[0], 0)
+    first = triangular.T.solve(probe)
+    second = triangular.solve(first)
+    residual = fused_dot(entries.T, first) - probe
+    residual, first, second, matrix_norm = reductions(
+        [], [abs(residual), abs(first), abs(second), jnp.sum(abs(entries), axis=1)]
+    )
+    return (residual < eps**0.25) & (second * matrix_norm <= eps**-0.5 * first)
 
 
-def _regular(left: Array, right: Array) -> Decomposition:
-    return Decomposition(left, jnp.ones_like(left[0]), right, jnp.zeros((), left.dtype))
-
-
-def _is_reliable(quick: Decomposition, entries: Array, eps: float) -> Array:
-    """Accept LU or Cholesky only up to a condition number of ``1/√eps``, since a small pivot may be a zero."""
-    inverse_rows = fused_dot(abs(quick.right), jnp.sum(abs(quick.left), axis=0))
-    condition = largest(inverse_rows) * jnp.linalg.norm(entries, jnp.inf)
-    return jnp.all(inverse_rows > 0) & (condition <= eps**-0.5)
-
-
-def _by_eigenvalues(entries: Array, eps: float) -> Decomposition:
-    values, vectors = jnp.linalg.eigh(entries)
-    return Decomposition(vectors, values, vectors, FLAT * eps * largest(values))
-
-
-def _by_singular_values(entries: Array, eps: float) -> Decomposition:
-    left, values, right = jnp.linalg.svd(entries)
-    return Decomposition(left, values, right.T, FLAT * eps * largest(values))
+def _has_definite_reduced_hessian(kkt: Array, variables: int, eps: float) -> Array:
+    """True if ``H + ρJᵀJ`` is positive definite. A regular KKT matrix then has a negative eigenvalue for each row."""
+    hessian, jacobian = jnp.split(kkt[:, :variables], [variables])
+    return Cholesky.of(hessian + gram(jacobian, eps**-0.25)).is_definite

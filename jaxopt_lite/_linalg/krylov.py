@@ -8,7 +8,7 @@ from jax import Array
 from .._data.arrays import divide, inner, largest, norm, reductions
 from .._jax.backend import dot
 from .._jax.control import select, while_loop
-from .operators import LinearMap
+from .operators import LinearMap, Operator
 from .spectrum import FLAT
 
 _PRODUCTS_PER_VARIABLE, _MAX_PRODUCTS = 3, 1000
@@ -83,6 +83,16 @@ def conjugate_gradients(
     start = Krylov(jnp.zeros_like(b), b, bb, rz, z, zero, zero, jnp.bool_(False), jnp.int32(0))
     end = while_loop(going, step, start, max_steps if reverse_mode else None)
     return end._replace(x=end.x * unit, residual=end.residual * unit)
+
+
+def least_squares(A: Operator, b: Array, damping: Any, rtol: Any, max_steps: Any, eps: float) -> tuple[Array, Array]:
+    """The minimiser of ``‖Ax − b‖² + damping·‖x‖²``, and the steps that conjugate gradients took."""
+
+    def normal(v: Array) -> Array:
+        return A.transposed_times(A.times(v)) + damping * v
+
+    krylov = conjugate_gradients(normal, A.transposed_times(b), rtol, max_steps, eps)
+    return krylov.x, krylov.steps
 
 
 class Minres(NamedTuple):

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import finite_part, fused_dot, uniform_pattern
+from .._data.arrays import finite_part, uniform_pattern
+from .._jax.backend import dot
 from .._jax.tracing import Traced, attempt
 
 LinearMap = Callable[[Array], Array]
@@ -87,7 +88,7 @@ class Dense(NamedTuple):
     entries: Array
 
     def times(self, v: Array) -> Array:
-        return fused_dot(self.entries, v)
+        return dot(self.entries, v)
 
     @property
     def T(self) -> "Dense":
@@ -97,7 +98,7 @@ class Dense(NamedTuple):
         return Dense(self.entries * right * left[:, None])
 
     def magnitudes(self, v: Array) -> Array:
-        return fused_dot(abs(self.entries), abs(v))
+        return dot(abs(self.entries), abs(v))
 
 
 Matrix = Dense | Operator

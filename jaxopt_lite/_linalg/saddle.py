@@ -7,7 +7,8 @@ from jax import Array, lax
 
 from .._data.arrays import or_one
 from .._jax.backend import dot
-from .small import gram, inverse_cholesky
+from .small import gram
+from .triangular import Cholesky
 
 _RIDGE = 4  # on the diagonal, in roundings
 _PROXIMAL_POWER = 0.75  # of eps: the curvature, relative to the typical one, that a flat direction is given
@@ -29,7 +30,7 @@ class Saddle(NamedTuple):
     rigid: Array
     soft: Array
     regularised_soft: Array
-    inverse_factor: Array  # NaN unless H + Σ is positive definite where the rigid rows let x move
+    factor: Cholesky  # It fails unless H + Σ is positive definite where the rigid rows let x move
 
     @staticmethod
     def of(hessian: Array, jacobian: Array, stiffness: Array, curvature: Array, regularisation: Any = 1) -> "Saddle":
@@ -43,7 +44,7 @@ class Saddle(NamedTuple):
         matrix, is_free = hessian + gram(jacobian, rigid / regularised_soft), of_x < jnp.inf
         ridge = regularisation * (_RIDGE * eps * abs(jnp.diagonal(matrix)) + eps**_PROXIMAL_POWER * curvature)
         matrix = jnp.where(is_free & is_free[:, None], matrix, 0) + jnp.diag(jnp.where(is_free, of_x + ridge, 1))
-        return Saddle(hessian, jacobian, stiffness, rigid, soft, regularised_soft, inverse_cholesky(matrix))
+        return Saddle(hessian, jacobian, stiffness, rigid, soft, regularised_soft, Cholesky.of(matrix))
 
     def solve(self, b: Array, h: Array, passes: Any) -> tuple[Array, Array]:
         """``dx`` and ``ds`` joined, and ``dy``. Every pass after the first is a refinement."""
@@ -53,7 +54,7 @@ class Saddle(NamedTuple):
             dx, dy, violation = found  # violation is J·dx + h
             dy += (self.rigid * violation - self.soft * (dy + bs)) / self.regularised_soft
             residual = bx - dot(self.hessian, dx) - of_x * dx - dot(dy, self.jacobian)
-            move = dot(dot(self.inverse_factor, jnp.where(of_x < jnp.inf, residual, 0)), self.inverse_factor)
+            move = self.factor.solve(jnp.where(of_x < jnp.inf, residual, 0))
             change = dot(self.jacobian, move)
             return dx + move, dy + self.rigid / self.regularised_soft * change, violation + change
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import divide, entry, sums
-from .._jax.backend import dot, one_at_a_time
+from .._jax.backend import dot
 from .._jax.control import while_loop
 
 SMALL_SIZE = 32  # up to this many unknowns, plain operations beat a call to LAPACK
@@ -25,23 +25,16 @@ def gram(matrix: Array, weights: Any = 1) -> Array:
 
 
 def inverse_cholesky(matrix: Array) -> Array:
-    """``L⁻¹`` for ``matrix = LLᵀ``, of any size. Its last row is NaN unless the matrix is positive definite."""
-    size, dtype = len(matrix), matrix.dtype
-
-    def by_lapack(matrix: Array) -> Array:
-        factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        return lax.linalg.triangular_solve(factor, jnp.eye(size, dtype=dtype), left_side=True, lower=True)
+    """``L⁻¹`` for ``matrix = LLᵀ``. Its last row is NaN unless the matrix is positive definite."""
+    size = len(matrix)
 
     def clear_column(table: Array, k: Array) -> tuple[Array, Array]:
         row = entry(table, k)
         row *= jnp.where(entry(row, k) > 0, lax.rsqrt(entry(row, k)), jnp.nan)
         return table - row[:size, None] * row, row[size:]
 
-    if size > SMALL_SIZE:
-        return one_at_a_time(by_lapack)(matrix)
-    _, rows = lax.scan(
-        clear_column, jnp.hstack([matrix, jnp.eye(size, dtype=dtype)]), jnp.arange(size, dtype=jnp.int32)
-    )
+    table = jnp.hstack([matrix, jnp.eye(size, dtype=matrix.dtype)])
+    _, rows = lax.scan(clear_column, table, jnp.arange(size, dtype=jnp.int32))
     return rows
 
 

@@ -1,4 +1,4 @@
-"""Dense symmetric matrices that may be singular or indefinite."""
+"""Eigenvalues and singular values, for a stored matrix that may be singular or indefinite."""
 
 from typing import NamedTuple
 
@@ -21,27 +21,45 @@ def diagonal_sizes(matrix: Array, eps: float) -> Array:
 
 
 class Spectrum(NamedTuple):
-    """The eigendecomposition of a symmetric matrix scaled to a unit diagonal, so that units do not matter."""
+    """``A = left·diag(values)·rightᵀ``, in which values up to the floor count as zero."""
 
-    scale: Array
+    left: Array
     values: Array
-    vectors: Array
-    floor: Array  # eigenvalues smaller than this count as zero
+    right: Array
+    floor: Array
 
     @staticmethod
-    def of(matrix: Array, eps: float, scale: Array | None = None) -> "Spectrum":
-        scale = or_one(diagonal_sizes(matrix, eps)) if scale is None else scale
-        values, vectors = jnp.linalg.eigh(matrix / scale / scale[:, None])
-        return Spectrum(scale, values, vectors, FLAT * eps * largest(values))
+    def of_symmetric(matrix: Array, eps: float) -> "Spectrum":
+        """The eigenvalues, in ascending order. ``eps`` is the relative error of the entries."""
+        values, vectors = (matrix[0], jnp.ones_like(matrix)) if len(matrix) == 1 else jnp.linalg.eigh(matrix)
+        return Spectrum(vectors, values, vectors, FLAT * eps * largest(values))
+
+    @staticmethod
+    def of(matrix: Array, eps: float) -> "Spectrum":
+        """The singular values, in descending order."""
+        left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
+        return Spectrum(left, values, right.T, FLAT * eps * largest(values))
+
+    @property
+    def T(self) -> "Spectrum":
+        return self._replace(left=self.right, right=self.left)
+
+    @property
+    def is_null(self) -> Array:
+        return abs(self.values) <= self.floor
+
+    @property
+    def nonzero_values(self) -> Array:
+        return jnp.where(self.is_null, 0, self.values)
 
     def coordinates(self, b: Array) -> Array:
-        return fused_dot(self.vectors.T, b / self.scale)
+        """Those of the least-squares solution of least norm, in the basis ``right``."""
+        return divide(fused_dot(self.left.T, b), self.nonzero_values)
 
-    def combine(self, coordinates: Array) -> Array:
-        return fused_dot(self.vectors, coordinates) / self.scale
+    def solve(self, b: Array) -> Array:
+        return fused_dot(self.right, self.coordinates(b))
 
-    def solve(self, b: Array) -> tuple[Array, Array]:
-        """The least-squares solution of least scaled norm, and an estimate of its relative error."""
-        kept = jnp.where(jnp.abs(self.values) > self.floor, self.values, 0)
-        along = divide(self.coordinates(b), kept)
-        return self.combine(along), divide(norm(along * divide(self.floor / FLAT, kept)), norm(along))
+    def error(self, b: Array) -> Array:
+        """Estimate the relative error that rounding in the matrix causes in that solution."""
+        coordinates = self.coordinates(b)
+        return divide(norm(coordinates * divide(self.floor / FLAT, self.nonzero_values)), norm(coordinates))

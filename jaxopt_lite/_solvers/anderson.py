@@ -12,7 +12,7 @@ from .._core.solver import Proposal, Solver, Update
 from .._core.stopping.stall import PATIENCE
 from .._data import checks
 from .._data.arrays import divide, finite_part, fused_dot, inner, largest, norm, or_one, with_entry
-from .._linalg.nonsymmetric import solve_by_lu
+from .._linalg.triangular import solve_by_lu
 
 _RIDGE = 16  # in roundings, on a Gram matrix with a unit diagonal
 _PROGRESS = 0.5  # a residual that falls to this share of its last mark makes up for any rejections
@@ -54,7 +54,7 @@ class Secants(NamedTuple):
         squares = lax.stop_gradient(jnp.diagonal(self.gram))
         unit = jnp.where(squares > 0, lax.rsqrt(or_one(squares)), 0)
         gram = self.gram * unit * unit[:, None] + _RIDGE * eps * jnp.eye(len(unit), dtype=unit.dtype)
-        return finite_part(unit * solve_by_lu(gram, (unit * self.products)[:, None])[:, 0])
+        return finite_part(unit * solve_by_lu(gram, unit * self.products))
 
 
 class Mixing(NamedTuple):

@@ -18,8 +18,8 @@ from .._linalg.equilibration import rough_scale
 from .._linalg.krylov import conjugate_gradients, step_budget
 from .._linalg.operators import columns
 from .._linalg.small import gram_schmidt, jacobi
-from .._linalg.spectrum import FLAT
-from .._linalg.triangle import triangle
+from .._linalg.spectrum import FLAT, Spectrum
+from .._linalg.triangular import triangle
 from .bounds import zero_where_blocked
 from .subproblem import QuadraticModel
 from .trust_region import Region, TrustRegion, variable_scales
@@ -188,10 +188,10 @@ def _diagonalised(problem: LeastSquares, jacobian: Array, residual: Array, scale
     (rows, size), both = jacobian.shape, lax.stop_gradient(jnp.column_stack([jacobian, residual]))
     # The SVD of a tall matrix would be slower, and on a GPU it can ask for a square buffer of its height.
     both = triangle(both, devices((problem, residual)))[:size] if rows > size else both
-    left, singular, right = jnp.linalg.svd(both[:, :-1], full_matrices=False)
-    # Rounding alone gives such singular values, and their vectors are arbitrary.
-    singular = jnp.where(singular > FLAT * problem.eps * jnp.max(singular), singular, 0)
-    return QuadraticModel(scale, singular**2, right.T, singular * dot(both[:, -1], left), jnp.zeros((), scale.dtype))
+    spectrum = Spectrum.of(both[:, :-1], problem.eps)
+    singular = spectrum.nonzero_values  # The vectors of the others are arbitrary
+    slopes = singular * dot(both[:, -1], spectrum.left)
+    return QuadraticModel(scale, singular**2, spectrum.right, slopes, jnp.zeros((), scale.dtype))
 
 
 def _residual_and_jacobian(problem: LeastSquares, point: Point) -> tuple[Array, Array]:

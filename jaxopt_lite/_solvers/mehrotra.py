@@ -161,7 +161,7 @@ class Mehrotra(Solver[Quadratic]):
         )
         is_worth_trying = ~following.is_tried & (is_settled | (error <= problem.accuracy))
         polishes = state.polishes | is_worth_trying | _has_stalled(problem, following)
-        status = when(is_idle, lambda _: verdict(problem, trial), jnp.int32(RUNNING))
+        status = when(following.idle_steps > 1, lambda _: verdict(problem, trial), jnp.int32(RUNNING))
         restarts = is_far & (following.idle_steps > _BOLD_STEPS) & (largest(new.v) > _MAX_GROWTH * state.margin)
         following = following._replace(polishes=polishes & ~restarts, starts=restarts)
         point = select(state.polishes, trial.point, problem.with_active_set(trial.point, active))

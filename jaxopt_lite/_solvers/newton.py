@@ -6,11 +6,10 @@ from jax import Array, lax
 from .._core.minimization import Composite
 from .._core.problem import Point
 from .._data import checks
-from .._data.arrays import largest
 from .._jax.backend import dot
 from .._linalg.equilibration import dense_in_own_units, rough_scale, scaled
 from .._linalg.operators import columns
-from .._linalg.spectrum import FLAT
+from .._linalg.spectrum import Spectrum
 from .subproblem import QuadraticModel
 from .trust_region import Region, TrustRegion, variable_scales
 
@@ -39,8 +38,8 @@ class Newton(TrustRegion[Composite]):
         hessian, sizes = dense_in_own_units(product, first_scale, problem.hessian_eps)
         scale = variable_scales(sizes, state.model.scale, point)
         shares = sizes / scale
-        curvatures, vectors = jnp.linalg.eigh(lax.stop_gradient(hessian * shares * shares[:, None]))
-        floor = FLAT * problem.hessian_eps * largest(curvatures)
+        hessian = lax.stop_gradient(hessian * shares * shares[:, None])
+        _, curvatures, vectors, floor = Spectrum.of_symmetric(hessian, problem.hessian_eps)
         return QuadraticModel(scale, curvatures, vectors, dot(point.gradient / scale, vectors), floor)
 
     def _equations(self, problem: Composite, point: Point, scale: Array) -> tuple[Array, Array]:

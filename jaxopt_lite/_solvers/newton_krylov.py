@@ -12,8 +12,7 @@ from .._jax.autodiff import with_derivative_of
 from .._jax.control import when
 from .._jax.module import frozen
 from .._linalg.equilibration import equilibrating_scales
-from .._linalg.krylov import bicgstab, step_budget
-from .._linalg.nonsymmetric import least_squares
+from .._linalg.krylov import bicgstab, least_squares, step_budget
 from .._linalg.operators import Operator
 from .bounds import zero_where_blocked
 from .safeguarded_newton import Direction, SafeguardedNewton

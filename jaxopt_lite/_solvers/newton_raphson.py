@@ -11,8 +11,8 @@ from .._data import checks
 from .._data.arrays import divide, finite_part, fused_dot, inner, largest, or_one
 from .._jax.backend import dot
 from .._jax.control import when
-from .._linalg.nonsymmetric import solve_by_lu
 from .._linalg.small import gram
+from .._linalg.triangular import solve_by_lu
 from .bounds import zero_where_blocked
 from .safeguarded_newton import Direction, SafeguardedNewton, Safeguards
 
@@ -39,7 +39,7 @@ class NewtonRaphson(SafeguardedNewton):
             return gram(jacobian * free) + damping * jnp.eye(x.size, dtype=x.dtype), free * gradient
 
         matrix, b = when(damping > 0, damped, (jacobian, residual))
-        step = finite_part(-solve_by_lu(matrix, b[:, None])[:, 0])
+        step = finite_part(-solve_by_lu(matrix, b))
         # A pivot that is all rounding error can send x so far that the residual is lost in rounding too.
         rounding = ROUNDINGS * problem.eps * largest(fused_dot(abs(matrix), abs(step)))
         step = jnp.where(rounding > largest(b), 0, step)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
 
 from .._core.loop import Loop
 from .._core.minimization import Composite
@@ -18,6 +17,7 @@ from .._jax.module import updated
 from .._linalg.operators import LinearMap
 from .._linalg.small import eliminate
 from .._linalg.tiles import least
+from .._linalg.triangular import Cholesky
 from .._solvers.proximal_gradient import ProximalGradient
 from ._coordinates import descend
 from ._working_set import FEWEST_ADMITTED, in_least_size
@@ -49,14 +49,14 @@ class Curvature(NamedTuple):
             if is_cpu() and len(b) <= (_MOST_ELIMINATED if free is True else _MOST_ELIMINATED_ON_A_FACE):
                 return eliminate(matrix, b, jnp.broadcast_to(free, b.shape))
             if free is True:
-                return _solve(matrix, b)
+                return Cholesky.of(matrix).solve(b)
             order = least(~free, len(b))
 
             def on_face(size: int) -> Array:
                 index = order[:size]
                 mask, face = gather(free, index), gather(gather(matrix, index), (slice(None), index))
                 face = jnp.where(mask & mask[:, None], face, jnp.eye(size, dtype=b.dtype))
-                return scatter(jnp.zeros_like(b), index, _solve(face, gather(b, index) * mask))
+                return scatter(jnp.zeros_like(b), index, Cholesky.of(face).solve(gather(b, index) * mask))
 
             return in_least_size(on_face, jnp.sum(free), len(b))
 
@@ -69,10 +69,6 @@ class Curvature(NamedTuple):
     @staticmethod
     def implicit(times: LinearMap, diagonal: Array) -> "Curvature":
         return Curvature(times, lambda b, free: b * free / or_one(diagonal), None)
-
-
-def _solve(matrix: Array, b: Array) -> Array:
-    return cho_solve((lax.linalg.cholesky(matrix, symmetrize_input=False), True), b)
 
 
 class Kinks(NamedTuple):

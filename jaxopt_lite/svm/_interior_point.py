@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.scipy.linalg import cho_solve
+from jax import Array
 
 from .._data.arrays import clip, inner, largest, reductions
 from .._jax.backend import dot
 from .._jax.control import select, while_loop
+from .._linalg.triangular import Cholesky
 from .._solvers.barrier import Interior, Limits
 from ._block import Block
 
@@ -42,11 +42,11 @@ def interior_point(block: Block, tol: Array) -> Array:
     def step(state: _Run) -> _Run:
         at = state.at
         system = jnp.where(eye, diagonal + damping + at.stiffness(), matrix * movable * movable[:, None])
-        factor = lax.linalg.cholesky(system.T, symmetrize_input=False), True
+        factor = Cholesky.of(system)
 
         def solve(b: Array) -> tuple[Array, Array]:
             """With so few equations, their Schur complement keeps the sums exactly, and needs no refinement."""
-            solved, by_shifts = jnp.split(cho_solve(factor, (movable * jnp.vstack([b, groups.members])).T).T, [1])
+            solved, by_shifts = jnp.split(factor.solve((movable * jnp.vstack([b, groups.members])).T).T, [1])
             shifts = groups.multipliers(by_shifts, groups.sum(solved[0] + at.v))
             return solved[0] - jnp.sum(shifts[:, None] * by_shifts, axis=0), shifts
 

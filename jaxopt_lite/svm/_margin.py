@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
 
 from .._core.problem import Condition, Linearisation
 from .._data.arrays import divide, largest
 from .._jax.module import frozen
-from .._linalg.checked import solve_iteratively
+from .._linalg.checked import solve_semidefinite
+from .._linalg.operators import Operator
 from .._linalg.tiles import least
+from .._linalg.triangular import Cholesky
 from ._interior_point import ridge
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def _solve_bordered(dual: "Dual", free: Array, tol: Any, max_steps: Any, _: Any,
     in_one_group = jnp.any(members[:, :, None] & members[:, None], axis=0)
     block = jnp.where(free[index] & free[index, None], dual.block(index) + c * in_one_group, 0)
     block += jnp.diag(jnp.where(free[index], ridge(diagonal[index] * free[index] + c, 2 * c), 1))
-    factor = lax.linalg.cholesky(block, symmetrize_input=False), True
+    factor = Cholesky.of(block)
     if max_steps is None:
         max_steps = _CG_STEPS + _CG_STEPS_PER_VARIABLE * jnp.maximum(jnp.sum(free) - len(index), 0)
 
@@ -95,10 +96,11 @@ def _solve_bordered(dual: "Dual", free: Array, tol: Any, max_steps: Any, _: Any,
         return jnp.where(free, dual.times(v, free_rows) + c * groups.spread(groups.sum(v)), 0)
 
     def precondition(v: Array) -> Array:
-        return divide(v, diagonal + c).at[index].set(cho_solve(factor, v[index]))
+        return divide(v, diagonal + c).at[index].set(factor.solve(v[index]))
 
     def solve(rhs: Array) -> Array:
-        return solve_iteratively(product, rhs, dual.eps, tol, max_steps, precondition=precondition, matrix_norm=c)
+        matrix = Operator.symmetric(product)
+        return solve_semidefinite(matrix, rhs, dual.eps, tol, max_steps, precondition=precondition, matrix_norm=c)
 
     solutions = lax.map(solve, jnp.where(free, jnp.vstack([rows, groups.members.astype(rows.dtype)]), 0))
     by_rows, by_groups = solutions[0], solutions[1:]

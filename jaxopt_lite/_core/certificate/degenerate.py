@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from ..._data.arrays import divide, largest, or_one, reductions, sign_pattern
 from ..._jax.control import when
-from ..._linalg.checked import MAX_ERROR
+from ..._linalg.factor import MAX_ERROR
 from ..._linalg.spectrum import FLAT
 from ..problem import Point
 from ..result import Doubt, first_doubt

@@ -12,8 +12,7 @@ from jax import Array, lax
 from ..._data.arrays import divide, finite_part, inner, largest, reductions
 from ..._jax.backend import dot
 from ..._jax.control import when
-from ..._linalg.krylov import step_budget
-from ..._linalg.nonsymmetric import least_squares
+from ..._linalg.krylov import least_squares, step_budget
 from ..._linalg.operators import Operator
 from ..._linalg.spectrum import FLAT
 from ..problem import Point, Trial
@@ -26,10 +25,9 @@ _PROJECTIONS, _MAX_STEPS = 5, 100
 
 def verdict(problem: Quadratic, trial: Trial) -> Array:
     """What the step proves: INFEASIBLE, UNBOUNDED or nothing."""
-    x, _ = problem.split(trial.point.x)
     dx, dy = problem.split(trial.point.x - trial.origin.x)
     status = status_if(is_ray(problem, trial.point, dx), Status.UNBOUNDED, RUNNING)
-    return status_if(_separates(problem, dy, x), Status.INFEASIBLE, status)
+    return status_if(_separates(problem, trial.point, dy), Status.INFEASIBLE, status)
 
 
 def is_ray(problem: Quadratic, point: Point, d: Array) -> Array:
@@ -65,9 +63,10 @@ def _is_feasible(problem: Quadratic, x: Array) -> Array:
     return jnp.all(doubt <= jnp.where(bounds == 0, problem.eps**0.75 * terms, problem.accuracy**0.5 * abs(bounds)))
 
 
-def _separates(problem: Quadratic, y: Array, x: Array) -> Array:
+def _separates(problem: Quadratic, point: Point, y: Array) -> Array:
     """Whether the rows, added with weights near ``y``, give an inequality that no ``x`` within its bounds meets."""
     A, bounds = problem.function.A, problem.pressed_bounds(y)
+    (x, _), (_, rows) = problem.split(point.x), problem.split(point.gradient)
     y, bounds = jnp.where(jnp.isinf(bounds), 0, y), finite_part(bounds)
 
     def corner(slopes: Array) -> Array:
@@ -84,7 +83,10 @@ def _separates(problem: Quadratic, y: Array, x: Array) -> Array:
         return is_exact & _is_negative(jnp.append(margins(weights), rounding), problem.eps)
 
     slopes = dot(y, A)
-    is_promising = inner(jnp.isinf(corner(slopes)) * abs(slopes), abs(x)) < -_PROMISING * jnp.sum(margins(y))
+    margin = -jnp.sum(margins(y))
+    # With exact weights, every point violates the rows by the margin or more.
+    is_violated = _PROMISING * inner(abs(y), abs(problem.excess(rows))) > margin
+    is_promising = is_violated & (inner(jnp.isinf(corner(slopes)) * abs(slopes), abs(x)) < _PROMISING * margin)
     return when(is_promising, proves, jnp.bool_(False))
 
 

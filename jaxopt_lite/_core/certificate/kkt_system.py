@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._data.arrays import divide, finite_part, largest
-from ..._linalg.factor import Structure, factor, stored
-from ..._linalg.operators import Operator
+from ..._linalg.factor import Structure, factor
+from ..._linalg.operators import Dense, Operator, columns
 from ..._linalg.spectrum import FLAT
 from ..constrained import Constrained
 from ..face import Face
@@ -28,8 +28,8 @@ class KKTSystem(StationarySystem):
 
     @classmethod
     def scaling(cls, problem: Any, point: Point, sides: Array) -> Scaling:
-        matrix, columns = problem.equilibrated(point, sides[problem.size :] != 0)
-        return Scaling(matrix.scaled(columns, columns), columns, columns)
+        matrix, scale = problem.equilibrated(point, sides[problem.size :] != 0)
+        return Scaling(matrix.scaled(scale, scale), scale, scale)
 
     @property
     def objective(self) -> Composite:
@@ -134,11 +134,9 @@ class KKTSystem(StationarySystem):
             product = self.face.completed(jnp.pad(v, (0, start.size - self.size)))
             return (product + weight * self.face.reduced(~is_x * product))[: self.size]
 
-        matrix = Operator.symmetric(penalised)
-        structure = Structure.SYMMETRIC if self.is_stored else Structure.SEMIDEFINITE
-        if self.is_stored:
-            matrix = stored(matrix, structure, start[: self.size])  # type: ignore[assignment]
-        direction = factor(matrix, structure, self.face.eps).least_curved(self.face.tangent(start)[: self.size])
+        matrix = Dense(columns(penalised, start[: self.size])) if self.is_stored else Operator.symmetric(penalised)
+        found = factor(matrix, Structure.SEMIDEFINITE, self.face.eps)
+        direction = found.least_curved(self.face.tangent(start)[: self.size])
         direction = self.face.tangent(jnp.pad(divide(direction, largest(direction)), (0, start.size - self.size)))
         correction = self.factor.solve(~is_x * self.face.reduced(direction)).x
         return is_x * finite_part(direction - self.face.tangent(correction))

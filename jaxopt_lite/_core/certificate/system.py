@@ -57,7 +57,7 @@ class NewtonSystem:
         self.face = self.active_face()
         structure = self.structure(problem)
         reduced = self.matrix if self.face.prox_jacobian is None else Operator.symmetric(self.face.completed)
-        self.factor = factor(stored(reduced, structure, point.x), structure, self.face.eps)
+        self.factor = factor(stored(reduced, structure, point.x), structure, self.face.eps, self.size)
 
         if isinstance(self.matrix, Dense):
             sizes = divide(1, jnp.max(divide(abs(self.matrix.entries), self.terms[:, None]), axis=0))

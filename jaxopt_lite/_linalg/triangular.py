@@ -1,0 +1,96 @@
+"""The factors of Cholesky, LU and QR. They are quick, but cannot tell a small pivot from zero.
+
+With few unknowns a factor is the product of its elimination steps, which needs no call to LAPACK.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from .._data.arrays import fused_dot, gather, scatter
+from .._jax.backend import dot, one_at_a_time
+from .small import SMALL_SIZE, gauss_jordan, inverse_cholesky
+
+_SMALL_LU = 16  # Pivoting makes the plain operations slower than LAPACK beyond this order
+
+
+class Cholesky(NamedTuple):
+    """``A = LLᵀ``."""
+
+    entries: Array
+
+    @staticmethod
+    def of(matrix: Array) -> "Cholesky":
+        if len(matrix) <= SMALL_SIZE:
+            return Cholesky(inverse_cholesky(matrix))
+        # LAPACK stores by columns, so the transposes cost nothing and save copies.
+        return Cholesky(one_at_a_time(lambda matrix: lax.linalg.cholesky(matrix.T, symmetrize_input=False).T)(matrix))
+
+    @property
+    def is_definite(self) -> Array:
+        """If it is not, every solution is NaN."""
+        return jnp.isfinite(self.entries[-1, -1])
+
+    @property
+    def T(self) -> "Cholesky":
+        return self
+
+    def solve(self, b: Array) -> Array:
+        if len(b) <= SMALL_SIZE:
+            return dot(self.entries.T, dot(self.entries, b))
+        return one_at_a_time(lambda upper, b: cho_solve((upper.T, True), b))(self.entries, b)
+
+
+class LU(NamedTuple):
+    """``A[order] = LU``, with partial pivoting."""
+
+    entries: Array
+    order: Array | None
+    is_transposed: bool = False
+
+    @staticmethod
+    def of(matrix: Array) -> "LU":
+        if len(matrix) <= _SMALL_LU:
+            return LU(gauss_jordan(matrix, jnp.eye(len(matrix), dtype=matrix.dtype)), None)
+        entries, _, order = one_at_a_time(lax.linalg.lu)(matrix)
+        return LU(entries, order)
+
+    @property
+    def T(self) -> "LU":
+        return self._replace(is_transposed=not self.is_transposed)
+
+    def solve(self, b: Array) -> Array:
+        if self.order is None:
+            return fused_dot(self.entries.T if self.is_transposed else self.entries, b)
+        if self.is_transposed:
+            return scatter(b, self.order, one_at_a_time(_solve_transposed)(self.entries, b))
+        return one_at_a_time(_solve)(self.entries, gather(b, self.order))
+
+
+def _solve(lu: Array, b: Array) -> Array:
+    return solve_triangular(lu, solve_triangular(lu, b, lower=True, unit_diagonal=True))
+
+
+def _solve_transposed(lu: Array, b: Array) -> Array:
+    return solve_triangular(lu, solve_triangular(lu, b, "T"), "T", lower=True, unit_diagonal=True)
+
+
+def solve_by_lu(matrix: Array, b: Array) -> Array:
+    """``matrix⁻¹b``, unchecked, in a form that JAX can differentiate."""
+    if len(matrix) <= SMALL_SIZE:
+        return gauss_jordan(matrix, b[:, None])[:, 0]
+    lu = LU.of(lax.stop_gradient(matrix))
+    return lax.custom_linear_solve(
+        functools.partial(dot, matrix), b, lambda _, b: lu.solve(b), lambda _, b: lu.T.solve(b)
+    )
+
+
+def triangle(matrix: Array, shards: int = 1) -> Array:
+    """An ``R`` with ``RᵀR = matrixᵀ·matrix``. Each device factors its own rows, so that only triangles move."""
+    (height, width), matrix = matrix.shape, lax.stop_gradient(matrix)
+    if shards > 1 and height % shards == 0 and height > shards * width:
+        matrix = jnp.linalg.qr(matrix.reshape(shards, -1, width), mode="r").reshape(-1, width)
+    return jnp.linalg.qr(matrix, mode="r")
