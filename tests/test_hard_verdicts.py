@@ -369,3 +369,24 @@ def test_a_line_is_fitted_to_years():
     np.testing.assert_allclose(
         jl.least_squares(lambda p: p[0] * years + p[1] - y, np.zeros(2)).x, np.polyfit(years, y, 1), rtol=1e-3
     )
+
+
+@pytest.mark.slow
+@in_both_precisions
+def test_a_valley_that_curves_downhill_is_followed(dtype):
+    """Peano's surface has a minimum at the origin along every straight line."""
+    result = jl.minimize(lambda x: (x[1] - x[0] ** 2) * (x[1] - 2 * x[0] ** 2), np.zeros(2, dtype), **QUIETLY)
+
+    assert result.status == jl.Status.UNBOUNDED
+
+
+@pytest.mark.slow
+@in_both_precisions
+@pytest.mark.parametrize(("tail", "is_attained"), [(jax.nn.softplus, False), (lambda t: jnp.maximum(t, 0) ** 3, True)])
+def test_a_plateau_is_a_solution_only_if_the_function_reaches_it(tail, is_attained, dtype):
+    x0 = np.array([400, 400], dtype)
+
+    minimum = jl.minimize(lambda x: tail(1 - x[0] - x[1]) + (x[0] - x[1]) ** 2, x0, **QUIETLY)
+    root = jl.root(lambda x: jnp.stack([tail(1 - 2 * x[0]), x[1] - 2]), x0, **QUIETLY)
+
+    assert minimum.converged == root.converged == is_attained

@@ -1,24 +1,27 @@
 """The evidence for a solution that is singular, or one of a set, or that no stored factor has shown to be regular."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._data.arrays import divide, largest, or_one, reductions, sign_pattern
+from ..._data.arrays import divide, inner, largest, or_one, reductions, sign_pattern
 from ..._jax.control import when
 from ..._linalg.factor import MAX_ERROR
 from ..._linalg.spectrum import FLAT
 from ..problem import Point
 from ..result import Doubt, first_doubt
-from .descent import walk
+from .descent import may_bend, walk
 from .neighbours import around, has_underflowed
+from .plateau import has_faded
 from .regular import Model
 from .system import NewtonSystem, StationarySystem, Step
 
 _FAR = 16  # times the rest of a variable and its start: a part in the null space that may be too large
 _SADDLE_MOVE = 0.1  # of the extent of the variables, along negative curvature on which no lower value was seen
 _JUMP = 0.9  # of the way to zero
+_NEARLY = 0.99  # of the way to zero, where many domains end
 _KINK = 0.01  # a residual above this fraction of its change nearby is that of a kink
 
 
@@ -77,6 +80,18 @@ def is_far_out(system: NewtonSystem, remainder: Array) -> Array:
     return when(has_drifted, hides_a_constant, jnp.bool_(False))
 
 
+def _is_on_false_plateau(
+    system: NewtonSystem, flat: Array, change: Callable[[Point], Array], terms: Array, is_wanted: Array
+) -> tuple[Array, Array]:
+    """Follow the ``flat`` part of the point almost to zero, and as far the other way. Also count the evaluations."""
+
+    def change_at(t: Array) -> Array:
+        w = system.point.x + _NEARLY * t * system.columns * flat
+        return change(system.problem.evaluate(system.projected(w)))
+
+    return has_faded(change_at, FLAT * system.problem.eps * terms, is_wanted & jnp.any(flat != 0))
+
+
 def of_root(
     system: NewtonSystem, model: Model, is_settled: Array, is_consistent: Array, origin: Point, stalled: Array
 ) -> Verdict:
@@ -86,13 +101,17 @@ def of_root(
     is_well_posed = is_consistent & system.factor.has_clear_rank(problem.eps)
     follows_model = system.is_stored & model.holds_all_round
     holds = (nearby.is_root & (point.x.size == 1)) | (is_settled & is_well_posed & (follows_model | nearby.is_root))
-    is_underflow = has_underflowed(problem, origin, nearby) & jnp.any(point.x != 0)
+    is_underflow, probes = _is_on_false_plateau(
+        system, system.null_part, lambda moved: moved.gradient - point.gradient, system.terms / system.rows, holds
+    )
+    if not system.is_stored:
+        is_underflow = has_underflowed(problem, origin, nearby) & jnp.any(point.x != 0)
     doubt = first_doubt(
         (is_underflow, Doubt.FADING),
         (is_settled & ~is_well_posed, Doubt.ILL_CONDITIONED),
         (is_settled, Doubt.NOT_SMOOTH),
     )
-    return Verdict.of(holds & ~is_underflow, point.x, doubt, nearby.probes)
+    return Verdict.of(holds & ~is_underflow, point.x, doubt, nearby.probes + probes)
 
 
 def of_minimum(system: StationarySystem, step: Step, model: Model, is_settled: Array, is_consistent: Array) -> Verdict:
@@ -105,10 +124,11 @@ def of_minimum(system: StationarySystem, step: Step, model: Model, is_settled: A
     directions = jnp.stack(list(lines.values()))
     is_jump = jnp.array([name.startswith("jump") for name in lines])
     directions /= jnp.where(is_jump, 1, or_one(jnp.max(abs(directions), axis=1)))[:, None]
-    walks = lax.map(lambda line: walk(system, line[0], step.residual, line[1]), (directions, is_jump))
+    bends = jnp.array([name.endswith("valley") for name in lines])
+    walks = lax.map(lambda line: walk(system, line[0], step.residual, *line[1:]), (directions, is_jump, bends))
     has_risen = dict(zip(lines, walks.has_risen, strict=True))
 
-    moves = walks.best[:, None] * directions
+    moves = walks.move
     negligible = _FAR * problem.accuracy * system.sizes + problem.accuracy * (system.start + system.value_scale)
     found_lower = jnp.any(abs(moves) > negligible + problem.accuracy**0.5 * (walks.best * ~is_jump)[:, None])
     # A lower value is no matter of the last digits if the Newton step is still long.
@@ -131,17 +151,23 @@ def of_minimum(system: StationarySystem, step: Step, model: Model, is_settled: A
     is_ray = jnp.array([name.startswith("flat") for name in lines]) & walks.is_linear & is_low
     is_feasible = jnp.all(system.is_x | (abs(step.residual) <= problem.accuracy * system.terms))
 
+    holds = is_settled & is_consistent & is_explained & ~(is_saddle | found_lower | has_run_off)
+    uncurved = system.face.tangent(system.is_x * ~system.is_curved * system.u)
+    flat = jnp.where(jnp.any(uncurved != 0), uncurved, lines["flat part"])
+    terms = abs(system.point.value) + FLAT * problem.eps * inner(abs(system.u), system.terms)
+    is_underflow, probes = _is_on_false_plateau(system, flat, system.change_in_value, terms, holds)
+
     lowest = jnp.argmin(walks.change)
     return Verdict(
-        holds=is_settled & is_consistent & is_explained & ~(is_saddle | found_lower | has_run_off),
+        holds=holds & ~is_underflow,
         doubt=first_doubt(
             (is_saddle & is_settled, Doubt.SADDLE),
             (~is_consistent, Doubt.ILL_CONDITIONED),
-            (has_run_off | (jnp.any(lines["newton"] != 0) & ~has_risen["newton"]), Doubt.FADING),
+            (has_run_off | is_underflow | (jnp.any(lines["newton"] != 0) & ~has_risen["newton"]), Doubt.FADING),
             (~is_smooth, Doubt.NOT_SMOOTH),
         ),
         escape=jnp.where(walks.change[lowest] < 0, moves[lowest], (is_settled & is_saddle) * off_saddle),
-        evaluations=jnp.sum(walks.evaluations, dtype=jnp.int32),
+        evaluations=jnp.sum(walks.evaluations, dtype=jnp.int32) + probes,
         is_unbounded=jnp.any(is_ray) & is_feasible & ~is_consistent,
     )
 
@@ -160,6 +186,8 @@ def _lines(
         "newton": is_x * is_unexplained * jnp.where(step.move == 0, pattern * model.radii, step.move),
         "least curved": system.least_curved(arbitrary),
     }
+    if may_bend(system):
+        lines["valley"] = lines["least curved"]
     if system.objective.term is not None:  # which may hold a variable with a zero multiplier
         lines["off the face"] = is_x * abs(system.face.normal(pattern) * arbitrary)
     if not system.has_rows and system.objective.bounds(pattern) is not None:

@@ -11,6 +11,7 @@ from .system import StationarySystem
 
 _GROWTH = 4  # of the length, from one trial to the next
 _NOISE_MARGIN = 4  # on the value's rounding error, which is only sampled
+_CORRECTIONS = 3  # Newton steps back to the floor of a valley
 
 
 class Walk(NamedTuple):
@@ -19,6 +20,7 @@ class Walk(NamedTuple):
     length: Array  # of the next trial
     change: Array  # in value: the lowest, or 0 if none is beyond rounding
     best: Array  # the length that gave it
+    move: Array  # and the move
     noise: Array  # the largest rounding error of a value so far
     has_risen: Array
     is_linear: Array  # whether the value has fallen at its first slope, wherever rounding lets that be seen
@@ -26,10 +28,16 @@ class Walk(NamedTuple):
     evaluations: Array
 
 
-def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: Array) -> Walk:
+def may_bend(system: StationarySystem) -> bool:
+    """The steps across a valley need a stored factor of the Hessian."""
+    return system.is_stored and not system.has_rows
+
+
+def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: Array, bends: Array) -> Walk:
     """Go out in growing steps, until the value rises or the variables have changed by their own size.
 
     A value that falls at its slope is followed further, until that is lost in rounding. A jump is one whole step.
+    A walk that ``bends`` follows the floor of a valley, by Newton steps across it (the Lyapunov–Schmidt reduction).
     """
     problem, eps = system.problem, system.problem.eps
     along = abs(direction)
@@ -47,9 +55,19 @@ def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: A
         move += system.is_x * system.face.tangent(seed * eps * (system.u + move) * sign_pattern(move, seed))
         return system.change_in_value(problem.evaluate(system.projected(system.point.x + system.columns * move)))
 
+    def across(v: Array) -> Array:
+        return v - divide(inner(v, direction), squares) * direction
+
+    def towards_floor(_: Array, move: Array) -> Array:
+        residual = system.residual(problem.evaluate(system.projected(system.point.x + system.columns * move)))
+        return move - finite_part(across(system.solve(across(residual)).move))
+
     def trial(state: Walk) -> Walk:
         length = state.length
-        changes = lax.map(lambda seed: change_after(length * direction, seed), jnp.arange(3, dtype=length.dtype))
+        move = length * direction
+        if may_bend(system):
+            move = lax.fori_loop(0, bends * _CORRECTIONS, towards_floor, move)
+        changes = lax.map(lambda seed: change_after(move, seed), jnp.arange(3, dtype=length.dtype))
         change, is_finite = changes[0], jnp.isfinite(changes[0])
         noise = jnp.maximum(state.noise, _NOISE_MARGIN * (rounding + finite_part(jnp.ptp(changes))))
         is_lower = is_finite & (change < state.change - noise)
@@ -68,16 +86,17 @@ def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: A
             length=jnp.where(refines, vertex, _GROWTH * length),
             change=jnp.where(is_lower, change, state.change),
             best=jnp.where(is_lower, length, state.best),
+            move=jnp.where(is_lower, move, state.move),
             noise=noise,
             has_risen=has_risen | state.has_risen,
             is_linear=is_linear,
             is_running=~is_jump & (refines | (~state.has_risen & (may_extend | is_ray))),
-            evaluations=state.evaluations + len(changes),
+            evaluations=state.evaluations + len(changes) + bends * _CORRECTIONS,
         )
 
     zero, no = jnp.zeros_like(slope), jnp.bool_(False)
     length = jnp.where(is_jump, 1, jnp.maximum(first, jnp.finfo(first.dtype).tiny))
-    start = Walk(length, zero, zero, zero, no, ~is_jump & (slope < 0), squares > 0, jnp.int32(0))
+    start = Walk(length, zero, zero, 0 * direction, zero, no, ~is_jump & (slope < 0), squares > 0, jnp.int32(0))
     end = while_loop(lambda state: state.is_running, trial, start)
     return end._replace(
         is_linear=end.is_linear & (end.best >= jnp.minimum(max_length, largest(system.extent)) / _GROWTH)

@@ -155,14 +155,13 @@ def _go_on(system: NewtonSystem, found: Attempt, state: Round, may_move: Array, 
     descends = has_escape & (jnp.all(abs(verdict.escape) <= nearby) | has_climbed) & ~verdict.holds
     descends &= may_move & (state.patience > 1) & (state.rounds < _most_rounds(point))
 
-    has_underflowed = has_faded & jnp.any(system.is_x & ~system.is_curved & (point.x != 0))
     doubt = jnp.where(rest.is_far_out, jnp.int32(Doubt.ILL_CONDITIONED), verdict.doubt)
     return state._replace(
         target=system.restricted(jnp.where(descends, lower, state.target), state.sides),
         escape=lower - point.x,
         is_running=state.is_running | descends,
         has_faded=has_faded,
-        holds=verdict.holds & ~rest.is_far_out & ~has_underflowed & (may_move | ~is_unfinished),
+        holds=verdict.holds & ~rest.is_far_out & (may_move | ~is_unfinished),
         # Far out, rounding could also hide that the rows cannot be met.
         is_unbounded=verdict.is_unbounded & ~(rest.is_far_out & system.has_rows),
         doubt=jnp.where(has_faded, jnp.int32(Doubt.FADING), doubt),
