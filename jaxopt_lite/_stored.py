@@ -22,7 +22,9 @@ def migrated_state(internal: dict[str, Any], solver: str) -> dict[str, Any]:
     if later := [key for key in internal if key.startswith("format ")]:
         raise ValueError(f"state has {later[0]}, which is newer than this version of jaxopt_lite reads. Upgrade it.")
     steps, value = internal[f"{solver}.iterate.steps"], internal[f"{solver}.iterate.point.value"]
+    of_optax = {"Optax.solver.is_paused": jnp.zeros_like(steps, bool)} if solver == "Optax" else {}
     return internal | {
+        **of_optax,
         STATE_FORMAT: jnp.zeros_like(steps),
         f"{solver}.doubt": jnp.zeros_like(steps),
         f"{solver}.schedule.low_value": jnp.zeros_like(value),

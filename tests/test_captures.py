@@ -7,11 +7,10 @@ import weakref
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxopt_lite as jl
-from jaxopt_lite._jax.fingerprint import Fingerprinted
-from jaxopt_lite._jax.snapshot import Snapshot
 
 TARGET = 1.0
 
@@ -50,33 +49,20 @@ def through_link(x):
     return (link(x) - 0.5) ** 2
 
 
-@pytest.fixture
-def traces(monkeypatch):
-    calls, trace = [], Snapshot.of
-    monkeypatch.setattr(Snapshot, "of", lambda *args: calls.append(1) or trace(*args))
-    return calls
-
-
-def test_a_function_is_traced_again_only_if_one_that_it_calls_is_replaced(monkeypatch, traces):
-    assert Fingerprinted.of(through_link, (Holder(1.0),)) is None
-
+def test_a_function_that_it_calls_is_replaced(monkeypatch):
     first = solve(through_link)
-    traces.clear()
-    assert (solve(through_link), traces) == (first, [])
-
     monkeypatch.setitem(globals(), "link", lambda x: jnp.tanh(x))
     assert (first, solve(through_link)) == pytest.approx((np.arcsin(0.5), np.arctanh(0.5)))
 
 
-def test_a_closure_is_traced_again_only_if_something_that_it_can_reach_has_changed(traces):
+def test_a_closure_sees_whatever_it_can_reach():
     parts, number = {"list": [1.0], "numpy": np.zeros(2), "jax": jnp.zeros(2)}, 0.0
 
     def fun(x, default=0.0):
         return (x - sum(parts["list"]) - parts["numpy"][1] - parts["jax"][1] - number - default) ** 2
 
     def expect(target):
-        traces.clear()
-        assert ([solve(fun), solve(fun)], len(traces)) == (pytest.approx([target] * 2), 1)
+        assert solve(fun) == pytest.approx(target)
 
     expect(1)
     parts["list"].append(1.0)
@@ -98,17 +84,6 @@ def test_a_change_of_jaxs_settings_is_seen():
     assert solve(fun) == pytest.approx(1)
     with jax.numpy_rank_promotion("raise"), pytest.raises(ValueError, match="broadcast"):
         solve(fun)
-
-
-def test_a_global_array_is_not_kept_beyond_its_lambda(monkeypatch):
-    monkeypatch.setitem(globals(), "TARGET", None)
-    for target in (2.0, 3.0):  # the first is compiled, and JAX keeps that trace
-        globals()["TARGET"] = jnp.full(2, target)
-        found = solve(lambda x: jnp.cosh(x - TARGET).mean())
-    reference = weakref.ref(globals().pop("TARGET"))
-    gc.collect()
-
-    assert (found, reference()) == (pytest.approx(3), None)
 
 
 def test_a_plain_function_as_the_loss_of_least_squares():
@@ -282,3 +257,115 @@ def test_the_functions_of_the_other_entry_points():
         machine = jl.svm.fit(X, y, C=10, kernel=kernel)
         assert (mean, slope, 2 / machine.alpha[0]) == pytest.approx((holder.target,) * 3)
         np.testing.assert_allclose(machine.decision_function(X), [-1, 1])
+
+
+class Ridge(jl.terms.Term):
+    def value(self, x):
+        return TARGET * jnp.sum(x**2) / 2
+
+    def prox(self, x, step):
+        return x / (1 + step * TARGET)
+
+
+class Stretched(jl.mirror.Map):
+    def potential(self, x):
+        return jnp.sum(x**2) / TARGET / 2
+
+    def step(self, x, gradient, step_size, term):
+        return x - TARGET * step_size * gradient
+
+
+class Shifted(jl.losses.Squared):
+    def __call__(self, prediction, y):
+        return (prediction - TARGET * y) ** 2
+
+
+class Offset(jl.losses.Squared):
+    def __call__(self, prediction, y):
+        return (prediction - y - TARGET) ** 2
+
+
+class Scaled(jl.kernels.Kernel):
+    def __call__(self, x, z):
+        return TARGET * x @ z
+
+
+def schedule(count):
+    return TARGET / 8 + 0 * count
+
+
+def to_one(x, *rows):
+    return jnp.sum((x - 1) ** 2) / 2
+
+
+def after_a_step(solver):
+    return lambda: 8 * jl.minimize(to_one, 0.0, solver=solver, tol=0, max_steps=1).x
+
+
+def stepped(stepper):
+    return lambda: 8 * stepper.update(stepper.init(0.0)).x
+
+
+def an_epoch(solver):
+    return lambda: 8 * jl.minimize_stochastic(to_one, 0.0, ROWS, key=jax.random.key(0), solver=solver, max_epochs=1).x
+
+
+ROWS, LABELS, PROXIMAL = (
+    np.array([[-1.0], [1.0]]),
+    np.array([-1.0, 1.0]),
+    {"solver": jl.ProximalGradient(), "tol": 1e-9},
+)
+READERS = {
+    "term": lambda: 1 / jl.minimize(to_one, 0.0, term=Ridge(), **PROXIMAL).x - 1,
+    "penalty": lambda: 1 / jl.risk.fit(ROWS, LABELS, penalty=Ridge(), **PROXIMAL).coef[0] - 1,
+    "loss of residuals": lambda: (
+        jl.least_squares(lambda x: x - 1, 0.0, loss=Offset(), solver=jl.BFGS(), tol=1e-9).x - 1
+    ),
+    "loss of a model": lambda: jl.risk.fit(ROWS, LABELS, loss=Shifted(), **PROXIMAL).coef[0],
+    "kernel": lambda: 0.5 / jl.svm.fit(ROWS, LABELS, C=10, kernel=Scaled()).alpha[0],
+    "kernel of an estimator": lambda: 0.5 / jl.estimators.SVC(C=10, kernel=Scaled()).fit(ROWS, LABELS).dual_coef_[0, 1],
+    "mirror map": after_a_step(jl.MirrorDescent(Stretched(), 1 / 8)),
+    "schedule": an_epoch(jl.SGD(schedule)),
+    "optax": after_a_step(optax.sgd(schedule)),
+    "optax on batches": an_epoch(optax.sgd(schedule)),
+    "stepper": stepped(jl.Stepper(to_one, solver=optax.sgd(schedule), tol=0)),
+}
+
+
+@pytest.mark.slow(keep=["term", "optax"])
+@pytest.mark.parametrize("name", READERS)
+def test_a_setting_that_reads_a_global_is_seen_afresh(name, monkeypatch, compilations):
+    for target in (1.0, 2.0):
+        monkeypatch.setitem(globals(), "TARGET", target)
+        assert READERS[name]() == pytest.approx(target, rel=1e-6)
+    compilations.clear()
+
+    assert (READERS[name](), compilations) == (pytest.approx(2), [])
+
+
+def test_a_change_of_the_default_generator_is_seen():
+    def fun(x):
+        return (x - jax.random.normal(jax.random.key(0))) ** 2
+
+    for name in "threefry2x32", "rbg":
+        with jax.default_prng_impl(name):
+            assert solve(fun) == pytest.approx(jax.random.normal(jax.random.key(0)))
+
+
+@pytest.mark.skipif(not hasattr(jax.config, "jax_custom_vjp3"), reason="this JAX has no such rules")
+def test_a_custom_rule_of_the_new_style_compiles_once_and_is_seen_afresh(compilations):
+    holder = Holder(1.0)
+    jax.config.update("jax_custom_vjp3", True)
+    try:
+
+        def fun(x):
+            square = jax.custom_vjp(lambda x: (x - holder.target) ** 2)
+            square.defvjp(lambda x: (square(x), x), lambda x, g: (2 * g * (x - holder.target),))
+            return square(x)
+
+        first, holder.target = solve(fun), 2.0
+        second = solve(fun)
+        compilations.clear()
+        assert ([first, second, solve(fun)], compilations) == (pytest.approx([1, 2, 2]), [])
+    finally:
+        jax.config.update("jax_custom_vjp3", False)

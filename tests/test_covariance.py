@@ -102,3 +102,64 @@ def test_the_dummy_variable_trap_is_singular_with_many_rows_too():
 
     with pytest.warns(RuntimeWarning, match="singular"):
         assert np.isnan(jl.covariance(residual, result, args).matrix).all()
+
+
+COUNTS = np.array([20, 30, 50])
+
+
+def multinomial(p):
+    return -COUNTS @ jnp.log(p)
+
+
+@pytest.mark.slow(keep=["None-float64"])
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("tol", [None, 1e-3])
+def test_under_an_equation_it_is_the_multinomial_covariance(tol, dtype):
+    problem = {"constraints": [jl.Constraint(jnp.sum, 1, 1), jl.Constraint(lambda p: p, upper=0.9)]}
+    result = jl.minimize(multinomial, np.ones(3, dtype) / 3, tol=tol, **problem)
+
+    matrix = jl.covariance(multinomial, result, **problem).matrix
+
+    np.testing.assert_allclose(matrix, (np.diag(COUNTS / 100) - np.outer(COUNTS, COUNTS) / 1e4) / 100, rtol=1e-3)
+    with pytest.raises(ValueError, match="same constraints="):
+        jl.covariance(multinomial, result)
+
+
+@pytest.mark.slow
+def test_a_curved_row_adds_its_curvature_in_any_units():
+    """On the unit circle, −5·cos(angle) has a curvature of 5."""
+    units = np.array([1e-6, 1e5])
+    disc = jl.Constraint(lambda x: jnp.sum((x / units) ** 2), upper=1)
+
+    def fun(x):
+        return -jnp.array([3, 4]) @ (x / units)
+
+    matrix = jl.covariance(fun, jl.minimize(fun, np.zeros(2), constraints=disc), constraints=disc).matrix
+
+    np.testing.assert_allclose(matrix, np.outer(*[units * [0.8, -0.6]] * 2) / 5, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_least_squares_under_an_equation_and_a_bound_is_regression_on_what_is_left():
+    rng = np.random.default_rng(0)
+    A, b = rng.normal(size=(20, 4)), rng.normal(size=20)
+    rows = jl.Constraint(lambda x, *_: x[0] - x[1] + x[3], 0, 0)
+    problem = {"constraints": rows, "term": jl.terms.Box(upper=[np.inf, np.inf, np.inf, -5])}
+    result = jl.least_squares(residual, np.zeros(4), (A, b), **problem)
+
+    matrix = jl.covariance(residual, result, (A, b), **problem).matrix
+
+    Z = np.array([[1, 0], [1, 0], [0, 1], [0, 0]])
+    np.testing.assert_allclose(matrix, Z @ np.linalg.inv(Z.T @ A.T @ A @ Z) @ Z.T * 2 * result.value / 18, rtol=1e-8)
+
+
+@pytest.mark.slow(keep=["0.01"])
+@pytest.mark.parametrize("tol", [0.01, None])
+def test_a_term_that_is_left_out_is_refused_or_gives_nan(tol):
+    term = jl.terms.Simplex()
+    result = jl.minimize(multinomial, np.ones(3), term=term, tol=tol)
+
+    with pytest.raises(ValueError, match="same term="):
+        jl.covariance(multinomial, result)
+    assert np.isnan(jax.jit(lambda result: jl.covariance(multinomial, result).matrix)(result)).all()
+    assert jl.covariance(multinomial, result, term=term).standard_errors == pytest.approx([0.04, 0.0458, 0.05], 0.01)

@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import sklearn
 from sklearn import linear_model
 from sklearn.datasets import load_diabetes, load_wine
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
-from sklearn.preprocessing import scale
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, scale
 
 import jaxopt_lite as jl
 from jaxopt_lite.estimators import LinearClassifier, LinearClassifierCV, LinearRegressorCV
@@ -80,3 +82,38 @@ def test_bad_input_is_named_before_anything_compiles(settings, message, compilat
         LinearRegressorCV(**{"cv": 2} | settings).fit([[0], [1], [2], [3]], [0, 1, 2, 4])
 
     assert not compilations
+
+
+def sparse_signal():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(60, 6))
+    return X, X @ [2, 1, 0, 0, -1, 0] + rng.normal(size=60)
+
+
+@pytest.mark.slow
+def test_a_positive_lasso_on_tiny_targets_is_scikit_learns():
+    X, y = sparse_signal()
+    theirs = linear_model.LassoCV(alphas=50, positive=True, tol=1e-12).fit(X, 1e-5 * y)
+
+    ours = LinearRegressorCV(penalty=L1() + jl.terms.NonNegative()).fit(X, 1e-5 * y)
+
+    np.testing.assert_allclose(ours.coef_, theirs.coef_, rtol=1e-6)
+
+
+def test_weights_of_one_score_as_none_do():
+    model = LinearRegressorCV(scales=[1, 0.1], cv=2, scoring="neg_median_absolute_error")
+
+    scores = [model.fit(*sparse_signal(), weights).scores_ for weights in (None, np.ones(60))]
+
+    np.testing.assert_allclose(*scores, equal_nan=False)
+
+
+def test_groups_are_routed_through_a_pipeline():
+    (X, y), groups = sparse_signal(), np.arange(60) % 4
+    model = LinearRegressorCV(scales=[1, 0.1], cv=GroupKFold(2))
+    expected = model.fit(X, y, groups=groups).scores_
+
+    with sklearn.config_context(enable_metadata_routing=True):
+        found = make_pipeline(FunctionTransformer(), sklearn.clone(model)).fit(X, y, groups=groups)[-1].scores_
+
+    np.testing.assert_array_equal(found, expected)

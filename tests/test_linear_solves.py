@@ -126,7 +126,9 @@ def test_a_factor_has_numpys_rank_inertia_and_solution(structure, variables, dty
         return found.is_singular, found.negatives(1e-3), found.solve(b).x, found.T.solve(b).x, found.is_triangular
 
     A, b = np.stack([matrix(least) for least in (0.5, 0, -0.5)]), rng.normal(size=variables + rows)
-    is_singular, negatives, x, transposed, is_quick = jax.vmap(judged, (0, None))(A.astype(dtype), b.astype(dtype))
+    is_singular, negatives, x, transposed, is_quick = jax.jit(jax.vmap(judged, (0, None)))(
+        A.astype(dtype), b.astype(dtype)
+    )
 
     assert is_singular.tolist() == [False, True, False]
     assert negatives.tolist() == [rows, rows, rows + (structure is not Structure.GENERAL)]

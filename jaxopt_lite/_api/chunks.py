@@ -14,24 +14,29 @@ from .._jax.module import PyTree
 from .._jax.sharding import devices
 from .._jax.tracing import attempt
 
-_WORKING_BYTES = 2**28  # what a gradient on the whole data may store on a device, beyond a copy of the data
+WORKING_BYTES = 2**28  # what a gradient on the whole data may store on a device, beyond a copy of the data
+
+
+def stored_bytes(objective: Objective, x0: PyTree, data: PyTree) -> int:
+    """What a gradient on all the rows stores, beyond a copy of the data. Forward mode stores nothing."""
+
+    def size_of(tree: PyTree) -> int:
+        return sum(leaf.size * jax.typeof(leaf).dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+    pullback = attempt(lambda x, data: jax.vjp(lambda x: _value(objective, x, data), x)[1], x0, data)
+    return 0 if pullback is None else size_of(pullback.shapes) - size_of(data)
+
+
+def _value(objective: Objective, x: PyTree, batch: PyTree) -> Array:
+    output, _ = objective.on_batch(batch).output_and_aux(x)
+    return output
 
 
 def within_memory(objective: Objective, x0: PyTree, data: PyTree, least: int) -> Objective:
     """The loss on all the rows. If its gradient would store too much, it is summed in chunks of ``least`` or more."""
-    rows = count_rows(data)
-
-    def value(x: PyTree, batch: PyTree) -> Array:
-        output, _ = objective.on_batch(batch).output_and_aux(x)
-        return output
-
-    def size_of(tree: PyTree) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-    pullback = attempt(lambda x: jax.vjp(lambda x: value(x, data), x)[1], x0)
-    stored = 0 if pullback is None else size_of(pullback.shapes) - size_of(data)  # forward mode stores nothing
+    rows, stored = count_rows(data), stored_bytes(objective, x0, data)
     shards = math.gcd(rows, devices(data))
-    height, size = rows // shards, max(-(-least // shards), rows * _WORKING_BYTES // max(stored, 1))
+    height, size = rows // shards, max(-(-least // shards), rows * WORKING_BYTES // max(stored, 1))
     if size >= height:
         return objective.on_batch(data)
 
@@ -41,7 +46,7 @@ def within_memory(objective: Objective, x0: PyTree, data: PyTree, least: int) ->
             each = lax.dynamic_slice_in_dim(array.reshape(shards, height, *array.shape[1:]), start, length, axis=1)
             return each.reshape(shards * length, *array.shape[1:])
 
-        return value(x, jax.tree.map(cut, data)) * (length / height)
+        return _value(objective, x, jax.tree.map(cut, data)) * (length / height)
 
     def chunked(x: PyTree) -> Any:
         left = height % size

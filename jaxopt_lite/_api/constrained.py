@@ -28,6 +28,9 @@ from ..terms import _limits
 from .options import Options
 from .solve import Solve, solve
 
+# Told apart by their identity from infinite bounds that were given, as a sweep over a bound may give them.
+_NO_LOWER, _NO_UPPER = float("-inf"), float("inf")
+
 
 class Constraint(Module):
     """``lower <= fun(x, *args) <= upper``, entry by entry. Where the two are equal, it is an equation.
@@ -44,12 +47,17 @@ class Constraint(Module):
     """
 
     fun: Callable[..., Any]
-    lower: Any = -math.inf
-    upper: Any = math.inf
+    lower: Any = _NO_LOWER
+    upper: Any = _NO_UPPER
 
     def __post_init__(self) -> None:
         if not callable(self.fun):
             raise TypeError(f"A Constraint's fun must be a function, but got {type(self.fun).__name__}.")
+        if all(bound is None or bound is _NO_LOWER or bound is _NO_UPPER for bound in (self.lower, self.upper)):
+            raise ValueError(
+                "A Constraint with neither lower nor upper constrains nothing. Write Constraint(fun, 0, 0) for "
+                "fun(x) = 0, or Constraint(fun, lower=0) for fun(x) >= 0."
+            )
         lower, upper = (_limits.checked("Constraint", side, getattr(self, side)) for side in ("lower", "upper"))
         _limits.check_order("Constraint", lower, upper)
         checks.assign(self, lower=lower, upper=upper)
@@ -71,8 +79,10 @@ def checked(constraints: PyTree, args: Any, x0: PyTree, dtype: Any, held: Held) 
         try:
             fun = Objective.checked(node.fun, args, dtype, has_aux=False, least_squares=False, held=held).called_on(x0)
         except TypeError as error:
-            error.add_note("This is a Constraint's fun. It is called as fun(x, *args), with the objective's args.")
-            raise
+            raise TypeError(
+                f"A Constraint's fun failed: {error}. It is called as fun(x, *args), with the objective's args. "
+                "If it does not need them, write it as lambda x, *args: ..."
+            ) from error
         lower, upper = pytrees.settings((node.lower, node.upper), dtype)
         return updated(node, fun=fun, lower=lower, upper=upper)
 
@@ -100,21 +110,21 @@ def minimize(
     dtype: Any,
 ) -> Result:
     term, rule, options = pytrees.settings((term, checked_rule(tol, options), options), dtype)
-    return solve(_set_up, users_result, objective, constraints, x0, term, rule, options.recording(x0, held))
+    return solve(_set_up, users_result, objective, constraints, x0, term, rule, options.as_of_now(x0, held, term))
 
 
 def _set_up(
     objective: Objective, constraints: PyTree, x0: PyTree, term: PyTree, rule: Rule[Any], options: Options
 ) -> Solve:
     free = objective.problem(x0, term)
-    problem = _with_constraints(free, constraints, x := free.layout.ravel(x0))
+    problem = with_constraints(free, constraints, x := free.layout.ravel(x0))
     w = jnp.pad(x, (0, problem.lower.size))
     solver = choose_constrained_solver(options.solver, problem, w)
     problem = problem.with_units(w) if isinstance(solver, InteriorPoint) else problem
     return Solve(options.loop(problem, solver, rule), w, options)
 
 
-def _with_constraints(objective: Minimization, constraints: PyTree, x: Array) -> Constrained:
+def with_constraints(objective: Minimization, constraints: PyTree, x: Array) -> Constrained:
     """With no rows it gets one that is free, so that no array is empty."""
     outputs = Traced.of(lambda x: _outputs(constraints, objective.solution(x)), x)
     rows, each = Layout.of(outputs.shapes), jax.tree.leaves(constraints, is_leaf=_is_constraint)

@@ -1,34 +1,42 @@
 """The uncertainty of a solution."""
 
+import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from .._core.constrained import Constrained
+from .._core.face import Face
 from .._core.least_squares import LeastSquares
+from .._core.minimization import Minimization
 from .._core.objective import Objective
+from .._core.problem import Point
 from .._core.result import Result, Status
 from .._data import checks, pytrees
-from .._data.arrays import divide, inner, norm, or_one
+from .._data.arrays import divide, finite_part, inner, norm, or_one
 from .._data.layout import Layout
 from .._jax.backend import dot
 from .._jax.compilation import compiled
-from .._jax.module import Module, PyTree
+from .._jax.module import Module, PyTree, frozen, updated
 from .._jax.tracing import known_value
-from .._linalg.operators import columns
-from .._linalg.spectrum import FLAT
+from .._linalg.operators import LinearMap, columns
+from .._linalg.spectrum import FLAT, diagonal_sizes
+from . import constrained, users_code
+
+_ROUNDINGS = 64  # by which two evaluations of a gradient may differ, in units of eps times its terms
 
 
 class Covariance(Module):
     """What `covariance` returns.
 
     Attributes:
-        matrix: n × n, in the order of ``jax.flatten_util.ravel_pytree``, and zero on the rows that a term pins.
-        standard_errors: The square roots of its diagonal, shaped like ``x``, and NaN where a term pins ``x``.
+        matrix: n × n, in the order of ``jax.flatten_util.ravel_pytree``, and zero on the rows that are pinned.
+        standard_errors: The square roots of its diagonal, shaped like ``x``, and NaN where ``x`` is pinned.
     """
 
     matrix: Array
@@ -36,14 +44,20 @@ class Covariance(Module):
 
 
 def covariance(
-    fun: Callable[..., Any], result: Result, args: tuple[Any, ...] = (), *, term: PyTree = None, loss: Any = None
+    fun: Callable[..., Any],
+    result: Result,
+    args: tuple[Any, ...] = (),
+    *,
+    term: PyTree = None,
+    loss: Any = None,
+    constraints: PyTree = None,
 ) -> Covariance:
-    """The inverse Hessian at a solution, on the variables that the term leaves free.
+    """The inverse Hessian at a solution, in the directions that the term and the constraints leave free.
 
     For a negative log-likelihood this is the covariance of the estimate. After `least_squares`, pass the
     residual as ``fun``: the matrix is then ``s²(JᵀJ)⁻¹``, with ``s² = ‖residual‖² / (residuals − free variables)``.
     It is NaN if the solve did not converge, or if the matrix to invert is singular or indefinite. An eager call
-    then warns, and says why.
+    then warns, and says why. A result that does not solve the problem given here is refused, or is NaN if traced.
 
     Args:
         fun: The function that was minimised, or the residual.
@@ -51,6 +65,7 @@ def covariance(
         args: The same ``args``.
         term: The same term.
         loss: The same robust loss. ``s²`` is then Huber's estimate, from the slopes and curvatures of the loss.
+        constraints: The same constraints. The Hessian is then the Lagrangian's, along the active rows.
 
     >>> fun = lambda mean: jnp.sum((jnp.array([1.0, 2.0, 3.0, 6.0]) - mean) ** 2) / 2
     >>> round(float(jl.covariance(fun, jl.minimize(fun, 0.0)).standard_errors), 3)
@@ -62,7 +77,20 @@ def covariance(
         raise ValueError("result holds a batch of solves. Call covariance under vmap too.")
     x, dtype, held = pytrees.variables(result.x)
     objective = Objective.checked(fun, args, dtype, result.aux is not None, False, loss, held)
-    found = compiled(_covariance, objective.called_on(x), x, pytrees.settings(term, dtype), result.converged)
+    constraints = constrained.checked(constraints, args, x, dtype, held)
+    if (result.multipliers is None) == bool(jax.tree.leaves(constraints)):
+        raise ValueError(
+            f"result comes from a solve {'without' if result.multipliers is None else 'with'} constraints. "
+            "Pass covariance the same constraints= that the solve had."
+        )
+    term, result = pytrees.settings((term, updated(result, x=x, aux=None, history=None)), dtype)
+    key = users_code.key(x, term, None, None)
+    found, is_refuted = compiled(_covariance, objective.called_on(x), result, term, constraints, key=key)
+    if known_value(is_refuted):
+        raise ValueError(
+            "result.x does not solve this problem, so something differs from the solve that found it. Pass covariance "
+            "the same term=, loss=, constraints= and args."
+        )
     if (matrix := known_value(found.matrix)) is not None and np.isnan(matrix).any():
         warnings.warn(f"The covariance is NaN. {_explain(result)}", RuntimeWarning, stacklevel=2)
     return found
@@ -77,44 +105,118 @@ def _explain(result: Result) -> str:
     )
 
 
-def _covariance(objective: Objective, x: PyTree, term: PyTree, converged: Array) -> Covariance:
-    layout = Layout.of(x)
-    output, _ = jax.eval_shape(lambda: objective.output_and_aux(x))
+class _Local(NamedTuple):
+    """A problem near its solution."""
+
+    point: Point  # with the gradient of the Lagrangian
+    hessian: LinearMap  # of the Lagrangian
+    units: Array  # in which each variable has a curvature of about 1
+    rows: Array | None  # the gradients of the active rows in those units, and zeros for the others
+
+    @staticmethod
+    def free(problem: Minimization, x: Array) -> "_Local":
+        point, hessian = problem.evaluate(x), problem.hessian_product(x)
+        if isinstance(problem, LeastSquares):
+            _, jacobian = problem.residual_and_jacobian(x)
+            scale = norm(jacobian, axis=0)
+        else:
+            scale = diagonal_sizes(columns(hessian, x), problem.hessian_eps)
+        return _Local(point, hessian, lax.stop_gradient(1 / problem.shared_scale(scale, x, point.gradient)), None)
+
+    @staticmethod
+    def with_rows(problem: Constrained, x: Array, multipliers: PyTree) -> "_Local":
+        y = Layout.of(multipliers).ravel(multipliers)
+        if y.size != problem.lower.size:
+            raise ValueError(
+                f"constraints have {problem.lower.size} rows, but result has {y.size} multipliers. "
+                "Pass the same constraints as to the solve."
+            )
+        point = problem.evaluate(jnp.concatenate([x, y]))
+        slopes, rows = problem.split(point.gradient)
+        hessian, jacobian = problem.matrices(point.x)
+        _, units = Constrained.equilibrated(*frozen((problem, point)), (y != 0) | problem.is_equation)
+        units, of_rows = problem.split(units)
+        # An interior point leaves a small multiplier on an inactive row, and a small distance on an active one.
+        is_active = problem.is_equation | (abs(y) / of_rows > of_rows * abs(rows - problem.pressed_bounds(y)))
+        active = (is_active * of_rows)[:, None] * jacobian * units
+        return _Local(Point.of(x, point.value, slopes), functools.partial(dot, hessian), units, active)
+
+    def solves(self, problem: Minimization, result: Result, step: Any) -> Array:
+        """Whether the point is as stationary as the result says. A multiple of the function that was solved will do."""
+        x, value, gradient, *_ = self.point
+        mapping = gradient if problem.term is None else problem.term._gradient_mapping(x, gradient, step)
+        terms = (jnp.sum(abs(x) / self.units) + jnp.sqrt(abs(value))) / self.units
+        multiple = jnp.fmax(divide(abs(value), abs(result.value)), 1)
+        return ~jnp.any(abs(mapping) > 2 * multiple * result.optimality + _ROUNDINGS * problem.eps * terms)
+
+
+def _covariance(objective: Objective, result: Result, term: PyTree, constraints: PyTree) -> tuple[Covariance, Array]:
+    """Also whether the result claims a point that does not solve this problem."""
+    layout = Layout.of(result.x)
+    x = layout.ravel(result.x)
+    output, _ = jax.eval_shape(lambda: objective.output_and_aux(result.x))
     is_scalar = getattr(output, "shape", None) == ()
-    problem = objective._replace(least_squares=not is_scalar or objective.loss is not None).problem(x, term)
-    point = problem.evaluate(layout.ravel(x))
-    checks.room_for(
-        "covariance",
-        (point.x.size,) * 2,
-        layout.dtype,
-        "Use Hessian-vector products for the entries you need.",
-    )
-
-    step, _ = problem.inverse_curvature(point)
-    face = problem.face(point, step, problem.hessian_product(point.x))
-    projector = columns(face.tangent, point.x)
-    if isinstance(problem, LeastSquares):
-        matrix = _from_jacobian(problem, point.x, projector, sum(Layout.of(output).sizes))
+    problem = objective._replace(least_squares=not is_scalar or objective.loss is not None).problem(result.x, term)
+    checks.room_for("covariance", (x.size, x.size), x.dtype, "Use Hessian-vector products for the entries you need.")
+    if result.multipliers is None:
+        local = _Local.free(problem, x)
     else:
-        matrix = columns(lambda v: face.solve(face.step * face.tangent(v), direct=True), point.x)
-        converged &= face.is_positive_definite(point.x) & jnp.all(jnp.isfinite(matrix))
-    pinned = jnp.diagonal(projector) <= FLAT * problem.eps
+        local = _Local.with_rows(constrained.with_constraints(problem, constraints, x), x, result.multipliers)
+
+    step, _ = problem.inverse_curvature(local.point)
+    face = problem.face(local.point, step, local.hessian)
+    projector = _onto_tangent_space(problem, face, local)
+    if isinstance(problem, LeastSquares):
+        matrix = _from_jacobian(problem, local, projector, sum(Layout.of(output).sizes))
+    else:
+        matrix = _from_hessian(face, local, projector)
+    is_solution = local.solves(problem, result, step if local.rows is None else jnp.ones_like(step))
+    pinned = jnp.diagonal(projector) <= problem.eps**0.75
+    matrix = jnp.where(pinned | pinned[:, None], 0, (matrix + matrix.T) / 2)
     # A factor of NaN, unlike a select, makes the derivatives NaN too.
-    matrix = jnp.where(pinned | pinned[:, None], 0, (matrix + matrix.T) / 2) * jnp.where(converged, 1, jnp.nan)
+    matrix *= jnp.where(result.converged & is_solution & jnp.all(jnp.isfinite(matrix)), 1, jnp.nan)
     errors = jnp.sqrt(jnp.where(pinned, 1, jnp.diagonal(matrix)))
-    return Covariance(matrix, layout.unravel(jnp.where(pinned, jnp.nan, errors)))
+    return Covariance(matrix, layout.unravel(jnp.where(pinned, jnp.nan, errors))), result.converged & ~is_solution
 
 
-def _from_jacobian(problem: LeastSquares, x: Array, projector: Array, count: int) -> Array:
-    """``s²(JᵀJ)⁻¹`` on the face, from a QR factorisation, which does not square the condition number."""
-    residual, jacobian = problem.residual_and_jacobian(x)
-    jacobian = jacobian if problem.term is None else dot(jacobian, projector)
-    identity = jnp.eye(x.size, dtype=x.dtype)
-    # Rows that hold the directions off the face make the factor regular, and the projector removes them again.
-    stacked = jnp.concatenate([jacobian, jax.lax.stop_gradient(or_one(norm(jacobian))) * (identity - projector)])
+def _onto_tangent_space(problem: Minimization, face: Face, local: _Local) -> Array:
+    """The orthogonal projector, in the scaled variables, onto the moves that keep the face and the active rows."""
+    prox_jacobian = columns(face.tangent, local.units)
+    if problem.term is None or all(term._is_entrywise for term in problem.term.terms):
+        projector = jnp.diag(jnp.diagonal(prox_jacobian) > 0).astype(prox_jacobian.dtype)
+    else:
+        projector = _onto_row_space(prox_jacobian)
+    return projector if local.rows is None else projector - _onto_row_space(dot(local.rows, prox_jacobian))
+
+
+def _onto_row_space(matrix: Array) -> Array:
+    """Of a matrix whose norm would be about 1, if it were not all rounding error."""
+    bordered = jax.scipy.linalg.block_diag(finite_part(matrix), jnp.ones((), matrix.dtype))
+    return dot(jnp.linalg.pinv(bordered), bordered)[:-1, :-1]
+
+
+def _from_hessian(face: Face, local: _Local, projector: Array) -> Array:
+    """``s·P·M⁺·P``, as `Face` names them, with ``M`` on the tangent space. NaN unless it is definite there."""
+    units = local.units
+    tangent = None if face.prox_jacobian is None and local.rows is None else functools.partial(dot, projector)
+    reduced = Face(lambda u: units * face.reduced(units * u) / face.step, tangent, 1, face.eps)
+
+    def column(v: Array) -> Array:
+        return face.tangent(units * reduced.solve(reduced.tangent(units * face.tangent(v)), direct=True))
+
+    return columns(column, units) * jnp.where(reduced.is_positive_definite(units), 1, jnp.nan)
+
+
+def _from_jacobian(problem: LeastSquares, local: _Local, projector: Array, count: int) -> Array:
+    """``s²(JᵀJ)⁻¹`` on the tangent space, from a QR factorisation, which does not square the condition number."""
+    residual, jacobian = problem.residual_and_jacobian(local.point.x)
+    jacobian = dot(jacobian * local.units, projector)
+    identity = jnp.eye(len(projector), dtype=projector.dtype)
+    # Rows that hold the other directions make the factor regular, and the projector removes them again.
+    stacked = jnp.concatenate([jacobian, lax.stop_gradient(or_one(norm(jacobian))) * (identity - projector)])
     scale = or_one(norm(stacked, axis=0))
     factor = jnp.linalg.qr(stacked / scale).R
-    root = dot(projector / scale, jax.scipy.linalg.solve_triangular(factor, identity))
+    root = local.units[:, None] * dot(projector / scale, jax.scipy.linalg.solve_triangular(factor, identity))
     freedom = count - jnp.trace(projector)
     rounding = 2 * (FLAT + count**0.5) * problem.eps  # of a pivot, which is a sum over the residuals
     regular = (jnp.min(jnp.abs(jnp.diagonal(factor))) > rounding) & (jnp.round(freedom) >= 1)

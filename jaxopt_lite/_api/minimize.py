@@ -15,10 +15,12 @@ from .._data import checks, pytrees
 from .._jax.module import PyTree, updated
 from .._jax.sharding import placed_like
 from . import constrained
+from .keywords import naming_foreign_keywords
 from .options import Options
 from .solve import Solve, solve
 
 
+@naming_foreign_keywords
 def minimize(
     fun: Callable[..., Any],
     x0: PyTree,
@@ -68,6 +70,7 @@ def minimize(
     return _minimize(fun, x0, args, constraints, term, tol, options, has_aux, least_squares=False)
 
 
+@naming_foreign_keywords
 def least_squares(
     residual: Callable[..., Any],
     x0: PyTree,
@@ -122,7 +125,7 @@ def _minimize(
         result = constrained.minimize(objective, constraints, x0, held, term, tol, options, dtype)
     else:
         term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
-        result = solve(set_up, Solve.users_result, objective, x0, term, rule, options.recording(x0, held))
+        result = solve(set_up, Solve.users_result, objective, x0, term, rule, options.as_of_now(x0, held, term))
     result = updated(result, x=held.restore(placed_like(x0, result.x)))
     return report(result, options.on_failure, tol, constrained.explain if is_constrained else explain)
 

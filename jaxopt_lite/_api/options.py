@@ -1,6 +1,6 @@
 """The keywords that all entry points share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ from .._jax.module import PyTree
 from .._jax.snapshot import Snapshot
 from .._solvers.choice import choose_solver
 from .._solvers.optax import Optax, is_optax
+from . import users_code
 
 _DEFAULT_BUDGET = -1
 
@@ -32,6 +33,7 @@ class Options(NamedTuple):
     progress: bool
     on_failure: str
     diff: Implicit | Unrolled
+    captures: Hashable = None  # of the user's code in the solver, the term and the history
 
     @staticmethod
     def checked(
@@ -66,16 +68,20 @@ class Options(NamedTuple):
     def unrolled(self) -> bool:
         return isinstance(self.diff, Unrolled)
 
-    def recording(self, x: PyTree, held: Held) -> "Options":
-        """With a function for the history as it is now, and made to see the leaves that are held too."""
+    def keyed(self, x: PyTree, term: PyTree) -> "Options":
+        """With a key that changes with whatever the user's code reads, so that no stale program serves it."""
+        return self._replace(captures=users_code.key(x, term, self.solver, self.history))
+
+    def as_of_now(self, x: PyTree, held: Held, term: PyTree) -> "Options":
+        """`keyed`, but a function for the history is traced here, and made to see the leaves that are held too."""
         if not callable(record := self.history):
-            return self
+            return self.keyed(x, term)
 
         def numbers(x: PyTree) -> PyTree:
             """A model's functions have no history."""
             return jax.tree.map(lambda a: None if callable(a) or isinstance(a, str) else a, record(held.restore(x)))
 
-        return self._replace(history=Snapshot.of(numbers, x))
+        return self._replace(history=True).keyed(x, term)._replace(history=Snapshot.of(numbers, x))
 
     def solver_for(self, problem: Composite, x: Array, rule: Rule[Any]) -> Solver[Any]:
         # A tolerance says nothing of an unrolled derivative, which converges later than the iterates.

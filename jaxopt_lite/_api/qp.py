@@ -20,17 +20,19 @@ from .._data import checks, pytrees, tables
 from .._data.layout import Layout
 from .._data.pytrees import NOTHING_HELD
 from .._jax.backend import dot
-from .._jax.module import PyTree, frozen
+from .._jax.module import PyTree, frozen, updated
 from .._jax.tracing import known_value
 from .._solvers.choice import takes_interior_point
 from .._solvers.mehrotra import Mehrotra
 from ..terms import _limits
 from . import constrained
+from .keywords import naming_foreign_keywords
 from .minimize import minimize
 from .options import Options
 from .solve import Solve, solve
 
 
+@naming_foreign_keywords
 def qp(
     P: Any,
     q: Any,
@@ -66,19 +68,19 @@ def qp(
     """
     options, tol = Options.checked(solver, max_steps, history, progress, on_failure, diff), checks.tolerance(tol)
     P, q, A, x0, dtype = _checked_arrays(P, q, A, x0)
-    lower, upper = _checked_bounds(lower, upper, A)
+    lower, upper = _checked_bounds(_dense(lower), _dense(upper), A)
     is_box = term is None or jax.eval_shape(lambda x: _box_of(term, x), x0) is not None
 
     if takes_interior_point(options.solver, q.size, 0 if A is None else A.shape[0], dtype, is_box):
         P, A = (None if matrix is None else _dense(matrix).astype(dtype) for matrix in (P, A))
         settings = pytrees.settings((lower, upper, term, constrained.checked_rule(tol, options), options), dtype)
         *settings, options = settings
-        options = options.recording(x0, NOTHING_HELD)
+        options = options.as_of_now(x0, NOTHING_HELD, pytrees.settings(term, dtype))
         result = solve(_set_up, constrained.users_result, P, q, A, x0, *settings, options, _check_semidefinite(P))
     else:
         _check_semidefinite(P)
         P, A = (None if matrix is None else _for_products(matrix.astype(dtype)) for matrix in (P, A))
-        rows = None if A is None else constrained.Constraint(_rows, lower, upper)
+        rows = None if A is None else updated(constrained.Constraint(_rows, upper=0), lower=lower, upper=upper)
         keywords = {"solver": solver, "tol": tol, "max_steps": max_steps, "history": history, "progress": progress}
         return minimize(_value, x0, (P, q, A), rows, term=term, on_failure=on_failure, diff=diff, **keywords)
     return failure.report(result, on_failure, tol, _explain)
@@ -140,7 +142,7 @@ def _for_products(matrix: Any) -> Any:
 
 def _checked_arrays(P: Any, q: Any, A: Any, x0: Any) -> tuple[Any, Any, Any, Any, Any]:
     """Also the dtype: the widest that any of them states."""
-    given = {"P": P, "q": q, "A": A, "x0": x0}
+    given = {"P": P, "q": _dense(q), "A": A, "x0": _dense(x0)}
     arrays = {name: _finite(name, value) for name, value in given.items() if value is not None or name == "q"}
     stated = [
         a.dtype for name, a in arrays.items() if a.dtype.kind == "f" and not isinstance(given[name], list | tuple)

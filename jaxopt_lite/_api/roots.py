@@ -19,10 +19,12 @@ from .._jax.module import PyTree, frozen, updated
 from .._jax.sharding import placed_like
 from .._jax.tracing import known_value
 from .._solvers.choice import choose_root_solver
+from .keywords import naming_foreign_keywords
 from .options import Options
 from .solve import Solve, solve
 
 
+@naming_foreign_keywords
 def root(
     fun: Callable[..., Any],
     x0: PyTree,
@@ -57,6 +59,7 @@ def root(
     return _solve_equations(fun, x0, args, term, tol, options, has_aux, is_map=False)
 
 
+@naming_foreign_keywords
 def fixed_point(
     fun: Callable[..., Any],
     x0: PyTree,
@@ -131,7 +134,7 @@ def _solve_equations(
     objective = Objective.checked(fun, args, dtype, has_aux, least_squares=False, held=held)
     objective = (on_variables(objective) if is_map else objective).called_on(x0)
     term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
-    result = solve(_set_up, Solve.users_result, objective, x0, term, rule, options.recording(x0, held), is_map)
+    result = solve(_set_up, Solve.users_result, objective, x0, term, rule, options.as_of_now(x0, held, term), is_map)
     result = updated(result, x=held.restore(placed_like(x0, result.x)))
     return report(result, options.on_failure, tol, _explain)
 

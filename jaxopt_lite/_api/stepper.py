@@ -136,8 +136,8 @@ class Stepper:
         """Also the variables of ``x``, and its other leaves."""
         x, dtype, held = pytrees.variables(x)
         objective = Objective.checked(self._fun, args, dtype, self._has_aux, self._least_squares, held=held)
-        settings = pytrees.settings((self._term, self._tol, self._options), dtype)
-        return _Task(objective.called_on(x), *settings), x, held
+        term, tol, options = pytrees.settings((self._term, self._tol, self._options), dtype)
+        return _Task(objective.called_on(x), term, tol, options.keyed(x, term)), x, held
 
     def _resumed(self, state: State, args: Any) -> tuple["_Task", State, Held]:
         state = _checked_state("state", state)
@@ -159,7 +159,7 @@ class Stepper:
 
 def _identify(task: "_Task") -> Hashable:
     arrays, skeleton = split(task.objective)
-    return None if is_traced(arrays) else (skeleton, key_of(tuple(arrays)))
+    return None if is_traced(arrays) else (skeleton, task.options.captures, key_of(tuple(arrays)))
 
 
 def _confirm(task: "_Task", state: State) -> Array:

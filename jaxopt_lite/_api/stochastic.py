@@ -20,12 +20,14 @@ from .._solvers.batches import Batches
 from .._solvers.epochs import Stochastic
 from .._solvers.optax import StochasticOptax, is_optax
 from .._solvers.svrg import SVRG
-from .chunks import within_memory
+from .chunks import WORKING_BYTES, stored_bytes, within_memory
+from .keywords import naming_foreign_keywords
 from .minimize import set_up
 from .options import Options
 from .solve import Solve, solve
 
 
+@naming_foreign_keywords
 def minimize_stochastic(
     loss: Callable[..., Any],
     x0: PyTree,
@@ -70,8 +72,10 @@ def minimize_stochastic(
     data = checked_rows(data, dtype)
     size = min(checks.count("batch_size", batch_size, 1), count_rows(data))
     term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
-    objective, key = objective.called_on(x0, data), checks.random_key(key)
-    result = solve(_set_up, Solve.users_result, objective, data, size, key, x0, term, rule, options.recording(x0, held))
+    is_chunked = stored_bytes(objective, x0, data) > WORKING_BYTES
+    objective = objective.called_on(x0, data, heights=() if is_chunked else {size, count_rows(data) % size} - {0})
+    key, options = checks.random_key(key), options.as_of_now(x0, held, term)
+    result = solve(_set_up, Solve.users_result, objective, data, size, key, x0, term, rule, options)
     result = updated(result, x=held.restore(result.x))
     return failure.report(result, on_failure, tol, _explain)
 

@@ -1,5 +1,6 @@
 """The conditions of Karush, Kuhn and Tucker: the sizes of their terms, and their linearisation."""
 
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -7,10 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._data.arrays import inner, largest, or_one, reductions
-from .._jax.module import PyTree, frozen
+from .._jax.backend import one_matrix_at_a_time
+from .._jax.control import in_turn
+from .._jax.module import PyTree, frozen, split
 from .._linalg.checked import differentiable_solve, inverse
 from .._linalg.factor import Structure, stored
-from .._linalg.operators import Operator
+from .._linalg.operators import LinearMap, Operator
+from .._linalg.small import SMALL_SIZE
 from .._linalg.spectrum import FLAT
 from .problem import Condition, Linearisation, accuracy_for
 
@@ -71,39 +75,66 @@ class KKT(Condition):
 
     def linearise(self, w: Array, tol: Any, max_steps: Any) -> Linearisation:
         fixed, at, guess = frozen((self.problem, w, self.sides))
-        point, (of_x, sides) = fixed.evaluate(at), fixed.split(guess)
-        matrix, units = fixed.equilibrated(point, sides != 0)
-        # A row with a zero multiplier counts as active if it is on its bound, as a variable does.
-        (_, rows), (_, terms) = fixed.split(point.gradient), fixed.split(matrix.magnitudes(at))
-        nearest = fixed.nearest_sides(rows)
-        is_on_bound = abs(rows - fixed.pressed_bounds(nearest)) <= FLAT * fixed.eps * terms
-        sides = jnp.where(sides == 0, is_on_bound * nearest, sides)
-        is_active = sides != 0
-        step = units[: fixed.size] ** 2
-        if fixed.bounds(step) is not None:  # a variable is held if it is on its bound, or if an interior point says so
-            step *= jnp.where(of_x == 0, fixed.eps**0.5, fixed.eps**-0.5)
-
-        def targets(problem: "Constrained") -> Array:
-            return jnp.where(is_active, problem.pressed_bounds(sides), 0)
-
-        def residual(moved: KKT, w: Array) -> Array:
-            problem = moved.problem
-            (x, y), (slopes, rows) = problem.split(w), problem.split(jax.grad(problem.lagrangian)(w))
-            # Written as a gradient mapping, so that the identity does not swamp small curvatures.
-            stationarity = problem.stationarity(x, slopes, step)
-            return jnp.concatenate([-stationarity, jnp.where(is_active, rows - targets(problem), y)])
-
+        # Under vmap, large matrices are formed for one member at a time.
+        is_large = w.size > SMALL_SIZE
+        active = (in_turn(_ActiveSet.of) if is_large else _ActiveSet.of)(fixed, at, guess)
         slopes = jax.grad(self.problem.lagrangian)(w)[: fixed.size]
 
         def envelope(moved: KKT, w: Array) -> Array:
             problem, (x, y) = moved.problem, fixed.split(w)
-            of_term = problem.objective.envelope_of_term(x, slopes, step)
-            return problem.lagrangian(w) - inner(y, targets(problem)) + of_term
+            of_term = problem.objective.envelope_of_term(x, slopes, active.step)
+            return problem.lagrangian(w) - inner(y, active.targets(problem)) + of_term
 
-        def jacobian(condition: KKT, w: Array) -> Operator:
-            return Operator.of(lambda w: -residual(condition, w), w)
+        def solver(is_transposed: bool) -> LinearMap:
+            arrays, skeleton = split((active, fixed, at, tol, max_steps))
 
-        ones, scaled = jnp.ones_like(units), jacobian(KKT(fixed, guess), at).scaled(jnp.ones_like(units), units)
-        found = inverse(stored(scaled, Structure.SYMMETRIC, at), Structure.GENERAL, at, fixed.eps, tol, max_steps)
-        product = jacobian(self, w).times
-        return Linearisation(residual, lambda b: differentiable_solve(product, b, *found.scaled(units, ones)), envelope)
+            def solve(arrays: list[Array], b: Array) -> Array:
+                found = _ActiveSet.inverse(*skeleton.fill(arrays))
+                return (found.T if is_transposed else found).times(b)
+
+            return functools.partial(one_matrix_at_a_time(solve) if is_large else solve, arrays)
+
+        product = active.jacobian(self.problem, w).times
+        return Linearisation(
+            residual=lambda moved, w: -active.residual(moved.problem, w),
+            solve=lambda b: differentiable_solve(product, b, solver(False), solver(True)),
+            envelope=envelope,
+        )
+
+
+class _ActiveSet(NamedTuple):
+    """The KKT conditions as equations, near one solution."""
+
+    sides: Array  # of the rows, as in `Details`
+    step: Array  # of the gradient mapping, for each variable
+    units: Array  # of the unknowns
+
+    @staticmethod
+    def of(problem: "Constrained", w: Array, guess: Array) -> "_ActiveSet":
+        point, (of_x, sides) = problem.evaluate(w), problem.split(guess)
+        matrix, units = problem.equilibrated(point, sides != 0)
+        # A row with a zero multiplier counts as active if it is on its bound, as a variable does.
+        (_, rows), (_, terms) = problem.split(point.gradient), problem.split(matrix.magnitudes(w))
+        nearest = problem.nearest_sides(rows)
+        is_on_bound = abs(rows - problem.pressed_bounds(nearest)) <= FLAT * problem.eps * terms
+        step = units[: problem.size] ** 2
+        if problem.bounds(step) is not None:  # A variable is held if it is on its bound, or an interior point says so
+            step *= jnp.where(of_x == 0, problem.eps**0.5, problem.eps**-0.5)
+        return _ActiveSet(jnp.where(sides == 0, is_on_bound * nearest, sides), step, units)
+
+    def targets(self, problem: "Constrained") -> Array:
+        return jnp.where(self.sides != 0, problem.pressed_bounds(self.sides), 0)
+
+    def residual(self, problem: "Constrained", w: Array) -> Array:
+        (x, y), (slopes, rows) = problem.split(w), problem.split(jax.grad(problem.lagrangian)(w))
+        # Written as a gradient mapping, so that the identity does not swamp small curvatures.
+        stationarity = problem.stationarity(x, slopes, self.step)
+        return jnp.concatenate([stationarity, jnp.where(self.sides != 0, self.targets(problem) - rows, -y)])
+
+    def jacobian(self, problem: "Constrained", w: Array) -> Operator:
+        return Operator.of(functools.partial(self.residual, problem), w)
+
+    def inverse(self, problem: "Constrained", w: Array, tol: Any, max_steps: Any) -> Operator:
+        ones = jnp.ones_like(w)
+        matrix = stored(self.jacobian(problem, w).scaled(ones, self.units), Structure.SYMMETRIC, w)
+        return inverse(matrix, Structure.GENERAL, w, problem.eps, tol, max_steps).scaled(self.units, ones)

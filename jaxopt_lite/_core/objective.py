@@ -1,22 +1,23 @@
 """From the user's function to a problem."""
 
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import keystr
 
-from .._data import pytrees
+from .._data import host, pytrees
 from .._data.layout import Layout
 from .._data.pytrees import NOTHING_HELD, Held
-from .._jax.fingerprint import Fingerprinted
+from .._data.rows import count_rows
+from .._jax.conversions import is_made_float
 from .._jax.module import Module, PyTree, form, is_array, split
 from .._jax.sharding import as_given, is_distributed, joined
-from .._jax.snapshot import Captures, Snapshot, captures
-from .._jax.tracing import Traced, is_jitted
+from .._jax.snapshot import Captures, Keyed, Snapshot, captures, holds_users_code
+from .._jax.tracing import Traced, is_jitted, known_value
 from .blocks import blocks
 from .least_squares import LeastSquares
 from .minimization import Minimization
@@ -50,31 +51,40 @@ class Objective(NamedTuple):
         fun, args = pytrees.arguments("fun", fun, dtype), pytrees.arguments("args", args, dtype)
         return Objective(fun, args, bool(has_aux), least_squares, _checked_loss(loss, dtype), held)
 
-    def called_on(self, x: PyTree, *data: PyTree) -> "Objective":
-        """The objective as it is now, for calls on pytrees like these. Batches of ``data`` may have fewer rows."""
-        objective = self._with_fun_as_it_is(x, *data)
-        if self.loss is None or isinstance(self.loss, Module):
+    def called_on(self, x: PyTree, *data: PyTree, heights: Collection[int] = ()) -> "Objective":
+        """The objective as it is now, for calls on pytrees like these.
+
+        Batches of ``data`` may have fewer rows. ``heights`` are all those numbers of rows, if they are known.
+        """
+        objective = self._with_fun_as_it_is(x, data, heights)
+        if not holds_users_code(self.loss):
             return objective
         output, _ = jax.eval_shape(lambda: objective.output_and_aux(x))
         layout = Layout.of(output)
         zeros = np.broadcast_to(layout.dtype.type(0), sum(layout.sizes))
         return objective._replace(captures=(objective.captures, captures(self.loss, zeros, zeros)))
 
-    def _with_fun_as_it_is(self, x: PyTree, *data: PyTree) -> "Objective":
+    def _with_fun_as_it_is(self, x: PyTree, data: tuple[PyTree, ...], heights: Collection[int]) -> "Objective":
         inputs = self.held.restore(x), *data, *self.args
-        if is_jitted(self.fun):
-            return self._replace(fun=as_given(self.fun, *inputs))
         arrays, skeleton = split((self.fun, self.held, self.args))
 
-        def call(x: PyTree, arrays: list[Array], *data: PyTree) -> Any:
+        def call(x: PyTree, *others: PyTree) -> Any:
+            *data, arrays = others
             fun, held, args = skeleton.fill(arrays)
             return fun(held.restore(x), *data, *args)
 
-        known, trace = Fingerprinted.of(self.fun, inputs), functools.partial(Snapshot.of, call, x, arrays, *data)
-        snapshot = trace() if known is None else known.remembered(trace)
-        if data or not snapshot.is_whole or is_distributed((snapshot, x, arrays)):  # it will be traced again
-            return self._replace(fun=as_given(known or self.fun, *inputs), captures=Captures(snapshot.key))
-        return self._replace(fun=snapshot, args=(arrays,), held=NOTHING_HELD)
+        _check_large_integers({"args": self.args, "data": data and data[0]}, call, x, *data, arrays)
+        if is_jitted(self.fun):
+            return self._replace(fun=as_given(self.fun, *inputs))
+        fun: Any = (snapshot := Snapshot.of(call, x, *data, arrays))
+        if not snapshot.is_whole or is_distributed((snapshot, x, arrays, data)) or (data and not heights):
+            # It will be traced again. If it is a pytree, its arrays must stay leaves.
+            later = self.fun if split(self.fun)[0] else Keyed(snapshot.key, self.fun)
+            return self._replace(fun=as_given(later, *inputs), captures=Captures(snapshot.key))
+        if data:
+            batches = {rows: Snapshot.of(call, x, *_with_rows(data, rows), arrays) for rows in heights}
+            fun = _ByHeight(batches | {count_rows(data): snapshot})
+        return self._replace(fun=fun, args=(arrays,), held=NOTHING_HELD)
 
     def problem(self, x0: PyTree, term: PyTree) -> Minimization:
         """The problem on the vector ``Layout.of(x0).ravel(x0)``."""
@@ -110,6 +120,32 @@ class Objective(NamedTuple):
     def on_batch(self, batch: PyTree) -> "Objective":
         """The objective with these rows of data as its first argument."""
         return self._replace(args=(batch, *self.args))
+
+
+class _ByHeight(Module):
+    """A function of a batch, traced for each number of rows that it will see."""
+
+    snapshots: dict[int, Snapshot]
+
+    def __call__(self, x: PyTree, batch: PyTree, arrays: list[Array]) -> PyTree:
+        return self.snapshots[count_rows(batch)](x, batch, arrays)
+
+
+def _with_rows(data: PyTree, rows: int) -> PyTree:
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), jnp.result_type(a)), data)
+
+
+def _check_large_integers(given: dict[str, PyTree], function: Callable[..., PyTree], *inputs: PyTree) -> None:
+    """Refuse integers, such as timestamps, if the function makes floats of them and so loses their differences."""
+    for (name, *path), leaf in jax.tree.leaves_with_path(given):
+        if not (is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)) or (known := known_value(leaf)) is None:
+            continue
+        try:
+            host.check_digits(name.key + keystr(tuple(path)), known, host.LARGEST_WHOLE)
+        except ValueError:
+            places = list(map(id, jax.tree.leaves(inputs)))
+            if is_made_float(Traced.of(function, *inputs).jaxpr, places.index(id(leaf)) - len(places)):
+                raise
 
 
 def _checked_loss(loss: Any, dtype: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._jax.module import M, updated
+from .._jax.module import M, register_for_export, updated
 from .._jax.tracing import known_value
 from . import host, tables
 
@@ -27,6 +27,7 @@ jax.tree_util.register_pytree_node(
     lambda labels: ((), (tuple(labels.tolist()), labels.dtype)),
     lambda structure, _: np.array(*structure).view(Labels),
 )
+register_for_export(Labels)
 
 
 def _numbered(y: Any) -> tuple[Any, Labels | None]:

@@ -40,9 +40,14 @@ def from_jax_sparse(X: Any) -> Any:
     return scipy.sparse.csr_array((values[is_entry], places[is_entry].T), X.shape)
 
 
+def _is_arrow(X: Any) -> bool:
+    return hasattr(type(X), "column_names")
+
+
 def column_names(X: Any) -> tuple[Any, ...] | None:
-    """Of a DataFrame."""
-    return tuple(X.columns) if hasattr(X, "columns") else None
+    """Of a DataFrame, or of an Arrow table, whose ``columns`` are the data."""
+    names = X.column_names if _is_arrow(X) else getattr(X, "columns", None)
+    return None if names is None else tuple(names)
 
 
 def in_order(X: Any, names: tuple[Any, ...] | None) -> Any:
@@ -51,7 +56,7 @@ def in_order(X: Any, names: tuple[Any, ...] | None) -> Any:
     if names is None or found is None or found == names:
         return X
     if set(found) == set(names) and len(set(names)) == len(names) == len(found):
-        return X[list(names)]
+        return X.select(list(names)) if _is_arrow(X) else X[list(names)]
     if all(isinstance(name, str) for name in (*names, *found)):  # numbers may be only places
         raise ValueError(
             f"The model was fitted on the columns {list(names)}, but X has {list(found)}. "

@@ -58,6 +58,22 @@ def one_at_a_time(factorisation: Callable[..., Any]) -> Callable[..., Any]:
     return jax.custom_batching.sequential_vmap(factorisation) if is_cpu() else factorisation
 
 
+def one_matrix_at_a_time(solve: Callable[[Any, Array], Array]) -> Callable[[Any, Array], Array]:
+    """`one_at_a_time` for ``solve(matrix, b)``, except that right-hand sides for the same matrix go together."""
+    if not is_cpu():
+        return solve
+    wrapped = jax.custom_batching.custom_vmap(solve)
+
+    @wrapped.def_vmap
+    def in_batch(size: int, batched: Any, matrix: Any, b: Array) -> tuple[Array, bool]:
+        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+        if any(jax.tree.leaves(batched[0])):
+            return jax.vmap(one_at_a_time(solve), axes)(matrix, b), True
+        return one_matrix_at_a_time(jax.vmap(solve, (None, 0)))(matrix, b), True
+
+    return wrapped
+
+
 def computed_once(flag: Array) -> Array:
     """A flag on which many outputs depend. XLA would otherwise compile a copy of its logic for each of them."""
     return lax.optimization_barrier(flag)

@@ -1,8 +1,9 @@
 """Compiling functions of pytrees that hold static leaves."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,22 +17,59 @@ from .explicit import automatic, on_mesh
 from .module import Module, PyTree, Skeleton, split, static
 from .tracing import is_traced
 
-_CACHE_SIZE = 512  # bounded, because the cache keeps users' functions and all that they close over alive
+_MAX_PROGRAMS, _MIN_PROGRAMS = 512, 16
+# A compiled program takes hundreds of memory maps, and Linux kills a process that has 65,530.
+_MAX_MAPS, _MAPS = 20_000, Path("/proc/self/maps")
+
+_programs: dict[Hashable, "_Program"] = {}  # the most recently used comes last
 
 
-def compiled(function: Callable[..., Any], *args: Any) -> Any:
-    """``function(*args)`` under ``jit``, with the arrays in ``args`` traced and all other leaves static."""
+class _Program:
+    """A jitted function of the arrays in some arguments."""
+
+    def __init__(self, body: Callable[..., Any], function: Callable[..., Any]) -> None:
+        @standard_promotion()
+        def jaxopt_lite(arrays: list[Any]) -> Any:
+            return body(function, latest[0], arrays)
+
+        # Equal skeletons can hold different functions, and only the latest is known to act as its key says.
+        latest: list[Any] = [None]
+        self.latest = latest
+        self.jitted = jax.jit(jaxopt_lite)
+
+
+def _run(
+    body: Callable[..., Any], function: Callable[..., Any], skeleton: Skeleton, arrays: list[Any], key: Hashable = None
+) -> Any:
+    key = key, body, function, skeleton, *((array.shape, array.dtype) for array in arrays)
+    if (program := _programs.pop(key, None)) is None:
+        _make_room()
+        program = _Program(body, function)
+    _programs[key], program.latest[0] = program, skeleton
+    return program.jitted(arrays)
+
+
+def _make_room() -> None:
+    """Forget the older half of the programs if there are too many, or the process has too many memory maps."""
+    if len(_programs) <= _MIN_PROGRAMS:
+        return
+    if len(_programs) >= _MAX_PROGRAMS or (_MAPS.exists() and _MAPS.read_bytes().count(b"\n") > _MAX_MAPS):
+        for key in list(_programs)[: len(_programs) // 2]:
+            _programs.pop(key, None)
+        gc.collect()
+
+
+def compiled(function: Callable[..., Any], *args: Any, key: Hashable = None) -> Any:
+    """``function(*args)`` under ``jit``, with the arrays in ``args`` traced and all other leaves static.
+
+    Another ``key`` gets another program.
+    """
     arrays, skeleton = split(args)
-    return _jitted(function, skeleton)(on_mesh(arrays))
+    return _run(_call, function, skeleton, on_mesh(arrays), key)
 
 
-@functools.lru_cache(maxsize=_CACHE_SIZE)
-def _jitted(function: Callable[..., Any], skeleton: Skeleton) -> Callable[[list[Any]], Any]:
-    @standard_promotion()
-    def jaxopt_lite(arrays: list[Any]) -> Any:
-        return automatic(lambda arrays: function(*skeleton.fill(arrays)), arrays, skeleton.fill(arrays))
-
-    return jax.jit(jaxopt_lite)
+def _call(function: Callable[..., Any], skeleton: Skeleton, arrays: list[Any]) -> Any:
+    return automatic(lambda arrays: function(*skeleton.fill(arrays)), arrays, skeleton.fill(arrays))
 
 
 def compiled_setup(function: Callable[..., Any], *args: Any) -> Any:
@@ -41,7 +79,7 @@ def compiled_setup(function: Callable[..., Any], *args: Any) -> Any:
     """
     arrays, skeleton = split(args)
     arrays = [_on_device(array) for array in arrays]
-    output = _jitted_setup(function, skeleton)(arrays)
+    output = _run(_set_up, function, skeleton, arrays)
     return output.recipe.assemble(arrays, output.computed)
 
 
@@ -71,18 +109,14 @@ class _Setup(Module):
     recipe: _Recipe = static()
 
 
-@functools.lru_cache(maxsize=_CACHE_SIZE)
-def _jitted_setup(function: Callable[..., Any], skeleton: Skeleton) -> Callable[[list[Any]], _Setup]:
-    @standard_promotion()
-    def jaxopt_lite(inputs: list[Any]) -> _Setup:
-        leaves, treedef = jax.tree.flatten(function(*skeleton.fill(inputs)))
-        given = set(map(id, inputs))
-        new = {id(leaf): leaf for leaf in leaves if id(leaf) not in given}.values()
-        constants, computed = [leaf for leaf in new if not is_traced(leaf)], [leaf for leaf in new if is_traced(leaf)]
-        places = {id(leaf): place for place, leaf in enumerate(inputs + constants + computed)}
-        # Copies, since the program itself keeps the values that it was traced with.
-        with jax.ensure_compile_time_eval():
-            constants = [jax.device_put(np.array(leaf)) if _is_on_host(leaf) else leaf for leaf in constants]
-        return _Setup(computed, _Recipe(treedef, constants, [places[id(leaf)] for leaf in leaves]))
-
-    return jax.jit(jaxopt_lite)
+def _set_up(function: Callable[..., Any], skeleton: Skeleton, inputs: list[Any]) -> _Setup:
+    leaves, treedef = jax.tree.flatten(function(*skeleton.fill(inputs)))
+    given = set(map(id, inputs))
+    new = {id(leaf): leaf for leaf in leaves if id(leaf) not in given}.values()
+    constants = [leaf for leaf in new if not is_traced(leaf)]
+    computed = [leaf for leaf in new if is_traced(leaf)]
+    places = {id(leaf): place for place, leaf in enumerate(inputs + constants + computed)}
+    # Copies, since the program itself keeps the values that it was traced with.
+    with jax.ensure_compile_time_eval():
+        constants = [jax.device_put(np.array(leaf)) if _is_on_host(leaf) else leaf for leaf in constants]
+    return _Setup(computed, _Recipe(treedef, constants, [places[id(leaf)] for leaf in leaves]))

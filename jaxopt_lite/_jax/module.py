@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
@@ -34,7 +35,7 @@ class Module:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        for name in _CALLED_DIRECTLY & vars(cls).keys() if cls.__module__.startswith("jaxopt_lite.") else ():
+        for name in _CALLED_DIRECTLY & vars(cls).keys() if is_ours(cls) else ():
             setattr(cls, name, standard_promotion()(vars(cls)[name]))
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
         fixed = [f.name for f in fields if f.metadata.get("static", f.type in _STATIC_TYPES)]
@@ -55,6 +56,22 @@ class Module:
 
         # register_dataclass would give classes with the same fields equal structures, and jit would mix them up.
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+        if is_ours(cls):
+            register_for_export(cls)
+
+
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("jaxopt_lite.")
+
+
+def register_for_export(cls: type) -> None:
+    """Let ``jax.export`` serialise a function that takes or returns this pytree."""
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"{cls.__module__}.{cls.__qualname__}",
+        serialize_auxdata=pickle.dumps,
+        deserialize_auxdata=pickle.loads,
+    )
 
 
 def redefines(thing: Any, *methods: str) -> bool:

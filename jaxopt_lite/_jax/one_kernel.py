@@ -1,9 +1,10 @@
 """Small operations as one kernel. Launching each by itself costs a CPU more than their arithmetic.
 
 XLA aborts the process if such a kernel holds an operation that it cannot compile in this way. So only known operations
-on small arrays are marked.
+on small arrays are marked, and only in the versions of JAX that are tested.
 """
 
+import importlib
 import math
 import operator
 from collections.abc import Callable
@@ -13,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.scheduling_groups import xla_metadata_call
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from .autodiff import with_derivative_of
@@ -24,6 +24,7 @@ from .tracing import Traced
 
 T = TypeVar("T")
 
+_TESTED_VERSIONS = "0.10.2", "0.12.2"  # of JAX
 _MAX_TERMS = 4095  # of a reduction, or along an axis that a product may reduce. XLA hands more to a library
 _MAX_ENTRIES = 2**15  # of an array that is worked on. Work on a larger one outweighs the launches
 _MAX_SLICED = 2**18  # entries, in any shape, of one that a slice reads, as in the SVM. The kernel may copy it
@@ -47,7 +48,7 @@ _PLAIN, _REDUCING, _NESTING = (frozenset(names.split()) for names in (_ARITHMETI
 
 def has_scalar_loops() -> bool:
     """With several devices, XLA may add communication that the traced operations do not show."""
-    return is_cpu() and jax.device_count() == 1
+    return jax.__version__ in _TESTED_VERSIONS and is_cpu() and jax.device_count() == 1
 
 
 def as_one_kernel(function: Callable[..., PyTree], *args: PyTree, in_turn: bool = False) -> PyTree:
@@ -97,7 +98,8 @@ def _kernel(traced: Traced, args: tuple[PyTree, ...], most_kept: float = math.in
     def with_inputs(function: Traced, *args: PyTree) -> PyTree:
         return function(*args), [leaf for leaf in jax.tree.leaves((function, args)) if leaf.size <= most_kept]
 
-    kernel = xla_metadata_call(with_inputs, xla_cpu_small_call="true", inlineable="false")
+    module = importlib.import_module("jax.experimental." + ("scheduling_groups" if IS_JAX_0_10 else "xla_metadata"))
+    kernel = module.xla_metadata_call(with_inputs, xla_cpu_small_call="true", inlineable="false")
     output, _ = lax.optimization_barrier(kernel(*lax.optimization_barrier((traced, *args))))
     return output
 

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from .tracing import unwrapped
 
 _TOKENS = 4096  # that are remembered. Forgetting one costs only a compilation
 _RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})  # parameters that are not traced yet
@@ -24,7 +26,7 @@ class Signature(NamedTuple):
     @staticmethod
     def of(jaxpr: Jaxpr) -> "Signature":
         numbers = {variable: i for i, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-        operations: list[Hashable] = [len(jaxpr.constvars), *(variable.aval for variable in numbers)]
+        operations: list[Hashable] = [variable.aval for variable in numbers]
         rules: list[Hashable] = []
 
         def operand(atom: Any) -> Hashable:
@@ -60,8 +62,11 @@ def _has_open_rule(equation: JaxprEqn) -> bool:
     """JAX's own rules, such as that of ``relu``, read nothing but their arguments."""
     if _RULES.isdisjoint(equation.params):
         return False
-    source = equation.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
-    return bool(equation.params["num_consts"]) or not source.startswith(jax.__path__[0] + "/_src/")
+    return bool(equation.params["num_consts"]) or not _is_jaxs_own(unwrapped(equation.params["call_jaxpr"]))
+
+
+def _is_jaxs_own(jaxpr: Jaxpr) -> bool:
+    return (jaxpr.debug_info.func_filename or "").startswith(jax.__path__[0] + "/_src/")
 
 
 @functools.lru_cache(maxsize=_TOKENS)
@@ -74,8 +79,10 @@ _NESTED: weakref.WeakKeyDictionary[Jaxpr, Signature] = weakref.WeakKeyDictionary
 
 
 def _key(value: Any, rules: list[Hashable]) -> Any:
-    if isinstance(value, Jaxpr | ClosedJaxpr):
-        jaxpr = getattr(value, "jaxpr", value)
+    if isinstance(primal := getattr(value, "traced", None), jax.stages.Traced):  # a custom rule of the new style
+        rules += [] if _is_jaxs_own(unwrapped(primal.jaxpr)) else [object()]
+        return type(value), _key(primal.jaxpr, rules)
+    if isinstance(jaxpr := unwrapped(value), Jaxpr):
         signature = _NESTED.get(jaxpr) or _NESTED.setdefault(jaxpr, Signature.of(jaxpr))
         rules += signature.rules
         return signature.operations, signature.literals, *map(key_of, getattr(value, "consts", ()))

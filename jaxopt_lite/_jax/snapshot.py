@@ -13,7 +13,7 @@ from jax import Array
 from jax.errors import UnexpectedTracerError
 from jax.extend.core import Jaxpr, Var
 
-from .module import Module, PyTree, is_inexact, split, static
+from .module import Module, PyTree, is_inexact, is_ours, split, static
 from .signature import Signature, float_literals, is_float_literal, key_of
 from .tracing import Traced, attempt, is_jitted
 
@@ -45,7 +45,7 @@ class _Operations:
     jaxpr: Jaxpr = dataclasses.field(compare=False)
 
     def __call__(self, constants: list[Array], literals: list[Array], *inputs: PyTree) -> PyTree:
-        return Traced(constants, self._with_inputs() if literals else self.jaxpr, self.outputs)(literals, *inputs)
+        return Traced([*literals, *constants], self._with_inputs() if literals else self.jaxpr, self.outputs)(*inputs)
 
     def _with_inputs(self) -> Jaxpr:
         places, inputs = itertools.count(), []
@@ -74,6 +74,7 @@ class Snapshot(Module):
     def of(function: Callable[..., PyTree], x: PyTree, *others: PyTree) -> "Snapshot":
         """The function will be differentiated in ``x``."""
         traced = Traced.of(function, x, *others)
+        _check_no_refs(traced)
         signature = Signature.of(traced.jaxpr)
         if not (found := _histories(signature.operations)):
             found.append(_History(signature.literals))
@@ -122,6 +123,34 @@ class Captures:
     """A key as a single leaf."""
 
     key: Hashable
+
+
+@dataclasses.dataclass(frozen=True)
+class Keyed:
+    """A function that is traced later. It equals any other whose `Snapshot` has the same key."""
+
+    key: Hashable
+    function: Callable[..., Any] = dataclasses.field(compare=False)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
+def holds_users_code(tree: PyTree) -> bool:
+    """Whether it holds a function, or a `Module` whose class is not ours."""
+
+    def is_users(node: Any) -> bool:
+        return isinstance(node, Module) and not is_ours(type(node))
+
+    return any(is_users(node) or callable(node) for node in jax.tree.leaves(tree, is_leaf=is_users))
+
+
+def _check_no_refs(traced: Traced) -> None:
+    if any(isinstance(variable.aval, jax.ref.AbstractRef) for variable in traced.jaxpr.invars):
+        raise TypeError(
+            "fun uses a JAX ref from outside it, but a solver evaluates it at many points and in any order, so it must "
+            "be pure. Read the ref first, as ref[...], and pass that in args. Return new values with has_aux=True."
+        )
 
 
 def _key_of_derivative(snapshot: Snapshot, x: PyTree, *others: PyTree) -> Hashable:

@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.core import Tracer, eval_context
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, find_top_trace, jaxpr_as_fun, jaxprs_in_params
+from jax.core import Tracer, eval_context, eval_jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn, get_opaque_trace_state, jaxprs_in_params
 
 from .backend import IS_JAX_0_10, is_cpu
 from .module import Module, PyTree, is_weakly_typed, static
 
 with eval_context():
-    _EAGER = find_top_trace(())
+    _EAGER = get_opaque_trace_state()
 _JITTED = type(jax.jit(lambda: None))
 
 
@@ -24,7 +24,7 @@ def is_jitted(function: Any) -> bool:
 
 def is_eager() -> bool:
     """Whether the caller is outside every transformation."""
-    return find_top_trace(()) is _EAGER
+    return get_opaque_trace_state() == _EAGER
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -42,6 +42,11 @@ def known_value(value: Any) -> Any:
     value = concrete(value)
     elsewhere = isinstance(value, jax.Array) and not (value.is_fully_addressable or value.is_fully_replicated)
     return None if value is None or elsewhere else np.asarray(value)
+
+
+def unwrapped(value: Any) -> Any:
+    """JAX 0.10 wraps a jaxpr that has constants in a class of its own."""
+    return getattr(value, "jaxpr", value) if IS_JAX_0_10 else value
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -71,18 +76,20 @@ class Traced(Module):
     """A function traced once, with every array that it closes over as a leaf of this pytree."""
 
     constants: list[Array]
-    jaxpr: Any = static()
+    jaxpr: Any = static()  # which takes the constants as its first inputs, and so does not keep them alive
     outputs: Any = static()  # their tree structure
 
     @staticmethod
     def of(function: Callable[..., PyTree], *inputs: PyTree) -> "Traced":
         # For a function that it has seen, JAX would give the old trace, with the values that were captured then.
         closed, shapes = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*inputs)
-        constants = list(map(_released, closed.consts))
-        return Traced(constants, ClosedJaxpr(closed.jaxpr, constants).jaxpr, jax.tree.structure(shapes))
+        jaxpr = unwrapped(closed)
+        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+        return Traced(list(map(_released, closed.consts)), jaxpr, jax.tree.structure(shapes))
 
     def __call__(self, *inputs: PyTree) -> PyTree:
-        return self.outputs.unflatten(jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))(*jax.tree.leaves(inputs)))
+        with jax.debug_nans(False):  # as some of JAX's own functions were traced, which use NaN internally
+            return self.outputs.unflatten(eval_jaxpr(self.jaxpr, [], *self.constants, *jax.tree.leaves(inputs)))
 
     @property
     def shapes(self) -> PyTree:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from .._data.arrays import fused_dot, gather, scatter
-from .._jax.backend import dot, one_at_a_time
+from .._jax.backend import dot, one_at_a_time, one_matrix_at_a_time
 from .small import SMALL_SIZE, gauss_jordan, inverse_cholesky
 
 _SMALL_LU = 16  # Pivoting makes the plain operations slower than LAPACK beyond this order
@@ -41,7 +41,7 @@ class Cholesky(NamedTuple):
     def solve(self, b: Array) -> Array:
         if len(b) <= SMALL_SIZE:
             return dot(self.entries.T, dot(self.entries, b))
-        return one_at_a_time(lambda upper, b: cho_solve((upper.T, True), b))(self.entries, b)
+        return one_matrix_at_a_time(lambda upper, b: cho_solve((upper.T, True), b))(self.entries, b)
 
 
 class LU(NamedTuple):
@@ -66,8 +66,8 @@ class LU(NamedTuple):
         if self.order is None:
             return fused_dot(self.entries.T if self.is_transposed else self.entries, b)
         if self.is_transposed:
-            return scatter(b, self.order, one_at_a_time(_solve_transposed)(self.entries, b))
-        return one_at_a_time(_solve)(self.entries, gather(b, self.order))
+            return scatter(b, self.order, one_matrix_at_a_time(_solve_transposed)(self.entries, b))
+        return one_matrix_at_a_time(_solve)(self.entries, gather(b, self.order))
 
 
 def _solve(lu: Array, b: Array) -> Array:

@@ -5,6 +5,7 @@ Taking the prox after a preconditioned update would settle at the wrong point. S
 is zero just at the solutions, for any ``s`` and any preconditioner, and noise in the gradient does not bias it.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from .._core.minimization import Composite
 from .._core.problem import Point, Trial
 from .._core.solver import Proposal, Solver, Update
 from .._data.arrays import finite_part, largest
+from .._data.layout import Layout
+from .._jax.module import PyTree
 from .batches import Batch
 from .epochs import Epoch, EpochState, Stochastic
 
@@ -24,6 +27,9 @@ _REFUSED = {
     "LookaheadState": "lookahead is not supported: it keeps two copies of the variables",
     "SAMState": "sam is not supported: it takes gradients at points of its own",
     "HutchinsonState": "sophia is not supported: it needs the objective to estimate a Hessian",
+    "DifferentiallyPrivateAggregateState": (
+        "dpsgd and differentially_private_aggregate are not supported: they need a gradient for each example"
+    ),
     "ScheduleFreeState": "schedule_free optimisers are not supported: their answer is not the point that they move",
 }
 
@@ -36,6 +42,7 @@ class OptaxState(NamedTuple):
     x: Array
     subgradient: Any  # of the term at x, which is (z − x)/s; None if there is no term
     optimiser: Any  # its own state
+    is_paused: Array  # whether its last update was exactly zero, as under a schedule that is zero for a while
 
 
 class Optax(Solver[Composite]):
@@ -64,7 +71,7 @@ class Optax(Solver[Composite]):
         from optax.tree_utils import tree_get_all_with_path  # here, because importing optax is slow
 
         searched = sum(count for _, count in tree_get_all_with_path(state.optimiser, "num_linesearch_steps"))
-        return Update(state, trial.distance, evaluations=searched)
+        return Update(state, trial.distance, evaluations=searched, hidden_progress=state.is_paused)
 
 
 def _no_search(x: Array) -> Array:
@@ -103,11 +110,8 @@ class _Adapter(NamedTuple):
         if term is not None:  # from a step so short that x hardly moves
             step = self.problem.eps**0.5 * safe_step()
             subgradient = term._gradient_mapping(point.x, point.gradient, step) - point.gradient
-        state = self.optimiser.init(self.problem.layout.unravel(point.x))
-        for node in jax.tree.leaves(state, is_leaf=lambda node: type(node).__name__ in _REFUSED):
-            if reason := _REFUSED.get(type(node).__name__):
-                raise ValueError(f"optax's {reason}. Use another optimiser, or run it in a loop of your own.")
-        return OptaxState(point.x, subgradient, state)
+        state = _first_state(self.optimiser, self.problem.layout.unravel(point.x))
+        return OptaxState(point.x, subgradient, state, jnp.bool_(False))
 
     def prox_step(self, state: OptaxState, point: Point, safe_step: Array, value_fn: Any) -> Array | None:
         """The ``s`` of the normal map. ``z − x`` is stable only if that is at least the optimiser's own step size."""
@@ -120,21 +124,54 @@ class _Adapter(NamedTuple):
     def update(
         self, old: OptaxState, value: Array, gradient: Array, value_fn: Any, s: Any, share: float = 1
     ) -> OptaxState:
+        gradient = gradient if self.problem.term is None else gradient + old.subgradient
+        move, optimiser = self._move(old, value, share * gradient, value_fn)
+        is_paused = (largest(move) == 0) & (largest(gradient) > 0)
         if self.problem.term is None:
-            move, optimiser = self._move(old, value, share * gradient, value_fn)
-            return OptaxState(old.x + move, None, optimiser)
-        move, optimiser = self._move(old, value, share * (gradient + old.subgradient), value_fn)
+            return OptaxState(old.x + move, None, optimiser, is_paused)
         z = old.x + s * old.subgradient + move
         x = self.problem.prox(z, s)
-        return OptaxState(x, (z - x) / s, optimiser)
+        return OptaxState(x, (z - x) / s, optimiser, is_paused)
 
     def _move(self, old: OptaxState, value: Array, gradient: Array, value_fn: Any) -> tuple[Array, Any]:
-        from optax import with_extra_args_support  # here, because importing optax is slow
-
-        layout, update = self.problem.layout, with_extra_args_support(self.optimiser).update
-        tree, params = layout.unravel(gradient), layout.unravel(old.x)
-        move, new = update(
-            tree, old.optimiser, params, value=value, grad=tree, value_fn=lambda x: value_fn(layout.ravel(x))
+        layout = self.problem.layout
+        x, gradient = layout.unravel(old.x), layout.unravel(gradient)
+        move, new = _checked_update(
+            self.optimiser, old.optimiser, x, value, gradient, lambda x: value_fn(layout.ravel(x))
         )
         # A loop must keep its dtypes, which a float64 schedule could widen.
         return layout.ravel(move), jax.tree.map(lambda a, b: jnp.asarray(a, jnp.asarray(b).dtype), new, old.optimiser)
+
+
+def _first_state(optimiser: Any, x: PyTree) -> Any:
+    state = optimiser.init(x)
+    for node in jax.tree.leaves(state, is_leaf=lambda node: type(node).__name__ in _REFUSED):
+        if reason := _REFUSED.get(type(node).__name__):
+            raise ValueError(f"solver: optax's {reason}. Use another optimiser, or run it in a loop of your own.")
+    return state
+
+
+def _checked_update(optimiser: Any, state: Any, x: PyTree, value: Array, gradient: PyTree, value_fn: Any) -> Any:
+    """The updates and the next state."""
+    parameters = inspect.signature(optimiser.update).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    extras = {"value": value, "grad": gradient, "value_fn": value_fn}
+    updates, state = optimiser.update(
+        gradient, state, x, **{k: v for k, v in extras.items() if takes_any or k in parameters}
+    )
+    given, found = (list(map(jnp.shape, jax.tree.leaves(tree))) for tree in (x, updates))
+    if found != given:
+        raise ValueError(
+            f"solver returned updates of shapes {found} for variables of shapes {given}. It may expect a gradient for "
+            "each example, but gets only their mean. Use another optimiser, or run it in a loop of your own."
+        )
+    return updates, state
+
+
+def one_update(optimiser: Any, x: PyTree) -> Any:
+    """Run all of the optimiser's code once, on a function that stands in for the objective."""
+
+    def value_fn(x: PyTree) -> Array:
+        return Layout.of(x).ravel(x)[0]
+
+    return _checked_update(optimiser, _first_state(optimiser, x), x, value_fn(x), x, value_fn)

@@ -55,8 +55,7 @@ class _Linear(Estimator):
         (solution,) = self._solutions(*self._validated(X, y, sample_weight))
         return self._with(solution)
 
-    @property
-    def _term(self) -> Any:
+    def _term(self, weights: np.ndarray) -> Any:
         return self.penalty
 
     def _validated(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, np.ndarray, np.ndarray]:
@@ -65,7 +64,7 @@ class _Linear(Estimator):
 
     def _solutions(self, X: Any, y: np.ndarray, weights: np.ndarray, **path: Any) -> list[Solution]:
         """One fit, or with the ``scales`` of `risk.path`, one for each."""
-        return self._solved(X, y, weights, self.loss, self._term, **path)
+        return self._solved(X, y, weights, self.loss, self._term(weights), **path)
 
     def _solved(
         self, X: Any, y: np.ndarray, weights: np.ndarray, loss: Any, penalty: Any, **path: Any
@@ -127,8 +126,11 @@ class LinearClassifier(ClassifierMixin, _Linear):
             raise ValueError("Poisson is a loss for counts. Use LinearRegressor.")
         return X, *encoded(self, y, sample_weight, by_weight=True)
 
+    def _term(self, weights: np.ndarray) -> Any:
+        return SquaredL2(1 / weights.sum()) if self.penalty == "auto" else self.penalty
+
     def _solutions(self, X: Any, y: np.ndarray, weights: np.ndarray, **path: Any) -> list[Solution]:
-        penalty = SquaredL2(1 / weights.sum()) if self.penalty == "auto" else self.penalty
+        penalty = self._term(weights)
         is_present = np.bincount(y, weights) > 0
         count, labels = int(is_present.sum()), np.maximum(np.cumsum(is_present) - 1, 0)[y]
         is_logistic = isinstance(self.loss, Logistic) and not redefines(self.loss, "__call__")

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -58,8 +58,10 @@ class Training:
         dtype, is_stack = self.X.dtype, len(index) > 1
         index, y, weights = (a if is_stack else a[0] for a in (index, y, weights))
         settings = pytrees.settings((weights, self.kernel, machine), dtype)
-        data = _data.Data(self._rows(index), y.astype(dtype), *settings)._replace(length=np.int32(length))
+        data = _data.Data(self._rows(index), y.astype(dtype), *settings)
+        data = data._replace(length=np.int32(length), has_relative_tol=True)
         with jax.enable_x64(dtype == np.float64):
+            data = data._replace(captures=_data.kernel_captures(data.kernel, data.X))
             fits = (_batch.fit_stack if is_stack else _batch.fit_one)(data, self.settings)
         if np.any(fits.rounding > self.settings.max_rounding):
             raise _LacksDigitsError
@@ -234,7 +236,8 @@ class KernelMachine(Estimator):
         rows = padded_rows(np.arange(length), TO_PREDICT)
         v = np.pad(self.dual_coef_[0].astype(old.dtype), (0, len(old) - len(self.support_)))
         with jax.enable_x64(old.dtype == np.float64):
-            found = compiled(_expansion.scores, kernel, convert(X[rows]), old, v, np.arange(len(rows)) < length, v != 0)
+            is_wanted = np.arange(len(rows)) < length
+            found = _with_kernel(_expansion.scores, kernel, convert(X[rows]), old, v, is_wanted, v != 0)
         return np.asarray(found)[:length] + self.intercept_
 
     def _matrices(self, X: Any, functions: int) -> Iterator[np.ndarray]:
@@ -250,7 +253,7 @@ class KernelMachine(Estimator):
             rows = np.arange(start, min(start + size, length))
             if is_compiled:
                 with jax.enable_x64(old.dtype == np.float64):
-                    matrix = compiled(_expansion.matrix, kernel, convert(X[np.resize(rows, size)]), old)
+                    matrix = _with_kernel(_expansion.matrix, kernel, convert(X[np.resize(rows, size)]), old)
                 yield np.asarray(matrix)[: len(rows), :count]
             elif self._precomputed or not count:
                 yield X[rows][:, self.support_] if count else np.zeros((len(rows), 0))
@@ -269,6 +272,11 @@ class KernelMachine(Estimator):
 
         old = convert(vectors[padded_rows(np.arange(len(self.support_)), ladder)])
         return pytrees.settings(self._kernel, vectors.dtype), old, convert
+
+
+def _with_kernel(function: Callable[..., Any], kernel: kernels.Kernel, X: Any, *args: Any) -> Any:
+    """Compiled for the kernel as it is now."""
+    return compiled(function, kernel, X, *args, key=_data.kernel_captures(kernel, X))
 
 
 def _as_pytree(X: Any) -> Any:

@@ -35,6 +35,11 @@ class Data(NamedTuple):
         return self.weights.dtype
 
     @property
+    def outputs(self) -> tuple[int, ...]:
+        """The shape of a row's scores."""
+        return self.y.shape[1:] if self.classes is None else (len(self.classes),)
+
+    @property
     def width(self) -> int:
         return self.X.shape[1] if self.columns is None else len(self.columns.shift)
 

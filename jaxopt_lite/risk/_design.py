@@ -73,6 +73,10 @@ class Design(Module):
         """``transposed_times`` with every entry squared."""
         raise NotImplementedError
 
+    def absolute(self) -> Self:
+        """A matrix whose product with ``|theta|`` is the size of the terms of each score."""
+        raise NotImplementedError
+
     def _sum(self, add: Callable[..., Array], total: Array, *pieces: Array) -> Array:
         """``add(total, *pieces)``, a tile at a time if only some are in use. The last array is padded with zeros."""
         if self.tiles is None:
@@ -112,6 +116,9 @@ class Dense(Design):
 
     def squares(self, h: Array) -> Array:
         return self._by_column(lambda columns: dot(columns**2, h), h)
+
+    def absolute(self) -> Any:
+        return Dense(abs(self.columns))
 
     def _by_column(self, product: Callable[[Array], Array], like: Array) -> Array:
         if self.tiles is None:
@@ -176,6 +183,9 @@ class SparseColumns(Design):
 
     def squares(self, h: Array) -> Array:
         return self.shifted_squares(self.shift, self._sums(h, 1), self._sums(h, 2), jnp.sum(h, axis=0))
+
+    def absolute(self) -> Any:
+        return updated(self._with_values(abs(self.transposed.values)), shift=-abs(self.shift))
 
     @staticmethod
     def shifted_squares(shift: Array, sums: Array, squares: Array, total: Array) -> Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._api.float64 import in_float64
 from .._api.options import Options
 from .._api.solve import Solve, solve
 from .._core import failure
@@ -84,9 +85,10 @@ def fit(
     options = _options(solver, max_steps, history, progress, on_failure, diff)
     names, y = _names(X, y, loss)
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight, offset, options.solver, key, batch_size)
+    options = _keyed(options, data)
     model = _fit(data, *pytrees.settings((_start(init, data), checks.tolerance(tol), options), data.dtype))
     if _gains_from_float64(data, model, tol, options):
-        model = _rounded(_in_float64(_fit, data, _start(model, data), None, options), model)
+        model = _rounded(in_float64(_fit, data, _start(model, data), None, options), model)
     failure.report(model.result, on_failure, tol, explain)
     return names.given_to(model)
 
@@ -127,6 +129,7 @@ def path(
     options = _options(solver, max_steps, history, progress, on_failure, diff)
     names, y = _names(X, y, loss)
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight, offset, options.solver, key, batch_size)
+    options = _keyed(options, data)
     if scales is None:
         _check_zeroes(data.penalty, "Pass scales.")
     elif penalty is None or np.ndim(scales := checks.non_negative("scales", scales)) != 1 or not len(scales):
@@ -136,7 +139,7 @@ def path(
     settings = pytrees.settings((scales, _start(init, data), checks.tolerance(tol), options), data.dtype)
     models, worst = compiled(_path, data, *settings)
     if _gains_from_float64(data, models, tol, options):
-        refined, worst = _in_float64(functools.partial(compiled, _path), data, *settings)
+        refined, worst = in_float64(functools.partial(compiled, _path), data, *settings)
         models = _rounded(refined, models)
     failure.report(worst, on_failure, tol, explain)
     return names.given_to(models)
@@ -154,8 +157,8 @@ def lambda_max(
 ) -> Array:
     """The least multiple of the penalty at which `fit` sets every penalised coefficient to zero.
 
-    It is the penalty's dual norm of the risk's gradient there. The penalty must be `L1`, `ElasticNet`, `GroupLasso`
-    or `NuclearNorm`.
+    It is the penalty's dual norm of the risk's gradient there. The penalty must be `L1` or `ElasticNet`, which may
+    have bounds added, `GroupLasso` or `NuclearNorm`.
 
     >>> print(jl.risk.lambda_max([[1, 0], [2, 1], [3, 0], [4, 1]], [2, 4, 6, 8], penalty=jl.terms.L1()).round(3))
     2.5
@@ -163,7 +166,7 @@ def lambda_max(
     _, y = _names(X, y, loss)
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight, offset)
     _check_zeroes(data.penalty, "It has no lambda_max.")
-    scale, result = compiled(_lambda_max, data, Options.checked())
+    scale, result = compiled(_lambda_max, data, _keyed(Options.checked(), data))
     failure.report(result, "warn", None, explain)
     return scale
 
@@ -179,9 +182,17 @@ def _options(solver: Any, max_steps: Any, *others: Any) -> Options:
     return Options.checked(solver, max_steps, *others)
 
 
+def _keyed(options: Options, data: Data) -> Options:
+    """For the user's code in the penalty, the solver and the history."""
+    coef, intercept = (jax.ShapeDtypeStruct(shape, data.dtype) for shape in [(data.width, *data.outputs), data.outputs])
+    if isinstance(data.loss, Hinge):  # whose solver and history see the dual
+        return options.keyed(jax.ShapeDtypeStruct(data.weights.shape, data.dtype), None)
+    return options.keyed((coef, intercept), (data.penalty, None))
+
+
 def has_lambda_max(penalty: Term | None) -> bool:
     _, rest = (None, None) if penalty is None else penalty._without_ridge()
-    weight = rest and rest._norm_weight()
+    weight = None if rest is None else rest._norm_weight() if rest._l1_weight() is None else rest._l1_weight()
     weight = 0 if weight is None else known_value(weight)
     return weight is None or bool(np.any(weight))
 
@@ -189,7 +200,7 @@ def has_lambda_max(penalty: Term | None) -> bool:
 def _check_zeroes(penalty: Term | None, remedy: str) -> None:
     if not has_lambda_max(penalty):
         raise ValueError(
-            "Only L1, ElasticNet, GroupLasso and NuclearNorm have a known multiple that zeroes the coefficients, "
+            "Only L1 and ElasticNet (also with bounds), GroupLasso and NuclearNorm have a lambda_max, "
             f"and only if they have some weight, but the penalty is {penalty and penalty._description}. {remedy}"
         )
 
@@ -200,13 +211,6 @@ def _gains_from_float64(data: Data, models: Model, tol: Any, options: Options) -
     if not (is_default and data.dtype == jnp.float32 and is_eager() and has_float64()) or is_distributed(data):
         return False
     return bool(np.any(known_value(models.result.status) == Status.STALLED))
-
-
-def _in_float64(function: Callable[..., Any], *args: PyTree) -> Any:
-    """With its output rounded to float32."""
-    with jax.enable_x64(True):
-        output = function(*compiled_setup(pytrees.settings, args, np.dtype("float64")))
-        return compiled(pytrees.settings, output, np.dtype("float32"))
 
 
 def _rounded(refined: Model, coarse: Model) -> Model:
@@ -226,7 +230,7 @@ class _Start(NamedTuple):
 def _start(init: Any, data: Data) -> _Start | None:
     if init is None:
         return None
-    outputs = data.y.shape[1:] if data.classes is None else (len(data.classes),)
+    outputs = data.outputs
     if not isinstance(init, Model) or init.coef.shape != (data.width, *outputs):
         raise ValueError(
             f"init must be one risk model whose coef has shape {(data.width, *outputs)}, but got {init!r}."
@@ -305,8 +309,7 @@ def explain(status: Status, result: Result) -> str:
     if status == Status.UNBOUNDED:
         return (
             "There is no finite solution: the loss falls for ever as the coefficients grow, as it does where the "
-            "classes are separable, even in part, or one is absent. Add a penalty, such as jl.terms.SquaredL2(1e-4). "
-            "An extreme outlier in X can look the same."
+            "classes are separable, even in part, or one is absent. Add a penalty, such as jl.terms.SquaredL2(1e-4)."
         )
     if status == Status.NONFINITE:
         return "The loss or its gradient is not finite. Scale the data, shorten a fixed step, or check the loss."

@@ -33,7 +33,7 @@ def fit_hinge(task: Task, penalty: Penalty, slopes: Array | None, tol: Array | N
 
     def one_output(y: Array, offset: Array | None, ridge: Any, slopes: Array | None) -> tuple[Result, Array]:
         data, start = compiled(_svm_data, task, y, offset, ridge, slopes)
-        model = _fit.fit_checked(data._replace(tight=tol is None), start, tol, None, task.options)
+        model = _fit.fit_checked(data._replace(tight=tol is None), start, tol, task.options, None)
         return compiled(_from_svm, task, y, ridge, model)
 
     if task.risk.y.ndim == 1:

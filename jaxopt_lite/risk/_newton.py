@@ -43,6 +43,7 @@ _NEXT_LENGTHS = 8  # ...until the model's minimiser would be at most this many s
 
 _VALUE_ROUNDINGS = 16
 _MAX_IDLE_STEPS = 3
+_NOISE_MARGIN = 16  # times the accuracy: a smaller fraction of a move along a ray is the error of the other variables
 _PENALISED_SHARE = 0.1  # of √accuracy. A move counts as free if less than this share of it is penalised
 
 
@@ -55,6 +56,7 @@ class State(NamedTuple):
     shift: Array  # added to its diagonal, where the loss has less curvature here than a step away
     length: Array  # of the last step, relative to Newton's; 0 if there was none
     idle_steps: Array  # in a row, that made no progress
+    suspects_ray: Array  # whether the scores have moved as if along one, and the value has hardly fallen since
     is_unbounded: Array  # whether the last step could go on for ever
 
 
@@ -91,6 +93,7 @@ class ProximalNewton(Solver[Standardised]):
             shift=little / self.typical.step,
             length=zero,
             idle_steps=jnp.int32(0),
+            suspects_ray=jnp.bool_(False),
             is_unbounded=jnp.bool_(False),
         )
 
@@ -113,6 +116,9 @@ class ProximalNewton(Solver[Standardised]):
             _PENALISED_SHARE * problem.accuracy**0.5 * largest(move)
         )
         is_recession_direction = problem.risk.is_recession_direction(target_scores - state.scores, problem.accuracy)
+        is_gain_small = gain <= problem.accuracy * self.typical.slope
+        may_be_ray = is_recession_direction & is_free & is_gain_small
+        negligible = _NOISE_MARGIN * problem.accuracy * largest(target_scores - state.scores)
         shift = divide(-inner(point.gradient, move), _NEXT_LENGTHS * search.length * inner(move, move))
         s = x - point.x
         following = State(
@@ -125,8 +131,9 @@ class ProximalNewton(Solver[Standardised]):
             ),
             shift=jnp.where(search.length > _SHORT_LENGTH, state.shift / _DECAY, jnp.fmax(state.shift, shift)),
             length=length,
-            idle_steps=jnp.where(progressed, 0, state.idle_steps + idle_steps),
-            is_unbounded=is_recession_direction & is_free & (gain <= problem.accuracy * self.typical.slope),
+            idle_steps=jnp.where(progressed | may_be_ray, 0, state.idle_steps + idle_steps),
+            suspects_ray=(state.suspects_ray | may_be_ray) & is_gain_small,
+            is_unbounded=when(may_be_ray, lambda _: problem.is_ray(move, negligible), may_be_ray),
         )
         return Proposal(x, following, (value, new.gradient))
 
@@ -225,12 +232,17 @@ class ProximalNewton(Solver[Standardised]):
         return (state.length > 0) & (trial.distance > 0)
 
     def _update(self, problem: Standardised, state: State, trial: Trial) -> Update:
-        status = status_if(state.idle_steps > _MAX_IDLE_STEPS, Status.STALLED)
+        status = _stall_if(state.idle_steps > _MAX_IDLE_STEPS, state)
         return Update(state, state.length, status_if(state.is_unbounded, Status.UNBOUNDED, status))
 
     def _backtrack(self, problem: Standardised, state: State, trial: Trial) -> Update:
         gives_up = (state.idle_steps > _MAX_IDLE_STEPS) | ~(state.damping < _MAX_DAMPING)
-        return Update(state, status=status_if(gives_up, Status.STALLED))
+        return Update(state, status=_stall_if(gives_up, state))
+
+
+def _stall_if(condition: Array, state: State) -> Array:
+    """Along a ray the steps end where the slope is lost in rounding."""
+    return status_if(condition & state.suspects_ray, Status.UNBOUNDED, status_if(condition, Status.STALLED))
 
 
 def _point(problem: Standardised, x: Array, value: Array, scores: Array) -> Point:

@@ -89,6 +89,18 @@ class Standardised(Composite):
         is_free = self.regulariser.largest_penalised_move(self.coef(point.x)) == 0
         return is_free & self.risk.grows_for_ever(self.scores(point.x))
 
+    def is_ray(self, move: Array, negligible: Array) -> Array:
+        """Whether no row's loss rises along the move, beyond the error of its own terms.
+
+        Entries up to ``negligible`` count as zero. A test on the scores alone would be fooled by an outlier in ``X``.
+        """
+        theta = self.theta(move)
+        kept = jnp.where(abs(theta) > negligible, theta, 0)
+        if self.units.origin is not None:  # The intercept may have to undo the centring
+            coef, intercept = self.units.outward(kept.at[-1].set(theta[-1]))
+            kept = jnp.where(abs(intercept) > negligible, kept, self.units.inward(coef, 0 * intercept))
+        return self.risk.is_ray(kept, self.accuracy**0.5)
+
     def gap(self, x: Array, slopes: Array | None = None) -> Gap:
         """For a convex loss, as a sum of two Fenchel–Young slacks. ``slopes`` stand in for those of the loss."""
         problem, x, slopes = frozen((self, x, slopes))

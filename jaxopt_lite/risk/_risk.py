@@ -109,6 +109,13 @@ class Risk(Module):
         gains = by_row(self.weights > 0, gains)
         return (jnp.max(gains) > 0) & (jnp.min(gains) >= -slack * jnp.max(gains))
 
+    def is_ray(self, theta: Array, slack: float) -> Array:
+        """The same for a move of the variables, with a ``slack`` relative to the terms of each row's scores."""
+        if (gains := self.loss._recession_gains(self.design.times(theta), self.y)) is None:
+            return jnp.bool_(False)
+        terms = self.design.absolute().times(abs(theta)).reshape(len(gains), -1).max(axis=1)
+        return jnp.all(by_row(self.weights > 0, gains + slack * by_row(terms, jnp.ones_like(gains))) >= 0)
+
     def dual(self, theta: Array, z: Array, intercept: bool, slopes: Array | None = None) -> DualPoint:
         u = self.loss._slopes(z, self.y) if slopes is None else slopes
         u = self.loss._balanced(u, self.y, by_row(self.weights, jnp.ones_like(u))) if intercept else u
@@ -160,6 +167,9 @@ class Moments(Module):
         return jnp.bool_(False)
 
     def is_recession_direction(self, move: Array, slack: float) -> Array:
+        return jnp.bool_(False)
+
+    def is_ray(self, theta: Array, slack: float) -> Array:
         return jnp.bool_(False)
 
     def dual(self, theta: Array, z: Array, intercept: bool, slopes: Array | None = None) -> DualPoint:

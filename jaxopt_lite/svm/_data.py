@@ -13,7 +13,7 @@ from .._data import checks, pytrees, sparse, tables
 from .._data.arrays import counts
 from .._data.centring import centre
 from .._data.sparse import Sparse
-from .._jax.snapshot import captures
+from .._jax.snapshot import captures, holds_users_code
 from .._jax.tracing import known_value
 from ..kernels import Kernel, Linear, Precomputed, _Function
 from ._machines import Machine, Program
@@ -35,6 +35,7 @@ class Data(NamedTuple):
     tight: bool = False  # whether to solve as tightly as for a derivative
     length: Any = None  # the rows before those that only pad the data to a common size. None means all
     captures: Hashable = None  # of the user's kernel
+    has_relative_tol: bool = False  # whether a numeric tol shrinks with the scores, as the default does
 
     @property
     def variables(self) -> int:
@@ -110,10 +111,10 @@ def checked(X: Any, y: Any, sample_weight: Any, kernel: Any, machine: Machine) -
 
 
 def kernel_captures(kernel: Kernel, X: Any) -> Hashable:
-    if not isinstance(kernel, _Function):
+    if not (isinstance(kernel, _Function) or holds_users_code(kernel)):
         return None
-    row = jax.ShapeDtypeStruct(X.shape[1:], X.dtype)
-    return captures(kernel.function, row, np.zeros(row.shape, row.dtype))
+    row = jax.ShapeDtypeStruct(X.shape[-1:], X.dtype)
+    return captures(kernel, row, np.zeros(row.shape, row.dtype))
 
 
 def check_precomputed(matrix: Any) -> None:

@@ -103,7 +103,8 @@ class Dual(DualForm):
         if self.machine.finds_margin:
             (_, falling), (rising, _) = self.steepest(self.signs * point.x, -self.signs * point.gradient)
             score = jnp.fmax(score, (rising + falling) / 2)
-        return jnp.maximum(score, self.eps * largest(self.diagonal()) + jnp.finfo(score.dtype).tiny ** 0.5)
+        rounding = self.eps * largest(self.diagonal()) * largest(point.x)
+        return jnp.maximum(score, rounding + jnp.finfo(score.dtype).tiny ** 0.5)
 
     def condition(self, point: Point) -> tuple[Condition, Array]:
         # With epsilon = 0, both of a row's variables can be positive at no cost. Keep only their difference.

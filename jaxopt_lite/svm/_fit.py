@@ -1,15 +1,16 @@
 """Building the dual from data, and reading the model off its solution."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from .._api.float64 import in_float64
 from .._api.options import Options
 from .._api.solve import Solve, solve
 from .._core import failure
@@ -18,7 +19,7 @@ from .._core.result import Result
 from .._data import checks, pytrees, sparse
 from .._data.names import Names
 from .._jax.backend import has_float64
-from .._jax.compilation import compiled, compiled_setup
+from .._jax.compilation import compiled
 from .._jax.module import PyTree, updated
 from .._jax.tracing import known_value
 from ..kernels import Kernel, Linear, Precomputed
@@ -102,8 +103,8 @@ def fit(
         sample_weight: A factor on ``C`` for each row. 0 leaves the row out.
         init: An earlier model on the same rows, to start from.
         solver: None means a working-set method that never forms the kernel matrix. Any other solver needs it whole.
-        tol: The largest KKT violation by a pair, as in LIBSVM. None means 1e-3, or the gradient's rounding error
-            if that is larger.
+        tol: The largest KKT violation by a pair, as in LIBSVM. None means 1e-3 for scores of about 1, and
+            follows their scale, but is never below the gradient's rounding error.
         cache_mb: The most memory, in MB, for the parts of the kernel matrix that the default solver holds. None
             means 200.
 
@@ -193,12 +194,13 @@ def _fit(
     if init is not None and not (isinstance(init, Model) and init.alpha.shape == data.y.shape):
         raise ValueError(f"init must be a model that was fitted on the same {len(data.y)} rows.")
     start, tol, options = pytrees.settings((init and init.dual_coef, checks.tolerance(tol), options), data.X.dtype)
-    model = fit_checked(data, start, tol, cache_mb, options)
+    alpha = jax.ShapeDtypeStruct(data.weights.shape, data.X.dtype)
+    model = fit_checked(data, start, tol, options.keyed(alpha, None), cache_mb)
     failure.report(model.result, options.on_failure, tol, data.machine.explain)
     return names.given_to(model)
 
 
-def fit_checked(data: Data, start: Array | None, tol: Array | None, cache_mb: float | None, options: Options) -> Model:
+def fit_checked(data: Data, start: Array | None, tol: Array | None, options: Options, cache_mb: float | None) -> Model:
     """The model, from checked inputs. ``start`` is a ``dual_coef``."""
     entries = cache_entries(cache_mb, data.X.dtype)
     if options.solver is not None or options.unrolled:
@@ -217,10 +219,8 @@ def fit_checked(data: Data, start: Array | None, tol: Array | None, cache_mb: fl
 def _refined(data: Data, search: Search, tol: Array | None, cache_mb: float | None, options: Options) -> Model:
     """Go on in float64, and round the model to float32."""
     classes, start = compiled(_classes_and_start, data, search)
-    with jax.enable_x64(True):
-        data, start, tol, options = compiled_setup(pytrees.settings, (data, start, tol, options), np.dtype("float64"))
-        model = fit_checked(data, start, tol, cache_mb, options)
-        return updated(compiled(pytrees.settings, model, np.dtype("float32")), classes=classes)
+    model = in_float64(functools.partial(fit_checked, cache_mb=cache_mb), data, start, tol, options)
+    return updated(model, classes=classes)
 
 
 def _classes_and_start(data: Data, search: Search) -> tuple[Array | None, Array]:

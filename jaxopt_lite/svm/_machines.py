@@ -13,6 +13,7 @@ from .._jax.module import Module
 from .._jax.tracing import known_value
 
 _SUM_ROUNDINGS = 16  # by which two sums of the same weights may differ
+_FOR_MORE_CLASSES = "For more, use jl.estimators.SVC or NuSVC, which fit one pair at a time."
 
 
 class Program(NamedTuple):
@@ -80,7 +81,7 @@ class Classification(Machine):
         checks.assign(self, C=checks.scalar("C", self.C, lambda c: c > 0, "positive (math.inf for a hard margin)"))
 
     def check(self, y: Any, weights: Any) -> None:
-        tables.two_classes(y, weights, "The SVM", "Fit one pair at a time.")
+        tables.two_classes(y, weights, "The SVM", _FOR_MORE_CLASSES)
 
     def program(self, y: Array, weights: Array) -> Program:
         signs, is_sound = _class_signs(y, weights)
@@ -101,7 +102,7 @@ class NuClassification(Machine):
         checks.assign(self, nu=_checked_nu(self.nu))
 
     def check(self, y: Any, weights: Any) -> None:
-        tables.two_classes(y, weights, "The SVM", "Fit one pair at a time.")
+        tables.two_classes(y, weights, "The SVM", _FOR_MORE_CLASSES)
         nu, y, weights = map(known_value, (self.nu, y, weights))
         if nu is not None and y is not None and weights is not None:
             self.check_totals(np.bincount(y == y.max(), weights))

@@ -79,10 +79,8 @@ class Model(Module):
         tables.same_width(X, len(self.alpha) if self._rows is None else self._rows.shape[1])
         if not len(X):
             return jnp.zeros(0, self.alpha.dtype)
-        return (
-            compiled(_scores, self.kernel, X, self._rows, self.dual_coef, kernel_captures(self.kernel, X))
-            + self.intercept
-        )
+        key = kernel_captures(self.kernel, X)
+        return compiled(_scores, self.kernel, X, self._rows, self.dual_coef, key=key) + self.intercept
 
     def predict(self, X: Any) -> Any:
         """The label of each row of ``X``, as it was given to `fit`.
@@ -106,7 +104,7 @@ class Model(Module):
         )
 
 
-def _scores(kernel: Kernel, X: Any, Z: Any, dual_coef: Array, captures: Any) -> Array:
+def _scores(kernel: Kernel, X: Any, Z: Any, dual_coef: Array) -> Array:
     if isinstance(kernel, Precomputed):
         return dot(X, dual_coef)
     # A row of weight 0 is no support vector, but its coefficient can have a derivative.

@@ -32,7 +32,8 @@ class Search(NamedTuple):
     @staticmethod
     def of(data: Data, start: Array | None, tol: Array | None, options: Options, entries: int) -> "Search":
         dual = Dual.of(data)
-        dual, solver = frozen((dual, WorkingSet(KKT.of(dual, tol, implicit=True), Plan.of(dual, entries))))
+        rule = KKT.of(dual, tol, implicit=True, is_relative=data.has_relative_tol)
+        dual, solver = frozen((dual, WorkingSet(rule, Plan.of(dual, entries))))
         loop = options.loop(dual, solver, solver.rule)
         if start is not None:
             point = loop.start_point(dual.warm_start(start))

@@ -8,7 +8,7 @@ from jax import Array, lax
 from .._core.problem import Point
 from .._core.result import RUNNING, Status, status_if
 from .._core.stopping.rules import Iterate, Rule, Termination
-from .._data.arrays import reductions
+from .._data.arrays import norm, or_one, reductions
 from .._jax.autodiff import is_differentiated
 from ._dual import Dual, DualForm
 
@@ -44,23 +44,31 @@ class KKT(Rule[DualForm]):
     finds_margin: bool  # tol is then relative to the margin
 
     @staticmethod
-    def of(dual: Dual, tol: Array | None, implicit: bool) -> "KKT":
-        kept = dual.upper > 0
+    def of(dual: Dual, tol: Array | None, implicit: bool, is_relative: bool = False) -> "KKT":
+        """A ``tol`` that ``is_relative`` shrinks with the scores, as the default does."""
+        kept, is_default = dual.upper > 0, tol is None
         diagonal = jnp.abs(dual.diagonal()) * kept
         max_diagonal, unit, max_upper = reductions([], [diagonal, jnp.abs(dual.linear * kept), dual.upper])
         if dual.machine.is_regression:
             sizes = lax.stop_gradient(jnp.abs(dual.linear))
             unit = jnp.fmin(unit, _MAX_UNIT * jnp.nanmedian(jnp.where(kept & (sizes > 0), sizes, jnp.nan)))
         # With no labels to set their scale, the scores shrink with the weights.
-        scale = 1 if dual.machine.has_labels else jnp.minimum(max_upper, 1)
+        targets = unit if dual.machine.has_linear_term else max_upper
+        scale = 1 if dual.machine.finds_margin else or_one(jnp.fmin(targets, _score_size(dual, diagonal)))
+        if tol is None:
+            tol = DEFAULT_TOL * jnp.clip(1, DEFAULT_TOL * scale, scale)
+        elif is_relative:
+            tol *= jnp.minimum(scale, 1)
+        elif not dual.machine.has_labels:
+            tol *= jnp.minimum(max_upper, 1)
         return KKT(
-            tol=jnp.asarray(DEFAULT_TOL if tol is None else tol, dual.signs.dtype) * scale,
+            tol=lax.stop_gradient(jnp.asarray(tol, dual.signs.dtype)),
             is_tight=(is_differentiated(dual) & implicit) | dual.tight,
             diagonal=diagonal,
             max_diagonal=max_diagonal,
             unit=unit,
             hard=max_upper == jnp.inf,
-            is_default=tol is None,
+            is_default=is_default,
             finds_margin=dual.machine.finds_margin,
         )
 
@@ -70,7 +78,7 @@ class KKT(Rule[DualForm]):
 
     def limits(self, problem: DualForm, point: Point, stalled: Any = False) -> Limits:
         alpha, unit = problem.alpha(point), self.unit + problem.margin_score(point)
-        terms = [alpha * alpha * self.diagonal, problem.quadratic_terms(point), point.x]
+        terms = [alpha * (alpha * self.diagonal), problem.quadratic_terms(point), point.x]
         squares, squared_norm, total = reductions(terms, [])
         rounding = self.product_rounding(squares) + _ROUNDINGS * jnp.finfo(alpha.dtype).eps * unit
         enough = self.tol * unit if self.finds_margin else self.tol
@@ -100,3 +108,10 @@ class KKT(Rule[DualForm]):
     @property
     def uses_whole_budget(self) -> Any:
         return self.tol == 0
+
+
+def _score_size(dual: Dual, diagonal: Array) -> Array:
+    """The size of ``Kβ`` if every variable is at its upper bound, with random signs. NaN for a hard margin."""
+    upper, diagonal, totals = lax.stop_gradient((dual.upper, diagonal, dual.totals))
+    size = jnp.sqrt(jnp.max(diagonal)) * norm(upper * jnp.sqrt(diagonal))
+    return size if dual.machine.starts_at_zero else jnp.minimum(size, jnp.max(diagonal) * jnp.sum(abs(totals)))

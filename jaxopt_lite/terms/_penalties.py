@@ -95,6 +95,12 @@ class _Bounded(Term):
     def _rescaled(self, scale: Array, shape: tuple[int, ...]) -> Term:
         return _Bounded(self.penalty._rescaled(scale, shape), self.bounds._rescaled(scale, shape))
 
+    def _dual_norm(self, gradient: Array) -> Array:
+        """Only the entries count that could move away from zero, downhill."""
+        lower, upper = self._domain(gradient)
+        may_move = (lower < upper) & jnp.where(gradient > 0, lower < 0, upper > 0)
+        return self.penalty._dual_norm(may_move * gradient)
+
     def _multiplied(self, factor: Array) -> Term:
         return _Bounded(self.penalty._multiplied(factor), self.bounds)
 

@@ -80,3 +80,20 @@ def test_momentum_that_swings_past_the_minimum_has_not_stalled(tol, atol):
 
     assert results.converged.all()
     np.testing.assert_allclose(results.x - targets[:, None], 0, atol=atol)
+
+
+def test_a_schedule_that_is_zero_for_a_while_is_waited_for():
+    optimiser = optax.sgd(optax.join_schedules([optax.constant_schedule(0.0), optax.constant_schedule(0.5)], [300]))
+
+    result = jl.minimize(quadratic, np.zeros(6), PROBLEM, solver=optimiser, tol=1e-8)
+
+    assert result.steps > 300
+    np.testing.assert_allclose(result.x, PROBLEM.solution, atol=1e-6)
+
+
+def test_an_optimiser_within_multi_steps_gets_the_value():
+    optimiser = optax.MultiSteps(optax.polyak_sgd(f_min=PROBLEM.minimum), 30)
+
+    result = jl.minimize(quadratic, np.zeros(6), PROBLEM, solver=optimiser, tol=1e-5)
+
+    np.testing.assert_allclose(result.x, PROBLEM.solution, atol=1e-3)
