@@ -19,7 +19,11 @@ SOLVES = {
     "root": lambda data: jl.root(lambda x: jnp.mean(x - data), 0.0, tol=1e-6),
     "constraint": lambda data: jl.minimize(jnp.square, 0.0, (), jl.Constraint(lambda x: x - data, 0), tol=1e-6),
     "stochastic": lambda data: jl.minimize_stochastic(
-        lambda x, rows: jnp.mean((x - data[rows]) ** 2), 0.0, np.arange(7), key=jax.random.key(0), solver=jl.SGD(0.1)
+        lambda x, rows: jnp.mean((x - jnp.asarray(data)[rows]) ** 2),
+        0.0,
+        np.arange(7),
+        key=jax.random.key(0),
+        solver=jl.SGD(0.1),
     ),
 }
 

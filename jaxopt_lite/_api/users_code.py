@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 import jax
@@ -54,9 +54,13 @@ def _is_all_optax(value: Any, seen: set[int]) -> bool:
     if isinstance(value, functools.partial):
         parts = [value.func, *value.args, *value.keywords.values()]
     elif isinstance(value, FunctionType) and value.__globals__["__name__"].startswith("optax."):
-        parts = [cell.cell_contents for cell in value.__closure__ or ()]
+        parts = [cell.cell_contents for cell in value.__closure__ or () if not _is_empty(cell)]
     elif isinstance(value, tuple | list):
         parts = list(value)
     else:
         return False
     return all(_is_all_optax(part, seen) for part in parts)
+
+
+def _is_empty(cell: CellType) -> bool:
+    return cell == CellType()

@@ -189,7 +189,12 @@ class Constrained(Problem):
         distances = finite_part(jnp.minimum(abs(rows - problem.lower), abs(rows - problem.upper)))
         to_rows = divide((dot(jacobian, abs(x)) + distances)[:, None], jacobian)
         to_minimum = divide(dot(hessian, abs(x)) + abs(slopes), jnp.diagonal(hessian))
-        lengths = finite_part(jnp.vstack([to_rows, to_minimum, abs(x - jnp.stack(problem.objective.box(x)))]))
+        # A row may have no slope at the start, as at the centre of a disc. Its curvature then gives the distance.
+        of_rows = transposed(jax.grad(problem.coupled), jnp.concatenate([x, divide(1, distances)]))
+        curvatures = jnp.diagonal(columns(lambda v: of_rows(jnp.pad(v, (0, rows.size)))[: x.size], x))
+        to_curved_rows = lax.rsqrt(abs(curvatures))
+        to_bounds = abs(x - jnp.stack(problem.objective.box(x)))
+        lengths = finite_part(jnp.vstack([to_rows, to_curved_rows, to_minimum, to_bounds]))
         shortest = finite_part(jnp.min(jnp.where(lengths > 0, lengths, jnp.inf), axis=0))
         shortest = jnp.where(shortest > _UNIT_SPREAD**2 * abs(x), shortest, 0)  # or it only shows how far off x is
         longest = or_one(jnp.maximum(jnp.max(lengths, axis=0), abs(x)))

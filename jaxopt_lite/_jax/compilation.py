@@ -14,39 +14,58 @@ from jax import Array
 from .backend import standard_promotion
 from .bundle import SMALL_ARRAY
 from .explicit import automatic, on_mesh
-from .module import Module, PyTree, Skeleton, split, static
+from .module import Module, PyTree, Skeleton, split
 from .tracing import is_traced
 
 _MAX_PROGRAMS, _MIN_PROGRAMS = 512, 16
 # A compiled program takes hundreds of memory maps, and Linux kills a process that has 65,530.
 _MAX_MAPS, _MAPS = 20_000, Path("/proc/self/maps")
 
-_programs: dict[Hashable, "_Program"] = {}  # the most recently used comes last
+_programs: dict[Hashable, tuple[Callable[..., Any], "_Call"]] = {}  # the most recently used comes last
 
 
-class _Program:
-    """A jitted function of the arrays in some arguments."""
+@dataclasses.dataclass
+class _Call:
+    """A function with the static leaves of its arguments."""
 
-    def __init__(self, body: Callable[..., Any], function: Callable[..., Any]) -> None:
+    function: Callable[..., Any]
+    skeleton: Skeleton
+    recipes: list["_Recipe"] = dataclasses.field(default_factory=list)  # of its traces, if it is a set-up
+
+    def whole(self, arrays: list[Any]) -> Any:
+        return automatic(lambda arrays: self.function(*self.skeleton.fill(arrays)), arrays, self.skeleton.fill(arrays))
+
+    def set_up(self, inputs: list[Any]) -> "_Setup":
+        leaves, treedef = jax.tree.flatten(self.function(*self.skeleton.fill(inputs)))
+        given = set(map(id, inputs))
+        new = {id(leaf): leaf for leaf in leaves if id(leaf) not in given}.values()
+        constants = [leaf for leaf in new if not is_traced(leaf)]
+        computed = [leaf for leaf in new if is_traced(leaf)]
+        places = {id(leaf): place for place, leaf in enumerate(inputs + constants + computed)}
+        # Copies, since the program itself keeps the values that it was traced with.
+        with jax.ensure_compile_time_eval():
+            constants = [jax.device_put(np.array(leaf)) if _is_on_host(leaf) else leaf for leaf in constants]
+        self.recipes.append(_Recipe(treedef, constants, [places[id(leaf)] for leaf in leaves]))
+        return _Setup(computed, len(self.recipes) - 1)
+
+
+def _program(
+    method: Callable[..., Any], call: _Call, arrays: list[Any], key: Hashable = None
+) -> tuple[Callable[..., Any], _Call]:
+    """The jitted method, and the call that it traces."""
+    key = key, method, call.function, call.skeleton, *((array.shape, array.dtype) for array in arrays)
+    if (found := _programs.pop(key, None)) is None:
+        _make_room()
+
         @standard_promotion()
         def jaxopt_lite(arrays: list[Any]) -> Any:
-            return body(function, latest[0], arrays)
+            return method(call, arrays)
 
-        # Equal skeletons can hold different functions, and only the latest is known to act as its key says.
-        latest: list[Any] = [None]
-        self.latest = latest
-        self.jitted = jax.jit(jaxopt_lite)
-
-
-def _run(
-    body: Callable[..., Any], function: Callable[..., Any], skeleton: Skeleton, arrays: list[Any], key: Hashable = None
-) -> Any:
-    key = key, body, function, skeleton, *((array.shape, array.dtype) for array in arrays)
-    if (program := _programs.pop(key, None)) is None:
-        _make_room()
-        program = _Program(body, function)
-    _programs[key], program.latest[0] = program, skeleton
-    return program.jitted(arrays)
+        found = jax.jit(jaxopt_lite), call
+    _programs[key] = found
+    # Equal skeletons can hold different functions, and only the latest is known to act as its key says.
+    found[1].skeleton = call.skeleton
+    return found
 
 
 def _make_room() -> None:
@@ -65,11 +84,8 @@ def compiled(function: Callable[..., Any], *args: Any, key: Hashable = None) -> 
     Another ``key`` gets another program.
     """
     arrays, skeleton = split(args)
-    return _run(_call, function, skeleton, on_mesh(arrays), key)
-
-
-def _call(function: Callable[..., Any], skeleton: Skeleton, arrays: list[Any]) -> Any:
-    return automatic(lambda arrays: function(*skeleton.fill(arrays)), arrays, skeleton.fill(arrays))
+    jitted, _ = _program(_Call.whole, _Call(function, skeleton), arrays, key)
+    return jitted(on_mesh(arrays))
 
 
 def compiled_setup(function: Callable[..., Any], *args: Any) -> Any:
@@ -79,8 +95,9 @@ def compiled_setup(function: Callable[..., Any], *args: Any) -> Any:
     """
     arrays, skeleton = split(args)
     arrays = [_on_device(array) for array in arrays]
-    output = _run(_set_up, function, skeleton, arrays)
-    return output.recipe.assemble(arrays, output.computed)
+    jitted, call = _program(_Call.set_up, _Call(function, skeleton), arrays)
+    output = jitted(arrays)
+    return call.recipes[output.recipe].assemble(arrays, output.computed)
 
 
 def _on_device(array: Any) -> Any:
@@ -106,17 +123,4 @@ class _Recipe:
 
 class _Setup(Module):
     computed: list[Array]
-    recipe: _Recipe = static()
-
-
-def _set_up(function: Callable[..., Any], skeleton: Skeleton, inputs: list[Any]) -> _Setup:
-    leaves, treedef = jax.tree.flatten(function(*skeleton.fill(inputs)))
-    given = set(map(id, inputs))
-    new = {id(leaf): leaf for leaf in leaves if id(leaf) not in given}.values()
-    constants = [leaf for leaf in new if not is_traced(leaf)]
-    computed = [leaf for leaf in new if is_traced(leaf)]
-    places = {id(leaf): place for place, leaf in enumerate(inputs + constants + computed)}
-    # Copies, since the program itself keeps the values that it was traced with.
-    with jax.ensure_compile_time_eval():
-        constants = [jax.device_put(np.array(leaf)) if _is_on_host(leaf) else leaf for leaf in constants]
-    return _Setup(computed, _Recipe(treedef, constants, [places[id(leaf)] for leaf in leaves]))
+    recipe: int  # its place in a list. JAX's caches would keep the recipe itself alive, with the programs in it

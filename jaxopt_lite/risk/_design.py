@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._data import sparse
-from .._data.arrays import by_row, gather
+from .._data.arrays import by_row, divide, gather, or_one
 from .._data.centring import centre
 from .._data.sparse import Sparse
 from .._jax.backend import dot
@@ -19,6 +19,7 @@ from .._linalg.tiles import Tiles, tiles_of
 from ._strips import over_rows
 
 _MOMENT_WIDTH = 8  # times the features. Strips for so little work are quickest if they fit a core's own cache
+_MAX_MEAN = 16  # times the geometric mean of the non-zeros in a column
 _DENSE_TILE, _SPARSE_TILE = 64, 512  # columns, and pieces of columns, that a restricted product takes at once
 
 
@@ -148,20 +149,29 @@ class SparseColumns(Design):
         return SparseColumns(pieces, shift, starts, height)
 
     def standardised(self, weights: Array, intercept: bool, ridge: Any, centres: bool, scales: bool) -> Any:
-        design, taken = self._with_full_columns_centred(weights) if centres else (self, 0)
+        is_centred = centres and self._has_typical_mean(weights)
+        design, taken = self._with_full_columns_centred(weights, is_centred) if centres else (self, 0)
         average, squares = design._sums(weights, 1), design._sums(weights, 2)
-        mean = centres * average
+        mean = is_centred * average
         variance = jnp.maximum(squares - mean**2, jnp.finfo(mean.dtype).eps ** 0.5 * squares)
         units = Units(_scale(abs(average + taken), variance + ridge, scales), taken + mean if intercept else None)
         design = design._with_values(design.transposed.values / units.scale[self.transposed.rows, None])
         return updated(design, shift=jnp.append(mean / units.scale, -1)) if intercept else design, units
 
-    def _with_full_columns_centred(self, weights: Array) -> tuple[Self, Array]:
+    def _has_typical_mean(self, weights: Array) -> Array:
+        """False where outliers set a column's mean, since subtracting that would round its other entries away."""
+        sizes = abs(lax.stop_gradient(self.transposed.values))
+        density, logarithms = (
+            self._with_values(a)._sums(weights, 1) for a in (jnp.sign(sizes), jnp.log(or_one(sizes)))
+        )
+        return abs(self._sums(weights, 1)) <= _MAX_MEAN * jnp.exp(divide(logarithms, density))
+
+    def _with_full_columns_centred(self, weights: Array, is_wanted: Any) -> tuple[Self, Array]:
         """And their means. Only a column with no zero can lie so far out that a shift would lose its digits."""
         columns, _, values = self.transposed
         is_set = (values != 0).astype(values.dtype)
         is_full = self._with_values(is_set)._sums(jnp.ones_like(weights), 1) == self.height
-        means = is_full * self._sums(weights, 1)
+        means = (is_full & is_wanted) * self._sums(weights, 1)
         return self._with_values(values - is_set * means[columns, None]), means
 
     def _with_values(self, values: Array) -> Self:

@@ -67,11 +67,11 @@ def run(
     """The search at its end, and whether an eager one was cut short because its rounding passed the limit."""
     search = compiled(Search.of, data, start, tol, options, entries)
     if not is_eager():
-        state, _ = compiled(Search.advanced, search, options, None)
+        state, _ = compiled(Search.advanced, search, options, None, key=data.captures)
         return search._replace(state=state), False
     interior_point = False
     while True:
-        state, outlook = compiled(Search.advanced, search.with_steps_by(interior_point), options, 1)
+        state, outlook = compiled(Search.advanced, search.with_steps_by(interior_point), options, 1, key=data.captures)
         search, (running, interior_point, rounding) = search._replace(state=state), (a.item() for a in outlook)
         if rounding > max_rounding or not running:
             return search, rounding > max_rounding
