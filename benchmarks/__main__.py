@@ -40,7 +40,7 @@ def parser() -> argparse.ArgumentParser:
     add("--solvers", nargs="+", metavar="NAME", default=(), help="keep the solvers whose names contain one")
     add("--large", dest="scale", action="store_const", const=LARGE, default=1, help=f"{LARGE}× the work, for a GPU")
     add("--all-solvers", action="store_true", help="smooth: run more than L-BFGS")
-    add("--float32", action="store_true", help="robustness: run ours in float32, with a looser threshold")
+    add("--float32", action="store_true", help="run ours in float32 on the collections, with a looser threshold")
     add("--verbose", action="store_true", help="robustness, roots, constrained: list the runs with faults")
     add("--plot", type=Path, metavar="FILE", help="robustness: draw performance profiles")
     return parser

@@ -165,10 +165,13 @@ def _slsqp(problem: Problem, functions: Any, tol: float, shift: Any = 0) -> Any:
     )
 
 
-def _judged(solver: str, name: Any, value: float, least: float, violation: float, is_claimed: Any) -> Row:
+def _judged(
+    solver: str, name: Any, value: float, least: float, violation: float, is_claimed: Any, options: Options
+) -> Row:
+    threshold = options.threshold(solver, ACCURACY)
     error = abs(value - least) / max(abs(least), 1)
     row = {"solver": solver, "problem": str(name), "error": error, "violation": violation}
-    return row | {"solved": bool(error <= ACCURACY and violation <= ACCURACY), "claimed": bool(is_claimed)}
+    return row | {"solved": bool(error <= threshold and violation <= threshold), "claimed": bool(is_claimed)}
 
 
 def maros_meszaros(options: Options) -> Iterator[Row]:
@@ -178,8 +181,9 @@ def maros_meszaros(options: Options) -> Iterator[Row]:
         for solver in filter(options.wants_solver, METHODS):
             method = jax.jit(partial(METHODS[solver], program.by_kind()))
             for tol in [None] if is_ours(solver) else PEER_TOLERANCES:
-                x, is_claimed = map(np.asarray, method(program, tol))
-                row = _judged(solver, name, program.value(x), least, program.violation(x), is_claimed)
+                with options.precision(solver):
+                    x, is_claimed = map(np.asarray, method(program, tol))
+                row = _judged(solver, name, program.value(x), least, program.violation(x), is_claimed, options)
                 if row["solved"] or not is_claimed:
                     break
             yield row
@@ -203,15 +207,11 @@ def hock_schittkowski(options: Options) -> Iterator[Row]:
     }
     for number, problem in PROBLEMS.items():
         for solver in filter(options.wants_solver, solvers):
-            x, is_claimed = map(np.asarray, solvers[solver](problem))
-            yield _judged(
-                solver,
-                number,
-                float(problem.objective(jnp.asarray(x))),
-                problem.value,
-                problem.violation(x),
-                is_claimed,
-            )
+            with options.precision(solver):
+                found, is_claimed = solvers[solver](problem)
+            x = np.asarray(found, float)
+            value = float(problem.objective(jnp.asarray(x)))
+            yield _judged(solver, number, value, problem.value, problem.violation(x), is_claimed, options)
         jax.clear_caches()
 
 
@@ -219,13 +219,14 @@ def count_solved(title: str, runs: list[Row], options: Options, report: Report) 
     def summary(solver: str) -> Row:
         own = [run for run in runs if run["solver"] == solver]
         doubtful = [run for run in own if run["claimed"] and not run["solved"]]
+        threshold = options.threshold(solver, ACCURACY)
         return {
             "solver": solver,
             "runs": len(own),
             "solved": sum(run["solved"] for run in own),
             "and said so": sum(run["solved"] and run["claimed"] for run in own),
-            "claims at another value": sum(run["violation"] <= ACCURACY for run in doubtful),
-            "at an infeasible point": sum(not run["violation"] <= ACCURACY for run in doubtful),
+            "claims at another value": sum(run["violation"] <= threshold for run in doubtful),
+            "at an infeasible point": sum(not run["violation"] <= threshold for run in doubtful),
         }
 
     report.table(title, list(map(summary, dict.fromkeys(run["solver"] for run in runs))))

@@ -4,12 +4,15 @@ import os
 import platform
 import statistics
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import jax
+
+FLOAT32_THRESHOLD = 1e-3
 
 Row = dict[str, Any]
 
@@ -29,6 +32,14 @@ class Options:
     float32: bool = False
     verbose: bool = False
     plot: Path | None = None
+
+    def precision(self, solver: str) -> AbstractContextManager[None]:
+        """For a run on a collection of problems."""
+        return jax.enable_x64(not (self.float32 and is_ours(solver)))
+
+    def threshold(self, solver: str, in_float64: float) -> float:
+        """The error up to which such a run is solved."""
+        return FLOAT32_THRESHOLD if self.float32 and is_ours(solver) else in_float64
 
     def wants_problem(self, name: str) -> bool:
         return _matches(name, self.only)

@@ -264,8 +264,9 @@ def square_runs(name: str, system: System, options: Options) -> Iterator[Row]:
     solvers |= {f"scipy.{method}": partial(minpack, method) for method in ("hybr", "lm")}
     for solver in filter(options.wants_solver, solvers):
         for factor, x0 in zip(systems.FACTORS, system.starts(), strict=True):
-            x, is_claimed = solvers[solver](x0)
-            is_root = bool(np.max(abs(fun(x))) <= ROOT_RESIDUAL)
+            with options.precision(solver):
+                x, is_claimed = solvers[solver](np.array(x0))
+            is_root = bool(np.max(abs(fun(np.asarray(x, float)))) <= options.threshold(solver, ROOT_RESIDUAL))
             yield {"solver": solver, "start": f"{name} × {factor}", "solved": is_root, "claimed": bool(is_claimed)}
 
 

@@ -152,3 +152,23 @@ def test_an_arrow_table_is_read_by_its_names():
 
 def test_a_program_takes_a_sparse_vector():
     assert jl.qp(np.eye(2), scipy.sparse.coo_array(np.array([0.0, -2])), tol=1e-9).x == pytest.approx([0, 2])
+
+
+@pytest.mark.slow
+def test_a_large_nu_is_libsvms_up_to_a_margin_that_is_not_unique():
+    """If ``nu·n/2`` is whole, a class may have no free support vector. Its margin can then lie anywhere in a range."""
+    for seed in range(100):
+        rng, rows = np.random.default_rng(seed), 30 + seed % 2
+        X = rng.normal(size=(rows, 3))
+        scores = X[:, 0] + rng.normal(size=rows)
+        y = np.where(scores > np.median(scores), 1, -1)
+        ours, theirs = (library.NuSVC(nu=0.8, tol=1e-10).fit(X, y) for library in (estimators, sklearn.svm))
+
+        found, expected = ours.decision_function(X), theirs.decision_function(X)
+
+        line = np.polyfit(expected, found, 1) if rows == 30 else [1, 0]
+        np.testing.assert_allclose(found, np.polyval(line, expected), atol=1e-5)
+        alpha = np.zeros(rows)
+        alpha[ours.support_] = abs(ours.dual_coef_[0])
+        margins = y * found
+        assert margins[alpha > 0].max() < 1 + 1e-6 and margins[alpha < alpha.max() * (1 - 1e-9)].min() > 1 - 1e-6
