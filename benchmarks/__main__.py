@@ -26,6 +26,8 @@ SUITES = (
     "stochastic",
     "risk",
     "scaling",
+    "accelerator",
+    "waits",
 )
 LARGE = 25
 
@@ -39,6 +41,7 @@ def parser() -> argparse.ArgumentParser:
     add("--only", nargs="+", metavar="SUBSTRING", default=(), help="keep the problems whose names match")
     add("--solvers", nargs="+", metavar="NAME", default=(), help="keep the solvers whose names contain one")
     add("--large", dest="scale", action="store_const", const=LARGE, default=1, help=f"{LARGE}× the work, for a GPU")
+    add("--small", action="store_true", help="accelerator: sizes for a quick run on a CPU")
     add("--all-solvers", action="store_true", help="smooth: run more than L-BFGS")
     add("--float32", action="store_true", help="run ours in float32 on the collections, with a looser threshold")
     add("--verbose", action="store_true", help="robustness, roots, constrained: list the runs with faults")

@@ -28,6 +28,7 @@ class Options:
     only: Sequence[str] = ()
     solvers: Sequence[str] = ()
     scale: int = 1  # the factor on the rows, the variables or the members of a batch
+    small: bool = False
     all_solvers: bool = False
     float32: bool = False
     verbose: bool = False

@@ -369,3 +369,19 @@ def test_a_custom_rule_of_the_new_style_compiles_once_and_is_seen_afresh(compila
         assert ([first, second, solve(fun)], compilations) == (pytest.approx([1, 2, 2]), [])
     finally:
         jax.config.update("jax_custom_vjp3", False)
+
+
+@pytest.mark.slow
+@pytest.mark.default_precision
+def test_an_array_that_a_term_reads_is_changed_in_place_after_a_gradient(monkeypatch):
+    monkeypatch.setitem(globals(), "TARGET", np.ones(1))
+
+    class Weighted(Ridge):
+        def value(self, x):
+            return jnp.sum(TARGET * x**2) / 2
+
+    def solution(centre):
+        return jl.minimize(lambda x: jnp.sum((x - centre) ** 2) / 2, np.zeros(1), term=Weighted(), tol=1e-6).x[0]
+
+    for TARGET[0] in 1, 3:
+        assert jax.value_and_grad(solution)(1.0) == pytest.approx([1 / (1 + TARGET[0])] * 2, rel=1e-4)

@@ -390,3 +390,20 @@ def test_a_plateau_is_a_solution_only_if_the_function_reaches_it(tail, is_attain
     root = jl.root(lambda x: jnp.stack([tail(1 - 2 * x[0]), x[1] - 2]), x0, **QUIETLY)
 
     assert minimum.converged == root.converged == is_attained
+
+
+@pytest.mark.slow
+def test_the_edge_of_a_plateau_is_a_solution():
+    """Newton's method lands on it exactly, where JAX halves the slope of a maximum."""
+    rows = np.random.default_rng(0).normal(size=(20, 6, 3))
+    rows *= np.sign(rows.sum(axis=2, keepdims=True))
+
+    results = jax.vmap(lambda A: jl.minimize(lambda w: jnp.sum(jnp.maximum(0, 1 - A @ w) ** 2), np.zeros(3)))(rows)
+
+    assert results.converged.all()
+
+
+@pytest.mark.slow
+@pytest.mark.default_precision
+def test_a_plateau_whose_other_end_overflows_is_no_solution():
+    assert not jl.minimize(lambda x: jnp.exp(100 - x), 250.0, **QUIETLY).converged

@@ -123,7 +123,7 @@ def test_a_factor_has_numpys_rank_inertia_and_solution(structure, variables, dty
 
     def judged(A, b):
         found = factor(Dense(A), structure, float(np.finfo(dtype).eps), variables)
-        return found.is_singular, found.negatives(1e-3), found.solve(b).x, found.T.solve(b).x, found.is_triangular
+        return found.is_singular, found.negatives(1e-3), found.solve(b).x, found.T.solve(b).x, found.uses_triangular
 
     A, b = np.stack([matrix(least) for least in (0.5, 0, -0.5)]), rng.normal(size=variables + rows)
     is_singular, negatives, x, transposed, is_quick = jax.jit(jax.vmap(judged, (0, None)))(

@@ -42,6 +42,7 @@ REFUSED = {
     r"solver returned updates of shapes \[\(\)\].*each example": on_batches(MEAN_OF_EXAMPLES),
     r"args\[0\] varies by 49.*Subtract its mean": lambda: jl.minimize(slope_error, 0.0, (TIMES,)),
     r"args\[0\] varies": lambda: jl.minimize(jax.jit(slope_error), 0.0, (jnp.asarray(TIMES),)),
+    r"args.* varies by 49": lambda: jl.minimize(lambda x, t: slope_error(x, t + 3600), 0.0, (TIMES,)),
     r"data varies by 49": lambda: jl.minimize_stochastic(slope_error, 0.0, TIMES, key=KEY),
 }
 

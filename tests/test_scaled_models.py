@@ -172,3 +172,23 @@ def test_a_large_nu_is_libsvms_up_to_a_margin_that_is_not_unique():
         alpha[ours.support_] = abs(ours.dual_coef_[0])
         margins = y * found
         assert margins[alpha > 0].max() < 1 + 1e-6 and margins[alpha < alpha.max() * (1 - 1e-9)].min() > 1 - 1e-6
+
+
+@pytest.mark.slow
+def test_a_kernel_that_is_nearly_constant_leaves_out_the_right_rows():
+    X = np.random.default_rng(0).normal(size=(120, 4)) / 1000
+
+    scores = jl.svm.fit_one_class(X, nu=0.33, kernel=RBF()).decision_function(X)
+
+    distances = np.sum((X - X.mean(axis=0)) ** 2, axis=1)
+    assert np.mean(scores < 0) == pytest.approx(0.33, abs=0.03) and np.corrcoef(scores, distances)[0, 1] < -0.9
+
+
+@pytest.mark.slow
+@pytest.mark.default_precision
+def test_an_outlier_among_three_classes_is_no_ray():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(120, 4)), rng.integers(0, 3, 120)
+    X[0, 0] = 1e6
+
+    assert jl.risk.fit(X, y, loss=losses.Multinomial()).result.value == pytest.approx(1.015338, rel=1e-5)

@@ -28,7 +28,7 @@ from ..terms import _limits
 from .options import Options
 from .solve import Solve, solve
 
-# Told apart by their identity from infinite bounds that were given, as a sweep over a bound may give them.
+# Sentinels, compared with `is`. An explicit infinite bound is allowed, but omitting both bounds is an error.
 _NO_LOWER, _NO_UPPER = float("-inf"), float("inf")
 
 
@@ -79,6 +79,9 @@ def checked(constraints: PyTree, args: Any, x0: PyTree, dtype: Any, held: Held) 
         try:
             fun = Objective.checked(node.fun, args, dtype, has_aux=False, least_squares=False, held=held).called_on(x0)
         except TypeError as error:
+            if not args or type(error) is not TypeError:
+                error.add_note("This is a Constraint's fun.")
+                raise
             raise TypeError(
                 f"A Constraint's fun failed: {error}. It is called as fun(x, *args), with the objective's args. "
                 "If it does not need them, write it as lambda x, *args: ..."
@@ -110,7 +113,7 @@ def minimize(
     dtype: Any,
 ) -> Result:
     term, rule, options = pytrees.settings((term, checked_rule(tol, options), options), dtype)
-    return solve(_set_up, users_result, objective, constraints, x0, term, rule, options.as_of_now(x0, held, term))
+    return solve(_set_up, users_result, objective, constraints, x0, term, rule, options.prepared(x0, held, term))
 
 
 def _set_up(

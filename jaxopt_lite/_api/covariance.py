@@ -83,7 +83,7 @@ def covariance(
             f"result comes from a solve {'without' if result.multipliers is None else 'with'} constraints. "
             "Pass covariance the same constraints= that the solve had."
         )
-    term, result = pytrees.settings((term, updated(result, x=x, aux=None, history=None)), dtype)
+    term, result = pytrees.settings(term, dtype), updated(result, x=x, aux=None, history=None)
     key = users_code.key(x, term, None, None)
     found, is_refuted = compiled(_covariance, objective.called_on(x), result, term, constraints, key=key)
     if known_value(is_refuted):
@@ -105,7 +105,7 @@ def _explain(result: Result) -> str:
     )
 
 
-class _Local(NamedTuple):
+class _QuadraticModel(NamedTuple):
     """A problem near its solution."""
 
     point: Point  # with the gradient of the Lagrangian
@@ -114,18 +114,20 @@ class _Local(NamedTuple):
     rows: Array | None  # the gradients of the active rows in those units, and zeros for the others
 
     @staticmethod
-    def free(problem: Minimization, x: Array) -> "_Local":
+    def free(problem: Minimization, x: Array) -> "_QuadraticModel":
         point, hessian = problem.evaluate(x), problem.hessian_product(x)
         if isinstance(problem, LeastSquares):
             _, jacobian = problem.residual_and_jacobian(x)
             scale = norm(jacobian, axis=0)
         else:
             scale = diagonal_sizes(columns(hessian, x), problem.hessian_eps)
-        return _Local(point, hessian, lax.stop_gradient(1 / problem.shared_scale(scale, x, point.gradient)), None)
+        return _QuadraticModel(
+            point, hessian, lax.stop_gradient(1 / problem.shared_scale(scale, x, point.gradient)), None
+        )
 
     @staticmethod
-    def with_rows(problem: Constrained, x: Array, multipliers: PyTree) -> "_Local":
-        y = Layout.of(multipliers).ravel(multipliers)
+    def with_rows(problem: Constrained, x: Array, multipliers: PyTree) -> "_QuadraticModel":
+        y = Layout.of(multipliers).ravel(multipliers).astype(x.dtype)
         if y.size != problem.lower.size:
             raise ValueError(
                 f"constraints have {problem.lower.size} rows, but result has {y.size} multipliers. "
@@ -139,9 +141,9 @@ class _Local(NamedTuple):
         # An interior point leaves a small multiplier on an inactive row, and a small distance on an active one.
         is_active = problem.is_equation | (abs(y) / of_rows > of_rows * abs(rows - problem.pressed_bounds(y)))
         active = (is_active * of_rows)[:, None] * jacobian * units
-        return _Local(Point.of(x, point.value, slopes), functools.partial(dot, hessian), units, active)
+        return _QuadraticModel(Point.of(x, point.value, slopes), functools.partial(dot, hessian), units, active)
 
-    def solves(self, problem: Minimization, result: Result, step: Any) -> Array:
+    def is_stationary(self, problem: Minimization, result: Result, step: Any) -> Array:
         """Whether the point is as stationary as the result says. A multiple of the function that was solved will do."""
         x, value, gradient, *_ = self.point
         mapping = gradient if problem.term is None else problem.term._gradient_mapping(x, gradient, step)
@@ -151,7 +153,7 @@ class _Local(NamedTuple):
 
 
 def _covariance(objective: Objective, result: Result, term: PyTree, constraints: PyTree) -> tuple[Covariance, Array]:
-    """Also whether the result claims a point that does not solve this problem."""
+    """Return the covariance, and whether a converged result fails the stationarity test."""
     layout = Layout.of(result.x)
     x = layout.ravel(result.x)
     output, _ = jax.eval_shape(lambda: objective.output_and_aux(result.x))
@@ -159,18 +161,18 @@ def _covariance(objective: Objective, result: Result, term: PyTree, constraints:
     problem = objective._replace(least_squares=not is_scalar or objective.loss is not None).problem(result.x, term)
     checks.room_for("covariance", (x.size, x.size), x.dtype, "Use Hessian-vector products for the entries you need.")
     if result.multipliers is None:
-        local = _Local.free(problem, x)
+        model = _QuadraticModel.free(problem, x)
     else:
-        local = _Local.with_rows(constrained.with_constraints(problem, constraints, x), x, result.multipliers)
+        model = _QuadraticModel.with_rows(constrained.with_constraints(problem, constraints, x), x, result.multipliers)
 
-    step, _ = problem.inverse_curvature(local.point)
-    face = problem.face(local.point, step, local.hessian)
-    projector = _onto_tangent_space(problem, face, local)
+    step, _ = problem.inverse_curvature(model.point)
+    face = problem.face(model.point, step, model.hessian)
+    projector = _onto_tangent_space(problem, face, model)
     if isinstance(problem, LeastSquares):
-        matrix = _from_jacobian(problem, local, projector, sum(Layout.of(output).sizes))
+        matrix = _from_jacobian(problem, model, projector, sum(Layout.of(output).sizes))
     else:
-        matrix = _from_hessian(face, local, projector)
-    is_solution = local.solves(problem, result, step if local.rows is None else jnp.ones_like(step))
+        matrix = _from_hessian(face, model, projector)
+    is_solution = model.is_stationary(problem, result, step if model.rows is None else jnp.ones_like(step))
     pinned = jnp.diagonal(projector) <= problem.eps**0.75
     matrix = jnp.where(pinned | pinned[:, None], 0, (matrix + matrix.T) / 2)
     # A factor of NaN, unlike a select, makes the derivatives NaN too.
@@ -179,26 +181,26 @@ def _covariance(objective: Objective, result: Result, term: PyTree, constraints:
     return Covariance(matrix, layout.unravel(jnp.where(pinned, jnp.nan, errors))), result.converged & ~is_solution
 
 
-def _onto_tangent_space(problem: Minimization, face: Face, local: _Local) -> Array:
+def _onto_tangent_space(problem: Minimization, face: Face, model: _QuadraticModel) -> Array:
     """The orthogonal projector, in the scaled variables, onto the moves that keep the face and the active rows."""
-    prox_jacobian = columns(face.tangent, local.units)
+    prox_jacobian = columns(face.tangent, model.units)
     if problem.term is None or all(term._is_entrywise for term in problem.term.terms):
         projector = jnp.diag(jnp.diagonal(prox_jacobian) > 0).astype(prox_jacobian.dtype)
     else:
         projector = _onto_row_space(prox_jacobian)
-    return projector if local.rows is None else projector - _onto_row_space(dot(local.rows, prox_jacobian))
+    return projector if model.rows is None else projector - _onto_row_space(dot(model.rows, prox_jacobian))
 
 
 def _onto_row_space(matrix: Array) -> Array:
-    """Of a matrix whose norm would be about 1, if it were not all rounding error."""
+    """The orthogonal projector. Bordering the matrix with 1 makes the rank cutoff of ``pinv`` absolute."""
     bordered = jax.scipy.linalg.block_diag(finite_part(matrix), jnp.ones((), matrix.dtype))
     return dot(jnp.linalg.pinv(bordered), bordered)[:-1, :-1]
 
 
-def _from_hessian(face: Face, local: _Local, projector: Array) -> Array:
+def _from_hessian(face: Face, model: _QuadraticModel, projector: Array) -> Array:
     """``s·P·M⁺·P``, as `Face` names them, with ``M`` on the tangent space. NaN unless it is definite there."""
-    units = local.units
-    tangent = None if face.prox_jacobian is None and local.rows is None else functools.partial(dot, projector)
+    units = model.units
+    tangent = None if face.prox_jacobian is None and model.rows is None else functools.partial(dot, projector)
     reduced = Face(lambda u: units * face.reduced(units * u) / face.step, tangent, 1, face.eps)
 
     def column(v: Array) -> Array:
@@ -207,16 +209,16 @@ def _from_hessian(face: Face, local: _Local, projector: Array) -> Array:
     return columns(column, units) * jnp.where(reduced.is_positive_definite(units), 1, jnp.nan)
 
 
-def _from_jacobian(problem: LeastSquares, local: _Local, projector: Array, count: int) -> Array:
+def _from_jacobian(problem: LeastSquares, model: _QuadraticModel, projector: Array, count: int) -> Array:
     """``s²(JᵀJ)⁻¹`` on the tangent space, from a QR factorisation, which does not square the condition number."""
-    residual, jacobian = problem.residual_and_jacobian(local.point.x)
-    jacobian = dot(jacobian * local.units, projector)
+    residual, jacobian = problem.residual_and_jacobian(model.point.x)
+    jacobian = dot(jacobian * model.units, projector)
     identity = jnp.eye(len(projector), dtype=projector.dtype)
     # Rows that hold the other directions make the factor regular, and the projector removes them again.
     stacked = jnp.concatenate([jacobian, lax.stop_gradient(or_one(norm(jacobian))) * (identity - projector)])
     scale = or_one(norm(stacked, axis=0))
     factor = jnp.linalg.qr(stacked / scale).R
-    root = local.units[:, None] * dot(projector / scale, jax.scipy.linalg.solve_triangular(factor, identity))
+    root = model.units[:, None] * dot(projector / scale, jax.scipy.linalg.solve_triangular(factor, identity))
     freedom = count - jnp.trace(projector)
     rounding = 2 * (FLAT + count**0.5) * problem.eps  # of a pivot, which is a sum over the residuals
     regular = (jnp.min(jnp.abs(jnp.diagonal(factor))) > rounding) & (jnp.round(freedom) >= 1)

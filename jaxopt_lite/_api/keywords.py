@@ -12,7 +12,7 @@ _BOUNDS = "term=jl.terms.Box(lower, upper), with all the lower bounds and then a
 _INSTEAD = {
     **dict.fromkeys(["bounds", "bracket", "lb", "ub"], _BOUNDS),
     **dict.fromkeys(["maxiter", "max_iter", "max_nfev", "maxfev"], "{budget}"),
-    **dict.fromkeys(["xtol", "ftol", "gtol", "rtol", "atol"], "tol, or leave it out to get every digit"),
+    **dict.fromkeys(["xtol", "ftol", "gtol", "rtol", "atol"], "tol, or leave it out for the default accuracy"),
     **dict.fromkeys(["jac", "grad", "hess", "hessp", "fprime"], "no derivative, since JAX finds it"),
     **dict.fromkeys(["verbose", "disp"], "progress=True"),
     "method": "a solver object as solver",
@@ -27,7 +27,7 @@ def naming_foreign_keywords(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def checked(*args: P.args, **keywords: P.kwargs) -> T:
-        for name in (keywords.keys() - own.keys()) & _INSTEAD.keys():
+        if name := next((name for name in keywords if name in _INSTEAD and name not in own), None):
             raise TypeError(f"{function.__name__} takes no {name}=. Pass {_INSTEAD[name].format(budget=budget)}.")
         return function(*args, **keywords)
 

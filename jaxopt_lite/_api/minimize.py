@@ -125,7 +125,7 @@ def _minimize(
         result = constrained.minimize(objective, constraints, x0, held, term, tol, options, dtype)
     else:
         term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
-        result = solve(set_up, Solve.users_result, objective, x0, term, rule, options.as_of_now(x0, held, term))
+        result = solve(set_up, Solve.users_result, objective, x0, term, rule, options.prepared(x0, held, term))
     result = updated(result, x=held.restore(placed_like(x0, result.x)))
     return report(result, options.on_failure, tol, constrained.explain if is_constrained else explain)
 

@@ -68,20 +68,20 @@ class Options(NamedTuple):
     def unrolled(self) -> bool:
         return isinstance(self.diff, Unrolled)
 
-    def keyed(self, x: PyTree, term: PyTree) -> "Options":
+    def with_cache_key(self, x: PyTree, term: PyTree) -> "Options":
         """With a key that changes with whatever the user's code reads, so that no stale program serves it."""
         return self._replace(captures=users_code.key(x, term, self.solver, self.history))
 
-    def as_of_now(self, x: PyTree, held: Held, term: PyTree) -> "Options":
-        """`keyed`, but a function for the history is traced here, and made to see the leaves that are held too."""
+    def prepared(self, x: PyTree, held: Held, term: PyTree) -> "Options":
+        """Add the cache key, and trace the history function on the whole of ``x``, with its fixed leaves."""
         if not callable(record := self.history):
-            return self.keyed(x, term)
+            return self.with_cache_key(x, term)
 
         def numbers(x: PyTree) -> PyTree:
             """A model's functions have no history."""
             return jax.tree.map(lambda a: None if callable(a) or isinstance(a, str) else a, record(held.restore(x)))
 
-        return self._replace(history=True).keyed(x, term)._replace(history=Snapshot.of(numbers, x))
+        return self._replace(history=True).with_cache_key(x, term)._replace(history=Snapshot.of(numbers, x))
 
     def solver_for(self, problem: Composite, x: Array, rule: Rule[Any]) -> Solver[Any]:
         # A tolerance says nothing of an unrolled derivative, which converges later than the iterates.

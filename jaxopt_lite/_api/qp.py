@@ -73,10 +73,10 @@ def qp(
 
     if takes_interior_point(options.solver, q.size, 0 if A is None else A.shape[0], dtype, is_box):
         P, A = (None if matrix is None else _dense(matrix).astype(dtype) for matrix in (P, A))
-        settings = pytrees.settings((lower, upper, term, constrained.checked_rule(tol, options), options), dtype)
-        *settings, options = settings
-        options = options.as_of_now(x0, NOTHING_HELD, pytrees.settings(term, dtype))
-        result = solve(_set_up, constrained.users_result, P, q, A, x0, *settings, options, _check_semidefinite(P))
+        rule = constrained.checked_rule(tol, options)
+        lower, upper, term, rule, options = pytrees.settings((lower, upper, term, rule, options), dtype)
+        settings = lower, upper, term, rule, options.prepared(x0, NOTHING_HELD, term)
+        result = solve(_set_up, constrained.users_result, P, q, A, x0, *settings, _check_semidefinite(P))
     else:
         _check_semidefinite(P)
         P, A = (None if matrix is None else _for_products(matrix.astype(dtype)) for matrix in (P, A))

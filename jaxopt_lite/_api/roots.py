@@ -134,7 +134,7 @@ def _solve_equations(
     objective = Objective.checked(fun, args, dtype, has_aux, least_squares=False, held=held)
     objective = (on_variables(objective) if is_map else objective).called_on(x0)
     term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
-    result = solve(_set_up, Solve.users_result, objective, x0, term, rule, options.as_of_now(x0, held, term), is_map)
+    result = solve(_set_up, Solve.users_result, objective, x0, term, rule, options.prepared(x0, held, term), is_map)
     result = updated(result, x=held.restore(placed_like(x0, result.x)))
     return report(result, options.on_failure, tol, _explain)
 

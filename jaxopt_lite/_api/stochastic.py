@@ -15,6 +15,7 @@ from .._data import checks, pytrees
 from .._data.layout import Layout
 from .._data.rows import checked_rows, count_rows, take_rows
 from .._jax.module import PyTree, updated
+from .._jax.sharding import is_distributed
 from .._jax.tracing import known_value
 from .._solvers.batches import Batches
 from .._solvers.epochs import Stochastic
@@ -72,10 +73,10 @@ def minimize_stochastic(
     data = checked_rows(data, dtype)
     size = min(checks.count("batch_size", batch_size, 1), count_rows(data))
     term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
-    is_chunked = stored_bytes(objective, x0, data) > WORKING_BYTES
-    objective = objective.called_on(x0, data, heights=() if is_chunked else {size, count_rows(data) % size} - {0})
-    key, options = checks.random_key(key), options.as_of_now(x0, held, term)
-    result = solve(_set_up, Solve.users_result, objective, data, size, key, x0, term, rule, options)
+    may_chunk = is_distributed((x0, data)) or stored_bytes(objective, x0, data) > WORKING_BYTES
+    objective = objective.called_on(x0, data, batch_sizes=None if may_chunk else {size, count_rows(data) % size} - {0})
+    key, options = checks.random_key(key), options.prepared(x0, held, term)
+    result = solve(_set_up, Solve.users_result, objective, data, size, may_chunk, key, x0, term, rule, options)
     result = updated(result, x=held.restore(result.x))
     return failure.report(result, on_failure, tol, _explain)
 
@@ -94,6 +95,7 @@ def _set_up(
     objective: Objective,
     data: PyTree,
     size: int,
+    may_chunk: bool,
     key: Array,
     x0: PyTree,
     term: PyTree,
@@ -104,7 +106,7 @@ def _set_up(
         return objective.on_batch(take_rows(data, indices)).problem(x0, None).smooth(x)
 
     batches = Batches.of(batch_loss, Layout.of(x0).ravel(x0), key, count_rows(data), size)
-    whole = within_memory(objective, x0, data, size)
+    whole = within_memory(objective, x0, data, size) if may_chunk else objective.on_batch(data)
     return set_up(whole, x0, term, rule, options._replace(solver=updated(options.solver, _batches=batches)))
 
 

@@ -12,6 +12,7 @@ from .._data import checks
 from .._jax.autodiff import keeping_rule_in_scan, nonzero_tangents, partial_jvp
 from .._jax.backend import standard_promotion
 from .._jax.module import Module, PyTree, Skeleton, split
+from .._jax.platform import platform, tracing_for
 from .problem import Condition
 
 
@@ -91,8 +92,12 @@ def _solution(skeleton: Skeleton, parameters: Any, settings: Implicit, found: So
     return Solution(unknowns, value, skeleton.fill(parameters).aux(unknowns), found.history)
 
 
-@standard_promotion()
 def _implicit_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
+    with standard_promotion(), tracing_for(platform()):  # since JAX may call the rule after the solve has returned
+        return _solution_and_tangent(skeleton, primals, tangents)
+
+
+def _solution_and_tangent(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
     (parameters, settings, _, valid), (parameter_tangents, *_) = primals, tangents
     # Everything below is a function of this solution, so differentiating the rule again gives the higher orders.
     solution = _solution(skeleton, *primals)

@@ -70,7 +70,7 @@ class Face:
             noise = 0 if self.prox_jacobian is None else _PROJECTION_ROUNDINGS * self.eps * largest(finite_part(c))
             matrix = Dense(columns(self.reduced, c)) if direct else Operator.symmetric(self.reduced)
             # Where P ties variables, a small row of M may be one that is nearly normal to the face, in any units.
-            may_scale = direct or self._is_separable(c)
+            may_scale = self._is_separable(c)
             w = solve_semidefinite(matrix, self.tangent(c), self.eps, tol, max_steps, noise=noise, may_scale=may_scale)
             return self.tangent(w)
 

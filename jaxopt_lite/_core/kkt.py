@@ -11,6 +11,7 @@ from .._data.arrays import inner, largest, or_one, reductions
 from .._jax.backend import one_matrix_at_a_time
 from .._jax.control import in_turn
 from .._jax.module import PyTree, frozen, split
+from .._jax.platform import is_cpu
 from .._linalg.checked import differentiable_solve, inverse
 from .._linalg.factor import Structure, stored
 from .._linalg.operators import LinearMap, Operator
@@ -75,8 +76,8 @@ class KKT(Condition):
 
     def linearise(self, w: Array, tol: Any, max_steps: Any) -> Linearisation:
         fixed, at, guess = frozen((self.problem, w, self.sides))
-        # Under vmap, large matrices are formed for one member at a time.
-        is_large = w.size > SMALL_SIZE
+        # Under vmap, a CPU forms large matrices for one member at a time.
+        is_large = is_cpu() and w.size > SMALL_SIZE
         active = (in_turn(_ActiveSet.of) if is_large else _ActiveSet.of)(fixed, at, guess)
         slopes = jax.grad(self.problem.lagrangian)(w)[: fixed.size]
 

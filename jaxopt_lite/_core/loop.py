@@ -197,6 +197,7 @@ class Loop(Module):
 
         merit, is_long = problem.merit(point), ~trial.is_short | update.hidden_progress
         is_moving = is_long if self.solver._monotone else is_long | is_swinging(problem, trial)
+        is_moving |= update.is_paused
         is_best, progress = merit < state.progress.least_merit, state.progress.after_step(merit, iterate, is_moving)
         # The derivative of an unrolled run can still be converging when its iterates have stopped moving.
         status = jnp.where(self.unrolled & (update.status == Status.STALLED), RUNNING, update.status)

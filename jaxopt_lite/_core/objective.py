@@ -51,12 +51,13 @@ class Objective(NamedTuple):
         fun, args = pytrees.arguments("fun", fun, dtype), pytrees.arguments("args", args, dtype)
         return Objective(fun, args, bool(has_aux), least_squares, _checked_loss(loss, dtype), held)
 
-    def called_on(self, x: PyTree, *data: PyTree, heights: Collection[int] = ()) -> "Objective":
+    def called_on(self, x: PyTree, *data: PyTree, batch_sizes: Collection[int] | None = None) -> "Objective":
         """The objective as it is now, for calls on pytrees like these.
 
-        Batches of ``data`` may have fewer rows. ``heights`` are all those numbers of rows, if they are known.
+        ``batch_sizes`` lists every smaller number of rows that ``data`` will have. If that is not known, it is None,
+        and ``fun`` is traced again inside the solve.
         """
-        objective = self._with_fun_as_it_is(x, data, heights)
+        objective = self._with_fun_as_it_is(x, data, batch_sizes)
         if not holds_users_code(self.loss):
             return objective
         output, _ = jax.eval_shape(lambda: objective.output_and_aux(x))
@@ -64,7 +65,7 @@ class Objective(NamedTuple):
         zeros = np.broadcast_to(layout.dtype.type(0), sum(layout.sizes))
         return objective._replace(captures=(objective.captures, captures(self.loss, zeros, zeros)))
 
-    def _with_fun_as_it_is(self, x: PyTree, data: tuple[PyTree, ...], heights: Collection[int]) -> "Objective":
+    def _with_fun_as_it_is(self, x: PyTree, data: tuple[PyTree, ...], batch_sizes: Any) -> "Objective":
         inputs = self.held.restore(x), *data, *self.args
         arrays, skeleton = split((self.fun, self.held, self.args))
 
@@ -77,13 +78,13 @@ class Objective(NamedTuple):
         if is_jitted(self.fun):
             return self._replace(fun=as_given(self.fun, *inputs))
         fun: Any = (snapshot := Snapshot.of(call, x, *data, arrays))
-        if not snapshot.is_whole or is_distributed((snapshot, x, arrays, data)) or (data and not heights):
+        if not snapshot.is_whole or is_distributed((snapshot, x, arrays, data)) or (data and batch_sizes is None):
             # It will be traced again. If it is a pytree, its arrays must stay leaves.
             later = self.fun if split(self.fun)[0] else Keyed(snapshot.key, self.fun)
             return self._replace(fun=as_given(later, *inputs), captures=Captures(snapshot.key))
         if data:
-            batches = {rows: Snapshot.of(call, x, *_with_rows(data, rows), arrays) for rows in heights}
-            fun = _ByHeight(batches | {count_rows(data): snapshot})
+            batches = {rows: Snapshot.of(call, x, *_with_rows(data, rows), arrays) for rows in batch_sizes}
+            fun = _ByBatchSize(batches | {count_rows(data): snapshot})
         return self._replace(fun=fun, args=(arrays,), held=NOTHING_HELD)
 
     def problem(self, x0: PyTree, term: PyTree) -> Minimization:
@@ -122,7 +123,7 @@ class Objective(NamedTuple):
         return self._replace(args=(batch, *self.args))
 
 
-class _ByHeight(Module):
+class _ByBatchSize(Module):
     """A function of a batch, traced for each number of rows that it will see."""
 
     snapshots: dict[int, Snapshot]

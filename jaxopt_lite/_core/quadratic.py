@@ -9,6 +9,7 @@ from jax import Array, lax
 from .._data.arrays import inner, reductions
 from .._jax.backend import dot
 from .._jax.module import Module
+from .._jax.platform import is_cpu
 from .._linalg.factor import Structure
 from .._linalg.operators import Dense, Matrix
 from .._linalg.triangular import Cholesky
@@ -45,7 +46,7 @@ class Quadratic(Constrained):
 
     @property
     def takes_vmap(self) -> bool:
-        return False  # it would, but on a CPU a batch is quicker in turn, with each member's matrices in the cache
+        return not is_cpu()  # where a batch is quicker in turn, with each member's matrices in the cache
 
     def has_settled(self, point: Point, distance: Array) -> Array:
         return point.details.error <= max(_SPARE_DIGITS * self.accuracy, _SETTLED_ROUNDINGS * self.eps)

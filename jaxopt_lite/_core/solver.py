@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._jax.module import Module, PyTree
+from .._jax.tracing import released
 from .problem import P, Point, Trial
 from .result import RUNNING, Status
 
@@ -30,6 +31,7 @@ class Update(NamedTuple):
     evaluations: Any = 0  # beyond the trial's own
     hidden_progress: Any = False  # whether an accepted step made progress that neither x nor the value shows yet
     point: Point | None = None  # the current one from now on, if the solver has added to its details
+    is_paused: Any = False  # whether a schedule made the step zero, which is neither progress nor a stall
 
 
 class Solver(Module, ABC, Generic[P]):
@@ -84,7 +86,7 @@ class Solver(Module, ABC, Generic[P]):
 
 def step_size_at(step: Any, count: Array, like: Array) -> Array:
     """A fixed step size, or that of a schedule after ``count`` steps. A schedule that turns negative gives NaN."""
-    size = jnp.asarray(step(count) if callable(step) else step, like.dtype)
+    size = jnp.asarray(released(step, count) if callable(step) else step, like.dtype)
     if size.ndim:
         raise ValueError(f"A schedule must return a single number, but returned shape {size.shape}.")
     return jnp.where(size >= 0, size, jnp.nan) if callable(step) else size

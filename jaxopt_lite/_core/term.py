@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._jax.module import Module, PyTree, redefines
+from .._jax.module import Module, PyTree, is_ours, redefines
+from .._jax.tracing import released
 
 
 class Term(Module):
@@ -132,7 +133,8 @@ class Term(Module):
 
     def _as_defined(self) -> "Term":
         """This term, without the closed forms that it inherits if it redefines what they were derived from."""
-        return _Redefined(self) if redefines(self, "value", "prox", "project") else self
+        is_users = not is_ours(type(self).value) or not is_ours(type(self).prox)
+        return _Redefined(self) if is_users or redefines(self, "value", "prox", "project") else self
 
     def _as_given(self) -> "Term | None":
         """The term as the user gave it."""
@@ -172,15 +174,15 @@ class _Multiple(Term):
 
 
 class _Redefined(Term):
-    """A subclass of a built-in term, known only through its own ``value`` and ``prox``."""
+    """A user's term, known only through its own ``value`` and ``prox``."""
 
     term: Term
 
     def value(self, x: Array) -> Array:
-        return self.term.value(x)
+        return released(self.term.value, x)
 
     def prox(self, x: Array, step: ArrayLike) -> Array:
-        return self.term.prox(x, step)
+        return released(self.term.prox, x, step)
 
     def _check(self, x: Array) -> None:
         self.term._check(x)
@@ -190,4 +192,5 @@ class _Redefined(Term):
 
     @property
     def _description(self) -> str:
-        return f"{self.term._description}, which redefines the methods of its base"
+        remark = ", which redefines the methods of its base" if redefines(self.term, "value", "prox", "project") else ""
+        return self.term._description + remark

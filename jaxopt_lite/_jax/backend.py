@@ -1,4 +1,4 @@
-"""What the device is, how much it holds, and how JAX is set to use it."""
+"""How much the device holds, and how JAX is set to use it."""
 
 import contextlib
 import functools
@@ -10,19 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .platform import is_cpu
+
 IS_JAX_0_10 = jax.__version_info__ < (0, 11)
 
 _CPU_BYTES = 16 * 2**30  # assumed, since a CPU reports no limit
 _WORKING_COPIES = 4  # of a dense matrix, while it is factored
-
-
-def is_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
-def has_float64() -> bool:
-    """Whether the device computes in it. A TPU only emulates it."""
-    return jax.default_backend() in ("cpu", "gpu")
 
 
 def checks_outputs() -> bool:
@@ -43,13 +36,19 @@ def fits_in_memory(entries: int, dtype: Any) -> bool:
     return _WORKING_COPIES * entries * np.dtype(dtype).itemsize <= limit
 
 
-@jax.jit
 def dot(a: Array, b: Array) -> Array:
     """A matrix product at the dtype's full precision, which is not the default on GPUs and TPUs."""
+    # Reverse mode in JAX 0.10 would store a copy of the matrix for every use of a branch.
+    return _dot_on_cpu(a, b) if is_cpu() and not IS_JAX_0_10 else jnp.matmul(a, b, precision="highest")
+
+
+@jax.jit
+def _dot_on_cpu(a: Array, b: Array) -> Array:
+    """There it is the default, and asking for it makes XLA add the terms one by one, several times as slowly.
+
+    The program may still be lowered for another platform.
+    """
     plain, precise = (functools.partial(jnp.matmul, precision=precision) for precision in ("default", "highest"))
-    if IS_JAX_0_10:  # whose reverse mode would store a copy of the matrix for every use of a branch
-        return precise(a, b)
-    # On a CPU it is the default, and asking for it makes XLA add the terms one by one, several times as slowly.
     return lax.platform_dependent(a, b, cpu=plain, default=precise)
 
 

@@ -15,6 +15,7 @@ from .backend import standard_promotion
 from .bundle import SMALL_ARRAY
 from .explicit import automatic, on_mesh
 from .module import Module, PyTree, Skeleton, split
+from .platform import platform, tracing_for
 from .tracing import is_traced
 
 _MAX_PROGRAMS, _MIN_PROGRAMS = 512, 16
@@ -53,7 +54,7 @@ def _program(
     method: Callable[..., Any], call: _Call, arrays: list[Any], key: Hashable = None
 ) -> tuple[Callable[..., Any], _Call]:
     """The jitted method, and the call that it traces."""
-    key = key, method, call.function, call.skeleton, *((array.shape, array.dtype) for array in arrays)
+    key = key, platform(), method, call.function, call.skeleton, *((array.shape, array.dtype) for array in arrays)
     if (found := _programs.pop(key, None)) is None:
         _make_room()
 
@@ -84,8 +85,9 @@ def compiled(function: Callable[..., Any], *args: Any, key: Hashable = None) -> 
     Another ``key`` gets another program.
     """
     arrays, skeleton = split(args)
-    jitted, _ = _program(_Call.whole, _Call(function, skeleton), arrays, key)
-    return jitted(on_mesh(arrays))
+    with tracing_for(platform(arrays)):
+        jitted, _ = _program(_Call.whole, _Call(function, skeleton), arrays, key)
+        return jitted(on_mesh(arrays))
 
 
 def compiled_setup(function: Callable[..., Any], *args: Any) -> Any:
@@ -95,8 +97,9 @@ def compiled_setup(function: Callable[..., Any], *args: Any) -> Any:
     """
     arrays, skeleton = split(args)
     arrays = [_on_device(array) for array in arrays]
-    jitted, call = _program(_Call.set_up, _Call(function, skeleton), arrays)
-    output = jitted(arrays)
+    with tracing_for(platform(arrays)):
+        jitted, call = _program(_Call.set_up, _Call(function, skeleton), arrays)
+        output = jitted(arrays)
     return call.recipes[output.recipe].assemble(arrays, output.computed)
 
 

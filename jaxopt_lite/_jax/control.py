@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .backend import one_at_a_time
 from .module import split
 from .one_kernel import loop_as_one_kernel
 
@@ -49,11 +48,11 @@ def when(flag: Array, update: Callable[[T], T], state: T) -> T:
 
 
 def in_turn(function: Callable[..., T]) -> Callable[..., T]:
-    """`one_at_a_time`, for arguments that may hold static leaves. Only one member's working memory is then live."""
+    """The function, which a ``vmap`` calls in a loop. Its arguments may hold static leaves."""
 
     def call(*args: Any) -> T:
         arrays, skeleton = split(args)
-        return one_at_a_time(lambda arrays: function(*skeleton.fill(arrays)))(arrays)
+        return jax.custom_batching.sequential_vmap(lambda arrays: function(*skeleton.fill(arrays)))(arrays)
 
     return call
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jax.extend.core import Jaxpr, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 _JOINING = frozenset({"concatenate", "select_n", "stack"})
 _OF_FIRST_OPERAND = """
@@ -10,10 +10,11 @@ _OF_FIRST_OPERAND = """
     split squeeze stop_gradient tile transpose unstack
 """
 _COPYING = frozenset(_OF_FIRST_OPERAND.split())
+_SMALL = 2**24  # A constant below this is no origin for numbers that float32 would flatten
 
 
 def is_made_float(jaxpr: Jaxpr, place: int) -> bool:
-    """Whether entries of this input, an array of integers, are converted to floats before any arithmetic."""
+    """Whether entries of this input, an array of integers, are converted to floats while they are still large."""
     return _follow_copies(jaxpr, {jaxpr.invars[place]}) is None
 
 
@@ -26,7 +27,7 @@ def _follow_copies(jaxpr: Jaxpr, copies: set[Any]) -> set[Any] | None:
         name = equation.primitive.name
         if name == "convert_element_type" and equation.params["new_dtype"].kind == "f":
             return None
-        if name in _JOINING or (name in _COPYING and is_copy[0]):
+        if name in _JOINING or _is_small_shift(equation) or (name in _COPYING and is_copy[0]):
             copies.update(equation.outvars)
         for nested in jaxprs_in_params(equation.params):  # whose inputs are the last operands
             pairs = zip(nested.invars[::-1], is_copy[::-1], strict=False)
@@ -35,3 +36,8 @@ def _follow_copies(jaxpr: Jaxpr, copies: set[Any]) -> set[Any] | None:
             outputs = zip(equation.outvars, nested.outvars, strict=False)
             copies.update(outer for outer, result in outputs if isinstance(result, Var) and result in inner)
     return copies
+
+
+def _is_small_shift(equation: JaxprEqn) -> bool:
+    constants = [operand.val for operand in equation.invars if isinstance(operand, Literal)]
+    return equation.primitive.name in ("add", "sub") and any(abs(int(constant)) < _SMALL for constant in constants)

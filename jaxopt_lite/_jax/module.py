@@ -60,8 +60,8 @@ class Module:
             register_for_export(cls)
 
 
-def is_ours(cls: type) -> bool:
-    return cls.__module__.startswith("jaxopt_lite.")
+def is_ours(class_or_function: Any) -> bool:
+    return class_or_function.__module__.startswith("jaxopt_lite.")
 
 
 def register_for_export(cls: type) -> None:

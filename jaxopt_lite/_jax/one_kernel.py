@@ -17,8 +17,9 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from .autodiff import with_derivative_of
-from .backend import IS_JAX_0_10, is_cpu
+from .backend import IS_JAX_0_10
 from .module import PyTree
+from .platform import is_cpu
 from .sharding import is_distributed
 from .tracing import Traced
 

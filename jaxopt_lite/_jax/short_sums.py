@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from .backend import is_cpu
 from .module import PyTree, updated
+from .platform import is_cpu
 from .tracing import Traced
 
 _LONGEST_AXIS = 4

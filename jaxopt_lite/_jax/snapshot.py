@@ -14,6 +14,7 @@ from jax.errors import UnexpectedTracerError
 from jax.extend.core import Jaxpr, Var
 
 from .module import Module, PyTree, is_inexact, is_ours, split, static
+from .platform import platform, tracing_for
 from .signature import Signature, float_literals, is_float_literal, key_of
 from .tracing import Traced, attempt, is_jitted
 
@@ -73,7 +74,8 @@ class Snapshot(Module):
     @staticmethod
     def of(function: Callable[..., PyTree], x: PyTree, *others: PyTree) -> "Snapshot":
         """The function will be differentiated in ``x``."""
-        traced = Traced.of(function, x, *others)
+        with tracing_for(platform((x, others))):
+            traced = Traced.of(function, x, *others)
         _check_no_refs(traced)
         signature = Signature.of(traced.jaxpr)
         if not (found := _histories(signature.operations)):

@@ -9,8 +9,9 @@ from jax import Array
 from jax.core import Tracer, eval_context, eval_jaxpr
 from jax.extend.core import Jaxpr, JaxprEqn, get_opaque_trace_state, jaxprs_in_params
 
-from .backend import IS_JAX_0_10, is_cpu
+from .backend import IS_JAX_0_10
 from .module import Module, PyTree, is_weakly_typed, static
+from .platform import is_cpu
 
 with eval_context():
     _EAGER = get_opaque_trace_state()
@@ -116,6 +117,11 @@ class Traced(Module):
             return Traced(constants, jaxpr, outputs)(*inputs)
 
         return jax.jit(jaxopt_lite)
+
+
+def released(function: Callable[..., PyTree], *inputs: PyTree) -> PyTree:
+    """``function(*inputs)``, for a user's function. The trace then holds no 32-bit form of an array that it reads."""
+    return Traced.of(function, *inputs)(*inputs)
 
 
 def attempt(function: Callable[..., PyTree], *inputs: PyTree, errors: list[Exception] | None = None) -> Traced | None:

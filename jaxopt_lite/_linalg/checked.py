@@ -36,8 +36,9 @@ def solve_semidefinite(
     precondition: LinearMap | None = None,
     matrix_norm: Any = 0,
 ) -> Array:
-    """``noise`` is the rounding error in each entry of ``b``. A stored matrix may also be indefinite.
+    """Solve with a positive semidefinite matrix, or with any symmetric one that is stored.
 
+    ``noise`` is the rounding error in each entry of ``b``.
     The other settings are for conjugate gradients. With no preconditioner, they scale variables whose units differ.
     A preconditioner hides the matrix's norm from the iteration, so give a lower bound on that as ``matrix_norm``.
     """
@@ -73,7 +74,7 @@ def inverse(matrix: Matrix, structure: Structure, like: Array, eps: float, rtol:
 def _krylov_solver(
     matrix: Operator, structure: Structure, like: Array, eps: float, rtol: Any, max_steps: Any
 ) -> KrylovSolver:
-    """None asks for the default of `Implicit`."""
+    """The defaults are ``rtol = eps^(2/3)``, and ten steps for each variable."""
     rtol = eps**_TOL_POWER if rtol is None else rtol
     max_steps = min(_STEPS_PER_VARIABLE * like.size, _MAX_STEPS) if max_steps is None else max_steps
     return KrylovSolver(matrix, structure, eps, rtol, max_steps)

@@ -11,6 +11,7 @@ from jax import Array
 
 from .._data.arrays import divide, finite_part, fused_dot, largest, norm, or_one, reductions, uniform_pattern
 from .._jax.control import when
+from .._jax.platform import is_cpu
 from .krylov import bicgstab, conjugate_gradients, least_squares, minres, orthomin, step_budget
 from .operators import Dense, LinearMap, Matrix, Operator, columns
 from .small import SMALL_SIZE, gram
@@ -68,7 +69,7 @@ class DenseSolver(NamedTuple):
     """A triangular factor of ``A / (scale·scaleᵀ)``, or its spectrum if that factor may be unreliable."""
 
     triangular: Cholesky | LU | None
-    is_triangular: Any  # whether it is in use. The spectrum then has only the signs of the eigenvalues
+    uses_triangular: Any  # If so, the spectrum is a placeholder whose values of ±1 give the inertia
     spectrum: Spectrum
     scale: Any
     matrix_norm: Array
@@ -92,7 +93,7 @@ class DenseSolver(NamedTuple):
 
     def error(self, solved: Solved, b: Array) -> Array:
         """Estimate the relative error that rounding in the matrix causes in a solution."""
-        return when(~self.is_triangular, lambda _: self.spectrum.error(b / self.scale), jnp.zeros((), b.dtype))
+        return when(~self.uses_triangular, lambda _: self.spectrum.error(b / self.scale), jnp.zeros((), b.dtype))
 
     def negatives(self, fraction: float = 0) -> Array:
         """Count the eigenvalues that are negative by more than this fraction of the largest."""
@@ -120,9 +121,9 @@ class DenseSolver(NamedTuple):
         b /= self.scale
         if self.triangular is None:
             return spectrum.solve(b) / self.scale
-        if b.size <= SMALL_SIZE:  # where a branch would cost more than it saves
-            return jnp.where(self.is_triangular, self.triangular.solve(b), spectrum.solve(b)) / self.scale
-        return when(~self.is_triangular, lambda _: spectrum.solve(b), self.triangular.solve(b)) / self.scale
+        if b.size <= SMALL_SIZE or not is_cpu():  # where a branch would cost more than it saves
+            return jnp.where(self.uses_triangular, self.triangular.solve(b), spectrum.solve(b)) / self.scale
+        return when(~self.uses_triangular, lambda _: spectrum.solve(b), self.triangular.solve(b)) / self.scale
 
 
 class KrylovSolver(NamedTuple):
@@ -212,7 +213,7 @@ Factor = DenseSolver | KrylovSolver
 
 
 def factor(matrix: Matrix, structure: Structure, eps: float, variables: int = 0) -> Factor:
-    """``eps`` is the relative error of the entries. In a KKT matrix so many ``variables`` precede the multipliers."""
+    """``eps`` is the relative error of the entries. ``variables`` is the order of a KKT matrix's Hessian block."""
     if isinstance(matrix, Operator):
         return KrylovSolver(matrix, structure, eps)
     scale: Any = 1

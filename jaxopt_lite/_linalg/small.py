@@ -11,15 +11,21 @@ from jax import Array, lax
 from .._data.arrays import divide, entry, sums
 from .._jax.backend import dot
 from .._jax.control import while_loop
+from .._jax.platform import is_cpu
 
 SMALL_SIZE = 32  # up to this many unknowns, plain operations beat a call to LAPACK
 _MAX_SWEEPS = 30
 _LAST_COSINE_POWER = 0.25  # of eps. Convergence is quadratic, so a sweep of such small rotations leaves its square
 
 
+def is_by_hand(order: int, most: int = SMALL_SIZE) -> bool:
+    """On an accelerator each of their steps would be a launch, and its library takes a whole batch at once."""
+    return order <= most and is_cpu()
+
+
 def gram(matrix: Array, weights: Any = 1) -> Array:
     """``matrixᵀ·diag(weights)·matrix``, of any size."""
-    if matrix.shape[1] > SMALL_SIZE:
+    if not is_by_hand(matrix.shape[1]):
         return dot(matrix.T * weights, matrix)
     return lax.map(lambda column: dot(column * weights, matrix), matrix.T)  # a whole product would split the kernel
 

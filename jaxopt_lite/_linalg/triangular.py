@@ -1,6 +1,6 @@
 """The factors of Cholesky, LU and QR. They are quick, but cannot tell a small pivot from zero.
 
-With few unknowns a factor is the product of its elimination steps, which needs no call to LAPACK.
+On a CPU, a small matrix is inverted instead, since a product is quicker than a call to LAPACK.
 """
 
 import functools
@@ -12,7 +12,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 
 from .._data.arrays import fused_dot, gather, scatter
 from .._jax.backend import dot, one_at_a_time, one_matrix_at_a_time
-from .small import SMALL_SIZE, gauss_jordan, inverse_cholesky
+from .small import gauss_jordan, inverse_cholesky, is_by_hand
 
 _SMALL_LU = 16  # Pivoting makes the plain operations slower than LAPACK beyond this order
 
@@ -20,11 +20,11 @@ _SMALL_LU = 16  # Pivoting makes the plain operations slower than LAPACK beyond 
 class Cholesky(NamedTuple):
     """``A = LLᵀ``."""
 
-    entries: Array
+    entries: Array  # of Lᵀ, or of L⁻¹ if it is small
 
     @staticmethod
     def of(matrix: Array) -> "Cholesky":
-        if len(matrix) <= SMALL_SIZE:
+        if is_by_hand(len(matrix)):
             return Cholesky(inverse_cholesky(matrix))
         # LAPACK stores by columns, so the transposes cost nothing and save copies.
         return Cholesky(one_at_a_time(lambda matrix: lax.linalg.cholesky(matrix.T, symmetrize_input=False).T)(matrix))
@@ -39,7 +39,7 @@ class Cholesky(NamedTuple):
         return self
 
     def solve(self, b: Array) -> Array:
-        if len(b) <= SMALL_SIZE:
+        if is_by_hand(len(b)):
             return dot(self.entries.T, dot(self.entries, b))
         return one_matrix_at_a_time(lambda upper, b: cho_solve((upper.T, True), b))(self.entries, b)
 
@@ -47,13 +47,13 @@ class Cholesky(NamedTuple):
 class LU(NamedTuple):
     """``A[order] = LU``, with partial pivoting."""
 
-    entries: Array
+    entries: Array  # of both factors, or of A⁻¹ if there is no order
     order: Array | None
     is_transposed: bool = False
 
     @staticmethod
     def of(matrix: Array) -> "LU":
-        if len(matrix) <= _SMALL_LU:
+        if is_by_hand(len(matrix), _SMALL_LU):
             return LU(gauss_jordan(matrix, jnp.eye(len(matrix), dtype=matrix.dtype)), None)
         entries, _, order = one_at_a_time(lax.linalg.lu)(matrix)
         return LU(entries, order)
@@ -80,7 +80,7 @@ def _solve_transposed(lu: Array, b: Array) -> Array:
 
 def solve_by_lu(matrix: Array, b: Array) -> Array:
     """``matrix⁻¹b``, unchecked, in a form that JAX can differentiate."""
-    if len(matrix) <= SMALL_SIZE:
+    if is_by_hand(len(matrix)) or len(matrix) == 1:
         return gauss_jordan(matrix, b[:, None])[:, 0]
     lu = LU.of(lax.stop_gradient(matrix))
     return lax.custom_linear_solve(

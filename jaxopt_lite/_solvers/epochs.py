@@ -59,8 +59,8 @@ class Stochastic(Solver[Composite]):
         )
 
     def _update(self, problem: Composite, state: EpochState, trial: Trial) -> Update:
-        is_paused = state.step_size == 0  # by a schedule
-        return Update(state, state.step_size, evaluations=state.passes.astype(jnp.int32), hidden_progress=is_paused)
+        passes = state.passes.astype(jnp.int32)
+        return Update(state, state.step_size, evaluations=passes, is_paused=state.step_size == 0)
 
     def _backtrack(self, problem: Composite, state: EpochState, trial: Trial) -> Update:
         return super()._backtrack(problem, state, trial)._replace(evaluations=state.passes.astype(jnp.int32))

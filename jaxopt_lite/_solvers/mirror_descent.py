@@ -120,7 +120,7 @@ class MirrorDescent(Solver[Composite]):
         # An entry on its way back from near 0 is progress, however small it still is.
         returning = jnp.any(state.trial_dual - state.dual > _VISIBLE_RISE * (abs(state.trial_dual) + 1))
         status = status_if(~moved & (not callable(self.step)), Status.STALLED)
-        return Update(following, size, status, hidden_progress=(self.mirror._positive & returning) | (size == 0))
+        return Update(following, size, status, hidden_progress=self.mirror._positive and returning, is_paused=size == 0)
 
     def _backtrack(self, problem: Composite, state: MirrorState, trial: Trial) -> Update:
         if self.step is not None:

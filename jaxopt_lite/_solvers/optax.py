@@ -71,7 +71,7 @@ class Optax(Solver[Composite]):
         from optax.tree_utils import tree_get_all_with_path  # here, because importing optax is slow
 
         searched = sum(count for _, count in tree_get_all_with_path(state.optimiser, "num_linesearch_steps"))
-        return Update(state, trial.distance, evaluations=searched, hidden_progress=state.is_paused)
+        return Update(state, trial.distance, evaluations=searched, is_paused=state.is_paused)
 
 
 def _no_search(x: Array) -> Array:

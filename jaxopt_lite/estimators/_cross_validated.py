@@ -14,7 +14,7 @@ from sklearn.model_selection import check_cv
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from .._core.term import Term
-from .._data import checks
+from .._data import checks, tables
 from .._data.centring import centre
 from ..losses import Poisson
 from ..risk._fit import has_lambda_max
@@ -22,7 +22,7 @@ from ..terms import L1
 from ._linear import _LOWEST_SCORE, LinearClassifier, LinearRegressor, _Linear
 
 _SCALES = np.geomspace(1e4, 1e-4, 25)  # for a penalty that has no lambda_max
-_COVERED = 1e-2, 1e5  # the multiples at which it may equal the loss, for those scales to suit
+_COVERED = 1e-2, 1e3  # the multiples at which it may equal the loss, for those scales to suit
 _SUREST = -np.log(np.finfo(float).eps)  # log-odds, to which a class that a fold has never seen is held
 
 
@@ -66,6 +66,8 @@ class _CrossValidated(_Linear):
         scorer = None if self.scoring is None else check_scoring(self, self.scoring)
         refits = self._solutions(X, y, weights, scales=scales)
         self.scales_ = np.array([refit.scale for refit in refits]) if scales is None else scales
+        # A scorer may treat equal weights otherwise than none, as a median does.
+        is_weighted = np.ptp(tables.weights(sample_weight, len(y))) > 0
 
         def scores(train: np.ndarray, test: np.ndarray) -> list[float]:
             # Rows are left out by their weights, so that all the folds share one compilation.
@@ -76,8 +78,7 @@ class _CrossValidated(_Linear):
                 with jax.enable_x64(X.dtype == np.float64):
                     return [-np.average(model._with(s)._losses(rows, y[test]), weights=weights[test]) for s in found]
             truth = self.classes_[y[test]] if is_classifier(self) else y[test]
-            # A scorer may treat equal weights otherwise than none, as a median does.
-            weighted = {"sample_weight": weights[test]} if sample_weight is not None and np.ptp(sample_weight) else {}
+            weighted = {"sample_weight": weights[test]} if is_weighted else {}
             return [scorer(model._with(solution), rows, truth, **weighted) for solution in found]
 
         self.scores_ = np.array([scores(*fold) for fold in folds])

@@ -19,9 +19,9 @@ from .._core.result import Result, Status, worst_of
 from .._core.term import Term
 from .._data import checks, pytrees
 from .._data.names import Names
-from .._jax.backend import has_float64
 from .._jax.compilation import compiled, compiled_setup
 from .._jax.module import PyTree, updated
+from .._jax.platform import has_float64
 from .._jax.sharding import is_distributed
 from .._jax.tracing import is_eager, known_value
 from .._solvers.epochs import Stochastic
@@ -186,14 +186,14 @@ def _keyed(options: Options, data: Data) -> Options:
     """For the user's code in the penalty, the solver and the history."""
     coef, intercept = (jax.ShapeDtypeStruct(shape, data.dtype) for shape in [(data.width, *data.outputs), data.outputs])
     if isinstance(data.loss, Hinge):  # whose solver and history see the dual
-        return options.keyed(jax.ShapeDtypeStruct(data.weights.shape, data.dtype), None)
-    return options.keyed((coef, intercept), (data.penalty, None))
+        return options.with_cache_key(jax.ShapeDtypeStruct(data.weights.shape, data.dtype), None)
+    return options.with_cache_key((coef, intercept), (data.penalty, None))
 
 
 def has_lambda_max(penalty: Term | None) -> bool:
     _, rest = (None, None) if penalty is None else penalty._without_ridge()
-    weight = None if rest is None else rest._norm_weight() if rest._l1_weight() is None else rest._l1_weight()
-    weight = 0 if weight is None else known_value(weight)
+    weights = [0] if rest is None else [rest._norm_weight(), rest._l1_weight(), 0]
+    weight = known_value(next(weight for weight in weights if weight is not None))
     return weight is None or bool(np.any(weight))
 
 
@@ -208,7 +208,7 @@ def _check_zeroes(penalty: Term | None, remedy: str) -> None:
 def _gains_from_float64(data: Data, models: Model, tol: Any, options: Options) -> bool:
     """Whether this is an eager float32 fit at default settings that has stalled."""
     is_default = tol is None and options.solver is None and not isinstance(data.loss, Hinge)
-    if not (is_default and data.dtype == jnp.float32 and is_eager() and has_float64()) or is_distributed(data):
+    if not (is_default and data.dtype == jnp.float32 and is_eager() and has_float64(data)) or is_distributed(data):
         return False
     return bool(np.any(known_value(models.result.status) == Status.STALLED))
 

@@ -56,7 +56,7 @@ class State(NamedTuple):
     shift: Array  # added to its diagonal, where the loss has less curvature here than a step away
     length: Array  # of the last step, relative to Newton's; 0 if there was none
     idle_steps: Array  # in a row, that made no progress
-    suspects_ray: Array  # whether the scores have moved as if along one, and the value has hardly fallen since
+    suspects_ray: Array  # whether a step looked like a recession direction, and the value has hardly fallen since
     is_unbounded: Array  # whether the last step could go on for ever
 
 
@@ -73,13 +73,18 @@ class ProximalNewton(Solver[Standardised]):
     coarse: bool  # whether float32 will do for it
     room: int = 0  # the most variables of a working set whose Gram matrix is formed; 0 for none
     by_columns: bool = False  # whether coordinate descent goes first, on the columns of a sparse matrix
+    marks_rays: bool = False  # whether its points carry `State.suspects_ray` as their details, for `NewtonTest`
 
     _max_steps = 1000
     _terms = "all"
 
     def _evaluate_start(self, problem: Standardised, x: Array) -> Point:
         scores = self._scores(problem, x)  # as `_init` does, so that the compiler keeps one of the two
-        return _point(problem, x, problem.risk.value(scores) + problem.regulariser.value(problem.coef(x)), scores)
+        point = _point(problem, x, problem.risk.value(scores) + problem.regulariser.value(problem.coef(x)), scores)
+        return self._marked(point, jnp.bool_(False))
+
+    def _marked(self, point: Point, suspects_ray: Array) -> Point:
+        return point._replace(details=suspects_ray) if self.marks_rays else point
 
     def _init(self, problem: Standardised, point: Point, warm: None) -> State:
         x, zero, little = point.x, jnp.zeros_like(point.value), problem.eps**_FIRST_DAMPING_POWER
@@ -115,9 +120,9 @@ class ProximalNewton(Solver[Standardised]):
         is_free = problem.regulariser.largest_penalised_move(problem.coef(move)) <= (
             _PENALISED_SHARE * problem.accuracy**0.5 * largest(move)
         )
-        is_recession_direction = problem.risk.is_recession_direction(target_scores - state.scores, problem.accuracy)
+        scores_recede = problem.risk.scores_recede(target_scores - state.scores, problem.accuracy)
         is_gain_small = gain <= problem.accuracy * self.typical.slope
-        may_be_ray = is_recession_direction & is_free & is_gain_small
+        may_be_ray = scores_recede & is_free & is_gain_small
         negligible = _NOISE_MARGIN * problem.accuracy * largest(target_scores - state.scores)
         shift = divide(-inner(point.gradient, move), _NEXT_LENGTHS * search.length * inner(move, move))
         s = x - point.x
@@ -232,17 +237,13 @@ class ProximalNewton(Solver[Standardised]):
         return (state.length > 0) & (trial.distance > 0)
 
     def _update(self, problem: Standardised, state: State, trial: Trial) -> Update:
-        status = _stall_if(state.idle_steps > _MAX_IDLE_STEPS, state)
-        return Update(state, state.length, status_if(state.is_unbounded, Status.UNBOUNDED, status))
+        status = status_if(state.idle_steps > _MAX_IDLE_STEPS, Status.STALLED)
+        status = status_if(state.is_unbounded, Status.UNBOUNDED, status)
+        return Update(state, state.length, status, point=self._marked(trial.point, state.suspects_ray))
 
     def _backtrack(self, problem: Standardised, state: State, trial: Trial) -> Update:
         gives_up = (state.idle_steps > _MAX_IDLE_STEPS) | ~(state.damping < _MAX_DAMPING)
-        return Update(state, status=_stall_if(gives_up, state))
-
-
-def _stall_if(condition: Array, state: State) -> Array:
-    """Along a ray the steps end where the slope is lost in rounding."""
-    return status_if(condition & state.suspects_ray, Status.UNBOUNDED, status_if(condition, Status.STALLED))
+        return Update(state, status=status_if(gives_up, Status.STALLED))
 
 
 def _point(problem: Standardised, x: Array, value: Array, scores: Array) -> Point:

@@ -95,6 +95,8 @@ class Standardised(Composite):
         Entries up to ``negligible`` count as zero. A test on the scores alone would be fooled by an outlier in ``X``.
         """
         theta = self.theta(move)
+        if self.risk.couples_outputs:  # A shift of all the classes changes nothing.
+            theta -= jnp.mean(theta, axis=1, keepdims=True)
         kept = jnp.where(abs(theta) > negligible, theta, 0)
         if self.units.origin is not None:  # The intercept may have to undo the centring
             coef, intercept = self.units.outward(kept.at[-1].set(theta[-1]))
@@ -143,7 +145,8 @@ class NewtonTest(Rule[Standardised]):
         return is_short & is_stationary & ~self._foresees_a_large_gap(problem, iterate.point)
 
     def check_convergence(self, problem: Standardised, iterate: Iterate, stalled: Array) -> Termination:
-        is_at_rounding = stalled & self._is_stationary(problem, iterate.point, _STALLED_ROUNDINGS)
+        suspects_ray = iterate.point.details  # along which the slope is lost in rounding too
+        is_at_rounding = stalled & ~suspects_ray & self._is_stationary(problem, iterate.point, _STALLED_ROUNDINGS)
         return Termination(status_if(self.may_have_converged(problem, iterate) | is_at_rounding, Status.CONVERGED))
 
     def checks_once(self, problem: Standardised) -> bool:

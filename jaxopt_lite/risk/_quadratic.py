@@ -11,9 +11,10 @@ from .._core.minimization import Composite
 from .._core.problem import Point
 from .._core.stopping.rules import Tolerance
 from .._data.arrays import clip, divide, gather, inner, largest, or_one, reductions, scatter
-from .._jax.backend import dot, is_cpu
+from .._jax.backend import dot
 from .._jax.control import most, select, when
 from .._jax.module import updated
+from .._jax.platform import is_cpu
 from .._linalg.operators import LinearMap
 from .._linalg.small import eliminate
 from .._linalg.tiles import least

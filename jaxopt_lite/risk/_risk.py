@@ -100,9 +100,9 @@ class Risk(Module):
 
     def grows_for_ever(self, z: Array) -> Array:
         """Whether the loss falls for ever as the variables that have these scores are scaled up."""
-        return self.is_recession_direction(z if self.offset is None else z - self.offset, 0)
+        return self.scores_recede(z if self.offset is None else z - self.offset, 0)
 
-    def is_recession_direction(self, move: Array, slack: float) -> Array:
+    def scores_recede(self, move: Array, slack: float) -> Array:
         """Whether the loss falls for ever as the scores move this way, up to a relative ``slack``."""
         if (gains := self.loss._recession_gains(move, self.y)) is None:
             return jnp.bool_(False)
@@ -110,7 +110,7 @@ class Risk(Module):
         return (jnp.max(gains) > 0) & (jnp.min(gains) >= -slack * jnp.max(gains))
 
     def is_ray(self, theta: Array, slack: float) -> Array:
-        """The same for a move of the variables, with a ``slack`` relative to the terms of each row's scores."""
+        """Whether ``theta`` is a recession direction, with a ``slack`` relative to the terms of each row."""
         if (gains := self.loss._recession_gains(self.design.times(theta), self.y)) is None:
             return jnp.bool_(False)
         terms = self.design.absolute().times(abs(theta)).reshape(len(gains), -1).max(axis=1)
@@ -166,7 +166,7 @@ class Moments(Module):
     def grows_for_ever(self, z: Array) -> Array:
         return jnp.bool_(False)
 
-    def is_recession_direction(self, move: Array, slack: float) -> Array:
+    def scores_recede(self, move: Array, slack: float) -> Array:
         return jnp.bool_(False)
 
     def is_ray(self, theta: Array, slack: float) -> Array:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._jax.backend import is_cpu
 from .._jax.module import PyTree
+from .._jax.platform import is_cpu
 from .._jax.sharding import devices
 
 _CPU_STRIP, _ACCELERATOR_STRIP = 2**18, 2**26  # entries

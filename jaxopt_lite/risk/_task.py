@@ -108,7 +108,9 @@ class Task(NamedTuple):
             coarse = theta.dtype != jnp.float32 and self.data.penalty is not None and isinstance(self.risk, Risk)
             wanted = jnp.zeros((), theta.dtype) if tol is None else tol
             solver = ProximalNewton(self.typical, wanted, self.explicit, coarse, self.room, self.by_columns)
-            rule = NewtonTest(self.typical) if tol is None and penalty.is_scalable else rule
+            if tol is None and penalty.is_scalable:
+                solver = updated(solver, marks_rays=True)
+                rule = NewtonTest(self.typical)
         return Solve.of(problem, theta.ravel(), rule, self.options._replace(solver=solver), context=self)
 
     def lambda_max(self, theta: Array) -> Array:

@@ -8,9 +8,9 @@ from jax import Array
 
 from .._api.options import Options
 from .._core.result import Result, Status
-from .._jax.backend import is_cpu
 from .._jax.compilation import compiled
 from .._jax.module import updated
+from .._jax.platform import is_cpu
 from . import _search
 from ._data import Data
 from ._search import Search

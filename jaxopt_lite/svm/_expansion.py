@@ -50,7 +50,7 @@ def expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: Array, use
     """
     if (shards := devices((X, Z))) > 1:
         return _sharded_expansion(kernel, X, Z, v, wanted, tiles_of(used, sharded_width(len(wanted), shards)))
-    height, width, _ = sizes()
+    height, width, *_ = sizes()
     rows, columns = tiles_of(wanted, height // _SQUARER), tiles_of(used, width * _SQUARER)
     tiles, zeros = (take(Z, columns.places), _padded(v, columns.places)), jnp.zeros(rows.places.shape[1], v.dtype)
 

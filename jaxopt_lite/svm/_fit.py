@@ -18,9 +18,9 @@ from .._core.derivative import Implicit, Unrolled, without_derivative
 from .._core.result import Result
 from .._data import checks, pytrees, sparse
 from .._data.names import Names
-from .._jax.backend import has_float64
 from .._jax.compilation import compiled
 from .._jax.module import PyTree, updated
+from .._jax.platform import has_float64
 from .._jax.tracing import known_value
 from ..kernels import Kernel, Linear, Precomputed
 from ..terms import BoxHyperplane
@@ -195,7 +195,7 @@ def _fit(
         raise ValueError(f"init must be a model that was fitted on the same {len(data.y)} rows.")
     start, tol, options = pytrees.settings((init and init.dual_coef, checks.tolerance(tol), options), data.X.dtype)
     alpha = jax.ShapeDtypeStruct(data.weights.shape, data.X.dtype)
-    model = fit_checked(data, start, tol, options.keyed(alpha, None), cache_mb)
+    model = fit_checked(data, start, tol, options.with_cache_key(alpha, None), cache_mb)
     failure.report(model.result, options.on_failure, tol, data.machine.explain)
     return names.given_to(model)
 
@@ -209,7 +209,7 @@ def fit_checked(data: Data, start: Array | None, tol: Array | None, options: Opt
         return solve(_dense.set_up, _model_of_solve, data, start, tol, options, on_hulls)
 
     # Only a linear model gains from float64, since its weights keep the digits that its dual coefficients lose.
-    can_refine = isinstance(data.kernel, Linear) and data.X.dtype == jnp.float32 and has_float64()
+    can_refine = isinstance(data.kernel, Linear) and data.X.dtype == jnp.float32 and has_float64(data)
     search, lacks_digits = _search.run(data, start, tol, options, entries, DEFAULT_TOL if can_refine else math.inf)
     if lacks_digits:
         return _refined(data, search, tol, cache_mb, options)

@@ -10,8 +10,9 @@ from jax import Array, lax
 from .._data import sparse
 from .._data.arrays import gather, take
 from .._data.sparse import Sparse
-from .._jax.backend import dot, is_cpu
+from .._jax.backend import dot
 from .._jax.module import Module, PyTree, is_array
+from .._jax.platform import is_cpu
 from .._jax.sharding import devices
 from .._jax.tracing import Traced
 from .._linalg.tiles import Tiles, in_order, tiled, tiles_for, tiles_of

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from .._data.padding import power_of_two
-from .._jax.backend import is_cpu
+from .._jax.platform import is_cpu
 from .._jax.sharding import devices
 from ._dual import Dual
 from ._gram import Tiled
@@ -27,7 +27,8 @@ class Plan(NamedTuple):
 
     @staticmethod
     def of(dual: Dual, entries: int) -> "Plan":
-        (height, _, largest), n, gram = sizes(), len(dual.signs), dual.gram
+        height, _, largest, _ = sizes()
+        n, gram = len(dual.signs), dual.gram
         # Picking rows would move sharded ones between devices, and saves nothing in a product that takes them all.
         picks_rows = isinstance(gram, Tiled) and devices(gram.rows) == 1
         is_costly = picks_rows and isinstance(gram, Tiled) and gram.is_costly and is_cpu()

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from .._api.options import Options
 from .._core.loop import Loop, LoopState
+from .._data.arrays import or_one
 from .._jax.compilation import compiled
 from .._jax.module import frozen, updated
 from .._jax.tracing import is_eager
@@ -21,7 +23,7 @@ class Outlook(NamedTuple):
 
     running: Array
     wants_interior_point: Array
-    rounding: Array  # of the gradient, relative to the targets
+    rounding: Array  # of the gradient, relative to the targets or the scores
 
 
 class Search(NamedTuple):
@@ -50,7 +52,8 @@ class Search(NamedTuple):
 
     def outlook(self) -> Outlook:
         limits = self.solver.rule.limits(self.dual, self.state.iterate.point)
-        return Outlook(self.state.running, self.state.solver.blocks_left <= 0, limits.rounding / limits.unit)
+        size = or_one(jnp.fmin(limits.unit, self.solver.rule.score_size))
+        return Outlook(self.state.running, self.state.solver.blocks_left <= 0, limits.rounding / size)
 
     def with_steps_by(self, interior_point: bool) -> "Search":
         return self._replace(solver=updated(self.solver, use_interior_point=interior_point))

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from .._data import checks
-from .._jax.backend import is_cpu
+from .._jax.platform import is_cpu
 from .._jax.tracing import known_value
 
 LOCKSTEP_VARIABLES = 64  # on larger problems, a CPU is quicker to take the members of a vmap in turn
@@ -15,10 +15,11 @@ class Sizes(NamedTuple):
     height: int  # of a tile of the kernel matrix
     width: int  # in float32
     block: int  # the most variables in a working set
+    pairs_a_test: int  # of a loop. An accelerator waits for the host at each test
 
 
-_ON_CPU = Sizes(height=2048, width=128, block=1024)
-_ON_ACCELERATOR = Sizes(height=32768, width=1024, block=1024)
+_ON_CPU = Sizes(height=2048, width=128, block=1024, pairs_a_test=1)
+_ON_ACCELERATOR = Sizes(height=32768, width=1024, block=1024, pairs_a_test=128)
 
 
 def sizes() -> Sizes:
@@ -33,7 +34,7 @@ def tile_width(dtype: Any) -> int:
 
 def sharded_width(rows: int, shards: int) -> int:
     """The width of a tile that spans all the rows. Picking some would move them between devices."""
-    height, width, _ = sizes()
+    height, width, *_ = sizes()
     return min(max(height * width * shards // rows, _ON_CPU.width), width)
 
 

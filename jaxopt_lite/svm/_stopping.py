@@ -8,8 +8,9 @@ from jax import Array, lax
 from .._core.problem import Point
 from .._core.result import RUNNING, Status, status_if
 from .._core.stopping.rules import Iterate, Rule, Termination
-from .._data.arrays import norm, or_one, reductions
+from .._data.arrays import divide, norm, or_one, reductions
 from .._jax.autodiff import is_differentiated
+from .._jax.module import frozen
 from ._dual import Dual, DualForm
 
 DEFAULT_TOL = 1e-3
@@ -19,6 +20,7 @@ _TIGHT_TOL = 1e-8  # at 1e-3 the set of free support vectors can be wrong, and t
 _MAX_UNIT = 8  # times the median of the linear term, so that an outlier in y cannot loosen the test for the other rows
 _ROUNDINGS = 4  # the error to expect in a sum, in units of eps times the norm of its terms
 _STALLED_MARGIN = 4  # on that error, once the solver can do no more
+_SAMPLED_ROWS = 16
 _TOUCHING, _TOUCHING_IF_STALLED = 4, 256  # the hulls touch if their squared distance is below this·eps·max Kᵢᵢ
 
 
@@ -39,6 +41,7 @@ class KKT(Rule[DualForm]):
     diagonal: Array  # of the kernel matrix
     max_diagonal: Array
     unit: Array  # the size of the linear term
+    score_size: Array  # their spread at most, or NaN if there is no such bound
     hard: Array  # whether C is infinite
     is_default: bool  # whether tol was None. The rounding error of the gradient then replaces a smaller one
     finds_margin: bool  # tol is then relative to the margin
@@ -54,7 +57,8 @@ class KKT(Rule[DualForm]):
             unit = jnp.fmin(unit, _MAX_UNIT * jnp.nanmedian(jnp.where(kept & (sizes > 0), sizes, jnp.nan)))
         # With no labels to set their scale, the scores shrink with the weights.
         targets = unit if dual.machine.has_linear_term else max_upper
-        scale = 1 if dual.machine.finds_margin else or_one(jnp.fmin(targets, _score_size(dual, diagonal)))
+        score_size = jnp.full_like(unit, jnp.nan) if dual.machine.finds_margin else _score_size(dual, diagonal)
+        scale = 1 if dual.machine.finds_margin else or_one(jnp.fmin(targets, score_size))
         if tol is None:
             tol = DEFAULT_TOL * jnp.clip(1, DEFAULT_TOL * scale, scale)
         elif is_relative:
@@ -67,6 +71,7 @@ class KKT(Rule[DualForm]):
             diagonal=diagonal,
             max_diagonal=max_diagonal,
             unit=unit,
+            score_size=score_size,
             hard=max_upper == jnp.inf,
             is_default=is_default,
             finds_margin=dual.machine.finds_margin,
@@ -111,7 +116,12 @@ class KKT(Rule[DualForm]):
 
 
 def _score_size(dual: Dual, diagonal: Array) -> Array:
-    """The size of ``Kβ`` if every variable is at its upper bound, with random signs. NaN for a hard margin."""
-    upper, diagonal, totals = lax.stop_gradient((dual.upper, diagonal, dual.totals))
-    size = jnp.sqrt(jnp.max(diagonal)) * norm(upper * jnp.sqrt(diagonal))
-    return size if dual.machine.starts_at_zero else jnp.minimum(size, jnp.max(diagonal) * jnp.sum(abs(totals)))
+    """The spread of ``Kβ`` if every variable is at its upper bound, with random signs. NaN for a hard margin."""
+    dual, diagonal = frozen((dual, diagonal))
+    size = jnp.sqrt(jnp.max(diagonal)) * norm(dual.upper * jnp.sqrt(diagonal))
+    if not dual.machine.starts_at_zero:
+        size = jnp.minimum(size, jnp.max(diagonal) * jnp.sum(abs(dual.totals)))
+    # What all the entries share only moves the intercept. With a small gamma that is nearly all of them.
+    sample = dual.gram.block(jnp.arange(_SAMPLED_ROWS, dtype=jnp.int32) * dual.length // _SAMPLED_ROWS)
+    highest, minus_lowest = reductions([], [sample, -sample])
+    return size * jnp.minimum(or_one(divide(highest + minus_lowest, highest)), 1)

@@ -96,7 +96,7 @@ class _Bounded(Term):
         return _Bounded(self.penalty._rescaled(scale, shape), self.bounds._rescaled(scale, shape))
 
     def _dual_norm(self, gradient: Array) -> Array:
-        """Only the entries count that could move away from zero, downhill."""
+        """Ignore the entries whose descent direction a bound blocks."""
         lower, upper = self._domain(gradient)
         may_move = (lower < upper) & jnp.where(gradient > 0, lower < 0, upper > 0)
         return self.penalty._dual_norm(may_move * gradient)

@@ -12,16 +12,15 @@ from ..._linalg.factor import MAX_ERROR
 from ..._linalg.spectrum import FLAT
 from ..problem import Point
 from ..result import Doubt, first_doubt
-from .descent import may_bend, walk
+from .descent import can_follow_valley, walk
 from .neighbours import around, has_underflowed
 from .plateau import has_faded
-from .regular import Model
+from .regular import LinearityTest
 from .system import NewtonSystem, StationarySystem, Step
 
 _FAR = 16  # times the rest of a variable and its start: a part in the null space that may be too large
 _SADDLE_MOVE = 0.1  # of the extent of the variables, along negative curvature on which no lower value was seen
 _JUMP = 0.9  # of the way to zero
-_NEARLY = 0.99  # of the way to zero, where many domains end
 _KINK = 0.01  # a residual above this fraction of its change nearby is that of a kink
 
 
@@ -83,17 +82,17 @@ def is_far_out(system: NewtonSystem, remainder: Array) -> Array:
 def _is_on_false_plateau(
     system: NewtonSystem, flat: Array, change: Callable[[Point], Array], terms: Array, is_wanted: Array
 ) -> tuple[Array, Array]:
-    """Follow the ``flat`` part of the point almost to zero, and as far the other way. Also count the evaluations."""
+    """Follow the ``flat`` part of the point to zero, and as far the other way. Also count the evaluations."""
 
     def change_at(t: Array) -> Array:
-        w = system.point.x + _NEARLY * t * system.columns * flat
+        w = system.point.x + t * system.columns * flat
         return change(system.problem.evaluate(system.projected(w)))
 
     return has_faded(change_at, FLAT * system.problem.eps * terms, is_wanted & jnp.any(flat != 0))
 
 
 def of_root(
-    system: NewtonSystem, model: Model, is_settled: Array, is_consistent: Array, origin: Point, stalled: Array
+    system: NewtonSystem, model: LinearityTest, is_settled: Array, is_consistent: Array, origin: Point, stalled: Array
 ) -> Verdict:
     """The residual must follow its linear model, or grow on all sides. One equation needs only the second."""
     problem, point = system.problem, system.point
@@ -101,20 +100,23 @@ def of_root(
     is_well_posed = is_consistent & system.factor.has_clear_rank(problem.eps)
     follows_model = system.is_stored & model.holds_all_round
     holds = (nearby.is_root & (point.x.size == 1)) | (is_settled & is_well_posed & (follows_model | nearby.is_root))
-    is_underflow, probes = _is_on_false_plateau(
-        system, system.null_part, lambda moved: moved.gradient - point.gradient, system.terms / system.rows, holds
-    )
-    if not system.is_stored:
-        is_underflow = has_underflowed(problem, origin, nearby) & jnp.any(point.x != 0)
+    if system.is_stored:
+        is_false_plateau, probes = _is_on_false_plateau(
+            system, system.null_part, lambda moved: moved.gradient - point.gradient, system.terms / system.rows, holds
+        )
+    else:
+        is_false_plateau, probes = has_underflowed(problem, origin, nearby) & jnp.any(point.x != 0), jnp.int32(0)
     doubt = first_doubt(
-        (is_underflow, Doubt.FADING),
+        (is_false_plateau, Doubt.FADING),
         (is_settled & ~is_well_posed, Doubt.ILL_CONDITIONED),
         (is_settled, Doubt.NOT_SMOOTH),
     )
-    return Verdict.of(holds & ~is_underflow, point.x, doubt, nearby.probes + probes)
+    return Verdict.of(holds & ~is_false_plateau, point.x, doubt, nearby.probes + probes)
 
 
-def of_minimum(system: StationarySystem, step: Step, model: Model, is_settled: Array, is_consistent: Array) -> Verdict:
+def of_minimum(
+    system: StationarySystem, step: Step, model: LinearityTest, is_settled: Array, is_consistent: Array
+) -> Verdict:
     """There must be no negative curvature, and no lower value along the directions that have none.
 
     Where the quadratic model fails, as it does for ``x⁴``, the gradient and the value must grow on both sides.
@@ -135,11 +137,12 @@ def of_minimum(system: StationarySystem, step: Step, model: Model, is_settled: A
     found_lower |= jnp.any(walks.change < 0) & jnp.any(abs(step.move) > problem.accuracy * system.extent)
     residual = abs(system.face.tangent(step.residual))
     is_smooth = jnp.all(residual <= _KINK * model.change + problem.eps * largest(model.change))
-    # On a kink of the gradient, as at the edge of a squared hinge, the model holds on one side.
-    is_on_kink = ~model.fails & (abs(step.move) <= problem.accuracy * system.sizes)
-    holds = model.holds[0] & model.holds[1]
+    # On a kink of the gradient, as at the edge of a squared hinge, the model holds or the value rises on one side.
+    rises_on_one_side = is_smooth & (has_risen["newton"] != has_risen["-newton"])
+    is_on_kink = (~model.fails | rises_on_one_side) & (abs(step.move) <= problem.accuracy * system.sizes)
+    model_holds = model.holds[0] & model.holds[1]
     rises = is_smooth & has_risen["newton"] & has_risen["-newton"]
-    is_explained = jnp.all(holds | is_on_kink | (system.is_short(step.move) & rises))
+    is_explained = jnp.all(model_holds | is_on_kink | (system.is_short(step.move) & rises))
     is_saddle, off_saddle = _saddle(system, lines["least curved"], lines.get("least curved off bounds"))
     has_run_off = system.factor.is_singular & has_risen["least curved"] & _may_hide_a_slope(system)
     # Higher values on both sides show what a curvature near the level of rounding cannot.
@@ -152,18 +155,18 @@ def of_minimum(system: StationarySystem, step: Step, model: Model, is_settled: A
     is_feasible = jnp.all(system.is_x | (abs(step.residual) <= problem.accuracy * system.terms))
 
     holds = is_settled & is_consistent & is_explained & ~(is_saddle | found_lower | has_run_off)
-    uncurved = system.face.tangent(system.is_x * ~system.is_curved * system.u)
+    uncurved = system.face.tangent(system.is_x * (~system.is_curved | (model.fails & rises_on_one_side)) * system.u)
     flat = jnp.where(jnp.any(uncurved != 0), uncurved, lines["flat part"])
     terms = abs(system.point.value) + FLAT * problem.eps * inner(abs(system.u), system.terms)
-    is_underflow, probes = _is_on_false_plateau(system, flat, system.change_in_value, terms, holds)
+    is_false_plateau, probes = _is_on_false_plateau(system, flat, system.change_in_value, terms, holds)
 
     lowest = jnp.argmin(walks.change)
     return Verdict(
-        holds=holds & ~is_underflow,
+        holds=holds & ~is_false_plateau,
         doubt=first_doubt(
             (is_saddle & is_settled, Doubt.SADDLE),
             (~is_consistent, Doubt.ILL_CONDITIONED),
-            (has_run_off | is_underflow | (jnp.any(lines["newton"] != 0) & ~has_risen["newton"]), Doubt.FADING),
+            (has_run_off | is_false_plateau | (jnp.any(lines["newton"] != 0) & ~has_risen["newton"]), Doubt.FADING),
             (~is_smooth, Doubt.NOT_SMOOTH),
         ),
         escape=jnp.where(walks.change[lowest] < 0, moves[lowest], (is_settled & is_saddle) * off_saddle),
@@ -173,7 +176,7 @@ def of_minimum(system: StationarySystem, step: Step, model: Model, is_settled: A
 
 
 def _lines(
-    system: StationarySystem, step: Step, model: Model, is_settled: Array, is_consistent: Array
+    system: StationarySystem, step: Step, model: LinearityTest, is_settled: Array, is_consistent: Array
 ) -> dict[str, Array]:
     """The directions to search, by name."""
     is_x, pattern = system.is_x, sign_pattern(step.move)
@@ -186,7 +189,7 @@ def _lines(
         "newton": is_x * is_unexplained * jnp.where(step.move == 0, pattern * model.radii, step.move),
         "least curved": system.least_curved(arbitrary),
     }
-    if may_bend(system):
+    if can_follow_valley(system):
         lines["valley"] = lines["least curved"]
     if system.objective.term is not None:  # which may hold a variable with a zero multiplier
         lines["off the face"] = is_x * abs(system.face.normal(pattern) * arbitrary)

@@ -28,7 +28,7 @@ class Walk(NamedTuple):
     evaluations: Array
 
 
-def may_bend(system: StationarySystem) -> bool:
+def can_follow_valley(system: StationarySystem) -> bool:
     """The steps across a valley need a stored factor of the Hessian."""
     return system.is_stored and not system.has_rows
 
@@ -37,7 +37,7 @@ def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: A
     """Go out in growing steps, until the value rises or the variables have changed by their own size.
 
     A value that falls at its slope is followed further, until that is lost in rounding. A jump is one whole step.
-    A walk that ``bends`` follows the floor of a valley, by Newton steps across it (the Lyapunov–Schmidt reduction).
+    If it ``bends``, it follows the floor of a valley, by Newton steps across it (the Lyapunov–Schmidt reduction).
     """
     problem, eps = system.problem, system.problem.eps
     along = abs(direction)
@@ -65,7 +65,7 @@ def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: A
     def trial(state: Walk) -> Walk:
         length = state.length
         move = length * direction
-        if may_bend(system):
+        if can_follow_valley(system):
             move = lax.fori_loop(0, bends * _CORRECTIONS, towards_floor, move)
         changes = lax.map(lambda seed: change_after(move, seed), jnp.arange(3, dtype=length.dtype))
         change, is_finite = changes[0], jnp.isfinite(changes[0])

@@ -1,56 +1,51 @@
 """Whether a function is constant along its null space only because it has faded into rounding, as ``exp(−x)`` does."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from ..._data.arrays import finite_part
-from ..._jax.control import while_loop
+from ..._jax.control import select, when
 
-_BISECTIONS = 12
-_PAST_EDGE = 0.25  # of the way from the edge of the plateau to the end of the line
-_FADED = _PAST_EDGE**5  # of the change at that end. A hinge, or a low power of one, has changed by more
-
-
-class _Search(NamedTuple):
-    """Lengths along the line, at which the function is constant and at which it is not."""
-
-    inside: Array
-    outside: Array
-    end: Array  # −1 or 1
-    change_at_end: Array
-    is_running: Array
-    has_faded: Array
-    trials: Array
+_BISECTIONS = 20
+_GROWTH = 16  # of the change, from one level to the next
+_MIN_RATIO = 1.5  # of successive distances between levels. It is 16^(1/p) for a power p, and 1 for an exponential
+_MIN_DISTANCE = 16 * 2.0**-_BISECTIONS  # that bisection can measure
 
 
 def has_faded(change_at: Callable[[Array], Array], noise: Array, is_wanted: Array) -> tuple[Array, Array]:
-    """A plateau with one edge is false if the function leaves it more slowly than a fifth power.
+    """Return whether the function is flat only through underflow or rounding, and the number of evaluations.
 
-    ``change_at(t)`` is the change in each value, along a line from ``t = −1`` to 1. Also return the evaluations.
+    ``change_at(t)`` is the change in each value, along a line from ``t = −1`` to 1. If there is a change at one end
+    only, it must grow from the edge of the plateau as a low power does.
     """
 
-    def trial(last: _Search) -> _Search:
-        """Try both ends, bisect for the edge, and then look past it."""
-        is_end, is_last = last.trials < 2, last.trials == 2 + _BISECTIONS
-        past_edge = last.outside + _PAST_EDGE * (last.end - last.outside)
-        t = jnp.select([is_end, is_last], [2 * last.trials - 1, past_edge], (last.inside + last.outside) / 2)
+    def size_at(t: Array) -> Array:
         change = abs(change_at(t))
-        differs = ~jnp.all(change <= noise)
-        end = last.end + is_end * differs * t  # 0 if both ends differ, or neither
-        return _Search(
-            inside=jnp.where(is_end | differs, last.inside, t),
-            outside=jnp.where(differs, t, last.outside),
-            end=end,
-            change_at_end=jnp.where(is_end & differs, finite_part(change), last.change_at_end),
-            is_running=~is_last & ((last.trials == 0) | (end != 0)),
-            has_faded=is_last & jnp.all(change <= jnp.maximum(_FADED * last.change_at_end, noise)),
-            trials=last.trials + 1,
-        )
+        return jnp.max(jnp.where(change <= noise, 0, jnp.where(jnp.isnan(change), jnp.inf, change)))
 
-    zero = jnp.zeros((), noise.dtype)
-    start = _Search(zero, zero, zero, jnp.zeros_like(noise), is_wanted, jnp.bool_(False), jnp.int32(0))
-    found = while_loop(lambda search: search.is_running, trial, start)
-    return found.has_faded, found.trials
+    def grows_exponentially(_: Array) -> Array:
+        end = jnp.where(at_ends[0] > 0, ends[0], ends[1])
+
+        def crossing(level: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+            """The distance at which the change passes the level, and its size there."""
+
+            def bisect(_: Array, bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+                inside, outside, size = bracket
+                middle = (inside + outside) / 2
+                found = size_at(end * middle)
+                return select(found > level, (inside, middle, found), (middle, outside, size))
+
+            _, distance, size = lax.fori_loop(0, _BISECTIONS, bisect, (0 * end, abs(end), jnp.max(at_ends)))
+            return _GROWTH * size, (distance, size)
+
+        _, (distances, sizes) = lax.scan(crossing, 0 * end, length=3)
+        first, second = jnp.diff(distances)
+        is_reached = (sizes[2] > _GROWTH * sizes[1]) & jnp.isfinite(sizes[2])
+        return is_reached & (first > _MIN_DISTANCE) & (second < _MIN_RATIO * first)
+
+    ends = jnp.array([-1, 1], noise.dtype)
+    at_ends = when(is_wanted, lambda _: lax.map(size_at, ends), 0 * ends)
+    has_one_edge = (at_ends[0] > 0) != (at_ends[1] > 0)
+    evaluations = len(ends) * is_wanted + 3 * _BISECTIONS * has_one_edge
+    return when(has_one_edge, grows_exponentially, jnp.bool_(False)), jnp.int32(evaluations)

@@ -19,12 +19,13 @@ from .system import NewtonSystem, Step
 
 _MAX_STEPS = 6  # with one factor
 _CONTRACTION = 0.5  # the most that a step may be, as a fraction of the last
-_BEYOND = 16  # times the last step: the distance to which the linear model must hold
+_RADIUS_FACTOR = 16  # times the last step: the distance to which the linear model must hold
 _MODEL_ERROR = 0.25  # the most that it may be off there, as a fraction of that distance
-_MAX_RADII = 12  # each `_BEYOND` times the last
+_MAX_SHRINKAGE = 16  # of the terms of an equation, during the steps
+_MAX_RADII = 12  # each `_RADIUS_FACTOR` times the last
 
 
-class Model(NamedTuple):
+class LinearityTest(NamedTuple):
     """Where the linear model has held: a row for each of two opposite directions, and a column for each variable."""
 
     holds: Array
@@ -46,7 +47,7 @@ class Attempt(NamedTuple):
     point: Point  # polished
     step: Step  # from that point, or the negligible one that led to it
     first: Step
-    model: Model
+    model: LinearityTest
     has_contracted: Array  # whether any step did
     is_settled: Array  # whether the steps have ended near a zero of F, on the active set that they began with
     holds: Array
@@ -63,11 +64,11 @@ def attempt(system: NewtonSystem, may_move: Array) -> Attempt:
         clipped, length = reductions([], [abs((following - point.x) / system.columns - step.move), abs(step.move)])
         has_ended &= clipped <= _MODEL_ERROR * length + FLAT * system.problem.eps * largest(system.sizes)
     has_ended |= system.is_negligible(step.move, system.problem.accuracy) & (steps.is_finite | (not system.has_rows))
-    is_close = system.is_near(step) & has_ended & _has_same_sizes(system, point)
+    is_close = system.is_near(step) & has_ended & _scaling_is_current(system, point)
     # A multiplier that the last step would take through zero has no certain sign.
     sides = system.next_sides(point._replace(x=following))
     is_settled = is_close & jnp.all(sides == system.sides)
-    model = _tested_model(system, point, step, is_settled)
+    model = _test_linearity(system, point, step, is_settled)
     return Attempt(
         point=point,
         step=step,
@@ -80,13 +81,13 @@ def attempt(system: NewtonSystem, may_move: Array) -> Attempt:
     )
 
 
-def _has_same_sizes(system: NewtonSystem, point: Point) -> Array:
-    """The sizes are those of the point that was factored. They excuse nothing at one that is far smaller."""
+def _scaling_is_current(system: NewtonSystem, point: Point) -> Array:
+    """The tolerances are too loose if some equation's terms have shrunk a lot since the factorisation."""
     terms, before = system.terms_at(point), system.terms
     if not system.is_stored:
         terms, before = largest(terms), largest(before)
     is_rounding = abs(system.residual(point)) <= system.problem.eps**0.75 * terms
-    return jnp.all((before <= _BEYOND * terms) | is_rounding)
+    return jnp.all((before <= _MAX_SHRINKAGE * terms) | is_rounding)
 
 
 class _Steps(NamedTuple):
@@ -115,7 +116,9 @@ def _newton_steps(system: NewtonSystem, may_move: Array) -> _Steps:
         if system.is_stored:
             step = system.step(point)
         else:
-            step = when(~is_last & point.finite, lambda _: system.step(point), last.step._replace(products=none))
+            step = when(
+                ~is_last & point.finite, lambda _: system.step(point), last.step._replace(products=jnp.int32(0))
+            )
         length = largest(step.move / weights)
 
         contracts = point.finite & ~is_first & ~is_last & (length <= _CONTRACTION * last.length)
@@ -136,33 +139,44 @@ def _newton_steps(system: NewtonSystem, may_move: Array) -> _Steps:
             products=last.products + step.products,
         )
 
-    zeros, no, none = jnp.zeros_like(system.point.x), jnp.bool_(False), jnp.int32(0)
-    step = Step(zeros, zeros, no, none)
-    start = _Steps(system.point, step, zeros[0], no, ~no, step, no, ~no, none, none)
+    zeros = jnp.zeros_like(system.point.x)
+    step = Step(move=zeros, residual=zeros, is_solved=jnp.bool_(False), products=jnp.int32(0))
+    start = _Steps(
+        point=system.point,
+        step=step,
+        length=zeros[0],
+        is_last=jnp.bool_(False),
+        is_finite=jnp.bool_(True),
+        first=step,
+        has_contracted=jnp.bool_(False),
+        is_running=jnp.bool_(True),
+        passes=jnp.int32(0),
+        products=jnp.int32(0),
+    )
     return while_loop(lambda state: state.is_running & (state.passes <= _MAX_STEPS), advance, start)
 
 
-def _tested_model(system: NewtonSystem, point: Point, step: Step, is_wanted: Array) -> Model:
+def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: Array) -> LinearityTest:
     """Compare ``F`` with its linear model on both sides of the point.
 
     An error that is due to rounding fades as the radius grows, and one that is due to the model does not. So each
     variable's radius grows until the model holds for it.
     """
     problem, zeros = system.problem, jnp.zeros_like(point.x)
-    radii = _BEYOND * jnp.maximum(abs(step.move), problem.eps**0.75 * system.sizes)
+    radii = _RADIUS_FACTOR * jnp.maximum(abs(step.move), problem.eps**0.75 * system.sizes)
     least = jnp.maximum(problem.eps**0.75 * system.extent, jnp.finfo(radii.dtype).tiny ** 0.5)
     radii = jnp.where(radii > 0, radii, least)
     is_linear = isinstance(problem, Quadratic)
-    start = Model(jnp.full((2, point.x.size), is_linear), radii, zeros, jnp.int32(0))
+    start = LinearityTest(jnp.full((2, point.x.size), is_linear), radii, zeros, jnp.int32(0))
     if is_linear:
         return start
-    # The error of a jump fades too. So no radius goes far beyond the tolerance, or beyond what rounding explains.
+    # The relative error at a jump also falls as the radius grows, so cap it near the tolerance and the noise.
     noise = FLAT * problem.eps * system.face.tangent(system.terms * sign_pattern(point.x))
     noise = largest(system.factor.solve(noise).x if system.is_stored else noise)
-    limits = jnp.maximum(_BEYOND / _MODEL_ERROR * (system.tolerance + noise), radii)
+    limits = jnp.maximum(_RADIUS_FACTOR / _MODEL_ERROR * (system.tolerance + noise), radii)
     signs = jnp.where(step.move == 0, sign_pattern(point.x), jnp.sign(step.move))
 
-    def probe(last: Model) -> Model:
+    def probe(last: LinearityTest) -> LinearityTest:
         side = last.probes % 2
         move = system.face.tangent(jnp.where(side == 0, signs, -signs) * last.radii)
         w = system.projected(point.x + system.columns * move)
@@ -175,14 +189,16 @@ def _tested_model(system: NewtonSystem, point: Point, step: Step, is_wanted: Arr
             (jnp.arange(2) == side)[:, None] & (abs(error) <= _MODEL_ERROR * last.radii) & (last.radii <= limits)
         )
         grows = (side == 1) & ~(holds[0] & holds[1]) & (last.radii <= limits)
-        return Model(
+        return LinearityTest(
             holds=holds,
-            radii=jnp.where(grows, jnp.maximum(_BEYOND * last.radii, problem.eps * largest(last.radii)), last.radii),
+            radii=jnp.where(
+                grows, jnp.maximum(_RADIUS_FACTOR * last.radii, problem.eps * largest(last.radii)), last.radii
+            ),
             change=jnp.where(last.probes < 4, jnp.fmax(last.change, abs(change)), last.change),
             probes=last.probes + 1,
         )
 
-    def going(last: Model) -> Array:
+    def going(last: LinearityTest) -> Array:
         is_pending = ~(last.holds[0] & last.holds[1]) & (last.radii <= limits)
         return is_wanted & jnp.any(is_pending) & (last.probes < 2 * _MAX_RADII)
 
