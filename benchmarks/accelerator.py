@@ -1,4 +1,4 @@
-"""Is it right and quick on this device? It needs no data, takes whichever peers are installed, and ends in minutes.
+"""Check and time the solvers on the default device, with no data and whichever peers are installed.
 
 Each result is printed as it comes. A part that would start after its deadline is left out, and says so.
 """
@@ -22,7 +22,7 @@ from benchmarks.checks import ACCURACY, CHECKS
 from benchmarks.report import Options, Report, Row, version
 from benchmarks.timing import Contender, race, seconds, speedup
 
-CHECKS_END, RACES_END = 240, 400  # seconds from the start
+CHECKS_END, RACES_END = 240, 380  # seconds from the start
 GAMMA = 0.05
 GRADIENT = 1e-4  # the largest entry that an answer may have, in float32
 TOLERANCES = 1e-4, 3e-5, 1e-5
@@ -124,7 +124,8 @@ def run(options: Options, report: Report) -> None:
 
     # LIBSVM takes minutes on one core of the host, so it runs beside the checks, which are not timed.
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        libsvm = version("scikit-learn") and pool.apply_async(_time_libsvm, (svm_rows(options),))
+        wants_libsvm = version("scikit-learn") and options.wants_problem("an RBF SVM") and not options.solvers
+        libsvm = wants_libsvm and pool.apply_async(_time_libsvm, (svm_rows(options),))
         for dtype in ACCURACY:
             for name in filter(options.wants_problem, CHECKS):
                 report.fact(f"{name}, {dtype}", _check(name, dtype) if left(CHECKS_END) else "left out")
@@ -134,10 +135,13 @@ def run(options: Options, report: Report) -> None:
 
     ratios = {}
     for name, timed in races(options).items():
-        if left(RACES_END):
+        if not (options.wants_problem(name) and left(RACES_END)):
+            report.fact(name, "left out")
+            continue
+        try:
             report.table(name, rows := timed())
             ratios[name] = {"warm": speedup(rows)}
-        else:
-            report.fact(name, "left out")
+        except Exception as error:  # as in `_check`
+            report.fact(name, f"FAILED: {type(error).__name__}: {error}")
     report.speedups(ratios)
     report.fact("seconds in all", time.perf_counter() - start)

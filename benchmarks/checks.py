@@ -25,11 +25,13 @@ class Check(NamedTuple):
 
     solve: Callable[[Array], Array]
     truth: Callable[[float], Any]
+    is_jitted: bool = True
 
     def errors(self, dtype: str, t: float = 0.5) -> tuple[float, float]:
         """The relative errors of the answer and of its derivative."""
         with jax.enable_x64(dtype == "float64"):
-            value, slope = jax.jit(jax.value_and_grad(self.solve))(np.array(t, dtype))
+            at, both = np.array(t, dtype), jax.value_and_grad(self.solve)
+            value, slope = jax.jit(both)(at) if self.is_jitted else (self.solve(jnp.asarray(at)), both(at)[1])
         true_slope = (self.truth(t + _STEP) - self.truth(t - _STEP)) / (2 * _STEP)
         return abs(float(value) / self.truth(t) - 1), abs(float(slope) / true_slope - 1)
 
@@ -82,10 +84,26 @@ def _constrained(t: Array) -> Array:
     return jl.minimize(lambda w: _loss(w, (_X, _Y), 0), _ONES, constraints=plane).x[0]
 
 
+_WIDE = _rng.normal(size=(256, 64))  # large enough for a GPU's matrix units, which round by default
+
+
+def _many_outputs(t: Array) -> Array:
+    def loss(W: Array) -> Array:
+        return jnp.sum((_WIDE @ W - _WIDE) ** 2) / 256 + t * jnp.sum(W**2)
+
+    return jl.minimize(loss, jnp.zeros((64, 64)), tol=ACCURACY[t.dtype.name] / 100).x[0, 0]
+
+
+def _of_many_outputs(t: float) -> Any:
+    gram = _WIDE.T @ _WIDE / 256
+    return np.linalg.solve(gram + t * np.eye(64), gram)[0, 0]
+
+
 _PAIR = np.array([[0.0], [1.0]])  # whose kernel matrix has exp(−t) off its diagonal
 
 CHECKS = {
     "minimize": Check(lambda t: jl.minimize(_loss, _ONES, ((_X, _Y), t)).x[0], _ridge),
+    "eagerly, on matrices": Check(_many_outputs, _of_many_outputs, is_jitted=False),
     "with L1": Check(lambda t: jl.minimize(_loss, _ONES, ((_X, _Y), 0), term=jl.terms.L1(t / 10)).x[0], _lasso),
     "with constraints": Check(_constrained, _on_plane),
     "least_squares": Check(lambda t: jl.least_squares(_residual, _ONES, (t,)).x[0], _ridge),

@@ -39,7 +39,7 @@ def counting() -> Iterator[collections.Counter[str]]:
         return waiting(while_loop)(going, waiting(body), state)
 
     def counted_fori(first: Any, last: Any, body: Any, state: Any) -> Any:
-        if isinstance(last, int):
+        if isinstance(first, int) and isinstance(last, int):
             return fori_loop(first, last, body, state)
         return waiting(fori_loop)(first, last, waiting(body), state)
 

@@ -17,7 +17,7 @@ from ._jax.backend import dot
 from ._jax.control import anywhere
 from ._jax.module import Module, redefines, static
 from ._jax.sharding import devices
-from ._jax.tracing import released
+from ._jax.tracing import call_releasing_constants
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed"]
 
@@ -65,7 +65,7 @@ class Kernel(Module):
 
     def _matrix(self, X: Any, Z: Any) -> Array:
         """The kernel between each row of ``X`` and each row of ``Z``."""
-        matrix = jax.vmap(lambda x: jax.vmap(lambda z: released(self, x, z))(Z))(X)
+        matrix = jax.vmap(lambda x: jax.vmap(lambda z: call_releasing_constants(self, x, z))(Z))(X)
         if matrix.ndim != 2:
             raise TypeError(f"A kernel must return a scalar for two rows, but returned shape {matrix.shape[2:]}.")
         return matrix.astype(X.dtype)

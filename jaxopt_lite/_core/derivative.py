@@ -66,41 +66,46 @@ class Solution(NamedTuple):
     history: PyTree  # which has no implicit derivative, and so gets NaN
 
 
+class _Static(NamedTuple):
+    skeleton: Skeleton  # of the condition
+    platform: str  # of the solve, which may have returned before JAX calls the rule
+
+
 def differentiable(condition: Condition, settings: Implicit, found: Solution, valid: Array) -> Solution:
     """What a solver found, with its ``aux``, and with the derivatives that the condition implies.
 
     All derivatives are NaN where ``valid`` is false.
     """
     parameters, skeleton = split(condition)
-    return _solution(skeleton, parameters, *lax.stop_gradient((settings, found)), valid)
+    return _solution(_Static(skeleton, platform()), parameters, *lax.stop_gradient((settings, found)), valid)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _as_found(skeleton: Skeleton, parameters: Any, settings: Implicit, found: Solution, valid: Array) -> Solution:
-    return found._replace(aux=skeleton.fill(parameters).aux(found.unknowns))
+def _as_found(static: _Static, parameters: Any, settings: Implicit, found: Solution, valid: Array) -> Solution:
+    return found._replace(aux=static.skeleton.fill(parameters).aux(found.unknowns))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _solution(skeleton: Skeleton, parameters: Any, settings: Implicit, found: Solution, valid: Array) -> Solution:
+def _solution(static: _Static, parameters: Any, settings: Implicit, found: Solution, valid: Array) -> Solution:
     """`_as_found`, with a body whose derivative is right even where JAX drops the rule."""
 
     def with_rule() -> tuple[Array, Array]:
-        solution = _as_found(skeleton, parameters, settings, found, valid)
+        solution = _as_found(static, parameters, settings, found, valid)
         return solution.unknowns, solution.value
 
     unknowns, value = keeping_rule_in_scan(with_rule, found.unknowns, found.value)
-    return Solution(unknowns, value, skeleton.fill(parameters).aux(unknowns), found.history)
+    return Solution(unknowns, value, static.skeleton.fill(parameters).aux(unknowns), found.history)
 
 
-def _implicit_jvp(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
-    with standard_promotion(), tracing_for(platform()):  # since JAX may call the rule after the solve has returned
-        return _solution_and_tangent(skeleton, primals, tangents)
+def _implicit_jvp(static: _Static, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
+    with standard_promotion(), tracing_for(static.platform):
+        return _solution_and_tangent(static, primals, tangents)
 
 
-def _solution_and_tangent(skeleton: Skeleton, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
+def _solution_and_tangent(static: _Static, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
     (parameters, settings, _, valid), (parameter_tangents, *_) = primals, tangents
     # Everything below is a function of this solution, so differentiating the rule again gives the higher orders.
-    solution = _solution(skeleton, *primals)
+    solution = _solution(static, *primals)
     x, moving = solution.unknowns, nonzero_tangents(parameter_tangents)
     # A failed member may hold NaN. The select keeps that from reaching parameters shared across a vmap.
     gated = {i: jnp.where(valid, tangent, 0) for i, tangent in moving.items()}
@@ -110,12 +115,12 @@ def _solution_and_tangent(skeleton: Skeleton, primals: Any, tangents: Any) -> tu
 
         def call(inputs: list[Any]) -> PyTree:
             *parameters, x = inputs
-            return function(skeleton.fill(parameters), x)
+            return function(static.skeleton.fill(parameters), x)
 
         _, tangent = partial_jvp(call, [*parameters, x], gated if dx is None else gated | {len(parameters): dx})
         return tangent
 
-    linearisation = skeleton.fill(parameters).linearise(x, settings.tol, settings.max_steps)
+    linearisation = static.skeleton.fill(parameters).linearise(x, settings.tol, settings.max_steps)
     dx = linearisation.solve(derivative(linearisation.residual))
     d_value = derivative(linearisation.envelope)
     d_aux = derivative(lambda condition, x: condition.aux(x), dx)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._jax.control import in_turn, select, strongly_typed, typed_like, when, while_loop
+from .._jax.control import select, sequentially, strongly_typed, typed_like, when, while_loop
 from .._jax.module import Module, frozen, updated
 from .._jax.one_kernel import as_one_kernel
 from .derivative import Implicit, Solution, Unrolled, differentiable
@@ -113,7 +113,7 @@ class Loop(Module):
         """The last state of a whole run."""
         loop, x = self._differentiable((self, x))
         if not (self.unrolled or self.problem.takes_vmap):
-            return in_turn(Loop._run_whole)(loop, x)
+            return sequentially(Loop._run_whole)(loop, x)
         # XLA would spread the first state's many scalars over threads, which takes longer than a tiny solve.
         return as_one_kernel(loop._run_whole, x, in_turn=self.solver._is_quicker_in_turn)
 

@@ -46,7 +46,7 @@ class Quadratic(Constrained):
 
     @property
     def takes_vmap(self) -> bool:
-        return not is_cpu()  # where a batch is quicker in turn, with each member's matrices in the cache
+        return not is_cpu()  # A CPU is quicker one member at a time, with each member's matrices in the cache
 
     def has_settled(self, point: Point, distance: Array) -> Array:
         return point.details.error <= max(_SPARE_DIGITS * self.accuracy, _SETTLED_ROUNDINGS * self.eps)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._jax.module import Module, PyTree
-from .._jax.tracing import released
+from .._jax.tracing import call_releasing_constants
 from .problem import P, Point, Trial
 from .result import RUNNING, Status
 
@@ -86,7 +86,7 @@ class Solver(Module, ABC, Generic[P]):
 
 def step_size_at(step: Any, count: Array, like: Array) -> Array:
     """A fixed step size, or that of a schedule after ``count`` steps. A schedule that turns negative gives NaN."""
-    size = jnp.asarray(released(step, count) if callable(step) else step, like.dtype)
+    size = jnp.asarray(call_releasing_constants(step, count) if callable(step) else step, like.dtype)
     if size.ndim:
         raise ValueError(f"A schedule must return a single number, but returned shape {size.shape}.")
     return jnp.where(size >= 0, size, jnp.nan) if callable(step) else size

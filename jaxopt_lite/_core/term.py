@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .._jax.module import Module, PyTree, is_ours, redefines
-from .._jax.tracing import released
+from .._jax.tracing import call_releasing_constants
 
 
 class Term(Module):
@@ -179,10 +179,10 @@ class _Redefined(Term):
     term: Term
 
     def value(self, x: Array) -> Array:
-        return released(self.term.value, x)
+        return call_releasing_constants(self.term.value, x)
 
     def prox(self, x: Array, step: ArrayLike) -> Array:
-        return released(self.term.prox, x, step)
+        return call_releasing_constants(self.term.prox, x, step)
 
     def _check(self, x: Array) -> None:
         self.term._check(x)

@@ -44,7 +44,7 @@ def dot(a: Array, b: Array) -> Array:
 
 @jax.jit
 def _dot_on_cpu(a: Array, b: Array) -> Array:
-    """There it is the default, and asking for it makes XLA add the terms one by one, several times as slowly.
+    """A CPU has full precision by default. Asking for it makes XLA add the terms one by one, which is slow.
 
     The program may still be lowered for another platform.
     """

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from .module import split
 from .one_kernel import loop_as_one_kernel
+from .platform import is_cpu
 
 T = TypeVar("T")
 
@@ -48,6 +49,11 @@ def when(flag: Array, update: Callable[[T], T], state: T) -> T:
 
 
 def in_turn(function: Callable[..., T]) -> Callable[..., T]:
+    """`sequentially` on a CPU. An accelerator takes the members together."""
+    return sequentially(function) if is_cpu() else function
+
+
+def sequentially(function: Callable[..., T]) -> Callable[..., T]:
     """The function, which a ``vmap`` calls in a loop. Its arguments may hold static leaves."""
 
     def call(*args: Any) -> T:

@@ -10,7 +10,7 @@ _OF_FIRST_OPERAND = """
     split squeeze stop_gradient tile transpose unstack
 """
 _COPYING = frozenset(_OF_FIRST_OPERAND.split())
-_SMALL = 2**24  # A constant below this is no origin for numbers that float32 would flatten
+_SMALL = 2**24  # Subtracting less than this cannot make a timestamp exact in float32
 
 
 def is_made_float(jaxpr: Jaxpr, place: int) -> bool:

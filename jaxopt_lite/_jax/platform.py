@@ -12,7 +12,7 @@ _chosen: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform",
 
 
 def platform(arrays: Any = None) -> str:
-    """That of the enclosing `tracing_for`, or else where JAX would run a computation on this pytree.
+    """Return the platform set by `tracing_for`, else that of the first committed array, else the default.
 
     A traced array has no device. So under ``jit`` the answer is that of the default device.
     """
@@ -30,7 +30,7 @@ def is_cpu() -> bool:
 
 
 def has_float64(arrays: Any) -> bool:
-    """Whether their device computes in it. A TPU only emulates it."""
+    """Whether the arrays' device has native float64. A TPU only emulates it."""
     return platform(arrays) != "tpu"
 
 
@@ -41,10 +41,10 @@ def tracing_for(name: str) -> Iterator[None]:
     An accelerator rounds the factors of a matrix product to 10 or 7 bits by default, which stalls a solver. So the
     user's functions get the highest precision there, unless the user has chosen one.
     """
-    rounds = name != "cpu" and jax.config.jax_default_matmul_precision is None
+    needs_highest = name != "cpu" and jax.config.jax_default_matmul_precision is None
     token = _chosen.set(name)
     try:
-        with jax.default_matmul_precision("highest") if rounds else contextlib.nullcontext():
+        with jax.default_matmul_precision("highest") if needs_highest else contextlib.nullcontext():
             yield
     finally:
         _chosen.reset(token)

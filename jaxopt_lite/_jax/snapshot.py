@@ -74,8 +74,16 @@ class Snapshot(Module):
     @staticmethod
     def of(function: Callable[..., PyTree], x: PyTree, *others: PyTree) -> "Snapshot":
         """The function will be differentiated in ``x``."""
-        with tracing_for(platform((x, others))):
-            traced = Traced.of(function, x, *others)
+        with tracing_for(first := platform((x, others))):
+            snapshot = Snapshot._traced(function, x, *others)
+        if (actual := platform((x, others, snapshot))) == first:
+            return snapshot
+        with tracing_for(actual):  # It closes over arrays on another device.
+            return Snapshot._traced(function, x, *others)
+
+    @staticmethod
+    def _traced(function: Callable[..., PyTree], x: PyTree, *others: PyTree) -> "Snapshot":
+        traced = Traced.of(function, x, *others)
         _check_no_refs(traced)
         signature = Signature.of(traced.jaxpr)
         if not (found := _histories(signature.operations)):

@@ -119,8 +119,8 @@ class Traced(Module):
         return jax.jit(jaxopt_lite)
 
 
-def released(function: Callable[..., PyTree], *inputs: PyTree) -> PyTree:
-    """``function(*inputs)``, for a user's function. The trace then holds no 32-bit form of an array that it reads."""
+def call_releasing_constants(function: Callable[..., PyTree], *inputs: PyTree) -> PyTree:
+    """Call a user's function, without keeping JAX's cached 32-bit copies of the NumPy arrays that it reads."""
     return Traced.of(function, *inputs)(*inputs)
 
 

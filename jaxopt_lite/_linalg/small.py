@@ -18,14 +18,14 @@ _MAX_SWEEPS = 30
 _LAST_COSINE_POWER = 0.25  # of eps. Convergence is quadratic, so a sweep of such small rotations leaves its square
 
 
-def is_by_hand(order: int, most: int = SMALL_SIZE) -> bool:
-    """On an accelerator each of their steps would be a launch, and its library takes a whole batch at once."""
-    return order <= most and is_cpu()
+def uses_plain_operations(order: int, max_order: int = SMALL_SIZE) -> bool:
+    """Whether to factor by array operations. An accelerator would launch each, so it calls its batched library."""
+    return order <= max_order and is_cpu()
 
 
 def gram(matrix: Array, weights: Any = 1) -> Array:
     """``matrixᵀ·diag(weights)·matrix``, of any size."""
-    if not is_by_hand(matrix.shape[1]):
+    if not uses_plain_operations(matrix.shape[1]):
         return dot(matrix.T * weights, matrix)
     return lax.map(lambda column: dot(column * weights, matrix), matrix.T)  # a whole product would split the kernel
 

@@ -6,13 +6,14 @@ On a CPU, a small matrix is inverted instead, since a product is quicker than a 
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from .._data.arrays import fused_dot, gather, scatter
 from .._jax.backend import dot, one_at_a_time, one_matrix_at_a_time
-from .small import gauss_jordan, inverse_cholesky, is_by_hand
+from .small import gauss_jordan, inverse_cholesky, uses_plain_operations
 
 _SMALL_LU = 16  # Pivoting makes the plain operations slower than LAPACK beyond this order
 
@@ -20,28 +21,30 @@ _SMALL_LU = 16  # Pivoting makes the plain operations slower than LAPACK beyond 
 class Cholesky(NamedTuple):
     """``A = LLᵀ``."""
 
-    entries: Array  # of Lᵀ, or of L⁻¹ if it is small
+    upper: Array | None  # Lᵀ
+    inverse: Array | None = None  # L⁻¹ in its place, if the matrix is small
 
     @staticmethod
     def of(matrix: Array) -> "Cholesky":
-        if is_by_hand(len(matrix)):
-            return Cholesky(inverse_cholesky(matrix))
+        if uses_plain_operations(len(matrix)):
+            return Cholesky(None, inverse_cholesky(matrix))
         # LAPACK stores by columns, so the transposes cost nothing and save copies.
         return Cholesky(one_at_a_time(lambda matrix: lax.linalg.cholesky(matrix.T, symmetrize_input=False).T)(matrix))
 
     @property
     def is_definite(self) -> Array:
         """If it is not, every solution is NaN."""
-        return jnp.isfinite(self.entries[-1, -1])
+        (entries,) = jax.tree.leaves(self)
+        return jnp.isfinite(entries[-1, -1])
 
     @property
     def T(self) -> "Cholesky":
         return self
 
     def solve(self, b: Array) -> Array:
-        if is_by_hand(len(b)):
-            return dot(self.entries.T, dot(self.entries, b))
-        return one_matrix_at_a_time(lambda upper, b: cho_solve((upper.T, True), b))(self.entries, b)
+        if self.inverse is not None:
+            return dot(self.inverse.T, dot(self.inverse, b))
+        return one_matrix_at_a_time(lambda upper, b: cho_solve((upper.T, True), b))(self.upper, b)
 
 
 class LU(NamedTuple):
@@ -53,7 +56,7 @@ class LU(NamedTuple):
 
     @staticmethod
     def of(matrix: Array) -> "LU":
-        if is_by_hand(len(matrix), _SMALL_LU):
+        if uses_plain_operations(len(matrix), _SMALL_LU):
             return LU(gauss_jordan(matrix, jnp.eye(len(matrix), dtype=matrix.dtype)), None)
         entries, _, order = one_at_a_time(lax.linalg.lu)(matrix)
         return LU(entries, order)
@@ -80,7 +83,7 @@ def _solve_transposed(lu: Array, b: Array) -> Array:
 
 def solve_by_lu(matrix: Array, b: Array) -> Array:
     """``matrix⁻¹b``, unchecked, in a form that JAX can differentiate."""
-    if is_by_hand(len(matrix)) or len(matrix) == 1:
+    if uses_plain_operations(len(matrix)) or len(matrix) == 1:
         return gauss_jordan(matrix, b[:, None])[:, 0]
     lu = LU.of(lax.stop_gradient(matrix))
     return lax.custom_linear_solve(

@@ -17,7 +17,7 @@ from .._jax.tracing import operand_sizes
 from .._linalg.equilibration import rough_scale
 from .._linalg.krylov import conjugate_gradients, step_budget
 from .._linalg.operators import columns
-from .._linalg.small import gram_schmidt, is_by_hand, jacobi
+from .._linalg.small import gram_schmidt, jacobi, uses_plain_operations
 from .._linalg.spectrum import FLAT, Spectrum
 from .._linalg.triangular import triangle
 from .bounds import zero_where_blocked
@@ -163,7 +163,7 @@ class MatrixFreeLevenbergMarquardt(LevenbergMarquardt):
 def variant(problem: LeastSquares, x: Array) -> LevenbergMarquardt:
     """The quickest form of the method for this problem. Only the plain one can be unrolled."""
     rows, size = problem.jacobian_shape(x)
-    if is_by_hand(size, _SMALL_SIZE) and rows * size <= _SMALL_ENTRIES and devices(problem) == 1:
+    if uses_plain_operations(size, _SMALL_SIZE) and rows * size <= _SMALL_ENTRIES and devices(problem) == 1:
         return SmallLevenbergMarquardt()
     is_matrix_free = problem.has_all_modes and not _is_quicker_dense(problem, x)
     return MatrixFreeLevenbergMarquardt() if is_matrix_free else LevenbergMarquardt()

@@ -75,13 +75,13 @@ def pair_steps(block: Block, tol: Array, max_steps: Any) -> Array:
             steps=state.steps + 1,
         )
 
-    def several(state: _Pairs) -> _Pairs:
+    def steps_until_check(state: _Pairs) -> _Pairs:
         """Once the block is solved, the rest of these steps move nothing."""
-        count = sizes().pairs_a_test
+        count = sizes().steps_per_check
         return step(state) if count == 1 else lax.fori_loop(0, count, lambda _, state: step(state), state)
 
     start = _Pairs(block.beta, block.residual, jnp.stack(origins), jnp.int32(0), jnp.int32(0))
-    return while_loop(lambda s: (s.solved < groups.count) & (s.steps < max_steps), several, start).beta
+    return while_loop(lambda s: (s.solved < groups.count) & (s.steps < max_steps), steps_until_check, start).beta
 
 
 def _at(array: Array, i: Any) -> Array:

@@ -15,11 +15,11 @@ class Sizes(NamedTuple):
     height: int  # of a tile of the kernel matrix
     width: int  # in float32
     block: int  # the most variables in a working set
-    pairs_a_test: int  # of a loop. An accelerator waits for the host at each test
+    steps_per_check: int  # pair steps between convergence checks, at each of which a GPU waits for the host
 
 
-_ON_CPU = Sizes(height=2048, width=128, block=1024, pairs_a_test=1)
-_ON_ACCELERATOR = Sizes(height=32768, width=1024, block=1024, pairs_a_test=128)
+_ON_CPU = Sizes(height=2048, width=128, block=1024, steps_per_check=1)
+_ON_ACCELERATOR = Sizes(height=32768, width=1024, block=1024, steps_per_check=128)
 
 
 def sizes() -> Sizes:

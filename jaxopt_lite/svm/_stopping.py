@@ -41,7 +41,7 @@ class KKT(Rule[DualForm]):
     diagonal: Array  # of the kernel matrix
     max_diagonal: Array
     unit: Array  # the size of the linear term
-    score_size: Array  # their spread at most, or NaN if there is no such bound
+    score_size: Array  # an estimate of the spread of the scores; NaN for a hard margin
     hard: Array  # whether C is infinite
     is_default: bool  # whether tol was None. The rounding error of the gradient then replaces a smaller one
     finds_margin: bool  # tol is then relative to the margin

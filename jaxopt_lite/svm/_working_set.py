@@ -11,7 +11,6 @@ from .._core.solver import Proposal, Solver, Update
 from .._data.arrays import reductions
 from .._jax.control import in_turn, when
 from .._jax.module import static
-from .._jax.platform import is_cpu
 from . import _sweep
 from ._dual import Dual
 from ._plan import Plan
@@ -60,7 +59,7 @@ class WorkingSet(Solver[Dual]):
         return _MIN_BLOCKS + int(side**3 / (_BLOCK_COST * block))
 
     def _propose(self, problem: Dual, point: Point, state: WorkingSetState) -> Proposal:
-        step = in_turn(WorkingSet._step) if is_cpu() and point.x.size > LOCKSTEP_VARIABLES else WorkingSet._step
+        step = in_turn(WorkingSet._step) if point.x.size > LOCKSTEP_VARIABLES else WorkingSet._step
         return step(self, problem, point, state)
 
     def _update(self, problem: Dual, state: WorkingSetState, trial: Trial) -> Update:

@@ -176,10 +176,24 @@ def test_an_svm_seldom_waits_for_the_host():
 @pytest.mark.slow
 def test_the_suite_for_accelerators_runs_at_its_small_size(tmp_path):
     report = Report()
+    options = Options(tmp_path, only=["one_class", "×", "programs"], solvers=["jaxopt_lite", "optax"], small=True)
 
-    accelerator.run(Options(tmp_path, only=["one_class"], solvers=["jaxopt_lite", "optax"], small=True), report)
+    accelerator.run(options, report)
 
     assert report.content["svm.fit_one_class, float64"].startswith("right")
-    assert all(
-        row["warm ms"] for name in accelerator.races(Options(tmp_path, small=True)) for row in report.content[name]
-    )
+    assert all(row["warm ms"] for name in accelerator.races(options) for row in report.content[name])
+
+
+@pytest.mark.default_precision
+def test_a_custom_rule_is_traced_at_full_precision():
+    times = jax.custom_vjp(jnp.matmul)
+    times.defvjp(lambda X, w: (X @ w, (X, w)), lambda kept, g: (jnp.outer(g, kept[1]), g @ kept[0]))
+
+    def solve(_, X, y):
+        return jl.minimize(lambda w: jnp.sum((times(X, w) - y) ** 2), X[0], tol=1e-3).x
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        text = jax.export.export(jax.jit(solve), platforms=["cuda"])(*INPUTS).mlir_module()
+
+    assert text.count("stablehlo.dot_general") == text.count("HIGHEST, HIGHEST") > 0

@@ -7,10 +7,11 @@ from jax import Array, lax
 
 from ..._jax.control import select, when
 
-_BISECTIONS = 20
-_GROWTH = 16  # of the change, from one level to the next
-_MIN_RATIO = 1.5  # of successive distances between levels. It is 16^(1/p) for a power p, and 1 for an exponential
-_MIN_DISTANCE = 16 * 2.0**-_BISECTIONS  # that bisection can measure
+_MAX_BISECTIONS = 40
+_LEVELS = 3  # of the change: its first value beyond the noise, and each of the others `_GROWTH` times the last
+_GROWTH = 16
+_MIN_RATIO = 1.5  # of successive gaps between levels: 16^(1/p) for a power p, and 1 for an exponential. So p < 6.8
+_MIN_GAP = 16  # times the resolution of the bisection
 
 
 def has_faded(change_at: Callable[[Array], Array], noise: Array, is_wanted: Array) -> tuple[Array, Array]:
@@ -19,6 +20,8 @@ def has_faded(change_at: Callable[[Array], Array], noise: Array, is_wanted: Arra
     ``change_at(t)`` is the change in each value, along a line from ``t = −1`` to 1. If there is a change at one end
     only, it must grow from the edge of the plateau as a low power does.
     """
+
+    bisections = min(jnp.finfo(noise.dtype).nmant - 3, _MAX_BISECTIONS)
 
     def size_at(t: Array) -> Array:
         change = abs(change_at(t))
@@ -36,16 +39,16 @@ def has_faded(change_at: Callable[[Array], Array], noise: Array, is_wanted: Arra
                 found = size_at(end * middle)
                 return select(found > level, (inside, middle, found), (middle, outside, size))
 
-            _, distance, size = lax.fori_loop(0, _BISECTIONS, bisect, (0 * end, abs(end), jnp.max(at_ends)))
+            _, distance, size = lax.fori_loop(0, bisections, bisect, (0 * end, abs(end), jnp.max(at_ends)))
             return _GROWTH * size, (distance, size)
 
-        _, (distances, sizes) = lax.scan(crossing, 0 * end, length=3)
-        first, second = jnp.diff(distances)
-        is_reached = (sizes[2] > _GROWTH * sizes[1]) & jnp.isfinite(sizes[2])
-        return is_reached & (first > _MIN_DISTANCE) & (second < _MIN_RATIO * first)
+        _, (distances, sizes) = lax.scan(crossing, 0 * end, length=_LEVELS)
+        first_gap, second_gap = jnp.diff(distances)
+        spans_all_levels = (sizes[2] > _GROWTH * sizes[1]) & jnp.isfinite(sizes[2])
+        return spans_all_levels & (first_gap > _MIN_GAP * 2.0**-bisections) & (second_gap < _MIN_RATIO * first_gap)
 
     ends = jnp.array([-1, 1], noise.dtype)
     at_ends = when(is_wanted, lambda _: lax.map(size_at, ends), 0 * ends)
     has_one_edge = (at_ends[0] > 0) != (at_ends[1] > 0)
-    evaluations = len(ends) * is_wanted + 3 * _BISECTIONS * has_one_edge
+    evaluations = len(ends) * is_wanted + _LEVELS * bisections * has_one_edge
     return when(has_one_edge, grows_exponentially, jnp.bool_(False)), jnp.int32(evaluations)
