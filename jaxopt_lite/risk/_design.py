@@ -14,12 +14,13 @@ from .._data.arrays import by_row, divide, gather, or_one
 from .._data.centring import centre
 from .._data.sparse import Sparse
 from .._jax.backend import dot
+from .._jax.control import when
 from .._jax.module import Module, updated
 from .._linalg.tiles import Tiles, tiles_of
 from ._strips import over_rows
 
 _MOMENT_WIDTH = 8  # times the features. Strips for so little work are quickest if they fit a core's own cache
-_MAX_MEAN = 16  # times the geometric mean of the non-zeros in a column
+_MAX_MEAN = 128  # times the geometric mean of the non-zeros in a column
 _DENSE_TILE, _SPARSE_TILE = 64, 512  # columns, and pieces of columns, that a restricted product takes at once
 
 
@@ -160,11 +161,16 @@ class SparseColumns(Design):
 
     def _has_typical_mean(self, weights: Array) -> Array:
         """False where outliers set a column's mean, since subtracting that would round its other entries away."""
-        sizes = abs(lax.stop_gradient(self.transposed.values))
-        density, logarithms = (
-            self._with_values(a)._sums(weights, 1) for a in (jnp.sign(sizes), jnp.log(or_one(sizes)))
-        )
-        return abs(self._sums(weights, 1)) <= _MAX_MEAN * jnp.exp(divide(logarithms, density))
+        design, means = lax.stop_gradient((self, abs(self._sums(weights, 1))))
+        sizes = abs(design.transposed.values)
+
+        def compared(_: Array) -> Array:
+            density = design._with_values(jnp.sign(sizes))._sums(weights, 1)
+            logarithms = design._with_values(jnp.log(or_one(sizes)))._sums(weights, 1)
+            return means <= _MAX_MEAN * jnp.exp(divide(logarithms, density))
+
+        is_typical = means <= _MAX_MEAN * jnp.min(sizes, where=sizes > 0, initial=jnp.inf)
+        return when(~jnp.all(is_typical), compared, is_typical)
 
     def _with_full_columns_centred(self, weights: Array, is_wanted: Any) -> tuple[Self, Array]:
         """And their means. Only a column with no zero can lie so far out that a shift would lose its digits."""
