@@ -15,13 +15,13 @@ from .._jax.platform import is_cpu
 from .._linalg.checked import differentiable_solve, inverse
 from .._linalg.factor import Structure, stored
 from .._linalg.operators import LinearMap, Operator
-from .._linalg.small import SMALL_SIZE
 from .._linalg.spectrum import FLAT
 from .problem import Condition, Linearisation, accuracy_for
 
 if TYPE_CHECKING:
     from .constrained import Constrained
 
+_MAX_TOGETHER = 16  # unknowns, up to which a batch of matrices stays in the cache
 _ROUNDINGS = 4  # the error to expect in a sum, in units of eps times its largest term
 
 
@@ -77,7 +77,7 @@ class KKT(Condition):
     def linearise(self, w: Array, tol: Any, max_steps: Any) -> Linearisation:
         fixed, at, guess = frozen((self.problem, w, self.sides))
         # Under vmap, a CPU forms large matrices for one member at a time.
-        is_large = is_cpu() and w.size > SMALL_SIZE
+        is_large = is_cpu() and w.size > _MAX_TOGETHER
         active = (in_turn(_ActiveSet.of) if is_large else _ActiveSet.of)(fixed, at, guess)
         slopes = jax.grad(self.problem.lagrangian)(w)[: fixed.size]
 

@@ -15,6 +15,7 @@ from .._data.arrays import fused_dot, gather, scatter
 from .._jax.backend import dot, one_at_a_time, one_matrix_at_a_time
 from .small import gauss_jordan, inverse_cholesky, uses_plain_operations
 
+_MAX_INVERTED = 64  # Up to this order, the calls to LAPACK for a few solves cost more than an inverse
 _SMALL_LU = 16  # Pivoting makes the plain operations slower than LAPACK beyond this order
 
 
@@ -28,6 +29,8 @@ class Cholesky(NamedTuple):
     def of(matrix: Array) -> "Cholesky":
         if uses_plain_operations(len(matrix)):
             return Cholesky(None, inverse_cholesky(matrix))
+        if uses_plain_operations(len(matrix), _MAX_INVERTED):
+            return Cholesky(None, one_at_a_time(_inverse_by_lapack)(matrix))
         # LAPACK stores by columns, so the transposes cost nothing and save copies.
         return Cholesky(one_at_a_time(lambda matrix: lax.linalg.cholesky(matrix.T, symmetrize_input=False).T)(matrix))
 
@@ -45,6 +48,11 @@ class Cholesky(NamedTuple):
         if self.inverse is not None:
             return dot(self.inverse.T, dot(self.inverse, b))
         return one_matrix_at_a_time(lambda upper, b: cho_solve((upper.T, True), b))(self.upper, b)
+
+
+def _inverse_by_lapack(matrix: Array) -> Array:
+    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return solve_triangular(lower, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
 
 
 class LU(NamedTuple):

@@ -22,6 +22,8 @@ from ..result import RUNNING, Status, status_if
 _PROMISING = 100  # a step is projected only if its residual as a proof is under this times its margin
 _PROJECTIONS, _MAX_STEPS = 5, 100
 
+_OfVector = Callable[[Array], Array]
+
 
 def verdict(problem: Quadratic, trial: Trial) -> Array:
     """What the step proves: INFEASIBLE, UNBOUNDED or nothing."""
@@ -44,7 +46,7 @@ def is_ray(problem: Quadratic, point: Point, d: Array) -> Array:
         return jnp.concatenate([jnp.ones(d.size, bool), is_blocked(products[d.size :])])
 
     def proves(_: Array) -> Array:
-        ray, is_exact = _projected(jnp.vstack([P, A]), d, must_vanish, q, problem.eps)
+        ray, is_exact = _projected(jnp.vstack([P, A]), d, must_vanish, q, lambda ray: inner(q, ray), problem.eps)
         return _is_feasible(problem, x) & is_exact & _is_negative(q * ray, problem.eps)
 
     rows, descent = dot(A, d), -inner(q, d)
@@ -72,13 +74,16 @@ def _separates(problem: Quadratic, point: Point, y: Array) -> Array:
     def corner(slopes: Array) -> Array:
         return jnp.where(slopes > 0, *problem.objective.box(x))
 
+    def is_unlimited(slopes: Array) -> Array:
+        return jnp.isinf(corner(slopes))
+
     def margins(y: Array) -> Array:
         """Their sum is negative if the inequality cannot hold, as long as no slope meets an infinite bound."""
         slopes = dot(y, A)
         return jnp.concatenate([y * bounds, -slopes * finite_part(corner(slopes))])
 
     def proves(_: Array) -> Array:
-        weights, is_exact = _projected(A.T, y, lambda slopes: jnp.isinf(corner(slopes)), bounds, problem.eps)
+        weights, is_exact = _projected(A.T, y, is_unlimited, bounds, lambda y: jnp.sum(margins(y)), problem.eps)
         rounding = problem.eps**0.75 * inner(dot(abs(weights), abs(A)), abs(finite_part(corner(dot(weights, A)))))
         return is_exact & _is_negative(jnp.append(margins(weights), rounding), problem.eps)
 
@@ -86,7 +91,7 @@ def _separates(problem: Quadratic, point: Point, y: Array) -> Array:
     margin = -jnp.sum(margins(y))
     # With exact weights, every point violates the rows by the margin or more.
     is_violated = _PROMISING * inner(abs(y), abs(problem.excess(rows))) > margin
-    is_promising = is_violated & (inner(jnp.isinf(corner(slopes)) * abs(slopes), abs(x)) < _PROMISING * margin)
+    is_promising = is_violated & (inner(is_unlimited(slopes) * abs(slopes), abs(x)) < _PROMISING * margin)
     return when(is_promising, proves, jnp.bool_(False))
 
 
@@ -96,17 +101,22 @@ def _is_negative(terms: Array, eps: float) -> Array:
 
 
 def _projected(
-    B: Array, v: Array, must_vanish: Callable[[Array], Array], gains: Array, eps: float
+    B: Array, v: Array, must_vanish: _OfVector, gains: Array, margin: _OfVector, eps: float
 ) -> tuple[Array, Array]:
     """Project ``v`` onto ``(Bv)ᵢ = 0`` for the entries that must vanish, keeping its signs. Say whether that worked.
 
     ``must_vanish`` says which those are, from that product. An entry of ``v`` that is lost in all of those
     sums is dropped, since their rounding error would hide what it does to them. For the same reason,
     the entries that have a nonzero coefficient in ``gains`` must not be lost in any sum.
+    It gives up once ``margin(v)`` is no longer negative, as soon happens if the program has a solution.
     """
 
-    def project(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        v, is_held = carry
+    def going(carry: tuple[Array, Array, Array]) -> Array:
+        v, _, count = carry
+        return (count < _PROJECTIONS) & (margin(v) < 0)
+
+    def project(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        v, is_held, count = carry
         v = divide(v, largest(v))
         is_held |= must_vanish(dot(B, v))
         fractions = divide(is_held, dot(abs(B), abs(v)))[:, None] * B * v
@@ -114,9 +124,9 @@ def _projected(
         kept = ((weights > eps**0.5) | (weights == 0)).astype(v.dtype)
         matrix = Operator(lambda c: dot(fractions, kept * c), lambda r: kept * dot(r, fractions))
         excess, _ = least_squares(matrix, dot(fractions, kept), 0, eps**0.5, min(step_budget(v.size), _MAX_STEPS), eps)
-        return v * jnp.where(kept - excess > eps**0.25, kept - excess, 0), is_held
+        return v * jnp.where(kept - excess > eps**0.25, kept - excess, 0), is_held, count + 1
 
-    v, _ = lax.fori_loop(0, _PROJECTIONS, project, (v, jnp.zeros(len(B), bool)))
+    v, *_ = lax.while_loop(going, project, (v, jnp.zeros(len(B), bool), jnp.int32(0)))
     products, terms = dot(B, v), dot(abs(B), abs(v))
     gaining = dot(abs(B), abs(v) * (gains != 0))
     is_seen = (gaining == 0) | (gaining > eps**0.75 * terms)
