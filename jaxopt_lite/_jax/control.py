@@ -50,7 +50,7 @@ def when(flag: Array, update: Callable[[T], T], state: T) -> T:
 
 def in_turn(function: Callable[..., T]) -> Callable[..., T]:
     """`sequentially` on a CPU. An accelerator takes the members together."""
-    return sequentially(function) if is_cpu() else function
+    return lambda *args: (sequentially(function) if is_cpu() else function)(*args)
 
 
 def sequentially(function: Callable[..., T]) -> Callable[..., T]:
