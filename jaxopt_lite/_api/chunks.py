@@ -11,13 +11,17 @@ from .._core.objective import Objective
 from .._data.pytrees import NOTHING_HELD
 from .._data.rows import count_rows
 from .._jax.module import PyTree
-from .._jax.sharding import devices
+from .._jax.sharding import devices, is_distributed
 from .._jax.tracing import attempt
 
-WORKING_BYTES = 2**28  # what a gradient on the whole data may store on a device, beyond a copy of the data
+_WORKING_BYTES = 2**28  # what a gradient on the whole data may store on a device, beyond a copy of the data
 
 
-def stored_bytes(objective: Objective, x0: PyTree, data: PyTree) -> int:
+def may_need_chunks(objective: Objective, x0: PyTree, data: PyTree) -> bool:
+    return is_distributed((x0, data)) or _stored_bytes(objective, x0, data) > _WORKING_BYTES
+
+
+def _stored_bytes(objective: Objective, x0: PyTree, data: PyTree) -> int:
     """What a gradient on all the rows stores, beyond a copy of the data. Forward mode stores nothing."""
 
     def size_of(tree: PyTree) -> int:
@@ -34,9 +38,9 @@ def _value(objective: Objective, x: PyTree, batch: PyTree) -> Array:
 
 def within_memory(objective: Objective, x0: PyTree, data: PyTree, least: int) -> Objective:
     """The loss on all the rows. If its gradient would store too much, it is summed in chunks of ``least`` or more."""
-    rows, stored = count_rows(data), stored_bytes(objective, x0, data)
+    rows, stored = count_rows(data), _stored_bytes(objective, x0, data)
     shards = math.gcd(rows, devices(data))
-    height, size = rows // shards, max(-(-least // shards), rows * WORKING_BYTES // max(stored, 1))
+    height, size = rows // shards, max(-(-least // shards), rows * _WORKING_BYTES // max(stored, 1))
     if size >= height:
         return objective.on_batch(data)
 

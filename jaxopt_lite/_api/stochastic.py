@@ -15,13 +15,12 @@ from .._data import checks, pytrees
 from .._data.layout import Layout
 from .._data.rows import checked_rows, count_rows, take_rows
 from .._jax.module import PyTree, updated
-from .._jax.sharding import is_distributed
 from .._jax.tracing import known_value
 from .._solvers.batches import Batches
 from .._solvers.epochs import Stochastic
 from .._solvers.optax import StochasticOptax, is_optax
 from .._solvers.svrg import SVRG
-from .chunks import WORKING_BYTES, stored_bytes, within_memory
+from .chunks import may_need_chunks, within_memory
 from .keywords import naming_foreign_keywords
 from .minimize import set_up
 from .options import Options
@@ -73,7 +72,7 @@ def minimize_stochastic(
     data = checked_rows(data, dtype)
     size = min(checks.count("batch_size", batch_size, 1), count_rows(data))
     term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
-    may_chunk = is_distributed((x0, data)) or stored_bytes(objective, x0, data) > WORKING_BYTES
+    may_chunk = may_need_chunks(objective, x0, data)
     objective = objective.called_on(x0, data, batch_sizes=None if may_chunk else {size, count_rows(data) % size} - {0})
     key, options = checks.random_key(key), options.prepared(x0, held, term)
     result = solve(_set_up, Solve.users_result, objective, data, size, may_chunk, key, x0, term, rule, options)
