@@ -188,25 +188,23 @@ def test_data_as_people_hold_it(hold):
 
 
 @pytest.mark.slow
-def test_a_grid_under_vmap_equals_eager_fits_which_trace_once():
+def test_a_grid_under_vmap_equals_eager_fits_which_compile_once(compilations):
     X, y = blobs()
-    traces = []
 
-    class Counted(jl.kernels.Kernel):
+    class Own(jl.kernels.Kernel):
         gamma: float
 
         def __call__(self, x, z):
-            traces.append(x)
             return RBF(self.gamma)(x, z)
 
     def dual_value(C, gamma):
-        return jl.svm.fit(X, y, C=C, kernel=Counted(gamma)).dual_value
+        return jl.svm.fit(X, y, C=C, kernel=Own(gamma)).dual_value
 
     dual_value(1e4, 0.01)  # hard enough to need both kinds of step
-    traces.clear()
+    compilations.clear()
     eager = [dual_value(1, 0.1)]
     eager.append(dual_value(5.0, 0.7))
-    assert not traces
+    assert not compilations
     np.testing.assert_allclose(jax.vmap(dual_value)(jnp.array([1.0, 5.0]), jnp.array([0.1, 0.7])), eager, rtol=1e-6)
 
 
