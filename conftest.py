@@ -73,6 +73,13 @@ def _compiler(request: pytest.FixtureRequest) -> None:
 
 
 @pytest.fixture(autouse=True)
+def _short_collections() -> None:
+    """JAX's check for leaks collects garbage after each trace, so keep it to the objects that this test makes."""
+    if jax.config.jax_check_tracer_leaks:
+        gc.freeze()
+
+
+@pytest.fixture(autouse=True)
 def _names_for_examples(doctest_namespace: dict[str, Any]) -> None:
     doctest_namespace.update(jax=jax, jnp=jnp, jl=jl, math=math)
 
@@ -89,3 +96,5 @@ def _release_compiled_code() -> Iterator[None]:
     """Hundreds of live executables would exhaust the process's memory maps."""
     yield
     jax.clear_caches()
+    gc.unfreeze()
+    gc.collect()

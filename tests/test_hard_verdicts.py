@@ -341,6 +341,25 @@ def test_a_steep_valley_does_not_hide_its_floor():
 
 
 @pytest.mark.slow
+@pytest.mark.default_precision
+@pytest.mark.parametrize("size", [2, 200], ids=["dense", "matrix-free"])
+def test_a_valley_that_bends_is_no_set_of_minima_if_its_floor_slopes(size):
+    @jax.jit
+    def solve(x0, weight, is_rosenbrock):
+        def fun(x):
+            rosenbrock = weight * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2
+            never_least = weight + x[0] ** 2 + (x[0] * x[1] - 1) ** 2
+            return jnp.where(is_rosenbrock, rosenbrock, never_least) + jnp.sum((x[2:] - 1) ** 2)
+
+        return jl.minimize(fun, jnp.pad(x0, (0, size - 2)))
+
+    for x0 in np.array([[-1.2, 1], [2, 2], [3, -1]]):
+        assert not solve(x0, 1.0, False).converged
+        for result in (solve(x0, weight, True) for weight in np.geomspace(1e4, 1e9, 6).tolist()):
+            assert not result.converged or np.allclose(result.x, 1, atol=3e-3)
+
+
+@pytest.mark.slow
 def test_a_faint_saddle_with_no_matrix_is_left():
     assert (
         jl.minimize(lambda x: 100 * jnp.sum(jnp.diff(x) ** 2) + 1e-3 * jnp.sum((x**2 - 1) ** 2), np.zeros(129)).value

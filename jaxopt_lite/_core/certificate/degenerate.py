@@ -12,7 +12,7 @@ from ..._linalg.factor import MAX_ERROR
 from ..._linalg.spectrum import FLAT
 from ..problem import Point
 from ..result import Doubt, first_doubt
-from .descent import can_follow_valley, walk
+from .descent import can_follow_valley, valley_falls, walk
 from .neighbours import around, has_underflowed
 from .plateau import has_faded
 from .regular import LinearityTest
@@ -85,8 +85,7 @@ def _is_on_false_plateau(
     """Follow the ``flat`` part of the point to zero, and as far the other way. Also count the evaluations."""
 
     def change_at(t: Array) -> Array:
-        w = system.point.x + t * system.columns * flat
-        return change(system.problem.evaluate(system.projected(w)))
+        return change(system.point_after(t * flat))
 
     return has_faded(change_at, FLAT * system.problem.eps * terms, is_wanted & jnp.any(flat != 0))
 
@@ -144,7 +143,11 @@ def of_minimum(
     rises = is_smooth & has_risen["newton"] & has_risen["-newton"]
     is_explained = jnp.all(model_holds | is_on_kink | (system.is_short(step.move) & rises))
     is_saddle, off_saddle = _saddle(system, lines["least curved"], lines.get("least curved off bounds"))
-    has_run_off = system.factor.is_singular & has_risen["least curved"] & _may_hide_a_slope(system)
+    # A straight line leaves a valley that bends, so the walk along it has not seen whether its floor is level.
+    is_bent = _may_be_singular(system, lines["least curved"]) & has_risen["least curved"]
+    has_run_off = is_bent & system.is_stored & _may_hide_a_slope(system)
+    null = system.face.tangent(step.residual) if system.is_stored else lines["least curved"]
+    is_sloped = when(is_bent & is_settled, lambda _: valley_falls(system, null), jnp.bool_(False))
     # Higher values on both sides show what a curvature near the level of rounding cannot.
     is_isolated = has_risen["least curved"] & has_risen["-least curved"] & ~system.factor.is_singular & system.is_stored
     is_consistent |= is_isolated
@@ -154,7 +157,7 @@ def of_minimum(
     is_ray = jnp.array([name.startswith("flat") for name in lines]) & walks.is_linear & is_low
     is_feasible = jnp.all(system.is_x | (abs(step.residual) <= problem.accuracy * system.terms))
 
-    holds = is_settled & is_consistent & is_explained & ~(is_saddle | found_lower | has_run_off)
+    holds = is_settled & is_consistent & is_explained & ~(is_saddle | found_lower | has_run_off | is_sloped)
     uncurved = system.face.tangent(system.is_x * (~system.is_curved | (model.fails & rises_on_one_side)) * system.u)
     flat = jnp.where(jnp.any(uncurved != 0), uncurved, lines["flat part"])
     terms = abs(system.point.value) + FLAT * problem.eps * inner(abs(system.u), system.terms)
@@ -168,6 +171,7 @@ def of_minimum(
             (~is_consistent, Doubt.ILL_CONDITIONED),
             (has_run_off | is_false_plateau | (jnp.any(lines["newton"] != 0) & ~has_risen["newton"]), Doubt.FADING),
             (~is_smooth, Doubt.NOT_SMOOTH),
+            (is_sloped, Doubt.ILL_CONDITIONED),
         ),
         escape=jnp.where(walks.change[lowest] < 0, moves[lowest], (is_settled & is_saddle) * off_saddle),
         evaluations=jnp.sum(walks.evaluations, dtype=jnp.int32) + probes,
@@ -199,6 +203,19 @@ def _lines(
     lines["flat slope"] = ~is_consistent * is_x * system.face.tangent(-system.remainder(step))
     lines["flat part"] = is_x * system.null_part
     return lines if system.has_rows else lines | {f"jump {i}": jump for i, jump in enumerate(_jumps(system))}
+
+
+def _may_be_singular(system: StationarySystem, least_curved: Array) -> Array:
+    """With no factor, go by the Rayleigh quotient of the least curved direction, which has half its digits."""
+    if system.is_stored:
+        return system.factor.is_singular
+    curvature, terms = _curvature(system, divide(least_curved, largest(least_curved)))
+    return curvature <= system.face.eps**0.5 * terms
+
+
+def _curvature(system: StationarySystem, v: Array) -> list[Array]:
+    """``vᵀHv`` on the active set, and the size ``|v|ᵀ|H||v|`` of its terms."""
+    return reductions([v * system.face.reduced(v), abs(v) * system.matrix.magnitudes(v)], [])
 
 
 def _may_hide_a_slope(system: StationarySystem) -> Array:
@@ -234,7 +251,6 @@ def _saddle(system: StationarySystem, direction: Array, off_bounds: Array | None
         is_blocked = largest(((system.point.x <= lower) | (system.point.x >= upper)) * direction) > fraction
         direction = jnp.where(is_blocked, divide(off_bounds, largest(off_bounds)), direction)
         has_too_many &= ~is_blocked
-    along = abs(direction)
-    products = [direction * system.face.reduced(direction), along * system.matrix.magnitudes(direction)]
-    curvature, terms, extent, squares = reductions([*products, along * system.extent, along**2], [])
+    curvature, terms = _curvature(system, direction)
+    extent, squares = reductions([abs(direction) * system.extent, direction**2], [])
     return has_too_many | (curvature < -fraction * terms), _SADDLE_MOVE * or_one(divide(extent, squares)) * direction

@@ -5,13 +5,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._data.arrays import divide, finite_part, inner, largest, reductions, sign_pattern
+from ..._data.arrays import divide, finite_part, inner, largest, reductions, sign_pattern, uniform_pattern
 from ..._jax.control import while_loop
 from .system import StationarySystem
 
 _GROWTH = 4  # of the length, from one trial to the next
 _NOISE_MARGIN = 4  # on the value's rounding error, which is only sampled
 _CORRECTIONS = 3  # Newton steps back to the floor of a valley
+_SAMPLES = 8  # of a slope, each with other rounding errors
+_ROUNDINGS = 2  # the most by which a variable is moved for such a sample
 
 
 class Walk(NamedTuple):
@@ -33,11 +35,51 @@ def can_follow_valley(system: StationarySystem) -> bool:
     return system.is_stored and not system.has_rows
 
 
+def _perturbed(system: StationarySystem, move: Array, roundings: Array) -> Array:
+    """Add so many of each variable's own roundings to the move."""
+    return move + system.is_x * system.face.tangent(roundings * system.problem.eps * (system.u + move))
+
+
+def _on_valley_floor(system: StationarySystem, direction: Array, move: Array, steps: Array | int) -> Array:
+    """Correct the move by Newton steps at right angles to the direction (the Lyapunov–Schmidt reduction)."""
+
+    def across(v: Array) -> Array:
+        return v - divide(inner(v, direction), inner(direction, direction)) * direction
+
+    def correct(_: Array, move: Array) -> Array:
+        residual = system.residual(system.point_after(move))
+        return move - finite_part(across(system.solve(across(residual)).move))
+
+    return lax.fori_loop(0, steps, correct, move)
+
+
+def valley_falls(system: StationarySystem, null: Array) -> Array:
+    """Whether the value has a true slope along a null direction, with no change of sign within the tolerance.
+
+    A slope is true if rounding the point in other ways hardly changes it (Vignes, 1993).
+    """
+
+    def slope(move: Array, seed: Array) -> Array:
+        move = _perturbed(system, move, _ROUNDINGS * uniform_pattern(move, seed))
+        return inner(system.is_x * null, system.residual(system.point_after(move)))
+
+    def slopes(move: Array) -> Array:
+        return lax.map(lambda seed: slope(move, seed), jnp.arange(_SAMPLES))
+
+    null = system.face.tangent(system.factor.null_part(null)) if system.is_stored else system.least_curved(divide(null, largest(null)))
+    null = divide(null, largest(null))
+    here = slopes(jnp.zeros_like(null))
+    is_true = abs(here[0]) > _NOISE_MARGIN * jnp.ptp(here)
+    length = -jnp.sign(here[0]) * divide(inner(abs(null), system.tolerance), inner(null, null))
+    ahead = slopes(_on_valley_floor(system, null, length * null, is_true * _CORRECTIONS))
+    return is_true & jnp.any(jnp.sign(ahead) == jnp.sign(here[0]))
+
+
 def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: Array, bends: Array) -> Walk:
     """Go out in growing steps, until the value rises or the variables have changed by their own size.
 
     A value that falls at its slope is followed further, until that is lost in rounding. A jump is one whole step.
-    If it ``bends``, it follows the floor of a valley, by Newton steps across it (the Lyapunov–Schmidt reduction).
+    If it ``bends``, it follows the floor of a valley, by Newton steps across it.
     """
     problem, eps = system.problem, system.problem.eps
     along = abs(direction)
@@ -51,22 +93,13 @@ def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: A
     rounding = eps * (abs(system.point.value) + inner(~system.is_x * abs(system.u), system.terms))
 
     def change_after(move: Array, seed: Array) -> Array:
-        """All seeds but 0 also move each variable by a few of its own roundings."""
-        move += system.is_x * system.face.tangent(seed * eps * (system.u + move) * sign_pattern(move, seed))
-        return system.change_in_value(problem.evaluate(system.projected(system.point.x + system.columns * move)))
-
-    def across(v: Array) -> Array:
-        return v - divide(inner(v, direction), squares) * direction
-
-    def towards_floor(_: Array, move: Array) -> Array:
-        residual = system.residual(problem.evaluate(system.projected(system.point.x + system.columns * move)))
-        return move - finite_part(across(system.solve(across(residual)).move))
+        return system.change_in_value(system.point_after(_perturbed(system, move, seed * sign_pattern(move, seed))))
 
     def trial(state: Walk) -> Walk:
         length = state.length
         move = length * direction
         if can_follow_valley(system):
-            move = lax.fori_loop(0, bends * _CORRECTIONS, towards_floor, move)
+            move = _on_valley_floor(system, direction, move, bends * _CORRECTIONS)
         changes = lax.map(lambda seed: change_after(move, seed), jnp.arange(3, dtype=length.dtype))
         change, is_finite = changes[0], jnp.isfinite(changes[0])
         noise = jnp.maximum(state.noise, _NOISE_MARGIN * (rounding + finite_part(jnp.ptp(changes))))

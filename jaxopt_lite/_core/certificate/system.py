@@ -159,6 +159,10 @@ class NewtonSystem:
         """The part of ``u`` that the linear model leaves undetermined."""
         return self.face.tangent(self.factor.null_part(self.face.tangent(self.u)))
 
+    def point_after(self, move: Array) -> Point:
+        """Evaluate the problem after a scaled move, projected onto its domain."""
+        return self.problem.evaluate(self.projected(self.point.x + self.columns * move))
+
     def solve(self, b: Array) -> Step:
         """``F′⁻¹b``. A Krylov method stops at the rounding error of ``F``."""
         normal, rest = self.face.split(b)
