@@ -33,6 +33,24 @@ def with_ours(X: Array, y: Array, **settings: Any) -> Array:
     return jl.minimize(logistic, np.zeros(X.shape[1]), (X, y, WEIGHT), **settings).x
 
 
+def with_a_constraint(X: Array, y: Array) -> Array:
+    return with_ours(X, y, constraints=jl.Constraint(lambda w, *_: w @ w, upper=1))
+
+
+def root(X: Array, y: Array) -> Array:
+    """Of the score equations of the same regression."""
+
+    def score(w: Array, X: Array, y: Array) -> Array:
+        return WEIGHT * w - (y * jax.nn.sigmoid(-y * (X @ w))) @ X / len(y)
+
+    return jl.root(score, np.zeros(X.shape[1]), (X, y)).x
+
+
+def program(X: Array, y: Array) -> Array:
+    """With a constraint for each row of the data."""
+    return jl.qp(np.eye(X.shape[1]), np.ones(X.shape[1]), X, upper=1).x
+
+
 # Each is a function of the breast cancer data.
 CASES: dict[str, Callable[[Array, Array], Any]] = {
     UNIT: with_optax,
@@ -40,6 +58,9 @@ CASES: dict[str, Callable[[Array, Array], Any]] = {
     "default settings": with_ours,
     "Newton, 2 variables": lambda X, y: jl.minimize(chained_rosenbrock, rosenbrock_start(2), solver=jl.Newton()).x,
     "L1": partial(with_ours, term=jl.terms.L1(1e-2)),
+    "root": root,
+    "qp": program,
+    "a nonlinear constraint": with_a_constraint,
     "risk.fit": lambda X, y: jl.risk.fit(X, y, loss=jl.losses.Logistic(), penalty=jl.terms.SquaredL2(WEIGHT)).coef,
     "svm.fit": lambda X, y: jl.svm.fit(X, y, kernel=jl.kernels.RBF(1 / 30)).alpha,
 }

@@ -15,20 +15,20 @@ from ._api.stochastic import minimize_stochastic
 from ._core.derivative import Implicit, Unrolled
 from ._core.failure import ConvergenceError, ConvergenceWarning
 from ._core.result import Result, Status
-from ._solvers.anderson import Anderson
-from ._solvers.augmented_lagrangian import AugmentedLagrangian
-from ._solvers.bfgs import BFGS
-from ._solvers.gradient_descent import GradientDescent
-from ._solvers.interior_point import InteriorPoint
-from ._solvers.lbfgs import LBFGS
-from ._solvers.levenberg_marquardt import LevenbergMarquardt
-from ._solvers.mirror_descent import MirrorDescent
-from ._solvers.newton import Newton
-from ._solvers.newton_cg import NewtonCG
-from ._solvers.newton_krylov import NewtonKrylov
-from ._solvers.proximal_gradient import ProximalGradient
-from ._solvers.sgd import SGD
-from ._solvers.svrg import SVRG
+from ._solvers.constrained.augmented_lagrangian import AugmentedLagrangian
+from ._solvers.constrained.interior_point import InteriorPoint
+from ._solvers.proximal.mirror_descent import MirrorDescent
+from ._solvers.proximal.proximal_gradient import ProximalGradient
+from ._solvers.roots.anderson import Anderson
+from ._solvers.roots.newton_krylov import NewtonKrylov
+from ._solvers.smooth.bfgs import BFGS
+from ._solvers.smooth.gradient_descent import GradientDescent
+from ._solvers.smooth.lbfgs import LBFGS
+from ._solvers.smooth.levenberg_marquardt import LevenbergMarquardt
+from ._solvers.smooth.newton import Newton
+from ._solvers.smooth.newton_cg import NewtonCG
+from ._solvers.stochastic.sgd import SGD
+from ._solvers.stochastic.svrg import SVRG
 from ._stored import keep_old_paths
 
 ProjectedGradient = ProximalGradient

@@ -8,11 +8,23 @@ import jax.numpy as jnp
 # Part of a state's structure, so that it is known under jit too. States of format 2 have no such key.
 STATE_FORMAT = "format 3"
 
+_MOVED_ENTRY_POINTS = "bregman covariance minimize stochastic"
+_MOVED_SOLVERS = {
+    "smooth": "bfgs gradient_descent lbfgs levenberg_marquardt newton newton_cg",
+    "proximal": "mirror_descent proximal_gradient",
+    "stochastic": "optax sgd svrg",
+    "roots": "anderson newton_krylov",
+    "constrained": "augmented_lagrangian interior_point",
+}
+
 
 def keep_old_paths() -> None:
-    """Pickles of format 1 name these modules by their paths outside ``_api``."""
-    for name in "bregman", "covariance", "minimize", "stochastic":
-        sys.modules[f"{__package__}._{name}"] = sys.modules[f"{__package__}._api.{name}"]
+    """Register each module that a pickle of format 1 or 2 may name under its path of that time."""
+    moved = {f"_{name}": f"_api.{name}" for name in _MOVED_ENTRY_POINTS.split()}
+    for family, names in _MOVED_SOLVERS.items():
+        moved |= {f"_solvers.{name}": f"_solvers.{family}.{name}" for name in names.split()}
+    for old, new in moved.items():
+        sys.modules[f"{__package__}.{old}"] = sys.modules[f"{__package__}.{new}"]
 
 
 def migrated_state(internal: dict[str, Any], solver: str) -> dict[str, Any]:

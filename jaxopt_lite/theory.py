@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._core.objective import Objective
 from ._data import checks, pytrees
 from ._data.arrays import inner, norm, normalised
 from ._data.layout import Layout
@@ -22,6 +21,7 @@ from ._jax.module import PyTree
 from ._jax.tracing import is_traced, known_value
 from ._linalg.operators import LinearMap, columns
 from ._linalg.spectrum import FLAT
+from ._problems.objective import Objective
 
 __all__ = [
     "accelerated_bound",

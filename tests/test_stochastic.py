@@ -16,7 +16,7 @@ from sklearn.linear_model import Lasso
 
 import jaxopt_lite as jl
 from jaxopt_lite._api import chunks
-from jaxopt_lite._solvers.batches import Batches
+from jaxopt_lite._solvers.stochastic.batches import Batches
 from tests.common import central_difference
 
 KEY = jax.random.key(0)

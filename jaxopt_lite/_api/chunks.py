@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.objective import Objective
 from .._data.pytrees import NOTHING_HELD
 from .._data.rows import count_rows
 from .._jax.module import PyTree
 from .._jax.sharding import devices, is_distributed
 from .._jax.tracing import attempt
+from .._problems.objective import Objective
 
 _WORKING_BYTES = 2**28  # what a gradient on the whole data may store on a device, beyond a copy of the data
 

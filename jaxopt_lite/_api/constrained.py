@@ -8,11 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .._certificate.rule import stopping_rule
 from .._core import failure
-from .._core.certificate.rule import stopping_rule
-from .._core.constrained import Constrained
-from .._core.minimization import Minimization
-from .._core.objective import Objective
 from .._core.result import Result, Status
 from .._core.stopping.rules import Rule
 from .._data import checks, pytrees
@@ -21,9 +18,12 @@ from .._data.layout import Layout
 from .._data.pytrees import Held
 from .._jax.module import Module, PyTree, updated
 from .._jax.tracing import Traced
-from .._solvers.augmented_lagrangian import AugmentedLagrangian
+from .._problems.composite import Minimization
+from .._problems.constrained import Constrained
+from .._problems.objective import Objective
 from .._solvers.choice import choose_constrained_solver
-from .._solvers.interior_point import InteriorPoint
+from .._solvers.constrained.augmented_lagrangian import AugmentedLagrangian
+from .._solvers.constrained.interior_point import InteriorPoint
 from ..terms import _limits
 from .options import Options
 from .solve import Solve, solve

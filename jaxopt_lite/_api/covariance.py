@@ -10,11 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.constrained import Constrained
-from .._core.face import Face
-from .._core.least_squares import LeastSquares
-from .._core.minimization import Minimization
-from .._core.objective import Objective
 from .._core.problem import Point
 from .._core.result import Result, Status
 from .._data import checks, pytrees
@@ -26,6 +21,11 @@ from .._jax.module import Module, PyTree, frozen, updated
 from .._jax.tracing import known_value
 from .._linalg.operators import LinearMap, columns
 from .._linalg.spectrum import FLAT, diagonal_sizes
+from .._problems.composite import Minimization
+from .._problems.constrained import Constrained
+from .._problems.face import Face
+from .._problems.least_squares import LeastSquares
+from .._problems.objective import Objective
 from . import constrained, users_code
 
 _ROUNDINGS = 64  # by which two evaluations of a gradient may differ, in units of eps times its terms

@@ -5,15 +5,15 @@ from typing import Any, Literal
 
 from jax import Array
 
-from .._core.certificate.rule import stopping_rule
+from .._certificate.rule import stopping_rule
 from .._core.derivative import Implicit, Unrolled
 from .._core.failure import explain, report
-from .._core.objective import Objective
 from .._core.result import Result
 from .._core.stopping.rules import Rule
 from .._data import checks, pytrees
 from .._jax.module import PyTree, updated
 from .._jax.sharding import placed_like
+from .._problems.objective import Objective
 from . import constrained
 from .keywords import naming_foreign_keywords
 from .options import Options

@@ -9,7 +9,6 @@ from jax import Array
 
 from .._core.derivative import Implicit, Unrolled
 from .._core.loop import Loop, LoopState
-from .._core.minimization import Composite
 from .._core.problem import Problem
 from .._core.record import Recorder, progress_bar
 from .._core.result import Result
@@ -19,8 +18,9 @@ from .._data import checks
 from .._data.pytrees import Held
 from .._jax.module import PyTree
 from .._jax.snapshot import Snapshot
+from .._problems.composite import Composite
 from .._solvers.choice import choose_solver
-from .._solvers.optax import Optax, is_optax
+from .._solvers.stochastic.optax import Optax, is_optax
 from . import users_code
 
 _DEFAULT_BUDGET = -1

@@ -13,7 +13,6 @@ from jax import Array
 from .._core import failure
 from .._core.blocks import blocks
 from .._core.derivative import Implicit
-from .._core.quadratic import Linear, Quadratic, QuadraticForm, is_semidefinite
 from .._core.result import Result, Status
 from .._core.stopping.rules import Rule
 from .._data import checks, pytrees, tables
@@ -22,8 +21,9 @@ from .._data.pytrees import NOTHING_HELD
 from .._jax.backend import dot
 from .._jax.module import PyTree, frozen, updated
 from .._jax.tracing import known_value
+from .._problems.quadratic import Linear, Quadratic, QuadraticForm, is_semidefinite
 from .._solvers.choice import takes_interior_point
-from .._solvers.mehrotra import Mehrotra
+from .._solvers.constrained.mehrotra import Mehrotra
 from ..terms import _limits
 from . import constrained
 from .keywords import naming_foreign_keywords

@@ -5,19 +5,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .._core.certificate.neighbours import is_root
-from .._core.certificate.rule import stopping_rule
+from .._certificate.neighbours import is_root
+from .._certificate.rule import stopping_rule
 from .._core.derivative import Implicit, Solution, Unrolled, differentiable
 from .._core.failure import report
-from .._core.objective import Objective
 from .._core.result import Result, Status
 from .._core.stopping.rules import Rule, Tolerance
-from .._core.system import on_variables, system
 from .._data import checks, pytrees
 from .._jax.compilation import compiled
 from .._jax.module import PyTree, frozen, updated
 from .._jax.sharding import placed_like
 from .._jax.tracing import known_value
+from .._problems.objective import Objective
+from .._problems.square_system import on_variables, system
 from .._solvers.choice import choose_root_solver
 from .keywords import naming_foreign_keywords
 from .options import Options

@@ -14,7 +14,6 @@ import numpy as np
 from jax import Array, lax
 
 from .._core.loop import Loop, LoopState
-from .._core.minimization import Composite
 from .._core.result import Result
 from .._core.stopping.rules import Rule
 from .._data import checks
@@ -25,6 +24,7 @@ from .._jax.control import typed_like
 from .._jax.module import updated
 from .._jax.sharding import is_distributed
 from .._jax.tracing import Traced, is_eager, known_value
+from .._problems.composite import Composite
 from .options import Options
 
 T = TypeVar("T")

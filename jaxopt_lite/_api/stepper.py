@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.certificate.rule import stopping_rule
+from .._certificate.rule import stopping_rule
 from .._core.derivative import Implicit, without_derivative
 from .._core.failure import explain, report
 from .._core.loop import Loop, LoopState
-from .._core.objective import Objective
 from .._core.result import RUNNING, Result, Status
 from .._data import checks, pytrees
 from .._data.arrays import largest, or_one, sign_pattern
@@ -24,6 +23,7 @@ from .._jax.module import PyTree, frozen, split, updated
 from .._jax.sharding import is_distributed
 from .._jax.signature import key_of
 from .._jax.tracing import is_eager, is_traced, known_value
+from .._problems.objective import Objective
 from .._solvers.choice import resumed_default
 from .._stored import STATE_FORMAT, migrated_state
 from .options import Options

@@ -5,10 +5,9 @@ from typing import Any, Literal
 
 from jax import Array
 
+from .._certificate.rule import stopping_rule
 from .._core import failure
-from .._core.certificate.rule import stopping_rule
 from .._core.derivative import Implicit, Unrolled
-from .._core.objective import Objective
 from .._core.result import Result, Status
 from .._core.stopping.rules import Rule
 from .._data import checks, pytrees
@@ -16,10 +15,11 @@ from .._data.layout import Layout
 from .._data.rows import checked_rows, count_rows, take_rows
 from .._jax.module import PyTree, updated
 from .._jax.tracing import known_value
-from .._solvers.batches import Batches
-from .._solvers.epochs import Stochastic
-from .._solvers.optax import StochasticOptax, is_optax
-from .._solvers.svrg import SVRG
+from .._problems.objective import Objective
+from .._solvers.stochastic.batches import Batches
+from .._solvers.stochastic.epochs import Stochastic
+from .._solvers.stochastic.optax import StochasticOptax, is_optax
+from .._solvers.stochastic.svrg import SVRG
 from .chunks import may_need_chunks, within_memory
 from .keywords import naming_foreign_keywords
 from .minimize import set_up

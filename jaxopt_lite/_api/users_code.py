@@ -12,7 +12,7 @@ from .._core.blocks import blocks, whole
 from .._data.layout import Layout
 from .._jax.module import PyTree
 from .._jax.snapshot import captures, holds_users_code
-from .._solvers.optax import one_update
+from .._solvers.stochastic.optax import one_update
 
 
 def key(x: PyTree, term: PyTree, solver: Any, history: Any) -> Hashable:

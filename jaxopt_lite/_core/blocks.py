@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._core.term import Term
 from .._data.arrays import largest, or_one
 from .._data.layout import Layout
 from .._jax.module import PyTree, static
+from .term import Term
 
 
 class _Free(Term):

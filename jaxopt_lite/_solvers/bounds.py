@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.minimization import Composite
 from .._core.problem import Point
-from .._core.pytree_problem import PytreeProblem
+from .._problems.composite import Composite
+from .._problems.pytree_problem import PytreeProblem
 
 
 def zero_where_blocked(problem: PytreeProblem, x: Array, direction: Array, vector: Array) -> Array:

@@ -4,25 +4,25 @@ from typing import Any
 
 from jax import Array
 
-from .._core.augmented import Augmented
-from .._core.constrained import Constrained
-from .._core.equations import Equations
-from .._core.least_squares import LeastSquares
-from .._core.minimization import Composite
 from .._core.solver import Solver
 from .._data import checks
 from .._jax.backend import fits_in_memory
-from .anderson import Anderson
-from .augmented_lagrangian import AugmentedLagrangian
-from .bfgs import BFGS
-from .bracketing import Bracketing
-from .interior_point import InteriorPoint
-from .lbfgs import LBFGS
-from .levenberg_marquardt import LevenbergMarquardt, may_be_dense, variant
-from .newton import Newton
-from .newton_krylov import NewtonKrylov
-from .newton_raphson import NewtonRaphson
-from .proximal_gradient import ProximalGradient
+from .._problems.composite import Composite
+from .._problems.constrained import Constrained
+from .._problems.equations import Equations
+from .._problems.least_squares import LeastSquares
+from .constrained.augmented_lagrangian import AugmentedLagrangian
+from .constrained.interior_point import InteriorPoint
+from .constrained.subproblems import Augmented
+from .proximal.proximal_gradient import ProximalGradient
+from .roots.anderson import Anderson
+from .roots.bracketing import Bracketing
+from .roots.newton_krylov import NewtonKrylov
+from .roots.newton_raphson import NewtonRaphson
+from .smooth.bfgs import BFGS
+from .smooth.lbfgs import LBFGS
+from .smooth.levenberg_marquardt import LevenbergMarquardt, may_be_dense, variant
+from .smooth.newton import Newton
 
 _SMALL_SIZE = 16  # up to this many variables, a dense matrix is cheap beside any function
 _DENSE_SIZE = 128  # up to this many, it is cheap beside a function whose data is as large

@@ -11,7 +11,7 @@ from .._core.term import Term
 from .._data import checks, pytrees, sparse, tables
 from .._jax.snapshot import captures
 from .._jax.tracing import known_value
-from .._solvers.epochs import Stochastic
+from .._solvers.stochastic.epochs import Stochastic
 from ..losses import Hinge, Loss, _Function
 from ._design import SparseColumns
 

@@ -24,9 +24,9 @@ from .._jax.module import PyTree, updated
 from .._jax.platform import has_float64
 from .._jax.sharding import is_distributed
 from .._jax.tracing import is_eager, known_value
-from .._solvers.epochs import Stochastic
-from .._solvers.optax import StochasticOptax, is_optax
-from .._solvers.svrg import SVRG
+from .._solvers.stochastic.epochs import Stochastic
+from .._solvers.stochastic.optax import StochasticOptax, is_optax
+from .._solvers.stochastic.svrg import SVRG
 from ..losses import Hinge, Loss, Squared
 from . import _data
 from ._data import Data

@@ -14,7 +14,7 @@ from .._core.solver import Proposal, Solver, Update
 from .._data.arrays import divide, inner, largest, scatter, take
 from .._jax.backend import dot
 from .._jax.control import anywhere, select, when
-from .._solvers.backtracking import Armijo, armijo_search
+from .._solvers.proximal.backtracking import Armijo, armijo_search
 from . import _sparse_descent
 from ._penalty import Separable
 from ._problem import Standardised, Typical

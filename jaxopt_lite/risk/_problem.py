@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._core.blocks import blocks
-from .._core.minimization import Composite
 from .._core.problem import Point
 from .._core.result import Status, status_if
 from .._core.stopping.rules import Iterate, Rule, Termination
 from .._data.arrays import largest
 from .._data.layout import Layout
 from .._jax.module import frozen
+from .._problems.composite import Composite
 from ._design import Units
 from ._penalty import Penalty
 from ._risk import Moments, Risk

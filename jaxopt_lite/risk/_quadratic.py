@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.loop import Loop
-from .._core.minimization import Composite
 from .._core.problem import Point
 from .._core.stopping.rules import Tolerance
 from .._data.arrays import clip, divide, gather, inner, largest, or_one, reductions, scatter
@@ -19,7 +18,8 @@ from .._linalg.operators import LinearMap
 from .._linalg.small import eliminate
 from .._linalg.tiles import least
 from .._linalg.triangular import Cholesky
-from .._solvers.proximal_gradient import ProximalGradient
+from .._problems.composite import Composite
+from .._solvers.proximal.proximal_gradient import ProximalGradient
 from ._coordinates import descend
 from ._working_set import FEWEST_ADMITTED, in_least_size
 

@@ -8,16 +8,16 @@ from jax import Array, lax
 
 from .._api.options import Options
 from .._api.solve import Solve
-from .._core.certificate.rule import stopping_rule
+from .._certificate.rule import stopping_rule
 from .._core.result import Result
 from .._core.stopping.rules import Rule
 from .._data import sparse
 from .._data.arrays import by_row, divide, or_one
 from .._jax.module import frozen, updated
 from .._jax.one_kernel import has_scalar_loops
-from .._solvers.batches import Batches
-from .._solvers.epochs import Stochastic
-from .._solvers.optax import StochasticOptax
+from .._solvers.stochastic.batches import Batches
+from .._solvers.stochastic.epochs import Stochastic
+from .._solvers.stochastic.optax import StochasticOptax
 from ..line_search import _LineSearch
 from ..losses import Loss, Squared, _Convex
 from ._data import Data

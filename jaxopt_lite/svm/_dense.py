@@ -9,7 +9,6 @@ from jax import Array
 from .._api.options import Options
 from .._api.solve import Solve
 from .._core.blocks import blocks
-from .._core.minimization import Composite
 from .._core.problem import Condition, Point
 from .._core.result import Result
 from .._data.arrays import divide, inner
@@ -17,6 +16,7 @@ from .._data.layout import Layout
 from .._jax.autodiff import is_zero
 from .._jax.backend import dot
 from .._jax.module import updated
+from .._problems.composite import Composite
 from ._data import Data
 from ._dual import Dual, DualForm, DualSolution
 from ._groups import Groups, GroupSums

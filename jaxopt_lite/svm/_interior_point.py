@@ -9,7 +9,7 @@ from .._data.arrays import clip, inner, largest, reductions
 from .._jax.backend import dot
 from .._jax.control import select, while_loop
 from .._linalg.triangular import Cholesky
-from .._solvers.barrier import Interior, Limits
+from .._solvers.constrained.barrier import Interior, Limits
 from ._block import Block
 
 _NEWTON_STEPS = 40

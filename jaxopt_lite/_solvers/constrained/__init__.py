@@ -1,0 +1,1 @@
+"""Methods for general constraints and quadratic programs."""

@@ -1,0 +1,1 @@
+"""Methods for a smooth function plus any term."""

@@ -1,0 +1,115 @@
+"""The inexact Newton method (Dembo, Eisenstat and Steihaug, 1982)."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._core.problem import Point
+from ..._data.arrays import divide, norm, or_one, sign_pattern
+from ..._jax.autodiff import with_derivative_of
+from ..._jax.control import when
+from ..._jax.module import frozen
+from ..._linalg.equilibration import equilibrating_scales
+from ..._linalg.krylov import bicgstab, least_squares, step_budget
+from ..._linalg.operators import Operator
+from ..._problems.equations import Equations
+from ..bounds import zero_where_blocked
+from .safeguarded_newton import Direction, SafeguardedNewton
+
+_MAX_FORCING = 0.01  # the relative residual of a linear solve
+_FORCING_FACTOR = 0.9  # times the square of the last decrease: the second choice of Eisenstat and Walker (1996)
+_GOAL_SHARE = 0.1  # of the residual that is asked for, below which no solve aims
+_STEPS_PER_VARIABLE, _MAX_STEPS = 2, 10_000  # of BiCGStab. On a grid it needs about as many as the grid is wide
+_CHEAP_SOLVE = 24  # products. Measuring the scales takes 12, so it is skipped after a solve of no more than this
+
+
+class NewtonKrylov(SafeguardedNewton):
+    """Newton's method for `root` and `fixed_point`, with no matrix. It takes bounds.
+
+    Each step solves its linear system only as well as the progress warrants, by BiCGStab on products with the
+    Jacobian. It has the safeguards of `Newton`, and holds about twenty vectors.
+
+    >>> result = jl.root(lambda x: x**3 + x - jnp.roll(x, 1) - 8, jnp.ones(5000), solver=jl.NewtonKrylov())
+    >>> print(result.x[:3].round(3))
+    [2. 2. 2.]
+    """
+
+    _plain_steps, _escapes = 10, 1  # its solves are slowest where descent is stuck, since the Jacobian is singular
+
+    def _init_memory(self, problem: Equations, point: Point) -> Array:
+        """Whether to look at the scales of the rows and the columns."""
+        return jnp.bool_(True)
+
+    def _direction(self, problem: Equations, point: Point, damping: Array, memory: Array) -> tuple[Direction, Any, Any]:
+        found = with_derivative_of(_differentiable_step, _step, problem, point, damping, memory)
+        unit = divide(1, norm(found.weights * point.gradient))
+        weights = unit * found.weights
+        direction = Direction.of(found.step, weights, weights * point.gradient, weights * found.change)
+        return direction, found.is_scaled | (found.products > _CHEAP_SOLVE), found.products
+
+
+class _Step(NamedTuple):
+    step: Array
+    change: Array  # the Jacobian times the step
+    weights: Array
+    is_scaled: Array
+    products: Array
+
+
+class _System(NamedTuple):
+    """The Jacobian with its rows and columns scaled."""
+
+    jacobian: Operator
+    left: Array
+    right: Array
+    forcing: Array
+
+    @staticmethod
+    def of(problem: Equations, point: Point, may_scale: Array) -> "_System":
+        jacobian = problem.operator(point.x).finite()
+        ones = jnp.ones_like(point.x)
+        rows, columns = (ones, ones) if problem.is_map else equilibrating_scales(*jacobian, point.x, may_scale)
+        decrease = point.grad_norm / point.details.last_residual
+        enough = _GOAL_SHARE * divide(problem.goal, point.grad_norm)
+        forcing = jnp.clip(jnp.maximum(_FORCING_FACTOR * decrease**2, enough), problem.eps**0.5, _MAX_FORCING)
+        return _System(jacobian, 1 / rows, 1 / columns, jnp.where(decrease > 0, forcing, _MAX_FORCING))
+
+    def solve(self, problem: Equations, b: Array) -> tuple[Array, Array]:
+        """``J⁻¹b``, or zero if that fails, and the products that it took."""
+        budget = min(_STEPS_PER_VARIABLE * b.size, _MAX_STEPS)
+        found = bicgstab(
+            self.jacobian.scaled(self.left, self.right).times, self.left * b, self.forcing, budget, problem.eps
+        )
+        return jnp.where(found.rr < 1, self.right * found.x, 0), 2 * found.steps
+
+    @property
+    def T(self) -> "_System":
+        return _System(self.jacobian.T, self.right, self.left, self.forcing)
+
+
+def _step(problem: Equations, point: Point, damping: Array, may_scale: Array) -> _Step:
+    system, x = _System.of(problem, point, may_scale), point.x
+
+    def damped(_: Any) -> tuple[Array, Array]:
+        size = norm(system.jacobian.scaled(system.left, system.right).times(sign_pattern(x))) / x.size**0.5
+        left = system.left / or_one(size)
+        downhill = -system.jacobian.transposed_times(left * (left * point.gradient))
+        right = zero_where_blocked(problem, x, downhill, system.right)
+        scaled, budget = system.jacobian.scaled(left, right), step_budget(x.size)
+        step, steps = least_squares(scaled, -left * point.gradient, damping, _MAX_FORCING, budget, problem.eps)
+        return right * step, 2 * steps
+
+    # A zero right-hand side ends the undamped solve at once.
+    step, products = when(damping > 0, damped, system.solve(problem, jnp.where(damping > 0, 0, -point.gradient)))
+    return _Step(step, system.jacobian.times(step), system.left, jnp.any(system.left != 1), products + 1)
+
+
+def _differentiable_step(problem: Equations, point: Point, damping: Array, may_scale: Array) -> _Step:
+    """With the derivative of the exact Newton step, to the accuracy of the solve. A damped step has none."""
+    fixed = frozen((problem, point))
+    found, system = _step(*fixed, damping, may_scale), _System.of(*fixed, may_scale)
+    equation = point.gradient + problem.operator(point.x).times(found.step)
+    inverses = (lambda _, b, system=system: system.solve(fixed[0], b)[0] for system in (system, system.T))
+    change = lax.custom_linear_solve(problem.operator(point.x).times, equation - lax.stop_gradient(equation), *inverses)
+    return found._replace(step=found.step - jnp.where(damping > 0, 0, change))

@@ -1,0 +1,47 @@
+"""Newton's method for equations, with a dense Jacobian. It is what `Newton` means in `root` and `fixed_point`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._core.problem import Point
+from ..._data import checks
+from ..._data.arrays import divide, finite_part, fused_dot, inner, largest, or_one
+from ..._jax.backend import dot
+from ..._jax.control import when
+from ..._linalg.small import gram
+from ..._linalg.triangular import solve_by_lu
+from ..._problems.equations import ROUNDINGS, Equations
+from ..bounds import zero_where_blocked
+from .safeguarded_newton import Direction, SafeguardedNewton, Safeguards
+
+
+class NewtonRaphson(SafeguardedNewton):
+    _is_quicker_in_turn = True
+    _plain_steps, _escapes = 30, 5
+
+    def _init(self, problem: Equations, point: Point, warm: None) -> Safeguards:
+        checks.room_for("Newton", (point.x.size, point.x.size), point.x.dtype, "Use NewtonKrylov or Anderson.")
+        return super()._init(problem, point, warm)
+
+    def _direction(self, problem: Equations, point: Point, damping: Array, memory: None) -> tuple[Direction, Any, Any]:
+        # Each variable is measured by its size. Each equation is measured by what that much of a move does to it, or by
+        # its own residual if that is more. The steps then do not depend on the units of the equations.
+        x, sizes = point.x, problem.typical_sizes(point)
+        jacobian = finite_part(problem.jacobian(x)) * sizes
+        rows = lax.stop_gradient(or_one(jnp.maximum(jnp.max(abs(jacobian), axis=1), abs(point.gradient))))
+        jacobian, residual = jacobian / rows[:, None], point.gradient / rows
+
+        def damped(_: Any) -> tuple[Array, Array]:
+            gradient = dot(residual, jacobian)
+            free = zero_where_blocked(problem, x, -gradient, jnp.ones_like(x))
+            return gram(jacobian * free) + damping * jnp.eye(x.size, dtype=x.dtype), free * gradient
+
+        matrix, b = when(damping > 0, damped, (jacobian, residual))
+        step = finite_part(-solve_by_lu(matrix, b))
+        # A pivot that is all rounding error can send x so far that the residual is lost in rounding too.
+        rounding = ROUNDINGS * problem.eps * largest(fused_dot(abs(matrix), abs(step)))
+        step = jnp.where(rounding > largest(b), 0, step)
+        unit = divide(1, jnp.sqrt(inner(*lax.stop_gradient((residual, residual)))))
+        return Direction.of(sizes * step, unit / rows, unit * residual, unit * fused_dot(jacobian, step)), None, x.size

@@ -1,0 +1,1 @@
+"""Methods for smooth functions, with at most bounds."""

@@ -1,0 +1,167 @@
+"""What Newton's method and Levenberg–Marquardt share: a scaled trust region (Moré, 1978)."""
+
+import functools
+from abc import abstractmethod
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._core.problem import Point, Trial
+from ..._core.result import Status, status_if
+from ..._core.solver import MAX_TRIALS, Proposal, Solver, Update
+from ..._data.arrays import clip, finite_part, inner, largest, norm, or_one
+from ..._jax.autodiff import with_derivative_of
+from ..._jax.backend import dot
+from ..._jax.control import select, when
+from ..._problems.composite import Composite
+from .subproblem import QuadraticModel, implicit_step, solve_subproblem
+
+C = TypeVar("C", bound=Composite)
+
+# Cutoffs on the ratio of the actual decrease to the predicted one.
+_ACCEPTED_RATIO, _LOW_RATIO, _HIGH_RATIO = 1e-4, 0.25, 0.75
+_EXACT_RATIO = 1e-4  # within this of 1, the model is as good as exact
+
+_GROWTH, _EXACT_GROWTH = 2, 100  # of the radius, after a high ratio and after an exact one
+_LOW_SHRINK, _REJECTED_SHRINK = 0.5, 0.25  # after a low ratio, and after a rejection
+_INTERIOR = 0.9  # a step within this share of the radius was not limited by it
+_LARGEST_RETRY = 10  # times the size of x: the most that is tried after a rejection
+
+
+class Region(NamedTuple):
+    model: QuadraticModel
+    is_stale: Array  # whether the model has yet to be formed at this point. Its scale is then a lower bound
+    radius: Array
+    is_first: Array  # whether the radius has yet to be fitted to a model
+    trials: Array  # rejected since the last step
+    escape: Array  # a move from the stopping rule
+    is_escaping: Array  # whether that move is the next trial
+    fallback: Array  # the radius to use if this longer first trial is rejected, or 0 if it is no such trial
+    triangle: Any = None  # of the last trial's Jacobian, for a method that forms its model from that
+
+
+class TrustRegion(Solver[C]):
+    """A method that minimises a quadratic model within a radius. A subclass supplies the model."""
+
+    # The first radius, as a share of the size of x. Larger ones lose more of the standard problems.
+    _first_share: ClassVar[float]
+    # Whether to try a radius as large as x before that. The step must then agree closely with the model.
+    _tries_longer_first: ClassVar[bool] = False
+
+    @abstractmethod
+    def _model(self, problem: C, point: Point, state: Region) -> QuadraticModel:
+        """The model at a point, in which no variable has a scale below that of the state's."""
+
+    @abstractmethod
+    def _equations(self, problem: C, point: Point, scale: Array) -> tuple[Array, Array]:
+        """The same model as a scaled Hessian and gradient. Unlike its eigenvectors, they can be differentiated."""
+
+    def _first_radius(self, model: QuadraticModel, point: Point) -> Array:
+        return self._first_share * _scaled_size(model, point)
+
+    def _rank(self, problem: C, x: Array) -> int:
+        """The number of directions in the model."""
+        return x.size
+
+    def _init(self, problem: C, point: Point, warm: Region | None) -> Region:
+        return Region(
+            model=QuadraticModel.zero(point.x, self._rank(problem, point.x)),
+            is_stale=jnp.bool_(True),
+            radius=jnp.zeros_like(point.value) if warm is None else finite_part(warm.radius),
+            is_first=jnp.bool_(True),
+            trials=jnp.int32(0),
+            escape=jnp.zeros_like(point.x),
+            is_escaping=jnp.bool_(False),
+            fallback=jnp.zeros_like(point.value),
+        )
+
+    def _with_model(self, problem: C, point: Point, state: Region) -> Region:
+        model = self._model(problem, point, state)
+        radius = jnp.where(state.is_first, jnp.maximum(self._first_radius(model, point), state.radius), state.radius)
+        if self._tries_longer_first:
+            longer = state.is_first * _scaled_size(model, point)
+            radius, state = jnp.maximum(radius, longer), state._replace(fallback=jnp.where(longer > radius, radius, 0))
+        return state._replace(model=model, is_stale=jnp.bool_(False), radius=radius, is_first=jnp.bool_(False))
+
+    def _propose(self, problem: C, point: Point, state: Region) -> Proposal:
+        # Formed here, the model is compiled once, and is not formed at all at the last point.
+        state = when(state.is_stale, functools.partial(self._with_model, problem, point), state)
+        step = with_derivative_of(_differentiable_step, _step, self, problem, point, state.model, state.radius)
+        x = point.x + jnp.where(state.is_escaping, state.escape, step / state.model.scale)
+        bounds = problem.bounds(x)
+        return Proposal(x if bounds is None else clip(x, *bounds), state)
+
+    def _accepts(self, problem: Composite, state: Region, trial: Trial) -> Array:
+        is_tentative = (state.fallback > 0) & (_scaled_length(state.model, trial) > state.fallback)
+        least_ratio = jnp.where(is_tentative, _HIGH_RATIO, _ACCEPTED_RATIO)
+        return jnp.where(state.is_escaping, trial.change < 0, _ratio(state.model, trial) > least_ratio)
+
+    def _update(self, problem: C, state: Region, trial: Trial) -> Update:
+        ratio, length = _ratio(state.model, trial), _scaled_length(state.model, trial)
+        is_high = state.is_escaping | (ratio > _HIGH_RATIO)
+        is_low = ~state.is_escaping & (ratio < _LOW_RATIO)
+        is_exact = ~state.is_escaping & (abs(ratio - 1) < _EXACT_RATIO)
+
+        radius = jnp.where(state.radius < jnp.inf, state.radius, length)
+        growth = jnp.where(is_exact, _EXACT_GROWTH, jnp.where(is_high, _GROWTH, 0))
+        radius = jnp.where(is_low, _LOW_SHRINK * length, jnp.maximum(radius, growth * length))
+
+        # Scales only grow, until a good step that the region did not limit shows that they need not.
+        may_shrink = is_high & (length < _INTERIOR * state.radius)
+        following = state._replace(
+            model=state.model._replace(scale=jnp.where(may_shrink, 0, state.model.scale)),
+            is_stale=jnp.bool_(True),
+            radius=radius,
+            trials=jnp.int32(0),
+            is_escaping=jnp.bool_(False),
+        )
+        return Update(following, trial.distance, evaluations=trial.point.x.size)
+
+    def _backtrack(self, problem: Composite, state: Region, trial: Trial) -> Update:
+        shorter = _REJECTED_SHRINK * jnp.fmin(_scaled_length(state.model, trial), state.radius)
+        shorter = jnp.fmin(shorter, _LARGEST_RETRY * _scaled_size(state.model, trial.origin))
+        shorter = jnp.where(state.fallback > 0, jnp.minimum(shorter, state.fallback), shorter)
+        retried = state._replace(radius=shorter, trials=state.trials + 1, fallback=jnp.zeros_like(shorter))
+        following = select(state.is_escaping, state._replace(is_escaping=jnp.bool_(False)), retried)
+        stuck = ((trial.distance == 0) & ~state.is_escaping) | (following.trials >= MAX_TRIALS)
+        return Update(following, status=status_if(stuck, Status.STALLED))
+
+    def _escape(self, problem: Composite, point: Point, state: Region, move: Array) -> Region:
+        return state._replace(escape=move, is_escaping=jnp.bool_(True), trials=jnp.int32(0))
+
+
+def variable_scales(sizes: Array, least_scale: Array, point: Point) -> Array:
+    """The scale of each variable: its size in the model, but not so small that it could leap onto a plateau."""
+    relative = largest(sizes * point.x) / jnp.maximum(jnp.abs(point.x), 1)
+    scale = jnp.maximum(jnp.maximum(sizes, least_scale), relative)
+    return jnp.where(scale > 0, scale, jnp.sqrt(or_one(point.grad_norm) / or_one(point.x_norm)))
+
+
+def _scaled_size(model: QuadraticModel, point: Point) -> Array:
+    """A radius as large as ``x`` itself, or that lets a variable move by 1 if ``x`` is zero."""
+    size = norm(model.scale * point.x)
+    return jnp.where(size > 0, size, largest(model.scale))
+
+
+def _scaled_length(model: QuadraticModel, trial: Trial) -> Array:
+    return norm(model.scale * (trial.point.x - trial.origin.x))
+
+
+def _ratio(model: QuadraticModel, trial: Trial) -> Array:
+    """The decrease over what the model predicted for the move that was really made."""
+    model, trial = lax.stop_gradient((model, trial))
+    coordinates = dot(model.scale * (trial.point.x - trial.origin.x), model.vectors)
+    predicted = trial.slope_init + inner(model.curvatures * coordinates, coordinates) / 2
+    return jnp.where(predicted < 0, trial.change / predicted, -1)
+
+
+def _step(solver: TrustRegion[C], problem: C, point: Point, model: QuadraticModel, radius: Array) -> Array:
+    return solve_subproblem(model, radius, point.x).step
+
+
+def _differentiable_step(
+    solver: TrustRegion[C], problem: C, point: Point, model: QuadraticModel, radius: Array
+) -> Array:
+    found = solve_subproblem(*lax.stop_gradient((model, radius, point.x)))
+    return implicit_step(found, *solver._equations(problem, point, model.scale), radius)
