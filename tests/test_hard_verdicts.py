@@ -426,3 +426,10 @@ def test_the_edge_of_a_plateau_is_a_solution():
 @pytest.mark.default_precision
 def test_a_plateau_whose_other_end_overflows_is_no_solution():
     assert not jl.minimize(lambda x: jnp.exp(100 - x), 250.0, **QUIETLY).converged
+
+
+def test_a_kink_with_a_zero_multiplier_does_not_hide_a_way_down():
+    """At zero the slope just matches the weight, and the curvature behind it is negative."""
+    result = jl.minimize(lambda x: (x[0] - 2) ** 2 - x[1] - x[1] ** 2 + x[1] ** 4, np.zeros(2), term=L1(1))
+
+    np.testing.assert_allclose(result.x, [1.5, 0.5**0.5])

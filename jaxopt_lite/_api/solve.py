@@ -1,55 +1,25 @@
-"""The solve behind every entry point: set up, run the loop, differentiate.
+"""The solve behind every entry point: set up, run the loop, differentiate."""
 
-An eager solve compiles the set-up by itself. It can then run the loop in short bursts, between which Python hears
-Ctrl-C. Those hold only the first stage of the stopping rule, and the rest is compiled if a check defers to it.
-"""
-
-import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.loop import Loop, LoopState
+from .._core.loop import Loop, LoopState, Phase
 from .._core.result import Result
 from .._core.stopping.rules import Rule
-from .._data import checks
 from .._jax.backend import checks_outputs
 from .._jax.bundle import Bundle, Bundler
 from .._jax.compilation import compiled, compiled_setup
-from .._jax.control import typed_like
 from .._jax.module import updated
 from .._jax.sharding import is_distributed
-from .._jax.tracing import Traced, is_eager, known_value
+from .._jax.tracing import Traced, is_eager
 from .._problems.composite import Composite
+from .driver import Bursts, burst, drive, other_phase
 from .options import Options
-
-T = TypeVar("T")
-
-_BURST_SECONDS = 0.5
-_MAX_BURST_GROWTH = 8
-
-
-class Bursts:
-    """How many steps make a burst. It outlives a solve, so that a quick one is a single burst the next time."""
-
-    def __init__(self) -> None:
-        self.steps = 1
-
-    def run(self, advance: Callable[[T, Any], tuple[T, Any]], state: T, steps: int = checks.MAX_STEPS) -> T:
-        """Take so many steps. ``advance(state, steps)`` returns the next state, and whether the run goes on."""
-        while True:
-            burst, start = min(self.steps, steps), time.perf_counter()
-            state, running = advance(state, np.int32(burst))
-            running, steps = known_value(running), steps - burst
-            spare = _BURST_SECONDS / (time.perf_counter() - start)
-            if spare < 1 or (running and burst == self.steps):
-                self.steps = min(max(int(burst * min(spare, _MAX_BURST_GROWTH)), 1), checks.MAX_STEPS)
-            if not (running and steps):
-                return state
 
 
 class Solve(NamedTuple):
@@ -58,7 +28,7 @@ class Solve(NamedTuple):
     loop: Loop
     x0: Array
     options: Options
-    context: Any = None  # what the entry point needs to read its answer off the result
+    context: Any = None  # for the entry point, to read its answer off the result
 
     @staticmethod
     def of(problem: Composite, x0: Array, rule: Rule[Any], options: Options, context: Any = None) -> "Solve":
@@ -68,11 +38,11 @@ class Solve(NamedTuple):
         return self.loop.init(self.loop.start_point(self.x0))
 
     def run(self) -> Result:
-        """With ``x`` as the unknowns of the problem's condition."""
+        """Run the whole loop. The result's ``x`` is the unknowns of the problem's condition."""
         return self.options.result(self.loop, self.loop.run_from(self.x0))
 
     def users_result(self, result: Result) -> Result:
-        """With ``x`` as the user knows it."""
+        """Give ``x`` the user's structure."""
         return updated(result, x=self.loop.problem.solution(result.x))
 
 
@@ -81,12 +51,12 @@ Finish = Callable[[Solve, Result], Any]
 
 
 def solve(set_up: SetUp, finish: Finish, *args: Any) -> Any:
-    """Set up, run and finish, compiled. An eager call goes in bursts."""
+    """Compile and run ``set_up(*args)``, the loop and ``finish``. An eager call goes through the driver."""
     # Several devices must not lose step, and a state may hold inf where no result does.
     if is_eager() and not is_distributed(args) and not checks_outputs():
-        program, constants, placeholders = compiled_setup(_Program.prepare, set_up, finish, *args)
-        if not program.is_distributed:  # through what fun closes over
-            return program.run(constants, placeholders, lambda: compiled_setup(_whole_check, set_up, *args))
+        program, constants, placeholders = compiled_setup(_LeanProgram.prepare, set_up, finish, *args)
+        if not program.is_distributed:  # as it is if fun closes over a sharded array
+            return program.run(constants, placeholders, lambda phase: compiled_setup(_phase, phase, set_up, *args))
     return compiled(_at_once, set_up, finish, *args)
 
 
@@ -96,72 +66,68 @@ def _at_once(set_up: SetUp, finish: Finish, *args: Any) -> Any:
 
 
 class _Outcome(NamedTuple):
-    state: Bundle
-    running: Array
-    is_deferred: Array  # whether a check is left to the whole rule
-    answer: Any  # zeros while it is running
+    state: Bundle | None  # of (has_started, LoopState). None before the first burst
+    answer: Any = None  # zeros until the run ends
 
 
-class _Program:
-    """A compiled burst, which also starts and finishes the run. A quick solve is then a single call."""
+class _LeanProgram:
+    """A compiled burst of the lean loop, which also starts and finishes the run. A quick solve is a single call."""
 
     def __init__(self, traced: Traced, bundler: Bundler) -> None:
-        self.advance, self.bundler, self.bursts = traced.jitted(), bundler, Bursts()
+        self.advance = traced.jitted()
+        self.bundler = bundler
+        self.bursts = Bursts()
         self.is_distributed = is_distributed(traced)
 
     @staticmethod
-    def prepare(set_up: SetUp, finish: Finish, *args: Any) -> tuple["_Program", list[Array], list[Array]]:
-        """The program and its first inputs. A derivative rule in ``fun`` may close over values that only live here."""
+    def prepare(set_up: SetUp, finish: Finish, *args: Any) -> tuple["_LeanProgram", list[Array], list[Array]]:
+        """Return the program, its constants, and placeholders for its first state.
+
+        This is traced with the set-up, since a derivative rule in ``fun`` may close over values that only live there.
+        """
         ready = set_up(*args)
-        start, loop = Traced.of(ready.first_state), ready.loop
-        if not loop.unrolled:
-            loop = updated(loop, rule=loop.rule.first_stage(loop.problem, ready.x0))
-        bundler = Bundler((jax.ShapeDtypeStruct((), bool), start.shapes))
+        start = Traced.of(ready.first_state)
+        loop = ready.loop.lean(ready.x0)
+        bundler = _bundler(start.shapes)
 
-        def advance(leaves: list[Array], steps: Array) -> _Outcome:
+        def advance(leaves: list[Array], steps: Array) -> tuple[_Outcome, Array]:
             has_started, state = bundler.tree(leaves)
-            state, running = burst(loop, lax.cond(has_started, lambda: state, lambda: start()), steps)
+            state, progress = burst(loop, lax.cond(has_started, lambda: state, lambda: start()), steps)
             answer = Traced.of(lambda: finish(ready, ready.options.result(ready.loop, state)))
-            answer_if_ended = lax.cond(running, lambda: jax.tree.map(jnp.zeros_like, answer.shapes), lambda: answer())
-            return _Outcome(bundler.bundle((True, state)), running, state.check_due, answer_if_ended)
+            is_done = progress[0] == Phase.DONE
+            answer_or_zeros = lax.cond(is_done, lambda: answer(), lambda: jax.tree.map(jnp.zeros_like, answer.shapes))
+            return _Outcome(bundler.bundle((True, state)), answer_or_zeros), progress
 
-        leaves = bundler.zeros(args)
-        traced = Traced.of(advance, leaves, np.int32(0))
-        return _Program(traced, bundler), traced.constants, leaves
+        placeholders = bundler.zeros(args)
+        traced = Traced.of(advance, placeholders, np.int32(0))
+        return _LeanProgram(traced, bundler), traced.constants, placeholders
 
-    def run(self, constants: list[Array], placeholders: list[Array], whole_check: Callable[[], Any]) -> Any:
-        outcome: Any = None
+    def run(self, constants: list[Array], placeholders: list[Array], compile_phase: Callable[[Phase], Any]) -> Any:
+        def leaves(outcome: _Outcome) -> list[Any]:
+            return placeholders if outcome.state is None else self.bundler.leaves(outcome.state)
 
-        def advance(leaves: Any, steps: Any) -> tuple[Any, bool]:
-            """None goes on from the last outcome."""
-            nonlocal outcome
-            leaves = self.bundler.leaves(outcome.state) if leaves is None else leaves
-            outcome = None  # which frees the zeros of the last burst
-            outcome = self.advance(constants, leaves, steps)
-            return None, known_value(outcome.running) and not known_value(outcome.is_deferred)
+        def take_steps(outcome: _Outcome, steps: Any) -> Any:
+            return self.advance(constants, leaves(outcome), steps)
 
-        self.bursts.run(advance, placeholders)
-        while known_value(outcome.running):
-            check, inputs = whole_check()
-            self.bursts.run(advance, self.bundler.leaves(check(inputs, self.bundler.leaves(outcome.state))))
-        return outcome.answer
+        def run_phase(outcome: _Outcome, phase: Phase) -> _Outcome:
+            program, its_constants = compile_phase(phase)
+            return _Outcome(program(its_constants, leaves(outcome)))
+
+        return drive(take_steps, run_phase, _Outcome(None), self.bursts).answer
 
 
-def _whole_check(set_up: SetUp, *args: Any) -> tuple[Callable[..., Bundle], list[Array]]:
-    """A check by the whole rule, on the state of a `_Program`, and the constants that it takes first."""
+def _phase(phase: Phase, set_up: SetUp, *args: Any) -> tuple[Callable[..., Bundle], list[Array]]:
+    """Return the program of a phase, which acts on the state of a `_LeanProgram`, and its constants."""
     ready = set_up(*args)
-    shapes = jax.ShapeDtypeStruct((), bool), jax.eval_shape(ready.first_state)
-    bundler = Bundler(shapes)
+    bundler = _bundler(jax.eval_shape(ready.first_state))
 
-    def check(leaves: list[Array]) -> Bundle:
+    def advance(leaves: list[Array]) -> Bundle:
         _, state = bundler.tree(leaves)
-        return bundler.bundle((True, typed_like(state, ready.loop.check(state))))
+        return bundler.bundle((True, other_phase(ready.loop, state, phase)))
 
-    traced = Traced.of(check, jax.tree.leaves(shapes))
+    traced = Traced.of(advance, bundler.shapes)
     return traced.jitted(), traced.constants
 
 
-def burst(loop: Loop, state: LoopState, steps: Any) -> tuple[LoopState, Array]:
-    """The state after so many steps, and whether the run goes on. An unrolled run has a fixed cost, so goes whole."""
-    state = loop.run(state, None if loop.unrolled else steps)
-    return state, state.running & (not loop.unrolled)
+def _bundler(state_shapes: LoopState) -> Bundler:
+    return Bundler((jax.ShapeDtypeStruct((), bool), state_shapes))

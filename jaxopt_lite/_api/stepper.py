@@ -13,7 +13,7 @@ from jax import Array, lax
 from .._certificate.rule import stopping_rule
 from .._core.derivative import Implicit, without_derivative
 from .._core.failure import explain, report
-from .._core.loop import Loop, LoopState
+from .._core.loop import Loop, LoopState, Phase
 from .._core.result import RUNNING, Result, Status
 from .._data import checks, pytrees
 from .._data.arrays import largest, or_one, sign_pattern
@@ -26,8 +26,8 @@ from .._jax.tracing import is_eager, is_traced, known_value
 from .._problems.objective import Objective
 from .._solvers.choice import resumed_default
 from .._stored import STATE_FORMAT, migrated_state
+from .driver import Bursts, burst, drive, other_phase
 from .options import Options
-from .solve import Bursts, burst
 
 _NO_TOL = -1  # stands for None in a state
 
@@ -105,22 +105,20 @@ class Stepper:
             warm = _checked_state("warm", warm)._replace(x=None)
         elif self._options.solver is not None:
             self._options.solver._check_start(x0, self._term)
-        state, _ = compiled(_update, task, compiled(_init, task, x0, warm), np.int32(0))  # x0 may be a solution
+        state = self._advanced(task, compiled(_init, task, x0, warm), 0)  # x0 may be a solution
         return self._remember(_identify(task), state, held)
 
     def update(self, state: State, args: tuple[Any, ...] = (), *, steps: Any = 1) -> State:
         """Take up to ``steps`` accepted steps, or none if the state is done. ``args`` must be those of `init`."""
-        (task, state, held), steps = self._resumed(state, args), checks.budget("steps", steps)
-        advance = functools.partial(compiled, _update, task)
+        task, state, held = self._resumed(state, args)
+        steps = checks.budget("steps", steps)
         if not is_eager():
-            state, _ = advance(state, jnp.int32(steps))
+            state = self._advanced(task, state, steps)
             return state._replace(x=held.restore(state.x))
-        if not self._is_latest(problem := _identify(task), state):
+        problem = _identify(task)
+        if not self._is_latest(problem, state):
             _confirm(task, state)
-        if is_distributed((state, args)):  # the devices must not lose step
-            state, _ = advance(state, np.int32(steps))
-            return self._remember(problem, state, held)
-        return self._remember(problem, self._bursts.run(advance, state, steps), held)
+        return self._remember(problem, self._advanced(task, state, steps), held)
 
     def result(
         self, state: State, args: tuple[Any, ...] = (), *, on_failure: Literal["warn", "raise", "ignore"] = "warn"
@@ -132,8 +130,14 @@ class Stepper:
         result = updated(result, x=held.restore(result.x))
         return report(result, on_failure, self._tol, _explain)
 
+    def _advanced(self, task: "_Task", state: State, steps: Any) -> State:
+        if is_eager() and not is_distributed((state, task)):  # Several devices must not lose step.
+            take_steps = functools.partial(compiled, _lean_burst, task)
+            return drive(take_steps, functools.partial(compiled, _other_phase, task), state, self._bursts, int(steps))
+        return compiled(_update, task, state, jnp.int32(steps))
+
     def _task(self, x: PyTree, args: Any) -> tuple["_Task", PyTree, Held]:
-        """Also the variables of ``x``, and its other leaves."""
+        """Return the task, the variables of ``x``, and its other leaves."""
         x, dtype, held = pytrees.variables(x)
         objective = Objective.checked(self._fun, args, dtype, self._has_aux, self._least_squares, held=held)
         term, tol, options = pytrees.settings((self._term, self._tol, self._options), dtype)
@@ -174,7 +178,7 @@ def _confirm(task: "_Task", state: State) -> Array:
 
 
 def _checked_state(name: str, state: Any) -> State:
-    """In the present format."""
+    """Check the type of the state, and migrate it to the present format."""
     if not isinstance(state, State):
         raise TypeError(f"{name} must be what Stepper.init or Stepper.update returned, but got {type(state).__name__}.")
     if np.ndim(state.done):
@@ -202,7 +206,7 @@ class _Task(NamedTuple):
         return self.options.loop(problem, solver, rule), vector
 
     def restore(self, state: State) -> tuple[Loop, Array, LoopState]:
-        """As `loop`, and the loop's own state."""
+        """Return what `loop` does, and the loop's own state."""
         try:
             loop, x = self.loop(state.x, state)
         except (TypeError, ValueError, LookupError) as error:
@@ -262,10 +266,20 @@ def _init(task: _Task, x0: PyTree, warm: State | None) -> State:
     return task.pack(loop, loop.init(loop.start_point(x), memory), x)
 
 
-def _update(task: _Task, state: State, steps: Array) -> tuple[State, Array]:
+def _update(task: _Task, state: State, steps: Array) -> State:
     loop, x, current = task.restore(state)
-    following, running = burst(loop, current, steps)
-    return task.pack(loop, following, x), running
+    return task.pack(loop, loop.run(current, steps), x)
+
+
+def _lean_burst(task: _Task, state: State, steps: Array) -> tuple[State, Array]:
+    loop, x, current = task.restore(state)
+    following, progress = burst(loop.lean(x), current, steps)
+    return task.pack(loop, following, x), progress
+
+
+def _other_phase(task: _Task, state: State, phase: Phase) -> State:
+    loop, x, current = task.restore(state)
+    return task.pack(loop, other_phase(loop, current, phase), x)
 
 
 def _result(task: _Task, state: State, matches: Array, trust_failure: bool) -> Result:

@@ -76,7 +76,7 @@ def attempt(system: NewtonSystem, may_move: Array) -> Attempt:
         model=model,
         has_contracted=steps.has_contracted,
         is_settled=is_settled,
-        holds=is_settled & system.is_regular & model.holds_all_round,
+        holds=is_settled & system.is_regular & system.is_strictly_complementary(point) & model.holds_all_round,
         evaluations=system.is_stored * point.x.size + steps.passes + steps.products + model.probes,
     )
 

@@ -108,7 +108,8 @@ class Round(NamedTuple):
 
 def first_round(problem: Problem, start: Round, may_move: Array) -> Round:
     """The first stage alone. If it ends nothing, the round ``is_running``."""
-    system = system_at(problem, _start_of(problem, start), start.sides)
+    point = _start_of(problem, start) if isinstance(problem, Constrained) else start.point
+    system = system_at(problem, point, start.sides)
     return start.after(system, attempt(system, may_move), may_move)
 
 

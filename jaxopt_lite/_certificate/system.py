@@ -128,6 +128,10 @@ class NewtonSystem:
         """Whether the factor shows that a zero of ``F`` is an isolated solution."""
         return self.factor.is_regular
 
+    def is_strictly_complementary(self, point: Point) -> Any:
+        """Whether no variable is held with a zero multiplier, behind which the factor cannot see the curvature."""
+        return True
+
     def _value_scale(self) -> Any:
         return 0
 
@@ -284,15 +288,23 @@ class StationarySystem(NewtonSystem):
 
     @property
     def is_regular(self) -> Array:
-        """The reduced Hessian is positive definite if each active row accounts for one negative eigenvalue.
-
-        A term that is no box may hold a variable with a zero multiplier, behind which the factor cannot see.
-        """
+        """The reduced Hessian is positive definite if each active row accounts for one negative eigenvalue."""
         return (
             self.factor.is_regular
             & (self.factor.negatives() == self.active_rows)
             & may_be_regular(self.problem, self.point.x)
         )
+
+    def is_strictly_complementary(self, point: Point) -> Any:
+        """For an entrywise term: the prox of a held variable stays put when its gradient changes by the accuracy."""
+        x, gradient = point.x[: self.size], point.gradient[: self.size]
+        if self.objective.term is None or self.objective.bounds(x) is not None:  # see `_prox_jacobian`
+            return True
+        margin = self.problem.accuracy * (self.terms / self.rows)[: self.size]
+        below = self.objective.prox(x - self.prox_step * (gradient + margin), self.prox_step)
+        above = self.objective.prox(x - self.prox_step * (gradient - margin), self.prox_step)
+        is_free = self.face.tangent(jnp.ones_like(point.x))[: self.size] != 0
+        return jnp.all(is_free | ((below == above) & (margin > 0)))
 
     def _value_scale(self) -> Any:
         return self.is_curved * jnp.sqrt(abs(self.point.value))
@@ -313,10 +325,12 @@ class StationarySystem(NewtonSystem):
 
 
 def may_be_regular(problem: Any, x: Array) -> bool:
-    """Whether the first stage can certify a point by itself. It needs a stored factor, and bounds as the only term."""
+    """Whether the first stage can certify a point by itself. It needs a stored factor, and an entrywise term if any."""
     if isinstance(problem, Equations):
         return problem.structure.stores(x.size) and problem.is_differentiable(x)
     objective = getattr(problem, "objective", problem)
     structure = Structure.SEMIDEFINITE if objective is problem else Structure.SYMMETRIC
-    is_box = objective.term is None or objective.bounds(x[: sum(objective.layout.sizes)]) is not None
-    return structure.stores(x.size) and is_box
+    if objective.term is None or objective.bounds(x[: sum(objective.layout.sizes)]) is not None:
+        return structure.stores(x.size)
+    is_real = all(dtype.kind != "c" for dtype in objective.layout.dtypes)
+    return structure.stores(x.size) and is_real and all(term._is_entrywise for term in objective.term.terms)

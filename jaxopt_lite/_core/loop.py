@@ -1,5 +1,6 @@
 """The one loop. It owns stopping, status, history and progress, for every solver and every kind of problem."""
 
+import enum
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,12 +14,21 @@ from .problem import Point, Problem, Scales, Trial
 from .record import ProgressBar, Recorder
 from .result import RUNNING, Doubt, Explained, History, Result, Status, status_if
 from .solver import MAX_TRIALS, Solver
-from .stopping.rules import Iterate, Rule
+from .stopping.rules import Iterate, Rule, Termination
 from .stopping.schedule import Schedule
 from .stopping.stall import Progress, is_swinging
 
 # An unrolled run sets aside room for this many checks, as 8 × 8 checkpoints. One that needs more ends in MAX_STEPS.
 _UNROLLED_CHECKS = 63
+
+
+class Phase(enum.IntEnum):
+    """The parts of a run that an eager solve compiles separately."""
+
+    DONE = 0
+    STEPS = 1  # the method, with the first stage of the stopping rule
+    FALLBACK = 2  # of the solver, such as restoration
+    SECOND_STAGE = 3  # a check by the whole rule
 
 
 class LoopState(NamedTuple):
@@ -50,6 +60,16 @@ class Loop(Module):
     unrolled: bool = False  # whether derivatives pass through the steps. max_steps is then a Python integer
     recorder: Recorder | None = None
     bar: ProgressBar | None = None
+    is_lean: bool = False  # whether a run pauses before any phase but `Phase.STEPS`
+
+    def lean(self, x: Array) -> "Loop":
+        """The loop for `Phase.STEPS`. An unrolled run is never paused."""
+        return self if self.unrolled else updated(self, is_lean=True, rule=self.rule.first_stage(self.problem, x))
+
+    def next_phase(self, state: LoopState) -> Array:
+        """The `Phase` that follows a run of the lean loop."""
+        phase = jnp.where(state.check_due, Phase.SECOND_STAGE, jnp.where(state.running, Phase.STEPS, Phase.DONE))
+        return jnp.int32(jnp.where(self._awaits_fallback(state), Phase.FALLBACK, phase))
 
     def start_point(self, x: Array) -> Point:
         loop, x = self._differentiable((self, x))
@@ -89,13 +109,14 @@ class Loop(Module):
         def may_step(state: LoopState) -> Any:
             return True if steps is None else state.iterate.steps - first_step < steps
 
+        def may_try(state: LoopState) -> Array:
+            return (state.status == RUNNING) & ~state.check_due & may_step(state) & ~loop._awaits_fallback(state)
+
         def until_checked(state: LoopState) -> LoopState:
             # Checks stay outside the loop of trials. Inside it, vmap would make every trial pay for one.
             most_trials = self.max_steps * MAX_TRIALS if self.unrolled else None
-            state = while_loop(
-                lambda s: (s.status == RUNNING) & ~s.check_due & may_step(s), loop._take_trial, state, most_trials
-            )
-            return when(state.check_due, loop.check, state)
+            state = while_loop(may_try, loop._take_trial, state, most_trials)
+            return when(state.check_due & ~loop._awaits_fallback(state), loop.check, state)
 
         if self.rule.checks_once(self.problem):
             return until_checked(state)
@@ -103,7 +124,7 @@ class Loop(Module):
 
         def one_pass(carry: tuple[LoopState, Array]) -> tuple[LoopState, Array]:
             state = until_checked(carry[0])
-            return state, state.running & may_step(state) & ~state.check_due  # a deferred check stays due
+            return state, may_try(state)  # a deferred check stays due, and so ends the run
 
         start = state, state.check_due | (state.running & may_step(state))
         state, _ = while_loop(lambda carry: carry[1], one_pass, start, most_checks)
@@ -169,11 +190,30 @@ class Loop(Module):
         proposal = self.solver._propose(problem, point, state.solver)
         value, gradient = proposal.value_and_gradient or problem.evaluate_trial(proposal.x, point)
         trial = problem.compare(point, proposal.x, value, gradient)
-        return lax.cond(
+        state = lax.cond(
             self.solver._accepts(problem, proposal.state, trial),
             lambda state: typed_like(state, self._accept(state, trial)),
             lambda state: typed_like(state, self._reject(state, trial)),
             typed_like(state, state._replace(solver=proposal.state)),
+        )
+        is_needed = self.solver._needs_fallback(state.solver)
+        if is_needed is None or self.is_lean:
+            return state
+        return when(is_needed, lambda state: typed_like(state, self.fall_back(state)), state)
+
+    def _awaits_fallback(self, state: LoopState) -> Array:
+        is_needed = self.solver._needs_fallback(state.solver) if self.is_lean else None
+        return jnp.bool_(False) if is_needed is None else is_needed
+
+    def fall_back(self, state: LoopState) -> LoopState:
+        """Run the solver's fallback, which may end the run."""
+        update = self.solver._fall_back(self._scaled(state), state.iterate.point, state.solver)
+        has_ended = jnp.not_equal(update.status, RUNNING)
+        return state._replace(
+            solver=update.state,
+            evaluations=state.evaluations + update.evaluations,
+            status=jnp.where(has_ended, update.status, state.status),
+            check_due=state.check_due | has_ended,
         )
 
     def _reject(self, state: LoopState, trial: Trial) -> LoopState:
@@ -247,23 +287,32 @@ class Loop(Module):
         return select(is_latest, point, state.best), is_latest
 
     def check(self, state: LoopState) -> LoopState:
-        """Let the rule decide. If it ends nothing, offer the solver its escape move."""
-        unchecked = state
+        """Let the rule decide. If it defers to its second stage, the state is unchanged and the check stays due."""
         point, is_latest = self._point_to_report(state)
         step, cost = self.problem.inverse_curvature(point)  # the curvature may have changed a lot since the start
-        state = state._replace(scales=state.scales._replace(step=step))
-        problem = self._scaled(state)
+        rescaled = state._replace(scales=state.scales._replace(step=step), evaluations=state.evaluations + cost)
+        problem = self._scaled(rescaled)
         iterate = state.iterate._replace(point=point, optimality=problem.optimality(point))
 
-        has_diverged = state.status == Status.UNBOUNDED
-        stalled = (state.status == Status.STALLED) | (has_diverged & self.rule.certifies)
-        fixed_problem, fixed_iterate = frozen((problem, iterate))
-        termination = self.rule.check_convergence(fixed_problem, fixed_iterate, stalled)
-        evaluations = state.evaluations + cost + termination.evaluations
+        stalled = (state.status == Status.STALLED) | ((state.status == Status.UNBOUNDED) & self.rule.certifies)
+        termination = self.rule.check_convergence(*frozen((problem, iterate)), stalled)
+
+        def conclude(_: LoopState) -> LoopState:
+            return typed_like(state, self._after_check(rescaled, iterate, is_latest, termination))
+
+        return conclude(state) if termination.is_deferred is False else when(~termination.is_deferred, conclude, state)
+
+    def _after_check(self, state: LoopState, iterate: Iterate, is_latest: Array, termination: Termination) -> LoopState:
+        """Apply the outcome of a check of this iterate. If it ends nothing, offer the solver its escape move."""
+        problem = self._scaled(state)
+        point = iterate.point
+        evaluations = state.evaluations + termination.evaluations
+        is_unbounded = frozen(problem).is_unbounded(frozen(point))
+        may_overrule = (state.status != Status.UNBOUNDED) | self.rule.certifies
         if termination.escape is not None and not self.unrolled:
             state = self._with_escape(state, point, termination.escape)
 
-        is_decided = (termination.status != RUNNING) & point.finite & (~has_diverged | self.rule.certifies)
+        is_decided = (termination.status != RUNNING) & point.finite & may_overrule
         has_converged = termination.status == Status.CONVERGED
         if self.unrolled:  # The derivative is that of the steps, so the polished point cannot be returned.
             is_decided &= ~(has_converged & termination.needs_polish)
@@ -271,24 +320,26 @@ class Loop(Module):
             point = select(is_decided & has_converged, termination.polished, point)
             iterate = iterate._replace(point=point, optimality=problem.optimality(point))
         status = jnp.where(is_decided, termination.status, state.status)
-        if state.best is not None and (may_pass := self.rule.may_pass_if_stalled(problem, iterate)) is not False:
+
+        may_pass = False if state.best is None else self.rule.may_pass_if_stalled(problem, iterate)
+        if state.best is not None and may_pass is not False:
             # The point was kept only to be checked, unless it is where the violation is least.
-            goes_back = may_pass & ~is_decided & (status != RUNNING) & (status != Status.INFEASIBLE)
+            reverts = may_pass & ~is_decided & (status != RUNNING) & (status != Status.INFEASIBLE)
             best = iterate._replace(point=state.best, optimality=problem.optimality(state.best))
-            iterate, is_latest = select(goes_back, best, iterate), is_latest & ~goes_back
+            iterate = select(reverts, best, iterate)
+            is_latest &= ~reverts
         history = state.history
         if self.recorder is not None:
             history = self.recorder.revise(history, problem, iterate, is_latest, evaluations)
-        state = state._replace(
+        return state._replace(
             iterate=iterate,
             schedule=state.schedule.after_check(iterate, termination.reduction),
             evaluations=evaluations,
-            status=status_if(fixed_problem.is_unbounded(fixed_iterate.point), Status.UNBOUNDED, status),
+            status=status_if(is_unbounded, Status.UNBOUNDED, status),
             check_due=jnp.bool_(False),
             history=history,
             doubt=jnp.int32(termination.doubt),
         )
-        return state if termination.is_deferred is False else select(termination.is_deferred, unchecked, state)
 
     def _with_escape(self, state: LoopState, point: Point, move: Array) -> LoopState:
         """Have the solver try the move next. A stalled run resumes, as long as each stall is lower than the last."""

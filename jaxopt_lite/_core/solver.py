@@ -74,6 +74,14 @@ class Solver(Module, ABC, Generic[P]):
         """The state that tries ``point.x + move`` next, or None if the method must keep to its own steps."""
         return None
 
+    def _needs_fallback(self, state: Any) -> Array | None:
+        """Whether `_fall_back` must run before the next trial. None if the method has no fallback."""
+        return None
+
+    def _fall_back(self, problem: P, point: Point, state: Any) -> Update:
+        """Do costly work that few solves need. An eager solve compiles it only if it is reached."""
+        raise NotImplementedError
+
     def _check_start(self, x0: PyTree, term: PyTree) -> None:
         """Refuse a start or a term by its values, which are known only before the solve is traced."""
 

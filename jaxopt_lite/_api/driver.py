@@ -1,0 +1,73 @@
+"""The eager driver: it runs a solve as phases, and compiles each when it is first reached.
+
+The steps go in short bursts, between which Python hears Ctrl-C. Under ``jit`` the same phases are one program.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._core.loop import Loop, LoopState, Phase
+from .._data import checks
+from .._jax.control import typed_like
+from .._jax.tracing import known_value
+
+T = TypeVar("T")
+
+_BURST_SECONDS = 0.5
+_MAX_BURST_GROWTH = 8
+
+
+class Bursts:
+    """The number of steps in a burst. It outlives a solve, so that a quick one is a single burst the next time."""
+
+    def __init__(self) -> None:
+        self.steps = 1
+
+    def adapt(self, steps: int, seconds: float) -> None:
+        """Aim for `_BURST_SECONDS`, given that so many steps took so long."""
+        growth = _BURST_SECONDS / seconds
+        if growth < 1 or steps == self.steps:
+            self.steps = min(max(int(steps * min(growth, _MAX_BURST_GROWTH)), 1), checks.MAX_STEPS)
+
+
+def drive(
+    take_steps: Callable[[T, Any], tuple[T, Array]],
+    run_phase: Callable[[T, Phase], T],
+    state: T,
+    bursts: Bursts,
+    steps: int = checks.MAX_STEPS,
+) -> T:
+    """Take so many steps, or fewer if the run ends.
+
+    ``take_steps(state, steps)`` is a compiled `burst`, and ``run_phase(state, phase)`` a compiled `other_phase`.
+    """
+    while True:
+        start = time.perf_counter()
+        state, progress = take_steps(state, np.int32(min(bursts.steps, steps)))
+        phase, taken = known_value(progress).tolist()
+        bursts.adapt(taken, time.perf_counter() - start)
+        steps -= taken
+        if phase == Phase.DONE or (phase == Phase.STEPS and not steps):
+            return state
+        if phase != Phase.STEPS:
+            state = run_phase(state, Phase(phase))
+
+
+def burst(loop: Loop, state: LoopState, steps: Any) -> tuple[LoopState, Array]:
+    """Take up to so many steps. Return the state, and a vector of the next phase and the steps taken.
+
+    An unrolled run has a fixed cost, so it goes to its end.
+    """
+    following = loop.run(state, None if loop.unrolled else steps)
+    phase = jnp.int32(Phase.DONE) if loop.unrolled else loop.next_phase(following)
+    return following, jnp.stack([phase, following.iterate.steps - state.iterate.steps])
+
+
+def other_phase(loop: Loop, state: LoopState, phase: Phase) -> LoopState:
+    """Run a phase that the lean loop has left out."""
+    return typed_like(state, loop.fall_back(state) if phase is Phase.FALLBACK else loop.check(state))
