@@ -18,16 +18,21 @@ from ._jax.tracing import known_value
 __all__ = ["Backtracking", "Exact", "Wolfe"]
 
 
-_MARGIN, _FINE_MARGIN = 0.1, 0.01  # the least share of the bracket that a trial keeps from its ends
+_MARGIN = 0.1  # the least fraction of the bracket that a trial keeps from its ends
+_FINE_MARGIN = 0.01  # the same, close to the minimum
 _MAX_GROWTH_TRIALS = 8  # trials over which the largest change in the step keeps growing
 _MIN_POWER = 1.1  # a fitted power nearer to 1 says nothing of where the minimum is
-_SLOPE_ROUNDINGS = 8  # two slopes that differ by fewer are the same
+_SLOPE_ROUNDINGS = 8  # two slopes are equal if their relative difference is below this·eps
 
-_ARMIJO = 0.25  # the share of the linear decrease that `Backtracking` asks for
-_HALVINGS, _FAST_SHRINK, _GROWTH = 4, 0.1, 16  # it halves so often, then shrinks faster; a step lost in rounding grows
+# The constants of `Backtracking`.
+_ARMIJO = 0.25  # the fraction of the linear decrease that a step must achieve
+_HALVINGS = 4
+_FAST_SHRINK = 0.1  # of the step, after those halvings
+_GROWTH = 16  # of a step that is too short to change x
 
-_EXACT_DIGITS = 0.75  # the share of the slope's digits that `Exact` cancels
-_INEXACT_SLOPE = 0.9  # the share of the slope that may remain if rounding allows no better
+# The constants of `Exact`.
+_EXACT_POWER = 0.75  # it asks for |φ′(η)| ≤ eps^this·|φ′(0)|
+_INEXACT_SLOPE = 0.9  # the fraction of the slope that may remain if rounding allows no better
 
 
 class _Sample(NamedTuple):
@@ -39,8 +44,8 @@ class _Sample(NamedTuple):
 class _Bracket(NamedTuple):
     """An interval that holds an acceptable step."""
 
-    low: _Sample  # lowers the value enough, and still slopes down
-    high: _Sample  # does not lower it enough, or slopes up
+    low: _Sample  # has sufficient decrease, and φ′ < 0
+    high: _Sample  # lacks sufficient decrease, or has φ′ ≥ 0
 
     @staticmethod
     def empty(like: Array) -> "_Bracket":
@@ -58,13 +63,14 @@ class _Bracket(NamedTuple):
 
     def repeats(self, trial: _Sample) -> Array:
         """Whether the trial is the very point of one of the ends, so that rounding allows no narrower interval."""
-        rise, eps = trial.slope * trial.step, jnp.finfo(trial.step.dtype).eps
-        low, high = (
-            (trial.change == end.change)
-            & (jnp.abs(rise - end.slope * end.step) < _SLOPE_ROUNDINGS * eps * jnp.abs(rise))
-            for end in self
-        )
-        return low | high
+        eps = jnp.finfo(trial.step.dtype).eps
+        rise = trial.slope * trial.step
+
+        def coincides_with(end: _Sample) -> Array:
+            has_same_slope = jnp.abs(rise - end.slope * end.step) < _SLOPE_ROUNDINGS * eps * jnp.abs(rise)
+            return (trial.change == end.change) & has_same_slope
+
+        return coincides_with(self.low) | coincides_with(self.high)
 
 
 class _LineSearch(Module):
@@ -83,7 +89,7 @@ class _LineSearch(Module):
         least_ratio = 1 / jnp.left_shift(4, exponent).astype(slope_init.dtype)
         low, high = bracket
 
-        # With no upper end, go to where the slope would reach zero.
+        # With no upper end, extrapolate φ′ linearly to zero.
         flattening = 1 - divide(low.slope, slope_init)
         extrapolated = low.step / jnp.clip(flattening, least_ratio, 1 - _MARGIN)
         interpolated = low.step + _interpolate(bracket, least_ratio) * (high.step - low.step)
@@ -91,12 +97,13 @@ class _LineSearch(Module):
 
 
 def _interpolate(bracket: _Bracket, least_ratio: Array) -> Array:
-    """Where the minimum seems to be, as a share of the way from the low end to the high one.
+    """Estimate the minimiser, as a fraction of the bracket from its low end.
 
-    It fits ``φ − tangent = c·ηᵖ``. Unlike a cubic, that also follows the steep wall of an overshoot.
+    The model is ``φ − tangent = c·ηᵖ``. Unlike a cubic, that also follows the steep rise after an overshoot.
     """
     low, high = bracket
-    width, finite = high.step - low.step, high.change < jnp.inf
+    width = high.step - low.step
+    finite = high.change < jnp.inf
     above_tangent = jnp.where(finite, high.change, 0) - low.change - low.slope * width
     slope_change = jnp.where(finite, high.slope, 0) - low.slope
 
@@ -104,21 +111,23 @@ def _interpolate(bracket: _Bracket, least_ratio: Array) -> Array:
     is_close = (high.change < 0) & (high.slope > 0)
     power = jnp.where(is_close, 2, divide(slope_change * width, above_tangent))
     fits = (high.slope > 0) & (power > _MIN_POWER) & (low.slope < 0)
-    by_power = jnp.where(fits, divide(-low.slope, slope_change), 1) ** (1 / jnp.where(fits, power - 1, 1))
+    by_secant = jnp.where(fits, divide(-low.slope, slope_change), 1)
+    by_power = by_secant ** (1 / jnp.where(fits, power - 1, 1))
     by_parabola = divide(-low.slope * width, 2 * above_tangent)
     fallback = jnp.where(low.step > 0, 0.5, least_ratio)
-    share = jnp.where(finite, jnp.where(fits, by_power, by_parabola), fallback)
+    fraction = jnp.where(finite, jnp.where(fits, by_power, by_parabola), fallback)
 
     margin = jnp.where(is_close, _FINE_MARGIN, _MARGIN)
-    return jnp.fmin(jnp.fmax(share, jnp.where(low.step > 0, margin, _FINE_MARGIN * least_ratio)), 1 - margin)
+    low_margin = jnp.where(low.step > 0, margin, _FINE_MARGIN * least_ratio)
+    return jnp.fmin(jnp.fmax(fraction, low_margin), 1 - margin)
 
 
 class Wolfe(_LineSearch):
     """Accept a step with ``φ(η) ≤ φ(0) + c1·η·φ′(0)`` and ``φ′(η) ≥ c2·φ′(0)``.
 
     Args:
-        c1: The share of the linear decrease that a step must achieve.
-        c2: The share of the slope that may remain, with ``0 < c1 < c2 < 1``.
+        c1: The fraction of the linear decrease that a step must achieve.
+        c2: The fraction of the slope that may remain, with ``0 < c1 < c2 < 1``.
         strong: Whether ``|φ′(η)| ≤ c2·|φ′(0)|`` must hold too.
 
     >>> solver = jl.GradientDescent(step=jl.line_search.Wolfe(c1=1e-3, c2=0.1))
@@ -179,5 +188,5 @@ class Exact(_LineSearch):
         return trial.change < 0
 
     def _curvature_condition(self, trial: _Sample, slope_init: Array, is_last: Array) -> Array:
-        exact = jnp.finfo(slope_init.dtype).eps ** _EXACT_DIGITS
+        exact = jnp.finfo(slope_init.dtype).eps ** _EXACT_POWER
         return jnp.abs(trial.slope) <= -slope_init * jnp.where(is_last, _INEXACT_SLOPE, exact)

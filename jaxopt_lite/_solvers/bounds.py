@@ -1,4 +1,4 @@
-"""The variables that a bound holds."""
+"""Masks for the variables at active bounds."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,7 +10,8 @@ from .._problems.pytree_problem import PytreeProblem
 
 def zero_where_blocked(problem: PytreeProblem, x: Array, direction: Array, vector: Array) -> Array:
     """``vector``, with zeros where a bound keeps ``x`` from moving in the direction."""
-    if (bounds := problem.bounds(x)) is None:
+    bounds = problem.bounds(x)
+    if bounds is None:
         return vector
     lower, upper = bounds
     return jnp.where(jnp.where(direction < 0, x <= lower, x >= upper), 0, vector)

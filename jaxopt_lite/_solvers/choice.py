@@ -1,4 +1,4 @@
-"""Which solver suits a problem."""
+"""The choice of a solver for a problem."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def choose_solver(
 ) -> Solver[Any]:
     """The solver that was given, if it takes the problem's term, or else the default.
 
-    Newton's method ends with every digit right, but BFGS is quicker to any stated tolerance.
+    Newton's method ends at full precision, but BFGS is quicker to any stated tolerance.
     """
     default = _default(problem, x, wants_all_digits, unrolled)
     solver = default if given is None else given
@@ -49,7 +49,7 @@ def choose_solver(
             f"{type(solver).__name__} solves whole problems with constraints, in minimize, least_squares and qp. "
             f"Here, use {type(default).__name__}."
         )
-    if not (problem.term is None or solver._terms == "all" or (solver._terms == "bounds" and problem.bounds(x))):
+    if not _takes_term(solver, problem, x):
         takes = "no term" if solver._terms == "none" else "only Box and NonNegative"
         raise ValueError(
             f"{type(solver).__name__} takes {takes}, but got {problem.term}. Use {type(default).__name__}."
@@ -57,6 +57,12 @@ def choose_solver(
     if type(solver) is LevenbergMarquardt and isinstance(problem, LeastSquares) and not unrolled:
         return variant(problem, x)
     return solver
+
+
+def _takes_term(solver: Solver[Any], problem: Composite, x: Array) -> bool:
+    if problem.term is None or solver._terms == "all":
+        return True
+    return solver._terms == "bounds" and problem.bounds(x) is not None
 
 
 def choose_root_solver(given: Solver[Any] | None, problem: Equations, x: Array) -> Solver[Equations]:
@@ -75,7 +81,7 @@ def choose_root_solver(given: Solver[Any] | None, problem: Equations, x: Array) 
 
 
 def takes_interior_point(given: Solver[Any] | None, variables: int, rows: int, dtype: Any, is_box: bool) -> bool:
-    """Whether that is the solver for a problem with constraints. If not, `AugmentedLagrangian` is."""
+    """Whether a problem with constraints goes to `InteriorPoint`. If not, it goes to `AugmentedLagrangian`."""
     if given is None:
         return is_box and variables <= _DENSE_CONSTRAINED and fits_in_memory((variables + rows) * variables, dtype)
     if isinstance(given, AugmentedLagrangian):
@@ -96,13 +102,15 @@ def choose_constrained_solver(given: Solver[Any] | None, problem: Constrained, w
     if takes_interior_point(given, x.size, y.size, x.dtype, problem.bounds(x) is not None):
         return InteriorPoint()
     inner = given.inner if isinstance(given, AugmentedLagrangian) else None
-    return AugmentedLagrangian(choose_solver(inner, Augmented.of(problem, y, y), x, False, False))
+    subproblem = Augmented.of(problem, y, y)
+    return AugmentedLagrangian(choose_solver(inner, subproblem, x, wants_all_digits=False, unrolled=False))
 
 
 def resumed_default(default: Solver[Any], problem: Composite, earlier: str) -> Solver[Any]:
     """The default for a run that the named solver began. The data may have changed size, and with it the choice."""
-    alike: dict[str, Solver[Any]] = {"BFGS": BFGS(), "LBFGS": LBFGS()}
-    return alike.get(earlier, default) if problem.term is None and type(default).__name__ in alike else default
+    quasi_newton: dict[str, Solver[Any]] = {"BFGS": BFGS(), "LBFGS": LBFGS()}
+    depends_on_size = problem.term is None and type(default).__name__ in quasi_newton
+    return quasi_newton.get(earlier, default) if depends_on_size else default
 
 
 def _default(problem: Composite, x: Array, wants_all_digits: bool, unrolled: bool) -> Solver[Any]:

@@ -1,4 +1,4 @@
-"""What every solver promises, at default settings."""
+"""The contract of every minimiser, at default settings."""
 
 import jax
 import jax.numpy as jnp

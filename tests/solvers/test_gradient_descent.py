@@ -51,8 +51,8 @@ def test_backtracking_satisfies_armijo(seed):
 def test_exact_steps_leave_successive_gradients_orthogonal(seed):
     _, values, gradients = path(Exact(), seed)
 
-    units = gradients / np.linalg.norm(gradients, axis=1, keepdims=True)
-    np.testing.assert_allclose(np.sum(units[1:] * units[:-1], 1), 0, atol=1e-8)
+    directions = gradients / np.linalg.norm(gradients, axis=1, keepdims=True)
+    np.testing.assert_allclose(np.sum(directions[1:] * directions[:-1], 1), 0, atol=1e-8)
     assert np.all(np.diff(values) < 0)
 
 

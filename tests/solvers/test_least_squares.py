@@ -149,7 +149,7 @@ def test_a_loss_for_classes_is_refused():
 
 @pytest.mark.slow(keep=["float32*"])
 @pytest.mark.parametrize(("dtype", "condition", "rtol"), [(np.float64, 1e10, 1e-4), (np.float32, 1e4, 1e-2)])
-def test_nor_is_it_squared_in_the_derivative(dtype, condition, rtol):
+def test_the_condition_number_is_not_squared_in_the_derivative(dtype, condition, rtol):
     rng = np.random.default_rng(0)
     left, right = (np.linalg.qr(rng.normal(size=shape))[0] for shape in [(20, 4), (4, 4)])
     A = (left * np.geomspace(1 / condition, 1, 4) @ right).astype(dtype)

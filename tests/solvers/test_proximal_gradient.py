@@ -79,7 +79,7 @@ def test_momentum_that_leaves_the_domain_restarts(step):
 
 @pytest.mark.default_precision
 @pytest.mark.parametrize("solver", [jl.ProjectedGradient(), jl.LBFGS()], ids=["projected", "lbfgs"])
-def test_a_gradient_that_is_tiny_beside_x_is_not_zero(solver):
+def test_a_gradient_that_is_tiny_relative_to_x_is_not_zero(solver):
     result = jl.minimize(lambda x: 1e-10 * (x - 5) ** 2, 1.0, solver=solver, term=jl.terms.NonNegative())
 
     assert result.converged

@@ -42,10 +42,10 @@ def test_convergence_is_superlinear(solver):
 
 def test_newton_solves_a_badly_scaled_quadratic_in_one_step():
     H, b = Quadratic.random(0)
-    units = np.geomspace(1e-6, 1e6, 6)
-    result = jl.minimize(lambda x: quadratic(units * x, H, b), np.zeros(6), solver=jl.Newton(), tol=0, max_steps=1)
+    scales = np.geomspace(1e-6, 1e6, 6)
+    result = jl.minimize(lambda x: quadratic(scales * x, H, b), np.zeros(6), solver=jl.Newton(), tol=0, max_steps=1)
 
-    np.testing.assert_allclose(units * result.x, np.linalg.solve(H, b), rtol=1e-10)
+    np.testing.assert_allclose(scales * result.x, np.linalg.solve(H, b), rtol=1e-10)
 
 
 @each(SOLVERS, "newton", "lbfgs")

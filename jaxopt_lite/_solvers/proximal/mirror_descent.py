@@ -25,11 +25,10 @@ from .backtracking import StepSize
 
 _ENTROPY = Entropy()
 
-
-_SAFETY = 0.9  # the next step size is this share of the largest that the last step's curvature allows
-_MIN_CURVATURE = 0.2  # relative, that is believed, so that the step size grows at most 4.5 times a step
+_SAFETY = 0.9  # the next step size is this fraction of the largest that the last step's curvature allows
+_MIN_CURVATURE = 0.2  # a floor on the relative curvature, so that the step size grows at most 4.5 times a step
 _HEADROOM = 32  # below overflow, so that the step size can still be multiplied
-_VISIBLE_RISE = 1e-4  # relative, of an entry of the dual point
+_DUAL_PROGRESS = 1e-4  # a larger relative rise in an entry of the dual point counts as progress
 _ZERO_ROUNDINGS = 4  # a projected entry below this·eps times the largest is zero
 
 
@@ -75,11 +74,12 @@ class MirrorDescent(Solver[Composite]):
             return
         name = type(self.mirror).__name__
         for box in jax.tree.leaves(term, is_leaf=lambda node: isinstance(node, Term)):
-            if isinstance(box, Box) and (lower := known_value(box.lower)) is not None and np.any(lower < 0):
+            lower = known_value(box.lower) if isinstance(box, Box) else None
+            if lower is not None and np.any(lower < 0):
                 raise ValueError(f"The {name} map keeps x positive, but the Box goes below 0. Use mirror.Euclidean().")
         starts = [known_value(leaf) for leaf in jax.tree.leaves(x0)]
-        doubtful = any(start is not None and np.any(start.real <= 0) for start in starts)
-        if doubtful and known_value(compiled(_is_stuck, self.mirror, x0, term)):
+        has_nonpositive = any(start is not None and np.any(start.real <= 0) for start in starts)
+        if has_nonpositive and known_value(compiled(_has_avoidable_zero, self.mirror, x0, term)):
             raise ValueError(
                 f"The {name} map cannot move an entry away from 0, and x0 has such an entry once it is in the set. "
                 "Start with every entry positive, for example at the centre of the simplex."
@@ -90,7 +90,7 @@ class MirrorDescent(Solver[Composite]):
             return problem.feasible(x)
         # A traced start cannot be refused, so its zeros are lifted just clear of the boundary.
         terms = _blocks(problem)
-        x = _admitted(terms, x)
+        x = _project_unless_positive(terms, x)
         return _project(self.mirror, terms, jnp.where(x <= 0, problem.eps * or_one(largest(x)), x))
 
     def _init(self, problem: Composite, point: Point, warm: MirrorState | None) -> MirrorState:
@@ -108,38 +108,42 @@ class MirrorDescent(Solver[Composite]):
         finite = super()._accepts(problem, state, trial)
         if self.step is not None:
             return finite
-        curvature, moved = _measure(state, trial)
+        curvature, moved = _curvature_and_moved(state, trial)
         return finite & moved & (trial.change <= trial.rounding) & (curvature <= 1)
 
     def _update(self, problem: Composite, state: MirrorState, trial: Trial) -> Update:
-        (curvature, moved), size = _measure(state, trial), state.step.size
-        grown = jnp.minimum(
-            size * _SAFETY / jnp.maximum(curvature, _MIN_CURVATURE), jnp.finfo(size.dtype).max / _HEADROOM
-        )
-        following = state._replace(dual=state.trial_dual, step=StepSize.of(grown), steps=state.steps + 1)
+        curvature, moved = _curvature_and_moved(state, trial)
+        size = state.step.size
+        max_size = jnp.finfo(size.dtype).max / _HEADROOM
+        grown = jnp.minimum(size * _SAFETY / jnp.maximum(curvature, _MIN_CURVATURE), max_size)
+        next_state = state._replace(dual=state.trial_dual, step=StepSize.of(grown), steps=state.steps + 1)
         # An entry on its way back from near 0 is progress, however small it still is.
-        returning = jnp.any(state.trial_dual - state.dual > _VISIBLE_RISE * (abs(state.trial_dual) + 1))
+        is_rising = jnp.any(state.trial_dual - state.dual > _DUAL_PROGRESS * (abs(state.trial_dual) + 1))
         status = status_if(~moved & (not callable(self.step)), Status.STALLED)
-        return Update(following, size, status, hidden_progress=self.mirror._positive and returning, is_paused=size == 0)
+        hidden_progress = self.mirror._positive and is_rising
+        return Update(next_state, size, status, hidden_progress=hidden_progress, is_paused=size == 0)
 
     def _backtrack(self, problem: Composite, state: MirrorState, trial: Trial) -> Update:
         if self.step is not None:
             return super()._backtrack(problem, state, trial)
-        step = state.step.after_rejection(trial, *_measure(state, trial))
+        step = state.step.after_rejection(trial, *_curvature_and_moved(state, trial))
         return Update(state._replace(step=step), status=step.status)
 
 
-def _measure(state: MirrorState, trial: Trial) -> tuple[Array, Array]:
+def _curvature_and_moved(state: MirrorState, trial: Trial) -> tuple[Array, Array]:
     """The step size times the curvature of fun relative to the map's, and whether the trial moved at all.
 
     The curvature is a ratio of symmetrised Bregman divergences. They need only gradients, which keep their digits near
     a solution where values do not. A move of the dual point counts even if it is below the rounding of ``x``.
     """
-    unit = (trial.point.x - trial.origin.x) * divide(1, trial.distance)
+    direction = (trial.point.x - trial.origin.x) * divide(1, trial.distance)
     gradient_change = finite_part(trial.point.gradient) - trial.origin.gradient
     dual_change = finite_part(state.trial_dual - state.dual)
-    of_fun, of_map, dual_distance = reductions([gradient_change * unit, dual_change * unit], [abs(dual_change)])
-    return state.step.size * divide(of_fun, of_map), (trial.distance > 0) | (dual_distance > 0)
+    fun_divergence, map_divergence, dual_distance = reductions(
+        [gradient_change * direction, dual_change * direction], [abs(dual_change)]
+    )
+    moved = (trial.distance > 0) | (dual_distance > 0)
+    return state.step.size * divide(fun_divergence, map_divergence), moved
 
 
 def _blocks(problem: Composite) -> Blocks:
@@ -162,15 +166,17 @@ def _project(mirror: Map, terms: Blocks, x: Array) -> Array:
     return projected
 
 
-def _admitted(terms: Blocks, x: Array) -> Array:
-    """Positive blocks as they are, since the Euclidean projection could zero them. The others are projected."""
+def _project_unless_positive(terms: Blocks, x: Array) -> Array:
+    """Project each block onto its set, unless it is positive: the Euclidean projection could give that one zeros."""
     return terms._join(jnp.where(jnp.all(part > 0), part, term._into_domain(part)) for term, part in terms._parts(x))
 
 
-def _is_stuck(mirror: Map, x0: PyTree, term: PyTree) -> Array:
+def _has_avoidable_zero(mirror: Map, x0: PyTree, term: PyTree) -> Array:
     """Whether the start has a zero that the set does not force on it."""
     layout = Layout.of(x0)
-    terms, x = blocks(term, x0) or whole(layout), layout.ravel(x0)
-    admitted, movable = _admitted(terms, x), _project(mirror, terms, jnp.ones_like(x)) > 0
-    zero = jnp.where(x > 0, 0, _ZERO_ROUNDINGS * jnp.finfo(x.dtype).eps * largest(admitted))
-    return jnp.any(movable & (admitted <= zero))
+    terms = blocks(term, x0) or whole(layout)
+    x = layout.ravel(x0)
+    start = _project_unless_positive(terms, x)
+    may_be_positive = _project(mirror, terms, jnp.ones_like(x)) > 0
+    threshold = jnp.where(x > 0, 0, _ZERO_ROUNDINGS * jnp.finfo(x.dtype).eps * largest(start))
+    return jnp.any(may_be_positive & (start <= threshold))

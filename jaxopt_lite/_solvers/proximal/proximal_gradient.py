@@ -25,7 +25,7 @@ class Momentum(NamedTuple):
 
     y: Array
     gradient: Array  # at y
-    at_rest: Array  # whether y is the current point
+    at_rest: Array  # whether there is no momentum, so that y is the current point
     t: Array  # Nesterov's sequence, which starts at 1
     step: StepSize
 
@@ -75,12 +75,14 @@ class ProximalGradient(Solver[Composite]):
         if self.step is not None:
             return trial.point.finite
         is_stable = _relative_curvature(state, trial) <= _STABLE_CURVATURE
-        # Below rounding the change comes from the slopes of fun, which do not show that of a term.
-        unseen = 0 if problem.term is None else trial.rounding
-        return (trial.distance > 0) & (trial.change <= unseen) & is_stable
+        # A change below rounding is estimated from the slopes of fun, and so leaves out the change in the term.
+        allowed_rise = 0 if problem.term is None else trial.rounding
+        return (trial.distance > 0) & (trial.change <= allowed_rise) & is_stable
 
     def _update(self, problem: Composite, state: Momentum, trial: Trial) -> Update:
-        old, new, size = trial.origin, trial.point, state.step.size
+        old = trial.origin
+        new = trial.point
+        size = state.step.size
         status = status_if(state.at_rest & (trial.distance == 0), Status.STALLED)
         restarted = Momentum.restarted(new, StepSize.of(size * self._growth(state, trial)))
         if not self.accelerate:
@@ -96,8 +98,8 @@ class ProximalGradient(Solver[Composite]):
         else:
             value, gradient = problem.evaluate_trial(y, new)
             restarts = ~Point.of(y, value, gradient).finite
-        moving = Momentum(y, gradient, jnp.all(y == new.x), t, restarted.step)
-        return Update(select(restarts, restarted, moving), size, status, evaluations=int(self.step is not None))
+        extrapolated = Momentum(y, gradient, jnp.all(y == new.x), t, restarted.step)
+        return Update(select(restarts, restarted, extrapolated), size, status, evaluations=int(self.step is not None))
 
     def _growth(self, state: Momentum, trial: Trial) -> Any:
         """The factor on the step size after an accepted step."""
@@ -109,17 +111,16 @@ class ProximalGradient(Solver[Composite]):
 
     def _backtrack(self, problem: Composite, state: Momentum, trial: Trial) -> Update:
         if self.step is not None:
-            return Update(
-                Momentum.restarted(trial.origin, state.step), status=status_if(state.at_rest, Status.NONFINITE)
-            )
+            restarted = Momentum.restarted(trial.origin, state.step)
+            return Update(restarted, status=status_if(state.at_rest, Status.NONFINITE))
         curvature = _relative_curvature(state, trial)
         step = state.step.after_rejection(trial, curvature, moved=trial.distance > 0)
         # With momentum, halve an unstable step once. Any other failure is blamed on the momentum, not on the step.
         keeps_momentum = ~state.at_rest & (curvature > _STABLE_CURVATURE) & (state.step.trials == 0)
         with_momentum = jnp.where(keeps_momentum, state.step.size / 2, state.step.size)
         step = step._replace(size=jnp.where(state.at_rest, step.size, with_momentum))
-        following = select(keeps_momentum, state._replace(step=step), Momentum.restarted(trial.origin, step))
-        return Update(following, status=step.status)
+        next_state = select(keeps_momentum, state._replace(step=step), Momentum.restarted(trial.origin, step))
+        return Update(next_state, status=step.status)
 
     def _escape(self, problem: Composite, point: Point, state: Momentum, move: Array) -> Momentum | None:
         if self.step is not None or not self.accelerate:
@@ -131,7 +132,8 @@ class ProximalGradient(Solver[Composite]):
 
 def _relative_curvature(state: Momentum, trial: Trial) -> Array:
     """The step size times the curvature from ``y`` to the trial. Gradients show it long after values cannot."""
-    s, gradient_change = trial.point.x - state.y, finite_part(trial.point.gradient) - state.gradient
-    unit = s * divide(1, trial.distance)  # keeps the squares in range
-    sy, ss = reductions([gradient_change * unit, s * unit], [])
+    s = trial.point.x - state.y
+    gradient_change = finite_part(trial.point.gradient) - state.gradient
+    direction = s * divide(1, trial.distance)  # keeps the squares in range
+    sy, ss = reductions([gradient_change * direction, s * direction], [])
     return state.step.size * divide(sy, ss)

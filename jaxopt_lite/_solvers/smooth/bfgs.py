@@ -16,7 +16,7 @@ from .line_search_solver import Direction, LineSearchSolver, Secant
 
 class Memory(NamedTuple):
     h: Array  # the approximate inverse Hessian
-    is_guess: Array  # whether no step has informed it yet
+    is_guess: Array  # whether h is still the first multiple of the identity
 
 
 class BFGS(LineSearchSolver):
@@ -30,28 +30,31 @@ class BFGS(LineSearchSolver):
     """
 
     def _init_memory(self, problem: Composite, point: Point, step_size: Array) -> Memory:
-        n, dtype = point.x.size, point.x.dtype
-        checks.room_for("BFGS", (n, n), dtype, "Use LBFGS or NewtonCG.")
-        return Memory(or_one(step_size) * jnp.eye(n, dtype=dtype), jnp.bool_(True))
+        x = point.x
+        checks.room_for("BFGS", (x.size, x.size), x.dtype, "Use LBFGS or NewtonCG.")
+        return Memory(or_one(step_size) * jnp.eye(x.size, dtype=x.dtype), jnp.bool_(True))
 
     def _direction(self, problem: Composite, memory: Memory, trial: Trial) -> Direction:
         s, y, sy = Secant.of(trial)
-        gradient, rho = trial.point.gradient, divide(1, sy)
+        gradient = trial.point.gradient
+        rho = divide(1, sy)
         hy = dot(memory.h, y)
         yhy = inner(y, hy)
 
-        # Updates are quick to shrink an inverse that is too large, and slow to grow one that is too small. So
-        # after the first fit, only scale it up (Al-Baali, 1998).
-        fit = or_one(divide(sy, yhy))
-        scale = jnp.where(memory.is_guess, fit, jnp.maximum(fit, 1))
+        # Self-scaling by sᵀy / yᵀHy. Updates are quick to shrink an H that is too large, and slow to grow one that is
+        # too small. So after the first pair, H is only scaled up (Al-Baali, 1998).
+        gamma = or_one(divide(sy, yhy))
+        scale = jnp.where(memory.is_guess, gamma, jnp.maximum(gamma, 1))
         # The update (I − ρsyᵀ) H (I − ρysᵀ) + ρssᵀ is H + uvᵀ + vuᵀ.
-        u, v = (1 + scale * yhy * rho) / 2 * s - scale * hy, rho * s
+        u = (1 + scale * yhy * rho) / 2 * s - scale * hy
+        v = rho * s
+        h = scale * memory.h + jnp.outer(u, v) + jnp.outer(v, u)
         # The direction comes from the old H, so that the new one is written once and not read.
         direction = -scale * dot(memory.h, gradient) - inner(v, gradient) * u - inner(u, gradient) * v
 
-        # Rounding can cost the matrix its positive definiteness. Then begin again.
+        # Restart from the gradient if rounding has cost H its positive definiteness.
         descends = inner(gradient, direction) < 0
-        guess = divide(trial.distance, trial.point.grad_norm)
-        following = Memory(scale * memory.h + jnp.outer(u, v) + jnp.outer(v, u), memory.is_guess & (sy == 0))
-        following = select(descends, following, self._init_memory(problem, trial.point, guess))
-        return Direction(jnp.where(descends, direction, -guess * gradient), following)
+        step_size = divide(trial.distance, trial.point.grad_norm)
+        updated = Memory(h, memory.is_guess & (sy == 0))
+        restarted = self._init_memory(problem, trial.point, step_size)
+        return Direction(jnp.where(descends, direction, -step_size * gradient), select(descends, updated, restarted))

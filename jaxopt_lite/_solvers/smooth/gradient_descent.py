@@ -45,7 +45,7 @@ class GradientDescent(Solver[Composite]):
 
     @property
     def _method(self) -> Solver[Composite]:
-        return _Searched(self.step) if isinstance(self.step, _LineSearch) else _Fixed(self.step)
+        return _SearchedStep(self.step) if isinstance(self.step, _LineSearch) else _FixedStep(self.step)
 
     def _init(self, problem: Composite, point: Point, warm: Any) -> Any:
         return self._method._init(problem, point, warm)
@@ -63,7 +63,7 @@ class GradientDescent(Solver[Composite]):
         return self._method._backtrack(problem, state, trial)
 
 
-class _Fixed(Solver[Composite]):
+class _FixedStep(Solver[Composite]):
     step: Array
 
     def _init(self, problem: Composite, point: Point, warm: None) -> None:
@@ -76,8 +76,8 @@ class _Fixed(Solver[Composite]):
         return Update(state, self.step, status_if(trial.distance == 0, Status.STALLED))
 
 
-class _Searched(LineSearchSolver):
-    """Its memory is the last step size."""
+class _SearchedStep(LineSearchSolver):
+    """A line search from the Barzilai–Borwein step size ``sᵀy / yᵀy``. The memory is the last such size."""
 
     search: _LineSearch
 
@@ -90,8 +90,9 @@ class _Searched(LineSearchSolver):
 
     def _direction(self, problem: Composite, memory: Array, trial: Trial) -> Direction:
         _, y, sy = Secant.of(trial)
-        unit = divide(1, trial.origin.grad_norm)  # keeps y·y in range
-        barzilai_borwein = divide(unit * sy, inner(unit * y, y))
+        scale = divide(1, trial.origin.grad_norm)  # keeps yᵀy in range
+        barzilai_borwein = divide(scale * sy, inner(scale * y, y))
         twice_as_far = divide(2 * trial.distance, trial.point.grad_norm)
-        step_size = jnp.where(sy > 0, barzilai_borwein, jnp.where(trial.distance > 0, twice_as_far, memory))
-        return Direction(-step_size * trial.point.gradient, step_size, step_size)
+        without_curvature = jnp.where(trial.distance > 0, twice_as_far, memory)
+        step_size = jnp.where(sy > 0, barzilai_borwein, without_curvature)
+        return Direction(-step_size * trial.point.gradient, memory=step_size, step_size=step_size)

@@ -54,15 +54,19 @@ class LBFGS(LineSearchSolver):
     def _init_memory(self, problem: Composite, point: Point, step_size: Array) -> Memory:
         x = point.x
         m = min(self.memory, 2 * x.size)  # older pairs would be all but overwritten by newer ones
-        ring, square, vector = (jnp.zeros(shape, x.dtype) for shape in [(m, x.size), (m, m), m])
+        ring = jnp.zeros((m, x.size), x.dtype)
+        r_inverse = jnp.zeros((m, m), x.dtype)
+        products = jnp.zeros(m, x.dtype)
+        h0 = jnp.full_like(x, or_one(step_size))
         oldest = jnp.zeros((), f"int{8 * x.dtype.itemsize}")  # under vmap, mixed widths can abort LLVM with AVX-512
-        return Memory(ring, ring, square, vector, vector, jnp.full_like(x, or_one(step_size)), oldest)
+        return Memory(s=ring, y=ring, r_inverse=r_inverse, sy=products, sg=products, h0=h0, oldest=oldest)
 
     def _direction(self, problem: Composite, memory: Memory, trial: Trial) -> Direction:
-        pair, gradient = Secant.of(trial), projected_gradient(problem, trial.point)
+        pair = Secant.of(trial)
+        gradient = projected_gradient(problem, trial.point)
         if problem.term is not None:  # only the curvature among the variables that moved is of use
             pair = pair._replace(y=jnp.where(pair.s == 0, 0, pair.y))
-        memory = _remembered(memory, pair, gradient, y_is_whole=problem.term is None)
+        memory = _updated_memory(memory, pair, gradient, y_is_unmasked=problem.term is None)
 
         # The two-loop recursion, with each loop as a triangular product.
         alpha = dot(memory.r_inverse, memory.sg)
@@ -72,12 +76,12 @@ class LBFGS(LineSearchSolver):
         return Direction(zero_where_blocked(problem, trial.point.x, -trial.point.gradient, direction), memory)
 
 
-def _remembered(memory: Memory, pair: Secant, gradient: Array, y_is_whole: bool) -> Memory:
+def _updated_memory(memory: Memory, pair: Secant, gradient: Array, y_is_unmasked: bool) -> Memory:
     """The memory with this pair in place of the oldest."""
     s = lax.dynamic_update_index_in_dim(memory.s, pair.s, memory.oldest, 0)
     y = lax.dynamic_update_index_in_dim(memory.y, pair.y, memory.oldest, 0)
     sg = dot(s, gradient)
-    s_dot_y = sg - memory.sg if y_is_whole else dot(s, pair.y)  # the difference saves a pass over S
+    s_dot_y = sg - memory.sg if y_is_unmasked else dot(s, pair.y)  # the difference saves a pass over S
 
     # Dropping the oldest pair drops a row and a column of R⁻¹, and the newest adds a column.
     is_new = jnp.arange(len(s), dtype=memory.oldest.dtype) == memory.oldest
@@ -86,7 +90,8 @@ def _remembered(memory: Memory, pair: Secant, gradient: Array, y_is_whole: bool)
     r_inverse = jnp.where(is_new, column[:, None], r_inverse)
 
     oldest = memory.oldest + (pair.sy > 0)
-    sy, h0 = jnp.where(is_new, pair.sy, memory.sy), _updated_diagonal(memory.h0, pair)
+    sy = jnp.where(is_new, pair.sy, memory.sy)
+    h0 = _updated_diagonal(memory.h0, pair)
     return Memory(s, y, r_inverse, sy, sg, h0, jnp.where(oldest < len(s), oldest, 0))
 
 
@@ -96,7 +101,8 @@ def _updated_diagonal(h0: Array, pair: Secant) -> Array:
     Unlike a multiple of the identity, this learns the scale of each variable (Gilbert and Lemaréchal, 1989).
     """
     s, y, sy = pair
-    sbs_terms, yhy_terms = s / h0 * s, h0 * y * y
+    sbs_terms = s / h0 * s
+    yhy_terms = h0 * y * y
     sbs, yhy = reductions([sbs_terms, yhy_terms], [])
     divisor = (yhy * (1 - _DIAGONAL_RATE * sbs_terms * divide(1, sbs)) + _DIAGONAL_RATE * yhy_terms) * divide(1, sy)
     return h0 / or_one(divisor)

@@ -22,13 +22,14 @@ from ..._problems.composite import Composite
 from ..._problems.least_squares import LeastSquares
 from ..bounds import zero_where_blocked
 from .subproblem import QuadraticModel
-from .trust_region import Region, TrustRegion, variable_scales
+from .trust_region import TrustRegion, TrustRegionState, variable_scales
 
-_SMALL_SIZE, _SMALL_ENTRIES = 12, 2**16  # variables, and entries of the Jacobian
-_MOST_DENSE = 2000  # variables. Up to so many, the SVD of a Jacobian costs no more than the steps that it saves
-_FEW_OPERATIONS = 2e9  # a factorisation of about a tenth of a second is always worth its exact steps
-_SVD_OPERATIONS = 10  # times the cube of the side
-_OPERATIONS_AN_ENTRY = 4000  # that a matrix-free step costs, for each entry that the residual reads
+_SMALL_SIZE = 12  # variables
+_SMALL_ENTRIES = 2**16  # of the Jacobian
+_MAX_DENSE_SIZE = 2000  # up to this many variables, the SVD of a Jacobian costs no more than the steps that it saves
+_CHEAP_FLOPS = 2e9  # a factorisation of about a tenth of a second is always worth its exact steps
+_SVD_FLOPS = 10  # times n³, for a matrix of order n
+_MATRIX_FREE_FLOPS = 4000  # of one step, for each array entry that the residual reads
 _PROBES = 8  # from which the norms of the columns are estimated
 _FORCING = 0.01  # the relative residual of the Gauss–Newton equations that conjugate gradients aim for
 
@@ -45,10 +46,10 @@ class LevenbergMarquardt(TrustRegion[LeastSquares]):
     """
 
     _terms = "bounds"
-    _first_share = 0.03
+    _first_radius_fraction = 0.03
     _tries_longer_first = True
 
-    def _init(self, problem: LeastSquares, point: Point, warm: Region | None) -> Region:
+    def _init(self, problem: LeastSquares, point: Point, warm: TrustRegionState | None) -> TrustRegionState:
         if not isinstance(problem, LeastSquares):
             raise ValueError("LevenbergMarquardt needs residuals. Use it with least_squares, or use Newton or LBFGS.")
         checks.room_for("LevenbergMarquardt", problem.jacobian_shape(point.x), point.x.dtype, "Use LBFGS or NewtonCG.")
@@ -57,77 +58,86 @@ class LevenbergMarquardt(TrustRegion[LeastSquares]):
     def _rank(self, problem: LeastSquares, x: Array) -> int:
         return min(problem.jacobian_shape(x))
 
-    def _model(self, problem: LeastSquares, point: Point, state: Region) -> QuadraticModel:
+    def _model(self, problem: LeastSquares, point: Point, state: TrustRegionState) -> QuadraticModel:
         residual, jacobian = _residual_and_jacobian(problem, point)
-        scale, free = variable_scales(norm(jacobian, axis=0), state.model.scale, point), _free(problem, point)
+        scale = variable_scales(norm(jacobian, axis=0), state.model.scale, point)
+        free = _free(problem, point)
         model = _diagonalised(problem, jacobian * (free / scale), residual, scale)
         return model._replace(vectors=free[:, None] * model.vectors)
 
     def _equations(self, problem: LeastSquares, point: Point, scale: Array) -> tuple[Array, Array]:
-        (residual, jacobian), free = _residual_and_jacobian(problem, point), _free(problem, point)
+        residual, jacobian = _residual_and_jacobian(problem, point)
+        free = _free(problem, point)
         jacobian *= free / scale
         return dot(jacobian.T, jacobian) + jnp.diag(1 - free), dot(residual, jacobian)
 
 
 class SmallLevenbergMarquardt(LevenbergMarquardt):
-    """For a few variables. Each trial takes its value, its gradient and its triangle from one Jacobian."""
+    """The variant for a few variables. One Jacobian gives a trial its value, its gradient and its QR factor."""
 
     _is_quicker_in_turn = True
 
-    def _init(self, problem: LeastSquares, point: Point, warm: Region | None) -> Region:
-        _, _, factor = _evaluated(problem, point.x)
+    def _init(self, problem: LeastSquares, point: Point, warm: TrustRegionState | None) -> TrustRegionState:
+        _, _, factor = _evaluate_and_factor(problem, point.x)
         return super()._init(problem, point, warm)._replace(triangle=factor)
 
     def _evaluate_start(self, problem: LeastSquares, x: Array) -> Point:
-        value, gradient, _ = _evaluated(problem, x)  # as `_init` does, so that the compiler keeps one of the two
+        value, gradient, _ = _evaluate_and_factor(
+            problem, x
+        )  # as `_init` does, so that the compiler keeps one of the two
         return Point.of(x, value, gradient)
 
     def _rank(self, problem: LeastSquares, x: Array) -> int:
         return x.size
 
-    def _propose(self, problem: LeastSquares, point: Point, state: Region) -> Proposal:
+    def _propose(self, problem: LeastSquares, point: Point, state: TrustRegionState) -> Proposal:
         x, state, _ = super()._propose(problem, point, state)
-        value, gradient, factor = _evaluated(problem, x)
+        value, gradient, factor = _evaluate_and_factor(problem, x)
         return Proposal(x, state._replace(triangle=factor), (value, gradient))
 
-    def _backtrack(self, problem: Composite, state: Region, trial: Trial) -> Update:
+    def _backtrack(self, problem: Composite, state: TrustRegionState, trial: Trial) -> Update:
         return super()._backtrack(problem, state, trial)._replace(evaluations=trial.point.x.size)
 
-    def _model(self, problem: LeastSquares, point: Point, state: Region) -> QuadraticModel:
-        factor, residual = state.triangle[:-1], state.triangle[-1]
-        scale, free = variable_scales(norm(factor, axis=1), state.model.scale, point), _free(problem, point)
-        images, vectors = jacobi(factor * (free / scale)[:, None])
-        curvatures, slopes = sums([images**2, images * residual], 1)
+    def _model(self, problem: LeastSquares, point: Point, state: TrustRegionState) -> QuadraticModel:
+        factor = state.triangle[:-1]  # the columns of R, where J = QR
+        residual = state.triangle[-1]  # Qᵀr
+        scale = variable_scales(norm(factor, axis=1), state.model.scale, point)
+        free = _free(problem, point)
+        u_sigma, vectors = jacobi(factor * (free / scale)[:, None])  # the columns of UΣ and of V in the SVD
+        curvatures, slopes = sums([u_sigma**2, u_sigma * residual], 1)
         is_kept = curvatures > (FLAT * problem.eps) ** 2 * jnp.max(curvatures)
-        curvatures, slopes = is_kept * curvatures, is_kept * slopes
+        curvatures = is_kept * curvatures
+        slopes = is_kept * slopes
         return QuadraticModel(scale, curvatures, free[:, None] * vectors.T, slopes, jnp.zeros((), scale.dtype))
 
 
-def _evaluated(problem: LeastSquares, x: Array) -> tuple[Array, Array, Array]:
-    """The value, the gradient, and the columns of the triangle of ``[J r]``."""
+def _evaluate_and_factor(problem: LeastSquares, x: Array) -> tuple[Array, Array, Array]:
+    """The value, the gradient, and the columns of ``R`` in the QR factorisation of ``[J r]``."""
     residual, jacobian = problem.residual_and_jacobian(x)
     gradient = dot(jacobian.T, problem.weights(residual).slopes)
-    (target, weights), scale = problem.reweighted(residual), jnp.append(rough_scale(gradient), 1)[:, None]
-    factor = gram_schmidt(jnp.vstack([jacobian.T * weights, target]) * (1 / scale)) * scale
+    weighted_residual, weights = problem.reweighted(residual)
+    scale = jnp.append(rough_scale(gradient), 1)[:, None]
+    factor = gram_schmidt(jnp.vstack([jacobian.T * weights, weighted_residual]) * (1 / scale)) * scale
     return problem.total(residual), gradient, finite_part(factor)
 
 
 class MatrixFreeLevenbergMarquardt(LevenbergMarquardt):
-    """The model on the plane of the gradient and the Gauss–Newton step (Byrd, Schnabel and Shultz, 1988).
+    """The variant that minimises over a two-dimensional subspace (Byrd, Schnabel and Shultz, 1988).
 
-    That step comes from conjugate gradients, preconditioned by the norms of the Jacobian's columns. Where they fail
-    on a Jacobian that can be factored, it comes from that.
+    The gradient and the Gauss–Newton step span the subspace. That step comes from conjugate gradients, preconditioned
+    by the norms of the Jacobian's columns. If they fail and the Jacobian is small enough, it comes from the SVD.
     """
 
-    def _init(self, problem: LeastSquares, point: Point, warm: Region | None) -> Region:
+    def _init(self, problem: LeastSquares, point: Point, warm: TrustRegionState | None) -> TrustRegionState:
         return TrustRegion._init(self, problem, point, warm)
 
     def _rank(self, problem: LeastSquares, x: Array) -> int:
         return min(2, *problem.jacobian_shape(x))
 
-    def _model(self, problem: LeastSquares, point: Point, state: Region) -> QuadraticModel:
+    def _model(self, problem: LeastSquares, point: Point, state: TrustRegionState) -> QuadraticModel:
         residual, product, transposed_product = problem.linearised_residual(point.x)
-        (residual, weights), free = problem.reweighted(residual), _free(problem, point)
+        residual, weights = problem.reweighted(residual)
+        free = _free(problem, point)
         product = with_short_sums_written_out(product, point.x)
         transposed_product = with_short_sums_written_out(transposed_product, residual)
 
@@ -141,27 +151,31 @@ class MatrixFreeLevenbergMarquardt(LevenbergMarquardt):
             return jnp.hypot(total, transposed_times(sign_pattern(residual, seed)))
 
         # For random signs u, the mean of (Jᵀu)² is the diagonal of JᵀJ (Hutchinson, 1989).
-        sizes = lax.fori_loop(0, _PROBES, add_probe, jnp.zeros_like(point.x)) / _PROBES**0.5
-        scale, unit = variable_scales(sizes, state.model.scale, point), divide(free, sizes)
-        budget = step_budget(point.x.size)
-        krylov = conjugate_gradients(
-            lambda v: unit * transposed_times(times(unit * v)), -unit * point.gradient, _FORCING, budget, problem.eps
-        )
+        column_norms = lax.fori_loop(0, _PROBES, add_probe, jnp.zeros_like(point.x)) / _PROBES**0.5
+        scale = variable_scales(column_norms, state.model.scale, point)
+        d = divide(free, column_norms)  # the preconditioner D: solve DJᵀJDv = −Dg, and the step is Dv
+
+        def normal_product(v: Array) -> Array:
+            return d * transposed_times(times(d * v))
 
         def by_factoring(_: Array) -> Array:
-            model = _diagonalised(problem, columns(lambda v: times(unit * v), unit), residual, scale)
+            model = _diagonalised(problem, columns(lambda v: times(d * v), d), residual, scale)
             return -dot(model.vectors, divide(model.slopes, model.curvatures))
 
+        budget = step_budget(point.x.size)
+        krylov = conjugate_gradients(normal_product, -d * point.gradient, _FORCING, budget, problem.eps)
         is_unsolved = (krylov.steps >= budget) | krylov.flat
-        step = when(is_unsolved, by_factoring, krylov.x) if may_be_dense(problem, point.x) else krylov.x
-        plane = jnp.stack([normalised(scale * unit * step), normalised(free * point.gradient / scale)], axis=1)
+        v = when(is_unsolved, by_factoring, krylov.x) if may_be_dense(problem, point.x) else krylov.x
+
+        plane = jnp.stack([normalised(scale * d * v), normalised(free * point.gradient / scale)], axis=1)
         basis = free[:, None] * jnp.linalg.qr(plane).Q
-        model = _diagonalised(problem, columns(lambda c: times(dot(basis, c) / scale), basis[0]), residual, scale)
+        reduced_jacobian = columns(lambda c: times(dot(basis, c) / scale), basis[0])
+        model = _diagonalised(problem, reduced_jacobian, residual, scale)
         return model._replace(vectors=dot(basis, model.vectors))
 
 
 def variant(problem: LeastSquares, x: Array) -> LevenbergMarquardt:
-    """The quickest form of the method for this problem. Only the plain one can be unrolled."""
+    """The quickest form of the method for this problem. Only `LevenbergMarquardt` itself can be unrolled."""
     rows, size = problem.jacobian_shape(x)
     if uses_plain_operations(size, _SMALL_SIZE) and rows * size <= _SMALL_ENTRIES and devices(problem) == 1:
         return SmallLevenbergMarquardt()
@@ -173,24 +187,26 @@ def _is_quicker_dense(problem: LeastSquares, x: Array) -> bool:
     """Whether factoring the Jacobian takes less time than a hundred or so products with it."""
     rows, size = problem.jacobian_shape(x)
     rank = min(rows, size)
-    factoring = rows * size * rank + _SVD_OPERATIONS * rank**3
-    products = _OPERATIONS_AN_ENTRY * sum(operand_sizes(problem.function.jaxpr))
-    return factoring <= max(products, _FEW_OPERATIONS) and fits_in_memory(rows * size, x.dtype)
+    factoring = rows * size * rank + _SVD_FLOPS * rank**3
+    products = _MATRIX_FREE_FLOPS * sum(operand_sizes(problem.function.jaxpr))
+    return factoring <= max(products, _CHEAP_FLOPS) and fits_in_memory(rows * size, x.dtype)
 
 
 def may_be_dense(problem: LeastSquares, x: Array) -> bool:
     rows, size = problem.jacobian_shape(x)
-    return size <= _MOST_DENSE and fits_in_memory(rows * size, x.dtype)
+    return size <= _MAX_DENSE_SIZE and fits_in_memory(rows * size, x.dtype)
 
 
 def _diagonalised(problem: LeastSquares, jacobian: Array, residual: Array, scale: Array) -> QuadraticModel:
     """The model ``½‖residual + jacobian·s‖²``."""
-    (rows, size), both = jacobian.shape, lax.stop_gradient(jnp.column_stack([jacobian, residual]))
+    rows, size = jacobian.shape
+    augmented = lax.stop_gradient(jnp.column_stack([jacobian, residual]))
     # The SVD of a tall matrix would be slower, and on a GPU it can ask for a square buffer of its height.
-    both = triangle(both, devices((problem, residual)))[:size] if rows > size else both
-    spectrum = Spectrum.of(both[:, :-1], problem.eps)
-    singular = spectrum.nonzero_values  # The vectors of the others are arbitrary
-    slopes = singular * dot(both[:, -1], spectrum.left)
+    if rows > size:
+        augmented = triangle(augmented, devices((problem, residual)))[:size]
+    spectrum = Spectrum.of(augmented[:, :-1], problem.eps)
+    singular = spectrum.nonzero_values  # the vectors of a singular value near zero are arbitrary
+    slopes = singular * dot(augmented[:, -1], spectrum.left)
     return QuadraticModel(scale, singular**2, spectrum.right, slopes, jnp.zeros((), scale.dtype))
 
 
@@ -201,5 +217,5 @@ def _residual_and_jacobian(problem: LeastSquares, point: Point) -> tuple[Array, 
 
 
 def _free(problem: LeastSquares, point: Point) -> Array:
-    """1 for each variable that may move downhill, and 0 for each that a bound holds."""
+    """The mask of the free variables: 0 where a bound blocks steepest descent, and 1 elsewhere."""
     return zero_where_blocked(problem, point.x, -point.gradient, jnp.ones_like(point.x))

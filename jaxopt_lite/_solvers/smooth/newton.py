@@ -11,13 +11,13 @@ from ..._linalg.operators import columns
 from ..._linalg.spectrum import Spectrum
 from ..._problems.composite import Composite
 from .subproblem import QuadraticModel
-from .trust_region import Region, TrustRegion, variable_scales
+from .trust_region import TrustRegion, TrustRegionState, variable_scales
 
 
 class Newton(TrustRegion[Composite]):
     """Newton's method with the dense autodiff Hessian, in a scaled trust region. It takes no term.
 
-    It is safe where the Hessian is indefinite or singular, leaves saddle points, and converges quadratically
+    The method is safe where the Hessian is indefinite or singular, leaves saddle points, and converges quadratically
     near a regular minimiser. A step costs n Hessian-vector products and O(n³) arithmetic.
 
     In `root` and `fixed_point` it uses the dense Jacobian, damps a step that fails, and takes bounds.
@@ -27,24 +27,27 @@ class Newton(TrustRegion[Composite]):
     -0.25
     """
 
-    _first_share = 0.01
+    _first_radius_fraction = 0.01
 
-    def _init(self, problem: Composite, point: Point, warm: Region | None) -> Region:
+    def _init(self, problem: Composite, point: Point, warm: TrustRegionState | None) -> TrustRegionState:
         checks.room_for("Newton", (point.x.size, point.x.size), point.x.dtype, "Use NewtonCG or LBFGS.")
         return super()._init(problem, point, warm)
 
-    def _model(self, problem: Composite, point: Point, state: Region) -> QuadraticModel:
-        product, first_scale = problem.finite_hessian_product(point), rough_scale(point.gradient)
-        hessian, sizes = dense_in_own_units(product, first_scale, problem.hessian_eps)
-        scale = variable_scales(sizes, state.model.scale, point)
-        shares = sizes / scale
-        hessian = lax.stop_gradient(hessian * shares * shares[:, None])
+    def _model(self, problem: Composite, point: Point, state: TrustRegionState) -> QuadraticModel:
+        product = problem.finite_hessian_product(point)
+        hessian, jacobi_scale = dense_in_own_units(product, rough_scale(point.gradient), problem.hessian_eps)
+        scale = variable_scales(jacobi_scale, state.model.scale, point)
+        rescaling = jacobi_scale / scale
+        hessian = lax.stop_gradient(hessian * rescaling * rescaling[:, None])
         _, curvatures, vectors, floor = Spectrum.of_symmetric(hessian, problem.hessian_eps)
-        return QuadraticModel(scale, curvatures, vectors, dot(point.gradient / scale, vectors), floor)
+        slopes = dot(point.gradient / scale, vectors)
+        return QuadraticModel(scale, curvatures, vectors, slopes, floor)
 
     def _equations(self, problem: Composite, point: Point, scale: Array) -> tuple[Array, Array]:
-        return columns(scaled(problem.finite_hessian_product(point), scale), point.x), point.gradient / scale
+        hessian = columns(scaled(problem.finite_hessian_product(point), scale), point.x)
+        return hessian, point.gradient / scale
 
     def _first_radius(self, model: QuadraticModel, point: Point) -> Array:
-        """Try the whole Newton step if there is one."""
-        return jnp.where(jnp.min(model.curvatures) > model.floor, jnp.inf, super()._first_radius(model, point))
+        """Try the full Newton step if the Hessian is positive definite."""
+        is_definite = jnp.min(model.curvatures) > model.floor
+        return jnp.where(is_definite, jnp.inf, super()._first_radius(model, point))

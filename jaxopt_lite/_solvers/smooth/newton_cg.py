@@ -12,7 +12,7 @@ from ..._linalg.krylov import Krylov, conjugate_gradients, step_budget
 from ..._problems.composite import Composite
 from .line_search_solver import Direction, LineSearchSolver
 
-_LOOSEST_FORCING = 0.25  # the relative residual of the Newton equations far from a solution
+_MAX_FORCING = 0.25  # the relative residual of the Newton equations far from a solution
 
 
 class NewtonCG(LineSearchSolver):
@@ -27,22 +27,24 @@ class NewtonCG(LineSearchSolver):
     """
 
     def _init_memory(self, problem: Composite, point: Point, step_size: Array) -> Array:
-        """The memory is the largest gradient so far."""
+        """The memory is the largest gradient norm so far."""
         return point.grad_norm
 
     def _direction(self, problem: Composite, memory: Array, trial: Trial) -> Direction:
-        point, largest_gradient = trial.point, jnp.maximum(memory, trial.point.grad_norm)
-        forcing = jnp.clip(jnp.sqrt(divide(point.grad_norm, largest_gradient)), problem.eps**0.5, _LOOSEST_FORCING)
+        point = trial.point
+        max_grad_norm = jnp.maximum(memory, point.grad_norm)
+        forcing = jnp.clip(jnp.sqrt(divide(point.grad_norm, max_grad_norm)), problem.eps**0.5, _MAX_FORCING)
         reversible = functools.partial(_solve_newton_equations, reverse_mode=True)
         krylov = with_derivative_of(reversible, _solve_newton_equations, problem, point, lax.stop_gradient(forcing))
 
-        # Follow a direction without positive curvature downhill: as if its curvature were positive, but at most
-        # twice as far as the last step went.
+        # If CG stopped on a direction p of nonpositive curvature, add the step rᵀp / |pᵀHp| along it, but at most
+        # twice the length of the last step.
         p = krylov.direction
         length = divide(inner(krylov.residual, p), jnp.abs(krylov.curvature) * inner(p, p))
         limit = divide(2 * trial.distance, largest(p))
         length = jnp.where((length > 0) & (length < limit), length, limit)
-        return Direction(krylov.x + jnp.where(krylov.flat, length, 0) * p, largest_gradient, evaluations=krylov.steps)
+        direction = krylov.x + jnp.where(krylov.flat, length, 0) * p
+        return Direction(direction, memory=max_grad_norm, evaluations=krylov.steps)
 
 
 def _solve_newton_equations(problem: Composite, point: Point, rtol: Array, reverse_mode: bool = False) -> Krylov:
