@@ -27,11 +27,11 @@ _MAX_JACOBIAN_CHANGE = 0.25
 
 
 class Details(NamedTuple):
-    """Of a point, whose ``gradient`` is the residual."""
+    """The ``details`` of a point, whose ``gradient`` is the residual."""
 
     norm: Array  # of the residual. Unlike the value, it neither overflows nor underflows
     error: Array  # the estimated distance to a root, or inf until a step has lowered the norm
-    last_residual: Array  # the largest entry, at the point before
+    last_residual: Array  # the largest entry of the residual at the previous point
 
 
 class Equations(PytreeProblem):
@@ -75,7 +75,7 @@ class Equations(PytreeProblem):
         return Structure.CONTRACTION if self.is_map else Structure.GENERAL
 
     def equilibrated(self, jacobian: Matrix, x: Array, residual: Array) -> tuple[Array, Array]:
-        """The factors on its rows and on its columns."""
+        """The factors on the rows and on the columns that equilibrate the Jacobian."""
         guess = divide(1, jacobian.magnitudes(x) + abs(residual))
         return balanced_general(jacobian, guess, is_wanted=not self.is_map)
 
@@ -84,36 +84,44 @@ class Equations(PytreeProblem):
         return _value(norm(residual)), residual
 
     def evaluate(self, x: Array) -> Point:
-        point, inf = super().evaluate(x), jnp.full((), jnp.inf, x.dtype)
+        point = super().evaluate(x)
+        inf = jnp.full((), jnp.inf, x.dtype)
         return point._replace(details=Details(norm(point.gradient), inf, inf))
 
     def compare(self, origin: Point, x: Array, value: Array, gradient: Array) -> Trial:
-        # In units of the last residual the squares stay in range, so one pass is enough.
-        unit = lax.stop_gradient(or_one(origin.grad_norm))
+        # Scaled by the last residual, the squares stay in range, so one pass is enough.
+        scale = lax.stop_gradient(or_one(origin.grad_norm))
         squares, distance, x_norm, largest_entry = reductions(
-            [jnp.square(gradient / unit)], [abs(x - origin.x), abs(x), abs(gradient)]
+            [jnp.square(gradient / scale)], [abs(x - origin.x), abs(x), abs(gradient)]
         )
-        length = jnp.where((squares == 0) | (squares == jnp.inf), largest_entry, unit * jnp.sqrt(or_one(squares)))
-        decrease = origin.details.norm - length
-        remaining = way_left(distance, origin.details.norm, length)
-        error = lax.stop_gradient(jnp.minimum(remaining, _ERROR_GROWTH * origin.details.error + distance))
+        is_out_of_range = (squares == 0) | (squares == jnp.inf)
+        residual_norm = jnp.where(is_out_of_range, largest_entry, scale * jnp.sqrt(or_one(squares)))
+        decrease = origin.details.norm - residual_norm
+        error = extrapolated_error(distance, origin.details.norm, residual_norm)
+        error = lax.stop_gradient(jnp.minimum(error, _ERROR_GROWTH * origin.details.error + distance))
 
-        point = Point(x, _value(length), gradient, x_norm, largest_entry, Details(length, error, origin.grad_norm))
-        change, zero = jnp.where(point.finite, -decrease, jnp.inf), jnp.zeros_like(decrease)
-        return Trial(origin, point, distance, zero, zero, change, zero, self.is_short(distance, origin))
+        details = Details(residual_norm, error, origin.grad_norm)
+        point = Point(x, _value(residual_norm), gradient, x_norm, largest_entry, details)
+        change = jnp.where(point.finite, -decrease, jnp.inf)
+        zero = jnp.zeros_like(decrease)
+        is_short = self.is_short(distance, origin)
+        return Trial(
+            origin, point, distance, slope_init=zero, slope=zero, change=change, rounding=zero, is_short=is_short
+        )
 
     @property
     def tolerance(self) -> float:
         return max(_TOLERANCE, ROUNDINGS * self.eps)
 
     def has_settled(self, point: Point, distance: Array) -> Array:
-        size = jnp.maximum(point.x_norm, self.tolerance * self.typical_size(point))  # twice the digits for a zero
+        # The error is relative to x. For a root at zero it must fall to tolerance² times the typical size.
+        size = jnp.maximum(point.x_norm, self.tolerance * self.typical_size(point))
         # While convergence is fast, the last digits cost only a step.
         fraction = jnp.clip(point.grad_norm / (_FAST * point.details.last_residual), 1 / ROUNDINGS, 1)
         return (point.details.error <= fraction * self.tolerance * size) & (distance <= self.tolerance**0.5 * size)
 
     def may_be_solved(self, point: Point) -> Array:
-        """Whether rounding can explain that no step helps."""
+        """Whether the estimated error is within a relative ``√eps``, so that rounding can explain a stall."""
         return point.details.error <= self.eps**0.5 * self.typical_size(point)
 
     def merit(self, point: Point) -> Array:
@@ -131,7 +139,7 @@ class Equations(PytreeProblem):
         return ROUNDINGS * self.eps * point.x_norm if self.is_map else jnp.full_like(point.x_norm, tiny)
 
     def typical_sizes(self, point: Point, floor: Any = 1) -> Array:
-        """The size of each variable, but at least ``floor`` times that of its start, which counts as 1 at most."""
+        """The scale of each variable, ``max(|x|, floor·min(|x0|, 1))``. A zero in ``x0`` counts as ``‖x‖∞``."""
         start = jnp.where(self.scales.sizes > 0, self.scales.sizes, or_one(point.x_norm))
         return lax.stop_gradient(jnp.maximum(abs(point.x), floor * jnp.minimum(start, 1)))
 
@@ -139,8 +147,11 @@ class Equations(PytreeProblem):
         return Root(self), point.x
 
 
-def way_left(distance: Array, before: Any, after: Array) -> Array:
-    """The distance to a root, by extrapolating a norm along the last step. For a contraction it is Banach's bound."""
+def extrapolated_error(distance: Array, before: Any, after: Array) -> Array:
+    """Estimate the distance to a root as ``distance·q/(1 − q)``, from a step that cut a norm by ``q = after/before``.
+
+    For a contraction with rate ``q``, this is Banach's a posteriori bound.
+    """
     return jnp.where(after < before, distance * divide(after, before - after), jnp.inf)
 
 
@@ -154,9 +165,10 @@ def _output(function: Traced, x: Array) -> Array:
     return output
 
 
-def _value(length: Array) -> Array:
-    """Half its square. An overflow gives the largest float, since a point must not count as infinite for that."""
-    return jnp.where(length < jnp.inf, jnp.minimum(length**2 / 2, jnp.finfo(length.dtype).max), length)
+def _value(residual_norm: Array) -> Array:
+    """``½‖residual‖²``. An overflow gives the largest float, since a point must not count as infinite for that."""
+    capped = jnp.minimum(residual_norm**2 / 2, jnp.finfo(residual_norm.dtype).max)
+    return jnp.where(residual_norm < jnp.inf, capped, residual_norm)
 
 
 class Root(Condition):
@@ -180,15 +192,16 @@ class Root(Condition):
 
 def _inverse(problem: Equations, x: Array, tol: Any, max_steps: Any) -> Operator:
     """The inverse of the Jacobian. It is NaN near a multiple root, where it would only show how near ``x`` is."""
-    residual, jacobian = problem.residual(x), problem.operator(x)
+    residual = problem.residual(x)
+    jacobian = problem.operator(x)
     matrix = stored(jacobian, problem.structure, x) if x.size <= DIRECT_SIZE else jacobian
     ones = jnp.ones_like(x)
-    _, columns = problem.equilibrated(matrix, x, residual) if isinstance(matrix, Dense) else (ones, ones)
-    found = inverse(matrix.scaled(ones, columns), problem.structure, x, problem.eps, tol, max_steps).scaled(
-        columns, ones
-    )
+    _, column_scale = problem.equilibrated(matrix, x, residual) if isinstance(matrix, Dense) else (ones, ones)
+    scaled_inverse = inverse(matrix.scaled(ones, column_scale), problem.structure, x, problem.eps, tol, max_steps)
+    found = scaled_inverse.scaled(column_scale, ones)
 
-    # The test moves by a Newton step. With no factor that is too dear, and a move towards zero stands in for it.
+    # Test for a multiple root by the change in the Jacobian over a Newton step. With no factorisation that step costs
+    # too much, and a move towards zero stands in for it.
     if isinstance(matrix, Dense):
         least = jnp.finfo(x.dtype).tiny / problem.eps  # a residual below this may have underflowed
         is_tiny = (largest(matrix.magnitudes(x)) < least) & jnp.any(x != 0)
@@ -198,7 +211,7 @@ def _inverse(problem: Equations, x: Array, tol: Any, max_steps: Any) -> Operator
     _, product = jax.jvp(problem.residual, (x - step,), (step,))
     change = product - matrix.times(step)
     if isinstance(matrix, Dense):
-        is_multiple = largest(found.times(change) / columns) > _MAX_JACOBIAN_CHANGE * largest(step / columns)
+        is_multiple = largest(found.times(change) / column_scale) > _MAX_JACOBIAN_CHANGE * largest(step / column_scale)
     else:
         is_multiple = largest(change) > _MAX_JACOBIAN_CHANGE * largest(matrix.times(step))
     return found.scaled(jnp.where(is_multiple, jnp.nan, ones), ones)

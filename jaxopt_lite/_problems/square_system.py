@@ -1,4 +1,4 @@
-"""From the user's function to a system of equations."""
+"""The construction of `Equations` from the user's function."""
 
 from typing import Any
 
@@ -19,7 +19,8 @@ from .objective import Objective
 def system(objective: Objective, x0: PyTree, term: PyTree, is_map: bool) -> Equations:
     """The problem on the vector ``Layout.of(x0).ravel(x0)``."""
     layout = Layout.of(x0)
-    dtypes, size = list(layout.dtypes), sum(layout.sizes)
+    dtypes = list(layout.dtypes)
+    size = sum(layout.sizes)
 
     def of_vector(vector: Array) -> tuple[Array, PyTree]:
         x = layout.unravel(vector)
@@ -29,7 +30,8 @@ def system(objective: Objective, x0: PyTree, term: PyTree, is_map: bool) -> Equa
         return Layout.of(leaves).ravel(leaves).astype(layout.dtype), aux
 
     vector = jax.ShapeDtypeStruct((size,), layout.dtype)
-    function, eps = Traced.of(of_vector, vector), max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
+    function = Traced.of(of_vector, vector)  # which adds the output's dtypes to the list
+    eps = max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
     problem = Equations(blocks(term, x0), layout, function, is_map, eps=eps).with_its_modes(vector)
     if problem.term is not None and problem.bounds(layout.ravel(x0)) is None:
         raise ValueError(
@@ -41,7 +43,8 @@ def system(objective: Objective, x0: PyTree, term: PyTree, is_map: bool) -> Equa
 
 def on_variables(objective: Objective) -> Objective:
     """A map with the held leaves taken out of its image, since JAX cannot trace a function or a string."""
-    fun, held = objective.fun, objective.held
+    fun = objective.fun
+    held = objective.held
 
     def image(*inputs: Any) -> Any:
         output = fun(*inputs)
@@ -59,7 +62,8 @@ def _floats(leaf: Any) -> Array:
 
 def _residuals(output: PyTree, unknowns: int) -> list[Array]:
     leaves = list(map(_floats, jax.tree.leaves(output)))
-    if (equations := sum(Layout.of(leaves).sizes)) != unknowns:
+    equations = sum(Layout.of(leaves).sizes)
+    if equations != unknowns:
         hint = " For a fun that returns (residual, aux), root takes has_aux=True." if isinstance(output, tuple) else ""
         raise ValueError(
             f"There must be as many equations as unknowns, but there are {equations} for {unknowns}, counting a "

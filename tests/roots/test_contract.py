@@ -1,4 +1,4 @@
-"""What every solver of equations promises."""
+"""The contract of every solver of equations."""
 
 import jax
 import jax.numpy as jnp

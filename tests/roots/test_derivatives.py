@@ -107,13 +107,15 @@ def test_implicit_takes_a_root_that_is_zero_but_for_rounding():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["rotation", "gaussian", "units", "laplacian", "contraction"])
+@pytest.mark.parametrize("kind", ["rotation", "gaussian", "badly_scaled", "laplacian", "contraction"])
 def test_large_systems_of_any_spectrum(kind):
     n, rng = 300, np.random.default_rng(0)
     A = {
         "rotation": np.kron(np.eye(n // 2), [[0, 1], [-1, 0]]) * rng.uniform(1, 2, n),
         "gaussian": rng.normal(size=(n, n)),
-        "units": 10.0 ** rng.uniform(-6, 6, (n, 1)) * (np.eye(n) - layer_data(0, n)[0]) * 10.0 ** rng.uniform(-3, 3, n),
+        "badly_scaled": 10.0 ** rng.uniform(-6, 6, (n, 1))
+        * (np.eye(n) - layer_data(0, n)[0])
+        * 10.0 ** rng.uniform(-3, 3, n),
         "laplacian": 2 * np.eye(n) - 1.01 * np.eye(n, k=1) - 0.99 * np.eye(n, k=-1),
         "contraction": np.eye(n) - 0.7 * rng.normal(size=(n, n)) / n**0.5,
     }[kind]

@@ -63,7 +63,7 @@ def test_an_equation_is_solved_beside_the_rounding_errors_of_a_far_larger_one(dt
 @pytest.mark.parametrize(
     "name", ["no_root", "nearly_a_root", "waves", "fading", "jump", "uneven_jump", "narrow", "pole"]
 )
-def test_what_is_no_root_is_not_claimed(name, scale, term, dtype):
+def test_a_point_that_is_no_root_is_not_claimed(name, scale, term, dtype):
     for x0 in 1.3, 2**0.5, 1e4 if name == "waves" else -3:
         result = scalar(name, x0, dtype, scale, term=term)
 
@@ -111,7 +111,7 @@ def test_a_map_that_drifts_has_no_fixed_point_even_where_rounding_gives_it_one(d
     assert not scalar("drift", 0, dtype, solve=jl.fixed_point).converged
 
 
-def test_plain_iteration_is_that_and_fails_promptly():
+def test_zero_memory_is_plain_iteration_and_fails_promptly():
     plain = {"solve": jl.fixed_point, "solver": jl.Anderson(memory=0), "history": lambda x: x, "max_steps": 100}
     result = scalar("cos", 1, np.float64, **plain)
 

@@ -1,4 +1,4 @@
-"""Newton's method for equations, with a dense Jacobian. It is what `Newton` means in `root` and `fixed_point`."""
+"""Newton's method for equations, with a dense Jacobian. `root` and `fixed_point` run it for `Newton`."""
 
 from typing import Any
 
@@ -14,24 +14,27 @@ from ..._linalg.small import gram
 from ..._linalg.triangular import solve_by_lu
 from ..._problems.equations import ROUNDINGS, Equations
 from ..bounds import zero_where_blocked
-from .safeguarded_newton import Direction, SafeguardedNewton, Safeguards
+from .safeguarded_newton import Direction, NewtonState, SafeguardedNewton
 
 
 class NewtonRaphson(SafeguardedNewton):
     _is_quicker_in_turn = True
-    _plain_steps, _escapes = 30, 5
+    _escape_steps = 30
+    _max_escapes = 5
 
-    def _init(self, problem: Equations, point: Point, warm: None) -> Safeguards:
+    def _init(self, problem: Equations, point: Point, warm: None) -> NewtonState:
         checks.room_for("Newton", (point.x.size, point.x.size), point.x.dtype, "Use NewtonKrylov or Anderson.")
         return super()._init(problem, point, warm)
 
     def _direction(self, problem: Equations, point: Point, damping: Array, memory: None) -> tuple[Direction, Any, Any]:
-        # Each variable is measured by its size. Each equation is measured by what that much of a move does to it, or by
-        # its own residual if that is more. The steps then do not depend on the units of the equations.
-        x, sizes = point.x, problem.typical_sizes(point)
-        jacobian = finite_part(problem.jacobian(x)) * sizes
-        rows = lax.stop_gradient(or_one(jnp.maximum(jnp.max(abs(jacobian), axis=1), abs(point.gradient))))
-        jacobian, residual = jacobian / rows[:, None], point.gradient / rows
+        # Scale each column by its variable's magnitude. Then divide each row by its largest entry, or by its residual
+        # if that is larger. The steps are then invariant to the scaling of the equations.
+        x = point.x
+        x_scale = problem.typical_sizes(point)
+        jacobian = finite_part(problem.jacobian(x)) * x_scale
+        row_scale = lax.stop_gradient(or_one(jnp.maximum(jnp.max(abs(jacobian), axis=1), abs(point.gradient))))
+        jacobian = jacobian / row_scale[:, None]
+        residual = point.gradient / row_scale
 
         def damped(_: Any) -> tuple[Array, Array]:
             gradient = dot(residual, jacobian)
@@ -43,5 +46,12 @@ class NewtonRaphson(SafeguardedNewton):
         # A pivot that is all rounding error can send x so far that the residual is lost in rounding too.
         rounding = ROUNDINGS * problem.eps * largest(fused_dot(abs(matrix), abs(step)))
         step = jnp.where(rounding > largest(b), 0, step)
-        unit = divide(1, jnp.sqrt(inner(*lax.stop_gradient((residual, residual)))))
-        return Direction.of(sizes * step, unit / rows, unit * residual, unit * fused_dot(jacobian, step)), None, x.size
+
+        inverse_norm = divide(1, jnp.sqrt(inner(*lax.stop_gradient((residual, residual)))))
+        direction = Direction.of(
+            x_scale * step,
+            weights=inverse_norm / row_scale,
+            residual=inverse_norm * residual,
+            change=inverse_norm * fused_dot(jacobian, step),
+        )
+        return direction, None, x.size
