@@ -20,15 +20,18 @@ def bregman(f: Callable[[PyTree], Array], x: PyTree, z: PyTree) -> Array:
     25.0
     """
     (x, z), _, held = pytrees.variables((x, z))
-    layout, other = Layout.of(x), Layout.of(z)
-    forms = [(each.treedef, each.shapes) for each in (layout, other)]
-    if len(set(forms)) > 1:
-        raise ValueError("x and z must have the same structure and shapes, but got {} and {}.".format(*forms))
-    layout = layout._replace(dtypes=tuple(map(jnp.promote_types, layout.dtypes, other.dtypes)))
-    x, z = layout.ravel(x), layout.ravel(z)
+    x_layout = Layout.of(x)
+    z_layout = Layout.of(z)
+    x_form = (x_layout.treedef, x_layout.shapes)
+    z_form = (z_layout.treedef, z_layout.shapes)
+    if x_form != z_form:
+        raise ValueError(f"x and z must have the same structure and shapes, but got {x_form} and {z_form}.")
+    layout = x_layout._replace(dtypes=tuple(map(jnp.promote_types, x_layout.dtypes, z_layout.dtypes)))
+    x = layout.ravel(x)
+    z = layout.ravel(z)
 
     def at(vector: Array) -> Array:
-        tree, _ = held.restore((layout.unravel(vector),) * 2)
+        tree, _ = held.restore((layout.unravel(vector),) * 2)  # the held leaves are those of the pair (x, z)
         return f(tree)
 
     value, gradient = jax.value_and_grad(at)(z)

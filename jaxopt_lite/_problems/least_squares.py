@@ -19,11 +19,11 @@ from .._linalg.spectrum import FLAT, Spectrum
 from .._linalg.triangular import triangle
 from .composite import Minimization, ProxFixedPoint
 
-_MIN_CURVATURE = 0.1  # of loss′(r)/r, the curvature of the parabola that lies above a robust loss
+_MIN_CURVATURE = 0.1  # as a fraction of loss′(r)/r, the curvature of a robust loss's quadratic majoriser
 
 
 class Weights(NamedTuple):
-    """The derivatives of the loss in each residual."""
+    """The first and second derivatives of the loss in each residual."""
 
     slopes: Array
     curvatures: Any
@@ -68,7 +68,7 @@ class LeastSquares(Minimization):
         return Weights(*jax.jvp(slopes, (residual,), (jnp.ones_like(residual),)))
 
     def reweighted(self, residual: Array) -> tuple[Array, Array]:
-        """The ``b`` and ``w`` for which ``½‖b + w·Js‖²`` has the slope of the value, and a positive curvature."""
+        """The ``b`` and ``w`` of a convex model ``½‖b + w·Js‖²`` with the value's gradient at ``s = 0``."""
         if self.loss is None:
             return residual, jnp.ones_like(residual)
         slopes, curvatures = self.weights(residual)
@@ -87,17 +87,18 @@ class LeastSquares(Minimization):
         return residual, transposed(transposed_product, residual), transposed_product
 
     def residual_and_jacobian(self, x: Array) -> tuple[Array, Array]:
-        """By columns if the residual allows, and otherwise by rows."""
+        """The Jacobian is formed by columns if the residual's modes of differentiation allow, and otherwise by rows."""
 
         def at_once(x: Array) -> tuple[Array, Array]:
             products = jax.vmap(lambda v: jax.jvp(self.output, (x,), (v,)), out_axes=(None, 1))
-            return products(jnp.eye(x.size, dtype=x.dtype))  # in which a loop runs only once
+            return products(jnp.eye(x.size, dtype=x.dtype))  # a loop in the residual then runs only once
 
         def in_blocks(x: Array) -> tuple[Array, Array]:
             return self.output(x), columns(lambda v: jax.jvp(self.output, (x,), (v,))[1], x)
 
         is_narrow = x.size <= COLUMNS_AT_ONCE and not self.function.may_deadlock
-        if traced := (is_narrow and attempt(at_once, x)) or attempt(in_blocks, x):
+        traced = (is_narrow and attempt(at_once, x)) or attempt(in_blocks, x)
+        if traced is not None:
             return traced(x)
         if self.has_all_modes:
             residual, product, _ = self.linearised_residual(x)
@@ -120,13 +121,15 @@ class _Orthogonalised(ProxFixedPoint):
     problem: LeastSquares
 
     def linearise(self, x: Array, tol: Any, max_steps: Any) -> Linearisation:
-        problem, plain = self.problem, super().linearise(x, tol, max_steps)
-        point, (residual, jacobian) = problem.evaluate(x), problem.residual_and_jacobian(x)
+        problem = self.problem
+        envelope = super().linearise(x, tol, max_steps).envelope
+        point = problem.evaluate(x)
+        residual, jacobian = problem.residual_and_jacobian(x)
         slopes, curvatures = problem.weights(residual)
         step, _ = problem.inverse_curvature(point)
 
         def through_jacobian(problem: LeastSquares, x: Array) -> Array:
-            """``Jᵀ·slopes``, with the slopes held. Its derivative in ``x`` is ``S``."""
+            """``Jᵀ·slopes``, with the slopes fixed. Its derivative in ``x`` is ``S``."""
             return transposed(problem.output, x)(slopes)
 
         second_order = columns(transposed(functools.partial(through_jacobian, problem), x), x)
@@ -140,17 +143,21 @@ class _Orthogonalised(ProxFixedPoint):
         def fixed_point_map(moved: _Orthogonalised, x: Array) -> Array:
             new_slopes, _ = moved.problem.weights(moved.problem.output(x))
             gradient = dot(new_slopes, Q) + dot(through_jacobian(moved.problem, x), P)
-            return moved.problem.prox(x - step * (point.gradient + (gradient - lax.stop_gradient(gradient))), step)
+            # This has the value of the gradient in x, and the tangent of the gradient in u.
+            gradient = point.gradient + (gradient - lax.stop_gradient(gradient))
+            return moved.problem.prox(x - step * gradient, step)
 
-        return Linearisation(fixed_point_map, lambda b: dot(P, face.solve(b, direct=True)), plain.envelope)
+        return Linearisation(fixed_point_map, lambda b: dot(P, face.solve(b, direct=True)), envelope)
 
 
 def _basis(problem: LeastSquares, jacobian: Array, second_order: Array, free: Array) -> Array:
-    """``P``. It is the identity on the variables that a bound holds, and on all of them if ``J`` is singular."""
-    (rows, size), scale = jacobian.shape, or_one(norm(jacobian, axis=0))
-    identity, fixed = jnp.eye(size, dtype=scale.dtype), jnp.diag(1 - free)
+    """The preconditioner ``P``: the identity on the variables at active bounds, and on all if ``J`` is singular."""
+    rows, size = jacobian.shape
+    scale = or_one(norm(jacobian, axis=0))
+    identity = jnp.eye(size, dtype=scale.dtype)
+    fixed = jnp.diag(1 - free)
     factor = triangle(finite_part(jacobian) * (free / scale), devices((problem, jacobian)))
-    # A multiple of the identity for S keeps its rounding errors from growing.
+    # A ridge the size of S keeps P from amplifying the rounding errors in S.
     ridge = jnp.sqrt(largest(finite_part(second_order * (free / scale) * (free / scale)[:, None])))
     _, singular, right, _ = Spectrum.of(factor + fixed, problem.eps)
     inverse_root = dot(right / jnp.hypot(singular, ridge), right.T) / scale[:, None]

@@ -1,4 +1,4 @@
-"""The modes of differentiation that a function has, and the others made from those.
+"""The modes of differentiation that a function has, and rules that supply the missing ones.
 
 Solvers ask for a gradient in reverse mode, and for Hessian products by reverse mode over that. A ``lax.while_loop`` has
 only forward mode, a ``custom_vjp`` only reverse, and one round a callback or an ODE solver only one derivative.
@@ -24,7 +24,7 @@ from .._linalg.operators import LinearMap, columns, transposed
 
 Scalar = Callable[[Array], Array]
 OfArrays = Callable[[list[Array]], Array]
-Entries = dict[int, Array]  # for some of a list's arrays, by their places
+Entries = dict[int, Array]  # for some of a list's arrays, by their positions
 
 
 class Modes(enum.Enum):
@@ -34,7 +34,7 @@ class Modes(enum.Enum):
 
     @staticmethod
     def of(function: Callable[[Any, Array], Array], parameters: PyTree, x: Any) -> "Modes":
-        """Of the scalar ``function(parameters, x)``."""
+        """Find the modes of the scalar ``function(parameters, x)`` by tracing its derivatives."""
 
         def at(x: Array) -> Array:
             return function(parameters, x)
@@ -42,7 +42,8 @@ class Modes(enum.Enum):
         curvature = attempt(lambda x: transposed(jax.grad(at), x)(x), x)
         if curvature is not None and _reaches_parameters(function, parameters, x, curvature):
             return Modes.REVERSE_TWICE
-        return Modes.ONCE if _forward_product(_value_and_gradient(at, x), x) is None else Modes.FORWARD_TWICE
+        hessian_product = _forward_product(_value_and_gradient(at, x), x)
+        return Modes.ONCE if hessian_product is None else Modes.FORWARD_TWICE
 
     def eps(self, eps: float) -> float:
         """The relative error of a Hessian product, given that of the function."""
@@ -50,7 +51,7 @@ class Modes(enum.Enum):
 
 
 def _reaches_parameters(function: Callable[[Any, Array], Array], parameters: PyTree, x: Any, traced: Traced) -> bool:
-    """Whether reverse mode does. A loop that ``x`` does not enter can still stop it."""
+    """Whether reverse mode works in the parameters too. A while loop that ``x`` does not enter can still stop it."""
     if not any(equation.primitive.name == "while" for equation in equations(traced.jaxpr)):
         return True
     floats, skeleton = split(parameters, lambda leaf: jnp.issubdtype(leaf.dtype, jnp.floating))
@@ -60,7 +61,7 @@ def _reaches_parameters(function: Callable[[Any, Array], Array], parameters: PyT
 def with_all_modes(function: Callable[[Any, Array], Array], parameters: PyTree, x: Array, start: Array) -> Array:
     """``function(parameters, x)``, with two derivatives in either mode, and NaN for a third.
 
-    ``start`` gives the size of each variable, for differences.
+    ``start`` gives the scale of each variable, for finite differences.
     """
     return _value(*_on_arrays(function, parameters, x), lax.stop_gradient(start))
 
@@ -73,38 +74,43 @@ def _value(function: OfArrays, arrays: list[Array], start: Array) -> Array:
 @functools.partial(_value.defjvp, symbolic_zeros=True)
 @standard_promotion()
 def _value_jvp(function: OfArrays, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    moves = nonzero_tangents(tangents[0])
-    value, gradient = _slopes(function, tuple(moves), *primals)
-    return value, _product(gradient, moves).astype(value.dtype)
+    directions = nonzero_tangents(tangents[0])
+    value, gradient = _partials(function, tuple(directions), *primals)
+    return value, _directional_derivative(gradient, directions).astype(value.dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _slopes(function: OfArrays, places: tuple[int, ...], arrays: list[Array], start: Array) -> tuple[Array, Entries]:
-    """The value, and the gradient in the arrays at these places."""
-    restricted, layout, z = _on_vector(function, places, arrays)
+def _partials(
+    function: OfArrays, positions: tuple[int, ...], arrays: list[Array], start: Array
+) -> tuple[Array, Entries]:
+    """The value, and the gradient in the arrays at these positions."""
+    restricted, layout, z = _on_vector(function, positions, arrays)
     value, gradient = _value_and_gradient(restricted, z)(z)
     return value, layout.unravel(gradient)
 
 
-@functools.partial(_slopes.defjvp, symbolic_zeros=True)
+@functools.partial(_partials.defjvp, symbolic_zeros=True)
 @standard_promotion()
-def _slopes_jvp(function: OfArrays, wanted: tuple[int, ...], primals: Any, tangents: Any) -> Any:
-    (arrays, start), moves = primals, nonzero_tangents(tangents[0])
-    places = tuple(sorted({*wanted, *moves}))
-    value, gradient = _slopes(function, places, arrays, start)
-    restricted, layout, z = _on_vector(function, places, lax.stop_gradient(arrays))
-    sizes = layout.ravel({i: _sizes(arrays[i], start if i == 0 else None) for i in places})
+def _partials_jvp(function: OfArrays, wanted: tuple[int, ...], primals: Any, tangents: Any) -> Any:
+    arrays, start = primals
+    directions = nonzero_tangents(tangents[0])
+    positions = tuple(sorted({*wanted, *directions}))
+    value, gradient = _partials(function, positions, arrays, start)
+    restricted, layout, z = _on_vector(function, positions, lax.stop_gradient(arrays))
+    scales = layout.ravel({i: _difference_scales(arrays[i], start if i == 0 else None) for i in positions})
 
     def hessian_product(_: Any, v: Array) -> Array:
-        both = _value_and_gradient(restricted, z)
-        exact = _forward_product(both, z)
-        return _by_differences(both, z, lax.stop_gradient(sizes), v) if exact is None else exact(z, v)
+        value_and_gradient = _value_and_gradient(restricted, z)
+        exact = _forward_product(value_and_gradient, z)
+        if exact is None:
+            return _central_difference(value_and_gradient, z, lax.stop_gradient(scales), v)
+        return exact(z, v)
 
     # A linear solve is JAX's way to give a linear map its transpose. Its matrix here serves only a third derivative.
     one = without_derivative(jnp.ones((), z.dtype), arrays)
-    move = layout.ravel({i: moves[i] if i in moves else jnp.zeros_like(arrays[i]) for i in places})
-    change = layout.unravel(lax.custom_linear_solve(lambda v: one * v, move, hessian_product, symmetric=True))
-    slope = _product({i: gradient[i] for i in moves}, moves).astype(value.dtype)
+    direction = layout.ravel({i: directions[i] if i in directions else jnp.zeros_like(arrays[i]) for i in positions})
+    change = layout.unravel(lax.custom_linear_solve(lambda v: one * v, direction, hessian_product, symmetric=True))
+    slope = _directional_derivative({i: gradient[i] for i in directions}, directions).astype(value.dtype)
     return (value, {i: gradient[i] for i in wanted}), (slope, {i: change[i] for i in wanted})
 
 
@@ -135,25 +141,27 @@ def _vector(function: OfArrays, arrays: list[Array]) -> Array:
 @functools.partial(_vector.defjvp, symbolic_zeros=True)
 @standard_promotion()
 def _vector_jvp(function: OfArrays, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (arrays,), moves = primals, nonzero_tangents(tangents[0])
-    restricted, layout, z = _on_vector(function, tuple(moves), lax.stop_gradient(arrays))
+    (arrays,) = primals
+    directions = nonzero_tangents(tangents[0])
+    restricted, layout, z = _on_vector(function, tuple(directions), lax.stop_gradient(arrays))
     output = _vector(function, arrays)
     forward, backward = _jacobian_products(restricted, z, lax.stop_gradient(output))
 
-    # As in `_slopes_jvp`, but a solve must be square, so it acts on the inputs and the outputs joined.
+    # As in `_partials_jvp`, but a solve must be square, so it acts on the inputs and the outputs joined.
     def solve(_: Any, v: Array) -> Array:
         return jnp.pad(forward(v[: z.size]).astype(z.dtype), (z.size, 0))
 
     def solve_transposed(_: Any, v: Array) -> Array:
         return jnp.pad(backward(v[z.size :].astype(output.dtype)), (0, output.size))
 
-    one, move = without_derivative(jnp.ones((), z.dtype), arrays), jnp.pad(layout.ravel(moves), (0, output.size))
-    change = lax.custom_linear_solve(lambda v: one * v, move, solve, solve_transposed)
+    one = without_derivative(jnp.ones((), z.dtype), arrays)
+    direction = jnp.pad(layout.ravel(directions), (0, output.size))
+    change = lax.custom_linear_solve(lambda v: one * v, direction, solve, solve_transposed)
     return output, change[z.size :].astype(output.dtype)
 
 
 def _jacobian_products(function: LinearMap, z: Array, output: Array) -> tuple[LinearMap, LinearMap]:
-    """With the Jacobian and with its transpose. One that is missing comes from the other, at worst through a matrix."""
+    """The JVP and the VJP. One that is missing comes from the other, at worst through the dense Jacobian."""
     errors: list[Exception] = []
     backward = attempt(lambda u: transposed(function, z)(u), output, errors=errors)
     forward = attempt(lambda v: jax.jvp(function, (z,), (v,))[1], z, errors=errors)
@@ -166,7 +174,7 @@ def _jacobian_products(function: LinearMap, z: Array, output: Array) -> tuple[Li
 
 
 def _on_arrays(function: Callable[[Any, Array], Array], parameters: PyTree, x: Array) -> tuple[OfArrays, list[Array]]:
-    """The function of one list, in which ``x`` comes first, and that list."""
+    """Flatten ``x`` and then the parameters into one list of arrays. Return the function of that list, and the list."""
     arrays, skeleton = split((x, parameters))
 
     def of_arrays(arrays: list[Array]) -> Array:
@@ -176,14 +184,14 @@ def _on_arrays(function: Callable[[Any, Array], Array], parameters: PyTree, x: A
     return of_arrays, arrays
 
 
-def _product(gradient: Entries, moves: Entries) -> Array:
+def _directional_derivative(gradient: Entries, directions: Entries) -> Array:
     layout = Layout.of(gradient)
-    return jnp.sum(layout.ravel(gradient) * layout.ravel(moves))
+    return jnp.sum(layout.ravel(gradient) * layout.ravel(directions))
 
 
-def _on_vector(function: OfArrays, places: tuple[int, ...], arrays: list[Array]) -> tuple[Scalar, Layout, Array]:
-    """The function of the arrays at these places, joined."""
-    chosen = {i: arrays[i] for i in places}
+def _on_vector(function: OfArrays, positions: tuple[int, ...], arrays: list[Array]) -> tuple[Scalar, Layout, Array]:
+    """Ravel the arrays at these positions into one vector. Return the function of it, its layout, and the vector."""
+    chosen = {i: arrays[i] for i in positions}
     layout = Layout.of(chosen)
 
     def restricted(z: Array) -> Array:
@@ -214,22 +222,24 @@ def _no_mode(errors: list[Exception]) -> TypeError:
 
 
 def _forward_product(value_and_gradient: Traced, z: Any) -> Traced | None:
+    """The Hessian-vector product by forward mode over the gradient, or None if JAX cannot trace that."""
     return attempt(lambda z, v: jax.jvp(lambda z: value_and_gradient(z)[1], (z,), (v,))[1], z, z)
 
 
-def _sizes(array: Array, start: Array | None) -> Array:
-    """What a change in each entry is small beside. A variable that passes near zero keeps the size of its start."""
+def _difference_scales(array: Array, start: Array | None) -> Array:
+    """The scale of each entry, for finite differences. A variable that passes near zero keeps that of its start."""
     if start is not None:
         return jnp.maximum(abs(array), or_one(jnp.minimum(abs(start), 1)))
     size = jnp.where(array == 0, or_one(jnp.max(abs(array), initial=0)), abs(array))
     return lax.complex(size, size) if jnp.iscomplexobj(array) else size
 
 
-def _by_differences(value_and_gradient: Traced, z: Array, sizes: Array, v: Array) -> Array:
-    """Central ones, in which no entry moves by more than about ``eps^(1/3)`` of its size."""
+def _central_difference(value_and_gradient: Traced, z: Array, scales: Array, v: Array) -> Array:
+    """``Hv ≈ (∇f(z + hv) − ∇f(z − hv)) / 2h``, where no entry moves by more than about ``eps^(1/3)`` of its scale."""
     eps = max(jnp.finfo(z.dtype).eps, jnp.finfo(value_and_gradient.shapes[0].dtype).eps)
-    longest = largest(v / sizes)
-    # Rounded to a power of two, the step differs between multiples of a vector. The check of a solve then sees errors.
+    longest = largest(v / scales)
+    # With h rounded to a power of two, multiples of one v get different truncation errors. The residual check of a
+    # linear solve can then detect those errors.
     h = jnp.exp2(jnp.round(jnp.log2(eps ** (1 / 3) / or_one(longest))))
     _, (ahead, behind) = lax.map(value_and_gradient, jnp.stack([z + h * v, z - h * v]))
     return divide(ahead - behind, 2 * h)

@@ -1,4 +1,4 @@
-"""From the user's function to a problem."""
+"""The construction of a problem from the user's function."""
 
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
@@ -48,16 +48,17 @@ class Objective(NamedTuple):
             raise TypeError(
                 f"args must be a tuple, but got {type(args).__name__}. For one argument write args=(value,)."
             )
-        fun, args = pytrees.arguments("fun", fun, dtype), pytrees.arguments("args", args, dtype)
+        fun = pytrees.arguments("fun", fun, dtype)
+        args = pytrees.arguments("args", args, dtype)
         return Objective(fun, args, bool(has_aux), least_squares, _checked_loss(loss, dtype), held)
 
     def called_on(self, x: PyTree, *data: PyTree, batch_sizes: Collection[int] | None = None) -> "Objective":
-        """The objective as it is now, for calls on pytrees like these.
+        """Trace the objective with the values that it captures now, for calls on pytrees like these.
 
         ``batch_sizes`` lists every smaller number of rows that ``data`` will have. If that is not known, it is None,
         and ``fun`` is traced again inside the solve.
         """
-        objective = self._with_fun_as_it_is(x, data, batch_sizes)
+        objective = self._with_snapshot(x, data, batch_sizes)
         if not holds_users_code(self.loss):
             return objective
         output, _ = jax.eval_shape(lambda: objective.output_and_aux(x))
@@ -65,7 +66,7 @@ class Objective(NamedTuple):
         zeros = np.broadcast_to(layout.dtype.type(0), sum(layout.sizes))
         return objective._replace(captures=(objective.captures, captures(self.loss, zeros, zeros)))
 
-    def _with_fun_as_it_is(self, x: PyTree, data: tuple[PyTree, ...], batch_sizes: Any) -> "Objective":
+    def _with_snapshot(self, x: PyTree, data: tuple[PyTree, ...], batch_sizes: Any) -> "Objective":
         inputs = self.held.restore(x), *data, *self.args
         arrays, skeleton = split((self.fun, self.held, self.args))
 
@@ -77,11 +78,13 @@ class Objective(NamedTuple):
         _check_large_integers({"args": self.args, "data": data and data[0]}, call, x, *data, arrays)
         if is_jitted(self.fun):
             return self._replace(fun=as_given(self.fun, *inputs))
-        fun: Any = (snapshot := Snapshot.of(call, x, *data, arrays))
+        snapshot = Snapshot.of(call, x, *data, arrays)
         if not snapshot.is_whole or is_distributed((snapshot, x, arrays, data)) or (data and batch_sizes is None):
-            # It will be traced again. If it is a pytree, its arrays must stay leaves.
-            later = self.fun if split(self.fun)[0] else Keyed(snapshot.key, self.fun)
-            return self._replace(fun=as_given(later, *inputs), captures=Captures(snapshot.key))
+            # The solve traces fun again. If fun is a pytree, its arrays must stay leaves.
+            fun_arrays, _ = split(self.fun)
+            retraced = self.fun if fun_arrays else Keyed(snapshot.key, self.fun)
+            return self._replace(fun=as_given(retraced, *inputs), captures=Captures(snapshot.key))
+        fun: Any = snapshot
         if data:
             batches = {rows: Snapshot.of(call, x, *_with_rows(data, rows), arrays) for rows in batch_sizes}
             fun = _ByBatchSize(batches | {count_rows(data): snapshot})
@@ -101,13 +104,15 @@ class Objective(NamedTuple):
                 output = joined([Layout.of(leaf).ravel(leaf) for leaf in output])
             return output.astype(layout.dtype), aux
 
-        function = Traced.of(of_vector, jax.ShapeDtypeStruct((sum(layout.sizes),), layout.dtype))
-        parts, eps = (blocks(term, x0), layout, function), max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
+        vector = jax.ShapeDtypeStruct((sum(layout.sizes),), layout.dtype)
+        function = Traced.of(of_vector, vector)  # which adds the output's dtypes to the list
+        eps = max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
+        terms = blocks(term, x0)
         if not self.least_squares:
-            return Minimization(*parts, eps=eps).with_its_modes(layout.ravel(x0))
+            return Minimization(terms, layout, function, eps=eps).with_its_modes(layout.ravel(x0))
         residual, _ = function.shapes
         loss = self.loss and Traced.of(lambda r: self.loss(r, jnp.zeros_like(r)).astype(r.dtype), residual)
-        return LeastSquares(*parts, loss=loss, eps=eps).with_its_modes(layout.ravel(x0))
+        return LeastSquares(terms, layout, function, loss=loss, eps=eps).with_its_modes(layout.ravel(x0))
 
     def output_and_aux(self, x: PyTree) -> tuple[Any, PyTree]:
         output = self.fun(self.held.restore(x), *self.args)
@@ -139,13 +144,16 @@ def _with_rows(data: PyTree, rows: int) -> PyTree:
 def _check_large_integers(given: dict[str, PyTree], function: Callable[..., PyTree], *inputs: PyTree) -> None:
     """Refuse integers, such as timestamps, if the function makes floats of them and so loses their differences."""
     for (name, *path), leaf in jax.tree.leaves_with_path(given):
-        if not (is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)) or (known := known_value(leaf)) is None:
+        is_integer = is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
+        known = known_value(leaf) if is_integer else None
+        if known is None:
             continue
         try:
             host.check_digits(name.key + keystr(tuple(path)), known, host.LARGEST_WHOLE)
         except ValueError:
-            places = list(map(id, jax.tree.leaves(inputs)))
-            if is_made_float(Traced.of(function, *inputs).jaxpr, places.index(id(leaf)) - len(places)):
+            ids = list(map(id, jax.tree.leaves(inputs)))
+            position = ids.index(id(leaf)) - len(ids)  # from the end, since the jaxpr takes its constants first
+            if is_made_float(Traced.of(function, *inputs).jaxpr, position):
                 raise
 
 

@@ -1,4 +1,4 @@
-"""What problems on a user's pytree share."""
+"""The base of the problems on a user's pytree."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,7 +11,7 @@ from .._jax.tracing import Traced
 
 
 class PytreeProblem(Problem):
-    """Its vector is a ravelled pytree, on which a term may act."""
+    """A problem whose vector is a ravelled pytree, on which a term may act."""
 
     term: Blocks | None
     layout: Layout = static()
@@ -30,12 +30,12 @@ class PytreeProblem(Problem):
         return None if self.term is None else self.term._bounds(x)
 
     def box(self, x: Array) -> tuple[Array, Array]:
-        """`bounds`, for a solver that takes no other term. With none they are infinite."""
+        """`bounds`, or infinite ones if there is no term. This is for a solver that takes only boxes."""
         return self.bounds(x) or (jnp.full_like(x, -jnp.inf), jnp.full_like(x, jnp.inf))
 
 
 def aux_of(function: Traced, x: Array) -> PyTree:
-    """The second output of a function, which is not called if that holds no array."""
+    """The function's second output. The function is not called if that output holds no array."""
     _, structure = function.outputs.children()
     if not structure.num_leaves:
         return structure.unflatten([])

@@ -15,13 +15,13 @@ from ..._linalg.operators import transposed
 
 T = TypeVar("T")
 _SHUFFLE_ROUNDS = 24
-_PROBED_BATCHES = 32  # whose curvature sets a safe step
-_POWER_STEPS = 4  # of the power method, on each
+_MAX_PROBED_BATCHES = 32  # whose curvature sets a safe step
+_POWER_STEPS = 4  # of the power method, on each such batch
 
 
 class Batch(NamedTuple):
     loss: Callable[[Array], Array]
-    share: float  # of a full batch. Scaling by it gives the rows of a short last batch the same weight as the others
+    fraction: float  # of a full batch. Scaling by it gives the rows of a short last batch the same weight as others
     number: Array  # within the epoch
 
 
@@ -50,47 +50,50 @@ class Batches(Module):
         pivots, salts = jax.random.bits(jax.random.fold_in(self.key, epoch), (2, _SHUFFLE_ROUNDS), jnp.uint32)
         rows = jnp.uint32(self.rows)
 
-        def swap(places: Array, secret: tuple[Array, Array]) -> tuple[Array, None]:
-            pivot, salt = secret
-            partners = jnp.where(places <= pivot, pivot, pivot + rows) - places
-            return jnp.where(hash_words(jnp.maximum(places, partners) ^ salt) >> 31, partners, places), None
+        def swap(indices: Array, round_key: tuple[Array, Array]) -> tuple[Array, None]:
+            pivot, salt = round_key
+            partners = jnp.where(indices <= pivot, pivot, pivot + rows) - indices  # (pivot − index) mod rows
+            swaps = hash_words(jnp.maximum(indices, partners) ^ salt) >> 31  # the same bit for both of a pair
+            return jnp.where(swaps, partners, indices), None
 
-        places, _ = lax.scan(swap, jnp.arange(self.rows, dtype=jnp.uint32), (pivots % rows, salts))
-        return places.astype(jnp.int32)
+        indices, _ = lax.scan(swap, jnp.arange(self.rows, dtype=jnp.uint32), (pivots % rows, salts))
+        return indices.astype(jnp.int32)
 
     def fold(self, order: Array, update: Callable[[T, Batch], T], state: T) -> T:
-        """``update`` on each batch in turn."""
-        whole, left = divmod(self.rows, self.size)
+        """Apply ``update`` to each batch in turn."""
+        full_batches, remainder = divmod(self.rows, self.size)
 
-        def step(index: Array, state: T) -> T:
-            indices = lax.dynamic_slice_in_dim(order, index * self.size, self.size, allow_negative_indices=False)
-            return update(state, Batch(lambda x: self.full(x, indices), 1.0, index))
+        def step(state: T, number: Array) -> tuple[T, None]:
+            indices = lax.dynamic_slice_in_dim(order, number * self.size, self.size, allow_negative_indices=False)
+            return update(state, Batch(lambda x: self.full(x, indices), 1.0, number)), None
 
-        state, _ = lax.scan(lambda state, index: (step(index, state), None), state, jnp.arange(whole, dtype=jnp.int32))
-        if (short := self.short) is None:
+        state, _ = lax.scan(step, state, jnp.arange(full_batches, dtype=jnp.int32))
+        short = self.short
+        if short is None:
             return state
-        return update(state, Batch(lambda x: short(x, order[-left:]), left / self.size, jnp.int32(whole)))
+        last = Batch(lambda x: short(x, order[-remainder:]), remainder / self.size, jnp.int32(full_batches))
+        return update(state, last)
 
     @property
-    def _probed(self) -> int:
-        return min(max(self.rows // self.size // _POWER_STEPS, 1), _PROBED_BATCHES)
+    def _probed_batches(self) -> int:
+        return min(max(self.rows // self.size // _POWER_STEPS, 1), _MAX_PROBED_BATCHES)
 
     @property
     def probing_passes(self) -> float:
         """The cost of `safe_step`, in passes over the data."""
-        return self._probed * _POWER_STEPS * self.size / self.rows
+        return self._probed_batches * _POWER_STEPS * self.size / self.rows
 
     def safe_step(self, order: Array, point: Point) -> Array:
-        """One over the largest curvature of a typical batch, but moving ``x`` at most its length, or 1."""
+        """``1/L`` for a typical batch, capped so that a gradient step moves ``x`` by at most ``max(‖x‖∞, 1)``."""
 
         def largest_curvature(indices: Array) -> Array:
             product = transposed(jax.grad(lambda x: self.full(x, indices)), point.x)
-            start = sign_pattern(point.x) * (
-                1 + sign_pattern(point.x, seed=1) / jnp.arange(2, point.x.size + 2, dtype=point.x.dtype)
-            )
+            perturbation = sign_pattern(point.x, seed=1) / jnp.arange(2, point.x.size + 2, dtype=point.x.dtype)
+            start = sign_pattern(point.x) * (1 + perturbation)
             return norm(lax.fori_loop(0, _POWER_STEPS, lambda _, v: product(normalised(v)), start))
 
-        curvatures = finite_part(lax.map(largest_curvature, order[: self._probed * self.size].reshape(-1, self.size)))
+        probed = order[: self._probed_batches * self.size].reshape(-1, self.size)
+        curvatures = finite_part(lax.map(largest_curvature, probed))
         # A batch adds noise in proportion to its curvature, so that is its weight in the mean.
         typical = jnp.sum(divide(curvatures, jnp.sum(curvatures)) * curvatures)
         return 1 / or_one(jnp.maximum(typical, point.grad_norm / jnp.maximum(point.x_norm, 1)))

@@ -1,4 +1,4 @@
-"""What the stochastic solvers share: a trial that is a whole epoch."""
+"""The base of the stochastic solvers, whose trial is a whole epoch."""
 
 import dataclasses
 from abc import abstractmethod
@@ -13,7 +13,7 @@ from ..._problems.composite import Composite
 
 
 class Epoch(NamedTuple):
-    """What an epoch led to."""
+    """The outcome of an epoch."""
 
     x: Array
     method: Any  # the subclass's own state
@@ -54,9 +54,8 @@ class Stochastic(Solver[Composite]):
 
     def _propose(self, problem: Composite, point: Point, state: EpochState) -> Proposal:
         epoch = self._epoch(problem, point, state, self._batches.order(state.epochs))
-        return Proposal(
-            epoch.x, EpochState(epoch.method, state.epochs + 1, epoch.step_size, state.passes % 1 + epoch.passes)
-        )
+        uncounted = state.passes % 1 + epoch.passes  # the last trial counted only its whole passes
+        return Proposal(epoch.x, EpochState(epoch.method, state.epochs + 1, epoch.step_size, uncounted))
 
     def _update(self, problem: Composite, state: EpochState, trial: Trial) -> Update:
         passes = state.passes.astype(jnp.int32)

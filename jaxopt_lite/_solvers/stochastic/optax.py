@@ -22,7 +22,7 @@ from ..._problems.composite import Composite
 from .batches import Batch
 from .epochs import Epoch, EpochState, Stochastic
 
-# By the class of their states.
+# The optimisers that are refused, by the class name of their state.
 _REFUSED = {
     "LookaheadState": "lookahead is not supported: it keeps two copies of the variables",
     "SAMState": "sam is not supported: it takes gradients at points of its own",
@@ -62,7 +62,8 @@ class Optax(Solver[Composite]):
         return state if warm is None else state._replace(optimiser=warm.optimiser)
 
     def _propose(self, problem: Composite, point: Point, state: OptaxState) -> Proposal:
-        adapter, value_fn = _Adapter(self.optimiser, problem), problem.smooth if problem.term is None else _no_search
+        adapter = _Adapter(self.optimiser, problem)
+        value_fn = problem.smooth if problem.term is None else _refuse_line_search
         s = adapter.prox_step(state, point, problem.scales.step, value_fn)
         state = adapter.update(state, point.value, point.gradient, value_fn, s)
         return Proposal(state.x, state)
@@ -74,7 +75,7 @@ class Optax(Solver[Composite]):
         return Update(state, trial.distance, evaluations=searched, is_paused=state.is_paused)
 
 
-def _no_search(x: Array) -> Array:
+def _refuse_line_search(x: Array) -> Array:
     raise ValueError(
         "An optax optimiser with a line search, such as optax.lbfgs, takes no term, since its search cannot see one. "
         "Use LBFGS for bounds, or ProximalGradient."
@@ -89,24 +90,31 @@ class StochasticOptax(Stochastic):
         return _Adapter(self.optimiser, problem).init(point, lambda: batches.safe_step(batches.order(0), point))
 
     def _epoch(self, problem: Composite, point: Point, state: EpochState, order: Array) -> Epoch:
-        adapter, batches, s, passes = _Adapter(self.optimiser, problem), self._batches, None, 1.0
+        adapter = _Adapter(self.optimiser, problem)
+        batches = self._batches
+        s = None
+        passes = 1.0
         if problem.term is not None:
-            s = adapter.prox_step(state.method, point, batches.safe_step(order, point), _no_search)
+            s = adapter.prox_step(state.method, point, batches.safe_step(order, point), _refuse_line_search)
             passes += batches.probing_passes
 
         def update(old: OptaxState, batch: Batch) -> OptaxState:
-            return adapter.update(old, *jax.value_and_grad(batch.loss)(old.x), batch.loss, s, batch.share)
+            value, gradient = jax.value_and_grad(batch.loss)(old.x)
+            return adapter.update(old, value, gradient, batch.loss, s, batch.fraction)
 
         end = batches.fold(order, update, state.method)
         return Epoch(end.x, end, largest(end.x - point.x), passes)
 
 
 class _Adapter(NamedTuple):
+    """An optimiser of pytrees, applied to the problem's vector and to the normal map of its term."""
+
     optimiser: Any
     problem: Composite
 
     def init(self, point: Point, safe_step: Callable[[], Array]) -> OptaxState:
-        term, subgradient = self.problem.term, None
+        term = self.problem.term
+        subgradient = None
         if term is not None:  # from a step so short that x hardly moves
             step = self.problem.eps**0.5 * safe_step()
             subgradient = term._gradient_mapping(point.x, point.gradient, step) - point.gradient
@@ -117,15 +125,16 @@ class _Adapter(NamedTuple):
         """The ``s`` of the normal map. ``z − x`` is stable only if that is at least the optimiser's own step size."""
         if self.problem.term is None:
             return None
-        huge = (point.grad_norm + largest(state.subgradient) + 1) / self.problem.eps  # a gradient that brings it out
+        # Measure that step size on a gradient so large that it swamps the optimiser's state.
+        huge = (point.grad_norm + largest(state.subgradient) + 1) / self.problem.eps
         move, _ = self._move(state, point.value, jnp.full_like(point.x, huge), value_fn)
         return jnp.maximum(safe_step, largest(finite_part(move)) / huge)
 
     def update(
-        self, old: OptaxState, value: Array, gradient: Array, value_fn: Any, s: Any, share: float = 1
+        self, old: OptaxState, value: Array, gradient: Array, value_fn: Any, s: Any, fraction: float = 1
     ) -> OptaxState:
         gradient = gradient if self.problem.term is None else gradient + old.subgradient
-        move, optimiser = self._move(old, value, share * gradient, value_fn)
+        move, optimiser = self._move(old, value, fraction * gradient, value_fn)
         is_paused = (largest(move) == 0) & (largest(gradient) > 0)
         if self.problem.term is None:
             return OptaxState(old.x + move, None, optimiser, is_paused)
@@ -135,18 +144,22 @@ class _Adapter(NamedTuple):
 
     def _move(self, old: OptaxState, value: Array, gradient: Array, value_fn: Any) -> tuple[Array, Any]:
         layout = self.problem.layout
-        x, gradient = layout.unravel(old.x), layout.unravel(gradient)
-        move, new = _checked_update(
-            self.optimiser, old.optimiser, x, value, gradient, lambda x: value_fn(layout.ravel(x))
-        )
+
+        def value_of_tree(x: PyTree) -> Array:
+            return value_fn(layout.ravel(x))
+
+        x = layout.unravel(old.x)
+        move, state = _checked_update(self.optimiser, old.optimiser, x, value, layout.unravel(gradient), value_of_tree)
         # A loop must keep its dtypes, which a float64 schedule could widen.
-        return layout.ravel(move), jax.tree.map(lambda a, b: jnp.asarray(a, jnp.asarray(b).dtype), new, old.optimiser)
+        state = jax.tree.map(lambda a, b: jnp.asarray(a, jnp.asarray(b).dtype), state, old.optimiser)
+        return layout.ravel(move), state
 
 
 def _first_state(optimiser: Any, x: PyTree) -> Any:
     state = optimiser.init(x)
     for node in jax.tree.leaves(state, is_leaf=lambda node: type(node).__name__ in _REFUSED):
-        if reason := _REFUSED.get(type(node).__name__):
+        reason = _REFUSED.get(type(node).__name__)
+        if reason:
             raise ValueError(f"solver: optax's {reason}. Use another optimiser, or run it in a loop of your own.")
     return state
 
@@ -156,10 +169,10 @@ def _checked_update(optimiser: Any, state: Any, x: PyTree, value: Array, gradien
     parameters = inspect.signature(optimiser.update).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     extras = {"value": value, "grad": gradient, "value_fn": value_fn}
-    updates, state = optimiser.update(
-        gradient, state, x, **{k: v for k, v in extras.items() if takes_any or k in parameters}
-    )
-    given, found = (list(map(jnp.shape, jax.tree.leaves(tree))) for tree in (x, updates))
+    accepted = {name: extra for name, extra in extras.items() if takes_any or name in parameters}
+    updates, state = optimiser.update(gradient, state, x, **accepted)
+    given = [jnp.shape(leaf) for leaf in jax.tree.leaves(x)]
+    found = [jnp.shape(leaf) for leaf in jax.tree.leaves(updates)]
     if found != given:
         raise ValueError(
             f"solver returned updates of shapes {found} for variables of shapes {given}. It may expect a gradient for "

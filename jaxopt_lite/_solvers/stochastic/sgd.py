@@ -18,17 +18,17 @@ from .epochs import Epoch, EpochState, Stochastic
 class SGDState(NamedTuple):
     x: Array
     velocity: Array | None
-    excess: Array | None  # the sum of this epoch's iterates, less the mean before it
+    deviations: Array | None  # Σ(x − x̄) over this epoch's iterates, where x̄ is the mean before the epoch
 
 
 class SGD(Stochastic):
     """``v ← momentum·v + ∇loss(x, batch)``, then ``x ← prox(x − η·v, η)``. It is for `minimize_stochastic`.
 
-    With a term, ``v`` then becomes the move that was really made, over ``η``, so that momentum does not outweigh it.
+    With a term, ``v`` is then reset to ``(old x − new x)/η``, so that momentum does not outweigh the term.
 
     Args:
         step: A fixed ``η``, or a schedule such as optax's: a function from the number of batches taken to ``η``.
-        momentum: The share of the velocity that is kept, from 0 up to but not including 1.
+        momentum: The fraction of the velocity that is kept, from 0 up to but not including 1.
         average: Whether to report the mean of all the iterates, in which their noise cancels, and not the last.
 
     >>> loss = lambda x, rows: jnp.mean((x - rows) ** 2) / 2
@@ -45,12 +45,12 @@ class SGD(Stochastic):
     def __post_init__(self) -> None:
         momentum = checks.scalar("momentum", self.momentum, lambda m: (m >= 0) & (m < 1), "at least 0 and below 1")
         # The integer 0 is static, and so spares the velocity.
-        checks.assign(
-            self, step=checks.step_or_schedule(self.step), momentum=0 if isinstance(self.momentum, int) else momentum
-        )
+        momentum = 0 if isinstance(self.momentum, int) else momentum
+        checks.assign(self, step=checks.step_or_schedule(self.step), momentum=momentum)
 
     def _init_method(self, problem: Composite, point: Point) -> SGDState:
-        return SGDState(point.x, None if isinstance(self.momentum, int) else jnp.zeros_like(point.x), None)
+        velocity = None if isinstance(self.momentum, int) else jnp.zeros_like(point.x)
+        return SGDState(point.x, velocity, deviations=None)
 
     def _epoch(self, problem: Composite, point: Point, state: EpochState, order: Array) -> Epoch:
         count = self._batches.count
@@ -59,19 +59,20 @@ class SGD(Stochastic):
             return step_size_at(self.step, state.epochs * count + index, point.x)
 
         def update(old: SGDState, batch: Batch) -> SGDState:
-            step, velocity = step_size(batch.number), batch.share * jax.grad(batch.loss)(old.x)
+            step = step_size(batch.number)
+            velocity = batch.fraction * jax.grad(batch.loss)(old.x)
             if old.velocity is not None:
                 velocity += self.momentum * old.velocity
-            x = problem.prox(old.x - step * velocity, batch.share * step)
+            x = problem.prox(old.x - step * velocity, batch.fraction * step)
             if problem.term is not None:
                 velocity = divide(old.x - x, step)
             return SGDState(
                 x,
                 None if old.velocity is None else velocity,
-                None if old.excess is None else old.excess + (x - point.x),
+                None if old.deviations is None else old.deviations + (x - point.x),
             )
 
-        start = state.method._replace(excess=jnp.zeros_like(point.x) if self.average else None)
+        start = state.method._replace(deviations=jnp.zeros_like(point.x) if self.average else None)
         end = self._batches.fold(order, update, start)
-        x = problem.feasible(point.x + end.excess / count / (state.epochs + 1)) if self.average else end.x
-        return Epoch(x, end._replace(excess=None), step_size(count - 1), passes=1)
+        x = problem.feasible(point.x + end.deviations / count / (state.epochs + 1)) if self.average else end.x
+        return Epoch(x, end._replace(deviations=None), step_size(count - 1), passes=1)

@@ -14,10 +14,12 @@ from ..._problems.composite import Composite
 from .batches import Batch
 from .epochs import Epoch, EpochState, Stochastic
 
-_TAPER = 0.5  # the share of an epoch over which an automatic step falls to zero
+_TAPER = 0.5  # the fraction of an epoch over which an automatic step falls to zero
 _MAX_REJECTIONS = MAX_TRIALS // 4
-_FIRST_SHRINK, _SHRINK = 0.5, 0.2  # of the step, after one rejected epoch and after more
-_RECOVERY = 1.2  # its growth after an accepted one
+# Factors on the automatic step.
+_FIRST_SHRINK = 0.5  # after one rejected epoch
+_SHRINK = 0.2  # after more, or after one that is not finite
+_GROWTH = 1.2  # after an accepted one
 
 
 class Damping(NamedTuple):
@@ -57,33 +59,34 @@ class SVRG(Stochastic):
         return Damping(jnp.ones_like(point.value), jnp.int32(0))
 
     def _epoch(self, problem: Composite, point: Point, state: EpochState, order: Array) -> Epoch:
-        batches, automatic = self._batches, self.step is None
-        longest = state.method.factor * batches.safe_step(order, point) if automatic else self.step
+        batches = self._batches
+        automatic = self.step is None
+        max_step = state.method.factor * batches.safe_step(order, point) if automatic else self.step
 
         def update(x: Array, batch: Batch) -> Array:
-            step = batch.share * longest
+            step = batch.fraction * max_step
             if automatic:  # long steps make the progress, and the short ones after them settle the noise
-                step *= jnp.minimum((batches.count - batch.number).astype(x.dtype) / (_TAPER * batches.count), 1)
+                batches_left = (batches.count - batch.number).astype(x.dtype)
+                step *= jnp.minimum(batches_left / (_TAPER * batches.count), 1)
             gradient = jax.grad(batch.loss)
             return problem.prox(x - step * (gradient(x) - gradient(point.x) + point.gradient), step)
 
         passes = 2 + automatic * batches.probing_passes
-        return Epoch(batches.fold(order, update, point.x), state.method, longest, passes)
+        return Epoch(batches.fold(order, update, point.x), state.method, max_step, passes)
 
     def _accepts(self, problem: Composite, state: EpochState, trial: Trial) -> Array:
         finite = super()._accepts(problem, state, trial)
         return finite & (trial.change <= trial.rounding) if self.step is None else finite
 
     def _update(self, problem: Composite, state: EpochState, trial: Trial) -> Update:
-        damping = Damping(jnp.minimum(_RECOVERY * state.method.factor, 1), jnp.int32(0))
+        damping = Damping(jnp.minimum(_GROWTH * state.method.factor, 1), jnp.int32(0))
         update = super()._update(problem, state._replace(method=damping), trial)
         return update._replace(status=status_if(trial.distance == 0, Status.STALLED))
 
     def _backtrack(self, problem: Composite, state: EpochState, trial: Trial) -> Update:
         factor, rejections = state.method
-        damping = Damping(
-            factor * jnp.where(trial.point.finite & (rejections == 0), _FIRST_SHRINK, _SHRINK), rejections + 1
-        )
+        shrink = jnp.where(trial.point.finite & (rejections == 0), _FIRST_SHRINK, _SHRINK)
+        damping = Damping(factor * shrink, rejections + 1)
         update = super()._backtrack(problem, state._replace(method=damping), trial)
         status = status_if(damping.rejections >= _MAX_REJECTIONS, Status.STALLED)
         return update._replace(status=status) if self.step is None else update
