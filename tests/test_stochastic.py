@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -55,9 +56,9 @@ def test_averaged_sgd_meets_its_convex_rate():
     dual = scipy.optimize.linprog(-Y, A_eq=X.T, b_eq=np.zeros(4), bounds=(-1, 1))
     R, G = np.linalg.norm(dual.eqlin.marginals), np.sqrt(np.mean(np.sum(X**2, axis=1)))
     bounds = {epochs: R * G / np.sqrt(50 * epochs) for epochs in (1, 8, 64)}
-    shares = [mean_gaps(jl.SGD(b / G**2, average=True), 64, absolute, -dual.fun / 50)[e] / b for e, b in bounds.items()]
+    ratios = [mean_gaps(jl.SGD(b / G**2, average=True), 64, absolute, -dual.fun / 50)[e] / b for e, b in bounds.items()]
 
-    assert 1 >= shares[0] >= shares[1] >= shares[2] > 0
+    assert 1 >= ratios[0] >= ratios[1] >= ratios[2] > 0
 
 
 def test_averaged_sgd_falls_as_one_over_the_steps_when_strongly_convex():
@@ -194,6 +195,20 @@ def test_the_implicit_derivative_is_that_of_the_whole_data_in_chunks_too(monkeyp
     inverse = np.linalg.inv(X.T @ X / 50 + np.eye(4))
     np.testing.assert_allclose(by_y, inverse @ X.T / 50, atol=1e-10)
     np.testing.assert_allclose(by_ridge, -inverse @ inverse @ X.T @ Y / 50, atol=1e-10)
+
+
+def test_the_memory_of_an_oversized_gradient_is_measured_once(monkeypatch):
+    measure = mock.Mock(wraps=chunks._stored_bytes)
+    monkeypatch.setattr(chunks, "_stored_bytes", measure)
+    monkeypatch.setattr(chunks, "_WORKING_BYTES", 1)
+
+    def loss(w, batch):
+        return jnp.mean(jnp.exp(batch[0] * w) ** 2)
+
+    program = jax.make_jaxpr(lambda w: jl.minimize_stochastic(loss, w, (X, Y), key=KEY, solver=jl.SGD(0.1)).x)
+
+    assert "prevent_cse" in str(program(np.zeros(4)))  # the checkpoint of a chunk
+    assert measure.call_count == 1
 
 
 @pytest.mark.slow

@@ -14,15 +14,22 @@ from .._jax.sharding import devices, is_distributed
 from .._jax.tracing import attempt
 from .._problems.objective import Objective
 
-_WORKING_BYTES = 2**28  # what a gradient on the whole data may store on a device, beyond a copy of the data
+_WORKING_BYTES = 2**28  # the most that a gradient on the whole data may store on a device, beyond a copy of the data
 
 
-def may_need_chunks(objective: Objective, x0: PyTree, data: PyTree) -> bool:
-    return is_distributed((x0, data)) or _stored_bytes(objective, x0, data) > _WORKING_BYTES
+def oversized_bytes(objective: Objective, x0: PyTree, data: PyTree) -> int | None:
+    """`_stored_bytes` if that is over the limit, and otherwise 0, so that it makes no small solve compile again.
+
+    Sharded inputs give None: `within_memory` measures those inside the solve.
+    """
+    if is_distributed((x0, data)):
+        return None
+    stored = _stored_bytes(objective, x0, data)
+    return stored if stored > _WORKING_BYTES else 0
 
 
 def _stored_bytes(objective: Objective, x0: PyTree, data: PyTree) -> int:
-    """What a gradient on all the rows stores, beyond a copy of the data. Forward mode stores nothing."""
+    """The bytes that a gradient on all the rows stores, beyond a copy of the data. Forward mode stores none."""
 
     def size_of(tree: PyTree) -> int:
         return sum(leaf.size * jax.typeof(leaf).dtype.itemsize for leaf in jax.tree.leaves(tree))
@@ -36,26 +43,35 @@ def _value(objective: Objective, x: PyTree, batch: PyTree) -> Array:
     return output
 
 
-def within_memory(objective: Objective, x0: PyTree, data: PyTree, least: int) -> Objective:
-    """The loss on all the rows. If its gradient would store too much, it is summed in chunks of ``least`` or more."""
-    rows, stored = count_rows(data), _stored_bytes(objective, x0, data)
+def within_memory(objective: Objective, x0: PyTree, data: PyTree, min_rows: int, stored: int | None) -> Objective:
+    """The loss on all the rows. If its gradient would store too much, it is summed in chunks of ``min_rows`` or more.
+
+    ``stored`` comes from `oversized_bytes`.
+    """
+    if stored is None:
+        stored = _stored_bytes(objective, x0, data)
+    rows = count_rows(data)
     shards = math.gcd(rows, devices(data))
-    height, size = rows // shards, max(-(-least // shards), rows * _WORKING_BYTES // max(stored, 1))
-    if size >= height:
+    shard_rows = rows // shards
+    rows_that_fit = rows * _WORKING_BYTES // max(stored, 1)
+    chunk_rows = max(math.ceil(min_rows / shards), rows_that_fit)  # from each shard
+    if chunk_rows >= shard_rows:
         return objective.on_batch(data)
 
     def part(x: PyTree, start: Any, length: int) -> Array:
         def cut(array: Array) -> Array:
-            """The same rows of every device's shard, so that none has to move."""
-            each = lax.dynamic_slice_in_dim(array.reshape(shards, height, *array.shape[1:]), start, length, axis=1)
-            return each.reshape(shards * length, *array.shape[1:])
+            """Take the same rows of every device's shard, so that none has to move."""
+            by_shard = array.reshape(shards, shard_rows, *array.shape[1:])
+            chunk = lax.dynamic_slice_in_dim(by_shard, start, length, axis=1)
+            return chunk.reshape(shards * length, *array.shape[1:])
 
-        return _value(objective, x, jax.tree.map(cut, data)) * (length / height)
+        return _value(objective, x, jax.tree.map(cut, data)) * (length / shard_rows)
 
     def chunked(x: PyTree) -> Any:
-        left = height % size
-        total = jnp.sum(lax.map(jax.checkpoint(lambda i: part(x, i, size)), jnp.arange(0, height - left, size)))
-        total += jax.checkpoint(lambda: part(x, height - left, left))() if left else 0
+        remainder = shard_rows % chunk_rows
+        starts = jnp.arange(0, shard_rows - remainder, chunk_rows)
+        total = jnp.sum(lax.map(jax.checkpoint(lambda start: part(x, start, chunk_rows)), starts))
+        total += jax.checkpoint(lambda: part(x, shard_rows - remainder, remainder))() if remainder else 0
         if not objective.has_aux:
             return total
         _, aux = objective.on_batch(data).output_and_aux(x)

@@ -20,7 +20,7 @@ from .._solvers.stochastic.batches import Batches
 from .._solvers.stochastic.epochs import Stochastic
 from .._solvers.stochastic.optax import StochasticOptax, is_optax
 from .._solvers.stochastic.svrg import SVRG
-from .chunks import may_need_chunks, within_memory
+from .chunks import oversized_bytes, within_memory
 from .keywords import naming_foreign_keywords
 from .minimize import set_up
 from .options import Options
@@ -67,15 +67,19 @@ def minimize_stochastic(
     """
     max_epochs = checks.budget("max_epochs", max_epochs)
     options = Options.checked(_checked_solver(solver), max_epochs, history, progress, on_failure, diff)
-    (x0, dtype, held), tol = pytrees.variables(x0), checks.tolerance(tol)
-    objective = Objective.checked(loss, args, dtype, has_aux, False, held=held)
+    x0, dtype, held = pytrees.variables(x0)
+    tol = checks.tolerance(tol)
+    objective = Objective.checked(loss, args, dtype, has_aux, least_squares=False, held=held)
     data = checked_rows(data, dtype)
     size = min(checks.count("batch_size", batch_size, 1), count_rows(data))
     term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
-    may_chunk = may_need_chunks(objective, x0, data)
-    objective = objective.called_on(x0, data, batch_sizes=None if may_chunk else {size, count_rows(data) % size} - {0})
-    key, options = checks.random_key(key), options.prepared(x0, held, term)
-    result = solve(_set_up, Solve.users_result, objective, data, size, may_chunk, key, x0, term, rule, options)
+    stored = oversized_bytes(objective, x0, data)
+    # The sizes of any chunks are known only inside the solve.
+    batch_sizes = {size, count_rows(data) % size} - {0} if stored == 0 else None
+    objective = objective.called_on(x0, data, batch_sizes=batch_sizes)
+    key = checks.random_key(key)
+    options = options.prepared(x0, held, term)
+    result = solve(_set_up, Solve.users_result, objective, data, size, stored, key, x0, term, rule, options)
     result = updated(result, x=held.restore(result.x))
     return failure.report(result, on_failure, tol, _explain)
 
@@ -94,7 +98,7 @@ def _set_up(
     objective: Objective,
     data: PyTree,
     size: int,
-    may_chunk: bool,
+    stored: int | None,
     key: Array,
     x0: PyTree,
     term: PyTree,
@@ -105,8 +109,9 @@ def _set_up(
         return objective.on_batch(take_rows(data, indices)).problem(x0, None).smooth(x)
 
     batches = Batches.of(batch_loss, Layout.of(x0).ravel(x0), key, count_rows(data), size)
-    whole = within_memory(objective, x0, data, size) if may_chunk else objective.on_batch(data)
-    return set_up(whole, x0, term, rule, options._replace(solver=updated(options.solver, _batches=batches)))
+    on_all_rows = within_memory(objective, x0, data, size, stored)
+    solver = updated(options.solver, _batches=batches)
+    return set_up(on_all_rows, x0, term, rule, options._replace(solver=solver))
 
 
 def _explain(status: Status, result: Result) -> str:
