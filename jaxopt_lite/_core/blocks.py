@@ -16,7 +16,7 @@ from .term import Term
 
 
 class _Free(Term):
-    """Stands in for None."""
+    """The zero term, for variables whose term is None."""
 
     _is_entrywise = True
 
@@ -49,12 +49,13 @@ class Blocks(Term):
         return " and ".join(dict.fromkeys(term._description for term in self.terms if term._as_given() is not None))
 
     def _parts(self, *vectors: Array) -> Iterator[Any]:
+        """Yield each term with its block of each vector."""
         sizes = [sum(view.sizes) for view in self.views]
         blocks = [map(Layout.unravel, self.views, jax.lax.split(vector, sizes)) for vector in vectors]
         return zip(self.terms, *blocks, strict=True)
 
     def _given_parts(self, *vectors: Array) -> Iterator[Any]:
-        """`_parts`, with each term as the user gave it, and so None for a free block."""
+        """Yield `_parts` with each term as the user gave it, which is None for a free block."""
         return ((term._as_given(), *rest) for term, *rest in self._parts(*vectors))
 
     def _join(self, arrays: Any) -> Array:
@@ -64,7 +65,7 @@ class Blocks(Term):
         return functools.reduce(jnp.add, (term.value(block) for term, block in self._parts(x)))
 
     def prox(self, x: Array, step: ArrayLike) -> Array:
-        """A vector of steps must come from `_shared`."""
+        """The prox of each block. A vector of steps must come from `_shared`."""
         pairs = zip(self._parts(x), self._steps(step), strict=True)
         return self._join(term.prox(block, step) for (term, block), step in pairs)
 
@@ -81,18 +82,19 @@ class Blocks(Term):
     def _steps(self, step: Any) -> list[Any]:
         if not jnp.ndim(step):
             return [step] * len(self.terms)
-        return [steps if _takes_steps(term, steps) else jnp.max(steps.real) for term, steps in self._parts(step)]
+        return [steps if _takes_vector_step(term, steps) else jnp.max(steps.real) for term, steps in self._parts(step)]
 
     def _shared(self, scale: Array, x: Array, gradient: Array) -> Array:
-        """A scale for each variable, made the same within a block whose term ties its variables together.
+        """Equalise the variables' scales within each block whose term couples its variables.
 
-        There ``1/scale²`` is also no step that moves the block by more than its own size.
+        The common scale is also large enough that a step of ``1/scale²`` moves the block by at most ``‖x‖∞``.
         """
 
         def of_block(term: Term, scale: Array, x: Array, gradient: Array) -> Array:
-            if _takes_steps(term, scale):
+            if _takes_vector_step(term, scale):
                 return scale
-            common = jnp.maximum(jnp.max(scale.real), jnp.sqrt(largest(gradient) / or_one(largest(x))))
+            least_allowed = jnp.sqrt(largest(gradient) / or_one(largest(x)))
+            common = jnp.maximum(jnp.max(scale.real), least_allowed)
             return jnp.full_like(scale, common * (1 + 1j) if jnp.iscomplexobj(scale) else common)
 
         return self._join(of_block(*parts) for parts in self._parts(scale, x, gradient))
@@ -105,12 +107,12 @@ class Blocks(Term):
         return self._join(lower), self._join(upper)
 
 
-def _takes_steps(term: Term, block: Array) -> bool:
+def _takes_vector_step(term: Term, block: Array) -> bool:
     return term._is_entrywise and not jnp.iscomplexobj(block)
 
 
 def blocks(term: PyTree, x: PyTree) -> Blocks | None:
-    """Match a tree of terms to the variables. None if they are all free."""
+    """Match a tree of terms to the variables. Return None if they are all free."""
     treedef: Any
     terms, treedef = jax.tree.flatten(term, is_leaf=lambda node: node is None or isinstance(node, Term))
     for node in terms:
@@ -126,33 +128,37 @@ def blocks(term: PyTree, x: PyTree) -> Blocks | None:
         ) from None
 
     dtype = Layout.of(x).dtype
-    pairs = [(t and t._on_tree(subtree), Layout.of(subtree)) for t, subtree in zip(terms, subtrees, strict=True)]
-    pairs = [(t, _view(t, layout, dtype)) for t, layout in pairs if sum(layout.sizes)]
-    if all(t is None for t, _ in pairs):
+    terms = [node and node._on_tree(subtree) for node, subtree in zip(terms, subtrees, strict=True)]
+    layouts = map(Layout.of, subtrees)
+    pairs = [(node, _view(node, part, dtype)) for node, part in zip(terms, layouts, strict=True) if sum(part.sizes)]
+    if all(node is None for node, _ in pairs):
         return None
-    terms = [_Free() if t is None else t._as_defined()._prepared(view.zeros()) for t, view in pairs]
+    terms = [_Free() if node is None else node._as_defined()._prepared(view.zeros()) for node, view in pairs]
     return Blocks(terms, tuple(view for _, view in pairs))
 
 
 def whole(layout: Layout) -> Blocks:
-    """Variables that have no term, as one block. A single real array keeps its shape."""
+    """Make one free block of all the variables. A single real array keeps its shape."""
     keeps_shape = len(layout.shapes) == 1 and layout.dtypes[0].kind != "c"
     shape = layout.shapes[0] if keeps_shape else (sum(layout.sizes),)
     return Blocks([_Free()], (Layout.of(jax.ShapeDtypeStruct(shape, layout.dtype)),))
 
 
 def _view(term: Term | None, layout: Layout, dtype: Any) -> Layout:
-    """One array keeps its shape. Several are ravelled and joined."""
-    size, name = sum(layout.sizes), type(term).__name__
+    """The layout in which a term sees its block: one array keeps its shape, and several are ravelled and joined."""
+    size = sum(layout.sizes)
     if term is None:
         return Layout.of(jax.ShapeDtypeStruct((size,), dtype))
-    several, is_complex = len(layout.shapes) > 1, {d.kind == "c" for d in layout.dtypes}
+    name = type(term).__name__
+    several = len(layout.shapes) > 1
+    is_complex = {d.kind == "c" for d in layout.dtypes}
     if several and getattr(term, "axis", None) is not None:
         raise ValueError(f"{name} has an axis, so it acts on one array, not several. Give each array its own term.")
     if len(is_complex) > 1:
         raise TypeError(f"{name} cannot act on real and complex arrays jointly. Give each array its own term.")
     if is_complex.pop():
-        size, dtype = size // 2, jnp.result_type(dtype, jnp.complex64)
+        size //= 2
+        dtype = jnp.result_type(dtype, jnp.complex64)
     array = jax.ShapeDtypeStruct((size,) if several else layout.shapes[0], dtype)
     jax.eval_shape(lambda x: term._check(x), array)
     return Layout.of(array)

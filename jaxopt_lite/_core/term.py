@@ -1,12 +1,10 @@
 """The nonsmooth part of a problem."""
 
-import dataclasses
 from abc import abstractmethod
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -31,7 +29,7 @@ class Term(Module):
     1.0
     """
 
-    _is_entrywise: ClassVar[bool] = False  # whether its prox takes a step for each entry
+    _is_entrywise: ClassVar[bool] = False  # whether it is a sum over the entries, so its prox takes a step for each
 
     @abstractmethod
     def value(self, x: Array) -> Array:
@@ -46,16 +44,17 @@ class Term(Module):
     def __add__(self, other: "Term") -> "Term":
         if not isinstance(other, Term):
             return NotImplemented
-        one, other = self._as_defined(), other._as_defined()
-        if (total := one._plus(other) or other._plus(one)) is None:
+        first, second = self._as_defined(), other._as_defined()
+        total = first._plus(second) or second._plus(first)
+        if total is None:
             raise ValueError(
-                f"{one._description} + {other._description} has no exact prox. Bounds add to bounds, to Simplex, "
+                f"{first._description} + {second._description} has no exact prox. Bounds add to bounds, to Simplex, "
                 "and to L1, SquaredL2 and ElasticNet, which also add to each other. Put a smooth penalty into fun. "
                 "For any other sum, write one of the sets as a jl.Constraint, and pass that as constraints=."
             )
         return total
 
-    # The methods below follow from those two. Built-in terms override them with sharper forms.
+    # The defaults below need only `value` and `prox`. Built-in terms override them with closed forms.
 
     def _check(self, x: Array) -> None:
         """Refuse an ``x`` that this term cannot act on."""
@@ -69,15 +68,15 @@ class Term(Module):
         return None
 
     def _on_tree(self, x: PyTree) -> "Term":
-        """This term with any parameters that are pytrees like ``x`` joined, as the arrays of ``x`` will be."""
+        """Ravel and join each parameter that is a pytree like ``x``, in the same way as the arrays of ``x``."""
 
-        def is_part(node: Any) -> bool:
+        def is_subterm(node: Any) -> bool:
             return isinstance(node, Term) and node is not self
 
-        return jax.tree.map(lambda node: node._on_tree(x) if is_part(node) else node, self, is_leaf=is_part)
+        return jax.tree.map(lambda node: node._on_tree(x) if is_subterm(node) else node, self, is_leaf=is_subterm)
 
     def _prepared(self, x: Array) -> "Term":
-        """This term, with any work that all proxes on arrays like ``x`` share already done."""
+        """Precompute any work, such as a factorisation, that every prox on an array like ``x`` needs."""
         return self
 
     def _entropic(self, logs: Array) -> tuple[Array, Array] | None:
@@ -94,86 +93,31 @@ class Term(Module):
         return jnp.where(value == jnp.inf, 0, value)
 
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
-        """``(x − prox(x − step·gradient)) / step``, which stays right when the step is lost in rounding."""
+        """``(x − prox(x − step·gradient)) / step``, in a form that is accurate even if the step rounds away."""
         moved = x - step * gradient
         return gradient + (moved - self.prox(moved, step)) / step
 
-    # What a linear model asks, to choose its variables and its solver. The defaults assume nothing.
-
     def _by_feature(self) -> "Term":
-        """This term on a features × outputs matrix, where a vector of parameters has an entry for each feature."""
-        return self
-
-    def _without_ridge(self) -> tuple[Any, "Term | None"]:
-        """The weight of a ridge within this term, or None, and what is left of the term without it."""
-        return None, self
-
-    def _l1_weight(self) -> Any:
-        """If this term is ``Σ weight·|x|`` within bounds, the weight, which may be 0. Otherwise None."""
-        return None
-
-    def _domain(self, x: Array) -> tuple[Array, Array] | None:
-        """Those bounds."""
-        return self._bounds(x)
-
-    def _rescaled(self, scale: Array, shape: tuple[int, ...]) -> "Term | None":
-        """This term as a function of ``scale·x``, with a scale for each row. None if it would lose its form."""
-        return None
-
-    def _multiplied(self, factor: Array) -> "Term":
-        return _Multiple(self, factor)
-
-    def _norm_weight(self) -> Any:
-        """If this term is a weighted norm, the weight. Otherwise None."""
-        return None
-
-    def _dual_norm(self, gradient: Array) -> Array:
-        """Of a weighted norm: its least multiple that holds the penalised entries at zero against this gradient."""
-        raise NotImplementedError
+        """Adapt an entrywise term to a features × outputs matrix, by making each vector of parameters a column."""
+        if not self._is_entrywise:
+            return self
+        return jax.tree.map(lambda a: a[:, None] if jnp.ndim(a) == 1 else a, self)
 
     def _as_defined(self) -> "Term":
-        """This term, without the closed forms that it inherits if it redefines what they were derived from."""
-        is_users = not is_ours(type(self).value) or not is_ours(type(self).prox)
-        return _Redefined(self) if is_users or redefines(self, "value", "prox", "project") else self
+        """Wrap a term whose ``value`` or ``prox`` is the user's, since inherited closed forms need not hold for it."""
+        has_users_method = not is_ours(type(self).value) or not is_ours(type(self).prox)
+        return _UserTerm(self) if has_users_method or _redefines_base(self) else self
 
     def _as_given(self) -> "Term | None":
-        """The term as the user gave it."""
+        """Undo `_as_defined`."""
         return self
 
     @property
     def _description(self) -> str:
         return type(self).__name__
 
-    def _with_columns(self) -> "Term":
-        """This term with each vector of parameters as a column."""
-        return jax.tree.map(lambda a: a[:, None] if jnp.ndim(a) == 1 else a, self)
 
-    def _check_axis(self, x: Array, axis: int | None) -> None:
-        if axis is not None and not -x.ndim <= axis < x.ndim:
-            raise ValueError(f"{type(self).__name__}'s axis is {axis}, but the variables have shape {x.shape}.")
-
-    def _check_shapes(self, x: Array, *names: str) -> None:
-        for name in names or [field.name for field in dataclasses.fields(self)]:
-            shape = np.shape(getattr(self, name))
-            if len(shape) > x.ndim or any(a not in (1, b) for a, b in zip(shape[::-1], x.shape[::-1], strict=False)):
-                raise ValueError(
-                    f"{type(self).__name__}'s {name} has shape {shape}, which does not broadcast to the "
-                    f"shape {x.shape} of the variables it acts on."
-                )
-
-
-class _Multiple(Term):
-    term: Term
-    factor: Array
-
-    def value(self, x: Array) -> Array:
-        return self.factor * self.term.value(x)
-
-    def prox(self, x: Array, step: ArrayLike) -> Array:
-        return self.term.prox(x, self.factor * step)
-
-
-class _Redefined(Term):
+class _UserTerm(Term):
     """A user's term, known only through its own ``value`` and ``prox``."""
 
     term: Term
@@ -192,5 +136,9 @@ class _Redefined(Term):
 
     @property
     def _description(self) -> str:
-        remark = ", which redefines the methods of its base" if redefines(self.term, "value", "prox", "project") else ""
+        remark = ", which redefines the methods of its base" if _redefines_base(self.term) else ""
         return self.term._description + remark
+
+
+def _redefines_base(term: Term) -> bool:
+    return redefines(term, "value", "prox", "project")

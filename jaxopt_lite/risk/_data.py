@@ -14,6 +14,7 @@ from .._jax.tracing import known_value
 from .._solvers.stochastic.epochs import Stochastic
 from ..losses import Hinge, Loss, _Function
 from ._design import SparseColumns
+from ._terms import split_ridge
 
 
 class Data(NamedTuple):
@@ -108,7 +109,7 @@ def _captures(loss: Loss, y: Any, classes: Any, dtype: Any) -> Hashable:
 
 
 def _check_hinge(penalty: Term | None, solver: Any) -> None:
-    ridge, rest = (None, None) if penalty is None else penalty._without_ridge()
+    ridge, rest = split_ridge(penalty)
     weight = 0 if ridge is None or rest is not None else known_value(ridge)
     if weight is not None and not np.all(weight):
         raise ValueError(

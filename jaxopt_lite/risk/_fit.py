@@ -34,6 +34,7 @@ from ._hinge import fit_hinge
 from ._model import Model
 from ._path import Path
 from ._task import Task
+from ._terms import has_lambda_max
 
 _SQUARED = Squared()
 _DEFAULT_SHARES = np.geomspace(1, 1e-3, 50)  # of lambda_max
@@ -188,13 +189,6 @@ def _keyed(options: Options, data: Data) -> Options:
     if isinstance(data.loss, Hinge):  # whose solver and history see the dual
         return options.with_cache_key(jax.ShapeDtypeStruct(data.weights.shape, data.dtype), None)
     return options.with_cache_key((coef, intercept), (data.penalty, None))
-
-
-def has_lambda_max(penalty: Term | None) -> bool:
-    _, rest = (None, None) if penalty is None else penalty._without_ridge()
-    weights = [0] if rest is None else [rest._norm_weight(), rest._l1_weight(), 0]
-    weight = known_value(next(weight for weight in weights if weight is not None))
-    return weight is None or bool(np.any(weight))
 
 
 def _check_zeroes(penalty: Term | None, remedy: str) -> None:

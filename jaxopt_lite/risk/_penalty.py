@@ -8,6 +8,7 @@ from jax import Array
 from .._core.term import Term
 from .._data.arrays import by_row, clip, divide, largest
 from .._jax.module import Module, static
+from . import _terms
 
 
 class Separable(NamedTuple):
@@ -30,12 +31,12 @@ class Penalty(Module):
             return Penalty(None, None, coef.shape)
         term = term._by_feature() if coef.ndim == 2 else term
         term._check(coef)
-        ridge, rest = term._without_ridge()
+        ridge, rest = _terms.split_ridge(term)
         return Penalty(None if ridge is None else jnp.full_like(coef, ridge), rest, coef.shape)
 
     @property
     def is_separable(self) -> bool:
-        return self.term is None or self.term._l1_weight() is not None
+        return self.term is None or _terms.l1_weight(self.term) is not None
 
     @property
     def has_kinks(self) -> bool:
@@ -45,21 +46,21 @@ class Penalty(Module):
     @property
     def is_scalable(self) -> bool:
         """Whether it keeps its form when each feature gets a unit of its own."""
-        return self.term is None or self.term._rescaled(jnp.ones(self.shape[:1]), self.shape) is not None
+        return self.term is None or _terms.rescaled(self.term, jnp.ones(self.shape[:1]), self.shape) is not None
 
     @property
     def has_conjugate(self) -> bool:
-        return self.ridge is not None or (self.term is not None and self.term._norm_weight() is not None)
+        return self.ridge is not None or _terms.norm_weight(self.term) is not None
 
     def in_units(self, scale: Array) -> "Penalty":
         """The penalty on ``scale·coef``. Unless it is scalable, ``scale`` must be 1."""
-        term = self.term and (self.term._rescaled(scale, self.shape) or self.term)
+        term = self.term and (_terms.rescaled(self.term, scale, self.shape) or self.term)
         each = by_row(scale, jnp.ones(self.shape, scale.dtype))
         return Penalty(None if self.ridge is None else self.ridge / each / each, term, self.shape)
 
     def times(self, factor: Array) -> "Penalty":
         ridge = None if self.ridge is None else factor * self.ridge
-        return Penalty(ridge, self.term and self.term._multiplied(factor), self.shape)
+        return Penalty(ridge, self.term and _terms.multiplied(self.term, factor), self.shape)
 
     def smooth(self, coef: Array) -> Any:
         return 0 if self.ridge is None else jnp.sum(self.ridge * coef**2) / 2
@@ -69,8 +70,8 @@ class Penalty(Module):
 
     def separable_part(self, like: Array) -> Separable:
         """Shaped like ``like``, a ``coef``."""
-        zeros, bounds = jnp.zeros_like(like), self.term and self.term._domain(like)
-        l1 = zeros + self.term._l1_weight() if self.term is not None and self.is_separable else zeros
+        zeros, bounds = jnp.zeros_like(like), self.term and _terms.bounds(self.term, like)
+        l1 = zeros + _terms.l1_weight(self.term) if self.term is not None and self.is_separable else zeros
         lower, upper = bounds or (zeros - jnp.inf, zeros + jnp.inf)
         return Separable(zeros if self.ridge is None else self.ridge, l1, lower, upper)
 
@@ -81,6 +82,9 @@ class Penalty(Module):
         part = self.separable_part(move)
         is_bounded = jnp.isfinite(jnp.where(move > 0, part.upper, part.lower))
         return largest(move * ((part.ridge > 0) | (part.l1 > 0) | is_bounded))
+
+    def dual_norm(self, gradient: Array) -> Array:
+        return _terms.dual_norm(self.term, gradient)
 
     def slack(self, coef: Array, gradient: Array) -> tuple[Array, Array]:
         """A ``c <= 1``, and the Fenchel–Young slack at ``−c·gradient``. NaN without a conjugate."""
@@ -95,8 +99,8 @@ class Penalty(Module):
         if not self.has_conjugate:
             return (nan := jnp.full((), jnp.nan, v.dtype)), nan
         if not self.is_separable:
-            c = 1 / jnp.maximum(self.term._dual_norm(v), 1)
-            return jnp.where(jnp.all(self.term._norm_weight() > 0), c, jnp.nan), jnp.zeros_like(c)
+            c = 1 / jnp.maximum(self.dual_norm(v), 1)
+            return jnp.where(jnp.all(_terms.norm_weight(self.term) > 0), c, jnp.nan), jnp.zeros_like(c)
         part = self.separable_part(v)
         c = 1 / jnp.maximum(jnp.max(divide(jnp.abs(v), part.l1) * (part.ridge == 0)), 1)
         best = clip(divide(c * v - clip(c * v, -part.l1, part.l1), part.ridge), part.lower, part.upper)

@@ -116,7 +116,7 @@ class Task(NamedTuple):
     def lambda_max(self, theta: Array) -> Array:
         """Given the fit in which every penalised coefficient is zero."""
         gradient = jax.grad(lambda theta: self.risk.value(self.risk.scores(theta)))(theta.reshape(self.start.shape))
-        return self.penalty.term._dual_norm(gradient[: self.data.width])
+        return self.penalty.dual_norm(gradient[: self.data.width])
 
     def _batches(self, problem: Standardised) -> Batches:
         data, risk = self.data, self.risk

@@ -15,13 +15,14 @@ from .._jax.tracing import known_value
 from ._sets import _Set
 
 _RANK_ROUNDINGS = 4  # a singular value below this·eps·√(rows + columns) times the largest is zero
-_SOLVABLE_ROUNDINGS = 256
-# Equations contradict each other if they miss by more than both of these: relative to their own terms, and to x.
-_FLOAT32_ERROR, _FLOAT64_ERROR = 1e-5, 1e-10
+_SOLVABLE_ROUNDINGS = 256  # the residual that a least-norm solution x may leave, in multiples of eps·‖x‖
+# Equations are inconsistent if their residual exceeds both of these tolerances.
+_FLOAT32_ERROR = 1e-5  # relative to |A|·|x|
+_FLOAT64_ERROR = 1e-10  # relative to ‖x‖
 
 
 class _System(NamedTuple):
-    """The equations with rows of unit length, so that their units do not decide their rank."""
+    """The equations with normalised rows, so that their scaling does not decide their rank."""
 
     rows: Array
     target: Array
@@ -32,8 +33,8 @@ class _System(NamedTuple):
             x -= dot(self.inverse, dot(self.rows, x) - target)
         return x
 
-    def holds(self, x: Array, slack: Any) -> Array:
-        return jnp.all(abs(dot(self.rows, x) - self.target) <= slack * norm(x))
+    def holds(self, x: Array, rtol: Any) -> Array:
+        return jnp.all(abs(dot(self.rows, x) - self.target) <= rtol * norm(x))
 
 
 class Affine(_Set):
@@ -45,7 +46,8 @@ class Affine(_Set):
 
     A: Any
     b: Any
-    _single: bool = dataclasses.field(default=False, init=False, repr=False)  # float32 data has float32's rank
+    # Whether A was given in float32, whose eps then decides the rank.
+    _single: bool = dataclasses.field(default=False, init=False, repr=False)
     _factored: _System | None = dataclasses.field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -59,7 +61,7 @@ class Affine(_Set):
             )
         checks.assign(self, A=A, b=b, _single=bool(getattr(self.A, "dtype", None) == np.float32))
         A, b = known_value(A), known_value(b)
-        if A is not None and b is not None and _contradict(A.astype(float), b):
+        if A is not None and b is not None and _is_inconsistent(A.astype(float), b):
             raise ValueError("The Affine set is empty: the equations contradict each other. Drop or correct some.")
 
     def _check(self, x: Array) -> None:
@@ -71,12 +73,14 @@ class Affine(_Set):
         if self._factored is not None:
             return self._factored
         self._check(x)
-        A, eps = like(x, self.A), jnp.finfo(jnp.float32 if self._single else x.dtype).eps
+        A = like(x, self.A)
+        eps = jnp.finfo(jnp.float32 if self._single else x.dtype).eps
         lengths = or_one(norm(lax.stop_gradient(A), axis=1))
         rows = A / lengths[:, None]
         inverse = jnp.linalg.pinv(rows, rtol=_RANK_ROUNDINGS * eps * sum(A.shape) ** 0.5)
         system = _System(rows, like(x, self.b) / lengths, inverse)
-        solvable = system.holds(system.project(jnp.zeros(x.size, x.dtype), system.target), _SOLVABLE_ROUNDINGS * eps)
+        least_norm = system.project(jnp.zeros(x.size, x.dtype), system.target)
+        solvable = system.holds(least_norm, _SOLVABLE_ROUNDINGS * eps)
         return system._replace(inverse=jnp.where(solvable, inverse, jnp.nan))
 
     def _prepared(self, x: Array) -> "Affine":
@@ -87,19 +91,22 @@ class Affine(_Set):
         system = self._system(x)
         return system.project(x.ravel(), system.target).reshape(x.shape)
 
-    def _contains(self, x: Array, slack: Any) -> Array:
-        return self._system(x).holds(x.ravel(), slack)
+    def _contains(self, x: Array, rtol: Any) -> Array:
+        return self._system(x).holds(x.ravel(), rtol)
 
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
         return self._system(x).project(gradient.ravel(), 0).reshape(x.shape)
 
 
-def _contradict(A: np.ndarray, b: np.ndarray) -> bool:
+def _is_inconsistent(A: np.ndarray, b: np.ndarray) -> bool:
     """Whether the equations have no solution, by more than float32 data could explain."""
     lengths = np.linalg.norm(A, axis=1)
     lengths[lengths == 0] = 1
     rows, target = A / lengths[:, None], b / lengths
     x, *_ = np.linalg.lstsq(rows, target, rcond=None)
-    misses, sizes = abs(rows @ x - target), abs(rows) @ abs(x)
-    # Only the equations that miss count, so that a large one elsewhere cannot excuse them.
-    return bool(misses @ misses > _FLOAT32_ERROR * misses @ sizes and misses.max() > _FLOAT64_ERROR * np.linalg.norm(x))
+    residuals = abs(rows @ x - target)
+    magnitudes = abs(rows) @ abs(x)
+    # Weighting by the residuals keeps a large equation that holds from hiding the violated ones.
+    exceeds_data_error = residuals @ residuals > _FLOAT32_ERROR * residuals @ magnitudes
+    exceeds_rounding = residuals.max() > _FLOAT64_ERROR * np.linalg.norm(x)
+    return bool(exceeds_data_error and exceeds_rounding)

@@ -19,17 +19,19 @@ class _Ball(_Set):
     def _norm(self, x: Array) -> Array:
         raise NotImplementedError
 
-    def _to_surface(self, x: Array, radius: Array) -> Array:
+    def _to_boundary(self, x: Array, radius: Array) -> Array:
         raise NotImplementedError
 
     def project(self, x: Array) -> Array:
         x = as_array(x)
         radius = like(x, self.radius)
-        x = jnp.where(radius > 0, x, lax.stop_gradient(x))  # a single point has no inside to move in
-        return jnp.where(self._norm(x) <= radius, x, jnp.where(radius >= 0, self._to_surface(x, radius), jnp.nan))
+        x = jnp.where(radius > 0, x, lax.stop_gradient(x))  # onto a single point, the projection is constant
+        is_inside = self._norm(x) <= radius
+        on_boundary = jnp.where(radius >= 0, self._to_boundary(x, radius), jnp.nan)
+        return jnp.where(is_inside, x, on_boundary)
 
-    def _contains(self, x: Array, slack: Any) -> Array:
-        return self._norm(x) <= like(x, self.radius) * (1 + slack)
+    def _contains(self, x: Array, rtol: Any) -> Array:
+        return self._norm(x) <= like(x, self.radius) * (1 + rtol)
 
 
 class L1Ball(_Ball):
@@ -42,7 +44,7 @@ class L1Ball(_Ball):
     def _norm(self, x: Array) -> Array:
         return jnp.sum(jnp.abs(x))
 
-    def _to_surface(self, x: Array, radius: Array) -> Array:
+    def _to_boundary(self, x: Array, radius: Array) -> Array:
         sign = like(x, jnp.where(x < 0, -1, 1))
         return sign * Simplex(radius).project(sign * x)
 
@@ -57,5 +59,5 @@ class L2Ball(_Ball):
     def _norm(self, x: Array) -> Array:
         return norm(x)
 
-    def _to_surface(self, x: Array, radius: Array) -> Array:
+    def _to_boundary(self, x: Array, radius: Array) -> Array:
         return radius * normalised(x)

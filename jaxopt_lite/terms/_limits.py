@@ -18,13 +18,14 @@ _ABSENT = {"lower": -math.inf, "upper": math.inf}
 
 
 def checked(owner: str, side: str, bound: PyTree) -> PyTree:
-    """A float or an array, if the bound can be one, and otherwise a pytree of those."""
+    """Validate a bound. Return a float or an array if it can be one, and otherwise a pytree of those."""
     absent = _ABSENT[side]
 
     def check(path: Any, leaf: Any) -> Any:
-        if path and callable(leaf):  # where a model has a function
+        if path and callable(leaf):  # a model's pytree may hold functions, which take no bound
             return None
-        name, wanted = f"{owner}'s {side}{keystr(path)}", "a number, or None for no bound"
+        name = f"{owner}'s {side}{keystr(path)}"
+        wanted = "a number, or None for no bound"
         return checks.require(name, leaf, lambda v: ~np.isnan(v) & (v != -absent), wanted)
 
     bound = jax.tree.map(lambda leaf: absent if leaf is None else leaf, bound, is_leaf=lambda leaf: leaf is None)
@@ -36,9 +37,13 @@ def checked(owner: str, side: str, bound: PyTree) -> PyTree:
 
 def check_order(owner: str, lower: PyTree, upper: PyTree) -> None:
     """Refuse bounds that are known to cross."""
-    for (path, low), (other_path, high) in itertools.product(*map(jax.tree.leaves_with_path, (lower, upper))):
-        shorter, longer = sorted((path, other_path), key=len)
-        if longer[: len(shorter)] != shorter or (path != other_path and np.ndim(low if path is shorter else high)):
+    pairs = itertools.product(jax.tree.leaves_with_path(lower), jax.tree.leaves_with_path(upper))
+    for (low_path, low), (high_path, high) in pairs:
+        shorter, longer = sorted((low_path, high_path), key=len)
+        if longer[: len(shorter)] != shorter:  # they bound different branches
+            continue
+        outer = low if low_path is shorter else high
+        if low_path != high_path and np.ndim(outer):  # how an array spreads over a branch depends on x
             continue
         low, high = known_value(low), known_value(high)
         if low is not None and high is not None and np.any(low > high):
@@ -58,7 +63,7 @@ def joined(side: str, bound: PyTree, x: PyTree) -> Any:
 
 
 def spread(name: str, whole: str, bound: PyTree, x: PyTree) -> list[Any]:
-    """An array of bounds for each array of ``x``."""
+    """Broadcast a bound to each array of ``x``. An error calls the two ``name`` and ``whole``."""
     if x is None:
         return []
     try:
@@ -69,14 +74,17 @@ def spread(name: str, whole: str, bound: PyTree, x: PyTree) -> list[Any]:
         if is_one_array(bound):
             bounds = list(bound) if _has_row_for_each_part(bound, x) else [bound] * len(parts)
         else:
-            bounds = node.flatten_up_to(type(x)(bound) if {type(x), type(bound)} == {list, tuple} else bound)
+            mixes_list_and_tuple = {type(x), type(bound)} == {list, tuple}
+            bounds = node.flatten_up_to(type(x)(bound) if mixes_list_and_tuple else bound)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{name} does not match that part of {whole}: {error} "
             f"Give every branch of {whole} a bound that broadcasts to it, or None."
         ) from None
-    pairs = zip(parts, bounds, strict=True)
-    return [a for (key, part), b in pairs for a in spread(name + keystr(key), whole, b, part)]
+    arrays = []
+    for (key, part), part_bound in zip(parts, bounds, strict=True):
+        arrays += spread(name + keystr(key), whole, part_bound, part)
+    return arrays
 
 
 def is_one_array(bound: PyTree) -> bool:

@@ -14,13 +14,14 @@ from jax.typing import ArrayLike
 
 from .._core.term import Term
 from .._data import checks
-from .._data.arrays import as_array, by_row, clip, inner, like, log
+from .._data.arrays import as_array, clip, inner, like, log
 from .._jax.module import PyTree, updated
 from .._jax.tracing import known_value
 from . import _knapsack, _limits
+from ._shapes import check_axis, check_broadcast
 
-_INSIDE_ROUNDINGS = 64  # a point that is outside by this·eps of its size counts as inside
-_SUM_ROUNDINGS = 4
+_INSIDE_ROUNDINGS = 64  # a relative violation up to this·eps counts as inside
+_SUM_ROUNDINGS = 4  # the relative error allowed in normal·x, in multiples of eps
 
 
 class _Set(Term):
@@ -31,20 +32,21 @@ class _Set(Term):
         """The point of the set that is nearest to ``x``."""
         raise NotImplementedError
 
-    def _contains(self, x: Array, slack: Any) -> Array:
-        """Whether ``x`` is inside, up to the relative error ``slack``."""
+    def _contains(self, x: Array, rtol: Any) -> Array:
+        """Whether ``x`` is inside, up to the relative error ``rtol``."""
         raise NotImplementedError
 
     def value(self, x: Array) -> Array:
         x = as_array(x)
-        return like(x, jnp.where(self._contains(x, _INSIDE_ROUNDINGS * jnp.finfo(x.dtype).eps), 0, jnp.inf))
+        is_inside = self._contains(x, _INSIDE_ROUNDINGS * jnp.finfo(x.dtype).eps)
+        return like(x, jnp.where(is_inside, 0, jnp.inf))
 
     def prox(self, x: Array, step: ArrayLike) -> Array:
         return self.project(x)
 
     def _check(self, x: Array) -> None:
         self._check_real(x)
-        self._check_shapes(x)
+        check_broadcast(self, x)
 
     def _check_real(self, x: Array) -> None:
         if jnp.iscomplexobj(x):
@@ -55,9 +57,6 @@ class _Set(Term):
 
     def _penalty(self, x: Array) -> Array:
         return like(x, 0)
-
-    def _multiplied(self, factor: Array) -> Term:
-        return self
 
 
 class _Bounds(_Set):
@@ -71,24 +70,24 @@ class _Bounds(_Set):
         lower, upper = self._bounds(x)
         return jnp.where(lower <= upper, clip(x, lower, upper), jnp.nan)
 
-    def _contains(self, x: Array, slack: Any) -> Array:
-        return _within(x, *self._bounds(x), slack)
+    def _contains(self, x: Array, rtol: Any) -> Array:
+        return _within(x, *self._bounds(x), rtol)
 
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
         lower, upper = self._bounds(x)
         return clip(gradient, (x - upper) / step, (x - lower) / step)
-
-    def _l1_weight(self) -> Any:
-        return 0
 
     def _plus(self, other: Term) -> Term | None:
         return _Intersection(self, other) if isinstance(other, _Bounds) else None
 
     def _entropic(self, logs: Array) -> tuple[Array, Array]:
         lower, upper = self._bounds(logs)
-        low, high = log(lower), log(upper)
-        logs = jnp.where(jnp.maximum(lower, 0) <= upper, clip(logs, low, high), jnp.nan)
-        return jnp.where(logs == high, upper, jnp.where(logs == low, jnp.maximum(lower, 0), jnp.exp(logs))), logs
+        log_lower, log_upper = log(lower), log(upper)
+        is_nonempty = jnp.maximum(lower, 0) <= upper
+        logs = jnp.where(is_nonempty, clip(logs, log_lower, log_upper), jnp.nan)
+        # An active bound is returned exactly, since exp(log(bound)) would round.
+        x = jnp.where(logs == log_lower, jnp.maximum(lower, 0), jnp.exp(logs))
+        return jnp.where(logs == log_upper, upper, x), logs
 
 
 class Box(_Bounds):
@@ -114,14 +113,9 @@ class Box(_Bounds):
         self._bounds(x)
 
     def _on_tree(self, x: PyTree) -> Term:
-        return updated(self, lower=_limits.joined("lower", self.lower, x), upper=_limits.joined("upper", self.upper, x))
-
-    def _by_feature(self) -> Term:
-        return self._with_columns()
-
-    def _rescaled(self, scale: Array, shape: tuple[int, ...]) -> Term:
-        each = by_row(scale, jnp.ones(shape, scale.dtype))
-        return updated(self, lower=self.lower * each, upper=self.upper * each)
+        lower = _limits.joined("lower", self.lower, x)
+        upper = _limits.joined("upper", self.upper, x)
+        return updated(self, lower=lower, upper=upper)
 
 
 class NonNegative(_Bounds):
@@ -134,9 +128,6 @@ class NonNegative(_Bounds):
     def _bounds(self, x: Array) -> tuple[Array, Array]:
         return jnp.zeros_like(x), jnp.full_like(x, jnp.inf)
 
-    def _rescaled(self, scale: Array, shape: tuple[int, ...]) -> Term:
-        return self
-
 
 class _Intersection(_Bounds):
     first: Any
@@ -144,22 +135,17 @@ class _Intersection(_Bounds):
 
     def __post_init__(self) -> None:
         for one, other in (self.first, self.second), (self.second, self.first):
-            for lower, upper in itertools.product(_boxes(one), _boxes(other)):
-                _limits.check_order("sum of bounds", lower.lower, upper.upper)
+            for box, other_box in itertools.product(_boxes(one), _boxes(other)):
+                _limits.check_order("sum of bounds", box.lower, other_box.upper)
 
     def _bounds(self, x: Array) -> tuple[Array, Array]:
-        (lower, upper), (low, high) = self.first._bounds(x), self.second._bounds(x)
-        return jnp.where(lower >= low, lower, low), jnp.where(upper <= high, upper, high)
+        lower1, upper1 = self.first._bounds(x)
+        lower2, upper2 = self.second._bounds(x)
+        return jnp.where(lower1 >= lower2, lower1, lower2), jnp.where(upper1 <= upper2, upper1, upper2)
 
     def _check(self, x: Array) -> None:
         self.first._check(x)
         self.second._check(x)
-
-    def _by_feature(self) -> Term:
-        return self._with_columns()
-
-    def _rescaled(self, scale: Array, shape: tuple[int, ...]) -> Term:
-        return updated(self, first=self.first._rescaled(scale, shape), second=self.second._rescaled(scale, shape))
 
     @property
     def _description(self) -> str:
@@ -186,45 +172,48 @@ class Simplex(_Set):
 
     def __post_init__(self) -> None:
         wanted = "finite and at least 0, or the set is empty"
-        checks.assign(
-            self,
-            total=checks.require("Simplex's total", self.total, lambda t: (t >= 0) & (t < np.inf), wanted),
-        )
+        total = checks.require("Simplex's total", self.total, lambda t: (t >= 0) & (t < np.inf), wanted)
+        checks.assign(self, total=total)
 
     def project(self, x: Array) -> Array:
         def one(total: Array, x: Array) -> Array:
             x = x - jax.lax.stop_gradient(jnp.max(x))
-            x = jnp.where(x == -jnp.inf, -2 * total - 1, x)  # a masked entry
+            x = jnp.where(x == -jnp.inf, -2 * total - 1, x)  # a masked entry, moved low enough to project to 0
             return jnp.where(total >= 0, _knapsack.project(x, 0, jnp.inf, 1, total), jnp.nan)
 
         return self._each(one, as_array(x))
 
-    def _contains(self, x: Array, slack: Any) -> Array:
+    def _contains(self, x: Array, rtol: Any) -> Array:
         total = like(x, self.total)
-        return jnp.all(jnp.abs(jnp.sum(x, self.axis) - total) <= slack * total) & jnp.all(
-            jnp.min(x, self.axis) >= -slack * total
-        )
+        has_total = jnp.all(jnp.abs(jnp.sum(x, self.axis) - total) <= rtol * total)
+        is_non_negative = jnp.all(jnp.min(x, self.axis) >= -rtol * total)
+        return has_total & is_non_negative
 
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
-        return self._each(lambda _, x, g: _knapsack.project(g, -jnp.inf, x / step, 1, like(x, 0)), x, gradient)
+        def one(_: Array, x: Array, gradient: Array) -> Array:
+            return _knapsack.project(gradient, -jnp.inf, x / step, 1, like(x, 0))
+
+        return self._each(one, x, gradient)
 
     def _entropic(self, logs: Array) -> tuple[Array, Array]:
-        shares = self._each(lambda total, logs: jax.nn.log_softmax(jnp.where(total > 0, logs, 0)), logs)
-        x = self._each(lambda total, shares: jnp.where(total >= 0, total * jnp.exp(shares), jnp.nan), shares)
-        return x, self._each(lambda total, shares: shares + log(total), shares)
+        log_p = self._each(lambda total, logs: jax.nn.log_softmax(jnp.where(total > 0, logs, 0)), logs)
+        x = self._each(lambda total, log_p: jnp.where(total >= 0, total * jnp.exp(log_p), jnp.nan), log_p)
+        log_x = self._each(lambda total, log_p: log_p + log(total), log_p)
+        return x, log_x
 
     def _each(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        """``function(total, *arrays)`` on each simplex."""
+        """Apply ``function(total, *arrays)`` to each simplex."""
         total = like(arrays[0], self.total)
         if self.axis is None:
             if total.size > 1:
                 raise ValueError(f"Simplex has {total.size} totals but no axis. Name the axis that each sums over.")
             return function(total.reshape(()), *arrays)
         vectorised = jnp.vectorize(function, signature="()" + ",(n)" * len(arrays) + "->(n)")
-        return jnp.moveaxis(vectorised(total, *(jnp.moveaxis(a, self.axis, -1) for a in arrays)), -1, self.axis)
+        axis_last = [jnp.moveaxis(array, self.axis, -1) for array in arrays]
+        return jnp.moveaxis(vectorised(total, *axis_last), -1, self.axis)
 
     def _check(self, x: Array) -> None:
-        self._check_axis(x, self.axis)
+        check_axis(self, x, self.axis)
         super()._check(jnp.sum(x, self.axis))
 
     def _plus(self, other: Term) -> Term | None:
@@ -242,8 +231,8 @@ class _CappedSimplex(_Set):
         x = as_array(x)
         return self.simplex._each(one, x, *self.bounds._bounds(x))
 
-    def _contains(self, x: Array, slack: Any) -> Array:
-        return self.simplex._contains(x, slack) & self.bounds._contains(x, slack)
+    def _contains(self, x: Array, rtol: Any) -> Array:
+        return self.simplex._contains(x, rtol) & self.bounds._contains(x, rtol)
 
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
         def one(_: Array, gradient: Array, low: Array, high: Array) -> Array:
@@ -265,7 +254,7 @@ class _CappedSimplex(_Set):
 
 
 class BoxHyperplane(_Set):
-    """The set ``lower <= x <= upper`` with ``Σ normal·x == offset``, on which the SVM's dual lives.
+    """The set ``lower <= x <= upper`` with ``Σ normal·x == offset``, the feasible set of the SVM's dual.
 
     >>> term = jl.terms.BoxHyperplane(0, 1, normal=[1, -1], offset=0)
     >>> print(term.project(jnp.array([0.0, 1.0])))
@@ -280,11 +269,8 @@ class BoxHyperplane(_Set):
     def __post_init__(self) -> None:
         _assign_bounds(self)
         normal = checks.require("BoxHyperplane's normal", self.normal, np.isfinite, "finite")
-        checks.assign(
-            self,
-            normal=normal,
-            offset=checks.scalar("BoxHyperplane's offset", self.offset, np.isfinite, "finite"),
-        )
+        offset = checks.scalar("BoxHyperplane's offset", self.offset, np.isfinite, "finite")
+        checks.assign(self, normal=normal, offset=offset)
         shape = np.broadcast_shapes(*map(np.shape, (self.lower, self.upper, normal)))
         if math.prod(shape) > 1:  # scalars alone do not say how many variables there are
             self._refuse_if_empty(shape)
@@ -307,24 +293,27 @@ class BoxHyperplane(_Set):
         parameters = [like(x, p) for p in (self.lower, self.upper, self.normal, self.offset)]
         return jnp.where(_meets(jnp, x.shape, *parameters), _knapsack.project(x, *parameters), jnp.nan)
 
-    def _contains(self, x: Array, slack: Any) -> Array:
+    def _contains(self, x: Array, rtol: Any) -> Array:
         normal = like(x, self.normal)
-        on_plane = jnp.abs(inner(normal, x) - self.offset) <= slack * jnp.sum(jnp.abs(normal * x))
-        return on_plane & _within(x, like(x, self.lower), like(x, self.upper), slack)
+        on_plane = jnp.abs(inner(normal, x) - self.offset) <= rtol * jnp.sum(jnp.abs(normal * x))
+        return on_plane & _within(x, like(x, self.lower), like(x, self.upper), rtol)
 
     def _gradient_mapping(self, x: Array, gradient: Array, step: Array) -> Array:
-        return _knapsack.project(gradient, (x - self.upper) / step, (x - self.lower) / step, self.normal, like(x, 0))
+        low = (x - self.upper) / step
+        high = (x - self.lower) / step
+        return _knapsack.project(gradient, low, high, self.normal, like(x, 0))
 
 
 def _assign_bounds(term: Box | BoxHyperplane) -> None:
     name = type(term).__name__
-    lower, upper = _limits.checked(name, "lower", term.lower), _limits.checked(name, "upper", term.upper)
+    lower = _limits.checked(name, "lower", term.lower)
+    upper = _limits.checked(name, "upper", term.upper)
     checks.assign(term, lower=lower, upper=upper)
     _limits.check_order(name, lower, upper)
 
 
-def _within(x: Array, lower: Array, upper: Array, slack: Any) -> Array:
-    margin = slack * jnp.abs(x)
+def _within(x: Array, lower: Array, upper: Array, rtol: Any) -> Array:
+    margin = rtol * jnp.abs(x)
     return jnp.all((lower <= x + margin) & (x - margin <= upper))
 
 
@@ -333,6 +322,7 @@ def _meets(xp: Any, shape: tuple[int, ...], *parameters: Any) -> Any:
     lower, upper, normal, offset = parameters
     ends = [xp.broadcast_to(normal * xp.where(normal == 0, 0, bound), shape) for bound in (lower, upper)]
     least, most = xp.minimum(*ends), xp.maximum(*ends)
-    slack = _SUM_ROUNDINGS * xp.finfo(least.dtype).eps
-    reaches = (xp.sum(least - slack * abs(least)) <= offset) & (offset <= xp.sum(most + slack * abs(most)))
-    return reaches & xp.all(lower <= upper)
+    rtol = _SUM_ROUNDINGS * xp.finfo(least.dtype).eps
+    minimum = xp.sum(least - rtol * abs(least))  # of normal·x over the box
+    maximum = xp.sum(most + rtol * abs(most))
+    return (minimum <= offset) & (offset <= maximum) & xp.all(lower <= upper)
