@@ -38,7 +38,7 @@ def _optax() -> Any:
 
 
 class Loss(Module):
-    """A smooth loss with parameters. Subclassing makes a frozen dataclass and a pytree; a plain function also does.
+    """A smooth loss with parameters. A subclass is a frozen dataclass and a pytree. A plain function works too.
 
     >>> class LogCosh(jl.losses.Loss):
     ...     width: float
@@ -61,52 +61,51 @@ class Loss(Module):
 
     @property
     def _takes_any_labels(self) -> bool:
-        """Whether only their order matters."""
+        """Whether the labels may be of any type, because only their order matters."""
         return False
 
     def _as_defined(self, y: Any, weights: Any) -> "Loss":
-        """This loss, without the closed forms that it inherits if it redefines what they were derived from."""
+        """Wrap the loss so that only its values are used, unless the closed forms of a built-in one hold for it."""
         return _Function(self)
 
     def _checked(self, y: Any, weights: Any) -> tuple[Any, Any]:
-        """``y`` and its classes, if they are known before tracing. It refuses what is outside the domain."""
+        """Refuse a ``y`` outside the domain. Return ``y``, and its classes if they are known before tracing."""
         return y, None
 
     def _encoded(self, y: Array, classes: Any, dtype: Any) -> tuple[Array, Any]:
-        """``y`` as floats shaped like the predictions, and its classes. NaN marks what could not be refused."""
+        """Return ``y`` as floats shaped like the predictions, and its classes. A bad traced target becomes NaN."""
         return y.astype(dtype), classes
 
     def _values(self, z: Array, y: Array) -> Array:
         """The loss on an encoded ``y``."""
         return self(z, y)
 
-    def _constant(self, mean: Array) -> Array:
+    def _best_constant(self, mean: Array) -> Array:
         """A good constant prediction, given the mean of the encoded ``y``."""
         return jnp.zeros_like(mean)
 
     def _mean_offset(self, offset: Array, weights: Array) -> Array:
-        """What that constant loses to an offset. The weights of each column sum to 1."""
+        """The amount by which an offset lowers the best constant. The weights of each column sum to 1."""
         return jnp.sum(weights * offset, axis=0)
 
     def _recession_gains(self, move: Array, y: Array) -> Array | None:
-        """Numbers that are all at least 0 if the loss never rises along this move, and it then has no minimum."""
+        """Return numbers that are all >= 0 if the loss never rises along the move, and so has no minimum."""
         return None
 
     def _capped(self, z: Array) -> Array:
-        """The scores, limited to where the loss cannot overflow. They stand in for those of rows with no weight."""
+        """Cap the scores so that the loss cannot overflow. Only rows with no weight use this."""
         return z
 
     def _traced(self, y: Array) -> "Loss":
-        """This loss on targets like ``y``, with every array that it closes over as a leaf."""
-        return _Traced(
-            Traced.of(lambda z, y: self._values(z, y).astype(z.dtype), *[jax.ShapeDtypeStruct(y.shape, y.dtype)] * 2)
-        )
+        """Trace the loss on targets like ``y``, so that every array that it closes over becomes a leaf."""
+        like = jax.ShapeDtypeStruct(y.shape, y.dtype)
+        return _Traced(Traced.of(lambda z, y: self._values(z, y).astype(z.dtype), like, like))
 
 
 class _Convex(Loss):
-    """A convex loss that is bounded below, with all that Newton's method and the duality gap ask of it."""
+    """A convex loss that is bounded below, with the derivatives and the conjugate for Newton and the duality gap."""
 
-    def _constant(self, mean: Array) -> Array:
+    def _best_constant(self, mean: Array) -> Array:
         return mean
 
     def _as_defined(self, y: Any, weights: Any) -> Loss:
@@ -134,13 +133,13 @@ class _Convex(Loss):
         raise NotImplementedError
 
     def _slack(self, z: Array, y: Array, u: Array) -> Array:
-        """Of the Fenchel–Young inequality, which is at least 0, and is 0 at the loss's slope."""
+        """The Fenchel–Young slack ``loss(z) + conjugate(u) − u·z >= 0``, which is 0 where ``u`` is the slope."""
         return self._values(z, y) + self._conjugate(u, y) - u * z
 
-    def _balanced(self, u: Array, y: Array, weights: Array) -> Array:
-        """Slopes near ``u`` that sum to zero, as a free intercept demands. Shrinking keeps a conjugate finite."""
-        up, down = (jnp.sum(weights * jnp.maximum(sign * u, 0), axis=0) for sign in (1, -1))
-        return u * divide(jnp.minimum(up, down), jnp.where(u > 0, up, down))
+    def _with_zero_sum(self, u: Array, y: Array, weights: Array) -> Array:
+        """Shrink ``u`` to a weighted sum of 0, the intercept's dual constraint. The conjugate stays finite."""
+        positive, negative = (jnp.sum(weights * jnp.maximum(sign * u, 0), axis=0) for sign in (1, -1))
+        return u * divide(jnp.minimum(positive, negative), jnp.where(u > 0, positive, negative))
 
 
 class _OfResidual(_Convex):
@@ -165,7 +164,7 @@ class Squared(_OfResidual):
 
 
 class _Robust(Loss):
-    """Half the square of a residual that is small beside ``delta``, and less than that for a larger one."""
+    """A loss that is about ``½r²`` for residuals ``|r| ≪ delta``, and grows more slowly beyond."""
 
     delta: Any = 1.0
 
@@ -228,14 +227,15 @@ class Poisson(_Convex):
         return jnp.exp(prediction) - jnp.asarray(y) * prediction
 
     def _checked(self, y: Any, weights: Any) -> tuple[Any, Any]:
-        if (known := known_value(y)) is not None and known.min() < 0:
+        known = known_value(y)
+        if known is not None and known.min() < 0:
             raise ValueError(f"Poisson needs y >= 0, but y holds {known.min()}. For signed targets use Squared.")
         return y, None
 
     def _encoded(self, y: Array, classes: Any, dtype: Any) -> tuple[Array, Any]:
         return jnp.where(y >= 0, y.astype(dtype), jnp.nan), None
 
-    def _constant(self, mean: Array) -> Array:
+    def _best_constant(self, mean: Array) -> Array:
         return _log_or_zero(mean)
 
     def _capped(self, z: Array) -> Array:
@@ -247,7 +247,7 @@ class Poisson(_Convex):
 
     def _slack(self, z: Array, y: Array, u: Array) -> Array:
         rate = u + y
-        excess = z - _log_or_zero(rate)  # in terms of which large counts do not cancel
+        excess = z - _log_or_zero(rate)  # this form avoids cancellation for large counts
         return jnp.where(rate > 0, rate * (jnp.expm1(excess) - excess), jnp.exp(z))
 
     def _mean_offset(self, offset: Array, weights: Array) -> Array:
@@ -276,7 +276,8 @@ class _TwoClass(_Convex):
 
     def _encoded(self, y: Array, classes: Any, dtype: Any) -> tuple[Array, Any]:
         low, high = jax.lax.stop_gradient((jnp.min(y), jnp.max(y)))
-        signs = jnp.where((y == low) ^ (y == high), jnp.where(y == high, 1, -1).astype(dtype), jnp.nan)
+        is_valid = (y == low) ^ (y == high)  # false for a third label, or if there is only one
+        signs = jnp.where(is_valid, jnp.where(y == high, 1, -1).astype(dtype), jnp.nan)
         return signs, jnp.stack([low, high])
 
 
@@ -290,7 +291,7 @@ class Logistic(_TwoClass):
     def _values(self, z: Array, y: Array) -> Array:
         return jax.nn.softplus(-y * z)
 
-    def _constant(self, mean: Array) -> Array:
+    def _best_constant(self, mean: Array) -> Array:
         return _log_or_zero(1 + mean) - _log_or_zero(1 - mean)
 
     def _slopes(self, z: Array, y: Array) -> Array:
@@ -361,19 +362,22 @@ class Multinomial(_Convex):
             checks.assign(self, n_classes=checks.count("Multinomial's n_classes", self.n_classes, 2))
 
     def __call__(self, prediction: Any, y: Any) -> Array:
-        prediction, y = as_array(prediction), jnp.asarray(y)
+        prediction = as_array(prediction)
+        y = jnp.asarray(y)
         values = _optax().softmax_cross_entropy_with_integer_labels(prediction, y.astype(jnp.int32))
         return jnp.where((y >= 0) & (y % 1 == 0), values, jnp.nan)
 
     def _checked(self, y: Any, weights: Any) -> tuple[Any, Any]:
         if y.ndim != 1:
             raise ValueError(f"Multinomial needs one label a row, but y has shape {y.shape}. Use y.argmax(axis=1).")
-        if (known := known_value(y)) is None:
+        known = known_value(y)
+        if known is None:
             if self.n_classes is None:
                 raise ValueError("The labels are traced, so they cannot be counted. Use Multinomial(n_classes=...).")
             return y, np.arange(self.n_classes)
         found = np.unique(known)
-        if len(bad := found[(found < 0) | (found % 1 != 0) | (found >= (self.n_classes or np.inf))]):
+        bad = found[(found < 0) | (found % 1 != 0) | (found >= (self.n_classes or np.inf))]
+        if len(bad):
             wanted = "0 up" if self.n_classes is None else f"0 to {self.n_classes - 1}"
             raise ValueError(f"Multinomial's labels must be whole numbers from {wanted}, but y holds {bad[0]}.")
         if len(found) < 2:
@@ -381,17 +385,17 @@ class Multinomial(_Convex):
         return y, found if self.n_classes is None else np.arange(self.n_classes)
 
     def _encoded(self, y: Array, classes: Any, dtype: Any) -> tuple[Array, Any]:
-        hot = y[:, None] == classes
-        return jnp.where(hot.any(axis=1, keepdims=True), hot.astype(dtype), jnp.nan), classes
+        one_hot = y[:, None] == classes
+        return jnp.where(one_hot.any(axis=1, keepdims=True), one_hot.astype(dtype), jnp.nan), classes
 
     def _values(self, z: Array, y: Array) -> Array:
-        # The right class is kept out of the sum, where its 1 would take the digits of a small loss.
+        # The true class is kept out of the sum, where its 1 would round a small loss away.
         margins = z - jnp.sum(y * z, axis=1, keepdims=True)
         top = jax.lax.stop_gradient(jnp.max(margins, axis=1, keepdims=True))
         wrong = jnp.sum(jnp.exp(margins - top) * (1 - y), axis=1, keepdims=True)
         return top + jnp.log1p(wrong + jnp.expm1(-top))
 
-    def _constant(self, mean: Array) -> Array:
+    def _best_constant(self, mean: Array) -> Array:
         return _log_or_zero(mean) - jnp.mean(_log_or_zero(mean))
 
     def _slopes(self, z: Array, y: Array) -> Array:
@@ -400,7 +404,7 @@ class Multinomial(_Convex):
         return wrong - y * jnp.sum(wrong, axis=1, keepdims=True)
 
     def _curvatures(self, z: Array, y: Array) -> Array:
-        p = jnp.abs(self._slopes(z, y))  # or 1 − p, for the right class
+        p = jnp.abs(self._slopes(z, y))  # or 1 − p, for the true class
         return p * (1 - p)
 
     def _conjugate(self, u: Array, y: Array) -> Array:
@@ -410,9 +414,10 @@ class Multinomial(_Convex):
     def _slack(self, z: Array, y: Array, u: Array) -> Array:
         return self._values(z, y) + self._conjugate(u, y) - jnp.sum(u * z, axis=1, keepdims=True)
 
-    def _balanced(self, u: Array, y: Array, weights: Array) -> Array:
-        # Mix the probabilities with as little as possible of one that is the same for all rows.
-        excess, mean = jnp.sum(weights * u, axis=0), jnp.sum(weights * (u + y), axis=0)
+    def _with_zero_sum(self, u: Array, y: Array, weights: Array) -> Array:
+        # Mix each row's probabilities u + y with one common distribution, by the least weight that keeps them >= 0.
+        excess = jnp.sum(weights * u, axis=0)
+        mean = jnp.sum(weights * (u + y), axis=0)
         return u - excess - jnp.max(divide(excess, mean)) * (u + y - mean)
 
     def _recession_gains(self, move: Array, y: Array) -> Array:
@@ -444,11 +449,11 @@ class _Function(Loss):
     def _encoded(self, y: Array, classes: Any, dtype: Any) -> tuple[Array, Any]:
         """The function sees ``y`` as it was given, but class numbers are kept one-hot, to have the scores' shape."""
         encoded, classes = self.kind._encoded(y, classes, dtype)
-        return encoded if self._predicts == "largest" else y.astype(dtype), classes
+        return (encoded if self._predicts == "largest" else y.astype(dtype)), classes
 
     def _values(self, z: Array, y: Array) -> Array:
         if self._predicts == "largest":
-            return self(z, y.argmax(axis=1)) + 0 * y.sum(axis=1)  # NaN where y is
+            return self(z, y.argmax(axis=1)) + 0 * y.sum(axis=1)  # propagates the NaN of a bad label
         return self(z, y)
 
 

@@ -23,7 +23,7 @@ class Map(Module):
     """A strictly convex potential ``h``, and the step that its Bregman divergence ``Δ`` defines.
 
     A subclass declares its parameters as annotated fields and defines `potential` and `step`. It is then a frozen
-    dataclass and a pytree. It sees the variables as their term does, and one term at a time.
+    dataclass and a pytree. Each call gets the variables of one term, in the shape that the term sees.
 
     >>> class Scaled(jl.mirror.Map):
     ...     scales: jax.Array
@@ -35,7 +35,7 @@ class Map(Module):
     [-1.   -0.25]
     """
 
-    _positive: ClassVar[bool] = False  # whether it lives on x > 0, and so cannot move an entry away from 0
+    _positive: ClassVar[bool] = False  # whether its domain is x > 0, so that it cannot move an entry away from 0
 
     def potential(self, x: Array) -> Array:
         """``h(x)``."""
@@ -51,7 +51,7 @@ class Map(Module):
         return jax.grad(self.potential)(x)
 
     def _move(self, x: Array, dual: Array, gradient: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:
-        """`step`, and its `_dual`."""
+        """Return the point that `step` gives, and its `_dual`."""
         moved = self.step(x, gradient, step_size, term)
         return moved, self._dual(moved)
 
@@ -146,10 +146,11 @@ class Burg(_DualMap):
     def _from_dual(self, dual: Array, step_size: Array, term: Term | None) -> tuple[Array, Array]:
         if isinstance(term, Simplex):
             x = term._each(_reciprocals_with_total, -dual)
-        elif term is not None and (bounds := term._bounds(dual)) is not None:
-            x = clip(jnp.where(dual >= 0, jnp.inf, -divide(1, dual)), *bounds)
         else:
-            raise self._refusal(term, "Simplex, NonNegative or Box on every variable")
+            bounds = None if term is None else term._bounds(dual)
+            if bounds is None:
+                raise self._refusal(term, "Simplex, NonNegative or Box on every variable")
+            x = clip(jnp.where(dual >= 0, jnp.inf, -divide(1, dual)), *bounds)
         return x, self._dual(x)
 
 
@@ -165,12 +166,16 @@ def _reciprocals_with_total(total: Array, costs: Array) -> Array:
 
     def newton(mu: Array, costs: Array) -> Array:
         # One over the sum is concave in μ, so from μ = 1 the steps rise to the root without overshooting.
-        shares = 1 / (costs + mu)
-        return mu + (jnp.sum(shares) - 1) * jnp.sum(shares) / jnp.sum(shares**2)
+        fractions = 1 / (costs + mu)
+        return mu + (jnp.sum(fractions) - 1) * jnp.sum(fractions) / jnp.sum(fractions**2)
 
-    fixed, one = lax.stop_gradient(costs), jnp.ones((), costs.dtype)
-    start = _Iteration(previous=0 * one, mu=one)
-    mu = while_loop(lambda i: i.mu > i.previous, lambda i: _Iteration(i.mu, newton(i.mu, fixed)), start).previous
+    fixed = lax.stop_gradient(costs)
+    one = jnp.ones((), costs.dtype)
+
+    def step(old: _Iteration) -> _Iteration:
+        return _Iteration(previous=old.mu, mu=newton(old.mu, fixed))
+
+    mu = while_loop(lambda i: i.mu > i.previous, step, _Iteration(previous=0 * one, mu=one)).previous
     return total / (costs + newton(newton(mu, costs), costs))  # these two steps carry the derivatives
 
 
@@ -205,8 +210,8 @@ class PNorm(_DualMap):
 
 
 def _norm_gradient(x: Array, p: Array) -> Array:
-    """``∇½‖x‖ₚ² = sign(x)·|x|^(p−1)·‖x‖ₚ^(2−p)``, with no power of anything above 1."""
-    unit = or_one(lax.stop_gradient(jnp.max(abs(x))))
-    sizes = abs(x) / unit
-    powers = jnp.where(sizes == 0, sizes * (p == 2), or_one(sizes) ** (p - 1))
-    return unit * jnp.where(x < 0, -powers, powers) * or_one(jnp.sum(sizes * powers)) ** (2 / p - 1)
+    """``∇½‖x‖ₚ² = sign(x)·|x|^(p−1)·‖x‖ₚ^(2−p)``, scaled so that no power overflows."""
+    scale = or_one(lax.stop_gradient(jnp.max(abs(x))))
+    magnitudes = abs(x) / scale
+    powers = jnp.where(magnitudes == 0, magnitudes * (p == 2), or_one(magnitudes) ** (p - 1))
+    return scale * jnp.where(x < 0, -powers, powers) * or_one(jnp.sum(magnitudes * powers)) ** (2 / p - 1)

@@ -38,12 +38,12 @@ _BREAKDOWN_ROUNDINGS = 64
 
 
 def curvature(fun: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = ()) -> tuple[Array, Array]:
-    """``(sigma, L)``: the least eigenvalue of the Hessian of ``fun(x, *args)``, and the largest in size.
+    """``(sigma, L)``: the least eigenvalue of the Hessian of ``fun(x, *args)``, and the largest in magnitude.
 
     These are local estimates: they are the constants of strong convexity and smoothness if ``fun`` is quadratic,
     and otherwise describe it only near ``x``. A negative ``sigma`` shows that ``fun`` is not convex. Up to 1,024
-    variables they are exact to rounding. Beyond, they come from 1,024 Lanczos steps and err inwards, ``sigma``
-    by up to about ``1e-5·L``.
+    variables they are exact to rounding. Beyond, they come from 1,024 Lanczos steps, so ``L`` may be too small,
+    and ``sigma`` too large by up to about ``1e-5·L``.
 
     >>> sigma, L = jl.theory.curvature(lambda x: x[0] ** 2 + 5 * x[1] ** 2, jnp.zeros(2))
     >>> print(sigma, L)
@@ -54,24 +54,31 @@ def curvature(fun: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = ()) ->
 
 
 def _curvature(objective: Objective, x: PyTree) -> tuple[Array, Array]:
-    problem, x = objective.problem(x, None), Layout.of(x).ravel(x)
-    values = jnp.linalg.eigvalsh((columns if x.size <= _PRODUCTS else _lanczos)(problem.hessian_product(x), x))
-    least, L = jnp.min(values), jnp.max(abs(values))
-    return jnp.where((least < 0) & (least >= -FLAT * problem.hessian_eps * L), 0, least), L
+    problem = objective.problem(x, None)
+    x = Layout.of(x).ravel(x)
+    product = problem.hessian_product(x)
+    matrix = columns(product, x) if x.size <= _PRODUCTS else _lanczos(product, x)
+    eigenvalues = jnp.linalg.eigvalsh(matrix)
+    sigma = jnp.min(eigenvalues)
+    L = jnp.max(abs(eigenvalues))
+    is_rounding_error = (sigma < 0) & (sigma >= -FLAT * problem.hessian_eps * L)
+    return jnp.where(is_rounding_error, 0, sigma), L
 
 
 def _lanczos(product: LinearMap, like: Array) -> Array:
-    """A tridiagonal matrix with nearly the same extreme eigenvalues. Those survive the loss of orthogonality."""
+    """The Lanczos tridiagonal matrix. Its extreme eigenvalues converge even without reorthogonalisation."""
     start = normalised(jax.random.normal(jax.random.key(0), like.shape, like.dtype))
 
     def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        v, behind = carry
-        w = product(v) - behind
+        v, beta_v_previous = carry
+        w = product(v) - beta_v_previous
         alpha = inner(v, w)
-        rest = w - alpha * v
-        # Once only rounding error is left, every eigenvalue has been found. The remaining steps start again.
-        beta = norm(rest) * (norm(rest) > _BREAKDOWN_ROUNDINGS * jnp.finfo(v.dtype).eps * (norm(behind) + abs(alpha)))
-        return (jnp.where(beta == 0, start, normalised(rest)), beta * v), (alpha, beta)
+        residual = w - alpha * v
+        # At a breakdown every eigenvalue has been found, and the remaining steps start again.
+        rounding = _BREAKDOWN_ROUNDINGS * jnp.finfo(v.dtype).eps * (norm(beta_v_previous) + abs(alpha))
+        beta = norm(residual) * (norm(residual) > rounding)
+        v_next = jnp.where(beta == 0, start, normalised(residual))
+        return (v_next, beta * v), (alpha, beta)
 
     _, (alpha, beta) = lax.scan(step, (start, jnp.zeros_like(start)), length=_PRODUCTS)
     return jnp.diag(alpha) + jnp.diag(beta[:-1], 1) + jnp.diag(beta[:-1], -1)
@@ -106,8 +113,8 @@ def strongly_convex_bound(steps: Any, *, L: Any, sigma: Any, gap: Any) -> Any:
     xp, steps, L, sigma, gap = _checked(steps=steps, L=L, sigma=sigma, gap=gap)
     ratio = checks.require("sigma / L", sigma / L, lambda r: r <= 1, "at most 1")
     # The rounding of 1 − ratio would swamp a small ratio.
-    slow = xp.exp(steps * xp.log1p(-xp.minimum(ratio, 0.5)))
-    return gap * xp.where(ratio < 0.5, slow, (1 - ratio) ** steps)
+    by_logarithm = xp.exp(steps * xp.log1p(-xp.minimum(ratio, 0.5)))
+    return gap * xp.where(ratio < 0.5, by_logarithm, (1 - ratio) ** steps)
 
 
 def accelerated_bound(steps: Any, *, L: Any, distance: Any) -> Any:
@@ -147,14 +154,14 @@ def steps_needed(bound: Callable[..., Any], epsilon: Any, **constants: Any) -> i
             raise ValueError("steps_needed takes single, concrete numbers. Call it outside jit and vmap.")
         return bool(reached)
 
-    most = 2**62
-    if not enough(most):
-        raise ValueError(f"The bound is still above {epsilon} after {most:.0e} steps. Raise epsilon, or check sigma.")
-    return bisect.bisect_left(range(most), True, key=enough)
+    limit = 2**62
+    if not enough(limit):
+        raise ValueError(f"The bound is still above {epsilon} after {limit:.0e} steps. Raise epsilon, or check sigma.")
+    return bisect.bisect_left(range(limit), True, key=enough)
 
 
 def _checked(**constants: Any) -> tuple[Any, ...]:
-    """The array library to compute with, and then the constants."""
+    """Validate the constants. Return the array library to compute with, followed by them."""
     values = [checks.non_negative(name, value) for name, value in constants.items()]
     checks.require("L", constants.get("L", 1), lambda L: L > 0, "positive")
     if is_traced(values):

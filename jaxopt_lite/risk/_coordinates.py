@@ -1,4 +1,4 @@
-"""Cyclic coordinate descent on a quadratic with kinks (Friedman, Hastie and Tibshirani, 2010), as one kernel."""
+"""Cyclic coordinate descent on a quadratic plus `BoundedL1` (Friedman, Hastie and Tibshirani, 2010), as one kernel."""
 
 from typing import Any, NamedTuple
 
@@ -7,30 +7,34 @@ from jax import Array, lax
 
 from .._data.arrays import entry, or_one, with_entry
 from .._jax.control import while_loop
+from ._bounded_l1 import BoundedL1
 
 
-def minimiser(here: Array, slope: Array, step: Array, l1: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
-    """Along one coordinate, and the move to it."""
-    free = here - step * slope
-    there = jnp.clip(free - jnp.clip(free, -step * l1, step * l1), lower, upper)
-    # The barrier keeps XLA from reading the old arrays again while it updates them, for which it would copy them.
-    return lax.optimization_barrier((there, there - here))
+def coordinate_step(x: Array, slope: Array, step: Array, l1: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
+    """Return ``clip(soft_threshold(x − step·slope, step·l1), lower, upper)``, and the move from ``x`` to it."""
+    moved = x - step * slope
+    thresholded = moved - jnp.clip(moved, -step * l1, step * l1)
+    new = jnp.clip(thresholded, lower, upper)
+    # Without the barrier XLA reads the old arrays again while it updates them, and so has to copy them.
+    return lax.optimization_barrier((new, new - x))
 
 
-class _Cycle(NamedTuple):
+class _State(NamedTuple):
     x: Array
     gradient: Array
-    visits: Array
+    updates: Array
 
 
-def descend(matrix: Array, kinks: Any, x: Array, gradient: Array, count: Any, sweeps: Any) -> tuple[Array, Array]:
-    """``x`` and the gradient after so many sweeps over the first ``count`` variables."""
-    table = jnp.stack([1 / or_one(jnp.diagonal(matrix)), *kinks], axis=1)
+def coordinate_descent(
+    matrix: Array, nonsmooth: BoundedL1, x: Array, gradient: Array, count: Any, sweeps: Any
+) -> tuple[Array, Array]:
+    """Sweep over the first ``count`` variables ``sweeps`` times, and return ``x`` and the gradient."""
+    table = jnp.stack([1 / or_one(jnp.diagonal(matrix)), *nonsmooth], axis=1)
 
-    def visit(old: _Cycle) -> _Cycle:
-        j = lax.rem(old.visits, jnp.int32(count))
-        there, move = minimiser(entry(old.x, j), entry(old.gradient, j), *entry(table, j))
-        return _Cycle(with_entry(old.x, j, there), old.gradient + move * entry(matrix, j), old.visits + 1)
+    def update(old: _State) -> _State:
+        j = lax.rem(old.updates, jnp.int32(count))
+        x_j, move = coordinate_step(entry(old.x, j), entry(old.gradient, j), *entry(table, j))
+        return _State(with_entry(old.x, j, x_j), old.gradient + move * entry(matrix, j), old.updates + 1)
 
-    end = while_loop(lambda cycle: cycle.visits < sweeps * count, visit, _Cycle(x, gradient, jnp.int32(0)))
+    end = while_loop(lambda state: state.updates < sweeps * count, update, _State(x, gradient, jnp.int32(0)))
     return end.x, end.gradient

@@ -64,7 +64,8 @@ def checked(
     if not isinstance(intercept, bool | np.bool_):
         raise TypeError(f"intercept must be True or False, but got {intercept!r}. Under jit, make it static.")
     X = tables.features(X, to_fit=True)
-    y, weights = tables.targets(y, X.shape[0], several=True), tables.weights(sample_weight, X.shape[0])
+    y = tables.targets(y, X.shape[0], several=True)
+    weights = tables.weights(sample_weight, X.shape[0])
     loss = loss._as_defined(y, weights) if isinstance(loss, Loss) else _Function(loss)
     loss = pytrees.arguments("loss", loss, X.dtype)
     penalty = penalty and penalty._as_defined()
@@ -73,7 +74,8 @@ def checked(
     y, classes = loss._checked(y, weights)
     offset = checked_offset(offset, y.shape if classes is None else (len(y), len(classes)))
     weights, offset, loss, penalty = pytrees.settings((weights, offset, loss, penalty), X.dtype)
-    is_sparse, stochastic = scipy.sparse.issparse(X), isinstance(solver, Stochastic)
+    is_sparse = scipy.sparse.issparse(X)
+    stochastic = isinstance(solver, Stochastic)
     return Data(
         X=sparse.as_pytree(X) if not is_sparse or stochastic or isinstance(loss, Hinge) else None,
         columns=SparseColumns.of(X) if is_sparse else None,
@@ -91,14 +93,15 @@ def checked(
 
 
 def checked_offset(offset: Any, scores: tuple[int, ...]) -> Any:
-    """For scores of this shape."""
+    """Validate an offset against the shape of the scores."""
     if offset is None:
         return None
     offset = tables.numbers("offset", offset)
     if offset.shape not in ((), scores[:1], scores):
         wanted = f"{scores[:1]} or {scores}" if len(scores) > 1 else scores
         raise ValueError(f"offset needs a number for each row, so the shape {wanted}, but has shape {offset.shape}.")
-    if (known := known_value(offset)) is not None and not np.isfinite(known).all():
+    known = known_value(offset)
+    if known is not None and not np.isfinite(known).all():
         raise ValueError("offset holds NaN or inf, as the logarithm of an exposure of 0 does. Drop those rows.")
     return offset if offset.dtype.kind == "f" else offset.astype(float)
 

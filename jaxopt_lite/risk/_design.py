@@ -17,38 +17,43 @@ from .._jax.backend import dot
 from .._jax.control import when
 from .._jax.module import Module, updated
 from .._linalg.tiles import Tiles, tiles_of
-from ._strips import over_rows
+from ._strips import sum_over_rows
 
-_MOMENT_WIDTH = 8  # times the features. Strips for so little work are quickest if they fit a core's own cache
-_MAX_MEAN = 128  # times the geometric mean of the non-zeros in a column
-_DENSE_TILE, _SPARSE_TILE = 64, 512  # columns, and pieces of columns, that a restricted product takes at once
+_MOMENT_WIDTH = 8  # shortens the strips for the moments: so little work is quickest in a core's own cache
+_MAX_MEAN = 128  # times the geometric mean of a column's non-zeros. A larger mean is due to outliers
+_DENSE_TILE = 64  # columns that a restricted product takes at once
+_SPARSE_TILE = 512  # the same, in pieces of columns
 
 
-class Units(NamedTuple):
-    """The solver's variables are ``scale·coef``, then ``intercept + origin·coef``."""
+class Scaling(NamedTuple):
+    """The change to the standardised variables ``theta = (scale·coef, intercept + origin·coef)``."""
 
     scale: Array  # powers of two, so that zeros and bounds survive the change exactly
     origin: Array | None  # None without an intercept
 
     def columns(self, X: Array) -> Array:
-        """Of dense rows in these units, transposed."""
+        """Standardise and transpose dense rows, and append the intercept's ones."""
         if self.origin is None:
             return (X / self.scale).T
         return jnp.pad(((X - self.origin) / self.scale).T, [(0, 1), (0, 0)], constant_values=1)
 
-    def inward(self, coef: Array, intercept: Array) -> Array:
+    def standardise(self, coef: Array, intercept: Array) -> Array:
         scaled = by_row(self.scale, coef)
-        return scaled if self.origin is None else jnp.concatenate([scaled, (intercept + dot(self.origin, coef))[None]])
-
-    def outward(self, theta: Array) -> tuple[Array, Array]:
-        coef = by_row(1 / self.scale, theta[: len(self.scale)])
-        return coef, jnp.zeros_like(theta[0]) if self.origin is None else theta[-1] - dot(self.origin, coef)
-
-    def gradient(self, slopes: Array) -> Array:
-        """A gradient in the solver's variables, as one in the user's."""
         if self.origin is None:
-            return by_row(self.scale, slopes)
-        return by_row(jnp.append(self.scale, 1), slopes) + jnp.multiply.outer(jnp.append(self.origin, 0), slopes[-1])
+            return scaled
+        return jnp.concatenate([scaled, (intercept + dot(self.origin, coef))[None]])
+
+    def unstandardise(self, theta: Array) -> tuple[Array, Array]:
+        coef = by_row(1 / self.scale, theta[: len(self.scale)])
+        intercept = jnp.zeros_like(theta[0]) if self.origin is None else theta[-1] - dot(self.origin, coef)
+        return coef, intercept
+
+    def unstandardise_gradient(self, gradient: Array) -> Array:
+        """Convert a gradient in ``theta`` to one in ``(coef, intercept)``."""
+        if self.origin is None:
+            return by_row(self.scale, gradient)
+        scaled = by_row(jnp.append(self.scale, 1), gradient)
+        return scaled + jnp.multiply.outer(jnp.append(self.origin, 0), gradient[-1])
 
 
 class Design(Module):
@@ -58,11 +63,11 @@ class Design(Module):
 
     def standardised(
         self, weights: Array, intercept: bool, ridge: Any, centres: bool, scales: bool
-    ) -> tuple[Self, Units]:
+    ) -> tuple[Self, Scaling]:
         raise NotImplementedError
 
     def restricted(self, columns: Array | None) -> Self:
-        """A matrix whose products are right in these columns, for vectors that are zero in the others."""
+        """Restrict products to a mask of columns. They are valid there, for vectors that are zero elsewhere."""
         raise NotImplementedError
 
     def times(self, theta: Array) -> Array:
@@ -76,7 +81,7 @@ class Design(Module):
         raise NotImplementedError
 
     def absolute(self) -> Self:
-        """A matrix whose product with ``|theta|`` is the size of the terms of each score."""
+        """``|X|``, whose product with ``|theta|`` is the sum of the magnitudes of each score's terms."""
         raise NotImplementedError
 
     def _sum(self, add: Callable[..., Array], total: Array, *pieces: Array) -> Array:
@@ -86,8 +91,8 @@ class Design(Module):
         index, count = self.tiles
 
         def add_tile(i: Array, total: Array) -> Array:
-            *taken, values = (piece.at[index[i]].get(mode="clip", wrap_negative_indices=False) for piece in pieces)
-            return add(total, *taken, by_row(index[i] < len(pieces[0]), values))
+            *tile, values = (piece.at[index[i]].get(mode="clip", wrap_negative_indices=False) for piece in pieces)
+            return add(total, *tile, by_row(index[i] < len(pieces[0]), values))
 
         return lax.fori_loop(0, count, add_tile, total)
 
@@ -96,15 +101,16 @@ class Dense(Design):
     columns: Array  # the transposed matrix, on which products are twice as fast
 
     def standardised(self, weights: Array, intercept: bool, ridge: Any, centres: bool, scales: bool) -> Any:
-        X, fixed = self.columns.T, lax.stop_gradient(self.columns.T)
+        X = self.columns.T
+        fixed = lax.stop_gradient(self.columns.T)
         origin = centre(fixed, weights) if centres else jnp.zeros_like(fixed[0])
 
         def moments(part: Array, weights: Array) -> list[Array]:
             return [dot(weights, abs(part - origin) ** k) for k in (1, 2)]
 
-        mean, variance = over_rows(moments, fixed, 0, weights, _MOMENT_WIDTH * len(origin))
-        units = Units(_scale(mean, variance + ridge, scales), origin if intercept else None)
-        return Dense(units.columns(X)), units
+        mean_deviation, variance = sum_over_rows(moments, fixed, 0, weights, _MOMENT_WIDTH * len(origin))
+        scaling = Scaling(_power_of_two_scale(mean_deviation, variance + ridge, scales), origin if intercept else None)
+        return Dense(scaling.columns(X)), scaling
 
     def restricted(self, columns: Array | None) -> Any:
         return dataclasses.replace(self, tiles=None if columns is None else tiles_of(columns, _DENSE_TILE))
@@ -125,10 +131,11 @@ class Dense(Design):
     def _by_column(self, product: Callable[[Array], Array], like: Array) -> Array:
         if self.tiles is None:
             return product(self.columns)
-        count, zeros = len(self.columns), jnp.zeros((len(self.columns), *like.shape[1:]), like.dtype)
+        count = len(self.columns)
+        zeros = jnp.zeros((count, *like.shape[1:]), like.dtype)
 
-        def add(total: Array, places: Array, columns: Array, is_used: Array) -> Array:
-            return total.at[places].add(by_row(is_used, product(columns)))
+        def add(total: Array, indices: Array, columns: Array, is_used: Array) -> Array:
+            return total.at[indices].add(by_row(is_used, product(columns)))
 
         return self._sum(add, zeros, jnp.arange(count), self.columns, jnp.ones(count, like.dtype))
 
@@ -138,7 +145,7 @@ class SparseColumns(Design):
 
     transposed: sparse.Pieces  # whose rows are the columns
     shift: Array
-    starts: Array  # each column's first piece, then twice the end of the last, since an intercept has none
+    starts: Array  # each column's first piece, then the end of the last piece twice: the intercept's span is empty
     height: int
 
     @staticmethod
@@ -151,29 +158,37 @@ class SparseColumns(Design):
 
     def standardised(self, weights: Array, intercept: bool, ridge: Any, centres: bool, scales: bool) -> Any:
         is_centred = centres and self._has_typical_mean(weights)
-        design, taken = self._with_full_columns_centred(weights, is_centred) if centres else (self, 0)
-        average, squares = design._sums(weights, 1), design._sums(weights, 2)
+        design, subtracted = self._with_full_columns_centred(weights, is_centred) if centres else (self, 0)
+        average = design._sums(weights, 1)
+        squares = design._sums(weights, 2)
         mean = is_centred * average
         variance = jnp.maximum(squares - mean**2, jnp.finfo(mean.dtype).eps ** 0.5 * squares)
-        units = Units(_scale(abs(average + taken), variance + ridge, scales), taken + mean if intercept else None)
-        design = design._with_values(design.transposed.values / units.scale[self.transposed.rows, None])
-        return updated(design, shift=jnp.append(mean / units.scale, -1)) if intercept else design, units
+        scale = _power_of_two_scale(abs(average + subtracted), variance + ridge, scales)
+        scaling = Scaling(scale, subtracted + mean if intercept else None)
+        design = design._with_values(design.transposed.values / scale[self.transposed.rows, None])
+        if intercept:
+            design = updated(design, shift=jnp.append(mean / scale, -1))
+        return design, scaling
 
     def _has_typical_mean(self, weights: Array) -> Array:
-        """False where outliers set a column's mean, since subtracting that would round its other entries away."""
+        """Whether each column's mean is safe to subtract. One that outliers set would round the other entries away."""
         design, means = lax.stop_gradient((self, abs(self._sums(weights, 1))))
-        sizes = abs(design.transposed.values)
+        magnitudes = abs(design.transposed.values)
 
-        def compared(_: Array) -> Array:
-            density = design._with_values(jnp.sign(sizes))._sums(weights, 1)
-            logarithms = design._with_values(jnp.log(or_one(sizes)))._sums(weights, 1)
+        def by_geometric_mean(_: Array) -> Array:
+            density = design._with_values(jnp.sign(magnitudes))._sums(weights, 1)
+            logarithms = design._with_values(jnp.log(or_one(magnitudes)))._sums(weights, 1)
             return means <= _MAX_MEAN * jnp.exp(divide(logarithms, density))
 
-        is_typical = means <= _MAX_MEAN * jnp.min(sizes, where=sizes > 0, initial=jnp.inf)
-        return when(~jnp.all(is_typical), compared, is_typical)
+        # The least non-zero is a lower bound on every geometric mean, and needs no logarithms.
+        is_typical = means <= _MAX_MEAN * jnp.min(magnitudes, where=magnitudes > 0, initial=jnp.inf)
+        return when(~jnp.all(is_typical), by_geometric_mean, is_typical)
 
     def _with_full_columns_centred(self, weights: Array, is_wanted: Any) -> tuple[Self, Array]:
-        """And their means. Only a column with no zero can lie so far out that a shift would lose its digits."""
+        """Centre the stored entries of the columns that have no zero, and return the means that were subtracted.
+
+        Only such a column can lie so far from the origin that an implicit shift would lose its digits.
+        """
         columns, _, values = self.transposed
         is_set = (values != 0).astype(values.dtype)
         is_full = self._with_values(is_set)._sums(jnp.ones_like(weights), 1) == self.height
@@ -189,10 +204,12 @@ class SparseColumns(Design):
         return dataclasses.replace(self, tiles=tiles_of(gather(columns, self.transposed.rows), _SPARSE_TILE))
 
     def times(self, theta: Array) -> Array:
-        level = jnp.broadcast_to(-dot(self.shift, theta), (self.height, *theta.shape[1:]))
-        return self._sum(
-            lambda z, *part: sparse.Pieces(*part).add_transposed_product(z, theta), level, *self.transposed
-        )
+        offset = jnp.broadcast_to(-dot(self.shift, theta), (self.height, *theta.shape[1:]))
+
+        def add(scores: Array, *pieces: Array) -> Array:
+            return sparse.Pieces(*pieces).add_transposed_product(scores, theta)
+
+        return self._sum(add, offset, *self.transposed)
 
     def transposed_times(self, u: Array) -> Array:
         return self._sums(u, 1) - jnp.multiply.outer(self.shift, jnp.sum(u, axis=0))
@@ -218,10 +235,11 @@ class SparseColumns(Design):
         return self._sum(add, jnp.zeros((len(self.shift), *u.shape[1:]), u.dtype), *self.transposed)
 
 
-def _scale(size: Array, variance: Array, wanted: bool) -> Array:
-    """The power of two that is nearest to the deviation, or where its square is out of range, to this size."""
+def _power_of_two_scale(fallback: Array, variance: Array, wanted: bool) -> Array:
+    """The power of two nearest to ``√variance``, or to ``fallback`` where the variance is 0 or overflows."""
     if not wanted:
         return jnp.ones_like(variance)
-    size, variance = lax.stop_gradient((size, variance))
-    _, exponent = jnp.frexp(jnp.where((variance > 0) & (variance < jnp.inf), jnp.sqrt(variance), size) / 2**0.5)
+    fallback, variance = lax.stop_gradient((fallback, variance))
+    deviation = jnp.where((variance > 0) & (variance < jnp.inf), jnp.sqrt(variance), fallback)
+    _, exponent = jnp.frexp(deviation / 2**0.5)
     return jnp.ldexp(jnp.ones_like(variance), exponent)

@@ -37,8 +37,10 @@ from ._task import Task
 from ._terms import has_lambda_max
 
 _SQUARED = Squared()
-_DEFAULT_SHARES = np.geomspace(1, 1e-3, 50)  # of lambda_max
-_EPOCHS, _SVRG_EPOCHS = 100, 1000  # the default budgets. Only SVRG can be expected to stop by itself
+_DEFAULT_FRACTIONS = np.geomspace(1, 1e-3, 50)  # of lambda_max
+# The default budgets. Only SVRG can be expected to stop by itself.
+_EPOCHS = 100
+_SVRG_EPOCHS = 1000
 
 
 def fit(
@@ -70,7 +72,7 @@ def fit(
         y: A target or a label for each row. With a column for each of several outputs, their losses are added.
         loss: One of `jaxopt_lite.losses`, or any smooth JAX function that gives a value for each row.
         penalty: Any term. It acts on ``coef``, and never on the intercept.
-        intercept: Whether there is one.
+        intercept: Whether to fit an intercept.
         sample_weight: Makes the mean a weighted one. 0 leaves the row out.
         offset: Added to each row's score, such as the logarithm of an exposure. Give `Model.predict` its own.
         init: An earlier model with the same features, to start from.
@@ -86,9 +88,9 @@ def fit(
     options = _options(solver, max_steps, history, progress, on_failure, diff)
     names, y = _names(X, y, loss)
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight, offset, options.solver, key, batch_size)
-    options = _keyed(options, data)
+    options = _with_cache_key(options, data)
     model = _fit(data, *pytrees.settings((_start(init, data), checks.tolerance(tol), options), data.dtype))
-    if _gains_from_float64(data, model, tol, options):
+    if _needs_float64(data, model, tol, options):
         model = _rounded(in_float64(_fit, data, _start(model, data), None, options), model)
     failure.report(model.result, on_failure, tol, explain)
     return names.given_to(model)
@@ -130,16 +132,14 @@ def path(
     options = _options(solver, max_steps, history, progress, on_failure, diff)
     names, y = _names(X, y, loss)
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight, offset, options.solver, key, batch_size)
-    options = _keyed(options, data)
+    options = _with_cache_key(options, data)
     if scales is None:
-        _check_zeroes(data.penalty, "Pass scales.")
-    elif penalty is None or np.ndim(scales := checks.non_negative("scales", scales)) != 1 or not len(scales):
-        raise ValueError(f"path needs a penalty and a list of scales, but got {penalty} and {scales}.")
-    elif isinstance(data.loss, Hinge):
-        checks.require("With Hinge, scales", scales, lambda scale: scale > 0, "positive")
+        _check_has_lambda_max(data.penalty, "Pass scales.")
+    else:
+        scales = _checked_scales(scales, penalty, data.loss)
     settings = pytrees.settings((scales, _start(init, data), checks.tolerance(tol), options), data.dtype)
     models, worst = compiled(_path, data, *settings)
-    if _gains_from_float64(data, models, tol, options):
+    if _needs_float64(data, models, tol, options):
         refined, worst = in_float64(functools.partial(compiled, _path), data, *settings)
         models = _rounded(refined, models)
     failure.report(worst, on_failure, tol, explain)
@@ -158,7 +158,7 @@ def lambda_max(
 ) -> Array:
     """The least multiple of the penalty at which `fit` sets every penalised coefficient to zero.
 
-    It is the penalty's dual norm of the risk's gradient there. The penalty must be `L1` or `ElasticNet`, which may
+    This is the penalty's dual norm of the risk's gradient there. The penalty must be `L1` or `ElasticNet`, which may
     have bounds added, `GroupLasso` or `NuclearNorm`.
 
     >>> print(jl.risk.lambda_max([[1, 0], [2, 1], [3, 0], [4, 1]], [2, 4, 6, 8], penalty=jl.terms.L1()).round(3))
@@ -166,8 +166,8 @@ def lambda_max(
     """
     _, y = _names(X, y, loss)
     data = _data.checked(X, y, loss, penalty, intercept, sample_weight, offset)
-    _check_zeroes(data.penalty, "It has no lambda_max.")
-    scale, result = compiled(_lambda_max, data, _keyed(Options.checked(), data))
+    _check_has_lambda_max(data.penalty, "It has no lambda_max.")
+    scale, result = compiled(_lambda_max, data, _with_cache_key(Options.checked(), data))
     failure.report(result, "warn", None, explain)
     return scale
 
@@ -183,15 +183,16 @@ def _options(solver: Any, max_steps: Any, *others: Any) -> Options:
     return Options.checked(solver, max_steps, *others)
 
 
-def _keyed(options: Options, data: Data) -> Options:
-    """For the user's code in the penalty, the solver and the history."""
-    coef, intercept = (jax.ShapeDtypeStruct(shape, data.dtype) for shape in [(data.width, *data.outputs), data.outputs])
+def _with_cache_key(options: Options, data: Data) -> Options:
+    """Key the compiled fit on the user's code in the penalty, the solver and the history."""
     if isinstance(data.loss, Hinge):  # whose solver and history see the dual
         return options.with_cache_key(jax.ShapeDtypeStruct(data.weights.shape, data.dtype), None)
+    coef = jax.ShapeDtypeStruct((data.width, *data.outputs), data.dtype)
+    intercept = jax.ShapeDtypeStruct(data.outputs, data.dtype)
     return options.with_cache_key((coef, intercept), (data.penalty, None))
 
 
-def _check_zeroes(penalty: Term | None, remedy: str) -> None:
+def _check_has_lambda_max(penalty: Term | None, remedy: str) -> None:
     if not has_lambda_max(penalty):
         raise ValueError(
             "Only L1 and ElasticNet (also with bounds), GroupLasso and NuclearNorm have a lambda_max, "
@@ -199,7 +200,17 @@ def _check_zeroes(penalty: Term | None, remedy: str) -> None:
         )
 
 
-def _gains_from_float64(data: Data, models: Model, tol: Any, options: Options) -> bool:
+def _checked_scales(scales: Any, penalty: Term | None, loss: Loss) -> Any:
+    if penalty is not None:
+        scales = checks.non_negative("scales", scales)
+    if penalty is None or np.ndim(scales) != 1 or not len(scales):
+        raise ValueError(f"path needs a penalty and a list of scales, but got {penalty} and {scales}.")
+    if isinstance(loss, Hinge):
+        checks.require("With Hinge, scales", scales, lambda scale: scale > 0, "positive")
+    return scales
+
+
+def _needs_float64(data: Data, models: Model, tol: Any, options: Options) -> bool:
     """Whether this is an eager float32 fit at default settings that has stalled."""
     is_default = tol is None and options.solver is None and not isinstance(data.loss, Hinge)
     if not (is_default and data.dtype == jnp.float32 and is_eager() and has_float64(data)) or is_distributed(data):
@@ -207,14 +218,14 @@ def _gains_from_float64(data: Data, models: Model, tol: Any, options: Options) -
     return bool(np.any(known_value(models.result.status) == Status.STALLED))
 
 
-def _rounded(refined: Model, coarse: Model) -> Model:
-    """Its gap has to cover the rounding of its value."""
+def _rounded(refined: Model, original: Model) -> Model:
+    """Finish a model that was refined in float64, widening its gap by the rounding of its value to float32."""
     gap = refined.gap + np.finfo(np.float32).eps * abs(refined.result.value)
-    return updated(refined, gap=gap, classes=coarse.classes)
+    return updated(refined, gap=gap, classes=original.classes)
 
 
 class _Start(NamedTuple):
-    """What a fit takes from an earlier model."""
+    """The warm start that a fit takes from an earlier model."""
 
     coef: Array
     intercept: Array
@@ -234,7 +245,7 @@ def _start(init: Any, data: Data) -> _Start | None:
 
 
 def _theta(task: Task, start: _Start | None) -> Array:
-    return task.start if start is None else task.units.inward(start.coef, start.intercept)
+    return task.start if start is None else task.scaling.standardise(start.coef, start.intercept)
 
 
 def _fit(data: Data, start: _Start | None, tol: Array | None, options: Options) -> Model:
@@ -261,7 +272,7 @@ def _model(solve: Solve, result: Result) -> Model:
 
 
 def _prohibitive_scale(dtype: Any) -> Array:
-    """A multiple of the penalty that leaves only what is not penalised."""
+    """A multiple of the penalty so large that every penalised coefficient is zero."""
     return jnp.sqrt(jnp.finfo(dtype).max)
 
 
@@ -272,28 +283,30 @@ def _lambda_max(data: Data, options: Options) -> tuple[Array, Result]:
 
 
 def _path(data: Data, scales: Array | None, start: _Start | None, tol: Any, options: Options) -> tuple[Model, Result]:
-    task, automatic = Task.of(data, options, path=True), scales is None
-    is_piecewise_linear = isinstance(data.loss, Squared) and task.typical is not None and task.penalty.has_kinks
+    task = Task.of(data, options, path=True)
+    automatic = scales is None
+    extrapolates = isinstance(data.loss, Squared) and task.typical is not None and task.penalty.is_piecewise_linear
 
     def fit_one(path: Path, factor: Array) -> tuple[Path, Model]:
         # Without scales, a first fit finds lambda_max, so that the solver is compiled only once.
-        scale = jnp.where(path.unit < 0, _prohibitive_scale(data.dtype), factor * path.unit)
-        penalty, unit = task.penalty.times(scale), path.unit
+        scale = jnp.where(path.base_scale < 0, _prohibitive_scale(data.dtype), factor * path.base_scale)
+        penalty = task.penalty.times(scale)
         if isinstance(data.loss, Hinge):
             model = fit_hinge(task, penalty, path.start, tol)
             return path._replace(start=cast(Array, model._slopes)), updated(model, scales=scale)
-        guess = path.extrapolated(scale, math.prod(penalty.shape)) if is_piecewise_linear else path.start
+        guess = path.extrapolated(scale, math.prod(penalty.shape)) if extrapolates else path.start
         result = task.set_up(penalty, guess, tol).run()
+        base_scale = path.base_scale
         if automatic:
-            unit = lax.cond(unit < 0, lambda: task.lambda_max(result.x), lambda: path.unit)
-        following = path.after(result.x if options.unrolled else lax.stop_gradient(result.x), scale, unit)
+            base_scale = lax.cond(base_scale < 0, lambda: task.lambda_max(result.x), lambda: path.base_scale)
+        following = path.after(result.x if options.unrolled else lax.stop_gradient(result.x), scale, base_scale)
         return following, updated(task.model(penalty, result), scales=scale)
 
     if isinstance(data.loss, Hinge):
         first = jnp.zeros_like(task.risk.y) if start is None or start.slopes is None else start.slopes
     else:
         first = _theta(task, start).ravel()
-    factors: Any = np.append(1, _DEFAULT_SHARES).astype(data.dtype) if scales is None else scales
+    factors: Any = np.append(1, _DEFAULT_FRACTIONS).astype(data.dtype) if scales is None else scales
     _, models = lax.scan(fit_one, Path.first(first, -1 if automatic else 1), factors)
     models = jax.tree.map(lambda stack: stack[int(automatic) :], models)
     return models, worst_of(models.result)

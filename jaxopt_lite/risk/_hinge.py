@@ -29,7 +29,7 @@ class _WithOffset(Classification):
 
 
 def fit_hinge(task: Task, penalty: Penalty, slopes: Array | None, tol: Array | None) -> Model:
-    """``slopes`` are those of the loss in each row of an earlier fit. An eager call on one output hears Ctrl-C."""
+    """Fit, starting from the loss's ``slopes`` in an earlier fit. Ctrl-C interrupts an eager call on one output."""
 
     def one_output(y: Array, offset: Array | None, ridge: Any, slopes: Array | None) -> tuple[Result, Array]:
         data, start = compiled(_svm_data, task, y, offset, ridge, slopes)
@@ -44,26 +44,30 @@ def fit_hinge(task: Task, penalty: Penalty, slopes: Array | None, tol: Array | N
     return compiled(_model, task, penalty, result, slopes)
 
 
-def _unit(task: Task, ridge: Array) -> Array:
-    """Of each coefficient, in which the ridge is ``½‖w‖²``."""
-    return 1 / (jnp.sqrt(ridge) * task.units.scale)
+def _column_scale(task: Task, ridge: Array) -> Array:
+    """The factor on each column of ``X`` that turns the ridge into the SVM's ``½‖w‖²``."""
+    return 1 / (jnp.sqrt(ridge) * task.scaling.scale)
 
 
 def _svm_data(task: Task, y: Array, offset: Any, ridge: Array, slopes: Array | None) -> tuple[_data.Data, Array | None]:
-    X, weights = sparse.scaled(task.data.X, _unit(task, ridge)), task.risk.weights
+    X = sparse.scaled(task.data.X, _column_scale(task, ridge))
+    weights = task.risk.weights
     start = None if slopes is None else -weights * slopes
     if not task.data.intercept:  # with the mirror image of every row, the best intercept is 0
-        X, y, weights = sparse.mirrored(X), jnp.append(y, -y), jnp.tile(weights / 2, 2)
+        X = sparse.mirrored(X)
+        y = jnp.append(y, -y)
+        weights = jnp.tile(weights / 2, 2)
         start = None if start is None else jnp.append(start, -start) / 2
         offset = None if offset is None else jnp.append(offset, -offset)
     C = jnp.ones((), y.dtype)
-    return _data.Data(X, y, weights, Linear(), Classification(C) if offset is None else _WithOffset(C, offset)), start
+    machine = Classification(C) if offset is None else _WithOffset(C, offset)
+    return _data.Data(X, y, weights, Linear(), machine), start
 
 
 def _from_svm(task: Task, y: Array, ridge: Array, model: svm.Model) -> tuple[Result, Array]:
     """The result in the standardised variables, and the slope of the loss in each row."""
     alpha = model.alpha.reshape(-1, len(y)).sum(axis=0)
-    theta = task.units.inward(_unit(task, ridge) * model.coef, model.intercept)
+    theta = task.scaling.standardise(_column_scale(task, ridge) * model.coef, model.intercept)
     return updated(model.result, x=theta), lax.stop_gradient(-y * divide(alpha, task.risk.weights))
 
 

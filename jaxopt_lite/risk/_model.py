@@ -18,14 +18,14 @@ from ._data import checked_offset
 
 
 class Model(Module):
-    """What `fit` returns: a pytree that can be pickled, passed through ``jit`` and stacked by ``vmap``.
+    """A fitted linear model: a pytree that can be pickled, passed through ``jit`` and stacked by ``vmap``.
 
     In the stack that `path` returns, every field and every prediction has a first axis for the scales.
 
     Attributes:
         coef: A weight for each feature; with several outputs or classes, features × outputs.
         intercept: One for each output.
-        gap: The duality gap, an upper bound on ``result.value`` less the optimum. NaN where there is no certificate.
+        gap: The duality gap, an upper bound on ``result.value`` less the optimum. NaN where no dual is known.
         result: The solver's `Result`, whose ``x`` is ``(coef, intercept)``.
         classes: The labels, in order; None for regression.
         scales: After `path`, the multiple of the penalty; otherwise None.
@@ -61,7 +61,8 @@ class Model(Module):
         return X, checked_offset(offset, (len(X), *outputs))
 
     def __repr__(self) -> str:
-        if np.ndim(self.gap) or (coef := known_value(self.coef)) is None:
+        coef = None if np.ndim(self.gap) else known_value(self.coef)
+        if coef is None:
             return f"risk.Model(coef of shape {np.shape(self.coef)})"
         value, gap, converged = map(known_value, (self.result.value, self.gap, self.result.converged))
         return (

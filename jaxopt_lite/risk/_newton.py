@@ -1,6 +1,5 @@
 """The solver for the built-in losses: proximal Newton (Lee, Sun and Saunders, 2014)."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -16,88 +15,160 @@ from .._jax.backend import dot
 from .._jax.control import anywhere, select, when
 from .._solvers.proximal.backtracking import Armijo, armijo_search
 from . import _sparse_descent
+from ._bounded_l1 import BoundedL1
 from ._penalty import Separable
 from ._problem import Standardised, Typical
-from ._quadratic import Curvature, Kinks, by_conjugate_directions, by_proximal_gradient
+from ._quadratic import Hessian, by_proximal_gradient, projected_cg
 from ._risk import Risk
-from ._working_set import FEWEST_ADMITTED, WorkingSet
+from ._working_set import MIN_ADMITTED, WorkingSet, working_mask
 
-_COARSE_HESSIANS = 12  # a run that needs more is hard enough for full precision
-_CHEAP_HESSIAN = 64  # variables, beyond which it is worth a few more steps to form it less often
-_KEEP_CHEAP, _KEEP_COSTLY = 4, 2  # a Hessian is kept while each step divides the residual by this
+_MAX_FLOAT32_HESSIANS = 12  # a run that needs more is hard enough for full precision
+_CHEAP_HESSIAN = 64  # variables, beyond which it is worth a few more steps to form the Hessian less often
+# A Hessian is reused while each step divides the residual by this.
+_REUSE_CHEAP = 4
+_REUSE_COSTLY = 2
 _MAX_BFGS_CHANGE = 4  # the factor by which an update may change the curvature along a step
 
-# The forcing term of an inexact Newton method: the share of the residual that the solve of a model may leave.
+# The forcing term of an inexact Newton method: the fraction of the residual that an inner solve may leave.
 _FORCING = 0.1  # or the square root of the relative residual, if that is smaller
-_LOOSEST_FORCING = 0.3  # and no solve goes below this share of the optimality that is asked for
-_EXACT_FORCING, _GRADIENT_FORCING = 0.01, 0.1  # further factors, where the inner steps cost no pass over the data
-_SWEEP_FORCING = 0.5  # and where the residual is known only as it was during the last sweep
+_MAX_FORCING = 0.3  # also, no inner solve goes below this fraction of tol
+# Further factors on the forcing term.
+_EXACT_FORCING = 0.01  # for active-set steps, which cost no pass over the data
+_GRADIENT_FORCING = 0.1  # for proximal gradient steps, which cost none either
+_SWEEP_FORCING = 0.5  # for sparse sweeps, which know the residual only as it was during the last sweep
 
 _FIRST_DAMPING_POWER = 0.75  # of eps
-_FLOAT32_DAMPING = 1e-6  # also where the solution may not be unique, lest rounding error choose among them
-_MIN_DAMPING = 4  # in units of eps
+_FLOAT32_DAMPING = 1e-6  # also used with no penalty, so that rounding error does not choose among many solutions
+_MIN_DAMPING = 4  # times eps
 _MAX_DAMPING = 1e4
-_DECAY, _GROWTH = 10, 100  # of the damping and the shift after a good step, and of the damping after none
-_SHORT_LENGTH = 0.2  # a step that the search cuts to less than this raises the shift...
-_NEXT_LENGTHS = 8  # ...until the model's minimiser would be at most this many such steps away
+_DECAY = 10  # of the damping and the shift, after a good step
+_GROWTH = 100  # of the damping, after a failed line search
+_SHORT_LENGTH = 0.2  # a line search that ends below this length raises the shift
+_NEXT_LENGTHS = 8  # the raised shift puts the model's minimiser at most this many such steps away
 
 _VALUE_ROUNDINGS = 16
-_MAX_IDLE_STEPS = 3
+_PATIENCE = 3  # steps without progress
 _NOISE_MARGIN = 16  # times the accuracy: a smaller fraction of a move along a ray is the error of the other variables
-_PENALISED_SHARE = 0.1  # of √accuracy. A move counts as free if less than this share of it is penalised
+_PENALISED_FRACTION = 0.1  # times √accuracy. A move counts as unpenalised if a smaller fraction of it is penalised
 
 
 class State(NamedTuple):
     scores: Array
     hessian: Array | None  # of the risk
-    is_stale: Array  # whether it must be computed afresh
-    coarse_left: Array  # how many more may be computed in float32
-    damping: Array  # relative to its diagonal, against rounding error
-    shift: Array  # added to its diagonal, where the loss has less curvature here than a step away
+    is_stale: Array  # whether the Hessian must be computed afresh
+    float32_left: Array  # how many more Hessians may be computed in float32
+    damping: Array  # adds damping·diag(H), against rounding error
+    shift: Array  # adds shift·I, for a loss that has less curvature here than a step away
     length: Array  # of the last step, relative to Newton's; 0 if there was none
-    idle_steps: Array  # in a row, that made no progress
+    stalled_steps: Array  # consecutive steps without progress
     suspects_ray: Array  # whether a step looked like a recession direction, and the value has hardly fallen since
-    is_unbounded: Array  # whether the last step could go on for ever
+    is_unbounded: Array  # whether the last step was a recession direction
+
+
+class _Subproblem(NamedTuple):
+    """The model at ``point``, whose Hessian is ``H + damping·diag(H) + diag(ridge)``. ``H`` is not formed."""
+
+    problem: Standardised
+    point: Point
+    scores: Array
+    damping: Array
+    ridge: Array
+    nonsmooth: BoundedL1
+    tol: Array
+
+    @property
+    def risk(self) -> Risk:
+        return cast(Risk, self.problem.risk)
+
+    def by_cg(self, x: Array | None = None) -> Array:
+        """Minimise by conjugate gradients on Hessian products, starting from ``x`` or else from the point."""
+        point = self.point
+        has_term = self.problem.term is not None
+        working = working_mask(self.nonsmooth, point.x, point.gradient) if has_term else jnp.ones(point.x.size, bool)
+        columns = jax.vmap(jnp.any)(self.problem.theta(working)) if has_term else None
+        product, diagonal = self.risk.hessian_product(self.scores, columns)
+        ridge = self.ridge + self.damping * diagonal.ravel()
+
+        def times(v: Array) -> Array:
+            return product(self.problem.theta(v)).ravel() + ridge * v
+
+        hessian = Hessian.implicit(times, diagonal.ravel() + ridge)
+        start = point if x is None else point._replace(x=x, gradient=point.gradient + times(x - point.x))
+        return projected_cg(hessian, self.nonsmooth, start, working, self.tol)
+
+    def by_sparse_descent(self) -> Array:
+        """Minimise by coordinate descent on sparse columns, and finish by conjugate gradients if that fails."""
+        curvatures = self.risk.curvatures(self.scores)
+        tol = _SWEEP_FORCING * self.tol
+        x, is_solved = _sparse_descent.descend_on_columns(
+            self.risk.design, curvatures, self.ridge, self.damping, self.nonsmooth, self.point, tol
+        )
+        return when(~is_solved, self.by_cg, x)
+
+    def by_gram_matrix(self, capacity: int) -> Array:
+        """Minimise on a working set, whose Hessian is formed."""
+        point = self.point
+        working = WorkingSet.of(self.nonsmooth, point.x, point.gradient, capacity)
+        gram = working.gram(self.risk.design.columns, self.risk.curvatures(self.scores).ravel())
+        nonsmooth, ridge, x, gradient = take((self.nonsmooth, self.ridge, point.x, point.gradient), working.indices)
+        hessian = Hessian.explicit(gram + jnp.diag(ridge + self.damping * jnp.diagonal(gram)))
+        start = point._replace(x=x, gradient=gradient)
+        found = projected_cg(hessian, nonsmooth, start, working.used, _EXACT_FORCING * self.tol, working.size)
+        return scatter(point.x, working.indices, jnp.where(working.used, found, x))
+
+    def outgrows(self, capacity: int) -> Array:
+        """Whether the working set is too small, as it can be if the solution is not unique or has unpenalised entries.
+
+        A large shift fills the set too, but only for a while. So a nearly full set is kept until its face is solved.
+        """
+        is_free = self.nonsmooth.is_free(self.point.x)
+        residual = self.nonsmooth.residual(self.point.x, self.point.gradient)
+        count = jnp.sum(is_free)
+        is_face_solved = largest(residual * is_free) < _FORCING**2 * largest(residual)
+        return (count > capacity) | ((count > capacity - MIN_ADMITTED) & is_face_solved)
 
 
 class ProximalNewton(Solver[Standardised]):
-    """Minimise a quadratic model of the risk plus the penalty itself, then search along the scores.
+    """Minimise a quadratic model of the risk plus the penalty itself, then search along the step.
 
-    A small Hessian is formed, in float32 at first, and kept up by BFGS updates while it predicts well. A large one
-    is applied through the columns of the working set, by coordinate descent or by conjugate gradients.
+    A small Hessian is formed, in float32 at first, and updated by BFGS while it predicts well. A large one is
+    applied through the columns of the working set, by coordinate descent or by conjugate gradients.
     """
 
     typical: Typical
     tol: Array  # the optimality that is asked for
     explicit: bool  # whether the Hessian is formed
-    coarse: bool  # whether float32 will do for it
-    room: int = 0  # the most variables of a working set whose Gram matrix is formed; 0 for none
+    mixed_precision: bool  # whether it may be formed in float32
+    capacity: int = 0  # the most variables of a working set whose Gram matrix is formed; 0 for none
     by_columns: bool = False  # whether coordinate descent goes first, on the columns of a sparse matrix
-    marks_rays: bool = False  # whether its points carry `State.suspects_ray` as their details, for `NewtonTest`
+    reports_rays: bool = False  # whether its points carry `State.suspects_ray` as their details, for `NewtonTest`
 
     _max_steps = 1000
     _terms = "all"
 
     def _evaluate_start(self, problem: Standardised, x: Array) -> Point:
         scores = self._scores(problem, x)  # as `_init` does, so that the compiler keeps one of the two
-        point = _point(problem, x, problem.risk.value(scores) + problem.regulariser.value(problem.coef(x)), scores)
-        return self._marked(point, jnp.bool_(False))
+        value = problem.risk.value(scores) + problem.regulariser.value(problem.coef(x))
+        point = _point(problem, x, value, scores)
+        return self._with_details(point, jnp.bool_(False))
 
-    def _marked(self, point: Point, suspects_ray: Array) -> Point:
-        return point._replace(details=suspects_ray) if self.marks_rays else point
+    def _with_details(self, point: Point, suspects_ray: Array) -> Point:
+        return point._replace(details=suspects_ray) if self.reports_rays else point
 
     def _init(self, problem: Standardised, point: Point, warm: None) -> State:
-        x, zero, little = point.x, jnp.zeros_like(point.value), problem.eps**_FIRST_DAMPING_POWER
+        x = point.x
+        zero = jnp.zeros_like(point.value)
+        first_damping = problem.eps**_FIRST_DAMPING_POWER
         is_unpenalised = problem.regulariser.ridge is None and problem.term is None
         return State(
             scores=self._scores(problem, x),
             hessian=jnp.zeros((x.size, x.size), x.dtype) if self.explicit else None,
             is_stale=jnp.bool_(True),
-            coarse_left=jnp.int32(_COARSE_HESSIANS * self.coarse),
-            damping=zero + max(little, _FLOAT32_DAMPING * is_unpenalised),
-            shift=little / self.typical.step,
+            float32_left=jnp.int32(_MAX_FLOAT32_HESSIANS * self.mixed_precision),
+            damping=zero + max(first_damping, _FLOAT32_DAMPING * is_unpenalised),
+            shift=first_damping / self.typical.step,
             length=zero,
-            idle_steps=jnp.int32(0),
+            stalled_steps=jnp.int32(0),
             suspects_ray=jnp.bool_(False),
             is_unbounded=jnp.bool_(False),
         )
@@ -105,46 +176,53 @@ class ProximalNewton(Solver[Standardised]):
     def _propose(self, problem: Standardised, point: Point, state: State) -> Proposal:
         state = self._with_hessian(problem, state) if self.explicit else state
         target = self._minimise_model(problem, point, state)
-        move, target_scores = target - point.x, self._scores(problem, target)
+        move = target - point.x
+        target_scores = self._scores(problem, target)
 
         rounding = _VALUE_ROUNDINGS * problem.eps * (jnp.abs(point.value) + self.typical.slope * point.x_norm)
-        search = _search(problem, point, state.scores, target, target_scores, rounding)
-        length, value = search.length, search.found
-        x, scores = _between(point.x, target, length), _between(state.scores, target_scores, length)
-        new, ridge = _point(problem, x, value, scores), _separable_part(problem, x).ridge
+        search = _line_search(problem, point, state.scores, target, target_scores, rounding)
+        x = _interpolate(point.x, target, search.length)
+        scores = _interpolate(state.scores, target_scores, search.length)
+        new = _point(problem, x, search.found, scores)
+        ridge = _separable_part(problem, x).ridge
 
-        gain, before, after = point.value - value, problem.residual(point), problem.residual(new)
-        moved, length = length > 0, jnp.where(new.finite, length, 0)
-        progressed = (length > 0) & ((gain > rounding) | (after < before / 2))
-        idle_steps = jnp.where(jnp.all(x == point.x), _MAX_IDLE_STEPS + 1, 1) * moved  # no move at all ends the run
-        is_free = problem.regulariser.largest_penalised_move(problem.coef(move)) <= (
-            _PENALISED_SHARE * problem.accuracy**0.5 * largest(move)
-        )
+        decrease = point.value - new.value
+        old_residual = problem.residual(point)
+        new_residual = problem.residual(new)
+        search_succeeded = search.length > 0
+        length = jnp.where(new.finite, search.length, 0)
+        progressed = (length > 0) & ((decrease > rounding) | (new_residual < old_residual / 2))
+        # A step that leaves x unchanged ends the run at once.
+        stall_increment = jnp.where(jnp.all(x == point.x), _PATIENCE + 1, 1) * search_succeeded
+
+        penalised_move = problem.regulariser.largest_penalised_move(problem.coef(move))
+        is_unpenalised = penalised_move <= _PENALISED_FRACTION * problem.accuracy**0.5 * largest(move)
         scores_recede = problem.risk.scores_recede(target_scores - state.scores, problem.accuracy)
-        is_gain_small = gain <= problem.accuracy * self.typical.slope
-        may_be_ray = scores_recede & is_free & is_gain_small
+        is_decrease_small = decrease <= problem.accuracy * self.typical.slope
+        may_be_ray = scores_recede & is_unpenalised & is_decrease_small
         negligible = _NOISE_MARGIN * problem.accuracy * largest(target_scores - state.scores)
-        shift = divide(-inner(point.gradient, move), _NEXT_LENGTHS * search.length * inner(move, move))
+
+        raised_shift = divide(-inner(point.gradient, move), _NEXT_LENGTHS * search.length * inner(move, move))
+        lowered_damping = jnp.maximum(state.damping / _DECAY, _MIN_DAMPING * problem.eps)
+        reuse_ratio = _REUSE_COSTLY if x.size > _CHEAP_HESSIAN else _REUSE_CHEAP
         s = x - point.x
         following = State(
             scores=select(length > 0, scores, state.scores),
             hessian=_bfgs(state.hessian, s, new.gradient - point.gradient - ridge * s) if self.explicit else None,
-            is_stale=~(after < before / (_KEEP_COSTLY if x.size > _CHEAP_HESSIAN else _KEEP_CHEAP)),
-            coarse_left=jnp.where(progressed, state.coarse_left, 0),
-            damping=jnp.where(
-                moved, jnp.maximum(state.damping / _DECAY, _MIN_DAMPING * problem.eps), _GROWTH * state.damping
-            ),
-            shift=jnp.where(search.length > _SHORT_LENGTH, state.shift / _DECAY, jnp.fmax(state.shift, shift)),
+            is_stale=~(new_residual < old_residual / reuse_ratio),
+            float32_left=jnp.where(progressed, state.float32_left, 0),
+            damping=jnp.where(search_succeeded, lowered_damping, _GROWTH * state.damping),
+            shift=jnp.where(search.length > _SHORT_LENGTH, state.shift / _DECAY, jnp.fmax(state.shift, raised_shift)),
             length=length,
-            idle_steps=jnp.where(progressed | may_be_ray, 0, state.idle_steps + idle_steps),
-            suspects_ray=(state.suspects_ray | may_be_ray) & is_gain_small,
+            stalled_steps=jnp.where(progressed | may_be_ray, 0, state.stalled_steps + stall_increment),
+            suspects_ray=(state.suspects_ray | may_be_ray) & is_decrease_small,
             is_unbounded=when(may_be_ray, lambda _: problem.is_ray(move, negligible), may_be_ray),
         )
-        return Proposal(x, following, (value, new.gradient))
+        return Proposal(x, following, (new.value, new.gradient))
 
     def _scores(self, problem: Standardised, x: Array) -> Array:
         risk = cast(Risk, problem.risk)
-        return risk.shifted(_sparse_descent.times(risk.design, x)) if self.by_columns else problem.scores(x)
+        return risk.with_offset(_sparse_descent.times(risk.design, x)) if self.by_columns else problem.scores(x)
 
     def _with_hessian(self, problem: Standardised, state: State) -> State:
         def in_dtype(dtype: Any) -> Callable[[], Array]:
@@ -152,97 +230,53 @@ class ProximalNewton(Solver[Standardised]):
 
         def afresh() -> Array:
             exact = in_dtype(state.scores.dtype)
-            return lax.cond(anywhere(state.coarse_left <= 0), exact, in_dtype(jnp.float32)) if self.coarse else exact()
+            if not self.mixed_precision:
+                return exact()
+            return lax.cond(anywhere(state.float32_left <= 0), exact, in_dtype(jnp.float32))
 
         return state._replace(
             hessian=lax.cond(anywhere(state.is_stale), afresh, lambda: state.hessian),
-            coarse_left=state.coarse_left - state.is_stale,
-            damping=jnp.where(state.coarse_left > 0, jnp.maximum(state.damping, _FLOAT32_DAMPING), state.damping),
+            float32_left=state.float32_left - state.is_stale,
+            damping=jnp.where(state.float32_left > 0, jnp.maximum(state.damping, _FLOAT32_DAMPING), state.damping),
         )
 
     def _minimise_model(self, problem: Standardised, point: Point, state: State) -> Array:
         residual = problem.residual(point)
         forcing = jnp.minimum(jnp.sqrt(residual / self.typical.slope), _FORCING)
-        enough = _LOOSEST_FORCING * self.tol * divide(1, problem.optimality(point))
-        forcing = jnp.clip(enough, forcing, _LOOSEST_FORCING)
+        enough_for_tol = _MAX_FORCING * self.tol * divide(1, problem.optimality(point))
+        forcing = jnp.clip(enough_for_tol, forcing, _MAX_FORCING)
 
-        part, has_term = _separable_part(problem, point.x), problem.term is not None
-        kinks, added = Kinks(part.l1, part.lower, part.upper), part.ridge + state.shift
+        part = _separable_part(problem, point.x)
+        nonsmooth = BoundedL1(part.l1, part.lower, part.upper)
+        ridge = part.ridge + state.shift
         if state.hessian is None:
-            args = problem, point, state, kinks, added, forcing * residual
+            model = _Subproblem(problem, point, state.scores, state.damping, ridge, nonsmooth, forcing * residual)
             if self.by_columns:
-                return self._on_columns(*args)
-            if not self.room:
-                return self._by_products(*args)
-            is_full = anywhere(self._needs_more_room(kinks, point))
-            return lax.cond(is_full, lambda: self._by_products(*args), lambda: self._on_working_set(*args))
+                return model.by_sparse_descent()
+            if not self.capacity:
+                return model.by_cg()
+            is_full = anywhere(model.outgrows(self.capacity))
+            return lax.cond(is_full, lambda: model.by_cg(), lambda: model.by_gram_matrix(self.capacity))
 
-        matrix = state.hessian + jnp.diag(added + state.damping * jnp.diagonal(state.hessian))
+        matrix = state.hessian + jnp.diag(ridge + state.damping * jnp.diagonal(state.hessian))
         if not problem.regulariser.is_separable:
             return by_proximal_gradient(problem, matrix, point, _GRADIENT_FORCING * forcing)
-        curvature = Curvature.explicit(matrix)
-        if not has_term:
-            return point.x - curvature.inverse(point.gradient, True)
-        working = kinks.working_set(point.x, point.gradient)
-        return by_conjugate_directions(
-            curvature, kinks, point, working, _EXACT_FORCING * forcing * residual, len(matrix)
-        )
-
-    def _needs_more_room(self, kinks: Kinks, point: Point) -> Array:
-        """A solution that is not unique, or has free variables, can outgrow the working set.
-
-        A large shift fills it too, but only for a while. So a full set is kept until its own problem is solved.
-        """
-        inside, residual = kinks.inside(point.x), kinks.residual(point.x, point.gradient)
-        count, is_solved = jnp.sum(inside), largest(residual * inside) < _FORCING**2 * largest(residual)
-        return (count > self.room) | ((count > self.room - FEWEST_ADMITTED) & is_solved)
-
-    def _by_products(
-        self, problem: Standardised, point: Point, state: State, kinks: Kinks, added: Array, tol: Array, x: Any = None
-    ) -> Array:
-        """From ``x``, if that is not the point itself."""
-        has_term = problem.term is not None
-        working = kinks.working_set(point.x, point.gradient) if has_term else jnp.ones(point.x.size, bool)
-        columns = jax.vmap(jnp.any)(problem.theta(working)) if has_term else None
-        product, diagonal = cast(Risk, problem.risk).hessian_product(state.scores, columns)
-        added += state.damping * diagonal.ravel()
-        curvature = Curvature.implicit(
-            lambda v: product(problem.theta(v)).ravel() + added * v, diagonal.ravel() + added
-        )
-        start = point if x is None else point._replace(x=x, gradient=point.gradient + curvature.times(x - point.x))
-        return by_conjugate_directions(curvature, kinks, start, working, tol)
-
-    def _on_columns(
-        self, problem: Standardised, point: Point, state: State, kinks: Kinks, added: Array, tol: Array
-    ) -> Array:
-        risk = cast(Risk, problem.risk)
-        x, is_found = _sparse_descent.descend_on_columns(
-            risk.design, risk.curvatures(state.scores), added, state.damping, kinks, point, _SWEEP_FORCING * tol
-        )
-        return when(~is_found, functools.partial(self._by_products, problem, point, state, kinks, added, tol), x)
-
-    def _on_working_set(
-        self, problem: Standardised, point: Point, state: State, kinks: Kinks, added: Array, tol: Array
-    ) -> Array:
-        risk, x = cast(Risk, problem.risk), point.x
-        working = WorkingSet.of(kinks.inside(x), kinks.slack(x, point.gradient), self.room)
-        gram = working.gram(risk.design.columns, risk.curvatures(state.scores).ravel())
-        kinks, added, *start = take((kinks, added, x, point.gradient), working.places)
-        curvature = Curvature.explicit(gram + jnp.diag(added + state.damping * jnp.diagonal(gram)))
-        start = point._replace(x=start[0], gradient=start[1])
-        found = by_conjugate_directions(curvature, kinks, start, working.used, _EXACT_FORCING * tol, working.size)
-        return scatter(x, working.places, jnp.where(working.used, found, start.x))
+        hessian = Hessian.explicit(matrix)
+        if problem.term is None:
+            return point.x - hessian.precondition(point.gradient, True)
+        working = working_mask(nonsmooth, point.x, point.gradient)
+        return projected_cg(hessian, nonsmooth, point, working, _EXACT_FORCING * forcing * residual, len(matrix))
 
     def _accepts(self, problem: Standardised, state: State, trial: Trial) -> Array:
         return (state.length > 0) & (trial.distance > 0)
 
     def _update(self, problem: Standardised, state: State, trial: Trial) -> Update:
-        status = status_if(state.idle_steps > _MAX_IDLE_STEPS, Status.STALLED)
+        status = status_if(state.stalled_steps > _PATIENCE, Status.STALLED)
         status = status_if(state.is_unbounded, Status.UNBOUNDED, status)
-        return Update(state, state.length, status, point=self._marked(trial.point, state.suspects_ray))
+        return Update(state, state.length, status, point=self._with_details(trial.point, state.suspects_ray))
 
     def _backtrack(self, problem: Standardised, state: State, trial: Trial) -> Update:
-        gives_up = (state.idle_steps > _MAX_IDLE_STEPS) | ~(state.damping < _MAX_DAMPING)
+        gives_up = (state.stalled_steps > _PATIENCE) | ~(state.damping < _MAX_DAMPING)
         return Update(state, status=status_if(gives_up, Status.STALLED))
 
 
@@ -251,33 +285,39 @@ def _point(problem: Standardised, x: Array, value: Array, scores: Array) -> Poin
 
 
 def _separable_part(problem: Standardised, x: Array) -> Separable:
-    """On all the variables. The intercept is free."""
-    part, free = problem.regulariser.separable_part(problem.coef(x)), (0, 0, -jnp.inf, jnp.inf)
-    return Separable(
-        *(jnp.pad(a.ravel(), (0, x.size - a.size), constant_values=b) for a, b in zip(part, free, strict=True))
-    )
+    """The separable part of the penalty on all the variables, padded to leave the intercept free."""
+    part = problem.regulariser.separable_part(problem.coef(x))
+    free = 0, 0, -jnp.inf, jnp.inf
+
+    def padded(array: Array, fill: float) -> Array:
+        return jnp.pad(array.ravel(), (0, x.size - array.size), constant_values=fill)
+
+    return Separable(*map(padded, part, free))
 
 
-def _search(problem: Standardised, point: Point, here: Array, target: Array, there: Array, rounding: Array) -> Armijo:
-    """Towards the target, from the scores ``here`` to those ``there``. It finds the value, with no pass over ``X``."""
+def _line_search(
+    problem: Standardised, point: Point, scores: Array, target: Array, target_scores: Array, rounding: Array
+) -> Armijo:
+    """Backtrack from the target, and find the value there. The scores are interpolated, so no trial reads ``X``."""
     slope = inner(point.gradient, target - point.x) + problem.penalty(target) - problem.penalty(point.x)
 
     def attempt(length: Array) -> tuple[Array, Array]:
-        coef = problem.coef(_between(point.x, target, length))
-        value = problem.risk.value(_between(here, there, length)) + problem.regulariser.value(coef)
+        coef = problem.coef(_interpolate(point.x, target, length))
+        value = problem.risk.value(_interpolate(scores, target_scores, length)) + problem.regulariser.value(coef)
         return value - point.value, value
 
     return armijo_search(attempt, jnp.minimum(slope, 0), rounding, point.value)
 
 
-def _between(here: Array, there: Array, t: Array) -> Array:
-    return jnp.where(t == 1, there, here + t * (there - here))
+def _interpolate(start: Array, end: Array, t: Array) -> Array:
+    return jnp.where(t == 1, end, start + t * (end - start))
 
 
 def _bfgs(hessian: Any, s: Array, y: Array) -> Array:
-    """The matrix that also maps ``s`` to ``y``, unless it is too far from doing so for a mere update."""
-    predicted = dot(hessian, s)
-    expected, found = inner(s, predicted), inner(s, y)
-    change = jnp.outer(y, y) / found - jnp.outer(predicted, predicted) / expected
-    is_near = (found > expected / _MAX_BFGS_CHANGE) & (found < _MAX_BFGS_CHANGE * expected)
+    """Return ``H + yyᵀ/sᵀy − Hs(Hs)ᵀ/sᵀHs``, or ``H`` if ``sᵀy`` is too far from ``sᵀHs`` for an update."""
+    Hs = dot(hessian, s)
+    sHs = inner(s, Hs)
+    sy = inner(s, y)
+    change = jnp.outer(y, y) / sy - jnp.outer(Hs, Hs) / sHs
+    is_near = (sy > sHs / _MAX_BFGS_CHANGE) & (sy < _MAX_BFGS_CHANGE * sHs)
     return jnp.where(is_near, hessian + change, hessian)

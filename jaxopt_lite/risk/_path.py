@@ -1,4 +1,4 @@
-"""What one fit of a path hands to the next."""
+"""The warm start that one fit of a regularisation path hands to the next."""
 
 from typing import Any, NamedTuple
 
@@ -7,27 +7,28 @@ from jax import Array
 
 from .._data.arrays import divide
 
-_FARTHEST = 2  # times the last change of scale, that a path is extrapolated
+_MAX_EXTRAPOLATION = 2  # as a multiple of the last change of scale
 
 
 class Path(NamedTuple):
     start: Array  # the last fit's standardised variables; for the hinge loss, its slopes
-    unit: Any  # of the scales; negative until lambda_max is known
+    base_scale: Any  # multiplies the given scales: 1, or lambda_max. Negative until that is known
     scale: Any  # of the last fit
-    move: Array  # to it from the fit before...
-    span: Any  # ...and the change of scale that caused that
+    start_change: Array  # between the last two fits
+    scale_change: Any
 
     @staticmethod
-    def first(start: Array, unit: float) -> "Path":
+    def first(start: Array, base_scale: float) -> "Path":
         number = start.dtype.type
-        return Path(start, number(unit), number(jnp.inf), jnp.zeros_like(start), number(0))
+        return Path(start, number(base_scale), number(jnp.inf), jnp.zeros_like(start), number(0))
 
-    def after(self, x: Array, scale: Array, unit: Array) -> "Path":
-        return Path(x, unit, scale, x - self.start, scale - self.scale)
+    def after(self, x: Array, scale: Array, base_scale: Array) -> "Path":
+        return Path(x, base_scale, scale, x - self.start, scale - self.scale)
 
-    def extrapolated(self, scale: Array, coefficients: int) -> Array:
-        """A lasso's path is straight until a coefficient meets zero or leaves it (Efron and others, 2004)."""
-        share = divide(scale - self.scale, self.span)
-        guess = self.start + jnp.where(abs(share) <= _FARTHEST, share, 0) * self.move
-        meets_zero = (jnp.arange(guess.size) < coefficients) & (jnp.sign(guess) != jnp.sign(self.start))
-        return jnp.where(meets_zero, 0, guess)
+    def extrapolated(self, scale: Array, coef_size: int) -> Array:
+        """Extrapolate linearly, as the lasso path is linear until its support changes (Efron and others, 2004)."""
+        ratio = divide(scale - self.scale, self.scale_change)
+        guess = self.start + jnp.where(abs(ratio) <= _MAX_EXTRAPOLATION, ratio, 0) * self.start_change
+        is_coef = jnp.arange(guess.size) < coef_size
+        changes_sign = jnp.sign(guess) != jnp.sign(self.start)
+        return jnp.where(is_coef & changes_sign, 0, guess)

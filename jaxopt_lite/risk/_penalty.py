@@ -1,4 +1,4 @@
-"""A penalty, as a ridge that joins the smooth part and a term that is left over."""
+"""A penalty, split into a ridge, which joins the smooth part, and the remaining term."""
 
 from typing import Any, NamedTuple
 
@@ -39,24 +39,25 @@ class Penalty(Module):
         return self.term is None or _terms.l1_weight(self.term) is not None
 
     @property
-    def has_kinks(self) -> bool:
-        """Whether it has a term, and that is absolute values or bounds."""
+    def is_piecewise_linear(self) -> bool:
+        """Whether the remaining term is an L1 norm, bounds or both."""
         return self.term is not None and self.is_separable
 
     @property
     def is_scalable(self) -> bool:
-        """Whether it keeps its form when each feature gets a unit of its own."""
+        """Whether the penalty keeps its form when each feature is scaled separately."""
         return self.term is None or _terms.rescaled(self.term, jnp.ones(self.shape[:1]), self.shape) is not None
 
     @property
     def has_conjugate(self) -> bool:
         return self.ridge is not None or _terms.norm_weight(self.term) is not None
 
-    def in_units(self, scale: Array) -> "Penalty":
-        """The penalty on ``scale·coef``. Unless it is scalable, ``scale`` must be 1."""
+    def rescaled(self, scale: Array) -> "Penalty":
+        """The penalty as a function of ``scale·coef``. Unless `is_scalable`, ``scale`` must be 1."""
         term = self.term and (_terms.rescaled(self.term, scale, self.shape) or self.term)
-        each = by_row(scale, jnp.ones(self.shape, scale.dtype))
-        return Penalty(None if self.ridge is None else self.ridge / each / each, term, self.shape)
+        scales = by_row(scale, jnp.ones(self.shape, scale.dtype))
+        ridge = None if self.ridge is None else self.ridge / scales / scales
+        return Penalty(ridge, term, self.shape)
 
     def times(self, factor: Array) -> "Penalty":
         ridge = None if self.ridge is None else factor * self.ridge
@@ -69,14 +70,15 @@ class Penalty(Module):
         return self.smooth(coef) + (0 if self.term is None else self.term._penalty(coef))
 
     def separable_part(self, like: Array) -> Separable:
-        """Shaped like ``like``, a ``coef``."""
-        zeros, bounds = jnp.zeros_like(like), self.term and _terms.bounds(self.term, like)
-        l1 = zeros + _terms.l1_weight(self.term) if self.term is not None and self.is_separable else zeros
+        """The ridge, the L1 weights and the bounds, each in the shape of ``like``, which is that of ``coef``."""
+        zeros = jnp.zeros_like(like)
+        bounds = self.term and _terms.bounds(self.term, like)
+        l1 = zeros + _terms.l1_weight(self.term) if self.is_piecewise_linear else zeros
         lower, upper = bounds or (zeros - jnp.inf, zeros + jnp.inf)
         return Separable(zeros if self.ridge is None else self.ridge, l1, lower, upper)
 
     def largest_penalised_move(self, move: Array) -> Array:
-        """The largest entry of a move of ``coef`` that cannot go on for ever at no cost."""
+        """The largest entry of a move of ``coef``, among those that are penalised or head for a finite bound."""
         if not self.is_separable:
             return jnp.full((), jnp.inf, move.dtype)
         part = self.separable_part(move)
@@ -87,22 +89,24 @@ class Penalty(Module):
         return _terms.dual_norm(self.term, gradient)
 
     def slack(self, coef: Array, gradient: Array) -> tuple[Array, Array]:
-        """A ``c <= 1``, and the Fenchel–Young slack at ``−c·gradient``. NaN without a conjugate."""
+        """Return a ``c <= 1`` that makes ``−c·gradient`` dual feasible, and the Fenchel–Young slack there, or NaN."""
         c, conjugate = self._conjugate(-gradient)
         return c, self.value(coef) + conjugate + c * jnp.sum(gradient * coef)
 
     def _conjugate(self, v: Array) -> tuple[Array, Array]:
-        """A ``c <= 1`` at which the conjugate of ``c·v`` is finite, and its value there.
+        """Return a ``c <= 1`` at which the conjugate of ``c·v`` is finite, and that conjugate.
 
-        They are NaN if an entry is not penalised, since rounding then leaves no such ``c`` but 0.
+        ``c`` is NaN if the conjugate is not known, or if an entry is not penalised: rounding then allows only 0.
         """
         if not self.has_conjugate:
-            return (nan := jnp.full((), jnp.nan, v.dtype)), nan
+            nan = jnp.full((), jnp.nan, v.dtype)
+            return nan, nan
         if not self.is_separable:
             c = 1 / jnp.maximum(self.dual_norm(v), 1)
             return jnp.where(jnp.all(_terms.norm_weight(self.term) > 0), c, jnp.nan), jnp.zeros_like(c)
         part = self.separable_part(v)
         c = 1 / jnp.maximum(jnp.max(divide(jnp.abs(v), part.l1) * (part.ridge == 0)), 1)
-        best = clip(divide(c * v - clip(c * v, -part.l1, part.l1), part.ridge), part.lower, part.upper)
-        value = jnp.sum(best * (c * v - part.ridge * best / 2) - part.l1 * abs(best))
+        thresholded = c * v - clip(c * v, -part.l1, part.l1)
+        argmax = clip(divide(thresholded, part.ridge), part.lower, part.upper)
+        value = jnp.sum(argmax * (c * v - part.ridge * argmax / 2) - part.l1 * abs(argmax))
         return jnp.where(jnp.all((part.ridge > 0) | (part.l1 > 0)), c, jnp.nan), value

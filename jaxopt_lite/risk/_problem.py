@@ -1,4 +1,4 @@
-"""The problem in standardised variables, and when Newton's method has solved it."""
+"""The problem in standardised variables, and the stopping rule of Newton's method on it."""
 
 from typing import NamedTuple
 
@@ -13,23 +13,25 @@ from .._data.arrays import largest
 from .._data.layout import Layout
 from .._jax.module import frozen
 from .._problems.composite import Composite
-from ._design import Units
+from ._design import Scaling
 from ._penalty import Penalty
 from ._risk import Moments, Risk
 
-_RESIDUAL_SHARE = 0.01  # of the accuracy, since the error in x is the residual over a curvature that may be small
-_RESIDUAL_ROUNDINGS, _STALLED_ROUNDINGS = 4, 64
+_RESIDUAL_FRACTION = 0.01  # of the accuracy, since the error in x is the residual over a curvature that may be small
+# Allowances for rounding error, in multiples of eps.
+_RESIDUAL_ROUNDINGS = 4
+_STALLED_ROUNDINGS = 64
 _STEP_ROUNDINGS = 16
 _GAP_ROUNDINGS = 4
-_GAP_MARGIN = 10  # to spare, when the gap is only estimated or is to overrule a stall
+_GAP_MARGIN = 10  # a safety factor on a gap that is only estimated, or that is to overrule a stall
 
 
 class Typical(NamedTuple):
     """The scales of a built-in loss, at the best constant prediction."""
 
-    slope: Array
+    slope: Array  # the root mean square of the loss's derivative
     step: Array  # one over the curvature
-    floor: Array  # the least risk that any scores could have
+    infimum: Array  # of the risk, over all scores
 
 
 class Gap(NamedTuple):
@@ -45,15 +47,18 @@ class Standardised(Composite):
 
     risk: Risk | Moments
     regulariser: Penalty
-    units: Units
+    scaling: Scaling
     step: Array | None  # for the gradient mapping, if it is known without a pass over the data
-    heeds_gap: bool = False
+    checks_gap: bool = False
 
     @staticmethod
-    def of(risk: Risk | Moments, penalty: Penalty, units: Units, step: Array | None, theta: Array) -> "Standardised":
+    def of(
+        risk: Risk | Moments, penalty: Penalty, scaling: Scaling, step: Array | None, theta: Array
+    ) -> "Standardised":
         parts = tuple(jnp.split(theta, penalty.shape[:1]))
-        term, eps = blocks((penalty.term, None), parts), float(jnp.finfo(theta.dtype).eps)
-        return Standardised(term, Layout.of(parts), risk, penalty, units, step, eps=eps)
+        term = blocks((penalty.term, None), parts)
+        eps = float(jnp.finfo(theta.dtype).eps)
+        return Standardised(term, Layout.of(parts), risk, penalty, scaling, step, eps=eps)
 
     def theta(self, x: Array) -> Array:
         _, *outputs = self.regulariser.shape
@@ -71,13 +76,14 @@ class Standardised(Composite):
         return self.risk.value(self.scores(x)) + self.regulariser.smooth(self.coef(x))
 
     def optimality(self, point: Point) -> Array:
-        """In the user's variables."""
-        return largest(self.units.gradient(self.theta(self.gradient_mapping(point))))
+        """The infinity norm of the gradient mapping, in the user's variables."""
+        return largest(self.scaling.unstandardise_gradient(self.theta(self.gradient_mapping(point))))
 
     def solution(self, x: Array) -> tuple[Array, Array]:
-        coef, intercept = self.units.outward(self.theta(x))
-        # A shift of all the classes changes nothing.
-        return coef, intercept - jnp.mean(intercept) if self.risk.couples_outputs else intercept
+        coef, intercept = self.scaling.unstandardise(self.theta(x))
+        if self.risk.couples_outputs:  # softmax ignores a common shift of the classes
+            intercept -= jnp.mean(intercept)
+        return coef, intercept
 
     def inverse_curvature(self, point: Point) -> tuple[Array, int]:
         if self.step is None or self.term is None:
@@ -85,46 +91,48 @@ class Standardised(Composite):
         return self.step, 0
 
     def is_unbounded(self, point: Point) -> Array:
-        """A point that separates the classes, for example, can be scaled up for ever."""
-        is_free = self.regulariser.largest_penalised_move(self.coef(point.x)) == 0
-        return is_free & self.risk.grows_for_ever(self.scores(point.x))
+        """Whether the point is itself a recession direction, as one that separates the classes is."""
+        is_unpenalised = self.regulariser.largest_penalised_move(self.coef(point.x)) == 0
+        return is_unpenalised & self.risk.is_unbounded_at(self.scores(point.x))
 
     def is_ray(self, move: Array, negligible: Array) -> Array:
-        """Whether no row's loss rises along the move, beyond the error of its own terms.
+        """Whether the move is a recession direction: no row's loss rises by more than the error of its own terms.
 
         Entries up to ``negligible`` count as zero. A test on the scores alone would be fooled by an outlier in ``X``.
         """
         theta = self.theta(move)
-        if self.risk.couples_outputs:  # A shift of all the classes changes nothing.
+        if self.risk.couples_outputs:  # softmax ignores a common shift of the classes
             theta -= jnp.mean(theta, axis=1, keepdims=True)
         kept = jnp.where(abs(theta) > negligible, theta, 0)
-        if self.units.origin is not None:  # The intercept may have to undo the centring
-            coef, intercept = self.units.outward(kept.at[-1].set(theta[-1]))
-            kept = jnp.where(abs(intercept) > negligible, kept, self.units.inward(coef, 0 * intercept))
+        if self.scaling.origin is not None:
+            # Test the user's intercept, since the standardised one may only be undoing the centring.
+            coef, intercept = self.scaling.unstandardise(kept.at[-1].set(theta[-1]))
+            kept = jnp.where(abs(intercept) > negligible, kept, self.scaling.standardise(coef, 0 * intercept))
         return self.risk.is_ray(kept, self.accuracy**0.5)
 
     def gap(self, x: Array, slopes: Array | None = None) -> Gap:
-        """For a convex loss, as a sum of two Fenchel–Young slacks. ``slopes`` stand in for those of the loss."""
+        """The duality gap, as a sum of two Fenchel–Young slacks. Any ``slopes`` replace the loss's derivatives."""
         problem, x, slopes = frozen((self, x, slopes))
-        penalty, coef = problem.regulariser, problem.coef(x)
-        dual = problem.risk.dual(problem.theta(x), problem.scores(x), self.units.origin is not None, slopes)
-        (c, slack), value = penalty.slack(coef, problem.coef(dual.gradient)), penalty.value(coef)
-        rounding = _GAP_ROUNDINGS * self.eps * (dual.size + value)
+        penalty = problem.regulariser
+        coef = problem.coef(x)
+        dual = problem.risk.dual(problem.theta(x), problem.scores(x), self.scaling.origin is not None, slopes)
+        c, slack = penalty.slack(coef, problem.coef(dual.gradient))
+        value = penalty.value(coef)
+        rounding = _GAP_ROUNDINGS * self.eps * (dual.magnitude + value)
         return Gap(jnp.maximum(dual.slack(c) + slack, 0), rounding, dual.slack(0) + value)
 
-    def is_large(self, gap: Array, trivial: Array, point: Point) -> Array:
-        """With an L1 penalty a gap is only of the first order in the residual, so half the digits are asked for."""
-        of_an_exact_fit = (_GAP_ROUNDINGS * self.eps * point.x_norm) ** 2 / (1 if self.step is None else self.step)
-        return gap > self.accuracy**0.5 * trivial + of_an_exact_fit
+    def is_gap_large(self, gap: Array, trivial: Array, point: Point) -> Array:
+        """Whether the relative gap exceeds ``√accuracy``. With L1 it is only of the first order in the residual."""
+        exact_fit_error = (_GAP_ROUNDINGS * self.eps * point.x_norm) ** 2 / (1 if self.step is None else self.step)
+        return gap > self.accuracy**0.5 * trivial + exact_fit_error
 
     def final_status(self, point: Point, status: Array) -> Array:
-        if not self.heeds_gap:
+        if not self.checks_gap:
             return status
         gap = self.gap(point.x)
-        is_refuted = (status == Status.CONVERGED) & self.is_large(gap.value, gap.trivial, point)
-        is_proved = (status == Status.STALLED) & (
-            _GAP_MARGIN * (gap.value + gap.rounding) <= self.accuracy * gap.trivial
-        )
+        is_refuted = (status == Status.CONVERGED) & self.is_gap_large(gap.value, gap.trivial, point)
+        is_gap_tiny = _GAP_MARGIN * (gap.value + gap.rounding) <= self.accuracy * gap.trivial
+        is_proved = (status == Status.STALLED) & is_gap_tiny
         return status_if(is_refuted, Status.STALLED, status_if(is_proved, Status.CONVERGED, status))
 
     def residual(self, point: Point) -> Array:
@@ -142,26 +150,27 @@ class NewtonTest(Rule[Standardised]):
         short = problem.accuracy**0.5 * self.typical.slope * self.typical.step
         is_short = iterate.distance <= short + _STEP_ROUNDINGS * problem.eps * iterate.point.x_norm
         is_stationary = self._is_stationary(problem, iterate.point, _RESIDUAL_ROUNDINGS)
-        return is_short & is_stationary & ~self._foresees_a_large_gap(problem, iterate.point)
+        return is_short & is_stationary & ~self._predicts_large_gap(problem, iterate.point)
 
     def check_convergence(self, problem: Standardised, iterate: Iterate, stalled: Array) -> Termination:
-        suspects_ray = iterate.point.details  # along which the slope is lost in rounding too
+        # The slope along a recession direction also sinks into rounding error, so a stall there proves nothing.
+        suspects_ray = iterate.point.details
         is_at_rounding = stalled & ~suspects_ray & self._is_stationary(problem, iterate.point, _STALLED_ROUNDINGS)
         return Termination(status_if(self.may_have_converged(problem, iterate) | is_at_rounding, Status.CONVERGED))
 
     def checks_once(self, problem: Standardised) -> bool:
         return True
 
-    def _foresees_a_large_gap(self, problem: Standardised, point: Point) -> Array:
-        """With no pass over the rows. The slack of the loss is taken to be that of the squared loss."""
-        coef, trivial = problem.coef(point.x), point.value - self.typical.floor
+    def _predicts_large_gap(self, problem: Standardised, point: Point) -> Array:
+        """Estimate the gap with no pass over the rows, by taking the loss's slack to be that of the squared loss."""
+        coef = problem.coef(point.x)
+        trivial = point.value - self.typical.infimum
         ridge = problem.regulariser.ridge
-        c, slack = problem.regulariser.slack(
-            coef, problem.coef(point.gradient) - (0 if ridge is None else ridge * coef)
-        )
-        return problem.is_large(_GAP_MARGIN * ((1 - c) ** 2 * trivial + slack), trivial, point)
+        risk_gradient = problem.coef(point.gradient) - (0 if ridge is None else ridge * coef)
+        c, slack = problem.regulariser.slack(coef, risk_gradient)
+        return problem.is_gap_large(_GAP_MARGIN * ((1 - c) ** 2 * trivial + slack), trivial, point)
 
     def _is_stationary(self, problem: Standardised, point: Point, roundings: int) -> Array:
         slope, step, _ = self.typical
         rounding = problem.eps * (slope + point.x_norm / step)
-        return problem.residual(point) <= _RESIDUAL_SHARE * problem.accuracy * slope + roundings * rounding
+        return problem.residual(point) <= _RESIDUAL_FRACTION * problem.accuracy * slope + roundings * rounding

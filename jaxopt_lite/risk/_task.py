@@ -1,4 +1,4 @@
-"""From checked data to a model: the choice of variables and of solver."""
+"""The choice of variables and of solver for a fit, and the model that its result gives."""
 
 from typing import Any, NamedTuple
 
@@ -21,29 +21,30 @@ from .._solvers.stochastic.optax import StochasticOptax
 from ..line_search import _LineSearch
 from ..losses import Loss, Squared, _Convex
 from ._data import Data
-from ._design import Dense, Units
+from ._design import Dense, Scaling
 from ._model import Model
 from ._newton import ProximalNewton
 from ._penalty import Penalty
 from ._problem import NewtonTest, Standardised, Typical
 from ._risk import Moments, Risk
-from ._working_set import FEWEST_ADMITTED
+from ._working_set import MIN_ADMITTED
 
-# The most variables for which a Hessian is formed: to be factored once a step, or once for every face.
-_SMOOTH_SIZE, _NONSMOOTH_SIZE = 1024, 512
-_MOST_WIDE_ROWS = 768
-_MAX_PRODUCTS = 2**28  # of two features or two classes in a row, for a multinomial Hessian
+# The most variables for which a Hessian is formed.
+_SMOOTH_SIZE = 1024  # it is factored once a step
+_NONSMOOTH_SIZE = 512  # it is factored once for every face
+_MAX_PRODUCTS = 2**28  # of two features or two classes, over all rows, for which a multinomial Hessian is formed
+_MAX_WIDE_ROWS = 768  # for which a wide lasso forms the Gram matrix of a working set
 
 
 class Task(NamedTuple):
-    """All that does not change along a path."""
+    """The parts of a fit that do not change along a path."""
 
     data: Data
     options: Options
     risk: Any
-    units: Units
+    scaling: Scaling
     penalty: Penalty  # on the standardised variables
-    start: Array  # those of the best constant prediction
+    start: Array  # the best constant prediction, in those variables
     classes: Array | None
     typical: Typical | None  # if Newton's method can be used
     explicit: bool  # whether it would form the Hessian
@@ -59,70 +60,77 @@ class Task(NamedTuple):
         # A step size that the user chose is meant for the user's variables.
         step = getattr(options.solver, "step", None)
         standardises = not isinstance(options.solver, StochasticOptax) and isinstance(step, _LineSearch | None)
-        centres, scales = standardises and data.intercept, standardises and penalty.is_scalable
+        centres = standardises and data.intercept
+        scales = standardises and penalty.is_scalable
         ridge = 0 if penalty.ridge is None or path else penalty.ridge.reshape(data.width, -1).mean(axis=1)
         design = Dense(data.X.T) if data.columns is None else data.columns
-        design, units = design.standardised(lax.stop_gradient(weights), data.intercept, ridge, centres, scales)
+        design, scaling = design.standardised(lax.stop_gradient(weights), data.intercept, ridge, centres, scales)
         risk: Any = Risk(design, y, weights, data.loss._traced(y), offset)
 
-        level = _best_constant(risk, data.loss) * centres
-        start, typical = units.inward(coef, level), None
-        most = _NONSMOOTH_SIZE if penalty.has_kinks else _SMOOTH_SIZE
-        explicit = data.columns is None and start.size <= most
+        constant = _best_constant(risk, data.loss) * centres
+        start = scaling.standardise(coef, constant)
+        max_size = _NONSMOOTH_SIZE if penalty.is_piecewise_linear else _SMOOTH_SIZE
+        explicit = data.columns is None and start.size <= max_size
         if data.loss._couples_outputs:
-            explicit &= (len(start) ** 2 + level.size**2) // 2 * len(y) <= _MAX_PRODUCTS
+            explicit &= (len(start) ** 2 + constant.size**2) // 2 * len(y) <= _MAX_PRODUCTS
         may_choose = options.solver is None and not options.unrolled
-        if may_choose and isinstance(data.loss, _Convex) and (explicit or penalty.is_separable):
-            typical = _typical(frozen(risk), level)
+        uses_newton = may_choose and isinstance(data.loss, _Convex) and (explicit or penalty.is_separable)
+        typical = _typical(frozen(risk), constant) if uses_newton else None
         if path and explicit and isinstance(data.loss, Squared) and len(y) > len(start) and options.solver is None:
-            risk = Moments.of(risk, data.X, units, start, level)
-        return Task(data, options, risk, units, penalty.in_units(units.scale), start, classes, typical, explicit)
+            risk = Moments.of(risk, data.X, scaling, start, constant)
+        return Task(data, options, risk, scaling, penalty.rescaled(scaling.scale), start, classes, typical, explicit)
 
     @property
     def has_gap(self) -> bool:
         return isinstance(self.data.loss, _Convex) and self.penalty.has_conjugate
 
     @property
-    def room(self) -> int:
-        """For a working set, on wide data. A lasso seldom keeps more variables than there are rows."""
-        rows, size = len(self.data.y), self.start.size
+    def capacity(self) -> int:
+        """The size of a wide lasso's working set, or 0. A lasso seldom keeps more variables than there are rows."""
+        rows = len(self.data.y)
         is_lasso = self.penalty.ridge is None and self.penalty.has_conjugate and self.start.ndim == 1
-        is_wide = is_lasso and not self.explicit and self.data.columns is None and rows <= _MOST_WIDE_ROWS
-        return min(size, max(rows + rows // 3, rows + 2 * FEWEST_ADMITTED)) if is_wide else 0
+        is_wide = is_lasso and not self.explicit and self.data.columns is None and rows <= _MAX_WIDE_ROWS
+        return min(self.start.size, max(rows + rows // 3, rows + 2 * MIN_ADMITTED)) if is_wide else 0
 
     @property
     def by_columns(self) -> bool:
         """Whether coordinate descent suits a sparse matrix. With one row, its loops would not read their indices."""
         is_sparse = self.data.columns is not None and len(self.data.y) > 1
-        return is_sparse and self.penalty.has_kinks and self.start.ndim == 1 and has_scalar_loops()
+        return is_sparse and self.penalty.is_piecewise_linear and self.start.ndim == 1 and has_scalar_loops()
 
     def problem(self, penalty: Penalty) -> Standardised:
-        return Standardised.of(self.risk, penalty, self.units, self.typical and self.typical.step, self.start)
+        return Standardised.of(self.risk, penalty, self.scaling, self.typical and self.typical.step, self.start)
 
     def set_up(self, penalty: Penalty, theta: Array, tol: Array | None) -> Solve:
-        problem, solver = updated(self.problem(penalty), heeds_gap=tol is None and self.has_gap), self.options.solver
+        problem = updated(self.problem(penalty), checks_gap=tol is None and self.has_gap)
+        solver = self.options.solver
         rule: Rule[Any] = stopping_rule(tol, is_reported=False)
         if isinstance(solver, Stochastic):
             solver = updated(solver, _batches=self._batches(problem))
         elif self.typical is not None:
-            coarse = theta.dtype != jnp.float32 and self.data.penalty is not None and isinstance(self.risk, Risk)
+            mixed_precision = (
+                theta.dtype != jnp.float32 and self.data.penalty is not None and isinstance(self.risk, Risk)
+            )
             wanted = jnp.zeros((), theta.dtype) if tol is None else tol
-            solver = ProximalNewton(self.typical, wanted, self.explicit, coarse, self.room, self.by_columns)
+            solver = ProximalNewton(
+                self.typical, wanted, self.explicit, mixed_precision, self.capacity, self.by_columns
+            )
             if tol is None and penalty.is_scalable:
-                solver = updated(solver, marks_rays=True)
+                solver = updated(solver, reports_rays=True)
                 rule = NewtonTest(self.typical)
         return Solve.of(problem, theta.ravel(), rule, self.options._replace(solver=solver), context=self)
 
     def lambda_max(self, theta: Array) -> Array:
-        """Given the fit in which every penalised coefficient is zero."""
+        """The dual norm of the risk's gradient at ``theta``, the fit in which every penalised coefficient is zero."""
         gradient = jax.grad(lambda theta: self.risk.value(self.risk.scores(theta)))(theta.reshape(self.start.shape))
         return self.penalty.dual_norm(gradient[: self.data.width])
 
     def _batches(self, problem: Standardised) -> Batches:
-        data, risk = self.data, self.risk
+        data = self.data
+        risk = self.risk
 
         def batch_loss(x: Array, rows: Array) -> Array:
-            coef, intercept = self.units.outward(problem.theta(x))
+            coef, intercept = self.scaling.unstandardise(problem.theta(x))
             batch = Risk(None, risk.y[rows], risk.weights[rows] * (len(risk.y) / len(rows)), data.loss)
             scores = sparse.rows_times(data.X, rows, coef) + intercept
             scores += 0 if risk.offset is None else risk.offset[rows]
@@ -131,7 +139,7 @@ class Task(NamedTuple):
         return Batches.of(batch_loss, self.start.ravel(), data.key, len(risk.y), data.batch_size)
 
     def model(self, penalty: Penalty, result: Result, slopes: Array | None = None) -> Model:
-        """From a result whose ``x`` is the standardised variables."""
+        """Build the model from a result whose ``x`` is the standardised variables."""
         problem = self.problem(penalty)
         coef, intercept = problem.solution(result.x)
         found = problem.gap(result.x, slopes) if self.has_gap else None
@@ -141,16 +149,18 @@ class Task(NamedTuple):
 
 
 def _best_constant(risk: Risk, loss: Loss) -> Array:
-    level = loss._constant(jnp.sum(by_row(risk.weights, risk.y), axis=0))
+    constant = loss._best_constant(jnp.sum(by_row(risk.weights, risk.y), axis=0))
     if risk.offset is not None:
-        level -= loss._mean_offset(risk.offset, by_row(risk.weights, jnp.ones_like(risk.y)))
-    return lax.stop_gradient(level)
+        constant -= loss._mean_offset(risk.offset, by_row(risk.weights, jnp.ones_like(risk.y)))
+    return lax.stop_gradient(constant)
 
 
-def _typical(risk: Risk, level: Array) -> Typical:
-    z = risk.shifted(jnp.broadcast_to(level, risk.y.shape))
-    slope = jnp.sqrt(risk.mean(risk.loss._slopes(z, risk.y) ** 2) / level.size)
-    floor = -risk.mean(risk.loss._conjugate(jnp.zeros_like(z), risk.y))
-    # Where the loss is straight, as Huber's is far from the targets, take the parabola that falls to its floor.
-    curvature, secant = jnp.sum(risk.curvatures(z)), divide(level.size**2 * slope**2, 2 * (risk.value(z) - floor))
-    return Typical(slope, level.size / or_one(jnp.where(curvature > 0, curvature, secant)), floor)
+def _typical(risk: Risk, constant: Array) -> Typical:
+    z = risk.with_offset(jnp.broadcast_to(constant, risk.y.shape))
+    slope = jnp.sqrt(risk.mean(risk.loss._slopes(z, risk.y) ** 2) / constant.size)
+    infimum = -risk.mean(risk.loss._conjugate(jnp.zeros_like(z), risk.y))
+    curvature = jnp.sum(risk.curvatures(z))
+    # Where the loss is linear, as Huber's is far from the targets, use the parabola that falls to the infimum.
+    parabola = divide(constant.size**2 * slope**2, 2 * (risk.value(z) - infimum))
+    step = constant.size / or_one(jnp.where(curvature > 0, curvature, parabola))
+    return Typical(slope, step, infimum)

@@ -13,8 +13,8 @@ import jaxopt_lite as jl
 from jaxopt_lite._core.problem import Point
 from jaxopt_lite._jax.module import updated
 from jaxopt_lite.losses import Logistic, Squared
+from jaxopt_lite.risk._bounded_l1 import BoundedL1
 from jaxopt_lite.risk._design import SparseColumns
-from jaxopt_lite.risk._quadratic import Kinks
 from jaxopt_lite.risk._sparse_descent import descend_on_columns
 from jaxopt_lite.terms import L1, Box, ElasticNet
 from tests.common import central_difference, each
@@ -24,10 +24,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 
 
 def words(seed, rows=30, features=90):
-    """With an empty column, a repeated one, and two full ones that are nearly the same."""
+    """Sparse data with an empty column, a repeated one, and two full ones that are nearly the same."""
     rng = np.random.default_rng(seed)
     X = rng.random((rows, features)) * (rng.permutation(rows * features).reshape(rows, -1) % 8 == 0)
-    X[:, 0], X[:, 1], X[:, 3:5] = 0, X[:, 2], 5 + rng.normal(size=(rows, 1)) + 0.01 * rng.normal(size=(rows, 2))
+    X[:, 0] = 0
+    X[:, 1] = X[:, 2]
+    X[:, 3:5] = 5 + rng.normal(size=(rows, 1)) + 0.01 * rng.normal(size=(rows, 2))
     z = X[:, :10] @ rng.normal(size=10) + rng.normal(size=rows) / 3
     return X, z, rng.uniform(0.5, 2, rows) * (np.arange(rows) > 0)
 
@@ -42,7 +44,8 @@ def words(seed, rows=30, features=90):
 )
 @given(seed=st.integers(0, 10**6), strength=st.floats(-3, -1))
 def test_the_value_is_cvxpys(make, seed, strength):
-    (X, z, weights), (loss, penalty) = words(seed), make(10**strength)
+    X, z, weights = words(seed)
+    loss, penalty = make(10**strength)
     y = z > np.median(z) if isinstance(loss, Logistic) else z
 
     model = jl.risk.fit(scipy.sparse.csr_array(X), y, loss=loss, penalty=penalty, sample_weight=weights)
@@ -53,13 +56,17 @@ def test_the_value_is_cvxpys(make, seed, strength):
 
 @pytest.mark.skipif(jax.device_count() > 1, reason="needs a single device")
 def test_sweeps_alone_solve_a_shifted_ridge_regression_if_they_have_room():
-    (X, _, curvatures), rng = words(0, features=20), np.random.default_rng(0)
-    shift, gradient, ones = X.mean(axis=0), rng.normal(size=20), np.ones(20)
+    X, _, curvatures = words(0, features=20)
+    rng = np.random.default_rng(0)
+    shift = X.mean(axis=0)
+    gradient = rng.normal(size=20)
+    ones = np.ones(20)
 
     def descend(rows):
         design = updated(SparseColumns.of(scipy.sparse.csr_array(X[:rows])), shift=shift)
-        kinks, start = Kinks(0 * ones, -np.inf * ones, np.inf * ones), Point.of(ones, 0.0, gradient)
-        return descend_on_columns(design, curvatures[:rows], ones, 0.1, kinks, start, jnp.float64(1e-9))
+        no_penalty = BoundedL1(0 * ones, -np.inf * ones, np.inf * ones)
+        start = Point.of(ones, 0.0, gradient)
+        return descend_on_columns(design, curvatures[:rows], ones, 0.1, no_penalty, start, jnp.float64(1e-9))
 
     (x, is_found), (_, is_found_without_room) = jax.jit(lambda: (descend(30), descend(9)))()
 
@@ -82,7 +89,8 @@ def test_a_full_column_far_from_zero_in_float32():
 @pytest.mark.slow(keep=["sparse"])
 @each({"sparse": scipy.sparse.csr_array, "wide": np.asarray})
 def test_a_batch_of_derivatives_in_the_penalty(hold):
-    (X, y, _), weights = words(0, features=600), np.array([0.03, 0.01])
+    X, y, _ = words(0, features=600)
+    weights = np.array([0.03, 0.01])
 
     def ours(weight):
         return jnp.sum(jl.risk.fit(hold(X), y, penalty=L1(weight)).predict(X[:3]))
