@@ -32,33 +32,36 @@ class Case(NamedTuple):
 
 
 def logistic_gap(X: Any, y: np.ndarray, l1: float, l2: float, has_intercept: bool, answer: Answer) -> float:
-    """For labels ±1. The dual point is the probability of each row's wrong label, shrunk until it is feasible."""
+    """The relative gap, for labels ±1. The dual point is each wrong label's probability, shrunk to be feasible."""
     coef, intercept = (np.asarray(part).ravel() for part in answer)
-    margins, share = y * (X @ coef + intercept), np.mean(y > 0)
+    margins = y * (X @ coef + intercept)
+    prevalence = np.mean(y > 0)
     primal = np.logaddexp(0, -margins).mean() + l1 * np.abs(coef).sum() + l2 * coef @ coef / 2
-    doubt = expit(-margins)
+    p_wrong = expit(-margins)
     if has_intercept:
-        totals = np.where(y > 0, doubt[y > 0].sum(), doubt[y < 0].sum())
-        doubt *= totals.min() / totals
-    pull = X.T @ (y * doubt) / len(y)
-    doubt *= min(1, l1 / np.abs(pull).max()) if l1 else 1
-    dual = np.mean(entr(doubt) + entr(1 - doubt)) - (pull @ pull / (2 * l2) if l2 else 0)
-    return (primal - dual) / (entr(share) + entr(1 - share))
+        totals = np.where(y > 0, p_wrong[y > 0].sum(), p_wrong[y < 0].sum())
+        p_wrong *= totals.min() / totals
+    correlations = X.T @ (y * p_wrong) / len(y)
+    p_wrong *= min(1, l1 / np.abs(correlations).max()) if l1 else 1
+    dual = np.mean(entr(p_wrong) + entr(1 - p_wrong)) - (correlations @ correlations / (2 * l2) if l2 else 0)
+    return (primal - dual) / (entr(prevalence) + entr(1 - prevalence))
 
 
 def multinomial_gap(X: np.ndarray, y: np.ndarray, l2: float, answer: Answer) -> float:
     coef, intercept = map(np.asarray, answer)
-    scores, hot = X @ coef + intercept, np.eye(len(intercept))[y]
-    primal = np.mean(logsumexp(scores, axis=1) - np.sum(hot * scores, axis=1)) + l2 * np.sum(coef**2) / 2
-    p, shares = softmax(scores, axis=1), hot.mean(axis=0)
-    p *= np.min(shares / p.mean(axis=0))
-    p += np.maximum(shares - p.mean(axis=0), 0)
-    dual = entr(p).sum(axis=1).mean() - np.sum((X.T @ (p - hot) / len(y)) ** 2) / (2 * l2)
-    return (primal - dual) / entr(shares).sum()
+    scores = X @ coef + intercept
+    one_hot = np.eye(len(intercept))[y]
+    primal = np.mean(logsumexp(scores, axis=1) - np.sum(one_hot * scores, axis=1)) + l2 * np.sum(coef**2) / 2
+    p = softmax(scores, axis=1)
+    frequencies = one_hot.mean(axis=0)
+    p *= np.min(frequencies / p.mean(axis=0))
+    p += np.maximum(frequencies - p.mean(axis=0), 0)
+    dual = entr(p).sum(axis=1).mean() - np.sum((X.T @ (p - one_hot) / len(y)) ** 2) / (2 * l2)
+    return (primal - dual) / entr(frequencies).sum()
 
 
 def path_gap(X: Any, y: np.ndarray, scales: np.ndarray, answer: Answer) -> float:
-    """The largest along the path."""
+    """The largest relative gap along the path."""
     coef, intercept = map(np.asarray, answer)
     residual = y[:, None] - X @ coef.T - intercept
     primal = np.mean(residual**2, axis=0) / 2 + scales * np.abs(coef).sum(axis=1)
@@ -107,7 +110,8 @@ def _by_columns(X: Any) -> Any:
 
 
 def l2_logistic(X: np.ndarray, y: np.ndarray, intercept: bool = True) -> Case:
-    l2, solvers = 1 / len(y), ["newton-cholesky", "newton-cg", "lbfgs"] + ["liblinear"] * (not intercept)
+    l2 = 1 / len(y)
+    solvers = ["newton-cholesky", "newton-cg", "lbfgs"] + ["liblinear"] * (not intercept)
     problem = {"loss": jl.losses.Logistic(), "penalty": jl.terms.SquaredL2(l2), "intercept": intercept}
     contenders = _ours(jl.risk.fit, X, y, **problem) | _sklearn(X, y, solvers, fit_intercept=intercept)
     contenders["skglm.ProxNewton"] = partial(_skglm_logistic, _by_columns(X), y, 0, l2, intercept)
@@ -119,14 +123,16 @@ def l2_through_origin(X: np.ndarray, y: np.ndarray) -> Case:
 
 
 def multinomial(X: np.ndarray, y: np.ndarray) -> Case:
-    X, y, l2 = X / 100, y.astype(int), 1 / len(y)
+    X = X / 100
+    y = y.astype(int)
+    l2 = 1 / len(y)
     contenders = _ours(jl.risk.fit, X, y, loss=jl.losses.Multinomial(), penalty=jl.terms.SquaredL2(l2))
     contenders |= _sklearn(X, y, ["newton-cholesky", "newton-cg", "lbfgs"])
     return Case(contenders, partial(multinomial_gap, X, y, l2))
 
 
 def l1_logistic(X: Any, y: np.ndarray) -> Case:
-    """It has no intercept, since liblinear would penalise one."""
+    """Fit no intercept, since liblinear would penalise one."""
     l1 = np.abs(X.T @ y).max() / len(y) / 2 / 100
     contenders = _ours(jl.risk.fit, X, y, loss=jl.losses.Logistic(), penalty=jl.terms.L1(l1), intercept=False)
     contenders |= _sklearn(X, y, ["liblinear"], C=1 / (l1 * len(y)), l1_ratio=1, fit_intercept=False, random_state=0)
@@ -135,10 +141,12 @@ def l1_logistic(X: Any, y: np.ndarray) -> Case:
 
 
 def lasso_path(X: Any, y: np.ndarray) -> Case:
-    scales, columns = _lambda_max(X, y) * np.geomspace(1, 1e-3, POINTS), _by_columns(X)
+    scales = _lambda_max(X, y) * np.geomspace(1, 1e-3, POINTS)
+    columns = _by_columns(X)
 
     def sklearn(tol: float) -> Answer:
-        mean, sparse = np.asarray(columns.mean(axis=0)).ravel(), scipy.sparse.issparse(X)
+        mean = np.asarray(columns.mean(axis=0)).ravel()
+        sparse = scipy.sparse.issparse(X)
         implicit = {"X_offset": mean, "X_scale": np.ones_like(mean)} if sparse else {}
         centred = columns if sparse else columns - mean
         coef = linear_model.lasso_path(centred, y - y.mean(), alphas=scales, tol=tol, max_iter=10**5, **implicit)[1]
@@ -156,7 +164,8 @@ def lasso_path(X: Any, y: np.ndarray) -> Case:
 
 
 def lasso(X: np.ndarray, y: np.ndarray) -> Case:
-    l1, columns = _lambda_max(X, y) / 100, _by_columns(X)
+    l1 = _lambda_max(X, y) / 100
+    columns = _by_columns(X)
 
     def skglm(tol: float) -> Answer:
         from skglm import Lasso
@@ -179,7 +188,8 @@ def l1_poisson(X: np.ndarray, y: np.ndarray) -> Case:
         )
         return model.fit(columns, y).coef_, model.intercept_
 
-    columns, contenders = _by_columns(X), _ours(jl.risk.fit, X, y, loss=jl.losses.Poisson(), penalty=jl.terms.L1(1))
+    columns = _by_columns(X)
+    contenders = _ours(jl.risk.fit, X, y, loss=jl.losses.Poisson(), penalty=jl.terms.L1(1))
     return Case(contenders | {"skglm.ProxNewton": skglm}, partial(poisson_gap, X, y, 1))
 
 
@@ -202,7 +212,8 @@ SYNTHETIC: dict[str, Callable[[], Rows]] = {"wide": wide_regression, "wide_count
 
 def _cases(group: str, options: Options, report: Report) -> Iterator[tuple[str, Case]]:
     for make, data in GROUPS[group]:
-        name, file = f"{make.__name__}_{data}", options.data / f"{data}.bz2"
+        name = f"{make.__name__}_{data}"
+        file = options.data / f"{data}.bz2"
         if not options.wants_problem(name):
             continue
         if data in SYNTHETIC:
@@ -219,13 +230,12 @@ def _cases(group: str, options: Options, report: Report) -> Iterator[tuple[str, 
 
 
 def _large_fit(entries: int) -> Row:
-    """100,000 × 1,000,000, whose columns have the long tail of words."""
+    """Time a lasso on a sparse 100,000 × 1,000,000 matrix, with long-tailed column counts like those of words."""
     jax.config.update("jax_enable_x64", True)
-    rng, shape = np.random.default_rng(0), (10**5, 10**6)
-    columns, starts = (
-        (shape[1] * rng.random(entries) ** 3).astype(np.int32),
-        np.arange(0, entries + 1, entries // shape[0]),
-    )
+    rng = np.random.default_rng(0)
+    shape = 10**5, 10**6
+    columns = (shape[1] * rng.random(entries) ** 3).astype(np.int32)
+    starts = np.arange(0, entries + 1, entries // shape[0])
     X = scipy.sparse.csr_array((rng.normal(size=entries), columns, starts.astype(np.int32)), shape)
     y = X[:, :1000] @ rng.normal(size=1000) + rng.normal(size=shape[0])
     fit = partial(jl.risk.fit, X, y, penalty=jl.terms.L1(_lambda_max(X, y) / 300))

@@ -6,7 +6,8 @@ from sklearn.datasets import make_blobs
 import jaxopt_lite as jl
 from tests.common import each
 
-Z, LABELS = np.array([-800, -2, -0.3, 0, 0.4, 3, 80]), np.array([1, 0, 1, 0, 0, 1, 1])
+Z = np.array([-800, -2, -0.3, 0, 0.4, 3, 80])
+LABELS = np.array([1, 0, 1, 0, 0, 1, 1])
 MARGINS = Z * (2 * LABELS - 1)
 
 FORMULAS = {

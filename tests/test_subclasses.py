@@ -88,11 +88,12 @@ def test_a_redefined_kernel_and_a_redefined_mirror_step_are_used():
         def __call__(self, x, z):
             return jnp.exp(-self.gamma * jnp.sum(jnp.abs(x - z)))
 
-    class Cautious(jl.mirror.Euclidean):
+    class Damped(jl.mirror.Euclidean):
         def step(self, x, gradient, step_size, term):
             return super().step(x, gradient, step_size / 4, term)
 
-    model, matrix = jl.svm.fit(X, COUNTS > 0, kernel=Laplace(0.5)), np.exp(-0.5 * abs(X - X[:, None]).sum(2))
+    model = jl.svm.fit(X, COUNTS > 0, kernel=Laplace(0.5))
+    matrix = np.exp(-0.5 * abs(X - X[:, None]).sum(2))
 
     np.testing.assert_allclose(model.decision_function(X), matrix @ model.dual_coef + model.intercept, atol=1e-12)
-    assert jl.minimize(jnp.sum, 0.0, solver=jl.MirrorDescent(Cautious(), 1.0), tol=0, max_steps=1).x == -0.25
+    assert jl.minimize(jnp.sum, 0.0, solver=jl.MirrorDescent(Damped(), 1.0), tol=0, max_steps=1).x == -0.25

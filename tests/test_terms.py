@@ -26,7 +26,8 @@ from jaxopt_lite.terms import (
 )
 from tests.common import central_difference, each
 
-ROW, NORMAL = np.array([0.5, 0, 2]), np.array([[1, -2, 0], [0.5, 1, -1]])
+ROW = np.array([0.5, 0, 2])
+NORMAL = np.array([[1, -2, 0], [0.5, 1, -1]])
 EQUATIONS = np.array([[1, 2, 0, -1, 0, 1], [0, 1, 1, 0, 3, -1], [1, 3, 1, -1, 3, 0]])  # the last is the others' sum
 # Each term on a 2 × 3 array, with its penalty and its constraints for cvxpy.
 TERMS = {
@@ -105,7 +106,8 @@ def test_the_jacobian_is_symmetric_and_between_zero_and_one_at_kinks_too(case, x
 
 @each(TERMS, "ridge", "elastic_net", "group_columns", "nuclear", "affine")
 def test_the_gradient_mapping_matches_its_definition(case):
-    term, mapping = case[0], jax.jit(case[0]._gradient_mapping)
+    term = case[0]
+    mapping = jax.jit(case[0]._gradient_mapping)
     for x, gradient in np.random.default_rng(0).normal(scale=2, size=(8, 2, 2, 3)):
         x = prox(term, x, 0.7)
 
@@ -166,7 +168,8 @@ def test_the_jacobian_at_zero(term, slope):
 
 def test_the_nuclear_prox_has_two_derivatives_where_singular_values_tie():
     rng = np.random.default_rng(0)
-    x, directions = np.eye(5, 4) * [3, 3, 0, 0], rng.normal(size=(5, 4, 2))
+    x = np.eye(5, 4) * [3, 3, 0, 0]
+    directions = rng.normal(size=(5, 4, 2))
 
     def along(t):
         return NuclearNorm(1 + t[0]).prox(x + directions @ t, 1)
@@ -281,5 +284,5 @@ def test_a_large_equation_does_not_hide_a_contradiction():
         Affine([[1, 0, 0], [0, 1, 0], [0, 1, 0]], [1e6, 1, 2])
 
 
-def test_a_masked_entry_gets_no_share_of_a_simplex():
+def test_a_masked_entry_projects_to_zero_on_a_simplex():
     np.testing.assert_allclose(Simplex().project(jnp.array([1, 0.5, -jnp.inf])), [0.75, 0.25, 0])

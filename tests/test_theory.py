@@ -41,7 +41,8 @@ class Run:
         self.L, self.sigma = sum(shape) * singular[0] ** 2, shape[1] * singular[-1] ** 2
         result = jl.minimize(family, np.zeros(N), args, solver=method(1 / self.L), tol=0, max_steps=T, history=identity)
         rows = np.minimum(STEPS, int(result.steps))
-        self.gaps, self.distance = np.asarray(result.history.value)[rows], np.linalg.norm(centre)
+        self.gaps = np.asarray(result.history.value)[rows]
+        self.distance = np.linalg.norm(centre)
         self.slopes = np.linalg.norm(gradients(np.asarray(result.history.recorded)[rows], *args), axis=1)
 
     @staticmethod
@@ -102,7 +103,9 @@ def test_each_gradient_bound_is_nearly_reached():
 @given(seed=seeds)
 def test_the_mirror_bound(seed):
     rng = np.random.default_rng(seed)
-    A, best, centre = rng.normal(size=(N, N)), rng.dirichlet(np.full(N, 0.3)), np.full(N, 1 / N)
+    A = rng.normal(size=(N, N))
+    best = rng.dirichlet(np.full(N, 0.3))
+    centre = np.full(N, 1 / N)
     L = np.abs(A.T @ A).max()  # smoothness in the 1-norm, and so relative to the entropy, by Pinsker's inequality
     keywords = {"solver": jl.MirrorDescent(step=1 / L), "term": jl.terms.Simplex(), "tol": 0, "max_steps": T}
     gaps = jl.minimize(family, centre, (A, best, np.array([0.0, 1, 0])), history=True, **keywords).history.value

@@ -59,7 +59,7 @@ def _loss(loss, z, y):
 
 
 def _penalty(term, w):
-    """Its value, and its constraints."""
+    """The term's value and its constraints, for cvxpy."""
     return {
         type(None): lambda: (0, []),
         terms.L1: lambda: (cp.sum(cp.multiply(term.weight, cp.abs(w))), []),

@@ -1,4 +1,4 @@
-"""Data on which a small gradient is no proof. The fit is right, or is not claimed."""
+"""Data on which a small gradient is no proof. The fit is right, or does not report convergence."""
 
 import jax
 import numpy as np
@@ -30,7 +30,8 @@ def test_wide_counts_over_many_orders_of_magnitude(seed):
     with jax.enable_x64(True):
         exact = jl.risk.fit(X, y, **problem)
 
-    eager, jitted = jl.risk.fit(X, y, **problem), jax.jit(lambda X: jl.risk.fit(X, y, **problem))(X)
+    eager = jl.risk.fit(X, y, **problem)
+    jitted = jax.jit(lambda X: jl.risk.fit(X, y, **problem))(X)
 
     assert poisson_residual(X, y, exact) < 1e-4
     assert eager.result.converged and eager.coef.dtype == np.float32

@@ -13,7 +13,7 @@ from tests.risk.common import bundled, random
 
 
 def lasso(X, y, weights):
-    """A weight for each feature is a unit for each column."""
+    """Fit a weighted lasso as a plain one on rescaled columns."""
     model = linear_model.Lasso(1, tol=1e-15, max_iter=10**5).fit(X / weights, y)
     return model.coef_ / weights, model.intercept_
 
@@ -29,7 +29,8 @@ def logistic(X, y, weights):
 def test_validation_loss_in_a_weight_for_each_feature(problem, dtype):
     loss, penalty, independent = problem
     X, y = bundled(loss)
-    X, start = X[:, :10] * np.geomspace(0.3, 3, 10) + 1, np.log(np.linspace(0.01, 0.05, 10))
+    X = X[:, :10] * np.geomspace(0.3, 3, 10) + 1
+    start = np.log(np.linspace(0.01, 0.05, 10))
 
     def validation(coef, intercept):
         return jnp.mean(loss(X[300:] @ coef + intercept, y[300:]))

@@ -77,7 +77,8 @@ def test_sparse_rows_with_weights_and_no_intercept(problem):
 @each(CERTIFIED)
 @given(seed=st.integers(0, 10**6), steps=st.integers(0, 4), strength=st.floats(-2, 1))
 def test_the_gap_bounds_the_suboptimality_of_a_solve_cut_short(problem, seed, steps, strength):
-    loss, penalty = problem[0], jax.tree.map(lambda weight: weight * 10**strength, problem[1])
+    loss = problem[0]
+    penalty = jax.tree.map(lambda weight: weight * 10**strength, problem[1])
     X, y, weights = random(loss, seed)
     model = jl.risk.fit(X, y, loss=loss, penalty=penalty, sample_weight=weights, max_steps=steps, on_failure="ignore")
     reference = Reference(X, y, loss, penalty, sample_weight=weights)
@@ -165,7 +166,8 @@ def test_a_warm_start_at_the_solution_ends_at_once(problem):
 
 def test_data_as_people_hold_it_and_new_settings_compile_nothing(compilations):
     X, y, _ = random(Logistic(), 2)
-    X, labels = X.round(), np.where(y, 7, 3)
+    X = X.round()
+    labels = np.where(y, 7, 3)
     model = jl.risk.fit(X, labels, loss=Logistic(), penalty=L1(0.02))
     compilations.clear()
 
@@ -198,7 +200,8 @@ def test_history_records_the_users_variables():
 
     model = jl.risk.fit(X, y, loss=Logistic(), penalty=SquaredL2(1e-3), history=lambda x: x[0], max_steps=50)
 
-    history, steps = model.result.history, model.result.steps
+    history = model.result.history
+    steps = model.result.steps
     assert np.all(np.diff(history.value[: steps + 1]) < 1e-15)
     np.testing.assert_allclose(history.recorded[steps], model.coef, rtol=1e-12)
 
@@ -271,12 +274,11 @@ def test_a_vector_of_weights_is_by_feature_even_with_as_many_outputs():
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["repeated", "free"])
 def test_a_wide_fit_that_keeps_more_variables_than_rows(kind):
-    rng, weights = np.random.default_rng(0), np.full(600, 1e-3)
+    rng = np.random.default_rng(0)
+    weights = np.full(600, 1e-3)
     X = np.tile(rng.normal(size=(60, 60)), 10)
     if kind == "free":
-        X[:, :200], weights = (
-            rng.normal(size=(60, 4)) @ rng.normal(size=(4, 200)),
-            50 * weights * (np.arange(600) >= 200),
-        )
+        X[:, :200] = rng.normal(size=(60, 4)) @ rng.normal(size=(4, 200))
+        weights = 50 * weights * (np.arange(600) >= 200)
 
     assert_optimal(X, X[:, -3:].sum(axis=1) + rng.normal(size=60), Squared(), L1(weights))

@@ -19,12 +19,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 @each({"dense": np.asarray, "sparse": scipy.sparse.csr_array})
 def test_log_exposures_give_scikit_learns_weighted_fit_of_the_rates(hold, dtype):
     rng = np.random.default_rng(0)
-    X, exposure = rng.normal(size=(300, 4)), 10 ** rng.uniform(-2, 3, 300)
+    X = rng.normal(size=(300, 4))
+    exposure = 10 ** rng.uniform(-2, 3, 300)
     counts = rng.poisson(exposure * np.exp(X @ [0.5, -0.3, 0, 0.1] - 1))
     expected = linear_model.PoissonRegressor(alpha=0.01, solver="newton-cholesky", tol=1e-12)
     expected.fit(X, counts / exposure, exposure)
 
-    penalty, offset = SquaredL2(0.01 * exposure.mean()), np.log(exposure)
+    penalty = SquaredL2(0.01 * exposure.mean())
+    offset = np.log(exposure)
     model = jl.risk.fit(hold(dtype(X)), counts, loss=Poisson(), penalty=penalty, offset=offset)
 
     tolerance = 1e-8 if dtype is np.float64 else 1e-4

@@ -42,7 +42,9 @@ def test_a_lasso_path_takes_no_step_between_its_kinks():
     }
 )
 def test_lambda_max_is_the_least_scale_that_zeroes(problem):
-    (X, y), options = bundled(problem[0]), dict(zip(["loss", "penalty"], problem, strict=True))
+    loss, penalty = problem
+    X, y = bundled(loss)
+    options = {"loss": loss, "penalty": penalty}
 
     scale = jl.risk.lambda_max(X, y, **options)
 
@@ -52,7 +54,8 @@ def test_lambda_max_is_the_least_scale_that_zeroes(problem):
 
 @pytest.mark.slow
 def test_a_budget_that_was_asked_for_hides_no_other_failure():
-    X, y, keywords = [[-1], [1]], [0, 1], {"loss": jl.losses.Logistic(), "tol": 0, "max_steps": 2}
+    X, y = [[-1], [1]], [0, 1]
+    keywords = {"loss": jl.losses.Logistic(), "tol": 0, "max_steps": 2}
 
     with pytest.warns(jl.ConvergenceWarning, match="UNBOUNDED"):
         models = jl.risk.path(X, y, penalty=jl.terms.SquaredL2(), scales=[0.01, 0], **keywords)

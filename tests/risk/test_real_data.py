@@ -68,7 +68,8 @@ RUNS += [(model, "a9a" if model in ("lasso", "logistic_l2", "svm") else "spambas
 @pytest.mark.slow(keep=["lasso-reuters", "logistic_l2-a9a", "logistic_l1-spambase"])
 @pytest.mark.parametrize(("problem", "name"), RUNS)
 def test_the_value_agrees(problem, name):
-    (X, y), (loss, penalty, peer) = load(name), MODELS[problem]
+    X, y = load(name)
+    loss, penalty, peer = MODELS[problem]
 
     model = jl.risk.fit(X, y, loss=loss, penalty=penalty)
 
@@ -88,7 +89,8 @@ def test_multinomial_on_pendigits():
     fitted = linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-10).fit(X, y)
     problem = {"loss": Multinomial(), "penalty": SquaredL2(1 / len(y))}
 
-    model, reference = jl.risk.fit(X, y, **problem), Reference(X, y.astype(int), **problem)
+    model = jl.risk.fit(X, y, **problem)
+    reference = Reference(X, y.astype(int), **problem)
 
     expected = reference.at(fitted.coef_.T, fitted.intercept_)
     assert reference.at(model.coef, model.intercept) == pytest.approx(expected, abs=1e-8)
