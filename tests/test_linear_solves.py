@@ -1,4 +1,4 @@
-"""The backward solves, against NumPy on systems whose variables have very different units."""
+"""The backward solves, against NumPy on systems whose variables are badly scaled."""
 
 import jax
 import jax.numpy as jnp
@@ -38,24 +38,25 @@ def iteratively(A, b):
 
 @jax.jit
 def gradient_of_projection(a, term):
-    """Of the projection's second entry."""
+    """Differentiate the second entry of the projection of ``a``."""
     return jax.grad(lambda a: jl.minimize(lambda x: jnp.sum((x - a) ** 2) / 2, jnp.zeros_like(a), term=term).x[1])(a)
 
 
 @DTYPES
 @pytest.mark.parametrize("coupling", COUPLINGS)
-@pytest.mark.parametrize("units", [np.geomspace(1e-3, 1e3, N), np.r_[1e5, np.ones(N - 1)]], ids=["spread", "outlier"])
-def test_conjugate_gradients_do_not_mind_the_units(units, coupling, dtype, rtol):
-    B, b = COUPLINGS[coupling], np.random.default_rng(0).normal(size=N)
+@pytest.mark.parametrize("scale", [np.geomspace(1e-3, 1e3, N), np.r_[1e5, np.ones(N - 1)]], ids=["spread", "outlier"])
+def test_conjugate_gradients_are_invariant_to_the_scaling(scale, coupling, dtype, rtol):
+    B = COUPLINGS[coupling]
+    b = np.random.default_rng(0).normal(size=N)
 
-    x = iteratively((B * units * units[:, None]).astype(dtype), (b * units).astype(dtype))
+    x = iteratively((B * scale * scale[:, None]).astype(dtype), (b * scale).astype(dtype))
 
     expected = np.linalg.solve(B, b)
-    np.testing.assert_allclose(x * units, expected, atol=rtol * abs(expected).max())
+    np.testing.assert_allclose(x * scale, expected, atol=rtol * abs(expected).max())
 
 
 @pytest.mark.parametrize("coupling", COUPLINGS)
-def test_variables_in_the_same_units_are_left_alone_even_if_some_are_fixed(coupling):
+def test_well_scaled_variables_are_left_alone_even_if_some_are_fixed(coupling):
     free = np.arange(N) % 3 > 0
 
     scale = equilibrating_scale(lambda v: 1e9 * free * (COUPLINGS[coupling] @ (free * v)), jnp.zeros(N))
@@ -64,18 +65,19 @@ def test_variables_in_the_same_units_are_left_alone_even_if_some_are_fixed(coupl
 
 
 @pytest.mark.parametrize("term", [None, jl.terms.Box(-1e6, 1e6)], ids=["free", "box"])
-def test_the_gradient_of_a_large_problem_in_mixed_units(term):
-    B, units = COUPLINGS["dense"], np.geomspace(1e-3, 1e3, N)
-    H, b = B * units * units[:, None], units * np.cos(np.arange(N))
+def test_the_gradient_of_a_large_and_badly_scaled_problem(term):
+    B = COUPLINGS["dense"]
+    scale = np.geomspace(1e-3, 1e3, N)
+    H, b = B * scale * scale[:, None], scale * np.cos(np.arange(N))
 
-    gradient = jax.grad(lambda b: units @ jl.minimize(quadratic, np.zeros(N), (H, b), term=term).x)(b)
+    gradient = jax.grad(lambda b: scale @ jl.minimize(quadratic, np.zeros(N), (H, b), term=term).x)(b)
 
-    np.testing.assert_allclose(gradient * units, np.linalg.solve(B, np.ones(N)), atol=1e-7)
+    np.testing.assert_allclose(gradient * scale, np.linalg.solve(B, np.ones(N)), atol=1e-7)
 
 
 @DTYPES
 @pytest.mark.parametrize("small", [1e-3, 1e-5, 1e-14])
-def test_a_variable_that_is_nearly_normal_to_a_sphere_is_not_taken_for_small_units(small, dtype, rtol):
+def test_a_variable_that_is_nearly_normal_to_a_sphere_is_not_taken_for_badly_scaled(small, dtype, rtol):
     a = np.r_[3, np.full(N - 1, small)]
 
     radius = np.linalg.norm(a)
@@ -84,7 +86,7 @@ def test_a_variable_that_is_nearly_normal_to_a_sphere_is_not_taken_for_small_uni
 
 
 @DTYPES
-def test_a_variable_that_equations_fix_is_not_taken_for_small_units(dtype, rtol):
+def test_a_variable_that_equations_fix_is_not_taken_for_badly_scaled(dtype, rtol):
     A = np.stack([np.ones(N), np.arange(N) > 0]).astype(dtype)
 
     gradient = gradient_of_projection(np.ones(N, dtype), jl.terms.Affine(A, np.ones(2, dtype)))
@@ -95,17 +97,18 @@ def test_a_variable_that_equations_fix_is_not_taken_for_small_units(dtype, rtol)
 @DTYPES
 @settings(max_examples=30, deadline=None, derandomize=True)
 @given(seed=st.integers(0, 2**16), signs=st.lists(st.sampled_from([1, 1, 1, 0, -1]), min_size=6, max_size=6))
-def test_a_direct_solve_is_the_least_one_for_any_signs_of_the_eigenvalues(dtype, rtol, seed, signs):
+def test_a_direct_solve_has_the_least_norm_for_any_signs_of_the_eigenvalues(dtype, rtol, seed, signs):
     rng = np.random.default_rng(seed)
-    basis, units = np.linalg.qr(rng.normal(size=(6, 6)))[0], 10 ** rng.uniform(-3, 3, 6)
+    basis = np.linalg.qr(rng.normal(size=(6, 6)))[0]
+    scale = 10 ** rng.uniform(-3, 3, 6)
     B = basis * (signs * rng.uniform(1, 3, 6)) @ basis.T
     b = B @ rng.normal(size=6)
 
-    x = directly((B * units * units[:, None]).astype(dtype), (b * units).astype(dtype))
+    x = directly((B * scale * scale[:, None]).astype(dtype), (b * scale).astype(dtype))
 
     sizes = np.sqrt(abs(np.diag(B))) + (not any(signs))
     expected = np.linalg.pinv(B / sizes / sizes[:, None], 1e-10) @ (b / sizes) / sizes
-    np.testing.assert_allclose(x * units, expected, atol=rtol * abs(expected).max())
+    np.testing.assert_allclose(x * scale, expected, atol=rtol * abs(expected).max())
 
 
 @DTYPES
@@ -113,20 +116,23 @@ def test_a_direct_solve_is_the_least_one_for_any_signs_of_the_eigenvalues(dtype,
 @pytest.mark.parametrize("structure", [Structure.SEMIDEFINITE, Structure.SYMMETRIC, Structure.GENERAL])
 def test_a_factor_has_numpys_rank_inertia_and_solution(structure, variables, dtype, rtol):
     """The least eigenvalue of the reduced Hessian is positive, zero or negative."""
-    rng, rows = np.random.default_rng(0), 2 * (structure is Structure.SYMMETRIC)
+    rng = np.random.default_rng(0)
+    rows = 2 * (structure is Structure.SYMMETRIC)
     basis = np.linalg.qr(rng.normal(size=(variables, variables)))[0]
-    J, mixing = basis[:, variables - rows :].T, basis if structure is Structure.GENERAL else np.eye(variables + rows)
+    J = basis[:, variables - rows :].T
+    mixing = basis if structure is Structure.GENERAL else np.eye(variables + rows)
 
     def matrix(least):
         H = basis * np.append(least, np.linspace(1, 2, variables - 1)) @ basis.T - 3 * J.T @ J
         return np.block([[H, J.T], [J, np.zeros((rows, rows))]]) @ mixing
 
-    def judged(A, b):
+    def factored(A, b):
         found = factor(Dense(A), structure, float(np.finfo(dtype).eps), variables)
         return found.is_singular, found.negatives(1e-3), found.solve(b).x, found.T.solve(b).x, found.uses_triangular
 
-    A, b = np.stack([matrix(least) for least in (0.5, 0, -0.5)]), rng.normal(size=variables + rows)
-    is_singular, negatives, x, transposed, is_quick = jax.jit(jax.vmap(judged, (0, None)))(
+    A = np.stack([matrix(least) for least in (0.5, 0, -0.5)])
+    b = rng.normal(size=variables + rows)
+    is_singular, negatives, x, transposed, is_triangular = jax.jit(jax.vmap(factored, (0, None)))(
         A.astype(dtype), b.astype(dtype)
     )
 
@@ -134,7 +140,7 @@ def test_a_factor_has_numpys_rank_inertia_and_solution(structure, variables, dty
     assert negatives.tolist() == [rows, rows, rows + (structure is not Structure.GENERAL)]
     np.testing.assert_allclose(x[::2], np.linalg.solve(A[::2], b), atol=rtol)
     np.testing.assert_allclose(transposed[::2], np.linalg.solve(A[::2].mT, b), atol=rtol)
-    assert is_quick[0] == (variables > 32 or not rows)
+    assert is_triangular[0] == (variables > 32 or not rows)
 
 
 def test_a_batch_of_second_derivatives_through_many_factors():
@@ -151,7 +157,8 @@ def test_a_batch_of_second_derivatives_through_many_factors():
 
 @given(seed=st.integers(0, 10**6))
 def test_elimination_solves_the_free_equations(seed):
-    (H, b), free = Quadratic.random(seed), np.random.default_rng(seed).random(6) < 0.6
+    H, b = Quadratic.random(seed)
+    free = np.random.default_rng(seed).random(6) < 0.6
     expected = np.zeros(6)
     expected[free] = np.linalg.solve(H[free][:, free], b[free])
 

@@ -10,8 +10,9 @@ from .equilibration import balanced_general, equilibrating_scale
 from .factor import MAX_ERROR, DenseSolver, Factor, KrylovSolver, Structure, factor, rounding_residual
 from .operators import Dense, LinearMap, Matrix, Operator
 
-_TOL_POWER = 2 / 3  # of eps
-_STEPS_PER_VARIABLE, _MAX_STEPS = 10, 100_000
+_TOL_POWER = 2 / 3  # the default rtol is eps to this power
+_STEPS_PER_VARIABLE = 10
+_MAX_STEPS = 100_000
 
 
 def differentiable_solve(matvec: LinearMap, b: Array, inverse: LinearMap, transposed_inverse: LinearMap) -> Array:
@@ -38,37 +39,40 @@ def solve_semidefinite(
 ) -> Array:
     """Solve with a positive semidefinite matrix, or with any symmetric one that is stored.
 
-    ``noise`` is the rounding error in each entry of ``b``.
-    The other settings are for conjugate gradients. With no preconditioner, they scale variables whose units differ.
+    ``noise`` is the rounding error in each entry of ``b``. The other settings are for conjugate gradients.
+    With no preconditioner, a badly scaled matrix is equilibrated first, if ``may_scale`` allows.
     A preconditioner hides the matrix's norm from the iteration, so give a lower bound on that as ``matrix_norm``.
     """
     if isinstance(matrix, Dense):
         is_fixed = jnp.all(matrix.entries == 0, axis=1)  # A unit diagonal there lets Cholesky's method pass
-        found = factor(Dense(matrix.entries + jnp.diag(is_fixed)), Structure.SEMIDEFINITE, eps)
-        return _confirmed(found, matrix, b, eps, 0, noise)
+        solver = factor(Dense(matrix.entries + jnp.diag(is_fixed)), Structure.SEMIDEFINITE, eps)
+        return _confirmed(solver, matrix, b, eps, 0, noise)
     scale = equilibrating_scale(matrix.times, b, may_scale) if precondition is None else jnp.ones_like(b)
     matrix = matrix.scaled(1 / scale, 1 / scale)
-    found = _krylov_solver(matrix, Structure.SEMIDEFINITE, b, eps, rtol, max_steps)._replace(precondition=precondition)
-    return _confirmed(found, matrix, b / scale, eps, found.rtol, noise / scale, matrix_norm) / scale
+    solver = _krylov_solver(matrix, Structure.SEMIDEFINITE, b, eps, rtol, max_steps)
+    solver = solver._replace(precondition=precondition)
+    return _confirmed(solver, matrix, b / scale, eps, solver.rtol, noise / scale, matrix_norm) / scale
 
 
 def inverse(matrix: Matrix, structure: Structure, like: Array, eps: float, rtol: Any, max_steps: Any) -> Operator:
     """The pseudoinverse of any square matrix, and its transpose. The columns of a stored one must be scaled already."""
-    found: Factor
+    solver: Factor
     if isinstance(matrix, Dense):
         rows = 1 / or_one(jnp.max(abs(matrix.entries), axis=1))
         columns = 1 / or_one(jnp.max(abs(matrix.entries) * rows[:, None], axis=0))
         matrix = matrix.scaled(rows, columns)
-        found = factor(matrix, Structure.GENERAL, eps)
-        rtol = jnp.where(found.is_singular, eps**0.5, 0)
+        solver = factor(matrix, Structure.GENERAL, eps)
+        rtol = jnp.where(solver.is_singular, eps**0.5, 0)
     else:
         rows, columns = balanced_general(matrix, like, is_wanted=structure is not Structure.CONTRACTION)
         matrix = matrix.scaled(rows, columns)
-        found = _krylov_solver(matrix, Structure.GENERAL, like, eps, rtol, max_steps)
-        rtol = found.rtol
-    return Operator(
-        lambda b: _confirmed(found, matrix, b, eps, rtol), lambda b: _confirmed(found.T, matrix.T, b, eps, rtol)
-    ).scaled(columns, rows)
+        solver = _krylov_solver(matrix, Structure.GENERAL, like, eps, rtol, max_steps)
+        rtol = solver.rtol
+    scaled_inverse = Operator(
+        times=lambda b: _confirmed(solver, matrix, b, eps, rtol),
+        transposed_times=lambda b: _confirmed(solver.T, matrix.T, b, eps, rtol),
+    )
+    return scaled_inverse.scaled(columns, rows)
 
 
 def _krylov_solver(
@@ -81,14 +85,16 @@ def _krylov_solver(
 
 
 def _confirmed(
-    found: Factor, matrix: Matrix, b: Array, eps: float, rtol: Any, noise: Any = 0, matrix_norm: Any = 0
+    solver: Factor, matrix: Matrix, b: Array, eps: float, rtol: Any, noise: Any = 0, matrix_norm: Any = 0
 ) -> Array:
-    """The residual must be what ``rtol`` and rounding would leave, and rounding must not have swamped the answer."""
-    solved = found.solve(b, atol=jnp.min(noise))
+    """Solve. Return NaN if the residual exceeds what ``rtol`` and rounding explain, or the estimated error is large."""
+    solved = solver.solve(b, atol=jnp.min(noise))
     solved = solved._replace(matrix_norm=jnp.maximum(solved.matrix_norm, matrix_norm))
-    x, scale = solved.x, found.scale
-    if isinstance(found, DenseSolver):
-        x += found.solve(b - matrix.times(x)).x
+    x = solved.x
+    scale = solver.scale
+    if isinstance(solver, DenseSolver):
+        x += solver.solve(b - matrix.times(x)).x  # one step of iterative refinement
     b_norm = norm(b / scale)
     allowed = (2 * rtol * b_norm + rounding_residual(solved, norm(x * scale), b_norm, eps)) * scale + noise
-    return jnp.where(jnp.all(abs(matrix.times(x) - b) <= allowed) & (found.error(solved, b) <= MAX_ERROR), x, jnp.nan)
+    has_small_residual = jnp.all(abs(matrix.times(x) - b) <= allowed)
+    return jnp.where(has_small_residual & (solver.error(solved, b) <= MAX_ERROR), x, jnp.nan)

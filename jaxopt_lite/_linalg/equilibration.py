@@ -9,58 +9,61 @@ from .._data.arrays import divide, finite_part, norm, or_one, sign_pattern, unif
 from .operators import Dense, LinearMap, Matrix, columns
 from .spectrum import diagonal_sizes
 
-_EXTREME_POWER = 0.2  # of the largest float
+_EXTREME_POWER = 0.2  # a gradient is extreme beyond the largest float to this power
 _PROBES = 6  # products in a sweep
 _SWEEPS = 10  # each at least halves the logarithm of the ratio between two rows' norms
 _NEIGHBOURS = 3  # the distance in the graph of a matrix over which known scales are passed on
 
 
-class _Scaling(NamedTuple):
+class _SweepState(NamedTuple):
     scale: Array
     sweeps: Array
     is_needed: Array
 
 
 def scaled(matvec: LinearMap, scale: Array) -> LinearMap:
-    """The same quadratic form in the variables ``scale·x``."""
+    """``v ↦ D⁻¹AD⁻¹v`` with ``D = diag(scale)``: the same quadratic form in the variables ``scale·x``."""
     inverse = 1 / scale
     return lambda v: inverse * matvec(inverse * v)
 
 
 def rough_scale(gradient: Array) -> Array:
-    """A first scale, in which no curvature overflows or underflows. It is 1 unless a slope is extreme."""
-    slopes, limit = abs(lax.stop_gradient(gradient)), jnp.finfo(gradient.dtype).max ** _EXTREME_POWER
-    is_extreme = (slopes > limit) | ((slopes > 0) & (slopes < limit**-2))  # slopes are small near any solution
-    return jnp.where(is_extreme, jnp.sqrt(jnp.clip(slopes, limit**-2, limit**2)), 1)
+    """A first scale, in which no curvature overflows or underflows. It is 1 unless a gradient entry is extreme."""
+    magnitudes = abs(lax.stop_gradient(gradient))
+    limit = jnp.finfo(gradient.dtype).max ** _EXTREME_POWER
+    # The lower threshold is further out, since gradients are small near any solution.
+    is_extreme = (magnitudes > limit) | ((magnitudes > 0) & (magnitudes < limit**-2))
+    return jnp.where(is_extreme, jnp.sqrt(jnp.clip(magnitudes, limit**-2, limit**2)), 1)
 
 
 def dense_in_own_units(matvec: LinearMap, first_scale: Array, eps: float) -> tuple[Array, Array]:
-    """The matrix with a diagonal of ±1, and the scale that gives it that. A row of zeros has a scale of 0."""
+    """Form the matrix, scaled to a diagonal of ±1. Return it and the scale, which is 0 for a row of zeros."""
     matrix = columns(scaled(matvec, first_scale), first_scale)
-    sizes = diagonal_sizes(matrix, eps)
-    inverse = divide(1, sizes)
-    return matrix * inverse * inverse[:, None], sizes * first_scale
+    scale = diagonal_sizes(matrix, eps)
+    inverse = divide(1, scale)
+    return matrix * inverse * inverse[:, None], scale * first_scale
 
 
 def equilibrating_scale(matvec: LinearMap, like: Array, is_wanted: Any = True) -> Array:
     """The scale that gives all rows about the same norm. It is 1 if the first sweep finds that they have it."""
 
-    def sweep(state: _Scaling) -> _Scaling:
+    def sweep(state: _SweepState) -> _SweepState:
         def add_probe(probe: Array, total: Array) -> Array:
-            return total + abs(scaled(matvec, state.scale)(uniform_pattern(like, state.sweeps * _PROBES + probe)))
+            v = uniform_pattern(like, state.sweeps * _PROBES + probe)
+            return total + abs(scaled(matvec, state.scale)(v))
 
         row_norms = finite_part(lax.fori_loop(0, _PROBES, add_probe, jnp.zeros_like(like)))
         is_needed = (state.sweeps > 0) | _are_uneven(row_norms)
-        return _Scaling(state.scale * jnp.sqrt(or_one(is_needed * row_norms)), state.sweeps + 1, is_needed)
+        return _SweepState(state.scale * jnp.sqrt(or_one(is_needed * row_norms)), state.sweeps + 1, is_needed)
 
-    start = _Scaling(jnp.ones_like(like), jnp.int32(0), jnp.bool_(is_wanted))
+    start = _SweepState(jnp.ones_like(like), jnp.int32(0), jnp.bool_(is_wanted))
     return lax.while_loop(lambda state: state.is_needed & (state.sweeps < _SWEEPS), sweep, start).scale
 
 
 def equilibrating_scales(
     matvec: LinearMap, transposed_matvec: LinearMap, like: Array, is_wanted: Any = True
 ) -> tuple[Array, Array]:
-    """Those of the rows and of the columns of any square ``A``: the scale of the symmetric ``[[0, A], [Aᵀ, 0]]``."""
+    """The row and column scales of any square ``A``, from the scale of the symmetric ``[[0, A], [Aᵀ, 0]]``."""
 
     def symmetric(v: Array) -> Array:
         return jnp.stack([matvec(v[1]), transposed_matvec(v[0])])
@@ -70,7 +73,7 @@ def equilibrating_scales(
 
 
 def estimated_scale(matvec: LinearMap, first_scale: Array) -> Array:
-    """About the scale of `dense_in_own_units`, from a few products."""
+    """Estimate the scale of `dense_in_own_units` from a few products."""
     scale = first_scale * equilibrating_scale(scaled(matvec, first_scale), first_scale)
     product = abs(scaled(matvec, scale)(sign_pattern(scale)))
     return jnp.where(product > 0, scale * jnp.sqrt(norm(product) / scale.size**0.5), 0)
@@ -80,12 +83,12 @@ def balanced_symmetric(matrix: Matrix, guess: Array, is_free: Array) -> Array:
     """The ``d`` for which ``diag(d)·A·diag(d)`` has rows of about unit norm, among its free rows and columns.
 
     An indefinite matrix has many such scalings. This one is near the guess, in which 0 stands for unknown.
-    If the guess changes with the units as ``d`` should, so does the result.
+    The scaled matrix is invariant to a rescaling of the unknowns, if the guess is rescaled with them.
     """
-    own = jnp.sqrt(abs(jnp.diagonal(matrix.entries))) if isinstance(matrix, Dense) else 0
+    root_diagonal = jnp.sqrt(abs(jnp.diagonal(matrix.entries))) if isinstance(matrix, Dense) else 0
 
     def fill_in(_: Any, d: Array) -> Array:
-        return jnp.where(d > 0, d, divide(1, jnp.maximum(own, matrix.magnitudes(d))))
+        return jnp.where(d > 0, d, divide(1, jnp.maximum(root_diagonal, matrix.magnitudes(d))))
 
     def sweep(_: Any, d: Array) -> Array:
         return d * lax.rsqrt(or_one(is_free * d * matrix.magnitudes(is_free * d)))
@@ -97,9 +100,9 @@ def balanced_symmetric(matrix: Matrix, guess: Array, is_free: Array) -> Array:
 
 
 def balanced_general(matrix: Matrix, guess: Array, is_wanted: bool = True) -> tuple[Array, Array]:
-    """The factors on the rows and on the columns of any square matrix, near a guess for the rows (Sinkhorn, 1964).
+    """The row and column factors that equilibrate any square matrix, near a guess for the rows (Sinkhorn, 1964).
 
-    They may be unwanted with no matrix: the eigenvalues of a contraction are clustered, and scaling would spread them.
+    ``is_wanted=False`` leaves an `Operator` unscaled: scaling would spread the clustered eigenvalues of a contraction.
     """
     if not (is_wanted or isinstance(matrix, Dense)):
         return jnp.ones_like(guess), jnp.ones_like(guess)
@@ -115,8 +118,9 @@ def balanced_general(matrix: Matrix, guess: Array, is_wanted: bool = True) -> tu
     return lax.fori_loop(0, _SWEEPS, sweep, (finite_part(guess), guess))
 
 
-def _are_uneven(sizes: Array) -> Array:
-    """Whether the nonzero sizes stray from their geometric mean by over a factor of e. Sampling error is less."""
-    counted, logarithms = sizes > 0, jnp.log(or_one(sizes))
-    deviations = counted * (logarithms - divide(jnp.sum(logarithms), jnp.sum(counted)))
-    return jnp.sum(deviations**4) > jnp.sum(counted)  # the fourth power, so that a few far ones count
+def _are_uneven(norms: Array) -> Array:
+    """Whether the nonzero norms differ from their geometric mean by over a factor of e. Sampling error is less."""
+    is_nonzero = norms > 0
+    logarithms = jnp.log(or_one(norms))
+    deviations = is_nonzero * (logarithms - divide(jnp.sum(logarithms), jnp.sum(is_nonzero)))
+    return jnp.sum(deviations**4) > jnp.sum(is_nonzero)  # the fourth power, so that a few outliers count

@@ -10,56 +10,66 @@ from .._jax.backend import dot
 from .small import gram
 from .triangular import Cholesky
 
-_RIDGE = 4  # on the diagonal, in roundings
-_PROXIMAL_POWER = 0.75  # of eps: the curvature, relative to the typical one, that a flat direction is given
+_RIDGE = 4  # added to the diagonal, as a multiple of eps times each entry
+_PROXIMAL_POWER = 0.75  # a flat direction gets eps to this power times the typical curvature
 
 
 class CondensedKKT(NamedTuple):
-    """For the steps of variables ``x``, of the values ``s`` of some rows, and of the multipliers ``y`` of those::
+    """The equations for the steps of the variables ``x``, the row values ``s`` and the multipliers ``y``::
 
-        (H + Σ)·dx + Jᵀ·dy = b        Σ·ds − dy = b        J·dx − ds = −h
+        (H + Σx)·dx + Jᵀ·dy = bx        Σs·ds − dy = bs        J·dx − ds = −h
 
-    ``Σ`` is diagonal, and infinite for what is held in place. The factor is that of a regularised system, in which no
-    row is quite rigid. So dependent rows do no harm, and refinement takes the regularisation out again.
+    The barrier Hessian ``Σ`` is diagonal, and infinite for a variable or a row that is fixed. Eliminating ``ds`` and
+    dividing by ``Σs + curvature`` gives each row an equation with finite coefficients::
+
+        α·(J·dx + h) = β·(dy + bs)        α = Σs/(Σs + curvature)        β = 1/(Σs + curvature)
+
+    A fixed row has ``(α, β) = (1, 0)``, and a row with no bound has ``α = 0``. Eliminating ``dy`` leaves the condensed
+    matrix ``H + Σx + Jᵀ·diag(α/β)·J``. Its factor uses a regularised ``β > 0``, so dependent rows do no harm, and
+    iterative refinement removes the error of that.
     """
 
     hessian: Array
     jacobian: Array
-    stiffness: Array  # Σ of x, then of s
-    # A row's equation is rigid·(J·dx + h) = soft·(dy + b). A held row has (1, 0), and a free one has rigid = 0.
-    rigid: Array
-    soft: Array
-    regularised_soft: Array
-    factor: Cholesky  # It fails unless H + Σ is positive definite where the rigid rows let x move
+    sigma: Array  # Σx, then Σs
+    alpha: Array
+    beta: Array
+    regularised_beta: Array
+    factor: Cholesky  # fails unless the inertia is right: positive definite on the null space of the fixed rows
 
     @staticmethod
-    def of(
-        hessian: Array, jacobian: Array, stiffness: Array, curvature: Array, regularisation: Any = 1
-    ) -> "CondensedKKT":
-        """``curvature`` is a typical one. It puts half of the digits on each side of the condensed matrix."""
-        eps, (of_x, of_s) = jnp.finfo(hessian.dtype).eps, jnp.split(stiffness, [len(hessian)])
-        soft = 1 / (of_s + curvature)
-        rigid = jnp.where(of_s < jnp.inf, of_s * soft, 1)
-        squares = or_one(jnp.max(jacobian * jacobian, axis=1))
-        regularised_soft = soft + regularisation * eps**0.5 * rigid * squares / curvature
+    def of(hessian: Array, jacobian: Array, sigma: Array, curvature: Array, regularisation: Any = 1) -> "CondensedKKT":
+        """Regularise ``β`` by ``√eps·α·‖Jᵢ‖²/curvature``, which balances the error of regularisation against rounding.
 
-        matrix, is_free = hessian + gram(jacobian, rigid / regularised_soft), of_x < jnp.inf
+        ``curvature`` is a typical entry of ``H``, and ``regularisation`` multiplies all the regularising terms.
+        """
+        eps = jnp.finfo(hessian.dtype).eps
+        sigma_x, sigma_s = jnp.split(sigma, [len(hessian)])
+        beta = 1 / (sigma_s + curvature)
+        alpha = jnp.where(sigma_s < jnp.inf, sigma_s * beta, 1)
+        squared_norms = or_one(jnp.max(jacobian * jacobian, axis=1))
+        regularised_beta = beta + regularisation * eps**0.5 * alpha * squared_norms / curvature
+
+        matrix = hessian + gram(jacobian, alpha / regularised_beta)
         ridge = regularisation * (_RIDGE * eps * abs(jnp.diagonal(matrix)) + eps**_PROXIMAL_POWER * curvature)
-        matrix = jnp.where(is_free & is_free[:, None], matrix, 0) + jnp.diag(jnp.where(is_free, of_x + ridge, 1))
-        return CondensedKKT(hessian, jacobian, stiffness, rigid, soft, regularised_soft, Cholesky.of(matrix))
+        is_free = sigma_x < jnp.inf
+        matrix = jnp.where(is_free & is_free[:, None], matrix, 0) + jnp.diag(jnp.where(is_free, sigma_x + ridge, 1))
+        return CondensedKKT(hessian, jacobian, sigma, alpha, beta, regularised_beta, Cholesky.of(matrix))
 
     def solve(self, b: Array, h: Array, passes: Any) -> tuple[Array, Array]:
-        """``dx`` and ``ds`` joined, and ``dy``. Every pass after the first is a refinement."""
-        (bx, bs), (of_x, of_s) = (jnp.split(each, [len(self.hessian)]) for each in (b, self.stiffness))
+        """Return ``(dx, ds)`` as one vector, and ``dy``. Every pass after the first is iterative refinement."""
+        bx, bs = jnp.split(b, [len(self.hessian)])
+        sigma_x, sigma_s = jnp.split(self.sigma, [len(self.hessian)])
 
-        def refine(_: Any, found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            dx, dy, violation = found  # violation is J·dx + h
-            dy += (self.rigid * violation - self.soft * (dy + bs)) / self.regularised_soft
-            residual = bx - dot(self.hessian, dx) - of_x * dx - dot(dy, self.jacobian)
-            move = self.factor.solve(jnp.where(of_x < jnp.inf, residual, 0))
-            change = dot(self.jacobian, move)
-            return dx + move, dy + self.rigid / self.regularised_soft * change, violation + change
+        def refine(_: Any, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            dx, dy, linearised_rows = state  # the last is J·dx + h
+            dy += (self.alpha * linearised_rows - self.beta * (dy + bs)) / self.regularised_beta
+            residual = bx - dot(self.hessian, dx) - sigma_x * dx - dot(dy, self.jacobian)
+            correction = self.factor.solve(jnp.where(sigma_x < jnp.inf, residual, 0))
+            row_change = dot(self.jacobian, correction)
+            dy += self.alpha / self.regularised_beta * row_change
+            return dx + correction, dy, linearised_rows + row_change
 
-        dx, dy, violation = lax.fori_loop(0, passes, refine, (jnp.zeros_like(bx), jnp.zeros_like(bs), h))
-        ds = jnp.where(self.rigid > 0.5, (bs + dy) / of_s, violation)  # whichever equation does not cancel
+        dx, dy, linearised_rows = lax.fori_loop(0, passes, refine, (jnp.zeros_like(bx), jnp.zeros_like(bs), h))
+        ds = jnp.where(self.alpha > 0.5, (bs + dy) / sigma_s, linearised_rows)  # from the equation that does not cancel
         return jnp.concatenate([dx, ds]), dy

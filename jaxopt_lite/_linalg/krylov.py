@@ -1,4 +1,7 @@
-"""Conjugate gradients, for symmetric systems that may be singular or indefinite, MINRES, and two methods for any."""
+"""Krylov methods: conjugate gradients and MINRES for symmetric systems, and BiCGStab and Orthomin for any.
+
+A symmetric system may be singular or indefinite.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,11 +14,12 @@ from .._jax.control import select, while_loop
 from .operators import LinearMap, Operator
 from .spectrum import FLAT
 
-_PRODUCTS_PER_VARIABLE, _MAX_PRODUCTS = 3, 1000
+_PRODUCTS_PER_VARIABLE = 3
+_MAX_PRODUCTS = 1000
 # BiCGStab's minimal-residual step is lengthened if its cosine is below this, as it is for a rotation. Its next
 # coefficients would otherwise lose their digits (Sleijpen and van der Vorst, 1995).
 _LEAST_COSINE = 0.7
-_QUICK = 0.9  # Orthomin goes on while each step leaves less of the residual than this
+_MAX_RATE = 0.9  # Orthomin goes on while each step lowers the residual to this fraction or less
 
 
 def step_budget(variables: int) -> int:
@@ -51,8 +55,8 @@ def conjugate_gradients(
 
     With ``reverse_mode`` the steps can be differentiated in reverse, and ``max_steps`` must be a Python integer.
     """
-    unit = largest(b)  # working in units of b keeps the squares from overflowing
-    b = divide(b, unit)
+    b_norm = largest(b)  # scaling b keeps the squares from overflowing
+    b = divide(b, b_norm)
 
     def preconditioned(residual: Array) -> tuple[Array, Array, Array]:
         if precondition is None:
@@ -76,13 +80,14 @@ def conjugate_gradients(
         residual = state.residual - alpha * ap
         z, rr, rz = preconditioned(residual)
         direction = select(flat, p, z + divide(rz, state.rz) * p)
-        return Krylov(state.x + alpha * p, residual, rr, rz, direction, curvature, max_curvature, flat, state.steps + 1)
+        x = state.x + alpha * p
+        return Krylov(x, residual, rr, rz, direction, curvature, max_curvature, flat, state.steps + 1)
 
-    zero = jnp.zeros_like(unit)
+    zero = jnp.zeros_like(b_norm)
     z, bb, rz = preconditioned(b)
     start = Krylov(jnp.zeros_like(b), b, bb, rz, z, zero, zero, jnp.bool_(False), jnp.int32(0))
     end = while_loop(going, step, start, max_steps if reverse_mode else None)
-    return end._replace(x=end.x * unit, residual=end.residual * unit)
+    return end._replace(x=end.x * b_norm, residual=end.residual * b_norm)
 
 
 def least_squares(A: Operator, b: Array, damping: Any, rtol: Any, max_steps: Any, eps: float) -> tuple[Array, Array]:
@@ -112,9 +117,9 @@ class Minres(NamedTuple):
 def minres(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any, flat: float) -> Minres:
     """Minimise the residual of a symmetric system until it is ``rtol·‖b‖`` (Paige and Saunders, 1975).
 
-    The matrix has a norm of about 1. A residual that it shortens to the fraction ``flat`` is in its null space.
+    The matrix must have a norm of about 1. A residual with ``‖Ar‖ <= flat·‖r‖`` counts as in its null space.
     """
-    unit = norm(b)
+    b_norm = norm(b)
 
     def going(state: Minres) -> Array:
         return (abs(state.residual) > rtol) & ~state.is_stationary & (state.steps < max_steps)
@@ -148,103 +153,111 @@ def minres(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any, flat: float) 
         )
 
     zeros = jnp.zeros_like(b)
-    zero = jnp.zeros_like(unit)
+    zero = jnp.zeros_like(b_norm)
     start = Minres(
         x=zeros,
-        basis=(zeros, divide(b, unit)),
+        basis=(zeros, divide(b, b_norm)),
         directions=(zeros, zeros),
         cosines=(zero + 1, zero + 1),
         sines=(zero, zero),
         beta=zero,
-        residual=jnp.sign(unit),
+        residual=jnp.sign(b_norm),
         is_stationary=jnp.bool_(False),
         steps=jnp.int32(0),
     )
     end = while_loop(going, step, start)
-    return end._replace(x=end.x * unit)
+    return end._replace(x=end.x * b_norm)
 
 
-class Stabilised(NamedTuple):
+class BiCGStab(NamedTuple):
     """The state of BiCGStab."""
 
     x: Array
     residual: Array
     direction: Array
     rho: Array  # the residual times the shadow vector
-    rr: Array
+    rr: Array  # ‖residual‖²/‖b‖²
     matrix_norm: Array  # a lower bound
     steps: Array
 
 
-def bicgstab(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any, eps: float) -> Stabilised:
+def bicgstab(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any, eps: float) -> BiCGStab:
     """Solve until the residual is ``rtol·‖b‖`` (van der Vorst, 1992). A step takes two products.
 
     The residual is not monotone, and the method can break down, so the caller has to look at ``rr``, which is relative.
     """
-    unit = norm(b)
-    b = divide(b, unit)
+    b_norm = norm(b)
+    b = divide(b, b_norm)
 
-    def going(state: Stabilised) -> Array:
+    def going(state: BiCGStab) -> Array:
         # Rounding in a residual that has grown to 1/eps leaves no digit of the answer.
         return (state.rr > rtol**2) & (state.rr < eps**-2) & (state.rho != 0) & (state.steps < max_steps)
 
-    def step(state: Stabilised) -> Stabilised:
+    def step(state: BiCGStab) -> BiCGStab:
         v = matvec(state.direction)
         alpha = divide(state.rho, dot(b, v))
         s = state.residual - alpha * v
         t = matvec(s)
         ss, st, tt = dot(s, s), dot(s, t), dot(t, t)
-        omega = jnp.copysign(jnp.maximum(divide(abs(st), tt), _LEAST_COSINE * jnp.sqrt(divide(ss, tt))), st)
+        least_omega = _LEAST_COSINE * jnp.sqrt(divide(ss, tt))
+        omega = jnp.copysign(jnp.maximum(divide(abs(st), tt), least_omega), st)
         residual = s - omega * t
-        rho, rr = dot(b, residual), dot(residual, residual)
+        rho = dot(b, residual)  # b is the shadow vector
         beta = divide(rho, state.rho) * divide(alpha, omega)
-        return Stabilised(
+        return BiCGStab(
             x=state.x + alpha * state.direction + omega * s,
             residual=residual,
             direction=residual + beta * (state.direction - omega * v),
             rho=rho,
-            rr=rr,
+            rr=dot(residual, residual),
             matrix_norm=jnp.maximum(state.matrix_norm, jnp.sqrt(divide(tt, ss))),
             steps=state.steps + 1,
         )
 
-    bb = jnp.sign(unit)
-    end = while_loop(going, step, Stabilised(jnp.zeros_like(b), b, b, bb, bb, jnp.zeros_like(bb), jnp.int32(0)))
-    return end._replace(x=end.x * unit, residual=end.residual * unit)
+    bb = jnp.sign(b_norm)
+    start = BiCGStab(jnp.zeros_like(b), b, b, bb, bb, jnp.zeros_like(bb), jnp.int32(0))
+    end = while_loop(going, step, start)
+    return end._replace(x=end.x * b_norm, residual=end.residual * b_norm)
 
 
 class Orthomin(NamedTuple):
+    """The state of Orthomin."""
+
     x: Array
     residual: Array
     direction: Array
-    image: Array  # of the direction
-    rr: Array
+    image: Array  # A·direction
+    rr: Array  # ‖residual‖²/‖b‖²
     last_rr: Array
     matrix_norm: Array  # a lower bound
     steps: Array
 
 
 def orthomin(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any) -> Orthomin:
-    """Minimise the residual over the last two directions (Vinsome, 1976), for as long as that is quick.
+    """Minimise the residual over the last two directions (Vinsome, 1976), for as long as it falls quickly.
 
-    It cannot break down, and on a contraction it usually takes fewer products than BiCGStab.
+    The method cannot break down, and on a contraction it usually takes fewer products than BiCGStab.
     """
-    unit = norm(b)
-    b = divide(b, unit)
+    b_norm = norm(b)
+    b = divide(b, b_norm)
 
     def going(state: Orthomin) -> Array:
-        return (state.rr > rtol**2) & (state.rr < _QUICK**2 * state.last_rr) & (state.steps < max_steps)
+        return (state.rr > rtol**2) & (state.rr < _MAX_RATE**2 * state.last_rr) & (state.steps < max_steps)
 
     def step(state: Orthomin) -> Orthomin:
         t = matvec(state.residual)
         beta = divide(dot(t, state.image), dot(state.image, state.image))
-        direction, image = state.residual - beta * state.direction, t - beta * state.image
+        direction = state.residual - beta * state.direction
+        image = t - beta * state.image
         squares = dot(image, image)
         alpha = divide(dot(image, state.residual), squares)
-        x, residual = state.x + alpha * direction, state.residual - alpha * image
+        x = state.x + alpha * direction
+        residual = state.residual - alpha * image
         matrix_norm = jnp.maximum(state.matrix_norm, jnp.sqrt(squares / state.rr))
         return Orthomin(x, residual, direction, image, dot(residual, residual), state.rr, matrix_norm, state.steps + 1)
 
-    zero, bb = jnp.zeros_like(b), jnp.sign(unit)
-    end = while_loop(going, step, Orthomin(zero, b, zero, zero, bb, bb + jnp.inf, 0 * bb, jnp.int32(0)))
-    return end._replace(x=end.x * unit, residual=end.residual * unit)
+    zeros = jnp.zeros_like(b)
+    bb = jnp.sign(b_norm)
+    start = Orthomin(zeros, b, zeros, zeros, bb, bb + jnp.inf, 0 * bb, jnp.int32(0))
+    end = while_loop(going, step, start)
+    return end._replace(x=end.x * b_norm, residual=end.residual * b_norm)
