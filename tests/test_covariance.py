@@ -23,7 +23,8 @@ def test_a_normal_likelihood_has_the_textbook_errors():
 
 def test_an_active_bound_has_zero_rows_and_no_standard_error():
     H = Quadratic.random(0, n=3).H
-    args, term = (H, H @ [1, 0, 1] - [0, 1, 0]), jl.terms.NonNegative()
+    args = H, H @ [1, 0, 1] - [0, 1, 0]
+    term = jl.terms.NonNegative()
     found = jl.covariance(quadratic, jl.minimize(quadratic, np.ones(3), args, term=term), args, term=term)
 
     expected = np.zeros((3, 3))
@@ -49,7 +50,8 @@ def test_on_the_simplex_it_is_the_multinomial_covariance():
 def test_least_squares_is_ordinary_regression_on_the_free_columns(upper):
     rng = np.random.default_rng(0)
     A, b = rng.normal(size=(20, 3)) * [1e-4, 1e4, 1], rng.normal(size=20)
-    term, free = jl.terms.Box(upper=[np.inf, np.inf, upper]), 3 if upper > 0 else 2
+    term = jl.terms.Box(upper=[np.inf, np.inf, upper])
+    free = 3 if upper > 0 else 2
     result = jl.least_squares(residual, np.zeros(3), (A, b), term=term)
 
     matrix = jl.covariance(residual, result, (A, b), term=term).matrix
@@ -126,17 +128,17 @@ def test_under_an_equation_it_is_the_multinomial_covariance(tol, dtype):
 
 
 @pytest.mark.slow
-def test_a_curved_row_adds_its_curvature_in_any_units():
+def test_a_curved_row_adds_its_curvature_in_any_scaling():
     """On the unit circle, −5·cos(angle) has a curvature of 5."""
-    units = np.array([1e-6, 1e5])
-    disc = jl.Constraint(lambda x: jnp.sum((x / units) ** 2), upper=1)
+    scale = np.array([1e-6, 1e5])
+    disc = jl.Constraint(lambda x: jnp.sum((x / scale) ** 2), upper=1)
 
     def fun(x):
-        return -jnp.array([3, 4]) @ (x / units)
+        return -jnp.array([3, 4]) @ (x / scale)
 
     matrix = jl.covariance(fun, jl.minimize(fun, np.zeros(2), constraints=disc), constraints=disc).matrix
 
-    np.testing.assert_allclose(matrix, np.outer(*[units * [0.8, -0.6]] * 2) / 5, rtol=1e-6)
+    np.testing.assert_allclose(matrix, np.outer(*[scale * [0.8, -0.6]] * 2) / 5, rtol=1e-6)
 
 
 @pytest.mark.slow

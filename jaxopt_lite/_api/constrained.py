@@ -68,7 +68,7 @@ def _is_constraint(node: Any) -> bool:
 
 
 def checked(constraints: PyTree, args: Any, x0: PyTree, dtype: Any, held: Held) -> PyTree:
-    """With an `Objective` in place of each function."""
+    """Check the constraints, and return them with an `Objective` in place of each function."""
 
     def check(node: Any) -> Constraint:
         if not _is_constraint(node):
@@ -112,36 +112,43 @@ def minimize(
     options: Options,
     dtype: Any,
 ) -> Result:
-    term, rule, options = pytrees.settings((term, checked_rule(tol, options), options), dtype)
+    rule = checked_rule(tol, options)
+    term, rule, options = pytrees.settings((term, rule, options), dtype)
     return solve(_set_up, users_result, objective, constraints, x0, term, rule, options.prepared(x0, held, term))
 
 
 def _set_up(
     objective: Objective, constraints: PyTree, x0: PyTree, term: PyTree, rule: Rule[Any], options: Options
 ) -> Solve:
-    free = objective.problem(x0, term)
-    problem = with_constraints(free, constraints, x := free.layout.ravel(x0))
+    unconstrained = objective.problem(x0, term)
+    x = unconstrained.layout.ravel(x0)
+    problem = with_constraints(unconstrained, constraints, x)
     w = jnp.pad(x, (0, problem.lower.size))
     solver = choose_constrained_solver(options.solver, problem, w)
-    problem = problem.with_units(w) if isinstance(solver, InteriorPoint) else problem
+    if isinstance(solver, InteriorPoint):
+        problem = problem.with_x_scale(w)
     return Solve(options.loop(problem, solver, rule), w, options)
 
 
 def with_constraints(objective: Minimization, constraints: PyTree, x: Array) -> Constrained:
-    """With no rows it gets one that is free, so that no array is empty."""
+    """Stack the constraints into one vector of rows. If there are none, add a free row, so that no array is empty."""
     outputs = Traced.of(lambda x: _outputs(constraints, objective.solution(x)), x)
-    rows, each = Layout.of(outputs.shapes), jax.tree.leaves(constraints, is_leaf=_is_constraint)
-    parts = jax.tree.structure(constraints, is_leaf=_is_constraint).flatten_up_to(rows.zeros())  # type: ignore[attr-defined]
+    rows = Layout.of(outputs.shapes)
+    structure: Any
+    leaves, structure = jax.tree.flatten(constraints, is_leaf=_is_constraint)
+    zero_outputs = structure.flatten_up_to(rows.zeros())
+    free_rows = 0 if sum(rows.sizes) else 1
 
-    def joined(arrays: list[Array], filler: float) -> Array:
-        return jnp.concatenate([*map(jnp.ravel, arrays), jnp.full(int(not sum(rows.sizes)), filler)], dtype=x.dtype)
+    def stacked(arrays: list[Array], in_free_row: float) -> Array:
+        return jnp.concatenate([*map(jnp.ravel, arrays), jnp.full(free_rows, in_free_row)], dtype=x.dtype)
 
     def bounds(side: str, absent: float) -> Array:
-        pairs = zip(each, parts, strict=True)
-        name = f"Constraint's {side}", "its output"
-        return joined([a for one, part in pairs for a in _limits.spread(*name, getattr(one, side), part)], absent)
+        arrays = []
+        for constraint, output in zip(leaves, zero_outputs, strict=True):
+            arrays += _limits.spread(f"Constraint's {side}", "its output", getattr(constraint, side), output)
+        return stacked(arrays, absent)
 
-    function = Traced.of(lambda x: joined(jax.tree.leaves(outputs(x)), 0), x)
+    function = Traced.of(lambda x: stacked(jax.tree.leaves(outputs(x)), 0), x)
     lower, upper = bounds("lower", -math.inf), bounds("upper", math.inf)
     eps = max([objective.eps, *(float(jnp.finfo(dtype).eps) for dtype in rows.dtypes)])
 
@@ -153,7 +160,8 @@ def with_constraints(objective: Minimization, constraints: PyTree, x: Array) -> 
 
 def _outputs(constraints: PyTree, x: PyTree) -> PyTree:
     def real(leaf: Any) -> Array:
-        if not jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.floating):
+        dtype = jnp.result_type(leaf)
+        if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(
                 f"A Constraint's fun must return real floating-point arrays, but returned {dtype}. "
                 "Return the quantity itself, and give its bounds as lower and upper."
@@ -173,7 +181,8 @@ def users_result(ready: Solve, result: Result) -> Result:
     problem: Any = ready.loop.problem
     if not problem.rows.shapes:
         return ready.users_result(result)
-    (_, y), (_, rows) = problem.split(result.x), problem.split(jax.grad(problem.coupled)(result.x))
+    _, y = problem.split(result.x)
+    _, rows = problem.split(jax.grad(problem.coupled)(result.x))
     multipliers = problem.rows.unravel(y[: sum(problem.rows.sizes)])
     violation = jax.lax.stop_gradient(largest(problem.excess(rows)))  # which stays zero as a solution moves
     return updated(ready.users_result(result), multipliers=multipliers, violation=violation)

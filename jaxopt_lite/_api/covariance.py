@@ -28,11 +28,11 @@ from .._problems.least_squares import LeastSquares
 from .._problems.objective import Objective
 from . import constrained, users_code
 
-_ROUNDINGS = 64  # by which two evaluations of a gradient may differ, in units of eps times its terms
+_ROUNDINGS = 64  # two evaluations of a gradient may differ by this multiple of eps times its terms
 
 
 class Covariance(Module):
-    """What `covariance` returns.
+    """The result of `covariance`.
 
     Attributes:
         matrix: n × n, in the order of ``jax.flatten_util.ravel_pytree``, and zero on the rows that are pinned.
@@ -83,7 +83,8 @@ def covariance(
             f"result comes from a solve {'without' if result.multipliers is None else 'with'} constraints. "
             "Pass covariance the same constraints= that the solve had."
         )
-    term, result = pytrees.settings(term, dtype), updated(result, x=x, aux=None, history=None)
+    term = pytrees.settings(term, dtype)
+    result = updated(result, x=x, aux=None, history=None)
     key = users_code.key(x, term, None, None)
     found, is_refuted = compiled(_covariance, objective.called_on(x), result, term, constraints, key=key)
     if known_value(is_refuted):
@@ -91,13 +92,15 @@ def covariance(
             "result.x does not solve this problem, so something differs from the solve that found it. Pass covariance "
             "the same term=, loss=, constraints= and args."
         )
-    if (matrix := known_value(found.matrix)) is not None and np.isnan(matrix).any():
+    matrix = known_value(found.matrix)
+    if matrix is not None and np.isnan(matrix).any():
         warnings.warn(f"The covariance is NaN. {_explain(result)}", RuntimeWarning, stacklevel=2)
     return found
 
 
 def _explain(result: Result) -> str:
-    if (status := Status(int(known_value(result.status)))) != Status.CONVERGED:
+    status = Status(int(known_value(result.status)))
+    if status != Status.CONVERGED:
         return f"The solve ended {status.name}, so x is no solution and has no derivative. Make it converge first."
     return (
         "The Hessian on the free variables is singular, indefinite or too ill-conditioned for this precision, or a fit "
@@ -105,28 +108,29 @@ def _explain(result: Result) -> str:
     )
 
 
-class _QuadraticModel(NamedTuple):
-    """A problem near its solution."""
+class _LocalModel(NamedTuple):
+    """The derivatives of a problem at its solution."""
 
     point: Point  # with the gradient of the Lagrangian
     hessian: LinearMap  # of the Lagrangian
-    units: Array  # in which each variable has a curvature of about 1
-    rows: Array | None  # the gradients of the active rows in those units, and zeros for the others
+    scale: Array  # the curvature is about 1 in each of the variables x/scale
+    active_jacobian: Array | None  # of the constraints in those variables, with zeros for the inactive rows
 
     @staticmethod
-    def free(problem: Minimization, x: Array) -> "_QuadraticModel":
-        point, hessian = problem.evaluate(x), problem.hessian_product(x)
-        if isinstance(problem, LeastSquares):
-            _, jacobian = problem.residual_and_jacobian(x)
-            scale = norm(jacobian, axis=0)
+    def unconstrained(problem: Minimization, x: Array, residual_jacobian: Array | None) -> "_LocalModel":
+        point = problem.evaluate(x)
+        hessian = problem.hessian_product(x)
+        if residual_jacobian is None:
+            matrix = columns(hessian, x)
+            hessian = functools.partial(dot, matrix)
+            root_curvatures = diagonal_sizes(matrix, problem.hessian_eps)
         else:
-            scale = diagonal_sizes(columns(hessian, x), problem.hessian_eps)
-        return _QuadraticModel(
-            point, hessian, lax.stop_gradient(1 / problem.shared_scale(scale, x, point.gradient)), None
-        )
+            root_curvatures = norm(residual_jacobian, axis=0)
+        scale = lax.stop_gradient(1 / problem.shared_scale(root_curvatures, x, point.gradient))
+        return _LocalModel(point, hessian, scale, None)
 
     @staticmethod
-    def with_rows(problem: Constrained, x: Array, multipliers: PyTree) -> "_QuadraticModel":
+    def with_constraints(problem: Constrained, x: Array, multipliers: PyTree) -> "_LocalModel":
         y = Layout.of(multipliers).ravel(multipliers).astype(x.dtype)
         if y.size != problem.lower.size:
             raise ValueError(
@@ -134,22 +138,28 @@ class _QuadraticModel(NamedTuple):
                 "Pass the same constraints as to the solve."
             )
         point = problem.evaluate(jnp.concatenate([x, y]))
-        slopes, rows = problem.split(point.gradient)
-        hessian, jacobian = problem.matrices(point.x)
-        _, units = Constrained.equilibrated(*frozen((problem, point)), (y != 0) | problem.is_equation)
-        units, of_rows = problem.split(units)
-        # An interior point leaves a small multiplier on an inactive row, and a small distance on an active one.
-        is_active = problem.is_equation | (abs(y) / of_rows > of_rows * abs(rows - problem.pressed_bounds(y)))
-        active = (is_active * of_rows)[:, None] * jacobian * units
-        return _QuadraticModel(Point.of(x, point.value, slopes), functools.partial(dot, hessian), units, active)
+        gradient, rows = problem.split(point.gradient)
+        hessian, jacobian = problem.hessian_and_jacobian(point.x)
+
+        fixed_problem, fixed_point, blocks = frozen((problem, point, (hessian, jacobian)))
+        kkt_matrix = fixed_problem.kkt_matrix_from_blocks(fixed_point.x, *blocks)
+        scale = fixed_problem.equilibration(kkt_matrix, fixed_point, (y != 0) | problem.is_equation)
+        x_scale, y_scale = problem.split(scale)
+        # An interior point leaves a small multiplier on an inactive row, and a small slack on an active one.
+        slacks = abs(rows - problem.pressed_bounds(y))
+        is_active = problem.is_equation | (abs(y) / y_scale > y_scale * slacks)
+        active_jacobian = (is_active * y_scale)[:, None] * jacobian * x_scale
+        point = Point.of(x, point.value, gradient)
+        return _LocalModel(point, functools.partial(dot, hessian), x_scale, active_jacobian)
 
     def is_stationary(self, problem: Minimization, result: Result, step: Any) -> Array:
         """Whether the point is as stationary as the result says. A multiple of the function that was solved will do."""
         x, value, gradient, *_ = self.point
         mapping = gradient if problem.term is None else problem.term._gradient_mapping(x, gradient, step)
-        terms = (jnp.sum(abs(x) / self.units) + jnp.sqrt(abs(value))) / self.units
+        terms = (jnp.sum(abs(x) / self.scale) + jnp.sqrt(abs(value))) / self.scale
         multiple = jnp.fmax(divide(abs(value), abs(result.value)), 1)
-        return ~jnp.any(abs(mapping) > 2 * multiple * result.optimality + _ROUNDINGS * problem.eps * terms)
+        tolerance = 2 * multiple * result.optimality + _ROUNDINGS * problem.eps * terms
+        return ~jnp.any(abs(mapping) > tolerance)
 
 
 def _covariance(objective: Objective, result: Result, term: PyTree, constraints: PyTree) -> tuple[Covariance, Array]:
@@ -157,22 +167,28 @@ def _covariance(objective: Objective, result: Result, term: PyTree, constraints:
     layout = Layout.of(result.x)
     x = layout.ravel(result.x)
     output, _ = jax.eval_shape(lambda: objective.output_and_aux(result.x))
-    is_scalar = getattr(output, "shape", None) == ()
-    problem = objective._replace(least_squares=not is_scalar or objective.loss is not None).problem(result.x, term)
+    is_residual = getattr(output, "shape", None) != () or objective.loss is not None
+    problem = objective._replace(least_squares=is_residual).problem(result.x, term)
     checks.room_for("covariance", (x.size, x.size), x.dtype, "Use Hessian-vector products for the entries you need.")
+
+    jacobian = None
+    if isinstance(problem, LeastSquares):
+        residual, jacobian = problem.residual_and_jacobian(x)
     if result.multipliers is None:
-        model = _QuadraticModel.free(problem, x)
+        model = _LocalModel.unconstrained(problem, x, jacobian)
     else:
-        model = _QuadraticModel.with_rows(constrained.with_constraints(problem, constraints, x), x, result.multipliers)
+        program = constrained.with_constraints(problem, constraints, x)
+        model = _LocalModel.with_constraints(program, x, result.multipliers)
 
     step, _ = problem.inverse_curvature(model.point)
     face = problem.face(model.point, step, model.hessian)
     projector = _onto_tangent_space(problem, face, model)
-    if isinstance(problem, LeastSquares):
-        matrix = _from_jacobian(problem, model, projector, sum(Layout.of(output).sizes))
+    if isinstance(problem, LeastSquares) and jacobian is not None:
+        matrix = _from_jacobian(problem, residual, jacobian, model.scale, projector, sum(Layout.of(output).sizes))
     else:
         matrix = _from_hessian(face, model, projector)
-    is_solution = model.is_stationary(problem, result, step if model.rows is None else jnp.ones_like(step))
+
+    is_solution = model.is_stationary(problem, result, step if result.multipliers is None else jnp.ones_like(step))
     pinned = jnp.diagonal(projector) <= problem.eps**0.75
     matrix = jnp.where(pinned | pinned[:, None], 0, (matrix + matrix.T) / 2)
     # A factor of NaN, unlike a select, makes the derivatives NaN too.
@@ -181,14 +197,16 @@ def _covariance(objective: Objective, result: Result, term: PyTree, constraints:
     return Covariance(matrix, layout.unravel(jnp.where(pinned, jnp.nan, errors))), result.converged & ~is_solution
 
 
-def _onto_tangent_space(problem: Minimization, face: Face, model: _QuadraticModel) -> Array:
-    """The orthogonal projector, in the scaled variables, onto the moves that keep the face and the active rows."""
-    prox_jacobian = columns(face.tangent, model.units)
+def _onto_tangent_space(problem: Minimization, face: Face, model: _LocalModel) -> Array:
+    """The orthogonal projector, in the scaled variables, onto the tangent space of the face and the active rows."""
+    prox_jacobian = columns(face.tangent, model.scale)
     if problem.term is None or all(term._is_entrywise for term in problem.term.terms):
         projector = jnp.diag(jnp.diagonal(prox_jacobian) > 0).astype(prox_jacobian.dtype)
     else:
         projector = _onto_row_space(prox_jacobian)
-    return projector if model.rows is None else projector - _onto_row_space(dot(model.rows, prox_jacobian))
+    if model.active_jacobian is None:
+        return projector
+    return projector - _onto_row_space(dot(model.active_jacobian, prox_jacobian))
 
 
 def _onto_row_space(matrix: Array) -> Array:
@@ -197,41 +215,55 @@ def _onto_row_space(matrix: Array) -> Array:
     return dot(jnp.linalg.pinv(bordered), bordered)[:-1, :-1]
 
 
-def _from_hessian(face: Face, model: _QuadraticModel, projector: Array) -> Array:
+def _from_hessian(face: Face, model: _LocalModel, projector: Array) -> Array:
     """``s·P·M⁺·P``, as `Face` names them, with ``M`` on the tangent space. NaN unless it is definite there."""
-    units = model.units
-    tangent = None if face.prox_jacobian is None and model.rows is None else functools.partial(dot, projector)
-    reduced = Face(lambda u: units * face.reduced(units * u) / face.step, tangent, 1, face.eps)
+    scale = model.scale
+    is_unconstrained = face.prox_jacobian is None and model.active_jacobian is None
+    tangent = None if is_unconstrained else functools.partial(dot, projector)
+    reduced = Face(lambda u: scale * face.reduced(scale * u) / face.step, tangent, 1, face.eps)
 
     def column(v: Array) -> Array:
-        return face.tangent(units * reduced.solve(reduced.tangent(units * face.tangent(v)), direct=True))
+        b = reduced.tangent(scale * face.tangent(v))
+        return face.tangent(scale * reduced.solve(b, direct=True))
 
-    return columns(column, units) * jnp.where(reduced.is_positive_definite(units), 1, jnp.nan)
+    return columns(column, scale) * jnp.where(reduced.is_positive_definite(scale), 1, jnp.nan)
 
 
-def _from_jacobian(problem: LeastSquares, model: _QuadraticModel, projector: Array, count: int) -> Array:
-    """``s²(JᵀJ)⁻¹`` on the tangent space, from a QR factorisation, which does not square the condition number."""
-    residual, jacobian = problem.residual_and_jacobian(model.point.x)
-    jacobian = dot(jacobian * model.units, projector)
+def _from_jacobian(
+    problem: LeastSquares, residual: Array, jacobian: Array, scale: Array, projector: Array, count: int
+) -> Array:
+    """``s²(JᵀJ)⁻¹`` on the tangent space, from a QR factorisation, which does not square the condition number.
+
+    ``count`` is the number of residuals, without the zeros that pad a sharded residual.
+    """
+    jacobian = dot(jacobian * scale, projector)
     identity = jnp.eye(len(projector), dtype=projector.dtype)
-    # Rows that hold the other directions make the factor regular, and the projector removes them again.
-    stacked = jnp.concatenate([jacobian, lax.stop_gradient(or_one(norm(jacobian))) * (identity - projector)])
-    scale = or_one(norm(stacked, axis=0))
-    factor = jnp.linalg.qr(stacked / scale).R
-    root = model.units[:, None] * dot(projector / scale, jax.scipy.linalg.solve_triangular(factor, identity))
-    freedom = count - jnp.trace(projector)
+    # Extra rows for the normal space make the factor regular, and the projector removes them again.
+    normal_rows = lax.stop_gradient(or_one(norm(jacobian))) * (identity - projector)
+    stacked = jnp.concatenate([jacobian, normal_rows])
+    column_norms = or_one(norm(stacked, axis=0))
+    R = jnp.linalg.qr(stacked / column_norms).R
+    root = scale[:, None] * dot(projector / column_norms, jax.scipy.linalg.solve_triangular(R, identity))
+
+    degrees_of_freedom = count - jnp.trace(projector)
     rounding = 2 * (FLAT + count**0.5) * problem.eps  # of a pivot, which is a sum over the residuals
-    regular = (jnp.min(jnp.abs(jnp.diagonal(factor))) > rounding) & (jnp.round(freedom) >= 1)
-    return dot(root, root.T) * _variance(problem, residual, count, freedom) * jnp.where(regular, 1, jnp.nan)
+    is_regular = (jnp.min(jnp.abs(jnp.diagonal(R))) > rounding) & (jnp.round(degrees_of_freedom) >= 1)
+    variance = _variance(problem, residual, count, degrees_of_freedom)
+    return dot(root, root.T) * variance * jnp.where(is_regular, 1, jnp.nan)
 
 
-def _variance(problem: LeastSquares, residual: Array, count: int, freedom: Array) -> Array:
+def _variance(problem: LeastSquares, residual: Array, count: int, degrees_of_freedom: Array) -> Array:
     """``s²``. With a loss it is the first of the estimates of Huber (1981, section 7.6)."""
     slopes, curvatures = problem.weights(residual)
-    variance = divide(inner(slopes, slopes), freedom)
+    variance = divide(inner(slopes, slopes), degrees_of_freedom)
     if problem.loss is None:
         return variance
-    _, at_zero = problem.weights(jnp.zeros_like(residual))  # which the zeros that pad a sharded residual have
-    mean, mean_square = ((jnp.sum(curvatures**k) - (len(residual) - count) * at_zero[0] ** k) / count for k in (1, 2))
-    correction = 1 + (1 - freedom / count) * (mean_square / mean**2 - 1)
+    _, curvatures_at_zero = problem.weights(jnp.zeros_like(residual))
+    padding = len(residual) - count
+
+    def moment(k: int) -> Array:
+        return (jnp.sum(curvatures**k) - padding * curvatures_at_zero[0] ** k) / count
+
+    mean = moment(1)
+    correction = 1 + (1 - degrees_of_freedom / count) * (moment(2) / mean**2 - 1)
     return jnp.where(mean > 0, variance * (correction / mean) ** 2, jnp.nan)

@@ -19,7 +19,7 @@ from .._data import checks, pytrees, tables
 from .._data.layout import Layout
 from .._data.pytrees import NOTHING_HELD
 from .._jax.backend import dot
-from .._jax.module import PyTree, frozen, updated
+from .._jax.module import PyTree, frozen
 from .._jax.tracing import known_value
 from .._problems.quadratic import Linear, Quadratic, QuadraticForm, is_semidefinite
 from .._solvers.choice import takes_interior_point
@@ -66,23 +66,26 @@ def qp(
     >>> print(result.x.round(3), result.multipliers.round(3))
     [ 2. -1.] [1.]
     """
-    options, tol = Options.checked(solver, max_steps, history, progress, on_failure, diff), checks.tolerance(tol)
+    options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
+    tol = checks.tolerance(tol)
     P, q, A, x0, dtype = _checked_arrays(P, q, A, x0)
     lower, upper = _checked_bounds(_dense(lower), _dense(upper), A)
     is_box = term is None or jax.eval_shape(lambda x: _box_of(term, x), x0) is not None
 
-    if takes_interior_point(options.solver, q.size, 0 if A is None else A.shape[0], dtype, is_box):
-        P, A = (None if matrix is None else _dense(matrix).astype(dtype) for matrix in (P, A))
-        rule = constrained.checked_rule(tol, options)
-        lower, upper, term, rule, options = pytrees.settings((lower, upper, term, rule, options), dtype)
-        settings = lower, upper, term, rule, options.prepared(x0, NOTHING_HELD, term)
-        result = solve(_set_up, constrained.users_result, P, q, A, x0, *settings, _check_semidefinite(P))
-    else:
+    if not takes_interior_point(options.solver, q.size, 0 if A is None else A.shape[0], dtype, is_box):
         _check_semidefinite(P)
         P, A = (None if matrix is None else _for_products(matrix.astype(dtype)) for matrix in (P, A))
-        rows = None if A is None else updated(constrained.Constraint(_rows, upper=0), lower=lower, upper=upper)
+        # An omitted bound is an explicit infinity by now, which Constraint allows even on both sides.
+        rows = None if A is None else constrained.Constraint(_rows, lower, upper)
         keywords = {"solver": solver, "tol": tol, "max_steps": max_steps, "history": history, "progress": progress}
         return minimize(_value, x0, (P, q, A), rows, term=term, on_failure=on_failure, diff=diff, **keywords)
+
+    P, A = (None if matrix is None else _dense(matrix).astype(dtype) for matrix in (P, A))
+    rule = constrained.checked_rule(tol, options)
+    lower, upper, term, rule, options = pytrees.settings((lower, upper, term, rule, options), dtype)
+    options = options.prepared(x0, NOTHING_HELD, term)
+    is_known_convex = _check_semidefinite(P)
+    result = solve(_set_up, constrained.users_result, P, q, A, x0, lower, upper, term, rule, options, is_known_convex)
     return failure.report(result, on_failure, tol, _explain)
 
 
@@ -96,25 +99,29 @@ def _set_up(
     term: PyTree,
     rule: Rule[Any],
     options: Options,
-    is_checked: bool,
+    is_known_convex: bool,
 ) -> Solve:
     rows = Layout.of(None if A is None else A[:, 0])
-    if A is None or not len(A):  # a row that is free, so that no array is empty
-        A, lower, upper = jnp.zeros((1, q.size), q.dtype), -math.inf, math.inf
-    P, eps = jnp.zeros((q.size, q.size), q.dtype) if P is None else (P + P.T) / 2, float(jnp.finfo(q.dtype).eps)
+    if A is None or not len(A):  # add a free row, so that no array is empty
+        A = jnp.zeros((1, q.size), q.dtype)
+        lower, upper = -math.inf, math.inf
+    P = jnp.zeros((q.size, q.size), q.dtype) if P is None else (P + P.T) / 2
+    eps = float(jnp.finfo(q.dtype).eps)
     objective = QuadraticForm(blocks(term, x0), Layout.of(x0), P, q, eps=eps)
     lower, upper = (jnp.full(len(A), bound, q.dtype) for bound in (lower, upper))
-    problem = Quadratic(objective, Linear(A), lower, upper, rows, is_checked=is_checked, eps=eps)
+    problem = Quadratic(objective, Linear(A), lower, upper, rows, is_known_convex=is_known_convex, eps=eps)
     loop = options.loop(problem, Mehrotra.of(frozen(problem)), rule)
     return Solve(loop, jnp.pad(x0, (0, len(A))), options)
 
 
 def _box_of(term: PyTree, x: Array) -> Any:
-    return x if (whole := blocks(term, x)) is None else whole._bounds(x)
+    """Return None if the term is not a box."""
+    joined = blocks(term, x)
+    return x if joined is None else joined._bounds(x)
 
 
 def _is_sparse(matrix: Any) -> bool:
-    """In SciPy's formats, or in JAX's."""
+    """Whether the matrix is in a sparse format of SciPy or of JAX."""
     return hasattr(matrix, "todense")
 
 
@@ -141,24 +148,26 @@ def _for_products(matrix: Any) -> Any:
 
 
 def _checked_arrays(P: Any, q: Any, A: Any, x0: Any) -> tuple[Any, Any, Any, Any, Any]:
-    """Also the dtype: the widest that any of them states."""
+    """Return ``P``, ``q``, ``A`` and ``x0``, and then the widest float dtype among them. A list has no dtype."""
     given = {"P": P, "q": _dense(q), "A": A, "x0": _dense(x0)}
     arrays = {name: _finite(name, value) for name, value in given.items() if value is not None or name == "q"}
-    stated = [
-        a.dtype for name, a in arrays.items() if a.dtype.kind == "f" and not isinstance(given[name], list | tuple)
-    ]
-    dtype = jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *stated) if stated else float)
+    dtypes = [array.dtype for name, array in arrays.items() if not isinstance(given[name], list | tuple)]
+    floats = [dtype for dtype in dtypes if dtype.kind == "f"]
+    dtype = jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *floats) if floats else float)
 
-    if (q := arrays["q"]).ndim != 1 or not q.size:
+    q = arrays["q"]
+    if q.ndim != 1 or not q.size:
         raise ValueError(
             f"q must be a vector with an entry for each variable, but has shape {q.shape}. Use vmap for several."
         )
     n = q.size
-    for name, shape in {"P": (n, n), "A": (*arrays.get("A", q).shape[:1], n), "x0": (n,)}.items():
+    rows = arrays["A"].shape[:1] if "A" in arrays else ()
+    for name, shape in {"P": (n, n), "A": (*rows, n), "x0": (n,)}.items():
         if name in arrays and arrays[name].shape != shape:
             wanted = f"be a matrix with {n} columns" if name == "A" else f"have shape {shape}"
             raise ValueError(f"{name} must {wanted}, since q has {n} entries, but has shape {arrays[name].shape}.")
-    return arrays.get("P"), q.astype(dtype), arrays.get("A"), arrays.get("x0", np.zeros(n)).astype(dtype), dtype
+    x0 = arrays.get("x0", np.zeros(n))
+    return arrays.get("P"), q.astype(dtype), arrays.get("A"), x0.astype(dtype), dtype
 
 
 def _finite(name: str, value: Any) -> Any:
@@ -189,10 +198,11 @@ def _checked_bounds(lower: Any, upper: Any, A: Any) -> list[Any]:
 
 
 def _check_semidefinite(P: Any) -> bool:
-    """Refuse a matrix that is known not to be. Returns whether it is known to be."""
+    """Refuse a ``P`` that is not semidefinite. Return False if it is traced or sparse, and so could not be checked."""
     if P is None:
         return True
-    if _is_sparse(P) or (known := known_value(P)) is None:
+    known = None if _is_sparse(P) else known_value(P)
+    if known is None:
         return False
     if not is_semidefinite((known + known.T) / 2):
         raise ValueError(

@@ -14,65 +14,71 @@ from .._linalg.spectrum import FLAT
 from .._problems.quadratic import Quadratic
 
 _NOISE = 1e-12  # a residual or a constant below this fraction of the terms nearby is noise, in any precision
-_RESIDUAL = 1e-7  # of its own terms: the most that a residual may be off the active set, unless rounding is coarser
-_NEIGHBOURS = 4  # the distance in the graph of the program over which those terms are sought
-_MIN_BOUND_ROUNDINGS = 400  # times the rounding error of its row: the least that a bound may be
+_RESIDUAL = 1e-7  # the largest relative residual of a point off its active set, unless rounding is coarser
+_NEIGHBOURS = 4  # terms are nearby if they are within this distance in the graph of the KKT matrix
+_MIN_BOUND_ROUNDINGS = 400  # a nearly active bound must be this many times the rounding error of its row
 
 
 class Gap(NamedTuple):
-    is_closed: Array
-    is_sharp: Array  # whether the point also lies on its active set, and each residual is its own rounding error
+    is_closed: Array  # whether the gap and the residuals are negligible
+    is_sharp: Array  # whether the point also lies on its active set, and each residual is mere rounding error
 
 
 def duality_gap(problem: Quadratic, point: Point) -> Gap:
-    P, q, A, eps = problem.objective.P, problem.objective.q, problem.function.A, problem.eps
-    (x, y), (slopes, rows) = problem.split(point.x), problem.split(point.gradient)
+    """Compare ``Σ |multiplier|·slack`` with the terms of the objective, and each KKT residual with its own terms."""
+    P, q, A = problem.coefficients
+    eps = problem.eps
+    x, y = problem.split(point.x)
+    gradient, rows = problem.split(point.gradient)
     terms = jnp.concatenate([dot(abs(P), abs(x)) + abs(q) + dot(abs(y), abs(A)), dot(abs(A), abs(x))])
-    nearest = finite_part(problem.pressed_bounds(problem.nearest_sides(rows)))
-    constants = jnp.concatenate([q, nearest])
+    x_terms, row_terms = terms[: x.size], terms[x.size :]
 
-    # A bound takes up the slope that points to it, as the multiplier of a row does.
+    # The gradient of the Lagrangian is the multiplier of a variable's bound, and its sign says of which.
     lower, upper = problem.objective.box(x)
-    multipliers = jnp.concatenate([slopes, y])
-    slacks = abs(jnp.concatenate([x - jnp.where(slopes > 0, lower, upper), rows - problem.pressed_bounds(y)]))
-    is_held = jnp.isfinite(slacks[: x.size]) & (abs(slopes) > problem.accuracy * terms[: x.size])
-    residuals = abs(jnp.concatenate([jnp.where(is_held, 0, slopes), problem.excess(rows)]))
-    distances = jnp.concatenate(
-        [jnp.where(is_held, slacks[: x.size], jnp.minimum(slacks[: x.size], abs(x))), slacks[x.size :]]
-    )
+    multipliers = jnp.concatenate([gradient, y])
+    slacks = abs(jnp.concatenate([x - jnp.where(gradient > 0, lower, upper), rows - problem.pressed_bounds(y)]))
+    x_slacks, row_slacks = slacks[: x.size], slacks[x.size :]
+    has_multiplier = jnp.isfinite(x_slacks) & (abs(gradient) > problem.accuracy * x_terms)
+    residuals = abs(jnp.concatenate([jnp.where(has_multiplier, 0, gradient), problem.excess(rows)]))
+    distances = jnp.concatenate([jnp.where(has_multiplier, x_slacks, jnp.minimum(x_slacks, abs(x))), row_slacks])
 
-    # The rounding error counts against the gap. Far along a ray it could hide the slope.
+    # Add the rounding error to the gap. Far along a ray it could hide the slope.
     gaps = jnp.where(multipliers == 0, 0, abs(multipliers) * distances) + eps * abs(point.x) * terms
     values = abs(point.x) * jnp.concatenate([abs(q) + abs(dot(P, x)), abs(rows)])
     # A bound that is nearly active must stand well clear of its row's rounding error.
-    is_close = (abs(rows - nearest) <= problem.accuracy * terms[x.size :]) & (abs(nearest) > _NOISE * largest(nearest))
-    is_hidden = is_close & (abs(nearest) < _MIN_BOUND_ROUNDINGS * eps * terms[x.size :])
-    gap, value, hidden = reductions([gaps, values], [jnp.pad(is_hidden, (x.size, 0)).astype(x.dtype)])
-    is_small = (gap <= problem.accuracy * value) & (hidden == 0)
+    bounds = finite_part(problem.pressed_bounds(problem.nearest_sides(rows)))
+    is_nonzero = abs(bounds) > _NOISE * largest(bounds)
+    is_nearly_active = abs(rows - bounds) <= problem.accuracy * row_terms
+    is_hidden = is_nearly_active & is_nonzero & (abs(bounds) < _MIN_BOUND_ROUNDINGS * eps * row_terms)
+    gap, value, any_hidden = reductions([gaps, values], [jnp.pad(is_hidden, (x.size, 0)).astype(x.dtype)])
+    has_small_gap = (gap <= problem.accuracy * value) & (any_hidden == 0)
 
-    off_active_set = jnp.concatenate(
-        [(slacks[: x.size] > 0) * abs(slopes), jnp.where(y == 0, residuals[x.size :], slacks[x.size :])]
-    )
-    is_sharp = is_small & jnp.all(off_active_set <= max(_NOISE, FLAT * eps) * terms)
+    rounding = max(_NOISE, FLAT * eps)
+    x_errors = (x_slacks > 0) * abs(gradient)
+    row_errors = jnp.where(y == 0, residuals[x.size :], row_slacks)
+    is_exact = has_small_gap & jnp.all(jnp.concatenate([x_errors, row_errors]) <= rounding * terms)
 
     def has_small_residuals(_: Array) -> Array:
-        noise = jnp.where(constants == 0, max(_NOISE, FLAT * eps), _NOISE) * _terms_nearby(problem, point, terms)
+        constants = jnp.concatenate([q, bounds])
+        noise = jnp.where(constants == 0, rounding, _NOISE) * _terms_nearby(problem, point, terms)
         return jnp.all(residuals <= max(_RESIDUAL, FLAT * eps) * terms + noise)
 
-    return Gap(when(is_small & ~is_sharp, has_small_residuals, is_sharp), is_sharp)
+    return Gap(when(has_small_gap & ~is_exact, has_small_residuals, is_exact), is_exact)
 
 
 def _terms_nearby(problem: Quadratic, point: Point, terms: Array) -> Any:
-    """What each equation's terms would be, if its unknowns were as large as the equations round it allow.
+    """Estimate each equation's terms if its unknowns were as large as the neighbouring equations allow.
 
-    In a degenerate program all the terms of some equations are noise, and their residuals are not small beside that.
+    In a degenerate program all the terms of some equations are noise, so their own relative residuals are not small.
     """
-    if not isinstance(matrix := problem.kkt_matrix(point.x), Dense):
+    matrix = problem.kkt_matrix(point.x)
+    if not isinstance(matrix, Dense):
         return 0
+    # A tiny entry would allow an unknown of any size, so cap the result at the largest terms of its block.
+    caps = jnp.concatenate([jnp.full_like(block, largest(block)) for block in problem.split(terms)])
 
-    def spread(_: Array, terms: Array) -> Array:
-        return matrix.magnitudes(jnp.max(divide(terms[:, None], abs(matrix.entries)), axis=0))
+    def propagate(_: Array, terms: Array) -> Array:
+        unknowns = jnp.max(divide(terms[:, None], abs(matrix.entries)), axis=0)
+        return jnp.fmin(matrix.magnitudes(unknowns), caps)
 
-    # A tiny entry would allow any size, so none is taken beyond the largest terms of its kind.
-    most = jnp.concatenate([jnp.full_like(part, largest(part)) for part in problem.split(terms)])
-    return lax.fori_loop(0, _NEIGHBOURS, lambda k, terms: jnp.fmin(spread(k, terms), most), terms) + problem.eps * most
+    return lax.fori_loop(0, _NEIGHBOURS, propagate, terms) + problem.eps * caps

@@ -1,7 +1,11 @@
-"""Proofs that a convex program has no solution: a ray, or the weights of Farkas's lemma.
+"""Certificates that a convex program has no solution.
 
-The steps of an interior point tend to one (Banjac and others, 2019). A step is projected until each sum that must
-vanish is within the rounding of its own terms, which makes the proof the same in any units.
+- A ray ``d`` proves it unbounded: ``Pd = 0`` and ``qᵀd < 0``, and no bound stops ``x + t·d`` from a feasible ``x``.
+- Weights ``y`` prove it infeasible (Farkas's lemma): ``yᵀAx > yᵀb`` for every ``x`` within its bounds, where ``b``
+  holds the bound of each row that the sign of ``y`` selects.
+
+The steps of an interior point tend to such a certificate (Banjac and others, 2019). A step is projected until each sum
+that must vanish is within the rounding error of its own terms, which makes the proof independent of the scaling.
 """
 
 from collections.abc import Callable
@@ -19,115 +23,129 @@ from .._linalg.operators import Operator
 from .._linalg.spectrum import FLAT
 from .._problems.quadratic import Quadratic
 
-_PROMISING = 100  # a step is projected only if its residual as a proof is under this times its margin
-_PROJECTIONS, _MAX_STEPS = 5, 100
+_PROMISING = 100  # a step is projected only if its residual as a certificate is under this times its margin
+_PROJECTIONS = 5
+_MAX_STEPS = 100  # of conjugate gradients, in one projection
 
-_OfVector = Callable[[Array], Array]
+_VectorFunction = Callable[[Array], Array]
 
 
-def verdict(problem: Quadratic, trial: Trial) -> Array:
-    """What the step proves: INFEASIBLE, UNBOUNDED or nothing."""
+def infeasibility_status(problem: Quadratic, trial: Trial) -> Array:
+    """INFEASIBLE or UNBOUNDED if the step leads to a certificate of that, and otherwise RUNNING."""
     dx, dy = problem.split(trial.point.x - trial.origin.x)
     status = status_if(is_ray(problem, trial.point, dx), Status.UNBOUNDED, RUNNING)
-    return status_if(_separates(problem, trial.point, dy), Status.INFEASIBLE, status)
+    return status_if(_proves_infeasible(problem, trial.point, dy), Status.INFEASIBLE, status)
 
 
 def is_ray(problem: Quadratic, point: Point, d: Array) -> Array:
-    """Whether the point is feasible, and the objective falls for ever from it, in a direction near ``d``."""
-    P, q, A = problem.objective.P, problem.objective.q, problem.function.A
+    """Whether the point is feasible, and the objective is unbounded below from it in a direction near ``d``."""
+    P, q, A = problem.coefficients
     x, y = problem.split(point.x)
     lower, upper = problem.objective.box(d)
     d = jnp.where(jnp.isinf(jnp.where(d > 0, upper, lower)), d, 0)
 
-    def is_blocked(rows: Array) -> Array:
-        return jnp.isfinite(problem.pressed_bounds(rows))
+    def meets_bound(Ad: Array) -> Array:
+        return jnp.isfinite(problem.pressed_bounds(Ad))
 
     def must_vanish(products: Array) -> Array:
-        return jnp.concatenate([jnp.ones(d.size, bool), is_blocked(products[d.size :])])
+        """All of ``Pd``, and the entries of ``Ad`` that head for a bound."""
+        return jnp.concatenate([jnp.ones(d.size, bool), meets_bound(products[d.size :])])
 
     def proves(_: Array) -> Array:
         ray, is_exact = _projected(jnp.vstack([P, A]), d, must_vanish, q, lambda ray: inner(q, ray), problem.eps)
-        return _is_feasible(problem, x) & is_exact & _is_negative(q * ray, problem.eps)
+        return _is_feasible(problem, x) & is_exact & _has_negative_sum(q * ray, problem.eps)
 
-    rows, descent = dot(A, d), -inner(q, d)
+    Ad = dot(A, d)
+    descent = -inner(q, d)
     curvature = inner(d, dot(P, d)) - problem.eps**0.5 * inner(jnp.diagonal(P) * d, d)
-    is_promising = (
-        (descent > 0) & (curvature < descent) & (inner(abs(y), is_blocked(rows) * abs(rows)) < _PROMISING * descent)
-    )
+    residual = inner(abs(y), meets_bound(Ad) * abs(Ad))
+    is_promising = (descent > 0) & (curvature < descent) & (residual < _PROMISING * descent)
     return when(is_promising, proves, jnp.bool_(False))
 
 
 def _is_feasible(problem: Quadratic, x: Array) -> Array:
-    """Each row is clearly within its bounds, or is at one that rounding does not hide."""
-    rows, terms = dot(problem.function.A, x), dot(abs(problem.function.A), abs(x))
+    """Whether each row is clearly within its bounds, or is on a bound that rounding does not hide."""
+    A = problem.function.A
+    rows = dot(A, x)
+    terms = dot(abs(A), abs(x))
     bounds = finite_part(problem.pressed_bounds(problem.nearest_sides(rows)))
-    doubt = problem.eps * terms - jnp.minimum(rows - problem.lower, problem.upper - rows)
-    return jnp.all(doubt <= jnp.where(bounds == 0, problem.eps**0.75 * terms, problem.accuracy**0.5 * abs(bounds)))
+    worst_violation = problem.eps * terms - jnp.minimum(rows - problem.lower, problem.upper - rows)
+    tolerance = jnp.where(bounds == 0, problem.eps**0.75 * terms, problem.accuracy**0.5 * abs(bounds))
+    return jnp.all(worst_violation <= tolerance)
 
 
-def _separates(problem: Quadratic, point: Point, y: Array) -> Array:
+def _proves_infeasible(problem: Quadratic, point: Point, y: Array) -> Array:
     """Whether the rows, added with weights near ``y``, give an inequality that no ``x`` within its bounds meets."""
-    A, bounds = problem.function.A, problem.pressed_bounds(y)
-    (x, _), (_, rows) = problem.split(point.x), problem.split(point.gradient)
-    y, bounds = jnp.where(jnp.isinf(bounds), 0, y), finite_part(bounds)
+    A = problem.function.A
+    x, _ = problem.split(point.x)
+    _, rows = problem.split(point.gradient)
+    bounds = problem.pressed_bounds(y)
+    y = jnp.where(jnp.isinf(bounds), 0, y)
+    bounds = finite_part(bounds)
 
-    def corner(slopes: Array) -> Array:
-        return jnp.where(slopes > 0, *problem.objective.box(x))
+    def corner(At_y: Array) -> Array:
+        """The ``x`` within its bounds that minimises ``yᵀAx``."""
+        return jnp.where(At_y > 0, *problem.objective.box(x))
 
-    def is_unlimited(slopes: Array) -> Array:
-        return jnp.isinf(corner(slopes))
+    def must_vanish(At_y: Array) -> Array:
+        return jnp.isinf(corner(At_y))
 
-    def margins(y: Array) -> Array:
-        """Their sum is negative if the inequality cannot hold, as long as no slope meets an infinite bound."""
-        slopes = dot(y, A)
-        return jnp.concatenate([y * bounds, -slopes * finite_part(corner(slopes))])
+    def margin_terms(y: Array) -> Array:
+        """The terms of ``yᵀb − min yᵀAx``, leaving out those of infinite bounds. A certificate has a negative sum."""
+        At_y = dot(y, A)
+        return jnp.concatenate([y * bounds, -At_y * finite_part(corner(At_y))])
 
     def proves(_: Array) -> Array:
-        weights, is_exact = _projected(A.T, y, is_unlimited, bounds, lambda y: jnp.sum(margins(y)), problem.eps)
-        rounding = problem.eps**0.75 * inner(dot(abs(weights), abs(A)), abs(finite_part(corner(dot(weights, A)))))
-        return is_exact & _is_negative(jnp.append(margins(weights), rounding), problem.eps)
+        weights, is_exact = _projected(A.T, y, must_vanish, bounds, lambda y: jnp.sum(margin_terms(y)), problem.eps)
+        minimiser = finite_part(corner(dot(weights, A)))
+        rounding = problem.eps**0.75 * inner(dot(abs(weights), abs(A)), abs(minimiser))
+        return is_exact & _has_negative_sum(jnp.append(margin_terms(weights), rounding), problem.eps)
 
-    slopes = dot(y, A)
-    margin = -jnp.sum(margins(y))
+    At_y = dot(y, A)
+    margin = -jnp.sum(margin_terms(y))
     # With exact weights, every point violates the rows by the margin or more.
     is_violated = _PROMISING * inner(abs(y), abs(problem.excess(rows))) > margin
-    is_promising = is_violated & (inner(is_unlimited(slopes) * abs(slopes), abs(x)) < _PROMISING * margin)
-    return when(is_promising, proves, jnp.bool_(False))
+    residual = inner(must_vanish(At_y) * abs(At_y), abs(x))
+    return when(is_violated & (residual < _PROMISING * margin), proves, jnp.bool_(False))
 
 
-def _is_negative(terms: Array, eps: float) -> Array:
-    total, size = reductions([terms, abs(terms)], [])
-    return total < -(eps**0.75) * size
+def _has_negative_sum(terms: Array, eps: float) -> Array:
+    total, magnitude = reductions([terms, abs(terms)], [])
+    return total < -(eps**0.75) * magnitude
 
 
 def _projected(
-    B: Array, v: Array, must_vanish: _OfVector, gains: Array, margin: _OfVector, eps: float
+    B: Array, v: Array, must_vanish: _VectorFunction, costs: Array, objective: _VectorFunction, eps: float
 ) -> tuple[Array, Array]:
-    """Project ``v`` onto ``(Bv)ᵢ = 0`` for the entries that must vanish, keeping its signs. Say whether that worked.
+    """Project ``v`` onto ``(Bv)ᵢ = 0`` wherever ``must_vanish(Bv)``, keeping its signs. Return it, and if that worked.
 
-    ``must_vanish`` says which those are, from that product. An entry of ``v`` that is lost in all of those
-    sums is dropped, since their rounding error would hide what it does to them. For the same reason,
-    the entries that have a nonzero coefficient in ``gains`` must not be lost in any sum.
-    It gives up once ``margin(v)`` is no longer negative, as soon happens if the program has a solution.
+    An entry of ``v`` that is negligible in all of those sums is dropped, since their rounding error would hide its
+    effect. For the same reason, the entries with nonzero ``costs`` must not be negligible in any sum.
+    The search gives up once ``objective(v)`` is no longer negative, as soon happens if the program has a solution.
     """
 
     def going(carry: tuple[Array, Array, Array]) -> Array:
         v, _, count = carry
-        return (count < _PROJECTIONS) & (margin(v) < 0)
+        return (count < _PROJECTIONS) & (objective(v) < 0)
 
     def project(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        v, is_held, count = carry
+        """Multiply each entry of ``v`` by the factor nearest to 1 for which the sums vanish."""
+        v, is_constrained, count = carry
         v = divide(v, largest(v))
-        is_held |= must_vanish(dot(B, v))
-        fractions = divide(is_held, dot(abs(B), abs(v)))[:, None] * B * v
-        weights = jnp.max(abs(fractions), axis=0)
-        kept = ((weights > eps**0.5) | (weights == 0)).astype(v.dtype)
+        is_constrained |= must_vanish(dot(B, v))
+        fractions = divide(is_constrained, dot(abs(B), abs(v)))[:, None] * B * v  # of each term in its sum
+        max_fractions = jnp.max(abs(fractions), axis=0)
+        kept = ((max_fractions > eps**0.5) | (max_fractions == 0)).astype(v.dtype)
         matrix = Operator(lambda c: dot(fractions, kept * c), lambda r: kept * dot(r, fractions))
-        excess, _ = least_squares(matrix, dot(fractions, kept), 0, eps**0.5, min(step_budget(v.size), _MAX_STEPS), eps)
-        return v * jnp.where(kept - excess > eps**0.25, kept - excess, 0), is_held, count + 1
+        budget = min(step_budget(v.size), _MAX_STEPS)
+        correction, _ = least_squares(matrix, dot(fractions, kept), 0, eps**0.5, budget, eps)
+        factors = kept - correction
+        return v * jnp.where(factors > eps**0.25, factors, 0), is_constrained, count + 1
 
-    v, *_ = lax.while_loop(going, project, (v, jnp.zeros(len(B), bool), jnp.int32(0)))
-    products, terms = dot(B, v), dot(abs(B), abs(v))
-    gaining = dot(abs(B), abs(v) * (gains != 0))
-    is_seen = (gaining == 0) | (gaining > eps**0.75 * terms)
-    return v, jnp.all(~must_vanish(products) | (is_seen & (abs(products) <= FLAT * eps * terms)))
+    v, _, _ = lax.while_loop(going, project, (v, jnp.zeros(len(B), bool), jnp.int32(0)))
+    products = dot(B, v)
+    terms = dot(abs(B), abs(v))
+    terms_with_cost = dot(abs(B), abs(v) * (costs != 0))
+    is_resolved = (terms_with_cost == 0) | (terms_with_cost > eps**0.75 * terms)
+    vanishes = is_resolved & (abs(products) <= FLAT * eps * terms)
+    return v, jnp.all(~must_vanish(products) | vanishes)

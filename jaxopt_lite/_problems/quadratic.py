@@ -1,4 +1,4 @@
-"""A convex quadratic program, with dense matrices."""
+"""The convex program ``min ½xᵀPx + qᵀx + term(x)`` subject to ``lower <= Ax <= upper``, with dense matrices."""
 
 from typing import Any
 
@@ -12,16 +12,15 @@ from .._data.arrays import inner, reductions
 from .._jax.backend import dot
 from .._jax.module import Module
 from .._jax.platform import is_cpu
-from .._linalg.factor import Structure
-from .._linalg.operators import Dense, Matrix
+from .._linalg.operators import Matrix
 from .._linalg.triangular import Cholesky
 from .composite import Composite
 from .constrained import Constrained
-from .kkt import Sizes, rounding_allowance, rounding_share
+from .kkt_scales import KKTScales, capped_rounding, rounding_fraction
 
-_SPARE_DIGITS = 1e-2  # of the accuracy: the error that calls for a check, since the last digits cost only a step
-_SETTLED_ROUNDINGS = 8  # but no error is asked for that is below so many times eps
-_NEGATIVE_POWER = 0.5  # of eps: how far below zero an eigenvalue may lie, if the diagonal is scaled to 1
+_CHECK_FRACTION = 1e-2  # a check is due at this fraction of the accuracy, since the last digits cost only a step
+_CHECK_ROUNDINGS = 8  # or at this multiple of eps, if that is larger
+_NEGATIVE_POWER = 0.5  # with a unit diagonal, an eigenvalue may be below zero by eps to this power
 
 
 class QuadraticForm(Composite):
@@ -42,57 +41,66 @@ class Linear(Module):
 class Quadratic(Constrained):
     objective: QuadraticForm
     function: Linear
-    is_checked: bool = False  # whether P is known to be semidefinite
+    is_known_convex: bool = False  # a traced P can be checked only inside the solve
+
+    @property
+    def coefficients(self) -> tuple[Array, Array, Array]:
+        """``P``, ``q`` and ``A``."""
+        return self.objective.P, self.objective.q, self.function.A
 
     @property
     def takes_vmap(self) -> bool:
         return not is_cpu()  # A CPU is quicker one member at a time, with each member's matrices in the cache
 
     def has_settled(self, point: Point, distance: Array) -> Array:
-        return point.details.error <= max(_SPARE_DIGITS * self.accuracy, _SETTLED_ROUNDINGS * self.eps)
+        return point.details.relative_error <= max(_CHECK_FRACTION * self.accuracy, _CHECK_ROUNDINGS * self.eps)
 
     def may_be_solved(self, point: Point) -> Any:
         return False
 
     def kkt_matrix(self, w: Array) -> Matrix:
-        P, A = self.objective.P, self.function.A
-        if not Structure.SYMMETRIC.stores(w.size):
-            return super().kkt_matrix(w)
-        return Dense(jnp.block([[P, A.T], [A, jnp.zeros((len(A), len(A)), A.dtype)]]))
+        return self.kkt_matrix_from_blocks(w, self.objective.P, self.function.A)
 
     def value_and_gradient(self, w: Array) -> tuple[Array, Array]:
-        (x, y), A, q = self.split(w), self.function.A, self.objective.q
-        Px = dot(self.objective.P, x)
+        P, q, A = self.coefficients
+        x, y = self.split(w)
+        Px = dot(P, x)
         return inner(x, Px / 2 + q), jnp.concatenate([Px + q + dot(y, A), dot(A, x)])
 
     def compare(self, origin: Point, x: Array, value: Array, gradient: Array) -> Trial:
         trial = super().compare(origin, x, value, gradient)
-        details = trial.point.details
-        error = self.error(trial.point, self.sizes_at(x, details.reach))
-        return trial._replace(point=trial.point._replace(details=details._replace(error=error)))
+        point = trial.point
+        error = self.relative_error(point, self.kkt_scales(x, point.details.peak))
+        details = point.details._replace(relative_error=error)
+        return trial._replace(point=point._replace(details=details))
 
     def merit(self, point: Point) -> Array:
-        return point.details.error
+        return point.details.relative_error
 
-    def sizes_at(self, w: Array, reach: Array) -> Sizes:
-        (x, y), P, q, A = self.split(w), self.objective.P, self.objective.q, abs(self.function.A)
-        variables, slopes, forces = self.variable_sizes(x, reach), abs(dot(P, x)) + abs(q), dot(abs(y), A)
-        # Far along a ray the rounding in Px is larger than q, and must not excuse it.
-        linear, steepest = reductions([], [abs(q), slopes + forces])
-        rounding = rounding_share(self.eps) * dot(abs(P), variables)
-        slopes += jnp.where(linear > 0, rounding_allowance(rounding, steepest, self.eps), rounding)
-        return Sizes.of(variables, slopes, forces, dot(A, variables), 0, y, self.eps)
+    def kkt_scales(self, w: Array, peak: Array) -> KKTScales:
+        P, q, A = self.coefficients
+        x, y = self.split(w)
+        abs_A = abs(A)
+        variables = self.variable_scales(x, peak)
+        gradient = abs(dot(P, x)) + abs(q)
+        Jt_y = dot(abs(y), abs_A)
+        # Far along a ray the rounding error in Px exceeds q. Cap the allowance for it, or it would hide q.
+        max_q, max_terms = reductions([], [abs(q), gradient + Jt_y])
+        rounding = rounding_fraction(self.eps) * dot(abs(P), variables)
+        gradient += jnp.where(max_q > 0, capped_rounding(rounding, max_terms, self.eps), rounding)
+        return KKTScales.of(variables, gradient, Jt_y, dot(abs_A, variables), 0, y, self.eps)
 
     def final_status(self, point: Point, status: Array) -> Array:
-        if not self.is_checked:
-            is_doubted = (status == Status.CONVERGED) & ~is_semidefinite(lax.stop_gradient(self.objective.P))
-            status = status_if(is_doubted, Status.STALLED, status)
+        if not self.is_known_convex:
+            may_be_saddle = (status == Status.CONVERGED) & ~is_semidefinite(lax.stop_gradient(self.objective.P))
+            status = status_if(may_be_saddle, Status.STALLED, status)
         return super().final_status(point, status)
 
 
 def is_semidefinite(P: Any) -> Any:
-    """Up to rounding. A NumPy array is judged without compiling anything."""
-    xp, eps = P.__array_namespace__(), jnp.finfo(P.dtype).eps
+    """Test by a Cholesky factor, with a shift for rounding. A NumPy array is tested without compiling anything."""
+    xp = P.__array_namespace__()
+    eps = jnp.finfo(P.dtype).eps
     diagonal = abs(xp.diagonal(P))
     floor = eps * len(P) * xp.max(diagonal) + jnp.finfo(P.dtype).tiny
     P = P + xp.diag(eps**_NEGATIVE_POWER * diagonal + floor)

@@ -28,8 +28,8 @@ class Case(NamedTuple):
     expected: Any  # the solution, or a status
     low: Any = -INF
 
-    def arrays(self, dtype, cost=1.0, unit=1.0):
-        rows = (unit * np.array(part, dtype) for part in zip(*[*self.rows, FREE][:2], strict=True))
+    def arrays(self, dtype, cost=1.0, row_scale=1.0):
+        rows = (row_scale * np.array(part, dtype) for part in zip(*[*self.rows, FREE][:2], strict=True))
         return cost * np.array(self.objective, dtype), *rows, np.array(self.x0, dtype), np.full(3, self.low, dtype)
 
 
@@ -39,11 +39,12 @@ def solve(solver, objective, squares, slopes, lower, upper, x0, low):
     return jl.minimize(lambda x: objective[0] @ x**2 + objective[1] @ x, x0, (), rows, term=Box(low), solver=solver)
 
 
-SUM, NEAREST = [(0, 0, 1), (1, 1, 0)], [(1, 1, 1), (-2, 0, 0)]
+SUM = [(0, 0, 1), (1, 1, 0)]
+NEAREST = [(1, 1, 1), (-2, 0, 0)]
 CASES = {
     "circle": Case(SUM, [CIRCLE], [1, 0.5, 0], [-1, -1, 0]),
     "from the maximum": Case(SUM, [CIRCLE], [1, 1, 0], [-1, -1, 0]),
-    "from where the row is level": Case(SUM, [CIRCLE], [0, 0, 0], [-1, -1, 0]),
+    "from a stationary point of the row": Case(SUM, [CIRCLE], [0, 0, 0], [-1, -1, 0]),
     "Maratos": Case([(2, 2, 1), (-1, 0, 0)], [((1, 1, 0), (0, 0, 0), 1, 1)], [np.cos(0.1), np.sin(0.1), 0], [1, 0, 0]),
     "Wächter and Biegler": Case(
         [(0, 0, 0), (1, 0, 0)],
@@ -71,9 +72,9 @@ CASES = {
 @each(CASES)
 @pytest.mark.parametrize(("solver", "dtype"), [(s, d) for s in SOLVERS for d in ("float64", "float32")])
 @pytest.mark.slow(keep=["interior-float64*"])
-def test_hard_cases_in_any_units(case, solver, dtype):
-    for cost, unit in (1, 1), (1e6, 1e-4), (1e-6, 1e4):
-        result = solve(SOLVERS[solver], *case.arrays(dtype, cost, unit))
+def test_hard_cases_in_any_scaling(case, solver, dtype):
+    for cost, row_scale in (1, 1), (1e6, 1e-4), (1e-6, 1e4):
+        result = solve(SOLVERS[solver], *case.arrays(dtype, cost, row_scale))
 
         if isinstance(case.expected, jl.Status):
             assert jl.Status(int(result.status)) == case.expected
@@ -93,8 +94,8 @@ def test_a_variable_that_stays_at_zero_does_not_hide_a_saddle(solver):
 
 @pytest.mark.default_precision
 def test_a_penalty_that_holds_x_at_zero_is_not_taken_for_infeasibility():
-    def solution(square, level, weight):
-        rows = jl.Constraint(lambda x: jnp.where(square, x @ x, x[0] + 2 * x[1]), level, level)
+    def solution(square, target, weight):
+        rows = jl.Constraint(lambda x: jnp.where(square, x @ x, x[0] + 2 * x[1]), target, target)
         return jl.minimize(lambda x: 1e-6 * x @ x, jnp.zeros(2), constraints=rows, term=L1(weight))
 
     results = jax.vmap(solution)(np.arange(4) == 2, np.array([1, 1e5, 1, 0.1]), np.array([100.0, 1, 1, 1]))
@@ -107,17 +108,18 @@ def test_a_penalty_that_holds_x_at_zero_is_not_taken_for_infeasibility():
 @each(SOLVERS)
 def test_rounding_in_the_constant_part_of_a_row_is_not_taken_for_infeasibility(solver):
     @jax.jit
-    def nearest(A, offset, level, point):
-        rows = jl.Constraint(lambda x: A @ (x + offset), level, level)
+    def nearest(A, offset, target, point):
+        rows = jl.Constraint(lambda x: A @ (x + offset), target, target)
         return jl.minimize(lambda x: jnp.sum((x - point) ** 2), 0 * point, constraints=rows, solver=solver)
 
     rng = np.random.default_rng(0)
     for size in [1, 1e-3] * 10:
-        A, (offset, feasible, point) = rng.normal(size=(3, 5)), rng.normal(size=(3, 5)) * [[1e3], [size], [size]]
+        A = rng.normal(size=(3, 5))
+        offset, feasible, point = rng.normal(size=(3, 5)) * [[1e3], [size], [size]]
         result = nearest(*map(np.float32, (A, offset, A @ (offset + feasible), point)))
 
         assert result.status in (jl.Status.CONVERGED, jl.Status.STALLED)
-        assert result.violation < 1e-2  # a few dozen roundings of the level
+        assert result.violation < 1e-2  # a few dozen times the rounding error of the target
 
 
 @pytest.mark.slow(keep=["interior-float32"])
@@ -155,7 +157,8 @@ def test_full_steps_are_not_rejected_near_a_curved_constraint():
 @pytest.mark.parametrize("number", [71, 106, 112])
 def test_hock_and_schittkowski(number):
     problem = PROBLEMS[number]
-    rows, box = jl.Constraint(problem.rows, 0, problem.row_upper), Box(problem.lower, problem.upper)
+    rows = jl.Constraint(problem.rows, 0, problem.row_upper)
+    box = Box(problem.lower, problem.upper)
     result = jl.minimize(problem.objective, np.array(problem.x0), constraints=rows, term=box, history=lambda x: x)
 
     assert result.value == pytest.approx(problem.value, rel=1e-8) and problem.violation(result.x) < 1e-8
@@ -176,7 +179,8 @@ def on_ball(theta, **keywords):
 
 
 def on_ball_exactly(theta):
-    target, radius = jnp.array([3, 4 * theta[0]]), theta[1]
+    target = jnp.array([3, 4 * theta[0]])
+    radius = theta[1]
     distance = jnp.linalg.norm(target)
     return jnp.hstack([target * radius / distance, (distance - radius) ** 2 / 2, (distance / radius - 1) / 2])
 

@@ -17,7 +17,8 @@ from benchmarks.programs import Program
 from jaxopt_lite.terms import L1, Box
 from tests.common import DATA, each, needs_data
 
-INF, SIZE, ROWS = np.inf, 5, 6
+INF = np.inf
+SIZE, ROWS = 5, 6
 in_both_precisions = pytest.mark.parametrize("dtype", [np.float64, np.float32])
 
 
@@ -26,12 +27,14 @@ def random_program(seed):
 
 
 def padded(P, q, A, lower, upper):
-    """With variables that are zero at the solution, and rows that are free."""
-    (m, n), curvatures = np.shape(A), np.diag(np.arange(SIZE) >= len(q))
-    bounds = (np.pad(np.array(b, float), (0, ROWS - m), constant_values=s * INF) for b, s in [(lower, -1), (upper, 1)])
-    P = np.pad(np.array(P, float), (0, SIZE - n)) + curvatures
-    q, A = np.pad(np.float64(q), (0, SIZE - n)), np.pad(np.float64(A), [(0, ROWS - m), (0, SIZE - n)])
-    return Program(P, q, A, *bounds)
+    """Pad a program with variables that are zero at the solution, and with free rows."""
+    m, n = np.shape(A)
+    P = np.pad(np.array(P, float), (0, SIZE - n)) + np.diag(np.arange(SIZE) >= n)
+    q = np.pad(np.float64(q), (0, SIZE - n))
+    A = np.pad(np.float64(A), [(0, ROWS - m), (0, SIZE - n)])
+    lower = np.pad(np.array(lower, float), (0, ROWS - m), constant_values=-INF)
+    upper = np.pad(np.array(upper, float), (0, ROWS - m), constant_values=INF)
+    return Program(P, q, A, lower, upper)
 
 
 @jax.jit
@@ -46,7 +49,8 @@ def solve(program, dtype=np.float64, low=-INF, high=INF):
 
 
 def by_cvxpy(program, low=-INF, high=INF, weight=0):
-    (P, q, A, lower, upper), x = program, cp.Variable(len(program.q))
+    P, q, A, lower, upper = program
+    x = cp.Variable(len(q))
     sides = [(A @ x, lower, upper), (x, np.full(len(q), low), np.full(len(q), high))]
     rows = [e[i] >= b[i] for e, b, _ in sides for i in np.flatnonzero(b > -INF)]
     rows += [e[i] <= b[i] for e, _, b in sides for i in np.flatnonzero(b < INF)]
@@ -58,10 +62,12 @@ def by_cvxpy(program, low=-INF, high=INF, weight=0):
 
 @in_both_precisions
 @given(seed=st.integers(0, 10**6), rank=st.integers(0, SIZE), decades=st.sampled_from([0, 3]))
-def test_it_agrees_with_cvxpy_in_any_units(dtype, seed, rank, decades):
-    rng, program = np.random.default_rng(seed), random_program(seed)
+def test_it_agrees_with_cvxpy_in_any_scaling(dtype, seed, rank, decades):
+    rng = np.random.default_rng(seed)
+    program = random_program(seed)
     program = program._replace(P=program.P[:, :rank] @ program.P[:rank])
-    rows, cost = 10.0 ** rng.uniform(-decades, decades, ROWS), 10.0 ** rng.uniform(-2 * decades, 2 * decades)
+    rows = 10.0 ** rng.uniform(-decades, decades, ROWS)
+    cost = 10.0 ** rng.uniform(-2 * decades, 2 * decades)
     P, q, A, lower, upper = program
 
     result = solve((cost * P, cost * q, rows[:, None] * A, rows * lower, rows * upper), dtype, -9, 9)
@@ -73,7 +79,7 @@ def test_it_agrees_with_cvxpy_in_any_units(dtype, seed, rank, decades):
 
 
 @given(st.integers(0, 10**6))
-def test_the_multipliers_are_sharp_and_have_the_stated_sign(seed):
+def test_the_multipliers_are_exact_and_have_the_stated_sign(seed):
     P, q, A, _, upper = program = random_program(seed)
     result = solve(program)
     x, y = np.asarray(result.x), np.asarray(result.multipliers)
@@ -123,9 +129,10 @@ def test_a_solution_that_is_far_beyond_the_start():
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_solution_that_grows_from_row_to_row_is_no_certificate(sign):
-    """The most of the last entry, if each is at most 30 times the one before, or the least if it is at least that."""
-    A, levels = np.eye(SIZE) - 30 * np.eye(SIZE, k=-1), np.eye(SIZE)[0]
-    program = padded(np.zeros((SIZE, SIZE)), -sign * np.eye(SIZE)[-1], sign * A, np.full(SIZE, -INF), sign * levels)
+    """Maximise the last entry subject to ``xᵢ <= 30·xᵢ₋₁``, or minimise it subject to ``xᵢ >= 30·xᵢ₋₁``."""
+    A = np.eye(SIZE) - 30 * np.eye(SIZE, k=-1)
+    b = np.eye(SIZE)[0]
+    program = padded(np.zeros((SIZE, SIZE)), -sign * np.eye(SIZE)[-1], sign * A, np.full(SIZE, -INF), sign * b)
 
     assert solve(program, low=0).value == pytest.approx(-sign * 30**4)
     assert solve(program, np.float32, low=0).status not in (jl.Status.INFEASIBLE, jl.Status.UNBOUNDED)
@@ -133,7 +140,8 @@ def test_a_solution_that_grows_from_row_to_row_is_no_certificate(sign):
 
 @pytest.mark.slow
 def test_saturated_control_takes_few_steps_from_any_distance():
-    program, solution = programs.control(15), jax.jit(jl.qp)
+    program = programs.control(15)
+    solution = jax.jit(jl.qp)
     is_equation = program.lower == program.upper
 
     for distance in 1, 1e2, 1e4:
@@ -148,16 +156,18 @@ def test_saturated_control_takes_few_steps_from_any_distance():
 
 @pytest.mark.slow
 def test_a_double_integrator_that_cannot_arrive_takes_few_steps():
-    horizon, solution = 30, jax.jit(jl.qp)  # a time step has a force, and then the next position and velocity
+    solution = jax.jit(jl.qp)
+    horizon = 30  # a time step has a force, and then the next position and velocity
     now, before = [[-0.5, 1, 0], [-1, 0, 1]], [[0, -1, -1], [0, 0, -1]]
     A = np.kron(np.eye(horizon), now) + np.kron(np.eye(horizon, k=-1), before)
-    P, most = np.diag(np.tile([0.1, 1, 1], horizon)), np.tile([1, INF, INF], horizon)
+    P = np.diag(np.tile([0.1, 1, 1], horizon))
+    limit = np.tile([1, INF, INF], horizon)
 
-    for position, most_steps in (200, 30), (1e3, 30), (1e4, 80):
-        levels = position * np.eye(2 * horizon)[0]
-        result = solution(P, 0 * P[0], A, levels, levels, term=Box(-most, most))
+    for position, max_steps in (200, 30), (1e3, 30), (1e4, 80):
+        b = position * np.eye(2 * horizon)[0]
+        result = solution(P, 0 * P[0], A, b, b, term=Box(-limit, limit))
 
-        assert result.converged and result.steps < most_steps and result.x[0] == pytest.approx(-1)
+        assert result.converged and result.steps < max_steps and result.x[0] == pytest.approx(-1)
 
 
 def test_a_large_cost_does_not_hide_a_small_one():
@@ -177,7 +187,8 @@ jacobians = jax.jit(jax.jacrev(outputs, (0, 1, 2)))
 
 @pytest.mark.parametrize("seed", range(4))
 def test_derivatives_in_all_the_data_match_differences_of_cvxpy(seed):
-    rng, inputs = np.random.default_rng(seed), (random_program(seed), np.full(SIZE, -2.0), np.full(SIZE, 2.0))
+    rng = np.random.default_rng(seed)
+    inputs = random_program(seed), np.full(SIZE, -2.0), np.full(SIZE, 2.0)
     move = jax.tree.map(lambda a: rng.normal(size=a.shape), inputs)
     move[0].lower[0] = move[0].upper[0]  # the equation stays one
     ahead, behind = (
@@ -190,7 +201,8 @@ def test_derivatives_in_all_the_data_match_differences_of_cvxpy(seed):
 
 
 def test_the_same_equation_twice_leaves_x_its_derivative():
-    program, free = padded(np.eye(2), [1, 0], [[1, 1], [1, 1]], [1, 1], [1, 1]), np.full(SIZE, INF)
+    program = padded(np.eye(2), [1, 0], [[1, 1], [1, 1]], [1, 1], [1, 1])
+    free = np.full(SIZE, INF)
 
     by_program, _, _ = jacobians(program, -free, free)
 
@@ -200,12 +212,14 @@ def test_the_same_equation_twice_leaves_x_its_derivative():
 
 @pytest.mark.default_precision
 def test_a_layer_trains_in_float32():
-    rng, optimiser = np.random.default_rng(0), optax.adam(3e-2)
+    rng = np.random.default_rng(0)
+    optimiser = optax.adam(3e-2)
     inputs = rng.normal(size=(100, 64, 8)).astype(np.float32)
     weights = {"root": jnp.eye(8), "in": jnp.array(rng.normal(size=(8, 8))), "A": jnp.array(rng.normal(size=(12, 8)))}
 
     def loss(weights, inputs):
-        P, q = weights["root"] @ weights["root"].T + jnp.eye(8) / 100, inputs @ weights["in"]
+        P = weights["root"] @ weights["root"].T + jnp.eye(8) / 100
+        q = inputs @ weights["in"]
         x = jax.vmap(lambda q: jl.qp(P, q, weights["A"], upper=1).x)(q)
         return jnp.mean((x - jnp.clip(inputs, -0.5, 0.5)) ** 2)
 
@@ -262,6 +276,13 @@ def test_another_term_goes_to_the_augmented_lagrangian():
     result = jl.qp(*program._replace(A=scipy.sparse.csr_array(program.A)), term=L1(0.5))
 
     np.testing.assert_allclose(result.x, by_cvxpy(program, weight=0.5)[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("bounds", [{}, {"lower": None, "upper": None}], ids=["omitted", "None"])
+def test_the_augmented_lagrangian_takes_rows_with_no_bounds(bounds):
+    result = jax.eval_shape(lambda: jl.qp(np.eye(2), [1, 1], [[1, 1]], **bounds, solver=jl.AugmentedLagrangian()))
+
+    assert result.multipliers.shape == (1,)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,8 @@
-"""The method of multipliers (Hestenes, 1969; Powell, 1969), with the safeguards of Birgin and Martínez (2014)."""
+"""The method of multipliers (Hestenes, 1969; Powell, 1969), with the safeguards of Birgin and Martínez (2014).
+
+A step minimises the augmented Lagrangian in ``x``, and sets ``y ← ρ·excess(c(x) + y/ρ)``. The penalties ``ρ`` grow
+whenever the residual ``|Δy|/ρ`` has not fallen enough, and the inner tolerance shrinks at every step.
+"""
 
 from typing import Any, NamedTuple
 
@@ -17,34 +21,36 @@ from ..._problems.constrained import Constrained
 from ..stochastic.optax import Optax, is_optax
 from .subproblems import Augmented, Violation
 
-_FIRST_PENALTY, _PENALTY_FACTOR = 10, 10  # relative to the objective's curvature
-_PROGRESS = 0.25  # the penalty grows if a step leaves more of the violation than this
-_FIRST_TOL, _TOL_FACTOR = 1e-2, 0.1  # of an inner solve, relative to the slopes
+_FIRST_PENALTY = 10  # relative to the objective's curvature
+_PENALTY_FACTOR = 10
+_PROGRESS = 0.25  # the penalty grows unless a step lowers the residual to this fraction
+_FIRST_TOL = 1e-2  # of an inner solve, relative to the scale of the gradient
+_TOL_FACTOR = 0.1
 _PATIENCE = 3  # steps in a row that rounding has kept from making progress
 
 
-class Inner(NamedTuple):
-    """The outcome of an inner solve. Violations are relative to the sizes of the rows."""
+class InnerSolve(NamedTuple):
+    """The outcome of an inner solve."""
 
     status: Array
     evaluations: Array
-    residuals: Array  # of each row's bounds, or of complementarity
+    residuals: Array  # |Δy|/ρ, which measures both feasibility and complementarity
     has_progressed: Array
-    residual: Array  # the largest
-    violation: Array
+    max_residual: Array  # relative to the scales of the rows
+    violation: Array  # the same
 
 
-class Penalty(NamedTuple):
-    factor: Array
+class AugmentedLagrangianState(NamedTuple):
+    penalty: Array  # ρ in the scaled program
     tol: Array
     move: Array  # to make before the next inner solve
-    is_infeasible: Array  # whether the violation is large and stationary
-    idle_steps: Array
-    last: Inner
+    is_infeasible: Array  # whether the violation is large and at a local minimum
+    stalled_steps: Array
+    last: InnerSolve
 
 
 class AugmentedLagrangian(Solver[Constrained]):
-    """For constraints, with no matrix and with any term. It is the default where `InteriorPoint` does not apply.
+    """The matrix-free solver for constraints, with any term. It is the default where `InteriorPoint` does not apply.
 
     A step minimises the objective plus a penalty on the constraints, and then updates the multipliers.
 
@@ -73,69 +79,93 @@ class AugmentedLagrangian(Solver[Constrained]):
     def _monotone(self) -> bool:
         return False
 
-    def _init(self, problem: Constrained, point: Point, warm: None) -> Penalty:
-        (x, y), one, none = problem.split(point.x), jnp.ones_like(point.value), jnp.int32(0)
-        last = Inner(none, none, jnp.full_like(y, jnp.inf), jnp.bool_(True), one, one)
-        return Penalty(_FIRST_PENALTY * one, _FIRST_TOL * one, jnp.zeros_like(x), jnp.bool_(False), none, last)
+    def _init(self, problem: Constrained, point: Point, warm: None) -> AugmentedLagrangianState:
+        x, y = problem.split(point.x)
+        one = jnp.ones_like(point.value)
+        last = InnerSolve(
+            status=jnp.int32(0),
+            evaluations=jnp.int32(0),
+            residuals=jnp.full_like(y, jnp.inf),
+            has_progressed=jnp.bool_(True),
+            max_residual=one,
+            violation=one,
+        )
+        return AugmentedLagrangianState(
+            penalty=_FIRST_PENALTY * one,
+            tol=_FIRST_TOL * one,
+            move=jnp.zeros_like(x),
+            is_infeasible=jnp.bool_(False),
+            stalled_steps=jnp.int32(0),
+            last=last,
+        )
 
-    def _propose(self, problem: Constrained, point: Point, state: Penalty) -> Proposal:
-        (x, y), (_, rows) = problem.split(point.x), problem.split(point.gradient)
-        sizes = problem.sizes_at(jnp.pad(x, (0, y.size)), largest(point.details.reach))
-        units = jnp.maximum(sizes.rows, abs(problem.excess(rows)))
-        penalties = state.factor * sizes.value / x.size / units**2
+    def _propose(self, problem: Constrained, point: Point, state: AugmentedLagrangianState) -> Proposal:
+        x, y = problem.split(point.x)
+        _, rows = problem.split(point.gradient)
+        scales = problem.kkt_scales(jnp.pad(x, (0, y.size)), largest(point.details.peak))
+        row_scales = jnp.maximum(scales.rows, abs(problem.excess(rows)))
+        penalties = state.penalty * scales.value / x.size / row_scales**2
 
-        augmented, rule = Augmented.of(problem, penalties, y), Tolerance(state.tol * largest(sizes.slopes))
+        augmented = Augmented.of(problem, penalties, y)
+        rule = Tolerance(state.tol * largest(scales.gradient))
         end = Loop(augmented, self.inner, rule, self.inner._max_steps).run_from(x + state.move)
-        w = jnp.concatenate([end.iterate.point.x, following := augmented.multipliers(end.iterate.point.x)])
+        new_x = end.iterate.point.x
+        new_y = augmented.multipliers(new_x)
+        w = jnp.concatenate([new_x, new_y])
         value, gradient = problem.value_and_gradient(w)
 
-        residuals, excess = abs(following - y) / penalties, abs(problem.excess(gradient[x.size :]))
-        before, residual, violation = reductions([], [state.last.residuals / units, residuals / units, excess / units])
-        violation /= jnp.maximum(end.iterate.point.x_norm / largest(sizes.variables), 1)
-        last = Inner(end.status, end.evaluations, residuals, residual <= _PROGRESS * before, residual, violation)
-        is_stuck = ~last.has_progressed & (violation > problem.accuracy**0.5)
-        squared, found = Violation.of(problem, units**-2), end.iterate.point.x
-        move, is_infeasible = when(
-            is_stuck,
-            lambda _: (squared.way_down(found, sizes.variables), squared.newton_test(found)[0]),
-            (jnp.zeros_like(x), jnp.bool_(False)),
-        )
+        residuals = abs(new_y - y) / penalties
+        excess = abs(problem.excess(gradient[x.size :]))
+        relative = [state.last.residuals / row_scales, residuals / row_scales, excess / row_scales]
+        old_residual, max_residual, violation = reductions([], relative)
+        violation /= jnp.maximum(end.iterate.point.x_norm / largest(scales.variables), 1)  # the rows grow with x
+        has_progressed = max_residual <= _PROGRESS * old_residual
+        last = InnerSolve(end.status, end.evaluations, residuals, has_progressed, max_residual, violation)
+
+        squared_violation = Violation.of(problem, row_scales**-2)
+
+        def examine_violation(_: Any) -> tuple[Array, Array]:
+            move = squared_violation.escape_move(new_x, scales.variables)
+            return move, squared_violation.newton_test(new_x).is_minimum
+
+        is_stuck = ~has_progressed & (violation > problem.accuracy**0.5)
+        move, is_infeasible = when(is_stuck, examine_violation, (jnp.zeros_like(x), jnp.bool_(False)))
         return Proposal(w, state._replace(move=move, is_infeasible=is_infeasible, last=last), (value, gradient))
 
-    def _accepts(self, problem: Constrained, state: Penalty, trial: Trial) -> Array:
-        """Under too weak a penalty, the objective may fall for ever outside the constraints."""
-        last, is_unbounded = state.last, state.last.status == Status.UNBOUNDED
-        has_stayed = jnp.where(
-            is_unbounded, last.violation <= problem.accuracy, last.residual <= problem.accuracy**-0.5
-        )
-        return trial.point.finite & has_stayed
+    def _accepts(self, problem: Constrained, state: AugmentedLagrangianState, trial: Trial) -> Array:
+        """Reject a trial far outside the constraints, where too weak a penalty may leave the objective unbounded."""
+        last = state.last
+        is_feasible = last.violation <= problem.accuracy
+        is_moderate = last.max_residual <= problem.accuracy**-0.5
+        return trial.point.finite & jnp.where(last.status == Status.UNBOUNDED, is_feasible, is_moderate)
 
-    def _update(self, problem: Constrained, state: Penalty, trial: Trial) -> Update:
-        last, is_cut_short = state.last, state.last.status == Status.MAX_STEPS
-        is_near, is_solved = last.residual <= problem.accuracy**0.5, last.status == Status.CONVERGED
-        grows = ~last.has_progressed & (last.residual > problem.accuracy) & (is_solved | ~is_near)
-        is_still = ~last.has_progressed | (trial.distance == 0)
-        is_idle = is_still & is_near & (~is_solved | (state.tol <= problem.eps))
-        following = state._replace(
-            factor=jnp.where(grows, _PENALTY_FACTOR, 1) * state.factor,
+    def _update(self, problem: Constrained, state: AugmentedLagrangianState, trial: Trial) -> Update:
+        last = state.last
+        is_near = last.max_residual <= problem.accuracy**0.5
+        inner_converged = last.status == Status.CONVERGED
+        raises_penalty = ~last.has_progressed & (last.max_residual > problem.accuracy) & (inner_converged | ~is_near)
+        no_progress = ~last.has_progressed | (trial.distance == 0)
+        is_stalled = no_progress & is_near & (~inner_converged | (state.tol <= problem.eps))
+        new = state._replace(
+            penalty=jnp.where(raises_penalty, _PENALTY_FACTOR, 1) * state.penalty,
             tol=jnp.maximum(_TOL_FACTOR * state.tol, problem.eps),
-            idle_steps=jnp.where(is_idle, state.idle_steps + 1, 0),
+            stalled_steps=jnp.where(is_stalled, state.stalled_steps + 1, 0),
         )
-        is_spent = (following.factor > 1 / problem.accuracy) & ~jnp.any(state.move != 0)
-        status = status_if(is_spent | (following.idle_steps >= _PATIENCE), Status.STALLED)
-        status = status_if(is_spent & ~is_cut_short & state.is_infeasible, Status.INFEASIBLE, status)
+        gives_up = (new.penalty > 1 / problem.accuracy) & ~jnp.any(state.move != 0)
+        ran_out_of_steps = last.status == Status.MAX_STEPS
+        status = status_if(gives_up | (new.stalled_steps >= _PATIENCE), Status.STALLED)
+        status = status_if(gives_up & ~ran_out_of_steps & state.is_infeasible, Status.INFEASIBLE, status)
         status = status_if(last.status == Status.UNBOUNDED, Status.UNBOUNDED, status)
-        return Update(following, trial.distance, status, last.evaluations, hidden_progress=True)
+        return Update(new, trial.distance, status, last.evaluations, hidden_progress=True)
 
-    def _backtrack(self, problem: Constrained, state: Penalty, trial: Trial) -> Update:
-        factor = _PENALTY_FACTOR * state.factor
+    def _backtrack(self, problem: Constrained, state: AugmentedLagrangianState, trial: Trial) -> Update:
+        penalty = _PENALTY_FACTOR * state.penalty
         last = state.last._replace(residuals=jnp.full_like(state.last.residuals, jnp.inf))
-        status = status_if(factor > 1 / problem.accuracy, Status.STALLED)
-        return Update(
-            state._replace(factor=factor, move=jnp.zeros_like(state.move), last=last),
-            status=status,
-            evaluations=last.evaluations,
-        )
+        new = state._replace(penalty=penalty, move=jnp.zeros_like(state.move), last=last)
+        status = status_if(penalty > 1 / problem.accuracy, Status.STALLED)
+        return Update(new, status=status, evaluations=last.evaluations)
 
-    def _escape(self, problem: Constrained, point: Point, state: Penalty, move: Array) -> Penalty:
+    def _escape(
+        self, problem: Constrained, point: Point, state: AugmentedLagrangianState, move: Array
+    ) -> AugmentedLagrangianState:
         return state._replace(move=state.move + move)

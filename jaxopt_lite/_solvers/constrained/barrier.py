@@ -1,6 +1,18 @@
-"""What interior-point methods share: a point strictly inside its bounds, and the primal-dual Newton step from it.
+"""The primal-dual iterate and its Newton step, for every interior-point method (Nocedal and Wright, 2006).
 
-Each row ``c(x)`` has a variable ``s`` of its own, which keeps to the row's bounds. What remains is ``c(x) − s = 0``.
+Each row ``c(x)`` gets a variable ``s`` that takes over its bounds. With ``v = (x, s)``, the program is
+
+    min f(x)    subject to    c(x) − s = 0,    lower <= v <= upper
+
+The bounds have slacks ``d = (v − lower, upper − v)`` and duals ``z``, both kept positive. The rows have multipliers
+``y``. With ``g = (∇f + Jᵀy, −y)``, the central path is the solution, as ``μ`` falls to 0, of
+
+    g − z_lower + z_upper = 0,    c(x) − s = 0,    d·z = μ
+
+Eliminating ``dz`` from Newton's equations adds the barrier Hessian ``Σ = z_lower/d_lower + z_upper/d_upper`` to the
+matrix, and makes the right-hand side ``μ/d_lower − μ/d_upper − g``. The caller supplies that linear solve.
+
+An array with an entry for each bound has shape ``(2, v.size)``: the lower bounds, and then the upper.
 """
 
 from collections.abc import Callable
@@ -13,121 +25,143 @@ from ..._data.arrays import clip, finite_part, or_one, reductions
 from ..._jax.control import select
 from ..._problems.constrained import Constrained
 
-_TO_BOUNDARY = 0.995  # the share of the way to the nearest bound that Mehrotra's step may go
+_TAU = 0.995  # the fraction to the boundary of Mehrotra's step
 _MAX_SECOND_ORDER = 1e3  # times the gap. The term of a predictor that goes far beyond a bound would swamp the step
-_CAUTIOUS_CENTRING, _CAUTIOUS_TO_BOUNDARY = 0.2, 0.9
+_DAMPED_CENTRING = 0.2  # the centring parameter σ of a damped step
+_DAMPED_TAU = 0.9
 
-# From the right-hand side of Newton's equations for ``v``, to the steps of ``v`` and ``y``.
+# Maps the right-hand side of Newton's equations to ``dv`` and ``dy``.
 NewtonSolve = Callable[[Array], tuple[Array, Array]]
 
 
-class Units(NamedTuple):
+class ProgramScaling(NamedTuple):
+    """The scaled program has variables ``x/variables``, rows ``c/rows`` and objective ``f/value``."""
+
     variables: Array
     rows: Array
     value: Array
 
-    def vector(self, v: Array, y: Array) -> Array:
-        """The problem's own vector."""
+    def scaled_v(self, x: Array, rows: Array) -> Array:
+        return jnp.concatenate([x / self.variables, rows / self.rows])
+
+    def unscaled_w(self, v: Array, y: Array) -> Array:
+        """The vector ``(x, y)`` of the original program."""
         return jnp.concatenate([v[: self.variables.size] * self.variables, y * self.value / self.rows])
 
-    def matrices(self, hessian: Array, jacobian: Array) -> tuple[Array, Array]:
+    def scaled_matrices(self, hessian: Array, jacobian: Array) -> tuple[Array, Array]:
         columns = self.variables
         return hessian * (columns / self.value) * columns[:, None], jacobian * columns / self.rows[:, None]
 
 
 class Limits(NamedTuple):
-    """The bounds of ``x`` and ``s``, joined."""
+    """The bounds of ``v``."""
 
     lower: Array
     upper: Array
 
     @staticmethod
-    def of(problem: Constrained, units: Units) -> "Limits":
-        bounds, both = problem.objective.box(units.variables), jnp.concatenate([units.variables, units.rows])
-        return Limits(
-            *(jnp.concatenate(pair) / both for pair in zip(bounds, (problem.lower, problem.upper), strict=True))
-        )
+    def of(problem: Constrained, scaling: ProgramScaling) -> "Limits":
+        x_lower, x_upper = problem.objective.box(scaling.variables)
+        scale = jnp.concatenate([scaling.variables, scaling.rows])
+        lower = jnp.concatenate([x_lower, problem.lower])
+        upper = jnp.concatenate([x_upper, problem.upper])
+        return Limits(lower / scale, upper / scale)
 
     @property
     def is_fixed(self) -> Array:
         return self.lower == self.upper
 
     @property
-    def exist(self) -> Array:
-        """A row for the lower bounds and a row for the upper, as in all arrays of this shape."""
+    def has_barrier(self) -> Array:
+        """Whether each bound is a finite inequality, and so has a slack and a dual."""
         return jnp.isfinite(jnp.stack(self)) & ~self.is_fixed
 
     def inside(self, v: Array, margin: Any) -> tuple[Array, Array]:
-        """The nearest point that is at least the margin inside, or else in the middle, and its slacks."""
+        """Move ``v`` at least the margin inside, or to the middle of a narrower interval. Return it and its slacks."""
         margin = jnp.minimum(margin, (self.upper - self.lower) / 2)
         v = clip(v, self.lower + margin, self.upper - margin)
-        slacks = jnp.maximum(_signed(v) - finite_part(jnp.stack([self.lower, -self.upper])), margin)
-        return v, jnp.where(self.exist, slacks, 1)
+        slacks = _plus_minus(v) - finite_part(jnp.stack([self.lower, -self.upper]))
+        return v, jnp.where(self.has_barrier, jnp.maximum(slacks, margin), 1)
 
 
 class Interior(NamedTuple):
-    """Slacks are carried along, since ``v`` has too few digits for them. A missing bound has slack 1 and dual 0."""
+    """A primal-dual iterate, or a step from one. A bound with no barrier has slack 1 and dual 0."""
 
-    v: Array  # x and s
-    slacks: Array
-    duals: Array
-    y: Array  # the multipliers of the rows. Only those of rows that are held count
+    v: Array
+    slacks: Array  # d. They are updated with v, since v − bound would lose their digits
+    duals: Array  # z
+    y: Array  # meaningful only for a fixed row. See `multipliers`
 
-    def multipliers(self, is_held: Array) -> Array:
-        first = self.v.size - self.y.size
-        return jnp.where(is_held[first:], self.y, -self.push[first:])
+    def multipliers(self, is_fixed: Array) -> Array:
+        """The multipliers of the rows: ``y`` for a fixed row, and ``z_upper − z_lower`` for any other."""
+        n = self.v.size - self.y.size
+        return jnp.where(is_fixed[n:], self.y, -self.push[n:])
 
     @property
     def push(self) -> Array:
-        """Of the bounds, on each entry of ``v``."""
+        """``z_lower − z_upper``."""
         return self.duals[0] - self.duals[1]
 
-    def stiffness(self, is_held: Any = False) -> Array:
+    def stiffness(self, is_fixed: Any = False) -> Array:
+        """The diagonal of ``Σ``, which is infinite for a fixed entry of ``v``."""
         ratios = self.duals / self.slacks
-        return jnp.where(is_held, jnp.inf, ratios[0] + ratios[1])
+        return jnp.where(is_fixed, jnp.inf, ratios[0] + ratios[1])
 
-    def newton_step(self, solve: NewtonSolve, slopes: Array, aim: Array) -> "Interior":
-        """Towards ``slacks·duals = aim``. ``slopes`` are those of the Lagrangian without the bounds."""
-        pushes = aim / self.slacks
-        dv, dy = solve(pushes[0] - pushes[1] - slopes)
-        slacks = jnp.where(self.duals > 0, _signed(dv), 0)
-        return Interior(dv, slacks, pushes - self.duals * (1 + slacks / self.slacks), dy)
+    def newton_step(self, solve: NewtonSolve, gradient: Array, target: Array) -> "Interior":
+        """The Newton step towards ``slacks·duals = target``. ``gradient`` is ``g``."""
+        central_duals = target / self.slacks
+        dv, dy = solve(central_duals[0] - central_duals[1] - gradient)
+        d_slacks = jnp.where(self.duals > 0, _plus_minus(dv), 0)
+        d_duals = central_duals - self.duals * (1 + d_slacks / self.slacks)
+        return Interior(dv, d_slacks, d_duals, dy)
 
-    def longest(self, step: "Interior", share: Any) -> list[Array]:
-        """The primal and the dual length, up to 1, that go this share of the way to the nearest bound."""
+    def fraction_to_boundary(self, step: "Interior", tau: Any) -> list[Array]:
+        """The primal and the dual step size, up to 1, that go a fraction ``tau`` of the way to the nearest bound."""
         rates = reductions([], [-step.slacks / self.slacks, -step.duals / or_one(self.duals)])
-        return [1 / jnp.maximum(rate / share, 1) for rate in rates]
+        return [1 / jnp.maximum(rate / tau, 1) for rate in rates]
 
-    def moved(self, step: "Interior", primal: Array, dual: Array) -> "Interior":
-        lengths = primal, primal, dual, dual
-        return Interior(*(old + length * change for old, change, length in zip(self, step, lengths, strict=True)))
+    def moved(self, step: "Interior", alpha_primal: Array, alpha_dual: Array) -> "Interior":
+        return Interior(
+            v=self.v + alpha_primal * step.v,
+            slacks=self.slacks + alpha_primal * step.slacks,
+            duals=self.duals + alpha_dual * step.duals,
+            y=self.y + alpha_dual * step.y,
+        )
 
     def after_mehrotra_step(
-        self, solve: NewtonSolve, slopes: Array, *, has_one_length: Any, is_cautious: Any = False, turns: Any = 2
+        self, solve: NewtonSolve, gradient: Array, *, has_one_length: Any, is_damped: Any = False, solves: Any = 2
     ) -> tuple["Interior", Array]:
-        """The point after Mehrotra's (1992) predictor and corrector, and the primal length.
+        """Take Mehrotra's (1992) predictor-corrector step. Return the new iterate and the primal step size.
 
-        A cautious step has a fixed centring, and no term of second order. With one turn there is no corrector.
+        The predictor aims at ``d·z = 0``, and would reach a mean product ``μ_aff``. The corrector aims at
+        ``σμ − Δd·Δz``, with ``σ = (μ_aff/μ)³`` and the predictor's ``Δ``. A damped step has a fixed ``σ`` and no
+        second-order term. With ``solves=1`` the predictor is the step. ``has_one_length`` makes the primal and the
+        dual step size equal.
         """
-        exist, share = self.duals > 0, jnp.where(is_cautious, _CAUTIOUS_TO_BOUNDARY, _TO_BOUNDARY)
+        has_barrier = self.duals > 0
+        corrector_tau = jnp.where(is_damped, _DAMPED_TAU, _TAU)
 
-        def towards(turn: Array, last: tuple[Interior, Array, Array]) -> tuple[Interior, Array, Array]:
-            """The predictor and the corrector share this compiled code."""
-            *_, aim = last
-            step = self.newton_step(solve, slopes, aim)
-            primal, dual = self.longest(step, jnp.where(turn == 0, 1, share).astype(aim.dtype))
-            primal, dual = select(has_one_length, (jnp.minimum(primal, dual),) * 2, (primal, dual))
-            new = self.moved(step, primal, dual)
-            terms = [new.slacks * new.duals, self.slacks * self.duals, exist.astype(aim.dtype)]
+        def predict_or_correct(k: Array, last: tuple[Interior, Array, Array]) -> tuple[Interior, Array, Array]:
+            _, _, target = last
+            step = self.newton_step(solve, gradient, target)
+            tau = jnp.where(k == 0, 1, corrector_tau).astype(target.dtype)
+            alpha_primal, alpha_dual = self.fraction_to_boundary(step, tau)
+            alpha = jnp.minimum(alpha_primal, alpha_dual)
+            alpha_primal, alpha_dual = select(has_one_length, (alpha, alpha), (alpha_primal, alpha_dual))
+            new = self.moved(step, alpha_primal, alpha_dual)
+
+            terms = [new.slacks * new.duals, self.slacks * self.duals, has_barrier.astype(target.dtype)]
             new_gap, gap, count = reductions(terms, [])
             second_order = clip(step.slacks * step.duals, -_MAX_SECOND_ORDER * gap, _MAX_SECOND_ORDER * gap)
-            bold = (new_gap / gap) ** 2 * new_gap / count - second_order
-            return new, primal, jnp.where(exist, jnp.where(is_cautious, _CAUTIOUS_CENTRING * gap / count, bold), 0)
+            full_target = (new_gap / gap) ** 2 * new_gap / count - second_order
+            damped_target = _DAMPED_CENTRING * gap / count
+            return new, alpha_primal, jnp.where(has_barrier, jnp.where(is_damped, damped_target, full_target), 0)
 
-        first = self, jnp.zeros((), self.v.dtype), jnp.zeros_like(self.slacks)
-        new, length, _ = lax.fori_loop(0, turns, towards, first)
-        return new, length
+        # A loop, so that the predictor and the corrector are compiled once.
+        start = self, jnp.zeros((), self.v.dtype), jnp.zeros_like(self.slacks)
+        new, alpha_primal, _ = lax.fori_loop(0, solves, predict_or_correct, start)
+        return new, alpha_primal
 
 
-def _signed(v: Array) -> Array:
+def _plus_minus(v: Array) -> Array:
     return jnp.stack([v, -v])

@@ -1,4 +1,12 @@
-"""The barrier problems that the nonlinear interior point follows, and its Newton direction on one of them."""
+"""The barrier problems of the nonlinear interior point, and its Newton direction (Wächter and Biegler, 2006).
+
+In the notation of `barrier`, each weight ``μ`` gives the problem
+
+    min φ(v) = f(x) − μ·Σ log d + damping·v    subject to    c(x) − s = 0
+
+Once its KKT error is a small multiple of ``μ``, that weight is lowered. The direction solves Newton's equations with
+``H + δI`` in place of ``H``, where the shift ``δ`` corrects the inertia so that the direction descends.
+"""
 
 from typing import NamedTuple
 
@@ -6,151 +14,188 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._core.problem import Point, Trial
-from ..._data.arrays import clip, finite_part, inner, largest, or_one, reductions
+from ..._data.arrays import clip, inner, largest, or_one, reductions
 from ..._jax.backend import dot
 from ..._jax.control import select, while_loop
 from ..._linalg.kkt import CondensedKKT
 from ..._linalg.spectrum import FLAT
 from ..._problems.constrained import Constrained
-from .barrier import Interior, Limits, Units
-from .filter import Filter, Pair
+from .barrier import Interior, Limits, ProgramScaling
+from .filter import Filter, FilterPair
 
-_MARGIN = 1e-2  # how far inside its bounds a start is put, in its own units
-_FIRST_BARRIER, _BARRIER_FACTOR, _BARRIER_POWER = 1e-2, 0.2, 1.5
-_DAMPING = 0.1  # a linear term beside the barrier of a lone bound, which would otherwise push x away for ever
-_CENTRED = 10  # the barrier is lowered once its own problem is solved to this many times its weight
-_LARGE_DUAL = 100  # beyond this, that error is relative to the duals
-_TO_BOUNDARY = 0.99  # the share of the way to the nearest bound that a step may go. It rises as the barrier falls
-_DUAL_SPREAD = 1e10  # the most by which slack·dual may differ from the barrier's weight
-_FIRST_SHIFT, _SHIFT_GROWTH, _SHIFT_DECAY, _MAX_SHIFTS = 1e-4, 8, 1 / 3, 40  # of the Hessian, to correct the inertia
+_MARGIN = 1e-2  # how far inside its bounds a start is put, relative to its scale
+_FIRST_MU = 1e-2
+_MU_FACTOR, _MU_POWER = 0.2, 1.5  # μ ← min(κ_μ·μ, μ^θ_μ)
+_DAMPING = 0.1  # κ_d. The barrier of a one-sided bound would otherwise drive its variable to infinity
+_CENTRED = 10  # κ_ε: μ is lowered once the KKT error of the barrier problem is at most this times μ
+_LARGE_DUAL = 100  # s_max: beyond this, that error is relative to the duals
+_MIN_TAU = 0.99  # the fraction to the boundary is max(τ_min, 1 − μ)
+_DUAL_SPREAD = 1e10  # κ_Σ: the largest factor by which slack·dual may differ from μ
+_FIRST_SHIFT = 1e-4  # δ, relative to the curvature, if no earlier step needed one
+_SHIFT_GROWTH = 8  # after a shift that was too small
+_SHIFT_DECAY = 1 / 3  # from one step's shift to the first that the next step tries
+_MAX_SHIFTS = 40
 _RADIUS = 10  # times the largest variable: a longer step comes from a Hessian that is too flat to be trusted
 _PASSES = 3  # of the linear solve
 
 
-class Direction(NamedTuple):
+class NewtonDirection(NamedTuple):
     step: Interior
-    longest: Array
-    dual_length: Array
-    slope: Array  # of the barrier objective
-    shift: Array
-    is_short: Array  # whether it is too short for values to judge it
+    alpha_max: Array  # the largest primal step size
+    alpha_dual: Array
+    slope: Array  # the derivative of φ along the step
+    shift: Array  # δ
+    is_short: Array  # whether the step is too short for values of φ to judge it
 
 
-class _Shifted(NamedTuple):
+class _InertiaCorrection(NamedTuple):
     step: Interior
     shift: Array
     next_shift: Array
     tries: Array
 
 
-class Path(NamedTuple):
-    """A run from one start. All of it is in the units that were measured there."""
+class CentralPath(NamedTuple):
+    """The state of a run from one start. Everything is in the scaling that was measured at that start."""
 
-    units: Units
-    limits: Limits
-    at: Interior
-    barrier: Array
+    scaling: ProgramScaling
+    bounds: Limits
+    iterate: Interior
+    mu: Array
     filter: Filter
-    last_shift: Array
+    last_shift: Array  # the latest δ that was not zero
 
     @staticmethod
-    def start(problem: Constrained, point: Point) -> "Path":
-        """From a point that `pushed_inside` gave."""
-        (x, y), (_, rows) = problem.split(point.x), problem.split(point.gradient)
-        sizes = problem.sizes_at(point.x, point.x_norm)
-        distances = finite_part(jnp.minimum(abs(rows - problem.lower), abs(rows - problem.upper)))
-        units = Units(sizes.variables, jnp.maximum(sizes.rows, distances), sizes.lagrangian)
-        limits, barrier = Limits.of(problem, units), jnp.full_like(point.value, _FIRST_BARRIER)
+    def start(problem: Constrained, point: Point) -> "CentralPath":
+        """Start from a point that `moved_inside` gave."""
+        x, y = problem.split(point.x)
+        _, rows = problem.split(point.gradient)
+        scales = problem.kkt_scales(point.x, point.x_norm)
+        row_scales = jnp.maximum(scales.rows, problem.distances_to_bounds(rows))
+        scaling = ProgramScaling(scales.variables, row_scales, scales.lagrangian)
+        bounds = Limits.of(problem, scaling)
+
+        mu = jnp.full_like(point.value, _FIRST_MU)
         margins = jnp.concatenate([jnp.full_like(x, problem.eps), jnp.full_like(y, _MARGIN)])
-        v, slacks = limits.inside(jnp.concatenate([x / units.variables, rows / units.rows]), margins)
-        at = Interior(v, slacks, limits.exist * barrier / slacks, y)
-        return Path(units, limits, at, barrier, Filter.empty(barrier), jnp.zeros_like(barrier))
+        v, slacks = bounds.inside(scaling.scaled_v(x, rows), margins)
+        iterate = Interior(v, slacks, bounds.has_barrier * mu / slacks, y)
+        return CentralPath(scaling, bounds, iterate, mu, Filter.empty(mu), jnp.zeros_like(mu))
 
     def residuals(self, point: Point) -> Array:
-        """``c − s``."""
-        first = self.units.variables.size
-        return point.gradient[first:] / self.units.rows - self.at.v[first:]
+        """``c(x) − s``."""
+        n = self.scaling.variables.size
+        return point.gradient[n:] / self.scaling.rows - self.iterate.v[n:]
 
     @property
     def damping(self) -> Array:
-        """The slope of that term, in x and s."""
-        has_lower, has_upper = self.limits.exist.astype(self.barrier.dtype)
-        return _DAMPING * self.barrier * (has_lower - has_upper)
+        """The gradient of the linear term of ``φ``: ``±κ_d·μ`` for an entry of ``v`` with one bound, and else 0."""
+        has_lower, has_upper = self.bounds.has_barrier.astype(self.mu.dtype)
+        return _DAMPING * self.mu * (has_lower - has_upper)
 
-    def pair(self, point: Point) -> Pair:
-        value = point.value / self.units.value - self.barrier * jnp.sum(jnp.log(self.at.slacks))
-        value += inner(self.damping, self.at.v)
-        return Pair(jnp.sum(abs(self.residuals(point))), value)
+    def filter_pair(self, point: Point) -> FilterPair:
+        """``θ = ‖c(x) − s‖₁`` and ``φ``."""
+        value = point.value / self.scaling.value - self.mu * jnp.sum(jnp.log(self.iterate.slacks))
+        value += inner(self.damping, self.iterate.v)
+        return FilterPair(jnp.sum(abs(self.residuals(point))), value)
 
-    def slopes(self, point: Point) -> Array:
-        """Of the Lagrangian without the bounds, in x and s."""
-        first, units = self.units.variables.size, self.units
-        return jnp.concatenate([point.gradient[:first] * units.variables, -point.x[first:] * units.rows]) / units.value
+    def lagrangian_gradient(self, point: Point) -> Array:
+        """``g = (∇f + Jᵀy, −y)``."""
+        n = self.scaling.variables.size
+        x_part = point.gradient[:n] * self.scaling.variables
+        s_part = -point.x[n:] * self.scaling.rows
+        return jnp.concatenate([x_part, s_part]) / self.scaling.value
 
-    def direction(self, problem: Constrained, point: Point, correction: Array) -> Direction:
-        """The Newton step, with the least shift of the Hessian that makes it one of descent, and not too long."""
-        at, slopes, h, n = self.at, self.slopes(point), self.residuals(point) + correction, problem.size
-        hessian, jacobian = self.units.matrices(*problem.matrices(point.x))
-        gradient = slopes[:n] + dot(slopes[n:], jacobian)  # of the objective alone
-        size = jnp.maximum(largest(at.v[:n]), 1)
-        steepness = largest(gradient) / size
-        curvature, coupling = jnp.maximum(largest(hessian), steepness), largest(slopes[n:]) / size
+    def direction(self, problem: Constrained, point: Point, correction: Array) -> NewtonDirection:
+        """The Newton direction, with the first shift ``δ`` that gives the right inertia and a step within the radius.
+
+        ``correction`` is the second-order correction, which is added to ``c(x) − s``.
+        """
+        n = problem.size
+        iterate = self.iterate
+        g = self.lagrangian_gradient(point)
+        h = self.residuals(point) + correction
+        hessian, jacobian = self.scaling.scaled_matrices(*problem.hessian_and_jacobian(point.x))
+        objective_gradient = g[:n] + dot(g[n:], jacobian)
+
+        x_norm = jnp.maximum(largest(iterate.v[:n]), 1)
+        radius = _RADIUS * x_norm
+        gradient_curvature = largest(objective_gradient) / x_norm  # at which a gradient step is as long as x
+        multiplier_curvature = largest(g[n:]) / x_norm
+        curvature = jnp.maximum(largest(hessian), gradient_curvature)
         # With no objective, only the rounding in Jᵀy drives x along the rows, and the regularisation must outweigh it.
-        curvature = or_one(jnp.where(curvature > problem.eps**0.75 * coupling, curvature, coupling))
+        has_objective = curvature > problem.eps**0.75 * multiplier_curvature
+        curvature = or_one(jnp.where(has_objective, curvature, multiplier_curvature))
         first_shift = jnp.where(self.last_shift > 0, _SHIFT_DECAY * self.last_shift, _FIRST_SHIFT * curvature)
 
-        def shifted(last: _Shifted) -> _Shifted:
+        def try_next_shift(last: _InertiaCorrection) -> _InertiaCorrection:
             shift = last.next_shift
-            stiffness = at.stiffness(self.limits.is_fixed) + jnp.where(jnp.arange(at.v.size) < n, shift, 0)
-            system = CondensedKKT.of(hessian, jacobian, stiffness, curvature + shift)
-            step = at.newton_step(
-                lambda b: system.solve(b, h, _PASSES), slopes + self.damping, self.limits.exist * self.barrier
-            )
-            return _Shifted(step, shift, jnp.where(shift > 0, _SHIFT_GROWTH * shift, first_shift), last.tries + 1)
+            sigma = iterate.stiffness(self.bounds.is_fixed) + jnp.where(jnp.arange(iterate.v.size) < n, shift, 0)
+            system = CondensedKKT.of(hessian, jacobian, sigma, curvature + shift)
+            target = self.bounds.has_barrier * self.mu
+            step = iterate.newton_step(lambda b: system.solve(b, h, _PASSES), g + self.damping, target)
+            next_shift = jnp.where(shift > 0, _SHIFT_GROWTH * shift, first_shift)
+            return _InertiaCorrection(step, shift, next_shift, last.tries + 1)
 
-        def is_wanting(last: _Shifted) -> Array:
-            length = largest(last.step.v[:n])  # NaN if the inertia is wrong
-            is_too_long = (length > _RADIUS * size) & (last.shift < steepness / _RADIUS)
-            return (last.tries == 0) | ((jnp.isnan(length) | is_too_long) & (last.tries < _MAX_SHIFTS))
+        def needs_next_shift(last: _InertiaCorrection) -> Array:
+            length = largest(last.step.v[:n])
+            has_wrong_inertia = jnp.isnan(length)
+            is_too_long = (length > radius) & (last.shift < gradient_curvature / _RADIUS)
+            return (last.tries == 0) | ((has_wrong_inertia | is_too_long) & (last.tries < _MAX_SHIFTS))
 
-        step, shift, _, _ = while_loop(is_wanting, shifted, _Shifted(at, 0 * size, 0 * size, jnp.int32(0)))
-        dx, share = step.v[:n], clip(1 - self.barrier, _TO_BOUNDARY, 1 - problem.eps**0.5)
-        longest, dual_length = at.longest(step, share)
-        slope = inner(gradient, dx) + inner(self.damping, step.v) - self.barrier * jnp.sum(step.slacks / at.slacks)
-        sizes = problem.variable_sizes(point.x[:n], largest(point.details.reach)) / self.units.variables
-        rounding = FLAT * problem.eps * largest(self.limits.is_fixed[n:] * point.gradient[n:] / self.units.rows)
-        is_short = jnp.all(abs(dx) <= problem.eps ** (1 / 3) * sizes + rounding)
-        return Direction(step, jnp.minimum(longest, _RADIUS * size / largest(dx)), dual_length, slope, shift, is_short)
+        zero = 0 * x_norm
+        start = _InertiaCorrection(iterate, zero, zero, jnp.int32(0))
+        step, shift, _, _ = while_loop(needs_next_shift, try_next_shift, start)
 
-    def moved(self, direction: Direction, length: Array) -> "Path":
-        at = self.at.moved(direction.step, length, direction.dual_length)
-        central = self.limits.exist * self.barrier / at.slacks
-        duals = clip(at.duals, central / _DUAL_SPREAD, central * _DUAL_SPREAD)
-        at = at._replace(duals=duals, y=self.at.y + length * direction.step.y)
-        return self._replace(at=at._replace(y=at.multipliers(self.limits.is_fixed)))
+        dx = step.v[:n]
+        tau = clip(1 - self.mu, _MIN_TAU, 1 - problem.eps**0.5)
+        alpha_max, alpha_dual = iterate.fraction_to_boundary(step, tau)
+        alpha_max = jnp.minimum(alpha_max, radius / largest(dx))
+        slope = inner(objective_gradient, dx) + inner(self.damping, step.v)
+        slope -= self.mu * jnp.sum(step.slacks / iterate.slacks)
+        return NewtonDirection(step, alpha_max, alpha_dual, slope, shift, self._is_short(problem, point, dx))
 
-    def advanced(self, problem: Constrained, direction: Direction, length: Array, trial: Trial) -> "Path":
-        """After an accepted step. The barrier is lowered if the new point is near its centre."""
-        new = self.moved(direction, length)
-        is_centred = (new._error(trial.point) <= _CENTRED * self.barrier) | direction.is_short
-        lowered = jnp.maximum(jnp.minimum(_BARRIER_FACTOR * self.barrier, self.barrier**_BARRIER_POWER), problem.eps**2)
-        kept = self.filter.after(self.pair(trial.origin), length, direction.slope)
+    def _is_short(self, problem: Constrained, point: Point, dx: Array) -> Array:
+        """Whether ``|dx| <= ∛eps·|x|`` in every entry, give or take the rounding error of the equations."""
+        n = problem.size
+        scales = problem.variable_scales(point.x[:n], largest(point.details.peak)) / self.scaling.variables
+        rounding = FLAT * problem.eps * largest(self.bounds.is_fixed[n:] * point.gradient[n:] / self.scaling.rows)
+        return jnp.all(abs(dx) <= problem.eps ** (1 / 3) * scales + rounding)
+
+    def moved(self, direction: NewtonDirection, alpha: Array) -> "CentralPath":
+        """Take a step of primal size ``alpha``, and keep each dual within a factor ``κ_Σ`` of ``μ/slack``."""
+        new = self.iterate.moved(direction.step, alpha, direction.alpha_dual)
+        central_duals = self.bounds.has_barrier * self.mu / new.slacks
+        new = new._replace(
+            duals=clip(new.duals, central_duals / _DUAL_SPREAD, central_duals * _DUAL_SPREAD),
+            y=self.iterate.y + alpha * direction.step.y,  # by the primal step size, unlike Mehrotra's
+        )
+        return self._replace(iterate=new._replace(y=new.multipliers(self.bounds.is_fixed)))
+
+    def advanced(self, problem: Constrained, direction: NewtonDirection, alpha: Array, trial: Trial) -> "CentralPath":
+        """Move to an accepted trial. If it nearly solves the barrier problem, lower ``μ`` and empty the filter."""
+        new = self.moved(direction, alpha)
+        is_centred = (new._kkt_error(trial.point) <= _CENTRED * self.mu) | direction.is_short
+        lower_mu = jnp.maximum(jnp.minimum(_MU_FACTOR * self.mu, self.mu**_MU_POWER), problem.eps**2)
+        augmented = self.filter.augmented(self.filter_pair(trial.origin), alpha, direction.slope)
         return new._replace(
-            barrier=jnp.where(is_centred, lowered, self.barrier),
-            filter=select(is_centred & (lowered < self.barrier), Filter.empty(lowered), kept),
+            mu=jnp.where(is_centred, lower_mu, self.mu),
+            filter=select(is_centred & (lower_mu < self.mu), Filter.empty(lower_mu), augmented),
             last_shift=jnp.where(direction.shift > 0, direction.shift, self.last_shift),
         )
 
-    def _error(self, point: Point) -> Array:
-        """In the conditions of the barrier problem."""
-        _, slacks, duals, _ = self.at
-        stationarity = ~self.limits.is_fixed * abs(self.slopes(point) - self.at.push)
-        centrality = jnp.max(self.limits.exist * abs(slacks * duals - self.barrier), axis=0)
-        error, force = reductions([], [jnp.maximum(stationarity, centrality), duals[0] + duals[1]])
-        return jnp.maximum(error / jnp.maximum(force / _LARGE_DUAL, 1), largest(self.residuals(point)))
+    def _kkt_error(self, point: Point) -> Array:
+        """``E_μ``, the largest residual of the barrier problem's KKT conditions."""
+        _, slacks, duals, _ = self.iterate
+        stationarity = ~self.bounds.is_fixed * abs(self.lagrangian_gradient(point) - self.iterate.push)
+        centrality = jnp.max(self.bounds.has_barrier * abs(slacks * duals - self.mu), axis=0)
+        dual_error, max_dual = reductions([], [jnp.maximum(stationarity, centrality), duals[0] + duals[1]])
+        dual_error /= jnp.maximum(max_dual / _LARGE_DUAL, 1)
+        return jnp.maximum(dual_error, largest(self.residuals(point)))
 
 
-def pushed_inside(problem: Constrained, w: Array) -> Array:
+def moved_inside(problem: Constrained, w: Array) -> Array:
+    """Move the variables strictly inside their bounds."""
     x, y = problem.split(w)
-    x, _ = Limits(*problem.objective.box(x)).inside(x, _MARGIN * problem.variable_sizes(x, largest(x / problem.units)))
+    margin = _MARGIN * problem.variable_scales(x, largest(x / problem.x_scale))
+    x, _ = Limits(*problem.objective.box(x)).inside(x, margin)
     return jnp.concatenate([x, y])

@@ -1,6 +1,7 @@
 """The filter line search (Fletcher and Leyffer, 2002; Wächter and Biegler, 2006, whose constants these are).
 
-A trial has to lower either the violation or the barrier objective, against the current point and some earlier ones.
+A trial must lower either the violation ``θ`` or the barrier objective ``φ``, against the current point and against
+each entry of the filter. Where the switching condition holds, it must lower ``φ`` by Armijo's rule.
 """
 
 from typing import NamedTuple
@@ -11,47 +12,54 @@ from jax import Array
 from ..._data.arrays import with_entry
 from ..._jax.control import select
 
-_ENTRIES = 16  # that are kept
-_MARGIN, _ARMIJO = 1e-5, 1e-8
-_SMALL_VIOLATION, _MAX_VIOLATION = 1e-4, 1e4  # in the units of the rows
-_SLOPE_POWER, _VIOLATION_POWER = 2.3, 1.1
+_CAPACITY = 16  # a new entry beyond this many replaces the oldest
+_MARGIN = 1e-5  # γ_θ and γ_φ
+_ARMIJO = 1e-8  # η_φ
+_SMALL_VIOLATION = 1e-4  # θ_min, in the scaled rows
+_MAX_VIOLATION = 1e4  # θ_max
+_SLOPE_POWER = 2.3  # s_φ
+_VIOLATION_POWER = 1.1  # s_θ
 
 
-class Pair(NamedTuple):
-    violation: Array
-    value: Array  # with the barrier
+class FilterPair(NamedTuple):
+    violation: Array  # θ
+    value: Array  # φ
 
 
 class Filter(NamedTuple):
-    entries: Pair
-    added: Array
+    entries: FilterPair
+    added: Array  # the number of entries so far
 
     @staticmethod
     def empty(like: Array) -> "Filter":
-        violations, values = (jnp.full(_ENTRIES, each, like.dtype) for each in (_MAX_VIOLATION, -jnp.inf))
-        return Filter(Pair(violations, values), jnp.int32(0))
+        violations = jnp.full(_CAPACITY, _MAX_VIOLATION, like.dtype)
+        values = jnp.full(_CAPACITY, -jnp.inf, like.dtype)
+        return Filter(FilterPair(violations, values), jnp.int32(0))
 
-    def accepts(self, old: Pair, new: Pair, length: Array, slope: Array, rounding: Array) -> Array:
-        """``slope`` is that of the value along the whole step, of which the trial is this ``length``."""
-        is_armijo = new.value <= old.value + _ARMIJO * length * slope + rounding
-        corner = _corner(old)
-        is_better = (new.violation < corner.violation) | (new.value <= corner.value + rounding)
-        is_new = (new.violation < self.entries.violation) | (new.value <= self.entries.value + rounding)
-        is_bounded = new.violation < _MAX_VIOLATION
-        return jnp.all(is_new) & is_bounded & jnp.where(_is_for_value(old, length, slope), is_armijo, is_better)
+    def accepts(self, old: FilterPair, new: FilterPair, alpha: Array, slope: Array, rounding: Array) -> Array:
+        """Test a trial at step size ``alpha``. ``slope`` is the derivative of ``φ`` in ``alpha`` at the old point."""
 
-    def after(self, old: Pair, length: Array, slope: Array) -> "Filter":
-        """With the point that a step has left, unless that step was for the value alone."""
-        place = self.added % _ENTRIES
-        entries = Pair(*(with_entry(kept, place, new) for kept, new in zip(self.entries, _corner(old), strict=True)))
-        return select(_is_for_value(old, length, slope), self, Filter(entries, self.added + 1))
+        def improves_on(pair: FilterPair) -> Array:
+            return (new.violation < pair.violation) | (new.value <= pair.value + rounding)
+
+        passes_filter = jnp.all(improves_on(self.entries)) & (new.violation < _MAX_VIOLATION)
+        meets_armijo = new.value <= old.value + _ARMIJO * alpha * slope + rounding
+        return passes_filter & jnp.where(_switches(old, alpha, slope), meets_armijo, improves_on(_with_margin(old)))
+
+    def augmented(self, old: FilterPair, alpha: Array, slope: Array) -> "Filter":
+        """Add the point that a step has left, unless the switching condition held."""
+        slot = self.added % _CAPACITY
+        entry = _with_margin(old)
+        violations = with_entry(self.entries.violation, slot, entry.violation)
+        values = with_entry(self.entries.value, slot, entry.value)
+        return select(_switches(old, alpha, slope), self, Filter(FilterPair(violations, values), self.added + 1))
 
 
-def _corner(pair: Pair) -> Pair:
-    return Pair((1 - _MARGIN) * pair.violation, pair.value - _MARGIN * pair.violation)
+def _with_margin(pair: FilterPair) -> FilterPair:
+    return FilterPair((1 - _MARGIN) * pair.violation, pair.value - _MARGIN * pair.violation)
 
 
-def _is_for_value(old: Pair, length: Array, slope: Array) -> Array:
-    """Whether the point is nearly feasible, and the step promises more than its violation could cost."""
-    promise = length * jnp.maximum(-slope, 0) ** _SLOPE_POWER
-    return (old.violation <= _SMALL_VIOLATION) & (promise > old.violation**_VIOLATION_POWER)
+def _switches(old: FilterPair, alpha: Array, slope: Array) -> Array:
+    """The switching condition: the point is nearly feasible, and the predicted decrease outweighs its violation."""
+    decrease = alpha * jnp.maximum(-slope, 0) ** _SLOPE_POWER
+    return (old.violation <= _SMALL_VIOLATION) & (decrease > old.violation**_VIOLATION_POWER)

@@ -1,5 +1,11 @@
-"""The primal-dual interior point for nonlinear constraints, after Wächter and Biegler (2006)."""
+"""The primal-dual interior point for nonlinear constraints, after Wächter and Biegler (2006).
 
+A step is a backtracking search along the Newton direction of `central_path`, until the `filter` accepts a trial.
+If it accepts none, `restoration` lowers the violation alone. A new central path, with a new scaling, starts after
+restoration, after an escape move from the stopping rule, and when ``x`` has grown or shrunk far from its scale.
+"""
+
+import enum
 from typing import NamedTuple
 
 import jax
@@ -13,55 +19,71 @@ from ..._data.arrays import inner, largest
 from ..._jax.control import in_turn, when
 from ..._jax.module import updated
 from ..._problems.constrained import Constrained
-from .barrier import Interior, Limits, Units
-from .central_path import Direction, Path, pushed_inside
+from .barrier import Interior, Limits, ProgramScaling
+from .central_path import CentralPath, NewtonDirection, moved_inside
 from .filter import Filter
 from .restoration import Restored, restore
 
-_SHORTEST = 1e-6  # length of a step, before the search gives up
+_MIN_ALPHA = 1e-6  # the step size below which the search gives up
 _MAX_RESTARTS = 10
-_GROWTH_POWER = 0.25  # of 1/eps: the factor by which x may grow or shrink in one path's units
+_RESCALE_POWER = 0.25  # x may grow or shrink by 1/eps to this power before it is scaled again
 _PATIENCE = 10  # short steps that neither lower the value nor halve the optimality
 
 
-class Step(NamedTuple):
-    """The search along one direction."""
+class Phase(enum.IntEnum):
+    """Where the next trial comes from."""
 
-    length: Array
-    is_stale: Array  # whether the direction has yet to be found
-    is_shortened: Array
-    is_corrected: Array
-    correction: Array  # of second order, to add to c − s
+    LINE_SEARCH = 0
+    RESTART = 1  # from x + move, where the move is zero if x is only to be scaled again
+    RESTORATION = 2
+
+
+class Attempt(enum.IntEnum):
+    """Which step the line search tries next. All but HALVED need a new direction."""
+
+    FULL = 0
+    CORRECTED = 1  # with the second-order correction
+    UNCORRECTED = 2  # half of the first step, after its correction was rejected too
+    HALVED = 3  # half of the last trial's step
+
+
+class Backtracking(NamedTuple):
+    """The state of the line search."""
+
+    attempt: Array  # an `Attempt`
+    alpha: Array
+    correction: Array  # the second-order correction, to add to c(x) − s
     evaluations: Array  # not yet counted
 
     @staticmethod
-    def first(y: Array) -> "Step":
-        no = jnp.bool_(False)
-        return Step(jnp.ones((), y.dtype), ~no, no, no, jnp.zeros_like(y), jnp.int32(0))
+    def first(y: Array) -> "Backtracking":
+        return Backtracking(jnp.int32(Attempt.FULL), jnp.ones((), y.dtype), jnp.zeros_like(y), jnp.int32(0))
 
 
-class Search(NamedTuple):
-    path: Path
-    direction: Direction
-    step: Step
-    optimality_mark: Array  # where it last made progress, or after the last long step
-    value_mark: Array
-    idle_steps: Array
-    # A new path starts after a move from the stopping rule, after restoration, or when x has left its units.
-    restarts_next: Array
-    is_cold: Array  # whether that path has yet to be set up
-    move: Array
-    restores: Array
+class InteriorPointState(NamedTuple):
+    phase: Array  # a `Phase`
+    path: CentralPath
+    needs_path: Array  # whether the path has yet to be started at the current point
+    direction: NewtonDirection
+    search: Backtracking
+    reference_optimality: Array  # after the last step that halved it, or that was not short
+    reference_value: Array  # after the last step that lowered it, or that was not short
+    stalled_steps: Array
+    move: Array  # the stopping rule's escape move
     restarts: Array
     status: Array  # from restoration
 
     @property
-    def trial_path(self) -> Path:
-        return self.path.moved(self.direction, self.step.length)
+    def is_restarting(self) -> Array:
+        return self.phase != Phase.LINE_SEARCH
+
+    @property
+    def trial_path(self) -> CentralPath:
+        return self.path.moved(self.direction, self.search.alpha)
 
 
 class InteriorPoint(Solver[Constrained]):
-    """For constraints, with dense matrices. It is their default up to 5,000 variables. It takes bounds.
+    """The solver for constraints with dense matrices, and their default up to 5,000 variables. It takes bounds.
 
     It takes Newton steps on the KKT conditions, with exact Hessians, and never evaluates outside the bounds. In `qp`
     it is Mehrotra's method, and ends with a polish on the active set.
@@ -81,120 +103,142 @@ class InteriorPoint(Solver[Constrained]):
         return False
 
     def _feasible_start(self, problem: Constrained, x: Array) -> Array:
-        return pushed_inside(problem, problem.feasible(x))
+        return moved_inside(problem, problem.feasible(x))
 
-    def _init(self, problem: Constrained, point: Point, warm: None) -> Search:
-        """Only the shapes count, since the first trial starts a path, with the code that restarts use."""
-        w, (x, y) = jnp.zeros_like(point.x), jax.tree.map(jnp.zeros_like, problem.split(point.x))
-        zero, none, no = jnp.zeros_like(point.value), jnp.int32(0), jnp.bool_(False)
-        at = Interior(w, jnp.stack([w, w]), jnp.stack([w, w]), y)
-        path = Path(Units(x, y, zero), Limits(w, w), at, zero, Filter.empty(zero), zero)
-        direction = Direction(at, zero, zero, zero, zero, no)
-        return Search(
-            path=path,
-            direction=direction,
-            step=Step.first(y),
-            optimality_mark=zero + jnp.inf,
-            value_mark=zero + jnp.inf,
-            idle_steps=none,
-            restarts_next=no,
-            is_cold=~no,
+    def _init(self, problem: Constrained, point: Point, warm: None) -> InteriorPointState:
+        """Fill the path with zeros. The first trial starts it as a restart does, so that code is compiled once."""
+        w = jnp.zeros_like(point.x)
+        x, y = jax.tree.map(jnp.zeros_like, problem.split(point.x))
+        zero = jnp.zeros_like(point.value)
+        iterate = Interior(w, jnp.stack([w, w]), jnp.stack([w, w]), y)
+        return InteriorPointState(
+            phase=jnp.int32(Phase.LINE_SEARCH),
+            path=CentralPath(ProgramScaling(x, y, zero), Limits(w, w), iterate, zero, Filter.empty(zero), zero),
+            needs_path=jnp.bool_(True),
+            direction=NewtonDirection(iterate, zero, zero, zero, zero, jnp.bool_(False)),
+            search=Backtracking.first(y),
+            reference_optimality=zero + jnp.inf,
+            reference_value=zero + jnp.inf,
+            stalled_steps=jnp.int32(0),
             move=x,
-            restores=no,
-            restarts=none,
+            restarts=jnp.int32(0),
             status=jnp.int32(RUNNING),
         )
 
-    def _propose(self, problem: Constrained, point: Point, state: Search) -> Proposal:
-        def with_direction(state: Search) -> Search:
-            path = when(state.is_cold, lambda _: Path.start(problem, point), state.path)
-            direction = path.direction(problem, point, state.step.correction)
-            length = direction.longest * jnp.where(state.step.is_shortened, 0.5, 1)
-            step = state.step._replace(length=length, evaluations=jnp.int32(problem.size))
-            return state._replace(path=path, direction=direction, step=step, is_cold=jnp.bool_(False))
+    def _propose(self, problem: Constrained, point: Point, state: InteriorPointState) -> Proposal:
+        def with_direction(state: InteriorPointState) -> InteriorPointState:
+            path = when(state.needs_path, lambda _: CentralPath.start(problem, point), state.path)
+            direction = path.direction(problem, point, state.search.correction)
+            alpha = direction.alpha_max * jnp.where(state.search.attempt == Attempt.UNCORRECTED, 0.5, 1)
+            search = state.search._replace(alpha=alpha, evaluations=jnp.int32(problem.size))
+            return state._replace(path=path, direction=direction, search=search, needs_path=jnp.bool_(False))
 
         def restart(proposal: Proposal) -> Proposal:
-            (x, y), (_, rows) = problem.split(point.x), problem.split(point.gradient)
+            x, y = problem.split(point.x)
+            _, rows = problem.split(point.gradient)
             moved = Restored(problem.objective.feasible(x + state.move), jnp.int32(RUNNING), jnp.int32(0))
-            found = _restored_if(state.restores, problem, state.path.units, x, rows, moved)
-            w, step = jnp.pad(found.x, (0, y.size)), state.step._replace(evaluations=found.evaluations)
-            w = jnp.where(found.status == Status.INFEASIBLE, w, pushed_inside(problem, w))
-            return Proposal(w, state._replace(step=step, status=found.status))
+            start = _restored_if(state.phase == Phase.RESTORATION, problem, state.path.scaling, x, rows, moved)
+            w = jnp.pad(start.x, (0, y.size))
+            w = jnp.where(start.status == Status.INFEASIBLE, w, moved_inside(problem, w))
+            search = state.search._replace(evaluations=start.evaluations)
+            return Proposal(w, state._replace(search=search, status=start.status))
 
-        state = when(state.step.is_stale & ~state.restarts_next, with_direction, state)
-        at = state.trial_path.at
-        w = problem.feasible(state.path.units.vector(at.v, at.y))
-        return when(state.restarts_next, restart, Proposal(w, state))
+        needs_direction = ~state.is_restarting & (state.search.attempt != Attempt.HALVED)
+        state = when(needs_direction, with_direction, state)
+        iterate = state.trial_path.iterate
+        w = problem.feasible(state.path.scaling.unscaled_w(iterate.v, iterate.y))
+        return when(state.is_restarting, restart, Proposal(w, state))
 
-    def _accepts(self, problem: Constrained, state: Search, trial: Trial) -> Array:
-        old, new = state.path.pair(trial.origin), state.trial_path.pair(trial.point)
-        length, rounding = state.step.length, problem.rounding(old.value, jnp.bool_(False))
-        is_trusted = state.direction.is_short & (new.violation <= jnp.maximum(old.violation / 2, problem.accuracy))
-        is_better = (length >= _SHORTEST) & state.path.filter.accepts(old, new, length, state.direction.slope, rounding)
-        return trial.point.finite & (state.restarts_next | is_trusted | is_better)
+    def _accepts(self, problem: Constrained, state: InteriorPointState, trial: Trial) -> Array:
+        old = state.path.filter_pair(trial.origin)
+        new = state.trial_path.filter_pair(trial.point)
+        alpha = state.search.alpha
+        rounding = problem.rounding(old.value, jnp.bool_(False))
+        passes = (alpha >= _MIN_ALPHA) & state.path.filter.accepts(old, new, alpha, state.direction.slope, rounding)
+        # Values cannot judge a short step, so it need only halve the violation, or leave it negligible.
+        passes_as_short = state.direction.is_short & (new.violation <= jnp.maximum(old.violation / 2, problem.accuracy))
+        return trial.point.finite & (state.is_restarting | passes_as_short | passes)
 
-    def _update(self, problem: Constrained, state: Search, trial: Trial) -> Update:
-        optimality, value, restarts = problem.optimality(trial.point), trial.point.value, state.restarts_next
-        is_short = state.direction.is_short & ~restarts
-        is_sharper = ~is_short | (optimality < state.optimality_mark / 2)
-        is_lower = ~is_short | (value < state.value_mark - problem.accuracy * abs(value))
-        rescales = _has_left_its_units(problem, trial.point, state.path) & ~restarts
-        idle_steps = jnp.where(is_sharper | is_lower, 0, state.idle_steps + 1)
-        # Iterates that run off or stand still, far from the constraints, may have none to meet.
+    def _update(self, problem: Constrained, state: InteriorPointState, trial: Trial) -> Update:
+        has_restarted = state.is_restarting
+        optimality = problem.optimality(trial.point)
+        value = trial.point.value
+        is_short = state.direction.is_short & ~has_restarted
+        improves_optimality = ~is_short | (optimality < state.reference_optimality / 2)
+        improves_value = ~is_short | (value < state.reference_value - problem.accuracy * abs(value))
+        stalled_steps = jnp.where(improves_optimality | improves_value, 0, state.stalled_steps + 1)
+
+        rescales = _needs_rescaling(problem, trial.point, state.path) & ~has_restarted
+        # If infeasible iterates diverge or stall, the constraints may have no solution. Restoration finds out.
         is_infeasible = largest(state.trial_path.residuals(trial.point)) > problem.accuracy**0.5
-        restores = is_infeasible & (rescales | (idle_steps > _PATIENCE)) & (state.restarts < _MAX_RESTARTS)
-        following = state._replace(
-            path=state.path.advanced(problem, state.direction, state.step.length, trial),
-            step=Step.first(state.step.correction),
-            optimality_mark=jnp.where(is_sharper, optimality, state.optimality_mark),
-            value_mark=jnp.where(is_lower, value, state.value_mark),
-            idle_steps=jnp.where(restores, 0, idle_steps),
-            restarts_next=rescales | restores,
-            is_cold=restarts,
+        restores = is_infeasible & (rescales | (stalled_steps > _PATIENCE)) & (state.restarts < _MAX_RESTARTS)
+        phase = jnp.where(rescales, jnp.int32(Phase.RESTART), jnp.int32(Phase.LINE_SEARCH))
+        new = state._replace(
+            phase=jnp.where(restores, jnp.int32(Phase.RESTORATION), phase),
+            path=state.path.advanced(problem, state.direction, state.search.alpha, trial),
+            needs_path=has_restarted,
+            search=Backtracking.first(state.search.correction),
+            reference_optimality=jnp.where(improves_optimality, optimality, state.reference_optimality),
+            reference_value=jnp.where(improves_value, value, state.reference_value),
+            stalled_steps=jnp.where(restores, 0, stalled_steps),
             move=jnp.zeros_like(state.move),
-            restores=restores,
+            restarts=state.restarts + has_restarted - rescales,  # a restart to rescale does not count
             status=jnp.int32(RUNNING),
-            restarts=state.restarts + restarts - rescales,  # which need no limit
         )
-        status = status_if(following.idle_steps > _PATIENCE, Status.STALLED, state.status)
-        status = status_if(_is_running_off(problem, trial.point, following.path), Status.UNBOUNDED, status)
-        at = following.path.at
-        point = problem.with_active_set(trial.point, (at.duals > at.slacks) & ~restarts)
-        return Update(following, state.step.length, status, state.step.evaluations, point=point)
+        status = status_if(new.stalled_steps > _PATIENCE, Status.STALLED, state.status)
+        status = status_if(_diverges(problem, trial.point, new.path), Status.UNBOUNDED, status)
+        is_active = (new.path.iterate.duals > new.path.iterate.slacks) & ~has_restarted
+        point = problem.with_active_set(trial.point, is_active)
+        return Update(new, state.search.alpha, status, state.search.evaluations, point=point)
 
-    def _backtrack(self, problem: Constrained, state: Search, trial: Trial) -> Update:
-        """A first trial that curved away from the constraints is corrected, so that full steps survive (Maratos)."""
-        step, old, new = state.step, state.path.residuals(trial.origin), state.trial_path.residuals(trial.point)
-        corrects = ~step.is_shortened & ~step.is_corrected & trial.point.finite & (inner(new, new) > inner(old, old))
-        correction = jnp.where(corrects, new - (1 - step.length) * old, 0)
-        following = Step(step.length / 2, corrects | step.is_corrected, ~corrects, corrects, correction, jnp.int32(0))
+    def _backtrack(self, problem: Constrained, state: InteriorPointState, trial: Trial) -> Update:
+        """Halve the step size, but first correct a full step that raised the violation (the Maratos effect)."""
+        search = state.search
+        old = state.path.residuals(trial.origin)
+        new = state.trial_path.residuals(trial.point)
+        corrects = (search.attempt == Attempt.FULL) & trial.point.finite & (inner(new, new) > inner(old, old))
+        was_corrected = search.attempt == Attempt.CORRECTED
+        shorter = jnp.where(was_corrected, jnp.int32(Attempt.UNCORRECTED), jnp.int32(Attempt.HALVED))
+        next_search = Backtracking(
+            attempt=jnp.where(corrects, jnp.int32(Attempt.CORRECTED), shorter),
+            alpha=search.alpha / 2,
+            correction=jnp.where(corrects, new - (1 - search.alpha) * old, 0),
+            evaluations=jnp.int32(0),
+        )
 
-        has_failed = ~(step.length >= _SHORTEST)
-        is_spent = ((largest(old) <= problem.accuracy) & state.direction.is_short) | (state.restarts >= _MAX_RESTARTS)
-        has_stalled = state.restarts_next | (has_failed & is_spent)
+        has_failed = ~(search.alpha >= _MIN_ALPHA)
+        is_at_rounding_limit = (largest(old) <= problem.accuracy) & state.direction.is_short
+        cannot_restore = is_at_rounding_limit | (state.restarts >= _MAX_RESTARTS)
+        has_stalled = state.is_restarting | (has_failed & cannot_restore)
         restores = has_failed & ~has_stalled  # or under vmap, a member that has ended would restore at every trial
-        state = state._replace(step=following, restarts_next=restores, restores=restores)
-        return Update(state, status=status_if(has_stalled, Status.STALLED), evaluations=step.evaluations)
+        phase = jnp.where(restores, jnp.int32(Phase.RESTORATION), jnp.int32(Phase.LINE_SEARCH))
+        state = state._replace(phase=phase, search=next_search)
+        return Update(state, status=status_if(has_stalled, Status.STALLED), evaluations=search.evaluations)
 
-    def _escape(self, problem: Constrained, point: Point, state: Search, move: Array) -> Search:
-        takes_it = jnp.any(move != 0) & (state.restarts < _MAX_RESTARTS)
-        return state._replace(move=takes_it * move, restarts_next=state.restarts_next | takes_it)
+    def _escape(self, problem: Constrained, point: Point, state: InteriorPointState, move: Array) -> InteriorPointState:
+        takes_move = jnp.any(move != 0) & (state.restarts < _MAX_RESTARTS)
+        phase = jnp.where(takes_move & ~state.is_restarting, jnp.int32(Phase.RESTART), state.phase)
+        return state._replace(phase=phase, move=takes_move * move)
 
 
 @in_turn
-def _restored_if(flag: Array, problem: Constrained, units: Units, x: Array, rows: Array, other: Restored) -> Restored:
-    """Members of a batch need it at different trials. In lockstep, all would pay for each of those."""
-    return when(flag, lambda _: restore(problem, units, x, rows), other)
+def _restored_if(
+    flag: Array, problem: Constrained, scaling: ProgramScaling, x: Array, rows: Array, otherwise: Restored
+) -> Restored:
+    """Restore one ``vmap`` member at a time. They need it at different trials, and in lockstep all would pay."""
+    return when(flag, lambda _: restore(problem, scaling, x, rows), otherwise)
 
 
-def _has_left_its_units(problem: Constrained, point: Point, path: Path) -> Array:
-    factor, units = problem.eps**-_GROWTH_POWER, path.units.variables
-    has_shrunk = factor * jnp.maximum(point.x_norm, 1) < largest(units / problem.units)
-    return has_shrunk | (largest(point.x[: units.size] / units) > factor)
+def _needs_rescaling(problem: Constrained, point: Point, path: CentralPath) -> Array:
+    factor = problem.eps**-_RESCALE_POWER
+    scale = path.scaling.variables
+    has_shrunk = factor * jnp.maximum(point.x_norm, 1) < largest(scale / problem.x_scale)
+    has_grown = largest(point.x[: scale.size] / scale) > factor
+    return has_shrunk | has_grown
 
 
-def _is_running_off(problem: Constrained, point: Point, path: Path) -> Array:
-    """Whether the objective has fallen without end, at points that are feasible beside their size."""
+def _diverges(problem: Constrained, point: Point, path: CentralPath) -> Array:
+    """Whether the objective is falling without bound, at points that are feasible relative to their norm."""
     objective = updated(problem.objective, scales=problem.scales)
-    is_feasible = largest(path.residuals(point)) <= problem.accuracy * largest(path.at.v)
+    is_feasible = largest(path.residuals(point)) <= problem.accuracy * largest(path.iterate.v)
     return objective.diverges(point) & (point.value < problem.scales.value) & is_feasible

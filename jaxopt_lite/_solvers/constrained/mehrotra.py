@@ -1,15 +1,18 @@
-"""Mehrotra's (1992) method for a whole program. It is what `InteriorPoint` means in `qp`.
+"""Mehrotra's (1992) predictor-corrector method, which `qp` runs for `InteriorPoint`.
 
-Whenever the active set looks settled, one trial solves the equations on that set alone. If it was right, that polish
-ends the run with every digit, and with exact zeros for the other multipliers.
+It takes the steps of `barrier` on the equilibrated program, where ``f(x) = ½xᵀPx + qᵀx`` and ``c(x) = Ax``.
+Whenever the active set looks settled, one trial polishes: it fixes the active bounds, drops the others, and solves the
+KKT equations that remain. If the set was right, that ends the run at full precision, with exact zeros for the
+multipliers of the inactive rows.
 """
 
+import enum
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._certificate.farkas import verdict
+from ..._certificate.farkas import infeasibility_status
 from ..._core.problem import Point, Trial
 from ..._core.result import RUNNING, Status, status_if
 from ..._core.solver import Proposal, Solver, Update
@@ -18,40 +21,52 @@ from ..._jax.backend import dot
 from ..._jax.control import select, when
 from ..._linalg.kkt import CondensedKKT
 from ..._problems.quadratic import Quadratic
-from .barrier import Interior, Limits, Units
+from .barrier import Interior, Limits, ProgramScaling
 
 _SWEEPS = 3  # of Ruiz's (2001) equilibration
 _PASSES, _POLISH_PASSES = 2, 4  # of the linear solve
-_REGULARISATION_FACTOR, _MAX_REGULARISATION = 10, 1e6  # after a factorisation has failed
-_PROGRESS = 0.9  # a step that leaves more of the least error than this is idle, unless it closes a wide gap
-_BOLD_STEPS = 5  # feasible iterates can cycle, so after this many idle steps they take cautious ones
-_MAX_GROWTH = 1e3  # idle iterates that have outgrown their start by this factor are far off centre, and start again
-_PATIENCE, _PATIENCE_WHEN_NEAR = 50, 8  # idle steps
+_REGULARISATION_FACTOR = 10  # after a factorisation has failed
+_MAX_REGULARISATION = 1e6
+_PROGRESS = 0.9  # a step makes progress if it lowers the least error, or a wide gap, to this fraction
+_FULL_STEPS = 5  # feasible iterates can cycle, so after this many steps with no progress they take damped ones
+_MAX_GROWTH = 1e3  # stalled iterates that have outgrown their start by this factor are far off centre, and restart
+_PATIENCE, _PATIENCE_WHEN_NEAR = 50, 8  # steps with no progress
 
 
-class Progress(NamedTuple):
-    at: Interior
+class Phase(enum.IntEnum):
+    """What the next trial does."""
+
+    START = 0  # moves inside the bounds, and steps from there
+    INTERIOR = 1  # takes a predictor-corrector step
+    POLISH = 2  # solves the KKT equations on the active set
+    REFINE = 3  # solves them again, from an accepted polish. The iterate has left the interior for good
+
+
+class MehrotraState(NamedTuple):
+    phase: Array  # a `Phase`
+    iterate: Interior
     trial: Interior
     margin: Array  # how far inside the bounds the run started
-    starts: Array  # whether the next trial starts afresh
     active: Array  # the bounds whose slacks fell faster than their duals in the last step
-    is_tried: Array  # whether that set has been polished
-    polishes: Array  # whether the next trial does
-    is_polished: Array  # whether ``at`` has left the interior for good
+    is_tried: Array  # whether a polish on that set has been rejected
     regularisation: Array
     least_error: Array
     least_gap: Array
-    idle_steps: Array
+    stalled_steps: Array
+
+    @property
+    def polishes(self) -> Array:
+        return (self.phase == Phase.POLISH) | (self.phase == Phase.REFINE)
 
 
 class Mehrotra(Solver[Quadratic]):
-    """It holds the program in units in which every row and column has a largest entry of about 1."""
+    """The method, with its program scaled so that every row and column has a largest entry of about 1."""
 
-    units: Units
+    scaling: ProgramScaling
     P: Array
     q: Array
     A: Array
-    limits: Limits
+    bounds: Limits
     P_norm: Array
 
     _max_steps = 200
@@ -59,123 +74,170 @@ class Mehrotra(Solver[Quadratic]):
 
     @staticmethod
     def of(problem: Quadratic) -> "Mehrotra":
-        P, q, A = problem.objective.P, problem.objective.q, problem.function.A
-
-        def sweep(_: Any, units: Units) -> Units:
-            scaled_P, scaled_A = map(abs, units.matrices(P, A))
-            of_P, of_A = jnp.max(scaled_P, axis=1), jnp.max(scaled_A, axis=0)
-            curvature, slope = reductions([of_P / len(P)], [abs(q) * units.variables / units.value])
-            cost = or_one(jnp.maximum(curvature, slope))
-            columns, rows = or_one(jnp.maximum(of_P / cost, of_A)), or_one(jnp.max(scaled_A, axis=1))
-            return Units(units.variables * lax.rsqrt(columns), units.rows * jnp.sqrt(rows), units.value * cost)
-
-        first = Units(jnp.ones_like(q), or_one(jnp.max(abs(A), axis=1)), jnp.ones((), q.dtype))
-        units = lax.fori_loop(0, _SWEEPS, sweep, first)
-        P, A = units.matrices(P, A)
-        return Mehrotra(units, P, q * units.variables / units.value, A, Limits.of(problem, units), jnp.max(jnp.diag(P)))
+        P, q, A = problem.coefficients
+        scaling = _ruiz_scaling(P, q, A)
+        P, A = scaling.scaled_matrices(P, A)
+        q = q * scaling.variables / scaling.value
+        return Mehrotra(scaling, P, q, A, Limits.of(problem, scaling), jnp.max(jnp.diag(P)))
 
     @property
     def _monotone(self) -> bool:
         return False
 
-    def _init(self, problem: Quadratic, point: Point, warm: None) -> Progress:
-        """The first trial goes inside the bounds, with the code that restarts use."""
-        (_, y), exist, no, one = problem.split(point.x), self.limits.exist, jnp.bool_(False), jnp.ones_like(point.value)
-        at = Interior(*map(jnp.zeros_like, (point.x, jnp.stack(self.limits), jnp.stack(self.limits), y)))
-        return Progress(
-            at=at,
-            trial=at,
+    def _init(self, problem: Quadratic, point: Point, warm: None) -> MehrotraState:
+        """Fill the iterate with zeros. The first trial starts it as a restart does, so that code is compiled once."""
+        _, y = problem.split(point.x)
+        one = jnp.ones_like(point.value)
+        for_each_bound = jnp.zeros_like(jnp.stack(self.bounds))
+        iterate = Interior(jnp.zeros_like(point.x), for_each_bound, for_each_bound, jnp.zeros_like(y))
+        return MehrotraState(
+            phase=jnp.int32(Phase.START),
+            iterate=iterate,
+            trial=iterate,
             margin=one,
-            starts=~no,
-            active=exist,
-            is_tried=no,
-            polishes=~jnp.any(exist),
-            is_polished=no,
+            active=self.bounds.has_barrier,
+            is_tried=jnp.bool_(False),
             regularisation=one,
             least_error=jnp.inf * one,
             least_gap=jnp.inf * one,
-            idle_steps=jnp.int32(0),
+            stalled_steps=jnp.int32(0),
         )
 
-    def _started(self, problem: Quadratic, point: Point, state: Progress) -> Progress:
-        """As far inside the bounds as the point is from the rows' bounds, or from zero."""
-        (x, _), (_, rows), limits = problem.split(point.x), problem.split(point.gradient), self.limits
-        v = jnp.concatenate([x / self.units.variables, rows / self.units.rows])
-        furthest = jnp.max(finite_part(abs(jnp.stack(limits))), axis=0)
-        margin, furthest = reductions([], [jnp.maximum(abs(v), abs(clip(v, *limits) - v)), furthest])
-        margin = jnp.where(margin > problem.eps * furthest, margin, 1)  # a bound may be zero but for rounding
-        v, slacks = limits.inside(v, margin)
-        slope = or_one(largest(dot(self.P, v[: x.size]) + self.q))
-        at = Interior(v, slacks, limits.exist * slope * jnp.minimum(margin / slacks, 1), jnp.zeros_like(rows))
-        inf, no = jnp.full_like(margin, jnp.inf), jnp.bool_(False)
-        return state._replace(at=at, margin=margin, starts=no, least_error=inf, least_gap=inf, idle_steps=jnp.int32(0))
+    def _started(self, problem: Quadratic, point: Point, state: MehrotraState) -> MehrotraState:
+        """Start inside the bounds by a margin: the largest entry of ``v``, or its largest violation if that is more."""
+        x, _ = problem.split(point.x)
+        _, rows = problem.split(point.gradient)
+        v = self.scaling.scaled_v(x, rows)
+        violations = abs(clip(v, *self.bounds) - v)
+        finite_bounds = jnp.max(finite_part(abs(jnp.stack(self.bounds))), axis=0)
+        margin, max_bound = reductions([], [jnp.maximum(abs(v), violations), finite_bounds])
+        margin = jnp.where(margin > problem.eps * max_bound, margin, 1)  # a bound may be zero but for rounding
+        v, slacks = self.bounds.inside(v, margin)
 
-    def _propose(self, problem: Quadratic, point: Point, state: Progress) -> Proposal:
-        state = when(state.starts, lambda state: self._started(problem, point, state), state)
-        at, active, limits = state.at, state.active & state.polishes, self.limits
-        is_held = limits.is_fixed | active[0] | active[1]
-        y = at.multipliers(limits.is_fixed | state.is_polished)
-        v = jnp.where(active[0], limits.lower, jnp.where(active[1], limits.upper, at.v))
-        at = Interior(v, at.slacks, jnp.where(state.polishes, 0, at.duals), y)
-        at = at._replace(y=at.multipliers(is_held))
+        grad_norm = or_one(largest(dot(self.P, v[: x.size]) + self.q))
+        duals = self.bounds.has_barrier * grad_norm * jnp.minimum(margin / slacks, 1)
+        inf = jnp.full_like(margin, jnp.inf)
+        polishes = ~jnp.any(self.bounds.has_barrier) & ~state.is_tried  # with no inequality, the active set is known
+        return state._replace(
+            phase=jnp.where(polishes, jnp.int32(Phase.POLISH), jnp.int32(Phase.INTERIOR)),
+            iterate=Interior(v, slacks, duals, jnp.zeros_like(rows)),
+            margin=margin,
+            least_error=inf,
+            least_gap=inf,
+            stalled_steps=jnp.int32(0),
+        )
 
-        x, s = problem.split(v)
-        slopes, h = jnp.concatenate([dot(self.P, x) + self.q + dot(at.y, self.A), -at.y]), dot(self.A, x) - s
-        size = or_one(largest(v))
-        curvature = or_one(jnp.maximum(self.P_norm, largest(self.q) / size))
-        system = CondensedKKT.of(self.P, self.A, at.stiffness(is_held), curvature, state.regularisation)
-        passes, turns = jnp.where(state.polishes, _POLISH_PASSES, _PASSES), jnp.where(state.polishes, 1, 2)
-        is_cautious = (state.idle_steps > _BOLD_STEPS) & (largest(h) <= problem.eps**0.5 * size)
-        trial, _ = at.after_mehrotra_step(
+    def _propose(self, problem: Quadratic, point: Point, state: MehrotraState) -> Proposal:
+        state = when(state.phase == Phase.START, lambda state: self._started(problem, point, state), state)
+
+        # A polish fixes the active entries of v on their bounds, and removes the barrier from the rest.
+        polishes = state.polishes
+        active = state.active & polishes
+        is_fixed = self.bounds.is_fixed | active[0] | active[1]
+        old = state.iterate
+        iterate = Interior(
+            v=jnp.where(active[0], self.bounds.lower, jnp.where(active[1], self.bounds.upper, old.v)),
+            slacks=old.slacks,
+            duals=jnp.where(polishes, 0, old.duals),
+            y=old.multipliers(self.bounds.is_fixed | (state.phase == Phase.REFINE)),
+        )
+        iterate = iterate._replace(y=iterate.multipliers(is_fixed))
+
+        x, s = problem.split(iterate.v)
+        g = jnp.concatenate([dot(self.P, x) + self.q + dot(iterate.y, self.A), -iterate.y])
+        h = dot(self.A, x) - s
+        v_norm = or_one(largest(iterate.v))
+        curvature = or_one(jnp.maximum(self.P_norm, largest(self.q) / v_norm))
+        system = CondensedKKT.of(self.P, self.A, iterate.stiffness(is_fixed), curvature, state.regularisation)
+        passes = jnp.where(polishes, _POLISH_PASSES, _PASSES)
+        is_damped = (state.stalled_steps > _FULL_STEPS) & (largest(h) <= problem.eps**0.5 * v_norm)
+        trial, _ = iterate.after_mehrotra_step(
             lambda b: system.solve(b, h, passes),
-            slopes,
-            has_one_length=is_cautious,
-            is_cautious=is_cautious,
-            turns=turns,
+            g,
+            has_one_length=is_damped,
+            is_damped=is_damped,
+            solves=jnp.where(polishes, 1, 2),
         )
-        trial = trial._replace(y=trial.multipliers(is_held))
-        (x, y), (lower, upper) = problem.split(self.units.vector(trial.v, trial.y)), problem.objective.box(x)
-        x = jnp.where(active[0, : x.size], lower, jnp.where(active[1, : x.size], upper, clip(x, lower, upper)))
-        y = jnp.where(jnp.where(y > 0, active[0, x.size :], active[1, x.size :]), 0, y)  # a bound cannot pull
-        return Proposal(jnp.concatenate([x, y]), state._replace(trial=trial))
+        trial = trial._replace(y=trial.multipliers(is_fixed))
+        return Proposal(self._unscaled(problem, trial, active), state._replace(trial=trial))
 
-    def _accepts(self, problem: Quadratic, state: Progress, trial: Trial) -> Array:
-        error, is_last = trial.point.details.error, _has_stalled(problem, state)
-        is_sharp = (error < _PROGRESS * state.least_error) & (is_last | (error <= problem.accuracy))
-        return trial.point.finite & (is_sharp | ~state.polishes)
+    def _unscaled(self, problem: Quadratic, iterate: Interior, active: Array) -> Array:
+        """``(x, y)``, with active variables exactly on their bounds, and zero for a multiplier of the wrong sign."""
+        n = problem.size
+        x, y = problem.split(self.scaling.unscaled_w(iterate.v, iterate.y))
+        lower, upper = problem.objective.box(x)
+        x = jnp.where(active[0, :n], lower, jnp.where(active[1, :n], upper, clip(x, lower, upper)))
+        has_wrong_sign = jnp.where(y > 0, active[0, n:], active[1, n:])
+        return jnp.concatenate([x, jnp.where(has_wrong_sign, 0, y)])
 
-    def _update(self, problem: Quadratic, state: Progress, trial: Trial) -> Update:
-        old, new, error = state.at, state.trial, trial.point.details.error
-        active = jnp.where(state.polishes, state.active, new.slacks * old.duals < new.duals * old.slacks)
-        is_settled, is_idle = jnp.all(active == state.active), ~(error < _PROGRESS * state.least_error)
-        gap, is_far = jnp.sum(new.slacks * new.duals), error > problem.accuracy**0.25
-        is_closing = is_far & (gap < _PROGRESS * state.least_gap)
-        following = state._replace(
-            at=new,
-            least_gap=jnp.minimum(gap, state.least_gap),
+    def _accepts(self, problem: Quadratic, state: MehrotraState, trial: Trial) -> Array:
+        """Accept any finite interior step. A polish must make progress, and be accurate unless the run has stalled."""
+        error = trial.point.details.relative_error
+        has_progressed = error < _PROGRESS * state.least_error
+        is_good_polish = has_progressed & (_has_stalled(problem, state) | (error <= problem.accuracy))
+        return trial.point.finite & (is_good_polish | ~state.polishes)
+
+    def _update(self, problem: Quadratic, state: MehrotraState, trial: Trial) -> Update:
+        old, new = state.iterate, state.trial
+        has_polished = state.polishes
+        active = jnp.where(has_polished, state.active, new.slacks * old.duals < new.duals * old.slacks)
+        is_settled = jnp.all(active == state.active)
+
+        error = trial.point.details.relative_error
+        gap = jnp.sum(new.slacks * new.duals)
+        is_far = error > problem.accuracy**0.25
+        lowers_error = error < _PROGRESS * state.least_error
+        lowers_wide_gap = is_far & (gap < _PROGRESS * state.least_gap)
+        state = state._replace(
+            iterate=new,
             active=active,
             is_tried=state.is_tried & is_settled,
-            is_polished=state.polishes,
             least_error=jnp.minimum(error, state.least_error),
-            idle_steps=jnp.where(is_idle & ~is_closing, state.idle_steps + 1, 0),
+            least_gap=jnp.minimum(gap, state.least_gap),
+            stalled_steps=jnp.where(~lowers_error & ~lowers_wide_gap, state.stalled_steps + 1, 0),
         )
-        is_worth_trying = ~following.is_tried & (is_settled | (error <= problem.accuracy))
-        polishes = state.polishes | is_worth_trying | _has_stalled(problem, following)
-        status = when(following.idle_steps > 1, lambda _: verdict(problem, trial), jnp.int32(RUNNING))
-        restarts = is_far & (following.idle_steps > _BOLD_STEPS) & (largest(new.v) > _MAX_GROWTH * state.margin)
-        following = following._replace(polishes=polishes & ~restarts, starts=restarts)
-        point = select(state.polishes, trial.point, problem.with_active_set(trial.point, active))
-        return Update(following, trial.distance, status, hidden_progress=True, point=point)
 
-    def _backtrack(self, problem: Quadratic, state: Progress, trial: Trial) -> Update:
+        is_worth_trying = ~state.is_tried & (is_settled | (error <= problem.accuracy))
+        polishes = is_worth_trying | _has_stalled(problem, state)
+        restarts = is_far & (state.stalled_steps > _FULL_STEPS) & (largest(new.v) > _MAX_GROWTH * state.margin)
+        phase = jnp.where(polishes, jnp.int32(Phase.POLISH), jnp.int32(Phase.INTERIOR))
+        phase = jnp.where(restarts, jnp.int32(Phase.START), phase)
+        state = state._replace(phase=jnp.where(has_polished, jnp.int32(Phase.REFINE), phase))
+        status = when(state.stalled_steps > 1, lambda _: infeasibility_status(problem, trial), jnp.int32(RUNNING))
+        point = select(has_polished, trial.point, problem.with_active_set(trial.point, active))
+        return Update(state, trial.distance, status, hidden_progress=True, point=point)
+
+    def _backtrack(self, problem: Quadratic, state: MehrotraState, trial: Trial) -> Update:
+        """Return to interior steps after a failed polish. After a failed interior step, regularise more."""
         regularisation = jnp.where(state.polishes, 1, _REGULARISATION_FACTOR) * state.regularisation
-        is_last = state.is_polished | _has_stalled(problem, state) | (regularisation > _MAX_REGULARISATION)
-        following = state._replace(
-            is_tried=state.is_tried | state.polishes, polishes=jnp.bool_(False), regularisation=regularisation
+        is_refining = state.phase == Phase.REFINE
+        gives_up = is_refining | _has_stalled(problem, state) | (regularisation > _MAX_REGULARISATION)
+        state = state._replace(
+            phase=jnp.int32(Phase.INTERIOR), is_tried=state.is_tried | state.polishes, regularisation=regularisation
         )
-        return Update(following, status=status_if(is_last, Status.STALLED))
+        return Update(state, status=status_if(gives_up, Status.STALLED))
 
 
-def _has_stalled(problem: Quadratic, state: Progress) -> Array:
+def _ruiz_scaling(P: Array, q: Array, A: Array) -> ProgramScaling:
+    """Equilibrate ``[[P, Aᵀ], [A, 0]]`` in the infinity norm, and scale the objective in each sweep."""
+
+    def sweep(_: Any, scaling: ProgramScaling) -> ProgramScaling:
+        abs_P, abs_A = map(abs, scaling.scaled_matrices(P, A))
+        P_norms = jnp.max(abs_P, axis=1)
+        mean_P_norm, q_norm = reductions([P_norms / len(P)], [abs(q) * scaling.variables / scaling.value])
+        cost = or_one(jnp.maximum(mean_P_norm, q_norm))
+        column_norms = or_one(jnp.maximum(P_norms / cost, jnp.max(abs_A, axis=0)))
+        row_norms = or_one(jnp.max(abs_A, axis=1))
+        return ProgramScaling(
+            variables=scaling.variables * lax.rsqrt(column_norms),
+            rows=scaling.rows * jnp.sqrt(row_norms),
+            value=scaling.value * cost,
+        )
+
+    start = ProgramScaling(jnp.ones_like(q), or_one(jnp.max(abs(A), axis=1)), jnp.ones((), q.dtype))
+    return lax.fori_loop(0, _SWEEPS, sweep, start)
+
+
+def _has_stalled(problem: Quadratic, state: MehrotraState) -> Array:
     is_near = state.least_error <= problem.accuracy**0.75
-    return state.idle_steps > jnp.where(is_near, _PATIENCE_WHEN_NEAR, _PATIENCE)
+    return state.stalled_steps > jnp.where(is_near, _PATIENCE_WHEN_NEAR, _PATIENCE)

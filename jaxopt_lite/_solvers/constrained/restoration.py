@@ -12,13 +12,13 @@ from ..._core.stopping.rules import Iterate, Rule, Termination
 from ..._data.arrays import uniform_pattern
 from ..._problems.constrained import Constrained
 from ..smooth.lbfgs import LBFGS
-from .barrier import Units
+from .barrier import ProgramScaling
 from .subproblems import Violation
 
-_REDUCTION = 1e-4  # of the squared violation
+_REDUCTION = 1e-4  # restoration ends once the squared violation has fallen to this fraction
 _MAX_STEPS = 1000
-_BACKTRACK, _TRIALS = 0.25, 8
-_NUDGE = 1e-3  # relative to the variables. It leads off a point where the violation is level, but not least
+_BACKTRACK, _TRIALS = 0.25, 8  # of the search along the last Newton step
+_PERTURBATION = 1e-3  # of the start, relative to the variables, to leave a stationary point that is not a minimum
 
 
 class Restored(NamedTuple):
@@ -28,6 +28,8 @@ class Restored(NamedTuple):
 
 
 class _Below(Rule[Problem]):
+    """Stop at a target value."""
+
     value: Array
 
     def may_have_converged(self, problem: Problem, iterate: Iterate) -> Array:
@@ -40,17 +42,22 @@ class _Below(Rule[Problem]):
         return True
 
 
-def restore(problem: Constrained, units: Units, x: Array, rows: Array) -> Restored:
-    violation = Violation.of(problem, units.rows**-2)
-    rule = _Below(_REDUCTION * jnp.sum(jnp.square(problem.excess(rows) / units.rows)) / 2)
-    end = Loop(violation, LBFGS(), rule, _MAX_STEPS).run_from(x + _NUDGE * units.variables * uniform_pattern(x, 0))
+def restore(problem: Constrained, scaling: ProgramScaling, x: Array, rows: Array) -> Restored:
+    """Minimise the scaled violation by L-BFGS, and then try one Newton step."""
+    violation = Violation.of(problem, scaling.rows**-2)
+    target = _REDUCTION * jnp.sum(jnp.square(problem.excess(rows) / scaling.rows)) / 2
+    start = x + _PERTURBATION * scaling.variables * uniform_pattern(x, 0)
+    end = Loop(violation, LBFGS(), _Below(target), _MAX_STEPS).run_from(start)
     point = end.iterate.point
-    is_least, is_large, following = violation.newton_test(point.x)
-    is_stuck = (end.status == Status.STALLED) & is_large
+    test = violation.newton_test(point.x)
+
     # The Newton step needs a search, since rows that hold here may be violated along it.
-    trials = point.x + _BACKTRACK ** jnp.arange(_TRIALS, dtype=x.dtype)[:, None] * (following - point.x)
+    step_sizes = _BACKTRACK ** jnp.arange(_TRIALS, dtype=x.dtype)[:, None]
+    trials = point.x + step_sizes * (test.newton_point - point.x)
     values = jnp.nan_to_num(lax.map(violation.smooth, trials), nan=jnp.inf)
-    gains = jnp.min(values) < point.value
-    reason = status_if(is_least, Status.INFEASIBLE, status_if(~gains, Status.STALLED))
-    x = jnp.where(gains, trials[jnp.argmin(values)], point.x)
+    has_decreased = jnp.min(values) < point.value
+    x = jnp.where(has_decreased, trials[jnp.argmin(values)], point.x)
+
+    is_stuck = (end.status == Status.STALLED) & test.exceeds_rounding
+    reason = status_if(test.is_minimum, Status.INFEASIBLE, status_if(~has_decreased, Status.STALLED))
     return Restored(x, jnp.where(is_stuck, reason, RUNNING), end.evaluations)
