@@ -13,7 +13,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.problem import Point, Trial
+from .._core.problem import Point
 from .._core.result import RUNNING, Status, status_if
 from .._data.arrays import divide, finite_part, inner, largest, reductions
 from .._jax.backend import dot
@@ -30,11 +30,11 @@ _MAX_STEPS = 100  # of conjugate gradients, in one projection
 _VectorFunction = Callable[[Array], Array]
 
 
-def infeasibility_status(problem: Quadratic, trial: Trial) -> Array:
-    """INFEASIBLE or UNBOUNDED if the step leads to a certificate of that, and otherwise RUNNING."""
-    dx, dy = problem.split(trial.point.x - trial.origin.x)
-    status = status_if(is_ray(problem, trial.point, dx), Status.UNBOUNDED, RUNNING)
-    return status_if(_proves_infeasible(problem, trial.point, dy), Status.INFEASIBLE, status)
+def infeasibility_status(problem: Quadratic, point: Point, move: Array) -> Array:
+    """INFEASIBLE or UNBOUNDED if the move to this point leads to a certificate of that, and otherwise RUNNING."""
+    dx, dy = problem.split(move)
+    status = status_if(is_ray(problem, point, dx), Status.UNBOUNDED, RUNNING)
+    return status_if(_proves_infeasible(problem, point, dy), Status.INFEASIBLE, status)
 
 
 def is_ray(problem: Quadratic, point: Point, d: Array) -> Array:

@@ -35,7 +35,8 @@ class Phase(enum.IntEnum):
 
     LINE_SEARCH = 0
     RESTART = 1  # from x + move, where the move is zero if x is only to be scaled again
-    RESTORATION = 2
+    RESTORATION = 2  # from restoration, which has yet to run
+    RESTORED = 3  # from the point that it found
 
 
 class Attempt(enum.IntEnum):
@@ -71,6 +72,7 @@ class InteriorPointState(NamedTuple):
     stalled_steps: Array
     move: Array  # the stopping rule's escape move
     restarts: Array
+    restored_x: Array
     status: Array  # from restoration
 
     @property
@@ -122,6 +124,7 @@ class InteriorPoint(Solver[Constrained]):
             stalled_steps=jnp.int32(0),
             move=x,
             restarts=jnp.int32(0),
+            restored_x=x,
             status=jnp.int32(RUNNING),
         )
 
@@ -135,13 +138,9 @@ class InteriorPoint(Solver[Constrained]):
 
         def restart(proposal: Proposal) -> Proposal:
             x, y = problem.split(point.x)
-            _, rows = problem.split(point.gradient)
-            moved = Restored(problem.objective.feasible(x + state.move), jnp.int32(RUNNING), jnp.int32(0))
-            start = _restored_if(state.phase == Phase.RESTORATION, problem, state.path.scaling, x, rows, moved)
-            w = jnp.pad(start.x, (0, y.size))
-            w = jnp.where(start.status == Status.INFEASIBLE, w, moved_inside(problem, w))
-            search = state.search._replace(evaluations=start.evaluations)
-            return Proposal(w, state._replace(search=search, status=start.status))
+            x = jnp.where(state.phase == Phase.RESTORED, state.restored_x, problem.objective.feasible(x + state.move))
+            w = jnp.pad(x, (0, y.size))
+            return proposal._replace(x=jnp.where(state.status == Status.INFEASIBLE, w, moved_inside(problem, w)))
 
         needs_direction = ~state.is_restarting & (state.search.attempt != Attempt.HALVED)
         state = when(needs_direction, with_direction, state)
@@ -212,8 +211,19 @@ class InteriorPoint(Solver[Constrained]):
         has_stalled = state.is_restarting | (has_failed & cannot_restore)
         restores = has_failed & ~has_stalled  # or under vmap, a member that has ended would restore at every trial
         phase = jnp.where(restores, jnp.int32(Phase.RESTORATION), jnp.int32(Phase.LINE_SEARCH))
-        state = state._replace(phase=phase, search=next_search)
+        state = state._replace(phase=phase, search=next_search, status=jnp.int32(RUNNING))
         return Update(state, status=status_if(has_stalled, Status.STALLED), evaluations=search.evaluations)
+
+    def _needs_fallback(self, state: InteriorPointState) -> Array:
+        return state.phase == Phase.RESTORATION
+
+    def _fall_back(self, problem: Constrained, point: Point, state: InteriorPointState) -> Update:
+        """Restore feasibility. Its verdict counts once the loop has moved to the point that it found."""
+        x, _ = problem.split(point.x)
+        _, rows = problem.split(point.gradient)
+        found = _restored_if(self._needs_fallback(state), problem, state.path.scaling, x, rows)
+        state = state._replace(phase=jnp.int32(Phase.RESTORED), restored_x=found.x, status=found.status)
+        return Update(state, evaluations=found.evaluations)
 
     def _escape(self, problem: Constrained, point: Point, state: InteriorPointState, move: Array) -> InteriorPointState:
         takes_move = jnp.any(move != 0) & (state.restarts < _MAX_RESTARTS)
@@ -222,11 +232,9 @@ class InteriorPoint(Solver[Constrained]):
 
 
 @in_turn
-def _restored_if(
-    flag: Array, problem: Constrained, scaling: ProgramScaling, x: Array, rows: Array, otherwise: Restored
-) -> Restored:
+def _restored_if(flag: Array, problem: Constrained, scaling: ProgramScaling, x: Array, rows: Array) -> Restored:
     """Restore one ``vmap`` member at a time. They need it at different trials, and in lockstep all would pay."""
-    return when(flag, lambda _: restore(problem, scaling, x, rows), otherwise)
+    return when(flag, lambda _: restore(problem, scaling, x, rows), Restored(x, jnp.int32(RUNNING), jnp.int32(0)))
 
 
 def _needs_rescaling(problem: Constrained, point: Point, path: CentralPath) -> Array:

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from ..._certificate.farkas import infeasibility_status
 from ..._core.problem import Point, Trial
-from ..._core.result import RUNNING, Status, status_if
+from ..._core.result import Status, status_if
 from ..._core.solver import Proposal, Solver, Update
 from ..._data.arrays import clip, finite_part, largest, or_one, reductions
 from ..._jax.backend import dot
@@ -53,6 +53,8 @@ class MehrotraState(NamedTuple):
     least_error: Array
     least_gap: Array
     stalled_steps: Array
+    last_move: Array  # of x and y
+    tests_move: Array  # whether that move is to be tested as a proof that there is no solution
 
     @property
     def polishes(self) -> Array:
@@ -101,6 +103,8 @@ class Mehrotra(Solver[Quadratic]):
             least_error=jnp.inf * one,
             least_gap=jnp.inf * one,
             stalled_steps=jnp.int32(0),
+            last_move=jnp.zeros_like(point.x),
+            tests_move=jnp.bool_(False),
         )
 
     def _started(self, problem: Quadratic, point: Point, state: MehrotraState) -> MehrotraState:
@@ -202,10 +206,20 @@ class Mehrotra(Solver[Quadratic]):
         restarts = is_far & (state.stalled_steps > _FULL_STEPS) & (largest(new.v) > _MAX_GROWTH * state.margin)
         phase = jnp.where(polishes, jnp.int32(Phase.POLISH), jnp.int32(Phase.INTERIOR))
         phase = jnp.where(restarts, jnp.int32(Phase.START), phase)
-        state = state._replace(phase=jnp.where(has_polished, jnp.int32(Phase.REFINE), phase))
-        status = when(state.stalled_steps > 1, lambda _: infeasibility_status(problem, trial), jnp.int32(RUNNING))
+        state = state._replace(
+            phase=jnp.where(has_polished, jnp.int32(Phase.REFINE), phase),
+            last_move=trial.point.x - trial.origin.x,
+            tests_move=state.stalled_steps > 1,
+        )
         point = select(has_polished, trial.point, problem.with_active_set(trial.point, active))
-        return Update(state, trial.distance, status, hidden_progress=True, point=point)
+        return Update(state, trial.distance, hidden_progress=True, point=point)
+
+    def _needs_fallback(self, state: MehrotraState) -> Array:
+        return state.tests_move
+
+    def _fall_back(self, problem: Quadratic, point: Point, state: MehrotraState) -> Update:
+        status = infeasibility_status(problem, point, state.last_move)
+        return Update(state._replace(tests_move=jnp.bool_(False)), status=status)
 
     def _backtrack(self, problem: Quadratic, state: MehrotraState, trial: Trial) -> Update:
         """Return to interior steps after a failed polish. After a failed interior step, regularise more."""
