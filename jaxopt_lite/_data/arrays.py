@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_MAX_SEQUENTIAL_ERROR = 2**-12  # in a joint reduction a CPU adds in sequence, which loses digits on long vectors
+_MAX_SEQUENTIAL_ERROR = 2**-12  # a limit on n·eps: a CPU adds a joint reduction in sequence, which loses digits
 
 
 def inner(a: Array, b: Array) -> Array:
@@ -16,19 +16,19 @@ def inner(a: Array, b: Array) -> Array:
 
 
 def fused_dot(matrix: Array, vector: Array) -> Array:
-    """``matrix @ vector`` for a small matrix. Unlike a product, it shares a kernel with the operations around it."""
+    """Return ``matrix @ vector`` for a small matrix. Unlike a product, this fuses with the operations around it."""
     return jnp.sum(matrix * vector, axis=1)
 
 
 def largest(x: Array) -> Array:
-    """The infinity norm."""
+    """Return the infinity norm."""
     (maximum,) = reductions([], [jnp.abs(x)])
     return maximum
 
 
 @jax.custom_jvp
 def reductions(sums: list[Array], maxima: list[Array]) -> list[Array]:
-    """The sum of each array of ``sums``, then the maximum of each of ``maxima``, in one pass."""
+    """Return the sum of each array of ``sums``, then the maximum of each of ``maxima``, in one pass."""
     arrays = sums + maxima
     dtype = arrays[0].dtype
     if arrays[0].size * jnp.finfo(dtype).eps > _MAX_SEQUENTIAL_ERROR:
@@ -43,12 +43,15 @@ def reductions(sums: list[Array], maxima: list[Array]) -> list[Array]:
 
 
 def sums(arrays: list[Array], *axes: int) -> list[Array]:
-    """Of several at once. XLA hands a single sum to a library, which stores its terms, and is slow on short rows."""
+    """Sum several arrays over these axes, in one pass.
+
+    XLA would hand a single sum to a library, which stores its terms, and is slow on short rows.
+    """
     return lax.reduce(arrays, [a.dtype.type(0) for a in arrays], lambda a, b: list(map(lax.add, a, b)), axes)
 
 
 def counts(*masks: Array) -> list[Array]:
-    """How many entries of each mask are set, in one pass."""
+    """Count the set entries of each mask, in one pass."""
     return sums([mask.astype(jnp.int32) for mask in masks], *range(masks[0].ndim))
 
 
@@ -60,7 +63,7 @@ reductions.defjvp(lambda primals, tangents: jax.jvp(_separately, primals, tangen
 
 
 def norm(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    """The Euclidean norm, safe from overflow and underflow, and with a zero derivative at zero."""
+    """Return the Euclidean norm, safe from overflow and underflow, and with a zero derivative at zero."""
     scale = _scale(x, axis)
     squares = jnp.sum(jnp.square(jnp.abs(divide(x, scale))), axis, keepdims=True)
     length = scale * jnp.sqrt(jnp.where(scale == 0, 1, squares))
@@ -68,7 +71,7 @@ def norm(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
 
 
 def normalised(x: Array, axis: Any = None) -> Array:
-    """``x / norm(x)``, and 0 at 0, with a finite derivative however large or small ``x`` is."""
+    """Return ``x / norm(x)``, and 0 at 0, with a finite derivative however large or small ``x`` is."""
     x = divide(x, _scale(x, axis))
     return divide(x, norm(x, axis, keepdims=True))
 
@@ -79,22 +82,22 @@ def _scale(x: Array, axis: Any) -> Array:
 
 
 def divide(a: Any, b: Any) -> Array:
-    """``a / b``, and 0 where ``b`` is 0, with no NaN in its derivative."""
+    """Return ``a / b``, and 0 where ``b`` is 0, with no NaN in its derivative."""
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
 
 
 def log(x: Array) -> Array:
-    """The logarithm, and ``-inf`` from 0 down, with no NaN in its derivative."""
+    """Return the logarithm, and ``-inf`` for ``x <= 0``, with no NaN in its derivative."""
     return jnp.where(x <= 0, -jnp.inf, jnp.log(jnp.where(x <= 0, 1, x)))
 
 
 def clip(x: Array, lower: Any, upper: Any) -> Array:
-    """``jnp.clip`` with one-sided derivatives at the bounds, where JAX's averages the two sides."""
+    """Clip with one-sided derivatives at the bounds, where ``jnp.clip`` averages the two sides."""
     return jnp.where(x <= lower, lower, jnp.where(x >= upper, upper, x))
 
 
 def or_one(scale: Array) -> Array:
-    """A scale, or 1 where zero leaves none."""
+    """Return the scale where it is positive, and 1 elsewhere."""
     return jnp.where(scale > 0, scale, 1)
 
 
@@ -103,12 +106,12 @@ def finite_part(x: Array) -> Array:
 
 
 def sign_pattern(like: Array, seed: Any = 0) -> Array:
-    """A fixed pattern of ±1 with no structure that a problem is likely to share."""
+    """Return fixed pseudo-random signs, with no structure that a problem is likely to share."""
     return jnp.where(_pattern(like, seed) >> 31 == 1, 1, -1).astype(like.dtype)
 
 
 def uniform_pattern(like: Array, seed: Any) -> Array:
-    """As `sign_pattern`, but spread over [−1, 1]."""
+    """Return fixed pseudo-random numbers, uniform on [−1, 1]."""
     return (_pattern(like, seed).astype(jnp.float32) / 2.0**31 - 1).astype(like.dtype)
 
 
@@ -120,52 +123,52 @@ def _pattern(like: Array, seed: Any) -> Array:
 
 
 def hash_words(words: Array) -> Array:
-    """A hash of 32-bit words, whose top bits depend on all of theirs."""
+    """Hash 32-bit words. The top bits of a hash depend on all the bits of its word."""
     words *= jnp.uint32(0x9E3779B1)
     return (words ^ (words >> 15)) * jnp.uint32(0x85EBCA6B)
 
 
 def by_row(factors: Array, array: Array) -> Array:
-    """Their product, with the leading axes matched."""
+    """Return ``factors * array``, broadcast along the trailing axes of ``array``."""
     return factors.reshape(factors.shape + (1,) * (array.ndim - factors.ndim)) * array
 
 
 def gather(array: Array, index: Any) -> Array:
-    """``array[index]``, for indices that are known to be in range and not negative."""
+    """Return ``array[index]``, for indices that are known to be in range and not negative."""
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def entry(array: Array, index: Array) -> Array:
-    """`gather` for one index, in a form that a loop can hold and still be one kernel."""
+def entry(array: Array, index: Any) -> Array:
+    """Return ``array[index]`` for one index. Unlike `gather`, this lets a loop compile to a single kernel."""
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
-def with_entry(array: Array, index: Array, value: Array) -> Array:
-    """`scatter`, in the same way."""
+def with_entry(array: Array, index: Any, value: Array) -> Array:
+    """Set one entry of the array. Unlike `scatter`, this lets a loop compile to a single kernel."""
     return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
 def take(rows: Any, index: Array) -> Any:
-    """These rows of every array in a pytree. An index past the end gives the last row."""
+    """Select these rows of every array in a pytree. An index past the end gives the last row."""
     return jax.tree.map(lambda array: array.at[index].get(mode="clip", wrap_negative_indices=False), rows)
 
 
 def scatter(array: Array, index: Array, values: Any) -> Array:
-    """``array.at[index].set(values)``, for the indices that `gather` takes."""
+    """Return ``array.at[index].set(values)``, for the indices that `gather` takes."""
     return array.at[index].set(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def scatter_add(array: Array, index: Array, values: Array) -> Array:
-    """``array.at[index].add(values)``, for the indices that `gather` takes."""
+    """Return ``array.at[index].add(values)``, for the indices that `gather` takes."""
     return array.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def as_array(x: Any) -> Array:
-    """A list or an integer array as an array of floats."""
+    """Convert a list or an integer array to an array of floats."""
     x = jnp.asarray(x)
     return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
 
 
 def like(x: Array, parameter: Any) -> Array:
-    """A term's parameter in the precision of ``x``."""
+    """Cast a term's parameter to the real dtype of ``x``."""
     return jnp.asarray(parameter, jnp.finfo(x.dtype).dtype)

@@ -1,4 +1,4 @@
-"""What all the estimators share."""
+"""The base class of the estimators, and their convergence warning."""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,21 +13,25 @@ from .._jax.module import Module
 
 
 class ConvergenceWarning(failure.ConvergenceWarning, sklearn.exceptions.ConvergenceWarning):
-    """It meets a filter on the warning of either library."""
+    """A warning that a filter on either library's ``ConvergenceWarning`` catches."""
 
 
 def report(result: Result, tol: Any, explain: Callable[[Status, Result], str]) -> None:
-    """Warn of a failed fit, in the names of an estimator's parameters."""
-    failure.report(result, "warn", tol, lambda *how: explain(*how).replace("max_steps", "max_iter"), ConvergenceWarning)
+    """Warn of a failed fit, using the estimators' parameter names."""
+
+    def explain_with_max_iter(status: Status, result: Result) -> str:
+        return explain(status, result).replace("max_steps", "max_iter")
+
+    failure.report(result, "warn", tol, explain_with_max_iter, ConvergenceWarning)
 
 
 class Estimator(BaseEstimator):
-    """The fields of a term, a loss, a kernel or a solver are nested parameters, as in ``penalty__weight``."""
+    """An estimator whose terms, losses, kernels and solvers have nested parameters, as in ``penalty__weight``."""
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        found = super().get_params(deep)
-        modules = {name: value for name, value in found.items() if deep and isinstance(value, Module)}
-        return found | {f"{name}__{key}": value for name in modules for key, value in _fields(modules[name]).items()}
+        params = super().get_params(deep)
+        modules = {name: value for name, value in params.items() if deep and isinstance(value, Module)}
+        return params | {f"{name}__{key}": value for name in modules for key, value in _fields(modules[name]).items()}
 
     def set_params(self, **params: Any) -> Self:
         super().set_params(**{key: value for key, value in params.items() if "__" not in key})
@@ -37,13 +41,14 @@ class Estimator(BaseEstimator):
             nested.setdefault(name, {})[field] = params[key]
         for name, fields in nested.items():
             module = getattr(self, name, None)
+            unknown = fields.keys() - _fields(module).keys()
             if hasattr(module, "set_params"):
                 module.set_params(**fields)  # type: ignore[union-attr]
-            elif unknown := fields.keys() - _fields(module).keys():
+            elif unknown:
                 raise ValueError(
                     f"Invalid parameter {name}__{min(unknown)}. Valid ones are {sorted(self.get_params())}."
                 )
-            else:  # it is immutable
+            else:  # a Module is immutable
                 setattr(self, name, dataclasses.replace(module, **fields))  # type: ignore[type-var]
         return self
 

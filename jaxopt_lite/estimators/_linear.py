@@ -25,7 +25,8 @@ from ._base import Estimator, report
 from ._labels import encoded
 from ._padding import DENSE_OR_CSR, padded_rows, widened
 
-_LOGISTIC, _SQUARED = Logistic(), Squared()
+_LOGISTIC = Logistic()
+_SQUARED = Squared()
 _LOWEST_SCORE = float(np.finfo(np.float32).min)
 
 
@@ -34,7 +35,7 @@ class Solution(NamedTuple):
     intercept: Any
     gap: float
     steps: int
-    scale: float  # of the penalty
+    scale: float  # the multiple of the penalty
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -53,28 +54,30 @@ class _Linear(Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         (solution,) = self._solutions(*self._validated(X, y, sample_weight))
-        return self._with(solution)
+        return self._set_solution(solution)
 
     def _term(self, weights: np.ndarray) -> Any:
         return self.penalty
 
     def _validated(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, np.ndarray, np.ndarray]:
-        """``X``, ``y`` as numbers, and the weights."""
+        """Check the data, and return ``X``, ``y`` as numbers, and the weights."""
         raise NotImplementedError
 
     def _solutions(self, X: Any, y: np.ndarray, weights: np.ndarray, **path: Any) -> list[Solution]:
-        """One fit, or with the ``scales`` of `risk.path`, one for each."""
-        return self._solved(X, y, weights, self.loss, self._term(weights), **path)
+        """Return one solution, or given the keyword ``scales`` of `risk.path`, one for each scale."""
+        return self._fit_risk(X, y, weights, self.loss, self._term(weights), **path)
 
-    def _solved(
+    def _fit_risk(
         self, X: Any, y: np.ndarray, weights: np.ndarray, loss: Any, penalty: Any, **path: Any
     ) -> list[Solution]:
-        (height, width), index = X.shape, padded_rows(np.arange(len(y)))
+        height, width = X.shape
+        index = padded_rows(np.arange(height))
+        # Columns of zeros change nothing if the penalty treats every coefficient alike, and separately.
         entrywise = penalty is None or (isinstance(penalty, Term) and isinstance(penalty._as_defined(), _Entrywise))
-        any_width = entrywise and not any(map(np.ndim, jax.tree.leaves(penalty))) and not scipy.sparse.issparse(X)
+        can_widen = entrywise and not any(map(np.ndim, jax.tree.leaves(penalty))) and not scipy.sparse.issparse(X)
         with jax.enable_x64(X.dtype == np.float64):
             model = (risk.path if path else risk.fit)(
-                widened(X[index], height) if any_width else X[index],
+                widened(X[index], height) if can_widen else X[index],
                 y[index],
                 loss=loss,
                 penalty=penalty,
@@ -87,15 +90,15 @@ class _Linear(Estimator):
                 **path,
             )
             report(compiled(worst_of, model.result) if path else model.result, self.tol, explain)
-        fields = jax.device_get(
-            (model.coef, model.intercept, model.gap, model.result.steps, model.scales if path else 1)
-        )
+        scales = model.scales if path else 1
+        fields = jax.device_get((model.coef, model.intercept, model.gap, model.result.steps, scales))
+        fits = zip(*fields, strict=True) if path else [fields]
         return [
             Solution(np.array(coef)[:width].T, np.array(intercept)[()], float(gap), int(steps), float(scale))
-            for coef, intercept, gap, steps, scale in (zip(*fields, strict=True) if path else [fields])
+            for coef, intercept, gap, steps, scale in fits
         ]
 
-    def _with(self, solution: Solution) -> Self:
+    def _set_solution(self, solution: Solution) -> Self:
         self.coef_, self.intercept_, self.dual_gap_, self.n_iter_, _ = solution
         return self
 
@@ -132,59 +135,63 @@ class LinearClassifier(ClassifierMixin, _Linear):
     def _solutions(self, X: Any, y: np.ndarray, weights: np.ndarray, **path: Any) -> list[Solution]:
         penalty = self._term(weights)
         is_present = np.bincount(y, weights) > 0
-        count, labels = int(is_present.sum()), np.maximum(np.cumsum(is_present) - 1, 0)[y]
+        count = int(is_present.sum())
+        labels = np.maximum(np.cumsum(is_present) - 1, 0)[y]  # numbered among the classes that have some weight
         is_logistic = isinstance(self.loss, Logistic) and not redefines(self.loss, "__call__")
         loss = Multinomial() if is_logistic and count > 2 else self.loss
         if count == 1:
             scales = [1.0] if path.get("scales") is None else path["scales"]
-            found = [Solution(np.zeros(X.shape[1]), np.zeros(1), 0.0, 0, scale) for scale in scales]
+            solutions = [Solution(np.zeros(X.shape[1]), np.zeros(1), 0.0, 0, scale) for scale in scales]
         elif isinstance(loss, Multinomial):
-            found = self._solved(X, labels, weights, updated(loss, n_classes=count), penalty, **path)
-            found = list(map(_as_a_difference, found))
+            solutions = self._fit_risk(X, labels, weights, updated(loss, n_classes=count), penalty, **path)
+            solutions = list(map(_as_a_difference, solutions))
         else:
             signs = 2 * np.eye(count)[labels] - 1
-            found = self._solved(X, signs[:, 1] if count == 2 else signs, weights, loss, penalty, **path)
-        return [_for_all_classes(solution, is_present) for solution in found]
+            solutions = self._fit_risk(X, signs[:, 1] if count == 2 else signs, weights, loss, penalty, **path)
+        return [_for_all_classes(solution, is_present) for solution in solutions]
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """With two classes, a score that is positive for the second; otherwise a score for each class."""
+        """Return a score for each class, or with two classes, one score that is positive for the second."""
         scores = self._scores(X)
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: Any) -> np.ndarray:
-        chosen = self._by_class(X).argmax(axis=1)
+        chosen = self._class_scores(X).argmax(axis=1)
         return self.classes_[chosen]
 
     @available_if(lambda self: isinstance(self.loss, Logistic | Multinomial))
     def predict_proba(self, X: Any) -> np.ndarray:
-        """A probability for each class. It needs the loss `Logistic` or `Multinomial`."""
-        return scipy.special.softmax(self._by_class(X), axis=1)
+        """Return a probability for each class. This needs the loss `Logistic` or `Multinomial`."""
+        return scipy.special.softmax(self._class_scores(X), axis=1)
 
     @available_if(lambda self: isinstance(self.loss, Logistic | Multinomial))
     def predict_log_proba(self, X: Any) -> np.ndarray:
-        """The logarithm of `predict_proba`."""
-        return scipy.special.log_softmax(self._by_class(X), axis=1)
+        """Return the logarithm of `predict_proba`."""
+        return scipy.special.log_softmax(self._class_scores(X), axis=1)
 
-    def _by_class(self, X: Any) -> np.ndarray:
+    def _class_scores(self, X: Any) -> np.ndarray:
+        """Return a score for each class. With two classes, the first has the score 0."""
         scores = self._scores(X)
         return np.pad(scores, [(0, 0), (len(self.classes_) - scores.shape[1], 0)])
 
 
 def _as_a_difference(solution: Solution) -> Solution:
-    """Two classes have a single score."""
+    """Replace the scores of two classes by their difference."""
     if len(solution.coef) != 2:
         return solution
     return solution._replace(coef=np.diff(solution.coef, axis=0), intercept=np.diff(solution.intercept))
 
 
 def _for_all_classes(solution: Solution, is_present: np.ndarray) -> Solution:
-    """With a row for each score. The classes that had no weight get the lowest."""
+    """Give the solution a row for each class's score. A class that had no weight gets the lowest score."""
     solution = solution._replace(coef=np.atleast_2d(solution.coef), intercept=np.atleast_1d(solution.intercept))
     if is_present.all():
         return solution
-    fitted = np.flatnonzero(is_present)[-len(solution.coef) :]  # of two classes, the first has the score 0
-    coef, intercept = np.zeros((len(is_present), solution.coef.shape[1])), np.where(is_present, 0, _LOWEST_SCORE)
-    coef[fitted], intercept[fitted] = solution.coef, solution.intercept
+    fitted = np.flatnonzero(is_present)[-len(solution.coef) :]  # with two classes, the first has the score 0
+    coef = np.zeros((len(is_present), solution.coef.shape[1]))
+    coef[fitted] = solution.coef
+    intercept = np.where(is_present, 0, _LOWEST_SCORE)
+    intercept[fitted] = solution.intercept
     return _as_a_difference(solution._replace(coef=coef, intercept=intercept))
 
 
@@ -214,6 +221,6 @@ class LinearRegressor(RegressorMixin, _Linear):
         return X, y.astype(X.dtype), np.asarray(tables.weights(sample_weight, len(y)))
 
     def predict(self, X: Any) -> np.ndarray:
-        """For `Poisson`, the mean."""
+        """Return the scores, or for `Poisson` their exponential, which is the mean."""
         scores = self._scores(X)
         return np.exp(scores) if isinstance(self.loss, Poisson) else scores

@@ -1,4 +1,4 @@
-"""What the kernel machines share: their kernel, the fits on subsets of their rows, and their kernel expansion."""
+"""The base of the SVM estimators: their kernel, the fits on subsets of their rows, and their kernel expansion."""
 
 import dataclasses
 import math
@@ -28,12 +28,12 @@ from ..svm._stopping import DEFAULT_TOL, MAX_ROUNDING
 from ._base import Estimator, report
 from ._padding import DENSE_OR_CSR, DOUBLING, TO_FIT, TO_PREDICT, padded_rows, padded_size, widened
 
-_CHUNK_ENTRIES = 2**21  # about what a prediction holds at once, of kernel values and of scores
-_FEWEST_IN_CHUNK = 8  # rows, so that each pass over the coefficients of many classes serves several
+_CHUNK_ENTRIES = 2**21  # a prediction holds about this many kernel values and scores at once
+_MIN_CHUNK_ROWS = 8  # so that each pass over the coefficients of many classes serves several rows
 
 
-class _LacksDigitsError(Exception):
-    """float32 cannot hold this fit."""
+class _NeedsFloat64Error(Exception):
+    """The rounding error of this fit is too large in float32."""
 
 
 @dataclasses.dataclass
@@ -45,34 +45,36 @@ class Training:
     settings: _batch.Settings
 
     @property
-    def ladder(self) -> tuple[int, ...]:
+    def padded_sizes(self) -> tuple[int, ...]:
         """The sizes to pad to. Only products that are computed in tiles, and never stored, can skip the padding."""
         is_tiled = not isinstance(self.kernel, kernels.Linear | kernels.Precomputed)
         return TO_FIT if is_tiled and not is_costly(self.X) else DOUBLING
 
     def fit(self, machine: Machine, index: np.ndarray, y: Any, weights: np.ndarray, length: int) -> _batch.Fit:
-        """A fit for each row of ``index``, which lists rows of ``X`` and, past ``length``, only padding.
+        """Fit a machine for each row of ``index``, which lists rows of ``X`` and, past ``length``, only padding.
 
-        ``y`` and ``weights`` have its shape.
+        ``y`` and ``weights`` have the shape of ``index``.
         """
-        dtype, is_stack = self.X.dtype, len(index) > 1
+        dtype = self.X.dtype
+        is_stack = len(index) > 1
         index, y, weights = (a if is_stack else a[0] for a in (index, y, weights))
         settings = pytrees.settings((weights, self.kernel, machine), dtype)
         data = _data.Data(self._rows(index), y.astype(dtype), *settings)
-        data = data._replace(length=np.int32(length), has_relative_tol=True)
+        data = data._replace(unpadded_rows=np.int32(length), has_relative_tol=True)
         with jax.enable_x64(dtype == np.float64):
             data = data._replace(captures=_data.kernel_captures(data.kernel, data.X))
             fits = (_batch.fit_stack if is_stack else _batch.fit_one)(data, self.settings)
-        if np.any(fits.rounding > self.settings.max_rounding):
-            raise _LacksDigitsError
+        if np.any(fits.relative_rounding > self.settings.max_rounding):
+            raise _NeedsFloat64Error
         return fits if is_stack else jax.tree.map(lambda a: a[None], fits)
 
     def stored(self) -> "Training":
-        """With the kernel matrix in place of sparse rows, if the cache has room. Only dense rows can be stacked."""
-        if not scipy.sparse.issparse(self.X) or self.X.shape[0] ** 2 > self.settings.entries:
+        """Replace sparse rows by their kernel matrix if the cache has room, since only dense rows can be stacked."""
+        if not scipy.sparse.issparse(self.X) or self.X.shape[0] ** 2 > self.settings.max_entries:
             return self
         with jax.enable_x64(self.X.dtype == np.float64):
-            kernel, rows = pytrees.settings(self.kernel, self.X.dtype), Sparse.of(self.X)
+            kernel = pytrees.settings(self.kernel, self.X.dtype)
+            rows = Sparse.of(self.X)
             matrix = np.asarray(compiled(_expansion.matrix, kernel, rows, rows))
         return Training(matrix, kernels.Precomputed(), self.settings)
 
@@ -106,7 +108,7 @@ class KernelMachine(Estimator):
         check_is_fitted(self)
         if not isinstance(self._kernel, kernels.Linear):
             raise AttributeError('coef_ needs kernel="linear". Use dual_coef_.')
-        return self._expanded(self.support_vectors_.T).T
+        return self._expansion_of(self.support_vectors_.T).T
 
     def _machine(self) -> Machine:
         raise NotImplementedError
@@ -114,12 +116,12 @@ class KernelMachine(Estimator):
     def _fit(self, training: Training, X: Any, y: Any, sample_weight: Any) -> None:
         raise NotImplementedError
 
-    def _expanded(self, matrix: Any) -> np.ndarray:
-        """From the kernel at the support vectors to the value of each function, less its intercept."""
+    def _expansion_of(self, matrix: Any) -> np.ndarray:
+        """Return each decision function less its intercept, from the kernel matrix at the support vectors."""
         return matrix @ self.dual_coef_.T
 
-    def _fitted(self, X: Any, y: Any, sample_weight: Any, **checks_on_y: Any) -> Self:
-        self._machine()  # which checks its parameters before anything else is done
+    def _validate_and_fit(self, X: Any, y: Any, sample_weight: Any, **checks_on_y: Any) -> Self:
+        self._machine()  # checks the parameters before anything else is done
         if self._holds_objects(X):
             y = y if y is None else column_or_1d(y)
             check_consistent_length(X, y)
@@ -132,13 +134,13 @@ class KernelMachine(Estimator):
         self._kernel = self._resolved_kernel(X)
         try:
             self._fit(self._training(X), X, y, sample_weight)
-        except _LacksDigitsError:
+        except _NeedsFloat64Error:
             X = X.astype(np.float64)
             self._fit(self._training(X), X, y, sample_weight)
         return self
 
     def _training(self, X: Any) -> Training:
-        X = self._called(X, X) if self._takes_matrices else X
+        X = self._call_kernel(X, X) if self._has_kernel_function else X
         if isinstance(self._kernel, kernels.Precomputed):
             if scipy.sparse.issparse(X):
                 raise ValueError("A precomputed kernel must be a dense matrix, but got a sparse one.")
@@ -152,13 +154,13 @@ class KernelMachine(Estimator):
         settings = _batch.Settings(
             tol=None if self.tol == DEFAULT_TOL else pytrees.settings(checks.tolerance(self.tol), X.dtype),
             options=Options.checked(max_steps=max_steps, progress=self.verbose),
-            entries=cache_entries(checks.positive("cache_size", self.cache_size), X.dtype),
+            max_entries=cache_entries(checks.positive("cache_size", self.cache_size), X.dtype),
             max_rounding=MAX_ROUNDING if X.dtype == np.float32 else math.inf,
         )
         return Training(X, self._kernel, settings)
 
-    def _keep(self, X: Any, support: np.ndarray, results: list[Result]) -> None:
-        """Keep the support vectors, and report the fit that went worst."""
+    def _store_support(self, X: Any, support: np.ndarray, results: list[Result]) -> None:
+        """Store the support vectors, and report the worst failure among the fits."""
         self.support_ = support.astype(np.int32)
         self.support_vectors_ = np.empty((0, 0)) if self._precomputed else _safe_indexing(X, support)
         failures = [result for result in results if result.status != Status.CONVERGED]
@@ -171,20 +173,22 @@ class KernelMachine(Estimator):
         return self.kernel == "precomputed" or isinstance(self.kernel, kernels.Precomputed)
 
     @property
-    def _takes_matrices(self) -> bool:
+    def _has_kernel_function(self) -> bool:
+        """Whether the kernel is a function of two sets of samples, as scikit-learn takes it."""
         return callable(self.kernel) and not isinstance(self.kernel, kernels.Kernel)
 
     def _holds_objects(self, X: Any) -> bool:
-        """Whether the samples are no rows of numbers, as a kernel function allows: strings, say, or graphs."""
-        if not self._takes_matrices or scipy.sparse.issparse(X):
+        """Return whether the samples are not rows of numbers. A kernel function allows strings, say, or graphs."""
+        if not self._has_kernel_function or scipy.sparse.issparse(X):
             return False
         try:
             return np.asarray(X, float).ndim != 2
         except (TypeError, ValueError):
             return True
 
-    def _called(self, X: Any, Z: Any) -> np.ndarray:
-        matrix, shape = tables.numbers("The kernel's result", self.kernel(X, Z)), (_length(X), _length(Z))
+    def _call_kernel(self, X: Any, Z: Any) -> np.ndarray:
+        matrix = tables.numbers("The kernel's result", self.kernel(X, Z))
+        shape = _length(X), _length(Z)
         if matrix.shape != shape:
             raise ValueError(
                 f"A kernel function here takes two matrices and must return shape {shape}, but returned "
@@ -197,7 +201,7 @@ class KernelMachine(Estimator):
     def _resolved_kernel(self, X: Any) -> kernels.Kernel:
         if isinstance(self.kernel, kernels.Kernel | type):
             return _data.checked_kernel(self.kernel)
-        if self._takes_matrices or self.kernel == "precomputed":
+        if self._has_kernel_function or self.kernel == "precomputed":
             return kernels.Precomputed()
         if self.kernel == "linear":
             return kernels.Linear()
@@ -225,57 +229,59 @@ class KernelMachine(Estimator):
         check_is_fitted(self)
         return X if self._holds_objects(X) else validate_data(self, X, reset=False, **DENSE_OR_CSR)
 
-    def _values(self, X: Any) -> np.ndarray:
-        """Of a machine with a single function."""
+    def _decision_values(self, X: Any) -> np.ndarray:
+        """Return the decision values of a machine with a single function."""
         X = self._new_rows(X)
         if not len(self.support_) or isinstance(self._kernel, kernels.Precomputed):
-            return np.concatenate([self._expanded(matrix) for matrix in self._matrices(X, 1)])[:, 0] + self.intercept_
+            chunks = [self._expansion_of(matrix) for matrix in self._kernel_chunks(X, 1)]
+            return np.concatenate(chunks)[:, 0] + self.intercept_
         if isinstance(self._kernel, kernels.Linear):
             return X @ self.coef_[0] + self.intercept_
-        (kernel, old, convert), length = self._support_for_jax(TO_PREDICT), X.shape[0]
+        kernel, vectors, convert = self._support_for_jax(TO_PREDICT)
+        length = X.shape[0]
         rows = padded_rows(np.arange(length), TO_PREDICT)
-        v = np.pad(self.dual_coef_[0].astype(old.dtype), (0, len(old) - len(self.support_)))
-        with jax.enable_x64(old.dtype == np.float64):
+        v = np.pad(self.dual_coef_[0].astype(vectors.dtype), (0, len(vectors) - len(self.support_)))
+        with jax.enable_x64(vectors.dtype == np.float64):
             is_wanted = np.arange(len(rows)) < length
-            found = _with_kernel(_expansion.scores, kernel, convert(X[rows]), old, v, is_wanted, v != 0)
-        return np.asarray(found)[:length] + self.intercept_
+            values = _call_compiled(_expansion.scores, kernel, convert(X[rows]), vectors, v, is_wanted, v != 0)
+        return np.asarray(values)[:length] + self.intercept_
 
-    def _matrices(self, X: Any, functions: int) -> Iterator[np.ndarray]:
-        """The kernel between the rows and the support vectors, for a few rows at a time."""
-        length, count = _length(X), len(self.support_)
-        size = min(
-            power_of_two(max(_CHUNK_ENTRIES // (count + functions), _FEWEST_IN_CHUNK)), padded_size(length, DOUBLING)
-        )
+    def _kernel_chunks(self, X: Any, functions: int) -> Iterator[np.ndarray]:
+        """Yield the kernel matrix between the rows and the support vectors, a chunk of rows at a time."""
+        length = _length(X)
+        count = len(self.support_)
+        max_size = power_of_two(max(_CHUNK_ENTRIES // (count + functions), _MIN_CHUNK_ROWS))
+        size = min(max_size, padded_size(length, DOUBLING))
         is_compiled = count and not isinstance(self._kernel, kernels.Precomputed | kernels.Linear)
         if is_compiled:
-            kernel, old, convert = self._support_for_jax(DOUBLING)
+            kernel, vectors, convert = self._support_for_jax(DOUBLING)
         for start in range(0, length, size):
             rows = np.arange(start, min(start + size, length))
             if is_compiled:
-                with jax.enable_x64(old.dtype == np.float64):
-                    matrix = _with_kernel(_expansion.matrix, kernel, convert(X[np.resize(rows, size)]), old)
+                with jax.enable_x64(vectors.dtype == np.float64):
+                    matrix = _call_compiled(_expansion.matrix, kernel, convert(X[np.resize(rows, size)]), vectors)
                 yield np.asarray(matrix)[: len(rows), :count]
             elif self._precomputed or not count:
                 yield X[rows][:, self.support_] if count else np.zeros((len(rows), 0))
-            elif self._takes_matrices:
-                yield self._called(_safe_indexing(X, rows), self.support_vectors_)
+            elif self._has_kernel_function:
+                yield self._call_kernel(_safe_indexing(X, rows), self.support_vectors_)
             else:
                 yield safe_sparse_dot(X[rows].astype(float), self.support_vectors_.T, dense_output=True)
 
-    def _support_for_jax(self, ladder: tuple[int, ...]) -> tuple[kernels.Kernel, Any, Any]:
-        """The kernel, the support vectors, and a function that gives new rows their format."""
+    def _support_for_jax(self, padded_sizes: tuple[int, ...]) -> tuple[kernels.Kernel, Any, Any]:
+        """Return the kernel, the padded support vectors, and a function that converts new rows to their format."""
         vectors = self.support_vectors_
         as_sparse = _data.stays_sparse(vectors, self._kernel)
 
         def convert(X: Any) -> Any:
             return _as_pytree(self._for_kernel(X.astype(vectors.dtype), as_sparse))
 
-        old = convert(vectors[padded_rows(np.arange(len(self.support_)), ladder)])
-        return pytrees.settings(self._kernel, vectors.dtype), old, convert
+        index = padded_rows(np.arange(len(self.support_)), padded_sizes)
+        return pytrees.settings(self._kernel, vectors.dtype), convert(vectors[index]), convert
 
 
-def _with_kernel(function: Callable[..., Any], kernel: kernels.Kernel, X: Any, *args: Any) -> Any:
-    """Compiled for the kernel as it is now."""
+def _call_compiled(function: Callable[..., Any], kernel: kernels.Kernel, X: Any, *args: Any) -> Any:
+    """Call the function, compiled for the values that the kernel now closes over."""
     return compiled(function, kernel, X, *args, key=_data.kernel_captures(kernel, X))
 
 

@@ -47,11 +47,12 @@ class _Classifier(ClassifierMixin, KernelMachine):
         checks.choice("decision_function_shape", self.decision_function_shape, "ovr", "ovo")
         if self.probability not in (True, False, "deprecated"):  # the last is scikit-learn's default
             raise ValueError(f"probability must be True or False, but got {self.probability!r}.")
-        return self._fitted(X, y, sample_weight)
+        return self._validate_and_fit(X, y, sample_weight)
 
     def _fit(self, training: Training, X: Any, y: Any, sample_weight: Any) -> None:
         labels, weights = encoded(self, y, sample_weight, by_weight=False)
-        machine, count = self._machine(), len(self.classes_)
+        machine = self._machine()
+        count = len(self.classes_)
         if isinstance(machine, NuClassification):
             machine.check_totals(np.bincount(labels, weights))
         training = training.stored() if count > 2 else training
@@ -59,26 +60,29 @@ class _Classifier(ClassifierMixin, KernelMachine):
 
         support = np.flatnonzero(fits.dual_coef.any(axis=0))
         support = support[np.argsort(labels[support], kind="stable")]
-        self.dual_coef_, self.intercept_ = self._sign * fits.dual_coef[:, support], self._sign * fits.intercepts
-        self.n_support_, self.n_iter_ = np.bincount(labels[support], minlength=count).astype(np.int32), fits.steps
+        self.dual_coef_ = self._sign * fits.dual_coef[:, support]
+        self.intercept_ = self._sign * fits.intercepts
+        self.n_support_ = np.bincount(labels[support], minlength=count).astype(np.int32)
+        self.n_iter_ = fits.steps
         self.probA_, self.probB_ = np.empty((2, 0))
         results = fits.results
         if self._has_probabilities():
             results += self._calibrate(training, labels, weights, np.asarray(tables.weights(sample_weight, len(y))))
-        self._keep(X, support, results)
+        self._store_support(X, support, results)
 
     def _calibrate(
         self, training: Training, labels: np.ndarray, weights: np.ndarray, frequencies: np.ndarray
     ) -> list[Result]:
-        """Fit each pair's sigmoid. It returns how the fits on the folds went."""
+        """Fit each pair's sigmoid on held-out scores, and return the results of the fits on the folds."""
         folds = _probability.folds(labels, weights, check_random_state(self.random_state))
         held_out = np.zeros((len(self.classes_) - 1, len(labels)))
         results = []
         for fold in np.unique(folds[weights > 0]):
-            machine, kept = self._machine(), weights * (folds != fold)
+            machine = self._machine()
+            fold_weights = weights * (folds != fold)
             if isinstance(machine, NuClassification):  # a fold can be less balanced than the whole
-                machine = NuClassification(min(machine.nu, machine.limit(np.bincount(labels, kept))))
-            fits = _pairs.fit_pairs(training, machine, labels, kept)
+                machine = NuClassification(min(machine.nu, machine.max_nu(np.bincount(labels, fold_weights))))
+            fits = _pairs.fit_pairs(training, machine, labels, fold_weights)
             held_out[:, folds == fold] = fits.scores[:, folds == fold]
             results += fits.results
         self.probA_, self.probB_ = _probability.platt(held_out, labels, frequencies * (weights > 0))
@@ -87,29 +91,31 @@ class _Classifier(ClassifierMixin, KernelMachine):
 
     @property
     def _sign(self) -> int:
-        """With two classes, scikit-learn's function is positive for the second."""
+        """The factor from LIBSVM's signs to scikit-learn's, whose binary score is positive for the second class."""
         return -1 if len(self.classes_) == 2 else 1
 
     def _has_probabilities(self) -> bool:
         return self.probability not in (False, "deprecated")
 
-    def _expanded(self, matrix: Any) -> np.ndarray:
+    def _expansion_of(self, matrix: Any) -> np.ndarray:
         return _pairs.pair_sums(matrix, self.dual_coef_, self.n_support_)
 
     def _pair_scores(self, X: Any) -> Iterator[np.ndarray]:
-        """For a few rows at a time."""
+        """Iterate over the scores of all the pairs, a chunk of rows at a time."""
         check_is_fitted(self)
         if len(self.classes_) == 2:
-            return iter([self._values(X)[:, None]])
-        matrices = self._matrices(self._new_rows(X), len(self.classes_) ** 2)
-        return (self._expanded(matrix) + self.intercept_ for matrix in matrices)
+            return iter([self._decision_values(X)[:, None]])
+        matrices = self._kernel_chunks(self._new_rows(X), len(self.classes_) ** 2)
+        return (self._expansion_of(matrix) + self.intercept_ for matrix in matrices)
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """With two classes, a score that is positive for the second; otherwise a score for each class, or pair."""
+        """Return a score for each class or pair, or with two classes, one score that is positive for the second."""
         scores = self._pair_scores(X)
         if len(self.classes_) == 2:
             return next(scores)[:, 0]
-        return np.vstack([*(scores if self.decision_function_shape == "ovo" else map(self._votes(), scores))])
+        if self.decision_function_shape != "ovo":
+            scores = map(self._votes(), scores)
+        return np.vstack(list(scores))
 
     def predict(self, X: Any) -> np.ndarray:
         scores = self._pair_scores(X)
@@ -122,16 +128,16 @@ class _Classifier(ClassifierMixin, KernelMachine):
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> np.ndarray:
-        """A probability for each class. It needs ``probability=True``. The likeliest need not be that of `predict`."""
+        """Return a probability for each class, given ``probability=True``. `predict` need not pick the likeliest."""
         scores = self._pair_scores(X)
         if not len(getattr(self, "probA_", ())):
             raise NotFittedError("This was fitted with probability=False. Fit it again.")
-        of_first = (expit(-(self.probA_ * self._sign * part + self.probB_)) for part in scores)
-        return np.vstack([_probability.coupled(part, self._is_present) for part in of_first])
+        pairwise = (expit(-(self.probA_ * self._sign * part + self.probB_)) for part in scores)
+        return np.vstack([_probability.coupled(part, self._is_present) for part in pairwise])
 
     @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> np.ndarray:
-        """The logarithm of `predict_proba`."""
+        """Return the logarithm of `predict_proba`."""
         with np.errstate(divide="ignore"):
             return np.log(self.predict_proba(X))
 
@@ -154,7 +160,7 @@ class SVC(_Classifier, _WithC):
 
 @_parameters
 class NuSVC(_Classifier, _WithNu):
-    """A drop-in for ``sklearn.svm.NuSVC``: `SVC` with ``nu``, the least share of support vectors, in place of ``C``.
+    """A drop-in for ``sklearn.svm.NuSVC``: `SVC` with ``nu``, the least fraction of support vectors, in place of ``C``.
 
     >>> model = jl.estimators.NuSVC(nu=0.2, kernel="linear").fit([[0], [1], [3], [4]], ["a", "a", "b", "b"])
     >>> print(model.coef_.round(2), model.intercept_.round(2))
@@ -165,32 +171,34 @@ class NuSVC(_Classifier, _WithNu):
         return NuClassification(self.nu)
 
 
-class _Single(KernelMachine):
+class _SingleFunction(KernelMachine):
     """A machine with one function, fitted on all the rows."""
 
     def _fit(self, training: Training, X: Any, y: Any, sample_weight: Any) -> None:
         length = training.X.shape[0]
-        weights, index = (
-            np.asarray(tables.weights(sample_weight, length)),
-            padded_rows(np.arange(length), training.ladder),
-        )
+        weights = np.asarray(tables.weights(sample_weight, length))
+        index = padded_rows(np.arange(length), training.padded_sizes)
         y = np.zeros(length) if y is None else np.asarray(tables.targets(y, length), float)
-        level = centre(y, weights)  # taken off before y is rounded to the dtype of X
-        y, weights = (y - level)[index], np.pad(weights, (0, len(index) - length))
-        fit = jax.tree.map(lambda a: a[0], training.fit(self._machine(), index[None], y[None], weights[None], length))
+        y_offset = centre(y, weights)  # subtracted before y is rounded to the dtype of X
+        y = (y - y_offset)[index]
+        weights = np.pad(weights, (0, len(index) - length))
+        fits = training.fit(self._machine(), index[None], y[None], weights[None], length)
+        fit = jax.tree.map(lambda a: a[0], fits)
 
         support = np.flatnonzero(fit.dual_coef)
-        self.dual_coef_, self.intercept_ = fit.dual_coef[None, support].astype(float), np.array([fit.intercept + level])
-        self.n_support_, self.n_iter_ = np.array([len(support)], np.int32), int(fit.result.steps)
-        self._keep(X, support, [fit.result])
+        self.dual_coef_ = fit.dual_coef[None, support].astype(float)
+        self.intercept_ = np.array([fit.intercept + y_offset])
+        self.n_support_ = np.array([len(support)], np.int32)
+        self.n_iter_ = int(fit.result.steps)
+        self._store_support(X, support, [fit.result])
 
 
-class _Regressor(RegressorMixin, _Single):
+class _Regressor(RegressorMixin, _SingleFunction):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        return self._fitted(X, y, sample_weight, y_numeric=True)
+        return self._validate_and_fit(X, y, sample_weight, y_numeric=True)
 
     def predict(self, X: Any) -> np.ndarray:
-        return self._values(X)
+        return self._decision_values(X)
 
 
 @_parameters
@@ -210,7 +218,7 @@ class SVR(_Regressor, _WithC):
 
 @_parameters
 class NuSVR(_Regressor, _WithC, _WithNu):
-    """A drop-in for ``sklearn.svm.NuSVR``: `SVR` with the ``epsilon`` that leaves at most the share ``nu`` outside.
+    """A drop-in for ``sklearn.svm.NuSVR``: `SVR` with a tube that leaves at most the fraction ``nu`` outside.
 
     >>> model = jl.estimators.NuSVR(kernel="linear", C=10).fit([[0], [1], [2]], [0, 2, 4])
     >>> print(model.predict([[3]]).round(2))
@@ -222,8 +230,8 @@ class NuSVR(_Regressor, _WithC, _WithNu):
 
 
 @_parameters
-class OneClassSVM(OutlierMixin, _Single, _WithNu):
-    """A drop-in for ``sklearn.svm.OneClassSVM``: a region that leaves out at most the share ``nu`` of the rows.
+class OneClassSVM(OutlierMixin, _SingleFunction, _WithNu):
+    """A drop-in for ``sklearn.svm.OneClassSVM``: a region that leaves out at most the fraction ``nu`` of the rows.
 
     >>> model = jl.estimators.OneClassSVM(nu=0.1, gamma=0.1).fit([[0], [1], [2]])
     >>> print(model.predict([[1], [9]]))
@@ -234,18 +242,18 @@ class OneClassSVM(OutlierMixin, _Single, _WithNu):
         return OneClass(self.nu)
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        self._fitted(X, None, sample_weight)
+        self._validate_and_fit(X, None, sample_weight)
         self.offset_ = -self.intercept_
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """Positive inside the region."""
-        return self._values(X)
+        """Return a score that is positive inside the region."""
+        return self._decision_values(X)
 
     def score_samples(self, X: Any) -> np.ndarray:
-        """`decision_function` plus ``offset_``."""
-        return self._values(X) + self.offset_
+        """Return `decision_function` plus ``offset_``."""
+        return self._decision_values(X) + self.offset_
 
     def predict(self, X: Any) -> np.ndarray:
-        """+1 inside the region, and −1 outside."""
-        return np.where(self._values(X) > 0, 1, -1)
+        """Return +1 inside the region, and −1 outside."""
+        return np.where(self._decision_values(X) > 0, 1, -1)

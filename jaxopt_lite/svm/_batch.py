@@ -11,89 +11,94 @@ from .._core.result import Result, Status
 from .._jax.compilation import compiled
 from .._jax.module import updated
 from .._jax.platform import is_cpu
-from . import _search
 from ._data import Data
-from ._search import Search
-from ._sizes import LOCKSTEP_VARIABLES, sizes
+from ._run import WorkingSetRun, run_working_set
+from ._sizes import MAX_LOCKSTEP_VARIABLES, sizes
 
-_BATCH_ENTRIES = 2**18, 2**24  # of the kernel matrices in a batch, on a CPU and on an accelerator
-SMALL = 2048  # up to so many variables, pair steps use up their allowance too soon for Ctrl-C to matter
+# The total size of the kernel matrices in a batch.
+_BATCH_ENTRIES_ON_CPU = 2**18
+_BATCH_ENTRIES_ON_ACCELERATOR = 2**24
+
+MAX_SMALL_VARIABLES = 2048  # up to this size, SMO uses up its budget so soon that Ctrl-C can wait for it
 
 
 class Fit(NamedTuple):
     dual_coef: Any
     intercept: Any
-    scores: Any  # the decision value of every row, also of those with no weight
-    rounding: Any  # see `Outlook`
-    result: Result  # with no x
+    scores: Any  # the decision value of every row, including those of weight 0
+    relative_rounding: Any  # see `WorkingSetRun.relative_rounding`
+    result: Result  # its x is None
 
 
 class Settings(NamedTuple):
     tol: Any
     options: Options
-    entries: int  # of the kernel matrix, that may be held
-    max_rounding: float  # at which a fit is given up
+    max_entries: int  # how much of the kernel matrix a fit may hold
+    max_rounding: float  # the relative rounding error at which a fit is abandoned
 
 
 def batch_size(variables: int) -> int:
-    """How many problems of this size to fit together."""
-    if variables > (LOCKSTEP_VARIABLES if is_cpu() else sizes().block):
+    """Return how many problems of this size to fit together."""
+    if variables > (MAX_LOCKSTEP_VARIABLES if is_cpu() else sizes().max_block_size):
         return 1
-    on_cpu, on_accelerator = _BATCH_ENTRIES
-    return (on_cpu if is_cpu() else on_accelerator) // variables**2
+    return (_BATCH_ENTRIES_ON_CPU if is_cpu() else _BATCH_ENTRIES_ON_ACCELERATOR) // variables**2
 
 
 def fit_one(data: Data, settings: Settings) -> Fit:
-    """A small problem is first tried by pair steps alone, in one call."""
-    if data.variables <= SMALL:
-        fit = jax.device_get(compiled(_by_pair_steps, data, settings))
-        if not _gave_up(fit):
+    """Fit one problem. A small one is first tried by SMO alone, in one compiled call."""
+    if data.variables <= MAX_SMALL_VARIABLES:
+        fit = jax.device_get(compiled(_fit_by_smo, data, settings))
+        if not _smo_stalled(fit):
             return fit
-    return _by_any_steps(data, settings)
+    return _fit_by_full_method(data, settings)
 
 
 def fit_stack(stack: Data, settings: Settings) -> Fit:
-    """For problems whose ``X``, ``y`` and ``weights`` are stacked."""
-    fits = jax.tree.map(np.array, compiled(_stack_by_pair_steps, stack, settings))
-    for i in np.flatnonzero(_gave_up(fits)):
-        again = _by_any_steps(stack._replace(X=stack.X[i], y=stack.y[i], weights=stack.weights[i]), settings)
-        for column, value in zip(*map(jax.tree.leaves, (fits, again)), strict=True):
-            column[i] = value
+    """Fit problems whose ``X``, ``y`` and ``weights`` are stacked: together by SMO, then singly where that stalls."""
+    fits = jax.tree.map(np.array, compiled(_fit_stack_by_smo, stack, settings))
+    for i in np.flatnonzero(_smo_stalled(fits)):
+        refit = _fit_by_full_method(stack._replace(X=stack.X[i], y=stack.y[i], weights=stack.weights[i]), settings)
+        for stacked, value in zip(jax.tree.leaves(fits), jax.tree.leaves(refit), strict=True):
+            stacked[i] = value
     return fits
 
 
-def _gave_up(fit: Fit) -> np.ndarray:
-    """Whether pair steps stalled, which the stopping rule may take for the lack of a margin."""
+def _smo_stalled(fit: Fit) -> np.ndarray:
+    """Return whether SMO stalled. That includes ``UNBOUNDED``: the stopping rule can take a stall for no margin."""
     return np.isin(fit.result.status, [Status.STALLED, Status.UNBOUNDED])
 
 
-def _by_any_steps(data: Data, settings: Settings) -> Fit:
-    search, _ = _search.run(data, None, *settings)
-    return jax.device_get(compiled(_read, data, search, settings.options))
+def _fit_by_full_method(data: Data, settings: Settings) -> Fit:
+    run, _ = run_working_set(data, None, *settings)
+    return jax.device_get(compiled(_read_fit, data, run, settings.options))
 
 
-def _by_pair_steps(data: Data, settings: Settings) -> Fit:
-    """It stalls if an interior-point step is due."""
-    tol, options, entries, _ = settings
-    search = Search.of(data, None, tol, options, entries).with_steps_by(interior_point=False)
-    return _read(data, search._replace(state=search.loop(options).run(search.state)), options)
+def _fit_by_smo(data: Data, settings: Settings) -> Fit:
+    """Fit with no interior-point solves. The run stalls when one is due."""
+    tol, options, max_entries, _ = settings
+    run = WorkingSetRun.of(data, None, tol, options, max_entries).with_step_kind(use_interior_point=False)
+    state = run.loop(options).run(run.state)
+    return _read_fit(data, run._replace(state=state), options)
 
 
-def _stack_by_pair_steps(stack: Data, settings: Settings) -> Fit:
-    def one(X: Array, y: Array, weights: Array) -> Fit:
-        return _by_pair_steps(stack._replace(X=X, y=y, weights=weights), settings)
+def _fit_stack_by_smo(stack: Data, settings: Settings) -> Fit:
+    def fit_member(X: Array, y: Array, weights: Array) -> Fit:
+        return _fit_by_smo(stack._replace(X=X, y=y, weights=weights), settings)
 
-    return jax.vmap(one)(stack.X, stack.y, stack.weights)
+    return jax.vmap(fit_member)(stack.X, stack.y, stack.weights)
 
 
-def _read(data: Data, search: Search, options: Options) -> Fit:
-    dual, centred, solution = search.dual, data.centred(), search.solution(search.dual, options)
-    dual_coef = dual.by_row(dual.signs * solution.result.x)
-    expansion = (dual.signs * (search.state.iterate.point.gradient - dual.linear))[: dual.rows] / solution.margin
+def _read_fit(data: Data, run: WorkingSetRun, options: Options) -> Fit:
+    dual = run.dual
+    centred = data.centred()
+    solution = run.solution(dual, options)
+    dual_coef = dual.dual_coef(solution.result.x)
+    K_beta = dual.signs * (run.state.iterate.point.gradient - dual.linear)
+    expansion = K_beta[: dual.rows] / solution.margin
     return Fit(
         dual_coef=dual_coef,
-        intercept=centred.intercept(solution.intercept, dual_coef),
-        scores=expansion + solution.intercept + centred.level,
-        rounding=search.outlook().rounding,
+        intercept=centred.original_intercept(solution.intercept, dual_coef),
+        scores=expansion + solution.intercept + centred.y_offset,
+        relative_rounding=run.relative_rounding(),
         result=updated(solution.result, x=None),
     )

@@ -19,9 +19,11 @@ from ..kernels import Kernel, Linear, Precomputed, _Function
 from ._machines import Machine, Program
 from ._sparse_kernels import TAKES_SPARSE
 
-_MIN_SPARSITY = 16  # entries for each non-zero. With fewer, a dense copy is little larger, and several times as fast
-_SAMPLED_ROWS = 1000  # of a precomputed matrix, that are tested
-_MAX_FLAW = 0.02  # of its largest entry: more is no rounding, however coarsely it was stored
+_MIN_SPARSITY = 16  # entries per non-zero. With fewer, a dense copy is little larger, and several times as fast
+
+# The tests of a precomputed kernel matrix.
+_SAMPLED_ROWS = 1000
+_MAX_DEFECT = 0.02  # a larger fraction of the largest entry is not rounding, however coarsely the matrix was stored
 
 
 class Data(NamedTuple):
@@ -33,45 +35,49 @@ class Data(NamedTuple):
     kernel: Kernel
     machine: Machine
     tight: bool = False  # whether to solve as tightly as for a derivative
-    length: Any = None  # the rows before those that only pad the data to a common size. None means all
-    captures: Hashable = None  # of the user's kernel
+    unpadded_rows: Any = None  # how many rows are data. Later ones only pad it to a common size. None means all
+    captures: Hashable = None  # a key for the values that the user's kernel closes over
     has_relative_tol: bool = False  # whether a numeric tol shrinks with the scores, as the default does
 
     @property
     def variables(self) -> int:
-        return self.machine.copies * len(self.weights)
+        return self.machine.variables_per_row * len(self.weights)
 
     def program(self) -> Program:
-        """Its linear term is NaN if traced data, which could not be refused, is unsound."""
+        """Return the dual's coefficients. Invalid traced data cannot be refused, and makes the linear term NaN."""
         program = self.machine.program(self.y, self.weights)
-        invalid, weighed = counts(~(self.weights >= 0), self.weights > 0)
-        is_sound = program.is_sound & (invalid == 0) & (weighed > 0)
+        invalid_weights, positive_weights = counts(~(self.weights >= 0), self.weights > 0)
+        is_valid = program.is_valid & (invalid_weights == 0) & (positive_weights > 0)
         if isinstance(self.kernel, Precomputed):
-            is_sound &= ~jnp.logical_or(*_flaws(_sample(self.X)))
-        return program._replace(linear=program.linear + jnp.where(is_sound, 0, jnp.nan).astype(program.linear.dtype))
+            is_valid &= ~jnp.logical_or(*_defects(_sample(self.X)))
+        return program._replace(linear=program.linear + jnp.where(is_valid, 0, jnp.nan).astype(program.linear.dtype))
 
     def centred(self) -> "Centred":
-        """The data with the origins of ``X`` and ``y`` moved where that changes only the intercept, to keep digits."""
-        moves_rows = isinstance(self.kernel, Linear) and self.machine.sums_to_zero and not isinstance(self.X, Sparse)
-        origin = centre(jnp.asarray(self.X), self.weights) if moves_rows else None
-        level = centre(jnp.asarray(self.y), self.weights) if self.machine.is_regression else 0
-        return Centred(self._replace(X=self.X if origin is None else self.X - origin, y=self.y - level), origin, level)
+        """Centre ``X`` and ``y`` where that changes only the intercept, so that an offset costs no digits."""
+        centres_X = isinstance(self.kernel, Linear) and self.machine.sums_to_zero and not isinstance(self.X, Sparse)
+        X_offset = centre(jnp.asarray(self.X), self.weights) if centres_X else None
+        y_offset = centre(jnp.asarray(self.y), self.weights) if self.machine.is_regression else 0
+        X = self.X if X_offset is None else self.X - X_offset
+        return Centred(self._replace(X=X, y=self.y - y_offset), X_offset, y_offset)
 
 
 class Centred(NamedTuple):
-    data: Data
-    origin: Array | None  # that was taken off X
-    level: Any  # that was taken off y
+    """Centred data, and the offsets that were subtracted from it."""
 
-    def intercept(self, found: Array, dual_coef: Array) -> Array:
-        """That of the data as it was given."""
-        if self.origin is None:
-            return found + self.level
-        return found + self.level - jnp.sum(sparse.transposed_times(self.data.X, dual_coef) * self.origin)
+    data: Data
+    X_offset: Array | None
+    y_offset: Any
+
+    def original_intercept(self, intercept: Array, dual_coef: Array) -> Array:
+        """Return the intercept for the data as it was given: ``intercept + y_offset − w·X_offset``."""
+        if self.X_offset is None:
+            return intercept + self.y_offset
+        w = sparse.transposed_times(self.data.X, dual_coef)
+        return intercept + self.y_offset - jnp.sum(w * self.X_offset)
 
 
 def stays_sparse(X: Any, kernel: Kernel) -> bool:
-    """Whether the kernel is quicker on this table as a sparse matrix."""
+    """Return whether the kernel is quicker on this table as a sparse matrix."""
     if not (scipy.sparse.issparse(X) and isinstance(kernel, TAKES_SPARSE)):
         return False
     return isinstance(kernel, Linear) or X.nnz * _MIN_SPARSITY < X.shape[0] * X.shape[-1]
@@ -84,8 +90,8 @@ def dense(X: Any) -> Any:
     return X.toarray()
 
 
-def rows(X: Any, keep_sparse: bool, to_fit: bool = False) -> Any:
-    """A table as a matrix of floats."""
+def as_matrix(X: Any, keep_sparse: bool, to_fit: bool = False) -> Any:
+    """Convert a table to a matrix of floats, dense or `Sparse`."""
     return sparse.as_pytree(tables.features(X if keep_sparse else dense(X), to_fit))
 
 
@@ -98,8 +104,9 @@ def checked_kernel(kernel: Any) -> Kernel:
 
 
 def checked(X: Any, y: Any, sample_weight: Any, kernel: Any, machine: Machine) -> Data:
-    kernel, X = checked_kernel(kernel), tables.from_jax_sparse(X)
-    X = rows(X, stays_sparse(X, kernel), to_fit=not isinstance(kernel, Precomputed))
+    kernel = checked_kernel(kernel)
+    X = tables.from_jax_sparse(X)
+    X = as_matrix(X, stays_sparse(X, kernel), to_fit=not isinstance(kernel, Precomputed))
     if isinstance(kernel, Precomputed):
         check_precomputed(X)
     weights = tables.weights(sample_weight, len(X))
@@ -121,7 +128,9 @@ def check_precomputed(matrix: Any) -> None:
     if matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"With Precomputed, X must be the square kernel matrix, but has shape {matrix.shape}.")
     sample = known_value(_sample(matrix))
-    is_asymmetric, is_indefinite = (False, False) if sample is None else _flaws(sample)
+    if sample is None:
+        return
+    is_asymmetric, is_indefinite = _defects(sample)
     if is_asymmetric:
         raise ValueError("The precomputed kernel matrix is not symmetric. Give its rows and columns the same order.")
     if is_indefinite:
@@ -136,7 +145,10 @@ def _sample(matrix: Any) -> Any:
     return matrix[::stride, ::stride] if stride > 1 else matrix
 
 
-def _flaws(matrix: Any) -> tuple[Any, Any]:
-    """Whether it is asymmetric, and whether a squared distance ``Kᵢᵢ + Kⱼⱼ − 2Kᵢⱼ`` is negative."""
-    diagonal, allowed = matrix.diagonal(), _MAX_FLAW * abs(matrix).max(initial=0)
-    return (matrix - matrix.T > allowed).any(), (matrix - (diagonal + diagonal[:, None]) / 2 > allowed).any()
+def _defects(matrix: Any) -> tuple[Any, Any]:
+    """Return whether the matrix is asymmetric, and whether a squared distance ``Kᵢᵢ + Kⱼⱼ − 2Kᵢⱼ`` is negative."""
+    diagonal = matrix.diagonal()
+    allowed = _MAX_DEFECT * abs(matrix).max(initial=0)
+    is_asymmetric = (matrix - matrix.T > allowed).any()
+    is_indefinite = (matrix - (diagonal + diagonal[:, None]) / 2 > allowed).any()
+    return is_asymmetric, is_indefinite

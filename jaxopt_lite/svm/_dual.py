@@ -19,7 +19,7 @@ from .._jax.module import frozen, static, updated
 from .._linalg.tiles import Tiles
 from ..terms import BoxHyperplane
 from ._data import Data
-from ._gram import Columns, Gram, gram
+from ._gram import Gram, Nonzeros, gram
 from ._groups import Groups, GroupSums
 from ._machines import Machine
 from ._margin import OnMargin
@@ -34,11 +34,11 @@ class DualForm(Problem):
         return point.x
 
     def quadratic_terms(self, point: Point) -> Array:
-        """``x * Qx``."""
+        """Return ``x * Qx``, whose sum is ``xᵀQx``."""
         raise NotImplementedError
 
     def margin_score(self, point: Point) -> Array:
-        """The size of the scores on the margin, where there is no linear term to set it. Otherwise 0."""
+        """Estimate the score on the margin, ``ρ``, for a machine with no linear term to set it. Otherwise return 0."""
         raise NotImplementedError
 
 
@@ -50,19 +50,21 @@ class Dual(DualForm):
     linear: Array
     upper: Array
     totals: Array
-    length: Array  # see `Data`. The gradient is not kept up to date in the rows beyond
+    unpadded_rows: Array  # see `Data`. The gradient is not kept up to date in the rows beyond
     machine: type[Machine] = static()
     tight: bool  # whether to solve as tightly as for a derivative
 
     @staticmethod
     def of(data: Data) -> "Dual":
-        data, eps = data.centred().data, float(jnp.finfo(data.X.dtype).eps)
+        eps = float(jnp.finfo(data.X.dtype).eps)
+        data = data.centred().data
         signs, linear, upper, totals, _ = data.program()
-        matrix, length = gram(data.kernel, data.X), jnp.int32(len(data.y) if data.length is None else data.length)
-        return Dual(matrix, signs, linear, upper, totals, length, type(data.machine), data.tight, eps=eps)
+        matrix = gram(data.kernel, data.X)
+        unpadded_rows = jnp.int32(len(data.y) if data.unpadded_rows is None else data.unpadded_rows)
+        return Dual(matrix, signs, linear, upper, totals, unpadded_rows, type(data.machine), data.tight, eps=eps)
 
     def stored(self) -> "Dual":
-        """This dual, with its kernel matrix computed once."""
+        """Return this dual, with its kernel matrix computed once."""
         return updated(self, gram=self.gram.stored())
 
     def value_and_gradient(self, x: Array) -> tuple[Array, Array]:
@@ -70,22 +72,23 @@ class Dual(DualForm):
         return jnp.sum(self.value_terms(x, gradient)), gradient
 
     def at_zero(self) -> Point:
-        """The point ``α = 0``, which takes no product with the kernel matrix. It is NaN if the kernel is not finite."""
-        alpha, gradient = jnp.zeros_like(self.signs), self.linear + 0 * self.diagonal()
+        """Evaluate ``α = 0`` with no product by the kernel matrix. The result is NaN if the kernel is not finite."""
+        alpha = jnp.zeros_like(self.signs)
+        gradient = self.linear + 0 * self.diagonal()
         point = Point.of(alpha, jnp.zeros((), alpha.dtype), gradient)
         return point._replace(value=0 * point.grad_norm)
 
     def first_vertex(self) -> Array:
-        """A feasible point with few non-zeros: each group's first variables take all they can, as in LIBSVM."""
+        """Return a feasible point with few non-zeros: each group's first variables take all they can, as in LIBSVM."""
         if self.machine.starts_at_zero:
             return jnp.zeros_like(self.signs)
         groups, upper, totals = lax.stop_gradient((self.groups, self.upper, abs(self.totals)))
-        before = groups.spread(jnp.cumsum(groups.members * upper, axis=1)) - upper
-        return clip(groups.spread(totals) - before, 0, upper)
+        taken_before = groups.broadcast(jnp.cumsum(groups.members * upper, axis=1)) - upper
+        return clip(groups.broadcast(totals) - taken_before, 0, upper)
 
     def warm_start(self, dual_coef: Array) -> Array:
-        """The variables that an earlier model suggests. They need not be feasible."""
-        alpha = self.unfolded(dual_coef)
+        """Return a starting alpha from an earlier model's coefficients. It need not be feasible."""
+        alpha = self.alpha_of(dual_coef)
         return alpha * divide(jnp.sum(abs(self.totals)), jnp.sum(alpha)) if self.machine.finds_margin else alpha
 
     def optimality(self, point: Point) -> Array:
@@ -101,29 +104,29 @@ class Dual(DualForm):
         # No support vector's score is beyond the margin, so their mean, αᵀQα/Σα, is a lower bound.
         score = jnp.divide(*reductions([self.quadratic_terms(point), point.x], []))
         if self.machine.finds_margin:
-            (_, falling), (rising, _) = self.steepest(self.signs * point.x, -self.signs * point.gradient)
-            score = jnp.fmax(score, (rising + falling) / 2)
+            (_, positive_down), (negative_up, _) = self.max_rates(self.signs * point.x, -self.signs * point.gradient)
+            score = jnp.fmax(score, (negative_up + positive_down) / 2)
         rounding = self.eps * largest(self.diagonal()) * largest(point.x)
         return jnp.maximum(score, rounding + jnp.finfo(score.dtype).tiny ** 0.5)
 
     def condition(self, point: Point) -> tuple[Condition, Array]:
         # With epsilon = 0, both of a row's variables can be positive at no cost. Keep only their difference.
-        alpha = self.unfolded(self.by_row(self.signs * point.x)) if self.groups.count == 1 else point.x
+        alpha = self.alpha_of(self.dual_coef(point.x)) if self.groups.count == 1 else point.x
         free, alpha = self.free(alpha)
         multipliers, on_margin = self.multipliers(alpha, free, point.gradient)
         # A row of weight 0 inside the margin would follow its weight.
-        slack = self._slack(point.gradient, multipliers)
-        capped = ~free & jnp.where(self.upper > 0, alpha > 0, slack < 0)
-        return OnMargin(self, free, capped, on_margin), jnp.append(alpha, multipliers)
+        slack = self._margin_slack(point.gradient, multipliers)
+        at_upper = ~free & jnp.where(self.upper > 0, alpha > 0, slack < 0)
+        return OnMargin(self, free, at_upper, on_margin), jnp.append(alpha, multipliers)
 
     def feasible(self, x: Array) -> Array:
         return self.constraints._into_domain(x)
 
     def solution(self, x: Array) -> Array:
-        """The one alpha a row that users see."""
-        if self.machine.copies == 1:
+        """Return the alpha that users see, with one entry for each row."""
+        if self.machine.variables_per_row == 1:
             return x
-        dual_coef = self.by_row(self.signs * x)
+        dual_coef = self.dual_coef(x)
         return jnp.where(dual_coef < 0, -dual_coef, dual_coef)
 
     @property
@@ -138,114 +141,141 @@ class Dual(DualForm):
 
     @property
     def bounds(self) -> tuple[Array, Array]:
-        """On ``β``."""
+        """The lower and the upper bounds on ``β``."""
         return jnp.where(self.signs < 0, -self.upper, 0), jnp.where(self.signs > 0, self.upper, 0)
 
     @property
     def rows(self) -> int:
-        return len(self.signs) // self.machine.copies
+        return len(self.signs) // self.machine.variables_per_row
 
     def by_row(self, v: Array) -> Array:
-        """The sum over each row's variables; of a mask, whether any is set."""
+        """Sum over each row's variables. For a mask, return whether any is set."""
         return v.reshape(-1, self.rows).sum(axis=0).astype(v.dtype) if len(v) > self.rows else v
 
     def by_variable(self, v: Array) -> Array:
-        return jnp.tile(v, self.machine.copies) if self.machine.copies > 1 else v
+        """Give each variable its row's entry."""
+        return jnp.tile(v, self.machine.variables_per_row) if self.machine.variables_per_row > 1 else v
 
     def row_of(self, index: Array) -> Array:
-        return index % self.rows if self.machine.copies > 1 else index
+        return index % self.rows if self.machine.variables_per_row > 1 else index
 
-    def unfolded(self, dual_coef: Array) -> Array:
-        """The variables that give these coefficients."""
-        beta = self.signs * self.by_variable(dual_coef)
-        return jnp.where(beta < 0, 0, beta)
+    def dual_coef(self, alpha: Array) -> Array:
+        """Return each row's coefficient in the kernel expansion: the sum of its ``β``."""
+        return self.by_row(self.signs * alpha)
+
+    def alpha_of(self, dual_coef: Array) -> Array:
+        """Invert `dual_coef`, with at most one positive variable in each row."""
+        alpha = self.signs * self.by_variable(dual_coef)
+        return jnp.where(alpha < 0, 0, alpha)
 
     def diagonal(self) -> Array:
         return self.by_variable(self.gram.diagonal())
 
     def block(self, index: Array | None) -> Array:
-        """None means all the variables."""
+        """Return the kernel matrix between these variables. None means all of them."""
         if index is None:
-            matrix, copies = self.gram.block(None), self.machine.copies
+            matrix = self.gram.block(None)
+            copies = self.machine.variables_per_row
             return jnp.tile(matrix[: self.rows], (copies, copies)) if copies > 1 else matrix
         return self.gram.block(self.row_of(index))
 
     def times(self, v: Array, rows: Tiles | None = None) -> Array:
-        return self.by_variable(self.gram.times(Columns.of(self.by_row(v)), rows))
+        return self.by_variable(self.gram.times(Nonzeros.of(self.by_row(v)), rows))
 
-    def between(self, v: Array, wanted: Array, used: Array) -> Array:
-        return self.by_variable(self.gram.between(*map(self.by_row, (v, wanted, used))))
+    def differentiable_times(self, v: Array, wanted: Array, used: Array) -> Array:
+        return self.by_variable(self.gram.differentiable_times(*map(self.by_row, (v, wanted, used))))
 
     def value_terms(self, alpha: Array, gradient: Array) -> Array:
         return alpha * (gradient + self.linear) / 2
 
-    def descents(self, beta: Array, residual: Array, active: Any = True) -> tuple[Array, Array]:
-        """How fast the value falls as each ``β`` rises, and as it falls. ``-inf`` where it cannot."""
+    def descent_rates(self, beta: Array, residual: Array, active: Any = True) -> tuple[Array, Array]:
+        """Return how fast the objective decreases as each ``β`` goes up, and down. It is ``-inf`` at a bound."""
         lower, upper = self.bounds
-        rising, falling = active & (beta < upper), active & (beta > lower)
-        return jnp.where(rising, residual, -jnp.inf), jnp.where(falling, -residual, -jnp.inf)
+        can_rise = active & (beta < upper)
+        can_fall = active & (beta > lower)
+        return jnp.where(can_rise, residual, -jnp.inf), jnp.where(can_fall, -residual, -jnp.inf)
 
-    def steepest(self, beta: Array, residual: Array, active: Any = True) -> Array:
-        """The largest of each kind of `descents`, with a row for each group. NaN if a residual is."""
-        descents = [descent + 0 * residual for descent in self.descents(beta, residual, active)]
-        masked = [jnp.where(member, descent, -jnp.inf) for member in self.groups.members for descent in descents]
+    def max_rates(self, beta: Array, residual: Array, active: Any = True) -> Array:
+        """Return the largest `descent_rates` up and down, with a row for each group. They are NaN if a residual is.
+
+        The two variables that attain them are the group's maximal violating pair.
+        """
+        rates = [rate + 0 * residual for rate in self.descent_rates(beta, residual, active)]
+        masked = [jnp.where(member, rate, -jnp.inf) for member in self.groups.members for rate in rates]
         return jnp.stack(reductions([], masked)).reshape(-1, 2)
 
     def violation(self, alpha: Array, gradient: Array) -> Array:
-        return violation(self.steepest(self.signs * alpha, -self.signs * gradient))
+        return max_violation(self.max_rates(self.signs * alpha, -self.signs * gradient))
 
     def free(self, alpha: Array) -> tuple[Array, Array]:
-        """The variables strictly inside their bounds, and alpha. If all of a group's are so by rounding, none is."""
+        """Return the mask of the variables strictly inside their bounds, and alpha.
+
+        If all of a group's variables are within rounding error of a bound, they are first moved onto it.
+        """
         rounding = jnp.minimum(_BOUND_ROUNDINGS * self.eps * jnp.sum(alpha), self.upper / _BOUND_ROUNDINGS)
-        some = self.groups.spread(self.groups.any((alpha > rounding) & (alpha < self.upper - rounding)))
-        alpha = jnp.where(some | jnp.isnan(alpha), alpha, jnp.where(alpha >= self.upper - rounding, self.upper, 0))
+        is_clearly_free = (alpha > rounding) & (alpha < self.upper - rounding)
+        is_kept = self.groups.broadcast(self.groups.any(is_clearly_free)) | jnp.isnan(alpha)
+        nearest_bound = jnp.where(alpha >= self.upper - rounding, self.upper, 0)
+        alpha = jnp.where(is_kept, alpha, nearest_bound)
         return (alpha > 0) & (alpha < self.upper), alpha
 
     def multipliers(self, alpha: Array, free: Array, gradient: Array) -> tuple[Array, Array]:
-        """Of each group's sum, and the variables whose mean residual it is: the free ones, or the two that limit it."""
-        groups, residual = self.groups, -self.signs * gradient
-        descents = jnp.where(groups.members[:, None], jnp.stack(self.descents(self.signs * alpha, residual)), -jnp.inf)
-        is_limit = (jnp.argmax(descents, axis=2, keepdims=True) == jnp.arange(len(alpha))) & (descents != -jnp.inf)
-        on_margin = jnp.where(groups.spread(groups.any(free)), free, jnp.any(is_limit, axis=(0, 1)))
+        """Return the multiplier of each group's sum, and the mask of the variables whose mean residual it is.
+
+        Those are the group's free variables, or with none, its maximal violating pair, which bounds the multiplier.
+        """
+        groups = self.groups
+        residual = -self.signs * gradient
+        rates = jnp.stack(self.descent_rates(self.signs * alpha, residual))
+        rates = jnp.where(groups.members[:, None], rates, -jnp.inf)  # groups × directions × variables
+        is_in_pair = (jnp.argmax(rates, axis=2, keepdims=True) == jnp.arange(len(alpha))) & (rates != -jnp.inf)
+        on_margin = jnp.where(groups.broadcast(groups.any(free)), free, jnp.any(is_in_pair, axis=(0, 1)))
         return groups.mean(residual, on_margin), on_margin
 
-    def _slack(self, gradient: Array, multipliers: Array) -> Array:
-        """How far each row is outside its margin."""
-        return gradient + self.signs * self.groups.spread(multipliers)
+    def _margin_slack(self, gradient: Array, multipliers: Array) -> Array:
+        """Return how far each row is outside its margin: ``y·score − 1`` in classification."""
+        return gradient + self.signs * self.groups.broadcast(multipliers)
 
     def gap(self, alpha: Array, gradient: Array, multipliers: Array) -> Array:
-        """The primal point is ``(w, b)``. For a hard margin it is scaled until every row is outside the margin."""
-        slack = self._slack(gradient, multipliers)
-        soft_gap, ww, total, worst, max_upper = reductions(
-            [alpha * slack + finite_part(self.upper) * jnp.maximum(-slack, 0), alpha * (gradient + 1), alpha],
+        """Return the duality gap at the primal point ``(w, b)``. For a hard margin, that is scaled to be feasible."""
+        slack = self._margin_slack(gradient, multipliers)
+        complementarity = alpha * slack + finite_part(self.upper) * jnp.maximum(-slack, 0)
+        soft_gap, w_squared, alpha_sum, max_shortfall, max_upper = reductions(
+            [complementarity, alpha * (gradient + 1), alpha],
             [jnp.where(self.upper > 0, -slack, -jnp.inf), self.upper],
         )
-        hard_gap = jnp.where(worst < 1, (ww + divide(ww, (1 - worst) ** 2)) / 2 - total, jnp.inf)
+        feasible_w_squared = divide(w_squared, (1 - max_shortfall) ** 2)
+        hard_gap = jnp.where(max_shortfall < 1, (w_squared + feasible_w_squared) / 2 - alpha_sum, jnp.inf)
         return jnp.maximum(jnp.where(max_upper == jnp.inf, hard_gap, soft_gap), 0)
 
     def read(self, result: Result, gradient: Array) -> "DualSolution":
-        """From a result whose ``x`` is the unknowns of the condition."""
+        """Read the solution from a result whose ``x`` is the unknowns of `OnMargin`."""
         alpha, multipliers = jnp.split(result.x, [len(self.signs)])
         gap = Dual.gap(*frozen((self, alpha, gradient, multipliers)))
         margin = jnp.ones_like(gap)
         if self.machine.finds_margin:
-            least = lax.stop_gradient(self.margin_score(Point.of(alpha, result.value, gradient))) * self.eps
-            margin = jnp.maximum((multipliers[1] - multipliers[0]) / 2, least)
-        is_pinned = ~jnp.all(self.groups.any((alpha > 0) & (alpha < self.upper)))
-        return DualSolution(updated(result, x=alpha / margin), jnp.mean(multipliers) / margin, margin, gap, is_pinned)
+            min_margin = lax.stop_gradient(self.margin_score(Point.of(alpha, result.value, gradient))) * self.eps
+            margin = jnp.maximum((multipliers[1] - multipliers[0]) / 2, min_margin)
+        return DualSolution(
+            result=updated(result, x=alpha / margin),
+            intercept=jnp.mean(multipliers) / margin,
+            margin=margin,
+            gap=gap,
+            is_degenerate=~jnp.all(self.groups.any((alpha > 0) & (alpha < self.upper))),
+        )
 
 
-def violation(steepest: Array) -> Array:
-    """The largest KKT violation by a pair, LIBSVM's measure."""
-    by_group = [rising + falling for rising, falling in steepest]
-    return functools.reduce(jnp.maximum, by_group, jnp.zeros((), steepest.dtype))
+def max_violation(max_rates: Array) -> Array:
+    """Return the KKT violation of the maximal violating pair, which is LIBSVM's measure, from `Dual.max_rates`."""
+    by_group = [up + down for up, down in max_rates]
+    return functools.reduce(jnp.maximum, by_group, jnp.zeros((), max_rates.dtype))
 
 
 class DualSolution(NamedTuple):
-    """What a model is read off."""
+    """The parts of a solution from which a model is built."""
 
-    result: Result  # whose x is the variables of the dual, over the margin
+    result: Result  # its x is the dual variables, divided by the margin
     intercept: Array
     margin: Array
     gap: Array
-    is_pinned: Array  # whether some group has no free variable
+    is_degenerate: Array  # whether some group has no free variable

@@ -24,12 +24,12 @@ from .._jax.platform import has_float64
 from .._jax.tracing import known_value
 from ..kernels import Kernel, Linear, Precomputed
 from ..terms import BoxHyperplane
-from . import _data, _dense, _search
+from . import _data, _dense
 from ._data import Data
 from ._dual import Dual, DualSolution
 from ._machines import Classification, Machine, NuClassification, NuRegression, OneClass, Regression
 from ._model import Model
-from ._search import Search
+from ._run import WorkingSetRun, run_working_set
 from ._sizes import cache_entries
 from ._stopping import DEFAULT_TOL
 
@@ -40,7 +40,8 @@ class _Default(float):
     """A default value, told apart from the same number given by the caller."""
 
 
-_C, _EPSILON = _Default(1.0), _Default(0.1)
+_C = _Default(1.0)
+_EPSILON = _Default(0.1)
 
 
 def dual(
@@ -91,14 +92,15 @@ def fit(
 ) -> Model:
     """Fit a two-class SVM: maximise ``Σα − ½ΣΣ yᵢyⱼαᵢαⱼk(xᵢ, xⱼ)`` with ``0 <= α <= C`` and ``y·α = 0``.
 
-    When it is differentiated it solves tightly, whatever ``tol`` says. The keywords that are not described here
+    A differentiated fit solves tightly, whatever ``tol`` says. The keywords that are not described here
     are those of `minimize`.
 
     Args:
         X: Rows × features, as an array, a list, a DataFrame or a SciPy sparse matrix.
         y: Labels: any two numbers or strings, of which the larger is the positive class.
         C: The cost of a margin violation. ``math.inf`` asks for a hard margin.
-        nu: In place of ``C``: at most this share of the rows violate the margin, and at least it are support vectors.
+        nu: In place of ``C``: an upper bound on the fraction of margin errors, and a lower bound on the
+            fraction of support vectors.
         kernel: One of `jaxopt_lite.kernels`, or any JAX function of two rows.
         sample_weight: A factor on ``C`` for each row. 0 leaves the row out.
         init: An earlier model on the same rows, to start from.
@@ -139,7 +141,7 @@ def fit_regression(
 ) -> Model:
     """Fit epsilon-SVR: minimise ``½‖w‖² + C·Σ max(|f(xᵢ) − yᵢ| − epsilon, 0)``, through its dual.
 
-    With ``nu`` in place of ``epsilon``, the fit finds the tube that leaves at most that share of the rows outside.
+    With ``nu`` in place of ``epsilon``, the fit finds the tube that leaves at most that fraction of the rows outside.
     The other arguments are those of `fit`, and ``C`` must be finite. The model's ``alpha`` is ``abs(dual_coef)``.
 
     >>> model = jl.svm.fit_regression([[0], [1], [2]], [0, 2, 4], epsilon=0.5, C=10)
@@ -170,7 +172,7 @@ def fit_one_class(
 ) -> Model:
     """Fit a one-class SVM: minimise ``½ΣΣ αᵢαⱼk(xᵢ, xⱼ)`` with ``0 <= α <= 1`` and ``Σα = nu·n``.
 
-    It finds a region that leaves out at most the share ``nu`` of the rows, and predicts +1 inside it and −1 outside.
+    The model is a region that leaves out at most the fraction ``nu`` of the rows. It predicts +1 inside and −1 outside.
     The other arguments are those of `fit`.
 
     >>> model = jl.svm.fit_one_class([[0], [1], [2]], nu=0.1, kernel=jl.kernels.RBF(0.1))
@@ -193,7 +195,8 @@ def _fit(
     data = _data.checked(X, y, weights, kernel, machine)
     if init is not None and not (isinstance(init, Model) and init.alpha.shape == data.y.shape):
         raise ValueError(f"init must be a model that was fitted on the same {len(data.y)} rows.")
-    start, tol, options = pytrees.settings((init and init.dual_coef, checks.tolerance(tol), options), data.X.dtype)
+    start = None if init is None else init.dual_coef
+    start, tol, options = pytrees.settings((start, checks.tolerance(tol), options), data.X.dtype)
     alpha = jax.ShapeDtypeStruct(data.weights.shape, data.X.dtype)
     model = fit_checked(data, start, tol, options.with_cache_key(alpha, None), cache_mb)
     failure.report(model.result, options.on_failure, tol, data.machine.explain)
@@ -201,8 +204,8 @@ def _fit(
 
 
 def fit_checked(data: Data, start: Array | None, tol: Array | None, options: Options, cache_mb: float | None) -> Model:
-    """The model, from checked inputs. ``start`` is a ``dual_coef``."""
-    entries = cache_entries(cache_mb, data.X.dtype)
+    """Fit the model from checked inputs. ``start`` is a ``dual_coef``."""
+    max_entries = cache_entries(cache_mb, data.X.dtype)
     if options.solver is not None or options.unrolled:
         _check_room(data)
         on_hulls = isinstance(data.machine, Classification) and bool(known_value(data.machine.C) == math.inf)
@@ -210,45 +213,53 @@ def fit_checked(data: Data, start: Array | None, tol: Array | None, options: Opt
 
     # Only a linear model gains from float64, since its weights keep the digits that its dual coefficients lose.
     can_refine = isinstance(data.kernel, Linear) and data.X.dtype == jnp.float32 and has_float64(data)
-    search, lacks_digits = _search.run(data, start, tol, options, entries, DEFAULT_TOL if can_refine else math.inf)
-    if lacks_digits:
-        return _refined(data, search, tol, cache_mb, options)
-    return compiled(_model_of_search, data, search, options)
+    max_rounding = DEFAULT_TOL if can_refine else math.inf
+    run, needs_float64 = run_working_set(data, start, tol, options, max_entries, max_rounding)
+    if needs_float64:
+        return _refine_in_float64(data, run, tol, cache_mb, options)
+    return compiled(_model_of_run, data, run, options)
 
 
-def _refined(data: Data, search: Search, tol: Array | None, cache_mb: float | None, options: Options) -> Model:
-    """Go on in float64, and round the model to float32."""
-    classes, start = compiled(_classes_and_start, data, search)
+def _refine_in_float64(
+    data: Data, run: WorkingSetRun, tol: Array | None, cache_mb: float | None, options: Options
+) -> Model:
+    """Continue the run in float64, and round the model to float32."""
+    classes, start = compiled(_classes_and_start, data, run)
     model = in_float64(functools.partial(fit_checked, cache_mb=cache_mb), data, start, tol, options)
     return updated(model, classes=classes)
 
 
-def _classes_and_start(data: Data, search: Search) -> tuple[Array | None, Array]:
-    return data.machine.classes(data.y), search.dual.by_row(search.dual.signs * search.state.iterate.point.x)
+def _classes_and_start(data: Data, run: WorkingSetRun) -> tuple[Array | None, Array]:
+    return data.machine.classes(data.y), run.dual.dual_coef(run.state.iterate.point.x)
 
 
-def _model_of_search(data: Data, search: Search, options: Options) -> Model:
+def _model_of_run(data: Data, run: WorkingSetRun, options: Options) -> Model:
     dual = Dual.of(data)
-    return _model(data, dual, search.solution(dual, options))
+    return _model(data, dual, run.solution(dual, options))
 
 
 def _model_of_solve(solve: Solve, result: Result) -> Model:
-    problem = cast(_dense.InAlpha, solve.loop.problem)
+    problem = cast(_dense.DenseDual, solve.loop.problem)
     return _model(solve.context, problem.dual, problem.read(result))
 
 
 def _model(data: Data, dual: Dual, solution: DualSolution) -> Model:
-    centred, result = data.centred(), solution.result
-    variables, intercept = result.x, solution.intercept
-    if (nu := getattr(data.machine, "nu", None)) is not None:
+    centred = data.centred()
+    result = solution.result
+    variables = result.x
+    intercept = solution.intercept
+    nu = getattr(data.machine, "nu", None)
+    if nu is not None:
         # With no free variable in a group, its multiplier jumps at the least change in nu.
-        jump = jnp.where(solution.is_pinned, without_derivative(jnp.zeros_like(intercept), nu), 0)
-        variables, intercept = variables + jump, intercept + jump
-    dual_coef, alpha = dual.by_row(dual.signs * variables), dual.solution(variables)
+        jump = jnp.where(solution.is_degenerate, without_derivative(jnp.zeros_like(intercept), nu), 0)
+        variables = variables + jump
+        intercept = intercept + jump
+    dual_coef = dual.dual_coef(variables)
+    alpha = dual.solution(variables)
     return Model(
         alpha=alpha,
         dual_coef=dual_coef,
-        intercept=centred.intercept(intercept, dual_coef),
+        intercept=centred.original_intercept(intercept, dual_coef),
         dual_value=-result.value,
         gap=solution.gap,
         result=updated(result, x=alpha),

@@ -21,32 +21,33 @@ from ._expansion import expansion, prepared
 from ._sizes import sharded_width, sizes, tile_width
 from ._sparse_kernels import OnSparse
 
-_ROWS_A_PASS = 8  # of a stored matrix, that a CPU adds in one pass
+_ROWS_PER_PASS = 8  # a CPU adds this many rows of a stored matrix in one pass
 _STRIP_HEIGHT = 256
-_COSTLY_FEATURES = 128  # beyond so many, an entry costs more to compute twice than to store
+_COSTLY_FEATURES = 128  # with more features, a kernel entry costs more to compute twice than to store
 
 
-class Columns(NamedTuple):
-    """A vector as its first ``used`` values, with their places. The later values are zero."""
+class Nonzeros(NamedTuple):
+    """A sparse vector of fixed shape. Its first ``used`` values are the non-zeros, and the later ones are zero."""
 
-    places: Array
+    indices: Array
     values: Array
     used: Array
 
     @staticmethod
-    def of(v: Array, places: Array | None = None) -> "Columns":
-        """The non-zeros of ``v``, whose entries stand at these places."""
+    def of(v: Array, indices: Array | None = None) -> "Nonzeros":
+        """Collect the non-zeros of ``v``, whose entries have these indices. None means 0, 1, 2 and so on."""
         order = in_order(v == 0)
-        index = order if places is None else gather(places, order)
-        return Columns(index, gather(v, order), jnp.sum(v != 0, dtype=jnp.int32))
+        index = order if indices is None else gather(indices, order)
+        return Nonzeros(index, gather(v, order), jnp.sum(v != 0, dtype=jnp.int32))
 
-    def in_tiles(self, width: int) -> "Columns":
-        """With a tile a row, and the number of tiles that are used."""
-        index, values = tiled(self.places, width, 0), tiled(self.values, width, 0)
-        return Columns(index, values, tiles_for(self.used, index.shape[1]))
+    def in_tiles(self, width: int) -> "Nonzeros":
+        """Reshape to one tile in each row. ``used`` then counts tiles."""
+        index = tiled(self.indices, width, 0)
+        values = tiled(self.values, width, 0)
+        return Nonzeros(index, values, tiles_for(self.used, index.shape[1]))
 
     def sum(self, product: Callable[[Array, Array], Array], width: int, length: int) -> Array:
-        """``Σ product(index, values)`` over the tiles.
+        """Return ``Σ product(index, values)`` over the tiles.
 
         This is Kahan's summation: with a large C the partial sums are far larger than their total.
         """
@@ -62,16 +63,16 @@ class Columns(NamedTuple):
         return total
 
     def times_rows(self, matrix: Array, offset: Any = 0) -> Array:
-        """``Σ value·matrix[offset + place]``."""
+        """Return ``Σ value·matrix[offset + index]``."""
         if not is_cpu() or devices(matrix) > 1:
             return self.sum(lambda i, v: dot(v, take(matrix, offset + i)), sizes().width, matrix.shape[1])
 
         def by_slices(index: Array, values: Array) -> Any:
-            """A gather would copy the rows first."""
+            """Slice each row, since a gather would copy them all first."""
             rows = (lax.dynamic_index_in_dim(matrix, i, 0, False, allow_negative_indices=False) for i in offset + index)
             return sum(value * row for value, row in zip(values, rows, strict=True))
 
-        return self.sum(by_slices, _ROWS_A_PASS, matrix.shape[1])
+        return self.sum(by_slices, _ROWS_PER_PASS, matrix.shape[1])
 
 
 class Gram(Module):
@@ -81,22 +82,22 @@ class Gram(Module):
         raise NotImplementedError
 
     def block(self, index: Array | None) -> Array:
-        """``K[index][:, index]``. None means the whole matrix."""
+        """Return ``K[index][:, index]``. None means the whole matrix."""
         raise NotImplementedError
 
-    def times(self, v: Columns, rows: Tiles | None = None) -> Array:
-        """``K @ v``, at least in these rows; None means all. It has no derivative."""
+    def times(self, v: Nonzeros, rows: Tiles | None = None) -> Array:
+        """Return ``K @ v``, at least in these rows; None means all. It has no derivative."""
         raise NotImplementedError
 
-    def between(self, v: Array, wanted: Array, used: Array) -> Array:
-        """``K @ v`` with derivatives, at least in the wanted rows, for a ``v`` that is zero outside ``used``."""
+    def differentiable_times(self, v: Array, wanted: Array, used: Array) -> Array:
+        """Return a differentiable ``K @ v``, at least in the wanted rows, for a ``v`` that is zero outside ``used``."""
         raise NotImplementedError
 
     def stored(self) -> "Stored":
         return Stored.of(self.block(None))
 
     def in_tiles(self, wanted: Array) -> Tiles | None:
-        """These rows, as `times` takes them."""
+        """Convert a mask of rows to the form that `times` takes."""
         return None
 
 
@@ -105,7 +106,7 @@ def gram(kernel: Kernel, X: Any) -> Gram:
         return Stored.of((X + X.T) / 2)
     if isinstance(kernel, _Function):  # what it closes over must be a leaf, to be differentiated or frozen
         row = jax.ShapeDtypeStruct(X.shape[1:], X.dtype)
-        kernel = _Closed(Traced.of(kernel.function, row, row))
+        kernel = _TracedFunction(Traced.of(kernel.function, row, row))
     if isinstance(kernel, Linear):
         return _Factored(X)
     kernel, rows, _ = prepared(kernel, X, X)
@@ -113,11 +114,13 @@ def gram(kernel: Kernel, X: Any) -> Gram:
 
 
 def is_costly(X: Any) -> bool:
-    """Whether the kernel's entries on these rows are worth keeping."""
+    """Return whether kernel entries on these rows are worth caching: the rows are sparse, or have many features."""
     return not is_array(X) or X.shape[1] > _COSTLY_FEATURES
 
 
-class _Closed(Kernel):
+class _TracedFunction(Kernel):
+    """A kernel function whose closed-over arrays are leaves of the pytree."""
+
     function: Traced
 
     def __call__(self, x: Array, z: Array) -> Array:
@@ -138,10 +141,10 @@ class Stored(Gram):
     def block(self, index: Array | None) -> Array:
         return self.matrix if index is None else gather(self.matrix, (index[:, None], index))
 
-    def times(self, v: Columns, rows: Tiles | None = None) -> Array:
+    def times(self, v: Nonzeros, rows: Tiles | None = None) -> Array:
         return v.times_rows(self.matrix)
 
-    def between(self, v: Array, wanted: Array, used: Array) -> Array:
+    def differentiable_times(self, v: Array, wanted: Array, used: Array) -> Array:
         return dot(self.matrix, v)
 
 
@@ -160,10 +163,10 @@ class _Factored(Gram):
         rows = self.X if index is None else take(self.X, index)
         return dot(rows, rows.T)
 
-    def times(self, v: Columns, rows: Tiles | None = None) -> Array:
-        return self._times(jnp.zeros(len(self.X), v.values.dtype).at[v.places].add(v.values))
+    def times(self, v: Nonzeros, rows: Tiles | None = None) -> Array:
+        return self._times(jnp.zeros(len(self.X), v.values.dtype).at[v.indices].add(v.values))
 
-    def between(self, v: Array, wanted: Array, used: Array) -> Array:
+    def differentiable_times(self, v: Array, wanted: Array, used: Array) -> Array:
         return self._times(v)
 
     def _times(self, v: Array) -> Array:
@@ -171,6 +174,8 @@ class _Factored(Gram):
 
 
 class Tiled(Gram):
+    """A kernel matrix whose entries are computed on demand, a tile at a time."""
+
     kernel: Kernel
     rows: PyTree  # as the kernel prepared them
     is_costly: bool
@@ -188,29 +193,32 @@ class Tiled(Gram):
         rows = self.tile(index)
         return self.kernel._matrix(rows, rows)
 
-    def times(self, v: Columns, rows: Tiles | None = None) -> Array:
-        height, shards, n = sizes().height, devices(self.rows), len(self)
+    def times(self, v: Nonzeros, rows: Tiles | None = None) -> Array:
+        n = len(self)
+        height = sizes().height
+        shards = devices(self.rows)
         width = sharded_width(n, shards) if shards > 1 else tile_width(v.values.dtype)
 
         def strip(index: Array | None) -> Array:
-            left, length = self.tile(index), n if index is None else len(index)
+            left = self.tile(index)
+            length = n if index is None else len(index)
             return v.sum(lambda columns, values: self.kernel._times(left, self.tile(columns), values), width, length)
 
         if shards > 1 or n <= height:
             return strip(None)
-        places, count = rows or Tiles(tiled(jnp.arange(n), height, n), -(-n // height))
+        row_tiles, count = rows or Tiles(tiled(jnp.arange(n), height, n), -(-n // height))
 
         def write(i: Array, product: Array) -> Array:
-            return product.at[places[i]].set(strip(places[i]), mode="drop", wrap_negative_indices=False)
+            return product.at[row_tiles[i]].set(strip(row_tiles[i]), mode="drop", wrap_negative_indices=False)
 
         return lax.fori_loop(0, count, write, jnp.zeros(n, v.values.dtype))
 
-    def between(self, v: Array, wanted: Array, used: Array) -> Array:
+    def differentiable_times(self, v: Array, wanted: Array, used: Array) -> Array:
         return expansion(self.kernel, self.rows, self.rows, v, wanted, used)
 
     def stored(self) -> Stored:
-        """A large matrix is made in strips, so that it is never held twice. Its last strip has rows to spare."""
-        if len(self) <= sizes().block:
+        """Compute a large matrix in strips, so that it is never held twice. The last strip leaves rows of padding."""
+        if len(self) <= sizes().max_block_size:
             return super().stored()
         strips = tiled(jnp.arange(len(self), dtype=jnp.int32), _STRIP_HEIGHT, 0)
         matrix = lax.map(lambda index: self.kernel._matrix(self.tile(index), self.rows), strips)

@@ -14,7 +14,7 @@ from ..terms import _knapsack
 
 
 class Groups(Module):
-    signs: Array  # of the variables
+    signs: Array  # ±1 for each variable
     count: int
 
     @property
@@ -26,7 +26,7 @@ class Groups(Module):
         return jnp.sum(jnp.where(self.members, v, 0), axis=1)
 
     def sums(self, *vectors: Array) -> Array:
-        """`sum` of each, in one pass."""
+        """Return the `sum` of each vector, in one pass."""
         masked = [jnp.where(member, v, 0) for v in vectors for member in self.members]
         return jnp.stack(reductions(masked, [])).reshape(-1, self.count)
 
@@ -36,12 +36,15 @@ class Groups(Module):
     def mean(self, v: Array, mask: Array) -> Array:
         return jnp.divide(*self.sums(jnp.where(mask, v, 0), mask.astype(v.dtype)))
 
-    def spread(self, by_group: Array) -> Array:
-        """Each variable's entry of these, as something that broadcasts against the variables."""
+    def broadcast(self, by_group: Array) -> Array:
+        """Give each variable its group's entry. With one group, the result is a scalar."""
         return jnp.where(self.signs > 0, by_group[0], by_group[1]) if self.count == 2 else by_group[0]
 
     def multipliers(self, responses: Array, excess: Array) -> Array:
-        """How much of each response takes the excess off the sums. A group whose response is zero gets none."""
+        """Solve the Schur complement system ``M·responsesᵀ·λ = excess``, where ``M`` sums each group.
+
+        Subtracting ``λ @ responses`` then takes the excess off the sums. A group whose response is zero gets ``λ = 0``.
+        """
         matrix = jax.vmap(self.sum, out_axes=1)(responses)
         matrix = jnp.where(jnp.eye(self.count, dtype=bool) & (matrix == 0), jnp.inf, matrix)
         if self.count == 1:
@@ -59,7 +62,7 @@ class GroupSums(Term):
     totals: Any
 
     def value(self, x: Array) -> Array:
-        return jnp.zeros((), x.dtype)  # only ever taken at a projection
+        return jnp.zeros((), x.dtype)  # only ever evaluated at a feasible point
 
     def prox(self, x: Array, step: ArrayLike) -> Array:
         def project(members: Array, total: Array) -> Array:

@@ -12,7 +12,7 @@ from .._data.arrays import counts
 from .._jax.module import Module
 from .._jax.tracing import known_value
 
-_SUM_ROUNDINGS = 16  # by which two sums of the same weights may differ
+_SUM_ROUNDINGS = 16  # two sums of the same weights may differ by this many eps
 _FOR_MORE_CLASSES = "For more, use jl.estimators.SVC or NuSVC, which fit one pair at a time."
 
 
@@ -26,18 +26,18 @@ class Program(NamedTuple):
     linear: Array
     upper: Array
     totals: Array
-    is_sound: Any  # false for traced data that would have been refused
+    is_valid: Any  # false for traced data that would have been refused
 
 
 class Machine(Module):
-    copies: ClassVar[int] = 1  # variables a row. Regression has two: for a fit below y, then above
+    variables_per_row: ClassVar[int] = 1  # regression has two: for a prediction below y, then for one above
     has_labels: ClassVar[bool] = True
     is_regression: ClassVar[bool] = False
     starts_at_zero: ClassVar[bool] = True  # whether α = 0 is feasible
     sums_to_zero: ClassVar[bool] = True  # whether Σβ = 0, so that a linear model does not depend on the origin
     has_linear_term: ClassVar[bool] = True
-    finds_margin: ClassVar[bool] = False  # whether the margin's width is an unknown, by which the model is divided
-    remedy: ClassVar[str] = "Use a smaller, finite C"  # for a dual that is ill-conditioned
+    finds_margin: ClassVar[bool] = False  # whether the margin ρ is an unknown, by which the model is divided
+    remedy: ClassVar[str] = "Use a smaller, finite C"  # the advice for an ill-conditioned dual
 
     def program(self, y: Array, weights: Array) -> Program:
         raise NotImplementedError
@@ -49,7 +49,7 @@ class Machine(Module):
         """Refuse labels and weights that are known, and do not suit these settings."""
 
     def explain(self, status: Status, result: Result) -> str:
-        """The cause of a failure, and a remedy."""
+        """Return the cause of a failure, and a remedy."""
         if status == Status.NONFINITE:
             return "The kernel matrix holds inf or NaN. Scale the features, or lower gamma or the degree."
         if status == Status.UNBOUNDED:
@@ -64,13 +64,16 @@ def _checked_nu(nu: Any) -> Any:
 
 
 def _class_signs(y: Array, weights: Array) -> tuple[Array, Array]:
-    """±1 for each row, and whether there are two classes that both have some weight."""
-    negative, positive, weighed = y == jnp.min(y), y == jnp.max(y), weights > 0
-    others, negatives, positives = counts(negative == positive, negative & weighed, positive & weighed)
-    return jnp.where(positive, 1, -1).astype(weights.dtype), (others == 0) & (negatives > 0) & (positives > 0)
+    """Return ±1 for each row, and whether there are exactly two classes, both with some weight."""
+    negative = y == jnp.min(y)
+    positive = y == jnp.max(y)
+    has_weight = weights > 0
+    others, negatives, positives = counts(negative == positive, negative & has_weight, positive & has_weight)
+    signs = jnp.where(positive, 1, -1).astype(weights.dtype)
+    return signs, (others == 0) & (negatives > 0) & (positives > 0)
 
 
-def _opposite(total: Array) -> Array:
+def _plus_and_minus(total: Array) -> Array:
     return jnp.stack([total, -total])
 
 
@@ -84,18 +87,20 @@ class Classification(Machine):
         tables.two_classes(y, weights, "The SVM", _FOR_MORE_CLASSES)
 
     def program(self, y: Array, weights: Array) -> Program:
-        signs, is_sound = _class_signs(y, weights)
+        signs, is_valid = _class_signs(y, weights)
         soft = jnp.isfinite(self.C)  # inf·0 must appear neither here nor in the derivative
         upper = jnp.where(soft | (weights == 0), jnp.where(soft, self.C, 0) * weights, jnp.inf)
-        return Program(signs, -jnp.ones_like(signs), upper, jnp.zeros(1, signs.dtype), is_sound & (self.C > 0))
+        return Program(signs, -jnp.ones_like(signs), upper, jnp.zeros(1, signs.dtype), is_valid & (self.C > 0))
 
 
 class NuClassification(Machine):
-    """Schölkopf, Smola, Williamson and Bartlett (2000), scaled as in LIBSVM."""
+    """The ν-SVC of Schölkopf, Smola, Williamson and Bartlett (2000), scaled as in LIBSVM."""
 
     nu: Any
 
-    starts_at_zero, has_linear_term, finds_margin = False, False, True
+    starts_at_zero = False
+    has_linear_term = False
+    finds_margin = True
     remedy = "Raise nu"
 
     def __post_init__(self) -> None:
@@ -109,31 +114,34 @@ class NuClassification(Machine):
 
     def check_totals(self, totals: np.ndarray) -> None:
         """Refuse a nu that is too large for classes with these total weights."""
-        if (nu := known_value(self.nu)) > (limit := self.limit(totals)) * (1 + np.finfo(np.float32).eps):
+        nu = known_value(self.nu)
+        limit = self.max_nu(totals)
+        if nu > limit * (1 + np.finfo(np.float32).eps):
             raise ValueError(
-                f"nu={nu:.6g} is infeasible: it can be at most {limit:.6g}, twice the smaller class's share of the "
+                f"nu={nu:.6g} is infeasible: it can be at most {limit:.6g}, twice the smaller class's fraction of the "
                 "weight of a pair of classes. Lower nu, or give that class more weight."
             )
 
     @staticmethod
-    def limit(totals: np.ndarray) -> float:
-        """The largest nu that is feasible for every pair of the classes that have some weight."""
+    def max_nu(totals: np.ndarray) -> float:
+        """Return the largest nu that is feasible for every pair of the classes that have some weight."""
         totals = totals[totals > 0]
         return float(2 / (1 + totals.max() / totals.min())) if len(totals) else 1.0
 
     def program(self, y: Array, weights: Array) -> Program:
-        signs, is_sound = _class_signs(y, weights)
+        signs, is_valid = _class_signs(y, weights)
         total = self.nu * jnp.sum(weights) / 2
-        room = jnp.minimum(jnp.sum(weights, where=signs > 0), jnp.sum(weights, where=signs < 0))
-        is_feasible = (total > 0) & (total <= room * (1 + _SUM_ROUNDINGS * jnp.finfo(jnp.float32).eps))
-        return Program(signs, jnp.zeros_like(signs), weights, _opposite(total), is_sound & is_feasible)
+        smaller_class = jnp.minimum(jnp.sum(weights, where=signs > 0), jnp.sum(weights, where=signs < 0))
+        is_feasible = (total > 0) & (total <= smaller_class * (1 + _SUM_ROUNDINGS * jnp.finfo(jnp.float32).eps))
+        return Program(signs, jnp.zeros_like(signs), weights, _plus_and_minus(total), is_valid & is_feasible)
 
 
 class Regression(Machine):
     C: Any
     epsilon: Any
 
-    copies, is_regression = 2, True
+    variables_per_row = 2
+    is_regression = True
 
     def __post_init__(self) -> None:
         checks.assign(self, C=checks.positive("C", self.C), epsilon=checks.size("epsilon", self.epsilon))
@@ -142,13 +150,15 @@ class Regression(Machine):
         return None
 
     def program(self, y: Array, weights: Array) -> Program:
-        signs, is_sound = jnp.repeat(jnp.array([1, -1], y.dtype), len(y)), (self.C > 0) & (jnp.inf > self.C)
-        linear, upper = self.epsilon - signs * jnp.tile(y, 2), jnp.tile(self.C * weights, 2)
-        return Program(signs, linear, upper, jnp.zeros(1, y.dtype), is_sound & (self.epsilon >= 0))
+        signs = jnp.repeat(jnp.array([1, -1], y.dtype), len(y))
+        linear = self.epsilon - signs * jnp.tile(y, 2)
+        upper = jnp.tile(self.C * weights, 2)
+        is_valid = (self.C > 0) & (jnp.inf > self.C) & (self.epsilon >= 0)
+        return Program(signs, linear, upper, jnp.zeros(1, y.dtype), is_valid)
 
 
 class NuRegression(Regression):
-    """The width of the tube is the multiplier of a second sum (Schölkopf and others, 2000). ``epsilon`` is 0."""
+    """ν-SVR (Schölkopf and others, 2000). ``epsilon`` is 0, and the tube's width is the multiplier of a second sum."""
 
     nu: Any
 
@@ -159,16 +169,20 @@ class NuRegression(Regression):
         checks.assign(self, nu=_checked_nu(self.nu))
 
     def program(self, y: Array, weights: Array) -> Program:
-        plain, total = super().program(y, weights), self.C * self.nu * jnp.sum(weights) / 2
-        return plain._replace(totals=_opposite(total), is_sound=plain.is_sound & (self.nu > 0) & (self.nu <= 1))
+        plain = super().program(y, weights)
+        total = self.C * self.nu * jnp.sum(weights) / 2
+        return plain._replace(totals=_plus_and_minus(total), is_valid=plain.is_valid & (self.nu > 0) & (self.nu <= 1))
 
 
 class OneClass(Machine):
-    """Schölkopf, Platt, Shawe-Taylor, Smola and Williamson (2001), scaled as in LIBSVM."""
+    """The one-class SVM of Schölkopf, Platt, Shawe-Taylor, Smola and Williamson (2001), scaled as in LIBSVM."""
 
     nu: Any
 
-    starts_at_zero, has_linear_term, sums_to_zero, has_labels = False, False, False, False
+    starts_at_zero = False
+    has_linear_term = False
+    sums_to_zero = False
+    has_labels = False
     remedy = "Raise nu"
 
     def __post_init__(self) -> None:
@@ -178,5 +192,6 @@ class OneClass(Machine):
         return jnp.array([-1, 1], jnp.int32)
 
     def program(self, y: Array, weights: Array) -> Program:
-        ones, total = jnp.ones_like(weights), self.nu * jnp.sum(weights, keepdims=True)
+        ones = jnp.ones_like(weights)
+        total = self.nu * jnp.sum(weights, keepdims=True)
         return Program(ones, jnp.zeros_like(ones), weights, total, (self.nu > 0) & (self.nu <= 1))

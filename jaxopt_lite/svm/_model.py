@@ -17,12 +17,12 @@ from .._jax.compilation import compiled
 from .._jax.module import Module, static
 from .._jax.tracing import is_traced
 from ..kernels import Kernel, Precomputed
-from ._data import kernel_captures, rows
+from ._data import as_matrix, kernel_captures
 from ._expansion import scores
 
 
 class Model(Module):
-    """What `fit` returns: a pytree that can be pickled, passed through ``jit`` and stacked by ``vmap``.
+    """The result of `fit`: a pytree that can be pickled, passed through ``jit`` and stacked by ``vmap``.
 
     Attributes:
         alpha: The dual variables, at least 0.
@@ -49,11 +49,11 @@ class Model(Module):
     kernel: Kernel
     _rows: Array | Sparse | None  # the training rows, where the kernel needs them to predict
     _coef: Array | None
-    _columns: tuple[Any, ...] | None = static(default=None)  # of the DataFrame that it was fitted on
+    _columns: tuple[Any, ...] | None = static(default=None)  # the column names, if it was fitted on a DataFrame
 
     @property
     def support(self) -> Array:
-        """Which training rows are support vectors."""
+        """The mask of the training rows that are support vectors."""
         return self.alpha > 0
 
     @property
@@ -68,11 +68,13 @@ class Model(Module):
         if self.alpha.ndim != 1:
             raise ValueError("This is a stack of models. Predict under vmap: jax.vmap(lambda m: m.predict(X))(models).")
         X = tables.from_jax_sparse(X if isinstance(self.kernel, Precomputed) else tables.in_order(X, self._columns))
-        if isinstance(self.kernel, Precomputed) and (X := tables.numbers("X", X)).shape[1:] == self.alpha.shape:
-            X = jnp.where(self.support | jnp.isfinite(X), X, 0)  # the other columns need not have been computed
+        if isinstance(self.kernel, Precomputed):
+            X = tables.numbers("X", X)
+            if X.shape[1:] == self.alpha.shape:
+                X = jnp.where(self.support | jnp.isfinite(X), X, 0)  # the other columns need not have been computed
         if isinstance(self._rows, Sparse) and not (scipy.sparse.issparse(X) or is_traced(X)):
             X = scipy.sparse.csr_array(tables.features(X))
-        X = rows(X, keep_sparse=self._coef is not None or isinstance(self._rows, Sparse))
+        X = as_matrix(X, keep_sparse=self._coef is not None or isinstance(self._rows, Sparse))
         if self._coef is not None:
             tables.same_width(X, len(self.coef))
             return compiled(times, X, self.coef) + self.intercept

@@ -1,4 +1,24 @@
-"""The SVM's own solver: decomposition with shrinking (Joachims, 1999), on blocks of many variables."""
+"""The SVM's default solver: a working-set method with shrinking (Joachims, 1999), whose subproblems go to SMO.
+
+It works in the signed variables ``β = y·α``, with the residual ``r = −y·∇f`` of the dual objective ``f``. Among
+variables whose sum is fixed, raising ``βᵢ`` and lowering ``βⱼ`` by as much decreases ``f`` at the rate ``rᵢ − rⱼ``.
+The largest such rate is the KKT violation of the *maximal violating pair*, which is 0 at a solution:
+
+    violation = max {rᵢ : βᵢ < upperᵢ} − min {rⱼ : βⱼ > lowerⱼ}
+
+One step of the solver (`_step.py`) is:
+
+1. Shrink: keep the free variables and the worst violators *active*, and fix the others for this step.
+2. Select a working set, or *block*, of active variables: the worst violators, then the latest free ones.
+3. Solve the dual on that block by sequential minimal optimisation (SMO), which minimises exactly over one pair at a
+   time, with the second-order selection of Fan, Chen and Lin (2005). See `_block.py`.
+4. Update ``r`` on the active rows, and return to 2 until their violation has fallen by a fixed factor.
+5. Update ``r`` on the other rows, so that the stopping rule (`_stopping.py`) sees the true gradient.
+
+SMO is slow on an ill-conditioned kernel matrix. So whenever it has used up a budget of blocks, the next step replaces
+1 to 4 with an interior-point solve of one large block (`_interior_point.py`). A small problem is a single block, on a
+stored kernel matrix. `_decomposition.py` chooses all the sizes.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,93 +31,102 @@ from .._core.solver import Proposal, Solver, Update
 from .._data.arrays import reductions
 from .._jax.control import in_turn, when
 from .._jax.module import static
-from . import _sweep
+from ._decomposition import Decomposition
 from ._dual import Dual
-from ._plan import Plan
-from ._sizes import LOCKSTEP_VARIABLES
-from ._stopping import KKT
+from ._sizes import MAX_LOCKSTEP_VARIABLES
+from ._step import Step
+from ._stopping import ViolationRule
 
-_MAX_IDLE_STEPS = 3
-_IDLE_ROUNDINGS = 4  # a step that ends within so many of the gradient's rounding errors has nothing left to gain
-_ROUNDING_SHARE = 0.25  # of that error, below which no step aims
+_MAX_STEPS_WITHOUT_PROGRESS = 3
+# Two multiples of the gradient's rounding error.
+_NOISE_FACTOR = 4  # a violation below this leaves nothing to gain
+_MIN_TARGET_FACTOR = 0.25  # no step aims for a violation below this
 
-# The time that pair steps get before an interior-point solve, in blocks.
-_BLOCK_COST = 2**18  # for each of its variables, where that solve costs the cube of its side
+# SMO's budget before an interior-point solve, counted in blocks.
+_SMO_COST_PER_VARIABLE = 2**18  # on a scale where an interior-point solve of m variables costs m³
 _MIN_BLOCKS = 2
-_FIRST_SWEEPS = 4  # over all the variables, before the first such solve
-_AFTER_POOR_GAIN = 3  # a factor, if that solve gained less than the pair steps before it
+_INITIAL_PASSES = 4  # the first budget also covers this many passes over all the variables
+_POOR_GAIN_FACTOR = 3  # multiplies the budget after an interior-point solve that gained less than SMO had
 
 
 class WorkingSetState(NamedTuple):
-    drift: Array  # Σ move²·Kᵢᵢ over all that was added to the gradient since it was computed afresh
-    blocks_left: Array  # to be solved by pair steps before the next interior-point solve
-    gain: Array  # in value, since the last one
-    idle_steps: Array  # that did not move, or ended on a fresh gradient whose rounding error is more than tol
+    drift: Array  # Σ Δβᵢ²·Kᵢᵢ over the gradient's updates since it was recomputed, which sets their rounding error
+    blocks_left: Array  # SMO's budget before the next interior-point solve
+    smo_gain: Array  # the decrease of the objective since the last interior-point solve
+    steps_without_progress: Array  # steps that did not move, or ended in rounding error that exceeds the tolerance
 
 
 class WorkingSet(Solver[Dual]):
-    """A step picks the free variables and the worst violators, and solves blocks of them by pair steps.
+    """The method that this module's docstring describes."""
 
-    It ends when their violation has fallen well below that of its start. It then brings the whole gradient up to
-    date, so that what the loop sees is true. Where pair steps are slow, because the kernel matrix is
-    ill-conditioned, some steps are instead an interior-point solve of one large block.
-    """
-
-    rule: KKT
-    plan: Plan = static()
+    rule: ViolationRule
+    decomposition: Decomposition = static()
     # Whether the next step is an interior-point solve, if the caller knows. The other kind is then not compiled.
     use_interior_point: bool | None = static(default=None)
 
     def _init(self, problem: Dual, point: Point, warm: None) -> WorkingSetState:
-        blocks = self._cost_in_blocks(point.x) + _FIRST_SWEEPS * (point.x.size // self.plan.block)
+        blocks_per_pass = point.x.size // self.decomposition.block_size
+        budget = self._interior_point_cost(point.x.size) + _INITIAL_PASSES * blocks_per_pass
         zero = jnp.zeros_like(point.value)
-        return WorkingSetState(zero, jnp.int32(blocks), zero, jnp.int32(0))
+        return WorkingSetState(
+            drift=zero, blocks_left=jnp.int32(budget), smo_gain=zero, steps_without_progress=jnp.int32(0)
+        )
 
-    def _cost_in_blocks(self, x: Array) -> int:
-        """Of one interior-point solve, roughly."""
-        side, block = min(self.plan.large_block, x.size), self.plan.block
-        return _MIN_BLOCKS + int(side**3 / (_BLOCK_COST * block))
+    def _interior_point_cost(self, variables: int) -> int:
+        """Estimate how many blocks SMO solves in the time of one interior-point solve."""
+        size = min(self.decomposition.interior_point_size, variables)
+        return _MIN_BLOCKS + int(size**3 / (_SMO_COST_PER_VARIABLE * self.decomposition.block_size))
 
     def _propose(self, problem: Dual, point: Point, state: WorkingSetState) -> Proposal:
-        step = in_turn(WorkingSet._step) if point.x.size > LOCKSTEP_VARIABLES else WorkingSet._step
+        step = in_turn(WorkingSet._step) if point.x.size > MAX_LOCKSTEP_VARIABLES else WorkingSet._step
         return step(self, problem, point, state)
 
     def _update(self, problem: Dual, state: WorkingSetState, trial: Trial) -> Update:
-        return Update(state, trial.distance, status_if(state.idle_steps > _MAX_IDLE_STEPS, Status.STALLED))
+        has_stalled = state.steps_without_progress > _MAX_STEPS_WITHOUT_PROGRESS
+        return Update(state, trial.distance, status_if(has_stalled, Status.STALLED))
 
     def _step(self, dual: Dual, point: Point, state: WorkingSetState) -> Proposal:
-        dual = dual.stored() if self.plan.is_one_block else dual
-        limits = self.rule.limits(dual, point)
-        wants_all_digits = self.rule.is_tight & self.plan.is_one_block  # where they cost little
-        target = jnp.maximum(jnp.where(wants_all_digits, 0, limits.allowed / 2), _ROUNDING_SHARE * limits.rounding)
-        beta, residual = dual.signs * point.x, -dual.signs * point.gradient
-        start = _sweep.Start(dual, beta, residual, self.rule.diagonal, target, self.plan)
+        dual = dual.stored() if self.decomposition.is_one_block else dual
+        tolerance, rounding, _, _ = self.rule.thresholds(dual, point)
+        wants_all_digits = self.rule.is_tight & self.decomposition.is_one_block  # in one block they cost little
+        target = jnp.maximum(jnp.where(wants_all_digits, 0, tolerance / 2), _MIN_TARGET_FACTOR * rounding)
+        beta = dual.signs * point.x
+        residual = -dual.signs * point.gradient
+        step = Step(dual, beta, residual, self.rule.diagonal, target, self.decomposition)
 
         use_interior_point: Any = self.use_interior_point
         if use_interior_point is None:
             # Under vmap, a member that has finished takes steps too, and must not ask for the costly kind.
-            use_interior_point = (state.blocks_left <= 0) & (dual.violation(point.x, point.gradient) > limits.allowed)
-            sweep = when(use_interior_point, lambda _: start.by_interior_point(), start.jump(beta))
-            sweep = when(~use_interior_point, lambda _: start.by_pairs(state.blocks_left), sweep)
+            use_interior_point = (state.blocks_left <= 0) & (dual.violation(point.x, point.gradient) > tolerance)
+            end = when(use_interior_point, lambda _: step.by_interior_point(), step.ending_at(beta))
+            end = when(~use_interior_point, lambda _: step.by_smo(state.blocks_left), end)
         else:
-            sweep = start.by_interior_point() if use_interior_point else start.by_pairs(state.blocks_left)
+            end = step.by_interior_point() if use_interior_point else step.by_smo(state.blocks_left)
 
-        # No claim may rest on a gradient that has drifted, or on the luck of one that is only rounding error.
-        drift, is_noisy = state.drift + sweep.drift, limits.rounding > limits.allowed
-        may_claim = sweep.violation <= jnp.maximum(limits.allowed, target)
-        afresh = may_claim & (~(self.rule.product_rounding(drift) <= limits.allowed / 2) | is_noisy)
-        alpha, gradient = jnp.abs(sweep.beta), -dual.signs * start.residual_after(sweep, afresh)
+        # Recompute the gradient before a claim of convergence if rounding error could account for the claim:
+        # the error that its updates have accumulated, or that of a single product.
+        drift = state.drift + end.drift
+        is_noisy = rounding > tolerance
+        may_converge = end.violation <= jnp.maximum(tolerance, target)
+        has_drifted = ~(self.rule.product_rounding(drift) <= tolerance / 2)
+        recompute = may_converge & (has_drifted | is_noisy)
+        alpha = jnp.abs(end.beta)
+        gradient = -dual.signs * step.full_residual(end, recompute)
+
         move = alpha - point.x
-        terms = [dual.value_terms(alpha, gradient), -(point.gradient + gradient) * move / 2, abs(move)]
-        value, gain, distance = reductions(terms, [])
+        value_terms = dual.value_terms(alpha, gradient)
+        gain_terms = -(point.gradient + gradient) * move / 2  # the trapezoidal rule, which is exact for a quadratic
+        value, gain, distance = reductions([value_terms, gain_terms, abs(move)], [])
 
-        # The two methods get equal time, unless the interior point gained less in it than the pair steps before.
-        allowance = self._cost_in_blocks(alpha) * jnp.where(gain < state.gain, jnp.int32(_AFTER_POOR_GAIN), 1)
-        is_at_noise = dual.violation(alpha, gradient) <= _IDLE_ROUNDINGS * limits.rounding
-        following = WorkingSetState(
-            drift=jnp.where(afresh, 0, drift),
-            blocks_left=jnp.where(use_interior_point, allowance, state.blocks_left - sweep.blocks),
-            gain=jnp.where(use_interior_point, 0, state.gain + gain),
-            idle_steps=state.idle_steps + ((distance == 0) | (afresh & is_noisy & is_at_noise)),
+        # The two methods get equal time, unless the interior point gained less in it than SMO had.
+        budget_factor = jnp.where(gain < state.smo_gain, jnp.int32(_POOR_GAIN_FACTOR), 1)
+        budget = self._interior_point_cost(alpha.size) * budget_factor
+        is_within_noise = dual.violation(alpha, gradient) <= _NOISE_FACTOR * rounding
+        made_no_progress = (distance == 0) | (recompute & is_noisy & is_within_noise)
+        next_state = WorkingSetState(
+            drift=jnp.where(recompute, 0, drift),
+            blocks_left=jnp.where(use_interior_point, budget, state.blocks_left - end.blocks),
+            smo_gain=jnp.where(use_interior_point, 0, state.smo_gain + gain),
+            steps_without_progress=state.steps_without_progress + made_no_progress,
         )
-        return Proposal(alpha, following, (value, gradient))
+        return Proposal(alpha, next_state, (value, gradient))
