@@ -21,8 +21,8 @@ from ._jax.tracing import call_releasing_constants
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed"]
 
-_FEATURES_A_PASS = 8  # whose squared differences are added in one pass over a tile
-_MAX_CANCELLATION = {4: 8, 8: 500}  # the typical error, in roundings, that the fast form of RBF may have, by item size
+_FEATURES_PER_PASS = 8  # one pass over a tile adds the squared differences of this many features
+_MAX_CANCELLATION = {4: 8, 8: 500}  # by item size: the typical error, in eps, that RBF's expanded form may have
 
 
 class Kernel(Module):
@@ -44,27 +44,27 @@ class Kernel(Module):
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x, z).")
 
     def _as_defined(self) -> "Kernel":
-        """This kernel, without the fast forms that it inherits if it redefines what they were derived from."""
+        """Return this kernel, without its inherited fast forms if a subclass has redefined ``__call__``."""
         return _Redefined(self) if redefines(self, "__call__") else self
 
     def _for_data(self, training: Array) -> "Kernel":
-        """This kernel, in the form that is quickest for rows like these."""
+        """Return this kernel in the form that is quickest for rows like these."""
         return self
 
     def _prepared(self, X: Array) -> Any:
-        """The rows of ``X`` as the methods below take them: a pytree of arrays, rows first."""
+        """Convert ``X`` to the form that the methods below take: a pytree of arrays, rows first."""
         return X
 
     def _tile(self, X: Any, index: Array) -> Any:
-        """Some of the prepared rows, for `_matrix` and `_times`."""
+        """Select some of the prepared rows, for `_matrix` and `_times`."""
         return take(X, index)
 
     def _diagonal(self, X: Any) -> Array:
-        """The kernel between each row and itself."""
+        """Return the kernel between each row and itself."""
         return jax.vmap(lambda x: self._matrix(x[None], x[None])[0, 0])(X)
 
     def _matrix(self, X: Any, Z: Any) -> Array:
-        """The kernel between each row of ``X`` and each row of ``Z``."""
+        """Return the kernel between each row of ``X`` and each row of ``Z``."""
         matrix = jax.vmap(lambda x: jax.vmap(lambda z: call_releasing_constants(self, x, z))(Z))(X)
         if matrix.ndim != 2:
             raise TypeError(f"A kernel must return a scalar for two rows, but returned shape {matrix.shape[2:]}.")
@@ -133,9 +133,9 @@ class RBF(Kernel):
         return _ExpandedRBF(self.gamma, centre(training))
 
     def _cancels(self, left: Array, right: Array) -> Array:
-        """Whether ``‖x‖² + ‖z‖² − 2x·z`` loses too many digits, given the squared norms of the rows on each side.
+        """Return whether ``‖x‖² + ‖z‖² − 2x·z`` loses too many digits, given the squared row norms on each side.
 
-        It does between two rows that are both far from the origin, as in unscaled data.
+        The terms cancel between two rows that are both far from the origin, as in unscaled data.
         """
         error = jnp.minimum(jnp.mean((self.gamma * left) ** 2), jnp.mean((self.gamma * right) ** 2))
         return anywhere(error > _MAX_CANCELLATION[left.dtype.itemsize] ** 2)
@@ -143,24 +143,24 @@ class RBF(Kernel):
 
 class _Rows(NamedTuple):
     augmented: Array  # [u, ‖u‖², 1], where u is the row less the centre
-    features: Array  # as given: centring would round the rows that are nearer to zero than to the centre
-    places: Array | None = None  # of these rows among the features, which are seldom needed; None means all
+    features: Array  # the rows as given: centring would round the rows that are nearer to zero than to the centre
+    indices: Array | None = None  # the positions of these rows in ``features``, which is seldom read. None means all
 
     @property
     def squares(self) -> Array:
         return self.augmented[:, -2]
 
-    def mirrored(self) -> Array:
-        """``[2u, −1, −‖u‖²]``. Its product with an augmented row is minus their squared distance."""
+    def distance_factor(self) -> Array:
+        """Return ``[2u, −1, −‖u‖²]``, whose product with an augmented row is minus their squared distance."""
         from_end = jnp.arange(-self.augmented.shape[1], 0)  # a select vectorises, and a concatenation does not
         return jnp.where(from_end < -2, 2 * self.augmented, jnp.where(from_end == -2, -1, -self.squares[:, None]))
 
     def by_feature(self) -> Array:
-        return (self.features if self.places is None else take(self.features, self.places)).T
+        return (self.features if self.indices is None else take(self.features, self.indices)).T
 
 
 class _ExpandedRBF(RBF):
-    """The squared distances of a tile from one matrix product, or from differences where that would cancel."""
+    """RBF with a tile's squared distances from one matrix product, or from differences where that would cancel."""
 
     centre: Any = 0.0
 
@@ -175,7 +175,7 @@ class _ExpandedRBF(RBF):
         return _Rows(take(X.augmented, index), X.features, index)
 
     def _diagonal(self, X: _Rows) -> Array:
-        return 1 + 0 * X.squares  # NaN where the row is
+        return 1 + 0 * X.squares  # NaN for a row that is not finite
 
     def _matrix(self, X: _Rows, Z: _Rows) -> Array:
         return self._reduced(lambda matrix: matrix, X, Z)
@@ -184,11 +184,11 @@ class _ExpandedRBF(RBF):
         return self._reduced(lambda matrix: jnp.sum(matrix * v, axis=1), X, Z)
 
     def _reduced(self, reduce: Callable[[Array], Array], X: _Rows, Z: _Rows) -> Array:
-        """A function of the kernel matrix. It is applied within each branch, to fuse with the exponential."""
+        """Return ``reduce(K)``. It is applied within each branch, so that XLA fuses it with the exponential."""
 
         def by_product() -> Array:
             is_tall = len(X.augmented) > len(Z.augmented)
-            left, right = (X.augmented, Z.mirrored()) if is_tall else (X.mirrored(), Z.augmented)
+            left, right = (X.augmented, Z.distance_factor()) if is_tall else (X.distance_factor(), Z.augmented)
             return reduce(jnp.exp(self.gamma * dot(left, right.T)))
 
         def by_differences() -> Array:
@@ -198,15 +198,15 @@ class _ExpandedRBF(RBF):
 
 
 def _squared_distances(left: Array, right: Array) -> Array:
-    """Between the columns of two matrices."""
+    """Return the squared distance between each column of ``left`` and each column of ``right``."""
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def add(total: Array, features: tuple[Array, Array]) -> tuple[Array, None]:
         return total + sum((x[:, None] - z) ** 2 for x, z in zip(*features, strict=True)), None
 
     def in_passes(features: Array) -> Array:
-        padded = jnp.pad(features, [(0, -len(features) % _FEATURES_A_PASS), (0, 0)])
-        return padded.reshape(-1, _FEATURES_A_PASS, features.shape[1])
+        padded = jnp.pad(features, [(0, -len(features) % _FEATURES_PER_PASS), (0, 0)])
+        return padded.reshape(-1, _FEATURES_PER_PASS, features.shape[1])
 
     zeros = jnp.zeros((left.shape[1], right.shape[1]), left.dtype)
     total, _ = lax.scan(add, zeros, (in_passes(left), in_passes(right)))
@@ -214,7 +214,7 @@ def _squared_distances(left: Array, right: Array) -> Array:
 
 
 class Precomputed(Kernel):
-    """``X`` is the kernel matrix itself: n × n to fit, and new rows × n to predict.
+    """A marker that ``X`` is the kernel matrix itself: n × n to fit, and new rows × n to predict.
 
     >>> model = jl.svm.fit(jnp.eye(2), [0, 1], kernel=jl.kernels.Precomputed())
     >>> print(model.predict([[0.1, 0.9]]))
@@ -222,7 +222,7 @@ class Precomputed(Kernel):
     """
 
     def __call__(self, x: Array, z: Array) -> Array:
-        raise NotImplementedError("Precomputed is no function of two rows. Its values are the entries of X.")
+        raise NotImplementedError("Precomputed is not a function of two rows. Its values are the entries of X.")
 
 
 class _Function(Kernel):

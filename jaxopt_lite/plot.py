@@ -21,11 +21,11 @@ except ModuleNotFoundError as error:
 
 __all__ = ["convergence", "decision_boundary", "path", "trajectory"]
 
-# Okabe and Ito's palette for colour-blind readers, less its yellow and black. Markers repeat the distinction.
+# Okabe and Ito's palette for colour-blind readers, without its yellow and black. Each series has its own marker too.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MARKERS = "os^DvPX"
 _DASHES = ("--", ":", "-.")
-_GRID = 200  # points a side
+_GRID = 200  # points along each axis
 
 
 def convergence(
@@ -61,11 +61,15 @@ def convergence(
     if bounds and x != "steps":
         raise ValueError('A bound counts steps, not evaluations. Pass x="steps", or no bounds.')
     runs = _histories(results, "history=True")
-    floor, label = 0.0, "optimality"
-    if y == "value" and f_star is None:
-        floor, label = np.fmin.reduce(np.concatenate([run.value for run in runs.values()])), "value − least value seen"
-    elif y == "value":
-        floor, label = float(checks.scalar("f_star", f_star, np.isfinite, "finite")), "value − minimum"
+    if y == "optimality":
+        label = "optimality"
+        floor = 0.0
+    elif f_star is None:
+        label = "value − least value seen"
+        floor = np.fmin.reduce(np.concatenate([run.value for run in runs.values()]))
+    else:
+        label = "value − minimum"
+        floor = float(checks.scalar("f_star", f_star, np.isfinite, "finite"))
         if all(np.all(run.value < floor) for run in runs.values()):
             raise ValueError(f"f_star={floor} is above every value of every run. Pass the minimum, or None.")
 
@@ -73,17 +77,19 @@ def convergence(
     ax.set_yscale("log")
     for name, run in runs.items():
         along = np.arange(len(run.value)) if x == "steps" else run.evaluations
-        gaps, style = getattr(run, y) - floor, _style(len(ax.lines))
+        gaps = getattr(run, y) - floor
+        style = _style(len(ax.lines))
         shown = np.flatnonzero(np.isfinite(_positive(gaps)))
         ax.plot(along, _positive(gaps), label=name, markevery=0.15 if len(shown) > 1 else None, **style)
-        if len(shown) and gaps[-1] <= 0:  # or a run that lands on the minimum would seem to stop short of it
+        if len(shown) and gaps[-1] <= 0:  # draw a drop to the axis, or the run would seem to stop short of the minimum
             last = shown[-1]
-            start, end = (float(along[last]), gaps[last]), (float(along[last + 1]), 0)
+            start = float(along[last]), gaps[last]
+            end = float(along[last + 1]), 0
             ax.update_datalim([(end[0], start[1])])
             ax.add_artist(ConnectionPatch(start, end, ax.transData, ax.get_xaxis_transform(), color=style["color"]))
     steps = np.arange(max(len(run.value) for run in runs.values()))
-    drawn = sum(line.get_color() == "black" for line in ax.lines)
-    for i, (name, bound) in enumerate((bounds or {}).items(), drawn):
+    earlier_bounds = sum(line.get_color() == "black" for line in ax.lines)
+    for i, (name, bound) in enumerate((bounds or {}).items(), earlier_bounds):
         heights = _positive(bound(steps) if callable(bound) else bound)
         if heights.ndim != 1:
             raise ValueError(f"The bound {name!r} has shape {heights.shape}. Give it one entry for each step.")
@@ -139,10 +145,10 @@ def trajectory(
         levels = np.unique(np.quantile(heights.compressed(), np.linspace(0.05, 0.97, 14) ** 2))
         ax.contour(*grid.T, heights.T, levels, colors="0.75", linewidths=0.7, linestyles="solid")
     for name, track in tracks.items():
-        ax.plot(
-            *track.T, label=name, linewidth=1.2, markevery=None if len(track) <= 60 else 0.05, **_style(len(ax.lines))
-        )
-    _dots(ax, np.array([t[0] for t in tracks.values()]), s=90, c="black", marker="*", zorder=3, label="start")
+        marker_spacing = None if len(track) <= 60 else 0.05
+        ax.plot(*track.T, label=name, linewidth=1.2, markevery=marker_spacing, **_style(len(ax.lines)))
+    starts = np.array([track[0] for track in tracks.values()])
+    _dots(ax, starts, s=90, c="black", marker="*", zorder=3, label="start")
     ax.legend(fontsize="small")
     return ax
 
@@ -165,19 +171,22 @@ def decision_boundary(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> 
     """
     if not hasattr(model, "decision_function"):
         raise TypeError(f"decision_boundary needs a fitted classifier, but got {type(model).__name__}.")
-    names, table = list(getattr(X, "columns", ("feature 0", "feature 1"))), type(X)
+    names = list(getattr(X, "columns", ("feature 0", "feature 1")))
+    table_type = type(X)
     named = hasattr(X, "columns") and hasattr(model, "feature_names_in_")
 
     def rows(points: np.ndarray) -> Any:
-        """scikit-learn warns if a model that was fitted on named columns gets an array."""
-        return table(dict(zip(names, points.T, strict=True))) if named else points
+        """Restore the column names, since scikit-learn warns if a model that was fitted on them gets an array."""
+        return table_type(dict(zip(names, points.T, strict=True))) if named else points
 
-    X, y = np.asarray(X.toarray() if hasattr(X, "toarray") else X, float), np.asarray(y)
+    X = np.asarray(X.toarray() if hasattr(X, "toarray") else X, float)
+    y = np.asarray(y)
     if y.ndim != 1 or X.shape != (len(y), 2):
         raise ValueError(f"X must have two columns and y a label for each row, but they are {X.shape} and {y.shape}.")
     final = model[-1] if hasattr(model, "named_steps") else model
     support: Any = getattr(final, "support", getattr(final, "support_", None))
-    if (fitted := getattr(final, "shape_fit_", y.shape)[0]) != len(y):
+    fitted = getattr(final, "shape_fit_", y.shape)[0]
+    if fitted != len(y):
         raise ValueError(f"The model was fitted on {fitted} rows, but X has {len(y)}. Pass its training rows.")
     if isinstance(model, svm.Model) and np.shape(support) != y.shape:
         raise ValueError(f"The model's support has shape {np.shape(support)}. Pass one model, and its training rows.")
@@ -194,7 +203,10 @@ def decision_boundary(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> 
         _dots(ax, X[y == label], s=16, c=style["color"], marker=style["marker"], label=f"class {label}")
     scores = np.asarray(model.decision_function(rows(grid.reshape(-1, 2))))
     if scores.ndim == 1:
-        for label, levels, dash in [("boundary", [0], "-"), ("margins", [-1, 1], "--")][: 1 if support is None else 2]:
+        lines = [("boundary", [0], "-")]
+        if support is not None:
+            lines.append(("margins", [-1, 1], "--"))
+        for label, levels, dash in lines:
             ax.contour(*grid.T, scores.reshape(_GRID, _GRID).T, levels, colors="black", linestyles=dash, linewidths=1)
             ax.plot([], [], color="black", linestyle=dash, linewidth=1, label=label)  # contours get no legend entry
     if support is not None:
@@ -209,7 +221,7 @@ def path(models: Any, *, names: Sequence[str] | None = None, ax: Axes | None = N
     The six coefficients that grow largest are coloured and named, and any others are grey.
 
     Args:
-        models: What `jaxopt_lite.risk.path` returned.
+        models: The result of `jaxopt_lite.risk.path`.
         names: A name for each feature.
         ax: Where to draw.
 
@@ -220,7 +232,8 @@ def path(models: Any, *, names: Sequence[str] | None = None, ax: Axes | None = N
     """
     if getattr(models, "scales", None) is None or np.ndim(models.scales) != 1:
         raise TypeError("path draws the models of one call of jl.risk.path, which have scales. Pass what it returned.")
-    scales, coef = np.asarray(models.scales), np.asarray(models.coef)
+    scales = np.asarray(models.scales)
+    coef = np.asarray(models.coef)
     features = [f"feature {i}" for i in range(coef.shape[1])] if names is None else list(names)
     if len(features) != coef.shape[1]:
         raise ValueError(f"The models have {coef.shape[1]} features, but got {len(features)} names. Name each one.")
@@ -231,8 +244,10 @@ def path(models: Any, *, names: Sequence[str] | None = None, ax: Axes | None = N
     ax = _axes(ax, "scale of the penalty", "coefficient")
     for i, column in enumerate(order[: len(_COLOURS)]):
         ax.plot(scales, coef[:, column], label=labels[column], markevery=0.15, **_style(i))
-    if len(rest := order[len(_COLOURS) :]):
-        ax.plot(scales, coef[:, rest], color="0.7", linewidth=0.8, zorder=1)[0].set_label(f"{len(rest)} more")
+    rest = order[len(_COLOURS) :]
+    if len(rest):
+        grey_lines = ax.plot(scales, coef[:, rest], color="0.7", linewidth=0.8, zorder=1)
+        grey_lines[0].set_label(f"{len(rest)} more")
     ax.set_xscale("log", nonpositive="mask")
     ax.xaxis.set_inverted(True)
     ax.grid(alpha=0.25)
@@ -241,7 +256,7 @@ def path(models: Any, *, names: Sequence[str] | None = None, ax: Axes | None = N
 
 
 def _histories(results: Mapping[str, Result], keyword: str) -> dict[str, History]:
-    """The rows that each run filled, in float64 on the host."""
+    """Return the rows of history that each run filled, in float64 on the host."""
     if not isinstance(results, Mapping) or not results or not all(isinstance(r, Result) for r in results.values()):
         raise TypeError("results must be a dict of results, as in {'L-BFGS': result}. For a model, use model.result.")
     runs = {}
@@ -280,8 +295,9 @@ def _entries(name: str, shape: tuple[int, ...]) -> list[str]:
 
 
 def _grid(ax: Axes, points: np.ndarray, headroom: float = 0.12) -> np.ndarray:
-    """Points that cover the axes, after fitting to ``points`` any limits that the caller has not set."""
-    low, high = np.nanmin(points, axis=0), np.nanmax(points, axis=0)
+    """Return a grid that covers the axes, after fitting to ``points`` any limits that the caller has not set."""
+    low = np.nanmin(points, axis=0)
+    high = np.nanmax(points, axis=0)
     span = np.where(high > low, high - low, np.maximum(abs(high), 1))
     if ax.get_autoscalex_on():
         ax.set_xlim(low[0] - 0.12 * span[0], high[0] + 0.12 * span[0])

@@ -17,7 +17,7 @@ MAX_STEPS = 2**31 - 1  # steps are counted in 32 bits
 
 
 def real(name: str, value: Any) -> Any:
-    """A Python float or an array of floats, so that a new value never compiles anything."""
+    """Convert to a Python float or an array of floats, so that a new value never compiles anything."""
     if isinstance(value, float):
         return float(value)
     host.check_unmasked(name, value)
@@ -35,7 +35,7 @@ def real(name: str, value: Any) -> Any:
 
 
 def require(name: str, value: Any, holds: Callable[[np.ndarray], Any], wanted: str) -> Any:
-    """``real(name, value)``, refused if it is known and any entry fails the test."""
+    """Return ``real(name, value)``, or raise an error if it is concrete and any entry fails the test."""
     value = real(name, value)
     array = known_value(value)
     if array is not None and not np.asarray(holds(array)).all():
@@ -71,7 +71,7 @@ def count(name: str, value: Any, least: int) -> int:
 
 
 def budget(name: str, value: Any) -> Any:
-    """A number of steps, which may be traced. One that is known comes back as a Python integer that fits in 32 bits."""
+    """Check a number of steps, which may be traced. A concrete one becomes a Python integer that fits in 32 bits."""
     whole = known_value(scalar(name, value, lambda m: m >= 0 and m == np.floor(m), "a whole number, at least 0"))
     return jnp.maximum(value, 0).astype(jnp.int32) if whole is None else int(min(float(whole), MAX_STEPS))
 
@@ -105,6 +105,7 @@ def assign(module: Any, **fields: Any) -> None:
 
 
 def room_for(who: str, shape: tuple[int, int], dtype: Any, remedy: str) -> None:
+    """Refuse a dense matrix that would not fit in memory."""
     if not fits_in_memory(math.prod(shape), dtype):
         size = shape[0] * shape[1] * np.dtype(dtype).itemsize / 2**30
         raise ValueError(

@@ -11,7 +11,7 @@ from .._jax.module import PyTree
 
 
 class Layout(NamedTuple):
-    """The structure, shapes and dtypes of a pytree. A complex entry takes two places in the vector."""
+    """The structure, shapes and dtypes of a pytree. A complex entry takes two entries of the vector."""
 
     treedef: Any
     shapes: tuple[tuple[int, ...], ...]

@@ -14,7 +14,8 @@ class Labels(np.ndarray):
     """An array that is part of a pytree's structure, so that a model which holds it still goes through ``jit``."""
 
     def at(self, index: Any) -> np.ndarray:
-        if (known := known_value(index)) is None:
+        known = known_value(index)
+        if known is None:
             raise TypeError(f"Labels such as {self[0]!r} cannot be traced. Under jit or vmap use decision_function.")
         return np.asarray(self)[known]
 
@@ -31,7 +32,7 @@ register_for_export(Labels)
 
 
 def _numbered(y: Any) -> tuple[Any, Labels | None]:
-    """``y`` and None, if JAX can hold it. Otherwise each label's place among the classes, and the classes in order."""
+    """Return ``(y, None)`` if JAX can hold ``y``. Otherwise return each label's class number, and the classes."""
     if isinstance(y, jax.Array) or hasattr(y, "toarray"):
         return y, None
     try:
@@ -46,18 +47,19 @@ def _numbered(y: Any) -> tuple[Any, Labels | None]:
         order = np.argsort(classes.astype(float), kind="stable")  # so that "2" comes before "10"
     except ValueError:
         order = np.arange(len(classes))
-    return np.argsort(order)[np.searchsorted(classes, array)], classes[order].view(Labels)
+    class_numbers = np.argsort(order)
+    return class_numbers[np.searchsorted(classes, array)], classes[order].view(Labels)
 
 
 class Names(NamedTuple):
-    """What a model keeps of its table, outside JAX."""
+    """The column names and the labels that a model keeps outside JAX."""
 
     columns: tuple[Any, ...] | None
     classes: Labels | None
 
     @staticmethod
     def of(X: Any, y: Any, has_labels: bool) -> tuple["Names", Any]:
-        """Also ``y``, as the fit is to see it."""
+        """Return the names, and ``y`` with class numbers in place of any labels that JAX cannot hold."""
         y, classes = _numbered(y) if has_labels else (y, None)
         return Names(tables.column_names(X), classes), y
 

@@ -28,7 +28,7 @@ class Held(Module):
         return self.treedef.unflatten([self.leaves[i] if i in self.leaves else next(free) for i in places])
 
     def remove(self, tree: PyTree) -> PyTree:
-        """The inverse of `restore`. A tree of another structure is left as it is."""
+        """Undo `restore`. A tree of another structure is left as it is."""
         leaves, treedef = jax.tree.flatten(tree)
         free = [None if i in self.leaves else leaf for i, leaf in enumerate(leaves)]
         return jax.tree.unflatten(treedef, free) if treedef == self.treedef else tree
@@ -38,21 +38,24 @@ NOTHING_HELD = Held({}, None)
 
 
 def variables(x0: PyTree) -> tuple[PyTree, Any, Held]:
-    """``x0`` as arrays of floats, the real dtype that Python numbers take beside them, and its other leaves."""
+    """Return ``x0`` as arrays of floats, the real dtype for Python numbers used with them, and the held leaves."""
     with_paths, treedef = jax.tree.flatten_with_path(x0)
     leaves = [leaf for _, leaf in with_paths]
-    arrays = {i: array for i, pair in enumerate(with_paths) if (array := _optimisable(*pair)) is not None}
+    converted = [_optimisable(path, leaf) for path, leaf in with_paths]
+    arrays = {i: array for i, array in enumerate(converted) if array is not None}
     if not leaves or (arrays and not any(array.size for array in arrays.values())):
         raise ValueError("x0 is empty. It needs at least one number to optimise.")
     if not arrays:
         raise TypeError(f"x0 must be a pytree with some arrays or numbers to optimise, but holds only {leaves}.")
 
+    # Floating-point arrays keep their dtypes. Python numbers and integer arrays take the widest of those.
     typed = {i for i, a in arrays.items() if jnp.issubdtype(a.dtype, jnp.inexact) and hasattr(leaves[i], "__array__")}
     widest = functools.reduce(jnp.promote_types, {arrays[i].dtype for i in typed}, np.dtype("float32"))
     dtype = jnp.finfo(jax.dtypes.canonicalize_dtype(widest if typed else float)).dtype
 
     def convert(i: int) -> Any:
-        if (array := arrays.get(i)) is None:
+        array = arrays.get(i)
+        if array is None:
             return None
         if i in typed:
             return array.astype(array.dtype) if is_weakly_typed(array) else array
@@ -64,7 +67,7 @@ def variables(x0: PyTree) -> tuple[PyTree, Any, Held]:
 
 
 def _optimisable(path: Any, leaf: Any) -> Any:
-    """The leaf as an array, or None if it is to be held fixed."""
+    """Return the leaf as an array, or None if it is to be held fixed."""
     if isinstance(leaf, jax.Array):
         array: Any = leaf
     elif callable(leaf) or isinstance(leaf, str | bytes):
@@ -86,7 +89,7 @@ def _hides_numbers(leaf: Any) -> bool:
 
 
 def arguments(name: str, tree: PyTree, dtype: Any) -> PyTree:
-    """The tree with its floats and tables as arrays. A float and an array of the same value then compile once."""
+    """Convert the tree's floats and tables to arrays. A float and an array of the same value then compile once."""
 
     def convert(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):
@@ -125,7 +128,7 @@ def _table(name: str, value: Any) -> np.ndarray:
 
 
 def settings(tree: PyTree, dtype: Any) -> PyTree:
-    """The floats of terms, solvers and rules, in the precision of the variables."""
+    """Cast the floats of terms, solvers and rules to the dtype of the variables."""
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, float):

@@ -12,10 +12,10 @@ from .arrays import gather
 
 
 def checked_rows(data: PyTree, dtype: Any) -> PyTree:
-    """The data with its tables and its lists of numbers as arrays."""
+    """Convert the data's tables and lists of numbers to arrays, and check that they have equally many rows."""
 
     def is_table(node: Any) -> bool:
-        """Whether this is a list of numbers or of such lists, or something sparse that must not be taken apart."""
+        """Return whether this is a nested list of numbers or a sparse matrix, which must not be taken apart."""
         if isinstance(node, list):
             return bool(node) and (np.isscalar(node[0]) or (isinstance(node[0], list) and is_table(node[0])))
         return hasattr(node, "todense")

@@ -15,23 +15,23 @@ from .._jax.module import Module, updated
 from .arrays import by_row, gather, scatter_add, take
 from .padding import power_of_two, rounded_up
 
-_PIECE = 8  # entries, so that a piece fills a vector register
+_PIECE = 8  # the entries in a piece, which fill a vector register
 
 
 class Pieces(NamedTuple):
     """Runs of entries, all of one length and each within one row. A row's last piece is padded with zeros."""
 
-    rows: Array  # of each piece
-    columns: Array  # of each entry
+    rows: Array  # each piece's row
+    columns: Array  # each entry's column
     values: Array
 
     def add_product(self, total: Array, w: Array) -> Array:
-        """``total + A @ w``, where ``A`` has just these entries."""
+        """Return ``total + A @ w``, where ``A`` has just these entries."""
         terms = jnp.unstack(by_row(self.values, gather(w, self.columns)), axis=1)
-        return scatter_add(total, self.rows, functools.reduce(jnp.add, terms))  # which XLA fuses, unlike a sum
+        return scatter_add(total, self.rows, functools.reduce(jnp.add, terms))  # XLA fuses this, but not a sum
 
     def add_transposed_product(self, total: Array, v: Array) -> Array:
-        """``total + A.T @ v``."""
+        """Return ``total + A.T @ v``."""
         return scatter_add(total, self.columns, jnp.einsum("ij,i...->ij...", self.values, gather(v, self.rows)))
 
 
@@ -40,9 +40,9 @@ class Sparse(Module):
 
     pieces: Pieces
     starts: Array  # each row's first piece
-    counts: Array  # and how many it has
+    counts: Array  # each row's number of pieces
     width: int
-    most_pieces: int  # no row has more
+    most_pieces: int  # an upper bound on the counts
 
     ndim = 2
 
@@ -52,14 +52,19 @@ class Sparse(Module):
         csr.sum_duplicates()
         lengths = np.diff(csr.indptr)
         counts = (-(-lengths // _PIECE)).astype(np.int32)
-        starts, size = np.cumsum(counts, dtype=np.int32) - counts, rounded(int(counts.sum()))
+        starts = np.cumsum(counts, dtype=np.int32) - counts
+        size = rounded(int(counts.sum()))
         rows = np.full(size, len(counts) - 1, np.int32)
         rows[: counts.sum()] = np.repeat(np.arange(len(counts)), counts)
-        columns, values = np.zeros((size, _PIECE), np.int32), np.zeros((size, _PIECE), csr.dtype)
-        places = np.arange(csr.nnz) + np.repeat(_PIECE * starts.astype(int) - csr.indptr[:-1], lengths)
-        columns.ravel()[places], values.ravel()[places] = csr.indices, csr.data
+        padding_before = _PIECE * starts.astype(int) - csr.indptr[:-1]
+        positions = np.arange(csr.nnz) + np.repeat(padding_before, lengths)
+        columns = np.zeros((size, _PIECE), np.int32)
+        columns.ravel()[positions] = csr.indices
+        values = np.zeros((size, _PIECE), csr.dtype)
+        values.ravel()[positions] = csr.data
+        most_pieces = power_of_two(int(counts.max(initial=1)))
         fields: Any = Pieces._make([rows, columns, values]), starts, counts
-        return Sparse(*fields, width=csr.shape[1], most_pieces=power_of_two(int(counts.max(initial=1))))  # type: ignore[misc]
+        return Sparse(*fields, width=csr.shape[1], most_pieces=most_pieces)  # type: ignore[misc]
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -76,7 +81,7 @@ class Sparse(Module):
         return updated(self, pieces=self.pieces._replace(values=values))
 
     def padded_rows(self, index: Array) -> Pieces:
-        """These rows, each with `most_pieces` pieces. The entries that are added are zero."""
+        """Return these rows, each padded with zeros to `most_pieces` pieces."""
         offsets = jnp.arange(self.most_pieces)
         pieces = take(self.pieces, take(self.starts, index)[:, None] + offsets)
         is_given = offsets < take(self.counts, index)[:, None]
@@ -88,27 +93,27 @@ class Sparse(Module):
 
 
 def as_pytree(X: Any) -> Any:
-    """A SciPy sparse matrix as a `Sparse`, and a dense one as it is."""
+    """Convert a SciPy sparse matrix to a `Sparse`, and leave a dense one as it is."""
     return Sparse.of(X) if scipy.sparse.issparse(X) else X
 
 
 def squared(X: Any) -> Any:
-    """``X * X``, entry by entry."""
+    """Return ``X * X``, entry by entry."""
     return X.with_values(X.pieces.values**2) if isinstance(X, Sparse) else X**2
 
 
 def squared_norms(X: Any) -> Array:
-    """Of the rows."""
+    """Return the squared norm of each row."""
     return times(squared(X), jnp.ones(X.shape[1], X.dtype))
 
 
 def scaled(X: Any, factors: Array) -> Any:
-    """``X * factors``, with a factor for each column."""
+    """Return ``X * factors``, with a factor for each column."""
     return X.with_values(X.pieces.values * factors[X.pieces.columns]) if isinstance(X, Sparse) else X * factors
 
 
 def mirrored(X: Any) -> Any:
-    """The rows of ``X``, then those of ``−X``."""
+    """Stack ``X`` on top of ``−X``."""
     if not isinstance(X, Sparse):
         return jnp.concatenate([X, -X])
     rows, columns, values = X.pieces
@@ -117,7 +122,7 @@ def mirrored(X: Any) -> Any:
 
 
 def rows_times(X: Any, index: Array, w: Array) -> Array:
-    """``X[index] @ w``."""
+    """Return ``X[index] @ w``."""
     if not isinstance(X, Sparse):
         return dot(X[index], w)
     _, columns, values = X.padded_rows(index)
@@ -125,14 +130,14 @@ def rows_times(X: Any, index: Array, w: Array) -> Array:
 
 
 def times(X: Array | Sparse, w: Array) -> Array:
-    """``X @ w``."""
+    """Return ``X @ w``."""
     if not isinstance(X, Sparse):
         return dot(X, w)
     return X.pieces.add_product(jnp.zeros((len(X), *w.shape[1:]), jnp.result_type(X.dtype, w)), w)
 
 
 def transposed_times(X: Array | Sparse, v: Array) -> Array:
-    """``X.T @ v``."""
+    """Return ``X.T @ v``."""
     if not isinstance(X, Sparse):
         return dot(v.T, X).T
     return X.pieces.add_transposed_product(jnp.zeros((X.width, *v.shape[1:]), jnp.result_type(X.dtype, v)), v)

@@ -1,11 +1,11 @@
-"""Tables as people hold them, checked and converted for the models."""
+"""Checking and conversion of the models' input: arrays, lists, DataFrames and sparse matrices."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy  # which loads scipy.sparse on first use; that takes longer than importing all of this package
+import scipy  # loads scipy.sparse on first use, since that takes longer than importing all of this package
 
 from .._jax.compilation import compiled
 from .._jax.tracing import concrete, is_traced, known_value
@@ -13,7 +13,7 @@ from . import checks, host
 
 
 def numbers(name: str, value: Any) -> Any:
-    """A dense array of real numbers."""
+    """Convert to a dense array of real numbers."""
     if isinstance(value, jax.Array) and value.dtype.kind != "c":
         return value
     host.check_unmasked(name, value)
@@ -27,7 +27,7 @@ def numbers(name: str, value: Any) -> Any:
 
 
 def from_jax_sparse(X: Any) -> Any:
-    """A ``BCOO`` or a ``BCSR`` matrix as SciPy's, and any other table as it is."""
+    """Convert a ``BCOO`` or a ``BCSR`` matrix to SciPy's, and leave any other table as it is."""
     if not type(X).__module__.startswith("jax.experimental.sparse"):
         return X
     if is_traced(X) or not hasattr(X, "n_batch") or X.ndim != 2:
@@ -35,9 +35,10 @@ def from_jax_sparse(X: Any) -> Any:
     if X.n_batch or X.n_dense:
         return X.todense()
     X = X.to_bcoo() if hasattr(X, "to_bcoo") else X
-    values, places = np.asarray(X.data), np.asarray(X.indices)
-    is_entry = np.all(places < X.shape, axis=1)  # the others pad it
-    return scipy.sparse.csr_array((values[is_entry], places[is_entry].T), X.shape)
+    values = np.asarray(X.data)
+    indices = np.asarray(X.indices)
+    is_entry = np.all(indices < X.shape, axis=1)  # the others are padding
+    return scipy.sparse.csr_array((values[is_entry], indices[is_entry].T), X.shape)
 
 
 def _is_arrow(X: Any) -> bool:
@@ -45,19 +46,19 @@ def _is_arrow(X: Any) -> bool:
 
 
 def column_names(X: Any) -> tuple[Any, ...] | None:
-    """Of a DataFrame, or of an Arrow table, whose ``columns`` are the data."""
+    """Return the column names of a DataFrame or an Arrow table. In Arrow, ``columns`` is the data itself."""
     names = X.column_names if _is_arrow(X) else getattr(X, "columns", None)
     return None if names is None else tuple(names)
 
 
 def in_order(X: Any, names: tuple[Any, ...] | None) -> Any:
-    """A DataFrame with its columns in the order of those that a model was fitted on."""
+    """Reorder a DataFrame's columns to match those that a model was fitted on."""
     found = column_names(X)
     if names is None or found is None or found == names:
         return X
     if set(found) == set(names) and len(set(names)) == len(names) == len(found):
         return X.select(list(names)) if _is_arrow(X) else X[list(names)]
-    if all(isinstance(name, str) for name in (*names, *found)):  # numbers may be only places
+    if all(isinstance(name, str) for name in (*names, *found)):  # numeric names may be mere positions
         raise ValueError(
             f"The model was fitted on the columns {list(names)}, but X has {list(found)}. "
             "Select those columns, or pass a plain array to go by position."
@@ -66,7 +67,7 @@ def in_order(X: Any, names: tuple[Any, ...] | None) -> Any:
 
 
 def features(X: Any, to_fit: bool = False) -> Any:
-    """A matrix of finite floats. A sparse one stays SciPy's, in compressed rows or columns."""
+    """Convert to a matrix of finite floats. A sparse one stays SciPy's, in compressed rows or columns."""
     X = from_jax_sparse(X)
     is_sparse = scipy.sparse.issparse(X) and X.ndim == 2 and X.dtype.kind != "c"
     X = (X if X.format == "csc" else X.tocsr()) if is_sparse else numbers("X", X)
@@ -77,8 +78,9 @@ def features(X: Any, to_fit: bool = False) -> Any:
     floating = jnp.issubdtype(X.dtype, jnp.floating)
     dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(X.dtype, jnp.float32) if floating else float)
     X = X if X.dtype == dtype else X.astype(dtype)
-    if len(bad := _nonfinite_rows(X)):
-        raise ValueError(f"X holds NaN or inf, first in row {bad[0]}. Drop or impute those.")
+    bad_row = _first_nonfinite_row(X)
+    if bad_row is not None:
+        raise ValueError(f"X holds NaN or inf, first in row {bad_row}. Drop or impute those.")
     return X
 
 
@@ -88,9 +90,10 @@ def same_width(X: Any, width: int) -> None:
 
 
 def targets(y: Any, rows: int, several: bool = False) -> Any:
-    """A finite number for each row, or with ``several`` a row of them."""
+    """Check and convert ``y``: a finite number for each row, or with ``several``, a row of them."""
     y = _one_per_row("y", y, rows, several)
-    if (known := known_value(y)) is not None and not np.isfinite(known).all():
+    known = known_value(y)
+    if known is not None and not np.isfinite(known).all():
         raise ValueError("y holds NaN or inf. Drop those rows.")
     if not isinstance(y, np.ndarray):
         return y
@@ -99,18 +102,20 @@ def targets(y: Any, rows: int, several: bool = False) -> Any:
 
 
 def weights(sample_weight: Any, rows: int) -> Any:
-    """A weight for each row. A single number stands for all of them."""
+    """Return a weight for each row. A single number stands for all of them."""
     given = numbers("sample_weight", 1.0 if sample_weight is None else sample_weight)
     given = given if given.ndim else given * np.ones(rows)
     given = checks.non_negative("sample_weight", _one_per_row("sample_weight", given, rows, False))
-    if (known := known_value(given)) is not None and not known.any():
+    known = known_value(given)
+    if known is not None and not known.any():
         raise ValueError("There is nothing to fit: X has no rows, or every sample_weight is zero.")
     return given
 
 
 def two_classes(y: Any, weights: Any, who: str, remedy: str) -> None:
     """Refuse labels that are not of exactly two classes, both with some weight."""
-    y, weights = known_value(y), known_value(weights)
+    y = known_value(y)
+    weights = known_value(weights)
     if y is None:
         return
     members = y == y.min(), y == y.max()
@@ -133,18 +138,20 @@ def _one_per_row(name: str, value: Any, rows: int, several: bool) -> Any:
     return value
 
 
-def _nonfinite_rows(X: Any) -> Any:
-    """The first row of a matrix that holds NaN or inf, as a list of at most one. Only that index leaves the device."""
+def _first_nonfinite_row(X: Any) -> int | None:
+    """Return the first row that is known to hold NaN or inf, or None. Only that index leaves the device."""
     if scipy.sparse.issparse(X):
-        return [] if (finite := np.isfinite(X.data)).all() else X.tocoo().row[~finite][:1]
+        finite = np.isfinite(X.data)
+        return None if finite.all() else int(X.tocoo().row[~finite].min())
     X = concrete(X)
     if X is None or not len(X):
-        return []
+        return None
     if not isinstance(X, jax.Array) or [device.platform for device in X.devices()] == ["cpu"]:
-        return [] if (finite := np.isfinite(np.asarray(X))).all() else np.flatnonzero(~finite.all(axis=1))[:1]
-    first = known_value(compiled(_first_nonfinite, X))
-    return [] if first is None or first == len(X) else [int(first)]
+        finite = np.isfinite(np.asarray(X))
+        return None if finite.all() else int(np.flatnonzero(~finite.all(axis=1))[0])
+    first = known_value(compiled(_first_nonfinite_on_device, X))
+    return None if first is None or first == len(X) else int(first)
 
 
-def _first_nonfinite(X: jax.Array) -> jax.Array:
+def _first_nonfinite_on_device(X: jax.Array) -> jax.Array:
     return jnp.min(jnp.where(jnp.isfinite(X).all(axis=1), len(X), jnp.arange(len(X))))

@@ -67,7 +67,9 @@ def laplace(x, z):
     ids=["linear", "rbf", "polynomial", "function"],
 )
 def test_kernels_match_libsvm(kernel, settings):
-    (X, y), new, weights = blobs(apart=0.3, features=20), blobs(1, features=20)[0], np.linspace(0.1, 2, 40)
+    X, y = blobs(apart=0.3, features=20)
+    new = blobs(1, features=20)[0]
+    weights = np.linspace(0.1, 2, 40)
     reference = SVC(C=0.5, tol=1e-8, **settings).fit(X, y, weights)
 
     model = jl.svm.fit(X, y, C=0.5, kernel=kernel, sample_weight=weights, tol=1e-8)
@@ -80,7 +82,8 @@ def test_kernels_match_libsvm(kernel, settings):
 
 @pytest.mark.slow
 def test_a_precomputed_kernel_is_read_at_the_support_vectors_only():
-    (X, y), new = blobs(), blobs(1)[0]
+    X, y = blobs()
+    new = blobs(1)[0]
     model = jl.svm.fit(rbf_kernel(X, gamma=0.3), y, kernel=Precomputed(), tol=1e-8)
 
     matrix = np.where(model.support, rbf_kernel(new, X, gamma=0.3), np.nan)
@@ -99,18 +102,22 @@ def test_the_gap_is_the_primal_less_the_dual_and_tol_is_the_pair_violation(seed,
     X, y = blobs(seed)
     model = jl.svm.fit(X, y, C=C, tol=tol)
 
-    alpha, w = np.asarray(model.alpha), X.T @ np.asarray(model.dual_coef)
+    alpha = np.asarray(model.alpha)
+    w = X.T @ np.asarray(model.dual_coef)
     primal = w @ w / 2 + C * np.maximum(1 - y * (X @ w + model.intercept), 0).sum()
     assert model.gap == pytest.approx(primal - (alpha.sum() - w @ w / 2), abs=1e-9 * primal)
     assert alpha.min() >= 0 and alpha.max() <= C and abs(alpha @ y) < 1e-12 * C
-    wanted, up, down = y - X @ w, np.where(y > 0, alpha < C, alpha > 0), np.where(y > 0, alpha > 0, alpha < C)
-    assert wanted[up].max() - wanted[down].min() <= tol + 1e-12
+    residual = y - X @ w
+    up = np.where(y > 0, alpha < C, alpha > 0)
+    down = np.where(y > 0, alpha > 0, alpha < C)
+    assert residual[up].max() - residual[down].min() <= tol + 1e-12
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_hard_margin_matches_cvxpys_primal_and_satisfies_kkt(seed):
     X, y = blobs(seed, apart=3.5)
-    w, b = cp.Variable(3), cp.Variable()
+    w = cp.Variable(3)
+    b = cp.Variable()
     cp.Problem(cp.Minimize(cp.sum_squares(w)), [cp.multiply(y, X @ w + b) >= 1]).solve(
         cp.OSQP, eps_abs=1e-10, eps_rel=1e-10
     )
@@ -148,7 +155,8 @@ def test_a_hard_margin_on_inseparable_data(X):
 @pytest.mark.default_precision
 @pytest.mark.parametrize(("kernel", "features"), [(RBF(), 1), (RBF(0.05), 20), (Linear(), 1)])
 def test_float32_far_from_the_origin(kernel, features):
-    X, y = np.tile(np.arange(4.0)[:, None], features), [0, 0, 1, 1]
+    X = np.tile(np.arange(4.0)[:, None], features)
+    y = [0, 0, 1, 1]
     near, far = (jl.svm.fit(X + shift, y, kernel=kernel) for shift in (0, 10_000))
 
     np.testing.assert_allclose(far.alpha, near.alpha, atol=1e-5)
@@ -176,9 +184,10 @@ def test_rows_of_weight_zero_are_left_out(C, apart):
 
 @pytest.mark.slow(keep=["asarray", "tolist", "DataFrame"])
 @pytest.mark.parametrize("hold", [np.asarray, np.ndarray.tolist, pd.DataFrame, scipy.sparse.csr_matrix])
-def test_data_as_people_hold_it(hold):
+def test_each_kind_of_table_gives_the_same_model(hold):
     X, y = blobs()
-    X, order = np.round(3 * X), np.random.default_rng(0).permutation(40)
+    X = np.round(3 * X)
+    order = np.random.default_rng(0).permutation(40)
     clean = jl.svm.fit(X[order], y[order], tol=1e-9)
 
     model = jl.svm.fit(hold(X.astype(int)), pd.Series(np.where(y > 0, 7, 2)), tol=1e-9)
@@ -249,6 +258,7 @@ def test_bad_traced_data_never_converges():
         ({"sample_weight": [0, 1, 1]}, "class 0 is 0"),
         ({"sample_weight": [1, -1, 1]}, "sample_weight must be"),
         ({"X": [[0], [np.nan], [2]]}, "NaN or inf, first in row 1"),
+        ({"X": scipy.sparse.csc_array([[0, 1], [1, np.nan], [np.inf, 0]])}, "NaN or inf, first in row 1"),
         ({"X": [0, 1, 2]}, "rows × features"),
         ({"C": 0}, "C must be positive"),
         ({"kernel": Precomputed()}, "square"),
