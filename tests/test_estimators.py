@@ -62,7 +62,8 @@ def wine(classes=3):
     ids=["binary", "balanced", "ovo", "linear", "poly", "function"],
 )
 def test_svc_has_scikit_learns_attributes_and_scores(classes, settings):
-    (X, y), weights = wine(classes), np.linspace(0.5, 2, 120)
+    X, y = wine(classes)
+    weights = np.linspace(0.5, 2, 120)
     settings = settings | {"tol": 1e-7, "break_ties": "decision_function_shape" not in settings}
     ours, theirs = (kind(**settings).fit(X[:120], y[:120], weights) for kind in (SVC, sklearn.svm.SVC))
 
@@ -77,10 +78,8 @@ def test_svc_has_scikit_learns_attributes_and_scores(classes, settings):
 @pytest.mark.parametrize("hold", [np.asarray, pd.DataFrame, scipy.sparse.csr_array])
 def test_svr_matches_scikit_learn(hold):
     X, y = (a[:200] for a in load_diabetes(return_X_y=True))
-    ours, theirs = (
-        SVR(C=100, epsilon=5, tol=1e-6).fit(hold(X), y),
-        sklearn.svm.SVR(C=100, epsilon=5, tol=1e-6).fit(X, y),
-    )
+    ours = SVR(C=100, epsilon=5, tol=1e-6).fit(hold(X), y)
+    theirs = sklearn.svm.SVR(C=100, epsilon=5, tol=1e-6).fit(X, y)
 
     np.testing.assert_array_equal(ours.support_, theirs.support_)
     np.testing.assert_allclose(ours.predict(hold(-X)), theirs.predict(-X), atol=1e-3)
@@ -92,7 +91,8 @@ def test_svr_with_no_support_vector_predicts_its_intercept():
 
 def test_predict_follows_the_scores_where_the_votes_tie():
     rng = np.random.default_rng(0)
-    X, new = rng.normal(size=(100, 2)), rng.normal(size=(200, 2))
+    X = rng.normal(size=(100, 2))
+    new = rng.normal(size=(200, 2))
     model = SVC(C=10).fit(X, np.arange(100) % 4)
 
     scores = model.decision_function(new)
@@ -115,7 +115,8 @@ def test_folds_and_pairs_of_other_sizes_compile_nothing(compilations):
 @needs_data
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_pendigits(dtype):
-    (X, y), (tests, labels) = libsvm("pendigits", 16), libsvm("pendigits.t", 16)
+    X, y = libsvm("pendigits", 16)
+    tests, labels = libsvm("pendigits.t", 16)
 
     model = SVC(C=10, gamma=1).fit(dtype(X / 100), y)
 
@@ -132,7 +133,8 @@ def test_an_unsupported_parameter_is_refused_by_name(settings):
 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_the_default_linear_classifier_is_scikit_learns_logistic_regression(classes):
-    (X, y), settings = wine(classes), {"class_weight": {"red": 3}}
+    X, y = wine(classes)
+    settings = {"class_weight": {"red": 3}}
     theirs = linear_model.LogisticRegression(solver="newton-cg", tol=1e-12, **settings).fit(X, y)
 
     ours = pickle.loads(pickle.dumps(LinearClassifier(**settings).fit(X, y)))
@@ -154,7 +156,8 @@ def test_hinge_is_one_linear_svm_against_the_rest_with_no_probabilities():
 
 
 def test_a_search_over_penalties_finds_scikit_learns_lasso():
-    (X, y), weights = load_diabetes(return_X_y=True), [1, 0.1, 0.01]
+    X, y = load_diabetes(return_X_y=True)
+    weights = [1, 0.1, 0.01]
     theirs = GridSearchCV(linear_model.Lasso(tol=1e-12, max_iter=10**5), {"alpha": weights}).fit(X, y)
 
     ours = GridSearchCV(LinearRegressor(), {"penalty": [jl.terms.L1(weight) for weight in weights]}).fit(X, y)

@@ -37,7 +37,8 @@ def test_held_leaves_in_the_other_entry_points():
     def loss(p, rows):
         return jnp.sum((p["link"](p["w"]) - rows) ** 2) / 2
 
-    x0, rows = {"w": 0.0, "link": jnp.negative}, np.ones(4)
+    x0 = {"w": 0.0, "link": jnp.negative}
+    rows = np.ones(4)
     stepper = jl.Stepper(loss, solver=jl.BFGS(), tol=1e-9)
 
     stepped = stepper.result(stepper.update(stepper.init(x0, (rows,)), (rows,), steps=20), (rows,))
@@ -142,7 +143,9 @@ SUMS = {
 @pytest.mark.slow(keep=["three"])
 @pytest.mark.parametrize("name", SUMS)
 def test_a_sum_of_terms_matches_cvxpy(name):
-    (term, in_cvxpy), z, target = SUMS[name], cp.Variable((2, 3)), np.array([[2, 0.7, -1], [0.4, 0.45, 3]])
+    term, in_cvxpy = SUMS[name]
+    z = cp.Variable((2, 3))
+    target = np.array([[2, 0.7, -1], [0.4, 0.45, 3]])
     penalty, constraints = in_cvxpy(z)
     best = cp.Problem(cp.Minimize(cp.sum_squares(z - target) / 2 + penalty), constraints).solve("CLARABEL")
 
@@ -157,7 +160,8 @@ def test_a_sum_of_terms_matches_cvxpy(name):
 def test_a_bounded_lasso_as_a_model_and_its_derivatives():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(30, 4)) * [1, 10, 1, 1]
-    y, w = X @ [2, 0.03, -1, 0] + 0.1 * rng.normal(size=30), cp.Variable(4)
+    y = X @ [2, 0.03, -1, 0] + 0.1 * rng.normal(size=30)
+    w = cp.Variable(4)
     value = cp.sum_squares(X @ w - y) / 60 + 0.1 * cp.norm1(w) + 0.05 * cp.sum_squares(w)
     cp.Problem(cp.Minimize(value), [w >= 0, w <= 1]).solve("CLARABEL")
 
@@ -169,7 +173,7 @@ def test_a_bounded_lasso_as_a_model_and_its_derivatives():
     np.testing.assert_allclose(fit(theta).coef, w.value, atol=1e-6)
     assert fit(theta).gap < 1e-9
     expected = central_difference(lambda theta: fit(theta).coef, theta, 1e-4)
-    np.testing.assert_allclose(jax.jacobian(lambda theta: fit(theta).coef)(theta), expected, atol=1e-6)
+    np.testing.assert_allclose(jax.jacobian(lambda theta: fit(theta).coef)(theta), expected, atol=1e-6, equal_nan=False)
 
 
 def test_a_batch_draws_one_bar(capsys):
@@ -183,11 +187,14 @@ def test_a_batch_draws_one_bar(capsys):
     assert f"BFGS: {steps} steps" in bar.rpartition("\r")[2]
 
 
-X, LABELS = np.random.default_rng(0).normal(size=(12, 2)).astype(np.float32), np.arange(12) % 2
+X = np.random.default_rng(0).normal(size=(12, 2)).astype(np.float32)
+LABELS = np.arange(12) % 2
+MULTINOMIAL = jl.losses.Multinomial()
 STRICTLY = {
     "minimize": lambda a: jl.minimize(lambda x: jnp.sum((x - a) ** 2), np.zeros(2, np.float32), term=L1(0.1)).x,
     "least_squares": lambda a: jl.least_squares(lambda x: x - a, np.zeros(2, np.float32), loss=jl.losses.Huber()).x,
-    "risk": lambda a: jl.risk.fit(X, LABELS, loss=jl.losses.Multinomial(), penalty=L1(a / 50)).decision_function(X),
+    # Without the ridge, the two classes' coefficients are not unique, and their derivative is NaN.
+    "risk": lambda a: jl.risk.fit(X, LABELS, loss=MULTINOMIAL, penalty=ElasticNet(a / 50, 0.1)).decision_function(X),
     "svm": lambda a: jl.svm.fit(X, LABELS, kernel=jl.kernels.RBF(a)).decision_function(X),
     "parts": lambda a: (
         L1(a * np.ones(2, np.float32)).prox(X, 0.1)
@@ -209,4 +216,4 @@ def test_strict_promotion_changes_nothing(name):
     expected = both(jnp.float32(1))
 
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        np.testing.assert_allclose(both(jnp.float32(1)), expected, rtol=1e-5)
+        np.testing.assert_allclose(both(jnp.float32(1)), expected, rtol=1e-5, equal_nan=False)

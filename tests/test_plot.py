@@ -18,7 +18,8 @@ import jaxopt_lite as jl
 
 STEPS = np.arange(9)
 # The nearest rows of the two classes are (1, 1) and (3, 3), so the decision function is (x₀ + x₁ − 4)/2.
-X, Y = np.array([[3.0, 3.0], [4.0, 5.0], [1.0, 1.0], [-1.0, 0.0]]), np.array([7, 7, 2, 2])
+X = np.array([[3.0, 3.0], [4.0, 5.0], [1.0, 1.0], [-1.0, 0.0]])
+Y = np.array([7, 7, 2, 2])
 
 
 def bowl(x, floor):
@@ -126,7 +127,8 @@ def test_decision_boundary_draws_the_margins_and_rings_the_support_vectors(svm):
 
 
 def test_decision_boundary_shades_each_class_where_it_is_predicted():
-    rows, labels = np.array([[0.0, 0.0], [4.0, 1.0], [1.0, 9.0]]), ["a", "b", "c"]
+    rows = np.array([[0.0, 0.0], [4.0, 1.0], [1.0, 9.0]])
+    labels = ["a", "b", "c"]
     ax = jl.plot.decision_boundary(LogisticRegression(C=100).fit(rows, labels), rows, labels)
 
     regions = [c.get_paths()[0] for c in ax.collections if isinstance(c, ContourSet)]

@@ -26,7 +26,8 @@ pytestmark = pytest.mark.default_precision
 
 @pytest.mark.parametrize(("name", "classes"), [("NuSVC", 2), ("NuSVC", 3), ("NuSVR", 3), ("OneClassSVM", 3)])
 def test_the_attributes_and_values_are_scikit_learns(name, classes):
-    (X, y), weights = wine(classes), np.linspace(0.5, 2, 120)
+    X, y = wine(classes)
+    weights = np.linspace(0.5, 2, 120)
     y = X[:, 0] ** 2 if name == "NuSVR" else y
     kinds = getattr(jl.estimators, name), getattr(sklearn.svm, name)
     ours, theirs = (kind(nu=0.3, tol=1e-8).fit(X[:120], y[:120], weights) for kind in kinds)
@@ -40,7 +41,8 @@ def test_the_attributes_and_values_are_scikit_learns(name, classes):
 
 @pytest.mark.parametrize("name", ["SVC", "SVR", "NuSVC", "NuSVR", "OneClassSVM"])
 def test_scikit_learns_own_parameters_are_accepted(name):
-    (X, y), theirs = wine(2), getattr(sklearn.svm, name)()
+    X, y = wine(2)
+    theirs = getattr(sklearn.svm, name)()
     ours = getattr(jl.estimators, name)(**theirs.get_params())
 
     found, expected = (model.fit(X, y == "red").predict(X + 0.1) for model in (ours, theirs))
@@ -50,7 +52,8 @@ def test_scikit_learns_own_parameters_are_accepted(name):
 
 
 def clusters(classes, rows):
-    rng, y = np.random.default_rng(0), np.repeat(np.arange(classes), rows)
+    rng = np.random.default_rng(0)
+    y = np.repeat(np.arange(classes), rows)
     return 2 * rng.normal(size=(classes, 8))[y] + rng.normal(size=(len(y), 8)), y
 
 
@@ -59,12 +62,14 @@ def clusters(classes, rows):
 def test_many_classes_have_libsvms_scores(case):
     X, y = clusters(20, [3] * 8 + [10] * 11 + [70] if case == "unequal" else 10)
     settings = {"tol": 1e-7, "decision_function_shape": "ovo"}
-    if case == "hard":  # pair steps cannot finish the pairs that overlap
-        X, settings = X[:, :3] * [1, 1, 30], settings | {"kernel": "linear", "tol": 1e-5}
+    if case == "hard":  # SMO alone cannot finish the pairs that overlap
+        X = X[:, :3] * [1, 1, 30]
+        settings = settings | {"kernel": "linear", "tol": 1e-5}
     held, X = text(200)[:2] if case == "sparse" else (X, X)
     settings |= {"gamma": 0.05}
 
-    ours, theirs = SVC(**settings).fit(held, y), sklearn.svm.SVC(**settings).fit(X, y)
+    ours = SVC(**settings).fit(held, y)
+    theirs = sklearn.svm.SVC(**settings).fit(X, y)
 
     atol = 0.1 if case == "hard" else 1e-4  # LIBSVM keeps its kernel matrix in float32
     np.testing.assert_allclose(ours.decision_function(held), theirs.decision_function(X), atol=atol, rtol=atol)
@@ -127,7 +132,8 @@ def test_coupling_recovers_the_probabilities_that_the_pairs_agree_on():
 def test_platts_fit_is_a_logistic_regression_on_smoothed_labels():
     rng = np.random.default_rng(0)
     labels = (rng.random(90) < 0.3).astype(int)
-    scores, (first, second) = 5 * (1 - labels + rng.normal(size=90)), np.bincount(labels)
+    scores = 5 * (1 - labels + rng.normal(size=90))
+    first, second = np.bincount(labels)
     targets = np.where(labels == 0, (first + 1) / (first + 2), 1 / (second + 2))
     twice = np.tile(scores, 2)[:, None], np.repeat([1, 0], 90), np.append(targets, 1 - targets)
     expected = LogisticRegression(C=1e12, solver="newton-cg", tol=1e-12).fit(*twice)
@@ -159,7 +165,9 @@ def test_bagging_with_a_class_that_resamples_miss(model):
 
 
 def test_a_kernel_function_on_strings():
-    words, y, new = ["aab", "aaab", "abb", "bbb", "cc", "acc"], [0, 0, 1, 1, 2, 2], ["a", "bb", "ccca"]
+    words = ["aab", "aaab", "abb", "bbb", "cc", "acc"]
+    y = [0, 0, 1, 1, 2, 2]
+    new = ["a", "bb", "ccca"]
 
     def shared_letters(left, right):
         return np.array([[sum(map(b.count, a)) for b in right] for a in left])
@@ -171,13 +179,14 @@ def test_a_kernel_function_on_strings():
 
 @pytest.mark.parametrize("category", [jl.ConvergenceWarning, sklearn.exceptions.ConvergenceWarning])
 @pytest.mark.parametrize("model", [SVC(max_iter=0), LinearClassifier(max_iter=0)], ids=repr)
-def test_a_failure_meets_a_filter_on_either_warning(model, category):
+def test_a_filter_on_either_warning_catches_a_failure(model, category):
     with pytest.warns(category, match="MAX_STEPS"):
         model.fit(*wine())
 
 
 def test_the_fields_of_a_penalty_or_a_kernel_are_nested_parameters():
-    (X, y), weights = datasets.load_diabetes(return_X_y=True), [1, 0.1]
+    X, y = datasets.load_diabetes(return_X_y=True)
+    weights = [1, 0.1]
     theirs = GridSearchCV(Lasso(tol=1e-12, max_iter=10**5), {"alpha": weights}).fit(X, y)
 
     ours = GridSearchCV(LinearRegressor(penalty=jl.terms.L1()), {"penalty__weight": weights}).fit(X, y)
@@ -203,7 +212,8 @@ def test_unscaled_float32_is_fitted_as_float64_would_be(settings):
 def test_sparse_rows_stay_sparse_and_predict_dense_ones():
     X, dense, y = text(200)
 
-    ours, theirs = SVC(gamma=0.1, tol=1e-8).fit(X, y), sklearn.svm.SVC(gamma=0.1, tol=1e-8).fit(dense, y)
+    ours = SVC(gamma=0.1, tol=1e-8).fit(X, y)
+    theirs = sklearn.svm.SVC(gamma=0.1, tol=1e-8).fit(dense, y)
 
     assert scipy.sparse.issparse(ours.support_vectors_)
     np.testing.assert_allclose(ours.decision_function(X), theirs.decision_function(dense), atol=1e-5)

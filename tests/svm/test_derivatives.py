@@ -17,8 +17,12 @@ from tests.svm.test_fit import blobs
 def exact_scores(X, y, new, C, gamma):
     """LIBSVM finds the free support vectors. Its cache is float32, so solve their KKT equations again in float64."""
     svc = SVC(C=C, gamma=gamma, tol=1e-9).fit(X, y)
-    rows, labels, coef = X[svc.support_], y[svc.support_], svc.dual_coef_[0].copy()
-    K, free, intercept = rbf_kernel(rows, gamma=gamma), np.abs(coef) < C * (1 - 1e-9), svc.intercept_[0]
+    rows = X[svc.support_]
+    labels = y[svc.support_]
+    coef = svc.dual_coef_[0].copy()
+    K = rbf_kernel(rows, gamma=gamma)
+    free = np.abs(coef) < C * (1 - 1e-9)
+    intercept = svc.intercept_[0]
     if free.any():
         system = np.pad(K[np.ix_(free, free)], (0, 1), constant_values=1)
         system[-1, -1] = 0
@@ -31,7 +35,8 @@ def exact_scores(X, y, new, C, gamma):
 @pytest.mark.parametrize("repeated", [0, 150], ids=["distinct", "duplicated"])
 def test_validation_loss_in_c_and_gamma_at_default_settings(repeated):
     (X, y), (new, labels) = bilevel.split(data.breast_cancer())
-    X, y = np.concatenate([X, X[:repeated]]), np.concatenate([y, y[:repeated]])
+    X = np.concatenate([X, X[:repeated]])
+    y = np.concatenate([y, y[:repeated]])
 
     def loss(scores):
         return jnp.mean(jnp.logaddexp(0, -labels * scores))

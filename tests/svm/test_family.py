@@ -41,7 +41,8 @@ def libsvms_values(machine, X, y, weights, new, **parameters):
 )
 @pytest.mark.parametrize("machine", MACHINES)
 def test_decision_values_are_libsvms(machine, rows, x64):
-    (X, y), weights = problem(machine, rows), np.linspace(0.5, 2, rows)
+    X, y = problem(machine, rows)
+    weights = np.linspace(0.5, 2, rows)
     with jax.enable_x64(x64):
         model = fit(machine, X, y, nu=0.35, kernel=RBF(0.5), sample_weight=weights, tol=1e-8 if x64 else 5e-5)
         values = model.decision_function(-X[:80])
@@ -53,7 +54,8 @@ def test_decision_values_are_libsvms(machine, rows, x64):
 @pytest.mark.slow
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_named_solver_and_a_warm_start_find_the_same_model(machine):
-    (X, y), keywords = problem(machine, 80), {"nu": 0.4, "kernel": RBF(0.5), "tol": 1e-7}
+    X, y = problem(machine, 80)
+    keywords = {"nu": 0.4, "kernel": RBF(0.5), "tol": 1e-7}
     model = fit(machine, X, y, **keywords)
 
     named = fit(machine, X, y, solver=jl.ProjectedGradient(), **keywords)
@@ -66,7 +68,7 @@ def test_a_named_solver_and_a_warm_start_find_the_same_model(machine):
 @pytest.mark.parametrize("machine", MACHINES)
 @settings(max_examples=15)
 @given(seed=st.integers(0, 10**6), nu=st.floats(0.05, 0.6))
-def test_nu_is_between_the_shares_at_the_bound_and_in_the_support(machine, seed, nu):
+def test_nu_is_between_the_fractions_at_the_bound_and_in_the_support(machine, seed, nu):
     X, y = problem(machine, 80, seed)
     model = fit(machine, X, y, nu=nu, kernel=RBF(1.0), sample_weight=np.ones(80), tol=1e-8)
 

@@ -20,14 +20,15 @@ def test_raw_breast_cancer_in_float32():
 
     model = jl.svm.fit(X, y)
 
-    w, b = np.float64(model.coef), float(model.intercept)
+    w = np.float64(model.coef)
+    b = float(model.intercept)
     assert w @ w / 2 + np.maximum(1 - (2 * y - 1) * (X @ w + b), 0).sum() == pytest.approx(48.88, abs=0.02)
     assert np.mean(model.predict(X) == y) > 0.95
     assert {leaf.dtype.name for leaf in jax.tree.leaves(model)} == {"float32", "int32"}
 
 
 def text(rows, words=400, width=10**6):
-    """Sparse rows of very unequal lengths, the same without their empty columns, and labels."""
+    """Return sparse rows of very unequal lengths, the same without their empty columns, and labels."""
     rng = np.random.default_rng(0)
     dense = rng.random((rows, words)) * (rng.random((rows, words)) < rng.random((rows, 1)) ** 4 / 4)
     row, word = dense.nonzero()
@@ -61,7 +62,7 @@ def test_a_sparse_fit_has_the_derivatives_of_a_dense_one():
 
         return jnp.append(*jax.jit(jax.grad(loss, (0, 1)))(0.1, np.full((2, 800), 0.01)))
 
-    np.testing.assert_allclose(gradients(X), gradients(X.toarray()), atol=1e-6)
+    np.testing.assert_allclose(gradients(X), gradients(X.toarray()), atol=1e-6, equal_nan=False)
 
 
 @pytest.mark.default_precision
@@ -78,7 +79,7 @@ def test_sparse_rows_with_a_large_column_keep_their_digits():
 
 @pytest.mark.slow(keep=["dense-20"])
 @pytest.mark.parametrize(("hold", "cache_mb"), [("dense", None), ("dense", 20), ("dense", 0.1), ("sparse", 20)])
-def test_costly_rows_are_solved_however_much_is_kept(hold, cache_mb):
+def test_wide_or_sparse_rows_are_solved_with_any_cache_size(hold, cache_mb):
     X, dense, y = text(2300, words=140, width=5000)
 
     model = jl.svm.fit(dense if hold == "dense" else X, y, C=3, kernel=RBF(0.3), cache_mb=cache_mb)

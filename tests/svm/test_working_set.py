@@ -28,9 +28,10 @@ def rings(seed=0, rows=1100, noise=0.5):
 
 
 def violation(model, scores, y, C):
-    """The largest KKT violation by a pair, from decision values that were computed elsewhere."""
-    beta, pull = np.float64(model.dual_coef), y - scores
-    return pull[beta < np.maximum(y * C, 0)].max() - pull[beta > np.minimum(y * C, 0)].min()
+    """Return the KKT violation of the maximal violating pair, from decision values that were computed elsewhere."""
+    beta = np.float64(model.dual_coef)
+    residual = y - scores
+    return residual[beta < np.maximum(y * C, 0)].max() - residual[beta > np.minimum(y * C, 0)].min()
 
 
 @pytest.mark.slow(keep=["spambase-float32"])
@@ -90,7 +91,8 @@ def test_the_kkt_conditions_hold_however_ill_conditioned(seed, C, gamma):
 
 def test_projected_gradient_agrees_and_so_does_a_grid_under_vmap():
     X, y = rings()
-    Cs, gammas = np.array([0.1, 1, 1e4]), np.array([1.0, 0.3, 0.05])
+    Cs = np.array([0.1, 1, 1e4])
+    gammas = np.array([1.0, 0.3, 0.05])
 
     models = jax.vmap(lambda C, gamma: jl.svm.fit(X, y, C=C, kernel=RBF(gamma), tol=1e-7))(Cs, gammas)
     scores = jax.vmap(lambda model: model.decision_function(X))(models)
@@ -103,11 +105,12 @@ def test_projected_gradient_agrees_and_so_does_a_grid_under_vmap():
 
 def test_the_hard_margin_on_many_rows_and_on_unscaled_ones():
     X, _ = rings()
-    y, units = np.where(X[:, 0] + X[:, 1] > 0.1, 1, -1), np.array([1e3, 1, 1e-2])
+    y = np.where(X[:, 0] + X[:, 1] > 0.1, 1, -1)
+    scales = np.array([1e3, 1, 1e-2])
 
-    model = jl.svm.fit(X * units, y, C=math.inf)
+    model = jl.svm.fit(X * scales, y, C=math.inf)
 
-    assert violation(model, X * units @ np.asarray(model.coef), y, np.where(y, np.inf, 0)) <= 1.01e-3
+    assert violation(model, X * scales @ np.asarray(model.coef), y, np.where(y, np.inf, 0)) <= 1.01e-3
     with pytest.warns(jl.ConvergenceWarning, match="not separable"):
         assert jl.svm.fit(*rings(), C=math.inf).result.steps < 50
 
@@ -133,7 +136,8 @@ def test_a_tolerance_below_rounding_stalls():
 
 @pytest.mark.parametrize(("solver", "epsilon"), [(None, 0.2), (None, 0.0), (jl.ProjectedGradient(), 0.2)])
 def test_regression_matches_libsvm(solver, epsilon):
-    X, weights = rings(rows=300)[0], np.linspace(0.1, 2, 300)
+    X = rings(rows=300)[0]
+    weights = np.linspace(0.1, 2, 300)
     y = 100 + np.sin(2 * X[:, 0]) + X[:, 1] * X[:, 2]
     reference = SVR(gamma=0.3, epsilon=epsilon, tol=1e-8).fit(X, y, weights)
 
@@ -150,12 +154,14 @@ def test_a_warm_start_history_and_progress(capsys):
     keywords = {"kernel": Linear(), "history": lambda alpha: alpha[0], "max_steps": 50, "progress": True}
     earlier = jl.svm.fit(X, y, C=2, **keywords)
     jax.effects_barrier()
-    steps, history = int(earlier.result.steps), earlier.result.history
+    steps = int(earlier.result.steps)
+    history = earlier.result.history
 
     assert "WorkingSet" in capsys.readouterr().err
     assert np.all(np.diff(history.value[: steps + 1]) <= 0) and np.isnan(history.value[steps + 1])
     assert (history.value[steps], history.recorded[steps]) == (-earlier.dual_value, earlier.alpha[0])
-    later, cold = jl.svm.fit(X, y, init=earlier), jl.svm.fit(X, y)
+    later = jl.svm.fit(X, y, init=earlier)
+    cold = jl.svm.fit(X, y)
     assert float(later.dual_value) == pytest.approx(float(cold.dual_value), rel=1e-6)
 
 
@@ -173,7 +179,8 @@ def test_neither_the_fit_nor_its_gradient_holds_the_kernel_matrix():
 def test_float32_rbf_keeps_its_digits_far_from_the_mean(fault):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(600, 20)).astype(np.float32)
-    y, (C, gamma) = np.sign(X[:, 0] + rng.normal(size=600)), (100, 0.002) if fault == "clusters" else (1, 0.05)
+    y = np.sign(X[:, 0] + rng.normal(size=600))
+    C, gamma = (100, 0.002) if fault == "clusters" else (1, 0.05)
     X[:, 1] += 270 * rng.choice([-1, 1], 600) if fault == "clusters" else 1e10 * (np.arange(600) == 3)
 
     model = jl.svm.fit(X, y, C=C, kernel=RBF(gamma))
