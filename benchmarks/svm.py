@@ -24,7 +24,7 @@ from benchmarks.data import Rows, repeated
 from benchmarks.report import Options, Report, Row, is_ours, version
 from benchmarks.timing import peak_megabytes, seconds, speedup
 
-ACCURACY = 1e-4  # of the dual value
+ACCURACY = 1e-4  # the largest relative error in the dual value that counts as solved
 PEER_CACHE_MB = 8000
 ROUNDS = 5
 ROUND_SECONDS = 5.0  # A contender that has used this much sits out the remaining rounds.
@@ -65,19 +65,22 @@ CASES = {
 
 
 class Audit(NamedTuple):
-    error: float  # of the dual value, relative
-    violation: float  # of the KKT conditions, by the worst pair
-    infeasibility: float  # the most by which a constraint fails, as a share of Σα
+    error: float  # the relative error in the dual value
+    violation: float  # the KKT violation of the maximal violating pair
+    infeasibility: float  # the largest violation of a constraint, as a fraction of Σα
 
 
 def audit(case: Case, X: np.ndarray, y: np.ndarray, beta: np.ndarray) -> Audit:
     """Check dual coefficients in float64."""
-    support, lower, upper = beta != 0, np.minimum(y * case.C, 0), np.maximum(y * case.C, 0)
+    support = beta != 0
+    lower = np.minimum(y * case.C, 0)
+    upper = np.maximum(y * case.C, 0)
     strips = (rbf_kernel(strip, X[support], gamma=case.gamma) for strip in np.array_split(X, len(X) // 500))
     scores = np.concatenate([strip @ beta[support] for strip in strips])
-    pull, value = y - scores, beta @ (y - scores / 2)
+    residual = y - scores
+    value = beta @ (y - scores / 2)
     outside = max(abs(beta.sum()), np.max(beta - upper), np.max(lower - beta))
-    violation = pull[beta < upper].max() - pull[beta > lower].min()
+    violation = residual[beta < upper].max() - residual[beta > lower].min()
     return Audit(abs(value / case.optimum - 1), violation, outside / np.abs(beta).sum())
 
 
@@ -94,7 +97,7 @@ def dual_coefficients(model: Any, rows: int) -> np.ndarray:
 
 
 def timed(calls: Mapping[str, Callable[[], Any]]) -> tuple[dict[str, Any], list[Row]]:
-    """Each call's output, its first time, and its median time over interleaved rounds. Only ours need warming."""
+    """Return each call's output, its first time, and its median time over interleaved rounds."""
     outputs: dict[str, Any] = {}
     times: dict[str, list[float]] = {name: [] for name in calls}
 
@@ -102,17 +105,22 @@ def timed(calls: Mapping[str, Callable[[], Any]]) -> tuple[dict[str, Any], list[
         outputs[name] = calls[name]()
         return outputs[name]
 
+    def warm_times(name: str) -> list[float]:
+        """Leave out our first call, which compiles. The peers need no warming."""
+        return times[name][1:] if is_ours(name) else times[name]
+
     for name in list(calls) * ROUNDS:
-        if sum(times[name][is_ours(name) :]) < ROUND_SECONDS:
+        if sum(warm_times(name)) < ROUND_SECONDS:
             times[name].append(seconds(partial(call, name)))
-    rows = [{"solver": n, "first s": t[0], "warm s": float(np.median(t[is_ours(n) :]))} for n, t in times.items()]
+    rows = [{"solver": name, "first s": times[name][0], "warm s": float(np.median(warm_times(name)))} for name in calls]
     return outputs, rows
 
 
 def train(name: str, case: Case, options: Options, report: Report) -> Row:
-    # The work grows as the square of the rows. Copies of a row that share its C leave the optimum as it was.
+    # The work grows as the square of the rows. Copies of a row, with its C split, keep the optimum.
     copies = math.isqrt(options.scale)
-    (X, y), case = repeated(case.load(options.data), copies), case._replace(C=case.C / copies)
+    X, y = repeated(case.load(options.data), copies)
+    case = case._replace(C=case.C / copies)
     contenders = {
         f"{library}.{dtype.__name__}": (library, dtype)
         for library, dtype in CONTENDERS
@@ -145,7 +153,8 @@ def tuning(options: Options, report: Report) -> None:
 
     grid = np.log(list(itertools.product(np.geomspace(0.1, 1000, 10), np.geomspace(1e-4, 1, 10))))
     best = min(map(float, map(jax.jit(loss), grid)))
-    with_gradient, values = jax.jit(jax.value_and_grad(loss)), []
+    with_gradient = jax.jit(jax.value_and_grad(loss))
+    values = []
 
     def counted(logs: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = jax.device_get(with_gradient(logs))

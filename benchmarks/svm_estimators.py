@@ -21,8 +21,9 @@ MODULES = "jaxopt_lite.estimators", "sklearn.svm"
 
 
 def clusters(classes: int) -> Rows:
-    """Of 10 rows each."""
-    rng, y = np.random.default_rng(0), np.repeat(np.arange(classes), 10)
+    """Draw a Gaussian cluster of 10 rows for each class."""
+    rng = np.random.default_rng(0)
+    y = np.repeat(np.arange(classes), 10)
     return 2 * rng.normal(size=(classes, 8))[y] + rng.normal(size=(len(y), 8)), y
 
 
@@ -35,14 +36,16 @@ def race(name: str, train: Rows, test: Rows, report: Report, **parameters: Any) 
 
 
 def pendigits(options: Options, report: Report) -> None:
-    (X, y), (new, labels) = (load_svmlight_file(options.data / f"pendigits{t}.bz2", n_features=16) for t in ("", ".t"))
+    X, y = load_svmlight_file(options.data / "pendigits.bz2", n_features=16)
+    new, labels = load_svmlight_file(options.data / "pendigits.t.bz2", n_features=16)
     race("pendigits", (X.toarray() / 100, y), (new.toarray() / 100, labels), report, C=10, gamma=1)
 
 
 def reuters(options: Options, report: Report) -> None:
     def load(suffix: str) -> Rows:
         X, y = load_svmlight_file(options.data / f"reuters{suffix}.bz2", n_features=9947, zero_based=False)
-        X.indices, X.indptr = X.indices.astype(np.int32), X.indptr.astype(np.int32)  # as LIBSVM needs them
+        X.indices = X.indices.astype(np.int32)  # LIBSVM needs 32-bit indices
+        X.indptr = X.indptr.astype(np.int32)
         return X, y
 
     race("reuters, sparse, RBF", load(""), load(".t"), report)
@@ -50,7 +53,8 @@ def reuters(options: Options, report: Report) -> None:
 
 def grid_search(options: Options, report: Report) -> None:
     X, y = CASES["spambase"].load(options.data)
-    grid, rows = {"C": [1, 10, 100], "gamma": [0.003, 0.02, 0.1]}, []
+    grid = {"C": [1, 10, 100], "gamma": [0.003, 0.02, 0.1]}
+    rows = []
     jax.clear_caches()
     for module in MODULES:
         search = GridSearchCV(import_module(module).SVC(), grid, cv=5)
@@ -68,7 +72,8 @@ def _predict(model: Any, X: np.ndarray) -> Row:
 
 
 def thousand_classes(options: Options, report: Report) -> None:
-    (X, y), model = clusters(1000), jl.estimators.SVC()
+    X, y = clusters(1000)
+    model = jl.estimators.SVC()
     row = {"fitting, s": seconds(partial(model.fit, X, y))}
     with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
         row |= pool.submit(_predict, model, X[::10]).result()
