@@ -66,6 +66,16 @@ CASES: dict[str, Callable[[Array, Array], Any]] = {
 }
 
 
+def fusions(case: str, mode: str) -> int:
+    """Count the kernels that a first call compiles. Each costs about 10 ms, and unlike a time the count is exact."""
+    client = jax.devices()[0].client
+    before = set(client.live_executables())
+    call = jax.jit(CASES[case]) if mode == "jit" else CASES[case]
+    call(*jax.device_put(data.breast_cancer()))
+    compiled = set(client.live_executables()) - before
+    return sum(module.to_string().count(" fusion(") for each in compiled for module in each.hlo_modules())
+
+
 def time_here(case: str, mode: str) -> float:
     jax.config.update("jax_enable_x64", True)
     warm_up_process()
