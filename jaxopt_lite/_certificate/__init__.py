@@ -1,10 +1,12 @@
-"""Whether a point solves its problem. Minima, roots and KKT points all solve some ``F(w) = 0``.
+"""The test of whether a point solves its problem. Minima, roots and KKT points all solve some ``F(w) = 0``.
 
-- ``system`` and ``kkt_system`` linearise ``F`` on the active set, scale it and factor it;
-- ``regular`` is the first stage, the test of Newton and Kantorovich;
-- ``degenerate`` is the second, for what that cannot decide;
-- ``descent`` and ``neighbours`` look round the point, for lower values and for larger residuals;
-- ``plateau`` tells a set of solutions from a function that has faded into rounding;
-- ``rounds`` runs the stages, and ``rule`` hands their verdict to the loop;
-- ``convex`` and ``farkas`` hold what a convex program proves with no factor.
+- ``system`` and ``kkt_system`` linearise ``F`` on the active set, equilibrate it and factor it;
+- ``regular`` is the first stage, the Newton–Kantorovich test;
+- ``degenerate`` is the second stage, for singular solutions and for Jacobians that are too large to factor;
+- ``descent`` searches near a minimum for a lower value, and ``neighbours`` samples the residual near a root;
+- ``plateau`` tells a set of solutions from an asymptote on which the function has underflowed;
+- ``rounds`` runs Newton's method with both stages, and ``rule`` hands their verdict to the loop;
+- ``convex`` and ``farkas`` hold the certificates of a convex program that need no factorisation.
+
+In the formulas, ``δ`` is `Problem.accuracy`, ``eps`` is the machine precision, and ``|·|`` acts on each entry.
 """

@@ -1,4 +1,4 @@
-"""The evidence for a solution that is singular, or one of a set, or that no stored factor has shown to be regular."""
+"""The second stage: tests for a solution that is singular or not isolated, or whose Jacobian is too large to factor."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,245 +12,350 @@ from .._data.arrays import divide, inner, largest, or_one, reductions, sign_patt
 from .._jax.control import when
 from .._linalg.factor import MAX_ERROR
 from .._linalg.spectrum import FLAT
-from .descent import can_follow_valley, valley_falls, walk
-from .neighbours import around, has_underflowed
-from .plateau import has_faded
-from .regular import LinearityTest
+from .descent import ExpandingSearch, can_follow_valley, expanding_search, valley_falls
+from .neighbours import is_zero_by_underflow, sample_around
+from .plateau import has_exponential_edge
+from .regular import FirstStage, LinearityTest
 from .system import NewtonSystem, StationarySystem, Step
 
-_FAR = 16  # times the rest of a variable and its start: a part in the null space that may be too large
-_SADDLE_MOVE = 0.1  # of the extent of the variables, along negative curvature on which no lower value was seen
-_JUMP = 0.9  # of the way to zero
-_KINK = 0.01  # a residual above this fraction of its change nearby is that of a kink
+_MARGIN = 16  # the factor by which one quantity must exceed another to count as much larger
+_SADDLE_MOVE = 0.1  # the move along negative curvature if no lower value was found, as a fraction of the total scale
+_JUMP_FRACTION = 0.9  # of the null part, which a jump removes
+_KINK_FRACTION = 0.01  # a residual above this fraction of its change nearby indicates a kink
 
 
 class Verdict(NamedTuple):
-    holds: Array
+    is_certified: Array
     doubt: Array  # a `Doubt`
     escape: Array  # a scaled move to a lower point, or zero
     evaluations: Array
     is_unbounded: Array
 
     @staticmethod
-    def of(holds: Array, like: Array, doubt: Any = Doubt.NONE.value, evaluations: Any = 0) -> "Verdict":
-        return Verdict(holds, jnp.int32(doubt), jnp.zeros_like(like), jnp.int32(evaluations), jnp.bool_(False))
+    def of(is_certified: Array, like: Array, doubt: Any = Doubt.NONE.value, evaluations: Any = 0) -> "Verdict":
+        return Verdict(is_certified, jnp.int32(doubt), jnp.zeros_like(like), jnp.int32(evaluations), jnp.bool_(False))
 
 
-def _net_sizes(system: NewtonSystem) -> Array:
-    """``|F′u| + |F′|·|u₀| + |F|``: the size of each equation after its terms have cancelled."""
-    u, is_x = system.u, system.is_x
-    size = (
-        abs(system.matrix.times(is_x * u))
-        + system.matrix.magnitudes(system.start)
-        + abs(system.rows * system.point.gradient)
+def _net_scale(system: NewtonSystem) -> Array:
+    """``|F′u| + |F′|·|u₀| + |F|``: the scale of each equation after cancellation. Multipliers are summed apart."""
+    u = system.u
+    is_primal = system.is_primal
+    scale = (
+        abs(system.matrix.times(is_primal * u))
+        + system.matrix.magnitudes(system.start_scale)
+        + abs(system.row_scale * system.point.gradient)
     )
-    return size + abs(system.matrix.times(~is_x * u)) if system.has_rows else size
+    return scale + abs(system.matrix.times(~is_primal * u)) if system.has_constraints else scale
 
 
 def is_consistent(system: NewtonSystem, step: Step, remainder: Array) -> Array:
-    """Whether a system that may be singular has solutions. The rounding of terms that cancel counts against it."""
+    """Whether ``F`` is in the range of ``F′``: the remainder is a small backward error, and below ``δ·net_scale``.
+
+    The rounding error of terms that cancel is added to the remainder, since it could hide one.
+    """
     problem = system.problem
-    size, terms, longest = reductions(
+    net_scale, gross_scale, remainder_norm = reductions(
         [],
-        [system.is_tight * _net_sizes(system) + system.value_scale, system.is_tight * system.terms, abs(remainder)],
+        [
+            system.is_binding * _net_scale(system) + system.value_scale,
+            system.is_binding * system.residual_scale,
+            abs(remainder),
+        ],
     )
-    is_homogeneous = size <= _FAR * problem.eps * terms  # which `is_far_out` tells from a point that is far out
-    is_small = is_homogeneous | (longest + problem.eps * terms <= problem.accuracy * size)
-    return step.is_solved | (is_small & system.is_rounding(remainder, system.terms, step.move))
+    # `has_cancellation` tells a homogeneous system from one whose constant terms are lost in rounding.
+    is_homogeneous = net_scale <= _MARGIN * problem.eps * gross_scale
+    is_small = is_homogeneous | (remainder_norm + problem.eps * gross_scale <= problem.accuracy * net_scale)
+    return step.is_solved | (is_small & system.has_small_backward_error(remainder, system.residual_scale, step.move))
 
 
-def is_far_out(system: NewtonSystem, remainder: Array) -> Array:
-    """Whether the point lies so far along a null direction that rounding could hide a slope or a gap."""
-    problem, u, net_sizes = system.problem, system.u, _net_sizes(system)
-    rounding = system.is_tight * problem.eps * system.terms
+def has_cancellation(system: NewtonSystem, remainder: Array) -> Array:
+    """Whether the null part of ``u`` is so large that rounding in ``F′u`` could hide a slope or an inconsistency."""
+    problem = system.problem
+    net_scale = _net_scale(system)
+    rounding = system.is_binding * problem.eps * system.residual_scale
     if not system.is_stored:
-        return largest(rounding) > MAX_ERROR * largest(system.is_tight * net_sizes)
+        return largest(rounding) > MAX_ERROR * largest(system.is_binding * net_scale)
 
-    null = system.null_part
-    has_drifted = jnp.any((abs(null) > _FAR * (abs(u - null) + system.start)) & (_FAR * abs(null) > system.sizes))
-    is_blurred = (rounding > 0) & (rounding + abs(remainder) > problem.accuracy * net_sizes)
+    null_part = system.null_part
+    is_mostly_null = abs(null_part) > _MARGIN * (abs(system.u - null_part) + system.start_scale)
+    has_drifted = jnp.any(is_mostly_null & (_MARGIN * abs(null_part) > system.u_scale))
+    is_inaccurate = (rounding > 0) & (rounding + abs(remainder) > problem.accuracy * net_scale)
 
     def hides_a_constant(_: Array) -> Array:
-        """Whether rounding is large beside an equation's constant term. A homogeneous equation is exempt."""
-        zero = problem.evaluate(system.projected(jnp.zeros_like(u)))
-        constants = system.without_bounds(zero) - system.matrix.times(zero.x / system.columns)
-        return jnp.any(is_blurred & ~(abs(constants) <= FLAT * problem.eps * system.terms_at(zero)))
+        """Whether an inaccurate equation has a constant term. A homogeneous one has nothing to lose."""
+        origin = problem.evaluate(system.projected(jnp.zeros_like(net_scale)))
+        constants = system.all_active_residual(origin) - system.matrix.times(origin.x / system.column_scale)
+        is_homogeneous = abs(constants) <= FLAT * problem.eps * system.residual_scale_at(origin)
+        return jnp.any(is_inaccurate & ~is_homogeneous)
 
     return when(has_drifted, hides_a_constant, jnp.bool_(False))
 
 
 def _is_on_false_plateau(
-    system: NewtonSystem, flat: Array, change: Callable[[Point], Array], terms: Array, is_wanted: Array
+    system: NewtonSystem, flat_part: Array, change: Callable[[Point], Array], scale: Array, is_wanted: Array
 ) -> tuple[Array, Array]:
-    """Follow the ``flat`` part of the point to zero, and as far the other way. Also count the evaluations."""
+    """Apply `has_exponential_edge` to the line ``u + t·flat_part``. ``eps·scale`` is the noise in ``change``."""
 
     def change_at(t: Array) -> Array:
-        return change(system.point_after(t * flat))
+        return change(system.point_after(t * flat_part))
 
-    return has_faded(change_at, FLAT * system.problem.eps * terms, is_wanted & jnp.any(flat != 0))
+    return has_exponential_edge(change_at, FLAT * system.problem.eps * scale, is_wanted & jnp.any(flat_part != 0))
 
 
-def of_root(
-    system: NewtonSystem, model: LinearityTest, is_settled: Array, is_consistent: Array, origin: Point, stalled: Array
+def check_root(
+    system: NewtonSystem, stage: FirstStage, is_consistent: Array, candidate: Point, stalled: Array
 ) -> Verdict:
-    """The residual must follow its linear model, or grow on all sides. One equation needs only the second."""
-    problem, point = system.problem, system.point
-    nearby = around(problem, point, jnp.where(is_settled, system.sizes * system.columns, abs(point.x)), stalled)
+    """Certify a root of a well-posed system whose residual follows the linear model, or grows on all sides.
+
+    A single equation needs only that growth.
+    """
+    problem = system.problem
+    point = system.point
+    x_scale = jnp.where(stage.has_converged, system.u_scale * system.column_scale, abs(point.x))
+    nearby = sample_around(problem, point, x_scale, stalled)
     is_well_posed = is_consistent & system.factor.has_clear_rank(problem.eps)
-    follows_model = system.is_stored & model.holds_all_round
-    holds = (nearby.is_root & (point.x.size == 1)) | (is_settled & is_well_posed & (follows_model | nearby.is_root))
+    follows_model = system.is_stored & stage.linearity.holds_everywhere
+    is_scalar_root = nearby.is_root & (point.x.size == 1)
+    is_root = is_scalar_root | (stage.has_converged & is_well_posed & (follows_model | nearby.is_root))
     if system.is_stored:
+        scale = system.residual_scale / system.row_scale
         is_false_plateau, probes = _is_on_false_plateau(
-            system, system.null_part, lambda moved: moved.gradient - point.gradient, system.terms / system.rows, holds
+            system, system.null_part, lambda moved: moved.gradient - point.gradient, scale, is_root
         )
     else:
-        is_false_plateau, probes = has_underflowed(problem, origin, nearby) & jnp.any(point.x != 0), jnp.int32(0)
+        is_false_plateau = is_zero_by_underflow(problem, candidate, nearby) & jnp.any(point.x != 0)
+        probes = jnp.int32(0)
     doubt = first_doubt(
-        (is_false_plateau, Doubt.FADING),
-        (is_settled & ~is_well_posed, Doubt.ILL_CONDITIONED),
-        (is_settled, Doubt.NOT_SMOOTH),
+        (is_false_plateau, Doubt.NOT_ATTAINED),
+        (stage.has_converged & ~is_well_posed, Doubt.ILL_CONDITIONED),
+        (stage.has_converged, Doubt.NOT_SMOOTH),
     )
-    return Verdict.of(holds & ~is_false_plateau, point.x, doubt, nearby.probes + probes)
+    return Verdict.of(is_root & ~is_false_plateau, point.x, doubt, nearby.probes + probes)
 
 
-def of_minimum(
-    system: StationarySystem, step: Step, model: LinearityTest, is_settled: Array, is_consistent: Array
-) -> Verdict:
-    """There must be no negative curvature, and no lower value along the directions that have none.
+def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Array) -> Verdict:
+    """Certify a stationary point with no negative curvature, and no lower value along the directions of zero curvature.
 
     Where the quadratic model fails, as it does for ``x⁴``, the gradient and the value must grow on both sides.
     """
-    problem = system.problem
-    lines = _lines(system, step, model, is_settled, is_consistent)
-    directions = jnp.stack(list(lines.values()))
-    is_jump = jnp.array([name.startswith("jump") for name in lines])
-    directions /= jnp.where(is_jump, 1, or_one(jnp.max(abs(directions), axis=1)))[:, None]
-    bends = jnp.array([name.endswith("valley") for name in lines])
-    walks = lax.map(lambda line: walk(system, line[0], step.residual, *line[1:]), (directions, is_jump, bends))
-    has_risen = dict(zip(lines, walks.has_risen, strict=True))
+    step = stage.step
+    searches = _Searches.run(system, _directions(system, stage, is_consistent), step.residual)
+    least_curved = searches.direction("least curved")
 
-    moves = walks.move
-    negligible = _FAR * problem.accuracy * system.sizes + problem.accuracy * (system.start + system.value_scale)
-    found_lower = jnp.any(abs(moves) > negligible + problem.accuracy**0.5 * (walks.best * ~is_jump)[:, None])
-    # A lower value is no matter of the last digits if the Newton step is still long.
-    found_lower |= jnp.any(walks.change < 0) & jnp.any(abs(step.move) > problem.accuracy * system.extent)
-    residual = abs(system.face.tangent(step.residual))
-    is_smooth = jnp.all(residual <= _KINK * model.change + problem.eps * largest(model.change))
-    # On a kink of the gradient, as at the edge of a squared hinge, the model holds or the value rises on one side.
-    rises_on_one_side = is_smooth & (has_risen["newton"] != has_risen["-newton"])
-    is_on_kink = (~model.fails | rises_on_one_side) & (abs(step.move) <= problem.accuracy * system.sizes)
-    model_holds = model.holds[0] & model.holds[1]
-    rises = is_smooth & has_risen["newton"] & has_risen["-newton"]
-    is_explained = jnp.all(model_holds | is_on_kink | (system.is_short(step.move) & rises))
-    is_saddle, off_saddle = _saddle(system, lines["least curved"], lines.get("least curved off bounds"))
-    # A straight line leaves a valley that bends, so the walk along it has not seen whether its floor is level.
-    is_bent = _may_be_singular(system, lines["least curved"]) & has_risen["least curved"]
-    has_run_off = is_bent & system.is_stored & _may_hide_a_slope(system)
-    null = system.face.tangent(step.residual) if system.is_stored else lines["least curved"]
-    is_sloped = when(is_bent & is_settled, lambda _: valley_falls(system, null), jnp.bool_(False))
-    # Higher values on both sides show what a curvature near the level of rounding cannot.
-    is_isolated = has_risen["least curved"] & has_risen["-least curved"] & ~system.factor.is_singular & system.is_stored
-    is_consistent |= is_isolated
+    is_smooth = _is_smooth(system, stage)
+    rises_on_one_side = is_smooth & (searches.rises["newton"] != searches.rises["-newton"])
+    rises_on_both_sides = is_smooth & searches.rises["newton"] & searches.rises["-newton"]
+    is_accurate = _is_accurate(system, stage, rises_on_one_side, rises_on_both_sides)
+    is_consistent |= _is_isolated(system, searches)
+    is_saddle, saddle_escape = _negative_curvature(system, searches)
 
-    # A loss that cannot be negative never has a ray, however slight its curvature.
-    is_low = system.point.value + walks.change < jnp.minimum(problem.scales.value, 0)
-    is_ray = jnp.array([name.startswith("flat") for name in lines]) & walks.is_linear & is_low
-    is_feasible = jnp.all(system.is_x | (abs(step.residual) <= problem.accuracy * system.terms))
+    # A straight line leaves a curved valley, so a rise along it does not show that the floor is stationary.
+    is_in_valley = _may_be_singular(system, least_curved) & searches.rises["least curved"]
+    may_hide_descent = is_in_valley & system.is_stored & _rounding_may_hide_descent(system)
+    null_guess = system.face.tangent(step.residual) if system.is_stored else least_curved
+    floor_falls = when(is_in_valley & stage.has_converged, lambda _: valley_falls(system, null_guess), jnp.bool_(False))
 
-    holds = is_settled & is_consistent & is_explained & ~(is_saddle | found_lower | has_run_off | is_sloped)
-    uncurved = system.face.tangent(system.is_x * (~system.is_curved | (model.fails & rises_on_one_side)) * system.u)
-    flat = jnp.where(jnp.any(uncurved != 0), uncurved, lines["flat part"])
-    terms = abs(system.point.value) + FLAT * problem.eps * inner(abs(system.u), system.terms)
-    is_false_plateau, probes = _is_on_false_plateau(system, flat, system.change_in_value, terms, holds)
+    may_descend = is_saddle | _found_lower_value(system, searches, step) | may_hide_descent | floor_falls
+    is_minimum = stage.has_converged & is_consistent & is_accurate & ~may_descend
+    flat_part = _flat_part(system, stage.linearity, rises_on_one_side, searches.direction("null part"))
+    value_scale = abs(system.point.value) + FLAT * system.problem.eps * inner(abs(system.u), system.residual_scale)
+    is_false_plateau, probes = _is_on_false_plateau(system, flat_part, system.change_in_value, value_scale, is_minimum)
 
-    lowest = jnp.argmin(walks.change)
+    never_rises = jnp.any(searches.direction("newton") != 0) & ~searches.rises["newton"]
     return Verdict(
-        holds=holds & ~is_false_plateau,
+        is_certified=is_minimum & ~is_false_plateau,
         doubt=first_doubt(
-            (is_saddle & is_settled, Doubt.SADDLE),
+            (is_saddle & stage.has_converged, Doubt.SADDLE),
             (~is_consistent, Doubt.ILL_CONDITIONED),
-            (has_run_off | is_false_plateau | (jnp.any(lines["newton"] != 0) & ~has_risen["newton"]), Doubt.FADING),
+            (may_hide_descent | is_false_plateau | never_rises, Doubt.NOT_ATTAINED),
             (~is_smooth, Doubt.NOT_SMOOTH),
-            (is_sloped, Doubt.ILL_CONDITIONED),
+            (floor_falls, Doubt.ILL_CONDITIONED),
         ),
-        escape=jnp.where(walks.change[lowest] < 0, moves[lowest], (is_settled & is_saddle) * off_saddle),
-        evaluations=jnp.sum(walks.evaluations, dtype=jnp.int32) + probes,
-        is_unbounded=jnp.any(is_ray) & is_feasible & ~is_consistent,
+        escape=searches.best_move(default=(stage.has_converged & is_saddle) * saddle_escape),
+        evaluations=jnp.sum(searches.ends.evaluations, dtype=jnp.int32) + probes,
+        is_unbounded=_found_ray(system, searches, step) & ~is_consistent,
     )
 
 
-def _lines(
-    system: StationarySystem, step: Step, model: LinearityTest, is_settled: Array, is_consistent: Array
-) -> dict[str, Array]:
-    """The directions to search, by name."""
-    is_x, pattern = system.is_x, sign_pattern(step.move)
-    arbitrary = pattern * or_one(system.extent)
-    # Of the variables for which the model fails, take those that are furthest off. The others would hide a plateau.
-    fails = ~(model.holds[0] & model.holds[1])
-    errors = fails * divide(abs(step.move), system.sizes)
-    is_unexplained = (fails & (_FAR * errors >= largest(errors))) | ~is_settled
-    lines = {
-        "newton": is_x * is_unexplained * jnp.where(step.move == 0, pattern * model.radii, step.move),
-        "least curved": system.least_curved(arbitrary),
+class _Direction(NamedTuple):
+    vector: Array
+    is_jump: bool = False  # whether to try the whole vector once, with no search
+    follows_valley: bool = False  # whether each trial is corrected back to the floor of a valley
+    may_be_ray: bool = False  # whether the curvature along it is zero
+
+
+class _Searches(NamedTuple):
+    """An `expanding_search` along each of several named directions."""
+
+    directions: dict[str, _Direction]
+    ends: ExpandingSearch  # stacked, in the order of the directions
+    is_jump: Array  # in that order too
+    rises: dict[str, Array]  # whether the value rose beyond its noise
+
+    @staticmethod
+    def run(system: StationarySystem, directions: dict[str, _Direction], gradient: Array) -> "_Searches":
+        vectors = jnp.stack([direction.vector for direction in directions.values()])
+        is_jump = jnp.array([direction.is_jump for direction in directions.values()])
+        follows_valley = jnp.array([direction.follows_valley for direction in directions.values()])
+        vectors /= jnp.where(is_jump, 1, or_one(jnp.max(abs(vectors), axis=1)))[:, None]
+        ends = lax.map(lambda row: expanding_search(system, gradient, *row), (vectors, is_jump, follows_valley))
+        return _Searches(directions, ends, is_jump, dict(zip(directions, ends.has_risen, strict=True)))
+
+    def direction(self, name: str) -> Array:
+        return self.directions[name].vector
+
+    def best_move(self, default: Array) -> Array:
+        """The move to the lowest point found, or the default if no search lowered the value."""
+        best = jnp.argmin(self.ends.best_change)
+        return jnp.where(self.ends.best_change[best] < 0, self.ends.best_move[best], default)
+
+
+def _directions(system: StationarySystem, stage: FirstStage, is_consistent: Array) -> dict[str, _Direction]:
+    """The directions along which the quadratic model cannot rule out a lower value."""
+    is_primal = system.is_primal
+    signs = sign_pattern(stage.step.move)
+    generic = signs * or_one(system.total_scale)
+    least_curved = system.least_curved(generic)
+    directions = {
+        "newton": _Direction(_unexplained_step(system, stage, signs)),
+        "least curved": _Direction(least_curved),
     }
     if can_follow_valley(system):
-        lines["valley"] = lines["least curved"]
-    if system.objective.term is not None:  # which may hold a variable with a zero multiplier
-        lines["off the face"] = is_x * abs(system.face.normal(pattern) * arbitrary)
-    if not system.has_rows and system.objective.bounds(pattern) is not None:
-        lines["least curved off bounds"] = system.least_curved_off_bounds(arbitrary)
-    lines |= {f"-{name}": -line for name, line in lines.items()}
-    lines["flat slope"] = ~is_consistent * is_x * system.face.tangent(-system.remainder(step))
-    lines["flat part"] = is_x * system.null_part
-    return lines if system.has_rows else lines | {f"jump {i}": jump for i, jump in enumerate(_jumps(system))}
+        directions["valley"] = _Direction(least_curved, follows_valley=True)
+    if system.objective.term is not None:  # which may fix a variable with a zero multiplier
+        directions["normal to the face"] = _Direction(is_primal * abs(system.face.normal(signs) * generic))
+    if not system.has_constraints and system.objective.bounds(signs) is not None:
+        directions["least curved in interior"] = _Direction(system.least_curved_in_interior(generic))
+    directions |= {f"-{name}": forward._replace(vector=-forward.vector) for name, forward in directions.items()}
+
+    null_descent = ~is_consistent * is_primal * system.face.tangent(-system.remainder(stage.step))
+    directions["null descent"] = _Direction(null_descent, may_be_ray=True)
+    directions["null part"] = _Direction(is_primal * system.null_part, may_be_ray=True)
+    if not system.has_constraints:
+        directions |= {f"jump {i}": _Direction(jump, is_jump=True) for i, jump in enumerate(_jumps(system))}
+    return directions
 
 
-def _may_be_singular(system: StationarySystem, least_curved: Array) -> Array:
-    """With no factor, go by the Rayleigh quotient of the least curved direction, which has half its digits."""
-    if system.is_stored:
-        return system.factor.is_singular
-    curvature, terms = _curvature(system, divide(least_curved, largest(least_curved)))
-    return curvature <= system.face.eps**0.5 * terms
+def _unexplained_step(system: StationarySystem, stage: FirstStage, signs: Array) -> Array:
+    """The Newton step in the variables for which the model fails, or in all of them if the steps have not converged.
 
-
-def _curvature(system: StationarySystem, v: Array) -> list[Array]:
-    """``vᵀHv`` on the active set, and the size ``|v|ᵀ|H||v|`` of its terms."""
-    return reductions([v * system.face.reduced(v), abs(v) * system.matrix.magnitudes(v)], [])
-
-
-def _may_hide_a_slope(system: StationarySystem) -> Array:
-    """Whether rounding in the gradient could hide the whole value, or a real gain where a variable has run far.
-
-    A flat valley that curves is then more likely to fall than to be a set of minima.
+    Only those with about the largest relative step are kept. A rise due to the others would hide a plateau.
     """
-    problem, value = system.problem, abs(system.point.value)
-    squares, growth = reductions([system.is_x * system.u**2], [divide(abs(system.u), system.start)])
-    is_exact_fit = value <= (FLAT * problem.eps) ** 2 * squares
-    is_hidden = (problem.eps * squares > jnp.where(growth > _FAR**2, problem.accuracy, 1) * value) & ~is_exact_fit
-    return is_hidden | (problem.accuracy * growth > 1)
+    move = stage.step.move
+    fails = ~stage.linearity.holds_on_both_sides
+    errors = fails * divide(abs(move), system.u_scale)
+    is_kept = (fails & (_MARGIN * errors >= largest(errors))) | ~stage.has_converged
+    return system.is_primal * is_kept * jnp.where(move == 0, signs * stage.linearity.radii, move)
 
 
 def _jumps(system: StationarySystem) -> list[Array]:
     """Moves that send saturated variables to zero, where they may have a slope again, and perturb the others."""
-    visible = FLAT * jnp.sqrt(system.problem.eps * abs(system.point.value))
-    has_effect = (visible == 0) | ((system.value_scale > 0) & (visible <= system.sizes + system.start))
-    saturated = jnp.where(has_effect, system.null_part, system.u)
-    sideways = has_effect * jnp.any(saturated != 0) * visible * sign_pattern(saturated)
-    return [-_JUMP * system.null_part, sideways - saturated, -sideways - saturated]
+    least_visible = FLAT * jnp.sqrt(system.problem.eps * abs(system.point.value))  # the least move that the value shows
+    is_visible = least_visible <= system.u_scale + system.start_scale
+    affects_value = (least_visible == 0) | ((system.value_scale > 0) & is_visible)
+    saturated = jnp.where(affects_value, system.null_part, system.u)
+    perturbation = affects_value * jnp.any(saturated != 0) * least_visible * sign_pattern(saturated)
+    return [-_JUMP_FRACTION * system.null_part, perturbation - saturated, -perturbation - saturated]
 
 
-def _saddle(system: StationarySystem, direction: Array, off_bounds: Array | None) -> tuple[Array, Array]:
-    """Whether there is negative curvature beyond rounding, and a move along it.
+def _is_smooth(system: StationarySystem, stage: FirstStage) -> Array:
+    """Whether ``|F(w)| <= |F(w ± d) − F(w)|/100`` for the ``d`` of the linearity test. At a kink the two are alike."""
+    change = stage.linearity.change
+    residual = abs(system.face.tangent(stage.step.residual))
+    return jnp.all(residual <= _KINK_FRACTION * change + system.problem.eps * largest(change))
 
-    Bounds with zero multipliers may stand against the least curved direction. The one that keeps to them then decides.
+
+def _is_accurate(
+    system: StationarySystem, stage: FirstStage, rises_on_one_side: Array, rises_on_both_sides: Array
+) -> Array:
+    """Whether each variable follows the linear model, is on a kink of the gradient, or is at a higher-order minimum."""
+    move = stage.step.move
+    # On a kink of the gradient, as at the edge of a squared hinge, the model holds or the value rises on one side.
+    is_one_sided = ~stage.linearity.fails_on_both_sides | rises_on_one_side
+    is_on_kink = is_one_sided & (abs(move) <= system.problem.accuracy * system.u_scale)
+    is_higher_order = system.is_short(move) & rises_on_both_sides
+    return jnp.all(stage.linearity.holds_on_both_sides | is_on_kink | is_higher_order)
+
+
+def _is_isolated(system: StationarySystem, searches: _Searches) -> Array:
+    """Whether the value rises both ways along the least curvature, which confirms one that is barely above rounding."""
+    rises = searches.rises["least curved"] & searches.rises["-least curved"]
+    return rises & ~system.factor.is_singular & system.is_stored
+
+
+def _found_lower_value(system: StationarySystem, searches: _Searches, step: Step) -> Array:
+    """Whether a search lowered the value by a move beyond the accuracy, or by any move if the Newton step is long."""
+    accuracy = system.problem.accuracy
+    ends = searches.ends
+    negligible = _MARGIN * accuracy * system.u_scale + accuracy * (system.start_scale + system.value_scale)
+    direction_error = accuracy**0.5 * (ends.best_length * ~searches.is_jump)[:, None]
+    is_distant = jnp.any(abs(ends.best_move) > negligible + direction_error)
+    return is_distant | (jnp.any(ends.best_change < 0) & jnp.any(abs(step.move) > accuracy * system.total_scale))
+
+
+def _found_ray(system: StationarySystem, searches: _Searches, step: Step) -> Array:
+    """Whether the point is feasible, and the value falls linearly along a null direction to below ``min(f(x0), 0)``."""
+    problem = system.problem
+    may_be_ray = jnp.array([direction.may_be_ray for direction in searches.directions.values()])
+    # Zero is in the bound since a nonnegative loss never has a ray, however slight its curvature.
+    is_low = system.point.value + searches.ends.best_change < jnp.minimum(problem.scales.value, 0)
+    is_feasible = jnp.all(system.is_primal | (abs(step.residual) <= problem.accuracy * system.residual_scale))
+    return jnp.any(may_be_ray & searches.ends.falls_linearly & is_low) & is_feasible
+
+
+def _flat_part(system: StationarySystem, linearity: LinearityTest, rises_on_one_side: Array, null_part: Array) -> Array:
+    """The entries of ``u`` that have no curvature or are at the edge of a plateau. If there are none, the null part."""
+    is_flat = ~system.has_curvature | (linearity.fails_on_both_sides & rises_on_one_side)
+    flat_part = system.face.tangent(system.is_primal * is_flat * system.u)
+    return jnp.where(jnp.any(flat_part != 0), flat_part, null_part)
+
+
+def _curvature(system: StationarySystem, v: Array) -> list[Array]:
+    """``vᵀHv`` on the active set, and its scale ``|v|ᵀ|H||v|``."""
+    return reductions([v * system.face.reduced(v), abs(v) * system.matrix.magnitudes(v)], [])
+
+
+def _may_be_singular(system: StationarySystem, least_curved: Array) -> Array:
+    """Ask the factorisation. With none, test ``vᵀHv <= √eps·|v|ᵀ|H||v|``, since ``v`` has only half its digits."""
+    if system.is_stored:
+        return system.factor.is_singular
+    curvature, scale = _curvature(system, divide(least_curved, largest(least_curved)))
+    return curvature <= system.face.eps**0.5 * scale
+
+
+def _rounding_may_hide_descent(system: StationarySystem) -> Array:
+    """Whether ``eps·‖u‖²``, the decrease that rounding in the gradient could hide, exceeds the value.
+
+    If a variable has grown 256-fold since the start, ``δ`` times the value is enough, and growth beyond ``1/δ`` is
+    enough by itself. A curved valley is then more likely to fall than to be a set of minima.
     """
-    fraction, direction = system.face.eps**0.5, divide(direction, largest(direction))
-    has_too_many = system.factor.negatives(fraction) > system.active_rows
-    if off_bounds is not None:
-        lower, upper = system.objective.box(direction)
-        is_blocked = largest(((system.point.x <= lower) | (system.point.x >= upper)) * direction) > fraction
-        direction = jnp.where(is_blocked, divide(off_bounds, largest(off_bounds)), direction)
-        has_too_many &= ~is_blocked
-    curvature, terms = _curvature(system, direction)
-    extent, squares = reductions([abs(direction) * system.extent, direction**2], [])
-    return has_too_many | (curvature < -fraction * terms), _SADDLE_MOVE * or_one(divide(extent, squares)) * direction
+    problem = system.problem
+    value = abs(system.point.value)
+    squared_norm, growth = reductions([system.is_primal * system.u**2], [divide(abs(system.u), system.start_scale)])
+    is_exact_fit = value <= (FLAT * problem.eps) ** 2 * squared_norm
+    significant_decrease = jnp.where(growth > _MARGIN**2, problem.accuracy, 1) * value
+    is_hidden = (problem.eps * squared_norm > significant_decrease) & ~is_exact_fit
+    return is_hidden | (problem.accuracy * growth > 1)
+
+
+def _negative_curvature(system: StationarySystem, searches: _Searches) -> tuple[Array, Array]:
+    """Return whether the inertia is wrong or ``vᵀHv < −√eps·|v|ᵀ|H||v|``, and a move along ``v``.
+
+    ``v`` is the least curved direction. If a bound with a zero multiplier blocks it, the least curved direction in the
+    interior replaces it, and decides alone.
+    """
+    fraction = system.face.eps**0.5
+    v = searches.direction("least curved")
+    v = divide(v, largest(v))
+    has_wrong_inertia = system.factor.negatives(fraction) > system.active_count
+    if "least curved in interior" in searches.directions:
+        interior = searches.direction("least curved in interior")
+        lower, upper = system.objective.box(v)
+        is_on_bound = (system.point.x <= lower) | (system.point.x >= upper)
+        is_blocked = largest(is_on_bound * v) > fraction
+        v = jnp.where(is_blocked, divide(interior, largest(interior)), v)
+        has_wrong_inertia &= ~is_blocked
+    curvature, scale = _curvature(system, v)
+    projection, squared_norm = reductions([abs(v) * system.total_scale, v**2], [])
+    move = _SADDLE_MOVE * or_one(divide(projection, squared_norm)) * v
+    return has_wrong_inertia | (curvature < -fraction * scale), move

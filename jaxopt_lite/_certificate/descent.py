@@ -1,4 +1,4 @@
-"""A search for a lower value, along the directions that a quadratic model cannot judge."""
+"""Searches for a lower value, along the directions in which a quadratic model says nothing."""
 
 from typing import NamedTuple
 
@@ -9,132 +9,152 @@ from .._data.arrays import divide, finite_part, inner, largest, reductions, sign
 from .._jax.control import while_loop
 from .system import StationarySystem
 
-_GROWTH = 4  # of the length, from one trial to the next
-_NOISE_MARGIN = 4  # on the value's rounding error, which is only sampled
-_CORRECTIONS = 3  # Newton steps back to the floor of a valley
-_SAMPLES = 8  # of a slope, each with other rounding errors
-_ROUNDINGS = 2  # the most by which a variable is moved for such a sample
+_EXPANSION = 4  # the ratio of the lengths of successive trials
+_NOISE_MARGIN = 4  # a safety factor on a rounding error that is only sampled
+_CORRECTIONS = 3  # the number of Newton steps back to the floor of a valley
+_VALUE_SAMPLES = 3  # at each trial, with different rounding errors
+_SLOPE_SAMPLES = 8  # at each point of `valley_falls`, in the same way
+_SLOPE_PERTURBATION = 2  # the largest relative change in a variable for such a sample, in multiples of eps
 
 
-class Walk(NamedTuple):
-    """A search along one direction, in the scaled variables."""
+class ExpandingSearch(NamedTuple):
+    """The state of a search along one direction, in the scaled variables."""
 
-    length: Array  # of the next trial
-    change: Array  # in value: the lowest, or 0 if none is beyond rounding
-    best: Array  # the length that gave it
-    move: Array  # and the move
+    length: Array  # the step length of the next trial
+    best_change: Array  # the lowest change in value, or 0 if no decrease exceeded the noise
+    best_length: Array
+    best_move: Array
     noise: Array  # the largest rounding error of a value so far
     has_risen: Array
-    is_linear: Array  # whether the value has fallen at its first slope, wherever rounding lets that be seen
+    falls_linearly: Array  # whether each trial gained half of what the initial slope predicts, unless noise hid that
     is_running: Array
     evaluations: Array
 
 
 def can_follow_valley(system: StationarySystem) -> bool:
-    """The steps across a valley need a stored factor of the Hessian."""
-    return system.is_stored and not system.has_rows
+    """A search corrects every trial by Newton steps, so it needs a stored factorisation of the Hessian."""
+    return system.is_stored and not system.has_constraints
 
 
-def _perturbed(system: StationarySystem, move: Array, roundings: Array) -> Array:
-    """Add so many of each variable's own roundings to the move."""
-    return move + system.is_x * system.face.tangent(roundings * system.problem.eps * (system.u + move))
+def _perturbed(system: StationarySystem, move: Array, multiples: Array) -> Array:
+    """Change each free variable at the end of the move by the relative amount ``multiples·eps``."""
+    return move + system.is_primal * system.face.tangent(multiples * system.problem.eps * (system.u + move))
 
 
 def _on_valley_floor(system: StationarySystem, direction: Array, move: Array, steps: Array | int) -> Array:
-    """Correct the move by Newton steps at right angles to the direction (the Lyapunov–Schmidt reduction)."""
+    """Correct the move by Newton steps orthogonal to the direction (the Lyapunov–Schmidt reduction)."""
 
-    def across(v: Array) -> Array:
+    def orthogonal_part(v: Array) -> Array:
         return v - divide(inner(v, direction), inner(direction, direction)) * direction
 
     def correct(_: Array, move: Array) -> Array:
         residual = system.residual(system.point_after(move))
-        return move - finite_part(across(system.solve(across(residual)).move))
+        correction = system.solve(orthogonal_part(residual)).move
+        return move - finite_part(orthogonal_part(correction))
 
     return lax.fori_loop(0, steps, correct, move)
 
 
-def valley_falls(system: StationarySystem, null: Array) -> Array:
-    """Whether the value has a true slope along a null direction, with no change of sign within the tolerance.
+def valley_falls(system: StationarySystem, null_guess: Array) -> Array:
+    """Whether the slope along a null direction is significant, and keeps its sign downhill out to the step tolerance.
 
-    A slope is true if rounding the point in other ways hardly changes it (Vignes, 1993).
+    A slope is significant if perturbing the last digits of the point hardly changes it (Vignes, 1993).
     """
+    if system.is_stored:
+        direction = system.face.tangent(system.factor.null_part(null_guess))
+    else:
+        direction = system.least_curved(divide(null_guess, largest(null_guess)))
+    direction = divide(direction, largest(direction))
 
     def slope(move: Array, seed: Array) -> Array:
-        move = _perturbed(system, move, _ROUNDINGS * uniform_pattern(move, seed))
-        return inner(system.is_x * null, system.residual(system.point_after(move)))
+        move = _perturbed(system, move, _SLOPE_PERTURBATION * uniform_pattern(move, seed))
+        return inner(system.is_primal * direction, system.residual(system.point_after(move)))
 
-    def slopes(move: Array) -> Array:
-        return lax.map(lambda seed: slope(move, seed), jnp.arange(_SAMPLES))
+    def sample_slopes(move: Array) -> Array:
+        return lax.map(lambda seed: slope(move, seed), jnp.arange(_SLOPE_SAMPLES))
 
-    null = (
-        system.face.tangent(system.factor.null_part(null))
-        if system.is_stored
-        else system.least_curved(divide(null, largest(null)))
-    )
-    null = divide(null, largest(null))
-    here = slopes(jnp.zeros_like(null))
-    is_true = abs(here[0]) > _NOISE_MARGIN * jnp.ptp(here)
-    length = -jnp.sign(here[0]) * divide(inner(abs(null), system.tolerance), inner(null, null))
-    ahead = slopes(_on_valley_floor(system, null, length * null, is_true * _CORRECTIONS))
-    return is_true & jnp.any(jnp.sign(ahead) == jnp.sign(here[0]))
+    here = sample_slopes(jnp.zeros_like(direction))
+    is_significant = abs(here[0]) > _NOISE_MARGIN * jnp.ptp(here)
+    sign = jnp.sign(here[0])
+    length = divide(inner(abs(direction), system.step_tolerance), inner(direction, direction))
+    move = _on_valley_floor(system, direction, -sign * length * direction, is_significant * _CORRECTIONS)
+    return is_significant & jnp.any(jnp.sign(sample_slopes(move)) == sign)
 
 
-def walk(system: StationarySystem, direction: Array, gradient: Array, is_jump: Array, bends: Array) -> Walk:
-    """Go out in growing steps, until the value rises or the variables have changed by their own size.
+def expanding_search(
+    system: StationarySystem, gradient: Array, direction: Array, is_jump: Array, follows_valley: Array
+) -> ExpandingSearch:
+    """Try geometrically growing steps, until the value rises or the step reaches the total scale of the variables.
 
-    A value that falls at its slope is followed further, until that is lost in rounding. A jump is one whole step.
-    If it ``bends``, it follows the floor of a valley, by Newton steps across it.
+    A value that falls linearly is followed further, until the decrease is lost in rounding. A jump tries only the
+    length 1. With ``follows_valley``, each trial is first corrected to the floor of the valley.
     """
-    problem, eps = system.problem, system.problem.eps
-    along = abs(direction)
-    # A variable that is zero, as it was at the start, has no size. Every length is then tried.
-    extents = jnp.where(system.extent > 0, system.extent, 1 / eps)
-    squares, size, extent, slope = reductions(
-        [along**2, along * system.sizes, along * extents, direction * gradient], []
+    eps = system.problem.eps
+    weights = abs(direction)
+    # A variable that is zero, as it was at the start, has no scale. Every length is then tried.
+    total_scale = jnp.where(system.total_scale > 0, system.total_scale, 1 / eps)
+    squared_norm, u_projection, total_projection, slope = reductions(
+        [weights**2, weights * system.u_scale, weights * total_scale, direction * gradient], []
     )
-    max_length = jnp.where(is_jump, 1, divide(extent, squares))
-    first = jnp.maximum(_GROWTH * problem.accuracy * divide(size, squares), eps**3 * max_length)
-    rounding = eps * (abs(system.point.value) + inner(~system.is_x * abs(system.u), system.terms))
+    max_length = jnp.where(is_jump, 1, divide(total_projection, squared_norm))
+    min_length = _EXPANSION * system.problem.accuracy * divide(u_projection, squared_norm)
+    min_length = jnp.maximum(jnp.maximum(min_length, eps**3 * max_length), jnp.finfo(min_length.dtype).tiny)
+    rounding = eps * (abs(system.point.value) + inner(~system.is_primal * abs(system.u), system.residual_scale))
 
     def change_after(move: Array, seed: Array) -> Array:
+        """Seed 0 gives the change at the move itself, and the others sample its rounding error."""
         return system.change_in_value(system.point_after(_perturbed(system, move, seed * sign_pattern(move, seed))))
 
-    def trial(state: Walk) -> Walk:
+    def trial(state: ExpandingSearch) -> ExpandingSearch:
         length = state.length
         move = length * direction
         if can_follow_valley(system):
-            move = _on_valley_floor(system, direction, move, bends * _CORRECTIONS)
-        changes = lax.map(lambda seed: change_after(move, seed), jnp.arange(3, dtype=length.dtype))
-        change, is_finite = changes[0], jnp.isfinite(changes[0])
-        noise = jnp.maximum(state.noise, _NOISE_MARGIN * (rounding + finite_part(jnp.ptp(changes))))
-        is_lower = is_finite & (change < state.change - noise)
-        has_risen = change > state.change + _NOISE_MARGIN * noise
+            move = _on_valley_floor(system, direction, move, follows_valley * _CORRECTIONS)
+        samples = lax.map(lambda seed: change_after(move, seed), jnp.arange(_VALUE_SAMPLES, dtype=length.dtype))
+        change = samples[0]
+        is_finite = jnp.isfinite(change)
+        noise = jnp.maximum(state.noise, _NOISE_MARGIN * (rounding + finite_part(jnp.ptp(samples))))
+        is_lower = is_finite & (change < state.best_change - noise)
+        rises = change > state.best_change + _NOISE_MARGIN * noise
 
-        gain = -slope * length
-        is_below_noise = jnp.where(is_finite, noise > gain / 2, length > max_length / eps)
-        is_linear = state.is_linear & ((is_below_noise & ~has_risen) | (change < -gain / 2))
-        is_ray = is_linear & ~is_below_noise & (length < max_length / eps**2)
-        may_extend = ~has_risen & is_finite & (_GROWTH * length <= max_length)
-        # After a fall and a rise, one more trial goes to the vertex of the parabola through them.
-        first_slope = divide(state.change, state.best)
-        vertex = (state.best - first_slope * divide(length - state.best, change / length - first_slope)) / 2
-        refines = has_risen & ~state.has_risen & is_finite & (state.best > 0)
-        return Walk(
-            length=jnp.where(refines, vertex, _GROWTH * length),
-            change=jnp.where(is_lower, change, state.change),
-            best=jnp.where(is_lower, length, state.best),
-            move=jnp.where(is_lower, move, state.move),
+        predicted_decrease = -slope * length
+        is_below_noise = jnp.where(is_finite, noise > predicted_decrease / 2, length > max_length / eps)
+        falls_linearly = state.falls_linearly & ((is_below_noise & ~rises) | (change < -predicted_decrease / 2))
+        may_be_ray = falls_linearly & ~is_below_noise & (length < max_length / eps**2)
+        may_expand = ~rises & is_finite & (_EXPANSION * length <= max_length)
+        # A fall and then a rise bracket a minimum, and one last trial interpolates it.
+        interpolates = rises & ~state.has_risen & is_finite & (state.best_length > 0)
+        vertex = _parabola_vertex(state.best_length, state.best_change, length, change)
+        return ExpandingSearch(
+            length=jnp.where(interpolates, vertex, _EXPANSION * length),
+            best_change=jnp.where(is_lower, change, state.best_change),
+            best_length=jnp.where(is_lower, length, state.best_length),
+            best_move=jnp.where(is_lower, move, state.best_move),
             noise=noise,
-            has_risen=has_risen | state.has_risen,
-            is_linear=is_linear,
-            is_running=~is_jump & (refines | (~state.has_risen & (may_extend | is_ray))),
-            evaluations=state.evaluations + len(changes) + bends * _CORRECTIONS,
+            has_risen=rises | state.has_risen,
+            falls_linearly=falls_linearly,
+            is_running=~is_jump & (interpolates | (~state.has_risen & (may_expand | may_be_ray))),
+            evaluations=state.evaluations + _VALUE_SAMPLES + follows_valley * _CORRECTIONS,
         )
 
-    zero, no = jnp.zeros_like(slope), jnp.bool_(False)
-    length = jnp.where(is_jump, 1, jnp.maximum(first, jnp.finfo(first.dtype).tiny))
-    start = Walk(length, zero, zero, 0 * direction, zero, no, ~is_jump & (slope < 0), squares > 0, jnp.int32(0))
-    end = while_loop(lambda state: state.is_running, trial, start)
-    return end._replace(
-        is_linear=end.is_linear & (end.best >= jnp.minimum(max_length, largest(system.extent)) / _GROWTH)
+    zero = jnp.zeros_like(slope)
+    start = ExpandingSearch(
+        length=jnp.where(is_jump, 1, min_length),
+        best_change=zero,
+        best_length=zero,
+        best_move=0 * direction,
+        noise=zero,
+        has_risen=jnp.bool_(False),
+        falls_linearly=~is_jump & (slope < 0),
+        is_running=squared_norm > 0,
+        evaluations=jnp.int32(0),
     )
+    end = while_loop(lambda state: state.is_running, trial, start)
+    has_gone_far = end.best_length >= jnp.minimum(max_length, largest(system.total_scale)) / _EXPANSION
+    return end._replace(falls_linearly=end.falls_linearly & has_gone_far)
+
+
+def _parabola_vertex(a: Array, f_a: Array, b: Array, f_b: Array) -> Array:
+    """The stationary point of the parabola through ``(0, 0)``, ``(a, f_a)`` and ``(b, f_b)``."""
+    slope = divide(f_a, a)
+    return (a - slope * divide(b - a, f_b / b - slope)) / 2

@@ -1,4 +1,4 @@
-"""Newton's equations with rows and their multipliers."""
+"""Newton's equations for the KKT conditions. The unknowns ``w`` are the variables ``x``, then the multipliers ``y``."""
 
 from typing import Any
 
@@ -15,20 +15,23 @@ from .._problems.constrained import Constrained
 from .._problems.face import Face
 from .system import NewtonSystem, Scaling, StationarySystem
 
-_PENALTY = 16  # on the scaled rows, whose curvature is at most about 1
-_OVERSHOOT = 1.001  # of the way to a bound, so that rounding leaves no doubt that it is met
+_PENALTY = 16  # the augmented Lagrangian's weight on the scaled constraints, whose curvature is at most about 1
+_OVERSHOOT = 1.001  # a ratio test goes this multiple of the way to a bound, so that rounding cannot leave it inactive
 
 
 class KKTSystem(StationarySystem):
-    """``F`` is the gradient mapping of the Lagrangian, and then the distance of each active row from its bound."""
+    """``F`` is the gradient mapping of the Lagrangian, followed by ``c(x) − bound`` for each active constraint.
+
+    A point's ``gradient`` is that of the Lagrangian in ``w``, so its `dual` part is ``c(x)``.
+    """
 
     @staticmethod
     def structure(problem: Any) -> Structure:
         return Structure.SYMMETRIC
 
     @classmethod
-    def scaling(cls, problem: Any, point: Point, sides: Array) -> Scaling:
-        matrix, scale = problem.equilibrated(point, sides[problem.size :] != 0)
+    def scaling(cls, problem: Any, point: Point, active_signs: Array) -> Scaling:
+        matrix, scale = problem.equilibrated(point, active_signs[problem.size :] != 0)
         return Scaling(matrix.scaled(scale, scale), scale, scale)
 
     @property
@@ -36,113 +39,140 @@ class KKTSystem(StationarySystem):
         return self.problem.objective
 
     @property
-    def size(self) -> int:
+    def primal_size(self) -> int:
         return self.problem.size
+
+    def dual(self, w: Array) -> Array:
+        return w[self.primal_size :]
 
     @property
     def is_active(self) -> Array:
-        return self.sides[self.size :] != 0
+        return self.dual(self.active_signs) != 0
 
     @property
-    def active_rows(self) -> Any:
+    def active_count(self) -> Any:
         return jnp.sum(self.is_active)
 
     @property
     def prox_step(self) -> Array:
-        """A bound holds only a variable that lies on it, since a scale may come from a multiplier of zero."""
-        if self.problem.bounds(self.point.x[: self.size]) is None:
+        """A box gets a negligible step, so that only a variable which lies on a bound is fixed there.
+
+        The usual step could be far too long, since a variable's scale may come from a multiplier of zero.
+        """
+        if self.problem.bounds(self.primal(self.point.x)) is None:
             return super().prox_step
-        return jnp.maximum(self.problem.eps**2 * super().prox_step, jnp.finfo(self.columns.dtype).tiny)
+        return jnp.maximum(self.problem.eps**2 * super().prox_step, jnp.finfo(self.column_scale.dtype).tiny)
 
     def _value_scale(self) -> Any:
-        return 0  # since the scale of a variable may come from the rows alone
+        return 0  # since the scale of a variable may come from the constraints alone
 
     def active_face(self) -> Face:
-        of_x = self._prox_jacobian()
+        prox_jacobian = self._prox_jacobian()
 
         def tangent(v: Array) -> Array:
-            return jnp.concatenate([of_x(v[: self.size]), self.is_active * v[self.size :]])
+            return jnp.concatenate([prox_jacobian(self.primal(v)), self.is_active * self.dual(v)])
 
         return Face(self.matrix.times, tangent, 1, self.objective.hessian_eps)
 
-    def row_residuals(self, point: Point) -> Array:
-        distances = point.gradient[self.size :] - self.problem.pressed_bounds(self.sides[self.size :])
-        return jnp.where(self.is_active, self.rows[self.size :] * distances, 0)
+    def constraint_residual(self, point: Point) -> Array:
+        distances = self.dual(point.gradient) - self.problem.pressed_bounds(self.dual(self.active_signs))
+        return jnp.where(self.is_active, self.dual(self.row_scale) * distances, 0)
 
     def residual(self, point: Point) -> Array:
-        return jnp.concatenate([super().residual(point), self.row_residuals(point)])
+        return jnp.concatenate([super().residual(point), self.constraint_residual(point)])
 
     def moved(self, point: Point, move: Array) -> Array:
-        """The multiplier of an inequality keeps its sign, and is zero if it is within rounding of that."""
+        """The multiplier of an inequality becomes zero if it has the wrong sign, or is within rounding of zero."""
         x, y = self.problem.split(super().moved(point, move))
-        rounding = FLAT * self.problem.eps * (self.sizes * self.columns)[self.size :]
-        is_kept = (self.sides[self.size :] * y > rounding) | self.problem.is_equation
-        return jnp.concatenate([x, jnp.where(is_kept, y, 0)])
+        rounding = FLAT * self.problem.eps * self.dual(self.u_scale * self.column_scale)
+        has_right_sign = self.dual(self.active_signs) * y > rounding
+        return jnp.concatenate([x, jnp.where(has_right_sign | self.problem.is_equation, y, 0)])
 
-    def without_bounds(self, point: Point) -> Array:
-        bounds = self.problem.pressed_bounds(self.problem.nearest_sides(self.point.gradient[self.size :]))
-        return self.rows * (point.gradient - jnp.pad(finite_part(bounds), (self.size, 0)))
+    def all_active_residual(self, point: Point) -> Array:
+        bounds = self.problem.pressed_bounds(self.problem.nearest_sides(self.dual(self.point.gradient)))
+        return self.row_scale * (point.gradient - jnp.pad(finite_part(bounds), (self.primal_size, 0)))
 
-    def violated(self, point: Point) -> Array:
-        """The side of each inactive row that is outside its bounds by more than rounding, and else 0."""
-        excess = self.rows[self.size :] * self.problem.excess(point.gradient[self.size :])
-        rounding = self.problem.eps**0.75 * self.terms_at(point)[self.size :]
+    def violation_signs(self, point: Point) -> Array:
+        """−1 or 1 for each inactive constraint that violates its lower or upper bound beyond rounding, and else 0."""
+        excess = self.dual(self.row_scale) * self.problem.excess(self.dual(point.gradient))
+        rounding = self.problem.eps**0.75 * self.dual(self.residual_scale_at(point))
         return jnp.where(~self.is_active & (abs(excess) > rounding), jnp.sign(excess), 0)
 
-    def next_sides(self, point: Point) -> Array:
-        """A row enters the active set if it is violated, and leaves it with a zero multiplier (Hintermüller, 2002)."""
-        y, sides = point.x[self.size :], self.sides[self.size :]
-        room = self.problem.accuracy**0.5 * self.terms[self.size :] + self.problem.eps * largest(self.sizes)
-        is_inside = sides * self.row_residuals(point) < -room
-        leaves = ((y == 0) | is_inside) & ~self.problem.is_equation
-        return jnp.pad(jnp.where(leaves, 0, sides) + self.violated(point), (self.size, 0))
+    def next_active_signs(self, point: Point) -> Array:
+        """Update the active set as the primal-dual active-set method does (Hintermüller, 2002).
+
+        A violated constraint enters. An inequality leaves if its multiplier is zero, or if it clearly has slack.
+        """
+        problem = self.problem
+        signs = self.dual(self.active_signs)
+        margin = problem.accuracy**0.5 * self.dual(self.residual_scale) + problem.eps * largest(self.u_scale)
+        has_slack = signs * self.constraint_residual(point) < -margin
+        leaves = ((self.dual(point.x) == 0) | has_slack) & ~problem.is_equation
+        return jnp.pad(jnp.where(leaves, 0, signs) + self.violation_signs(point), (self.primal_size, 0))
 
     @property
-    def is_tight(self) -> Array:
-        rows = self.point.gradient[self.size :]
-        room = self.rows[self.size :] * jnp.minimum(rows - self.problem.lower, self.problem.upper - rows)
-        return super().is_tight | jnp.pad(room <= self.problem.eps**0.75 * self.terms[self.size :], (self.size, 0))
+    def is_binding(self) -> Array:
+        values = self.dual(self.point.gradient)
+        slack = self.dual(self.row_scale) * jnp.minimum(values - self.problem.lower, self.problem.upper - values)
+        has_no_slack = slack <= self.problem.eps**0.75 * self.dual(self.residual_scale)
+        return super().is_binding | jnp.pad(has_no_slack, (self.primal_size, 0))
 
-    def restricted(self, w: Array, sides: Array) -> Array:
-        return jnp.where((sides != 0) | (jnp.arange(w.size) < self.size), w, 0)
+    def without_inactive_multipliers(self, w: Array, active_signs: Array) -> Array:
+        return jnp.where((active_signs != 0) | self.is_primal, w, 0)
 
-    def to_next_bound(self, point: Point, direction: Array) -> Array:
-        """The ratio test of the simplex method: the move along a direction to the first bound, or else zero."""
-        problem, direction = self.problem, self.is_x * self.face.tangent(direction)
-        (x, _), (_, rows) = problem.split(point.x), problem.split(point.gradient)
-        rates = jnp.where(self.is_x, self.columns * direction, self.matrix.times(direction) / self.rows)
-        noise = problem.eps**0.75 * jnp.where(
-            self.is_x, self.columns * largest(direction), self.matrix.magnitudes(direction) / self.rows
+    def ratio_test(self, point: Point, direction: Array) -> Array:
+        """The move along a direction to the first bound or constraint that blocks it, or zero if none does."""
+        problem = self.problem
+        direction = self.is_primal * self.face.tangent(direction)
+        x, _ = problem.split(point.x)
+        _, constraint_values = problem.split(point.gradient)
+        x_lower, x_upper = self.objective.box(x)
+        values = jnp.concatenate([x, constraint_values])
+        lower = jnp.concatenate([x_lower, problem.lower])
+        upper = jnp.concatenate([x_upper, problem.upper])
+
+        rates = jnp.where(self.is_primal, self.column_scale * direction, self.matrix.times(direction) / self.row_scale)
+        rate_scale = jnp.where(
+            self.is_primal, self.column_scale * largest(direction), self.matrix.magnitudes(direction) / self.row_scale
         )
-        lower, upper = map(jnp.concatenate, zip(self.objective.box(x), (problem.lower, problem.upper), strict=True))
-        lengths = (jnp.where(rates > 0, upper, lower) - jnp.concatenate([x, rows])) / rates
-        may_block = (abs(rates) > noise) & (self.sides == 0) & (lengths > 0)
-        return _OVERSHOOT * finite_part(jnp.min(jnp.where(may_block, lengths, jnp.inf))) * direction
+        lengths = (jnp.where(rates > 0, upper, lower) - values) / rates
+        may_block = (abs(rates) > problem.eps**0.75 * rate_scale) & (self.active_signs == 0) & (lengths > 0)
+        length = finite_part(jnp.min(jnp.where(may_block, lengths, jnp.inf)))
+        return _OVERSHOOT * length * direction
 
     def change_in_value(self, point: Point) -> Array:
-        """That of an augmented Lagrangian, which follows the objective along the active rows."""
-        rows = point.gradient[self.size :] - self.point.gradient[self.size :]
-        penalty = _PENALTY * jnp.sum(jnp.square(self.is_active * self.rows[self.size :] * rows))
-        change = super().change_in_value(point) + jnp.sum(self.point.x[self.size :] * rows) + penalty
-        return jnp.where(jnp.any(self.violated(point) != 0), jnp.inf, change)
+        """The change in an augmented Lagrangian, which equals the objective along the active constraints.
+
+        A point that violates an inactive constraint gives inf.
+        """
+        constraint_change = self.dual(point.gradient) - self.dual(self.point.gradient)
+        penalty = _PENALTY * jnp.sum(jnp.square(self.is_active * self.dual(self.row_scale) * constraint_change))
+        change = super().change_in_value(point) + jnp.sum(self.dual(self.point.x) * constraint_change) + penalty
+        return jnp.where(jnp.any(self.violation_signs(point) != 0), jnp.inf, change)
 
     def least_curved(self, start: Array) -> Array:
-        """That of ``H + ρJᵀJ`` for a large ``ρ`` (Finsler's lemma), corrected to lie in the null space of ``J``."""
-        is_x, weight = jnp.arange(start.size) < self.size, self.face.eps**-0.5 if self.is_stored else _PENALTY**2
+        """Find that direction for ``H + ρJᵀJ`` with a large ``ρ`` (Finsler's lemma), then restore ``Jv = 0``."""
+        is_primal = self.is_primal
+        rho = self.face.eps**-0.5 if self.is_stored else _PENALTY**2
+
+        def padded(v: Array) -> Array:
+            return jnp.pad(v, (0, start.size - self.primal_size))
 
         def penalised(v: Array) -> Array:
-            product = self.face.completed(jnp.pad(v, (0, start.size - self.size)))
-            return (product + weight * self.face.reduced(~is_x * product))[: self.size]
+            product = self.face.completed(padded(v))  # [Hv, Jv]
+            return self.primal(product + rho * self.face.reduced(~is_primal * product))
 
-        matrix = Dense(columns(penalised, start[: self.size])) if self.is_stored else Operator.symmetric(penalised)
-        found = factor(matrix, Structure.SEMIDEFINITE, self.face.eps)
-        direction = found.least_curved(self.face.tangent(start)[: self.size])
-        direction = self.face.tangent(jnp.pad(divide(direction, largest(direction)), (0, start.size - self.size)))
-        correction = self.factor.solve(~is_x * self.face.reduced(direction)).x
-        return is_x * finite_part(direction - self.face.tangent(correction))
+        matrix = Dense(columns(penalised, self.primal(start))) if self.is_stored else Operator.symmetric(penalised)
+        solver = factor(matrix, Structure.SEMIDEFINITE, self.face.eps)
+        direction = solver.least_curved(self.primal(self.face.tangent(start)))
+        direction = self.face.tangent(padded(divide(direction, largest(direction))))
+        correction = self.factor.solve(~is_primal * self.face.reduced(direction)).x
+        return is_primal * finite_part(direction - self.face.tangent(correction))
 
 
-def system_at(problem: Problem, point: Point, sides: Array) -> NewtonSystem:
+def system_at(problem: Problem, point: Point, active_signs: Array) -> NewtonSystem:
     if isinstance(problem, Constrained):
-        return KKTSystem(problem, point, sides)
-    return (StationarySystem if isinstance(problem, Composite) else NewtonSystem)(problem, point, sides)
+        return KKTSystem(problem, point, active_signs)
+    if isinstance(problem, Composite):
+        return StationarySystem(problem, point, active_signs)
+    return NewtonSystem(problem, point, active_signs)

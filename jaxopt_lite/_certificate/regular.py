@@ -1,7 +1,7 @@
-"""The first stage: the theorem of Newton and Kantorovich, in its affine-invariant form (Deuflhard, 2004).
+"""The first stage: the Newton–Kantorovich theorem, in its affine-invariant form (Deuflhard, 2004).
 
-If Newton steps with one factor contract, and the linear model holds far beyond the last, a solution lies within about
-that step.
+Simplified Newton steps all use one factorisation. If they contract, and the linear model holds well beyond the last of
+them, a solution lies within about that step.
 """
 
 from typing import NamedTuple
@@ -17,189 +17,208 @@ from .._linalg.spectrum import FLAT
 from .._problems.quadratic import Quadratic
 from .system import NewtonSystem, Step
 
-_MAX_STEPS = 6  # with one factor
-_CONTRACTION = 0.5  # the most that a step may be, as a fraction of the last
-_RADIUS_FACTOR = 16  # times the last step: the distance to which the linear model must hold
-_MODEL_ERROR = 0.25  # the most that it may be off there, as a fraction of that distance
-_MAX_SHRINKAGE = 16  # of the terms of an equation, during the steps
-_MAX_RADII = 12  # each `_RADIUS_FACTOR` times the last
+_MAX_STEPS = 6  # with one factorisation
+_MAX_CONTRACTION = 0.5  # the largest ratio of a step to the one before it: Deuflhard's Θ
+_RADIUS_FACTOR = 16  # the linear model must hold out to this multiple of the last step
+_MAX_MODEL_ERROR = 0.25  # its largest error there, as a fraction of that radius
+_MAX_RADII = 12  # to try, each `_RADIUS_FACTOR` times the last
+_MAX_SHRINKAGE = 16  # the largest factor by which an equation's residual scale may fall during the steps
 
 
 class LinearityTest(NamedTuple):
-    """Where the linear model has held: a row for each of two opposite directions, and a column for each variable."""
+    """The outcome of ``|F′⁻¹(F(w ± d) − F(w) ∓ F′d)| <= |d|/4``."""
 
-    holds: Array
-    radii: Array
-    change: Array  # the most by which each equation changed at the first two radii
-    probes: Array
+    holds: Array  # a row for each of the two signs, and a column for each variable
+    radii: Array  # |d|
+    change: Array  # the largest |F(w ± d) − F(w)| at the first two radii
+    probes: Array  # the number of evaluations
 
     @property
-    def holds_all_round(self) -> Array:
+    def holds_everywhere(self) -> Array:
         return jnp.all(self.holds)
 
     @property
-    def fails(self) -> Array:
-        """The variables for which it holds on neither side."""
+    def holds_on_both_sides(self) -> Array:
+        return self.holds[0] & self.holds[1]
+
+    @property
+    def fails_on_both_sides(self) -> Array:
         return ~(self.holds[0] | self.holds[1])
 
 
-class Attempt(NamedTuple):
-    point: Point  # polished
-    step: Step  # from that point, or the negligible one that led to it
-    first: Step
-    model: LinearityTest
-    has_contracted: Array  # whether any step did
-    is_settled: Array  # whether the steps have ended near a zero of F, on the active set that they began with
-    holds: Array
+class FirstStage(NamedTuple):
+    point: Point  # after the Newton steps
+    step: Step  # from that point, or the negligible step that led to it
+    first_step: Step
+    linearity: LinearityTest
+    has_contracted: Array  # whether any step contracted
+    has_converged: Array  # whether the steps reached a zero of F, up to noise, with no change of active set
+    is_certified: Array
     evaluations: Array
 
 
-def attempt(system: NewtonSystem, may_move: Array) -> Attempt:
-    steps = _newton_steps(system, may_move)
-    point, step = steps.point, steps.step
-    following = system.moved(point, step.move)
-    # Noise is blamed for steps that stop contracting only if no stale factor, bound or edge of the domain explains it.
-    has_ended = steps.is_finite & ~steps.is_running & system.is_near(steps.first)
-    if system.has_active_set:
-        clipped, length = reductions([], [abs((following - point.x) / system.columns - step.move), abs(step.move)])
-        has_ended &= clipped <= _MODEL_ERROR * length + FLAT * system.problem.eps * largest(system.sizes)
-    has_ended |= system.is_negligible(step.move, system.problem.accuracy) & (steps.is_finite | (not system.has_rows))
-    is_close = system.is_near(step) & has_ended & _scaling_is_current(system, point)
+def first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
+    """Take simplified Newton steps, and test where they end. Unless ``may_move``, the first must be below ``δ``."""
+    steps = _simplified_newton(system, may_move)
+    point = steps.point
+    next_x = system.moved(point, steps.step.move)
+    is_near_zero = system.is_within_noise(steps.step) & _has_reached_noise(system, steps, next_x)
+    is_near_zero &= _scaling_is_current(system, point)
     # A multiplier that the last step would take through zero has no certain sign.
-    sides = system.next_sides(point._replace(x=following))
-    is_settled = is_close & jnp.all(sides == system.sides)
-    model = _test_linearity(system, point, step, is_settled)
-    return Attempt(
+    keeps_active_set = jnp.all(system.next_active_signs(point._replace(x=next_x)) == system.active_signs)
+    has_converged = is_near_zero & keeps_active_set
+
+    linearity = _test_linearity(system, point, steps.step, has_converged)
+    is_regular_zero = has_converged & system.is_regular & system.is_strictly_complementary(point)
+    return FirstStage(
         point=point,
-        step=step,
-        first=steps.first,
-        model=model,
+        step=steps.step,
+        first_step=steps.first_step,
+        linearity=linearity,
         has_contracted=steps.has_contracted,
-        is_settled=is_settled,
-        holds=is_settled & system.is_regular & system.is_strictly_complementary(point) & model.holds_all_round,
-        evaluations=system.is_stored * point.x.size + steps.passes + steps.products + model.probes,
+        has_converged=has_converged,
+        is_certified=is_regular_zero & linearity.holds_everywhere,
+        evaluations=system.is_stored * point.x.size + steps.evaluations + steps.products + linearity.probes,
     )
-
-
-def _scaling_is_current(system: NewtonSystem, point: Point) -> Array:
-    """The tolerances are too loose if some equation's terms have shrunk a lot since the factorisation."""
-    terms, before = system.terms_at(point), system.terms
-    if not system.is_stored:
-        terms, before = largest(terms), largest(before)
-    is_rounding = abs(system.residual(point)) <= system.problem.eps**0.75 * terms
-    return jnp.all((before <= _MAX_SHRINKAGE * terms) | is_rounding)
 
 
 class _Steps(NamedTuple):
     point: Point
     step: Step
-    length: Array  # of the step, relative to the variables
-    is_last: Array  # whether the step is too short to need another
-    is_finite: Array  # the last point that was tried
-    first: Step
+    length: Array  # the weighted max norm of the latest step
+    is_last: Array  # whether that step is too short to need another
+    is_finite: Array  # whether the last point tried was finite
+    first_step: Step
     has_contracted: Array
-    is_running: Array  # whether the last step contracted
-    passes: Array
+    is_running: Array  # whether the latest step contracted
+    evaluations: Array
     products: Array
 
 
-def _newton_steps(system: NewtonSystem, may_move: Array) -> _Steps:
-    """Take steps with one factor, until one is negligible or they stop contracting. The first pass only finds one."""
+def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
+    """Step until a step is negligible or fails to contract. The first iteration only computes the first step."""
     problem = system.problem
-    # With a factor the last digits are cheap, and a derivative may need them.
+    # With a stored factorisation the last digits are cheap, and a derivative may need them.
     goal = min(problem.eps**0.75, problem.accuracy) if system.is_stored else problem.accuracy
-    weights = system.sizes + problem.accuracy**0.5 * largest(system.sizes) + jnp.finfo(system.sizes.dtype).tiny
+    weights = system.u_scale + problem.accuracy**0.5 * largest(system.u_scale) + jnp.finfo(system.u_scale.dtype).tiny
 
-    def advance(last: _Steps) -> _Steps:
-        is_first, is_last = last.passes == 0, last.is_last
-        point = problem.evaluate(jnp.where(is_first, last.point.x, system.moved(last.point, last.step.move)))
+    def advance(state: _Steps) -> _Steps:
+        is_first = state.evaluations == 0
+        point = problem.evaluate(jnp.where(is_first, state.point.x, system.moved(state.point, state.step.move)))
         if system.is_stored:
             step = system.step(point)
         else:
-            step = when(
-                ~is_last & point.finite, lambda _: system.step(point), last.step._replace(products=jnp.int32(0))
-            )
+            unchanged = state.step._replace(products=jnp.int32(0))
+            step = when(~state.is_last & point.finite, lambda _: system.step(point), unchanged)
         length = largest(step.move / weights)
 
-        contracts = point.finite & ~is_first & ~is_last & (length <= _CONTRACTION * last.length)
-        is_kept = computed_once(is_first | contracts | (point.finite & (is_last | (length <= problem.accuracy**0.5))))
+        contracts = point.finite & ~is_first & ~state.is_last & (length <= _MAX_CONTRACTION * state.length)
+        is_harmless = point.finite & (state.is_last | (length <= problem.accuracy**0.5))
+        is_accepted = computed_once(is_first | contracts | is_harmless)
         return _Steps(
-            point=select(is_kept, point, last.point),
-            step=select(is_kept & ~is_last, step, last.step),
+            point=select(is_accepted, point, state.point),
+            step=select(is_accepted & ~state.is_last, step, state.step),
             length=length,
             is_last=system.is_negligible(step.move, goal),
             is_finite=point.finite,
-            first=last.first._replace(
-                move=jnp.where(is_first, step.move, last.first.move),
-                residual=jnp.where(is_first, step.residual, last.first.residual),
+            first_step=state.first_step._replace(
+                move=jnp.where(is_first, step.move, state.first_step.move),
+                residual=jnp.where(is_first, step.residual, state.first_step.residual),
             ),
-            has_contracted=last.has_contracted | contracts,
+            has_contracted=state.has_contracted | contracts,
             is_running=contracts | (is_first & (may_move | (length <= problem.accuracy))),
-            passes=last.passes + 1,
-            products=last.products + step.products,
+            evaluations=state.evaluations + 1,
+            products=state.products + step.products,
         )
 
     zeros = jnp.zeros_like(system.point.x)
-    step = Step(move=zeros, residual=zeros, is_solved=jnp.bool_(False), products=jnp.int32(0))
+    no_step = Step(move=zeros, residual=zeros, is_solved=jnp.bool_(False), products=jnp.int32(0))
     start = _Steps(
         point=system.point,
-        step=step,
+        step=no_step,
         length=zeros[0],
         is_last=jnp.bool_(False),
         is_finite=jnp.bool_(True),
-        first=step,
+        first_step=no_step,
         has_contracted=jnp.bool_(False),
         is_running=jnp.bool_(True),
-        passes=jnp.int32(0),
+        evaluations=jnp.int32(0),
         products=jnp.int32(0),
     )
-    return while_loop(lambda state: state.is_running & (state.passes <= _MAX_STEPS), advance, start)
+    return while_loop(lambda state: state.is_running & (state.evaluations <= _MAX_STEPS), advance, start)
+
+
+def _has_reached_noise(system: NewtonSystem, steps: _Steps, next_x: Array) -> Array:
+    """Whether the last step is below ``δ``, or the steps stopped contracting with no other cause than noise.
+
+    The other causes are the edge of the domain, a Jacobian that a long first step has made stale, and a bound.
+    """
+    problem = system.problem
+    move = steps.step.move
+    is_noise = steps.is_finite & ~steps.is_running & system.is_within_noise(steps.first_step)
+    if system.has_active_set:
+        projected_move = (next_x - steps.point.x) / system.column_scale
+        clipped, length = reductions([], [abs(projected_move - move), abs(move)])
+        is_noise &= clipped <= _MAX_MODEL_ERROR * length + FLAT * problem.eps * largest(system.u_scale)
+    is_accurate = system.is_negligible(move, problem.accuracy) & (steps.is_finite | (not system.has_constraints))
+    return is_noise | is_accurate
+
+
+def _scaling_is_current(system: NewtonSystem, point: Point) -> Array:
+    """Whether no residual scale has fallen so far since the factorisation that the tolerances are too loose."""
+    now = system.residual_scale_at(point)
+    before = system.residual_scale
+    if not system.is_stored:
+        now = largest(now)
+        before = largest(before)
+    is_solved_anyway = abs(system.residual(point)) <= system.problem.eps**0.75 * now
+    return jnp.all((before <= _MAX_SHRINKAGE * now) | is_solved_anyway)
 
 
 def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: Array) -> LinearityTest:
     """Compare ``F`` with its linear model on both sides of the point.
 
-    An error that is due to rounding fades as the radius grows, and one that is due to the model does not. So each
+    Relative to the radius, rounding error falls as the radius grows, and the model's own error does not. So each
     variable's radius grows until the model holds for it.
     """
-    problem, zeros = system.problem, jnp.zeros_like(point.x)
-    radii = _RADIUS_FACTOR * jnp.maximum(abs(step.move), problem.eps**0.75 * system.sizes)
-    least = jnp.maximum(problem.eps**0.75 * system.extent, jnp.finfo(radii.dtype).tiny ** 0.5)
-    radii = jnp.where(radii > 0, radii, least)
+    problem = system.problem
+    radii = _RADIUS_FACTOR * jnp.maximum(abs(step.move), problem.eps**0.75 * system.u_scale)
+    default_radii = jnp.maximum(problem.eps**0.75 * system.total_scale, jnp.finfo(radii.dtype).tiny ** 0.5)
+    radii = jnp.where(radii > 0, radii, default_radii)
     is_linear = isinstance(problem, Quadratic)
-    start = LinearityTest(jnp.full((2, point.x.size), is_linear), radii, zeros, jnp.int32(0))
+    start = LinearityTest(jnp.full((2, point.x.size), is_linear), radii, jnp.zeros_like(point.x), jnp.int32(0))
     if is_linear:
         return start
-    # The relative error at a jump also falls as the radius grows, so cap it near the tolerance and the noise.
-    noise = FLAT * problem.eps * system.face.tangent(system.terms * sign_pattern(point.x))
-    noise = largest(system.factor.solve(noise).x if system.is_stored else noise)
-    limits = jnp.maximum(_RADIUS_FACTOR / _MODEL_ERROR * (system.tolerance + noise), radii)
+    # The relative error at a jump also falls as the radius grows, so cap the radius near the tolerance and the noise.
+    residual_noise = FLAT * problem.eps * system.face.tangent(system.residual_scale * sign_pattern(point.x))
+    step_noise = largest(system.factor.solve(residual_noise).x if system.is_stored else residual_noise)
+    max_radii = jnp.maximum(_RADIUS_FACTOR / _MAX_MODEL_ERROR * (system.step_tolerance + step_noise), radii)
     signs = jnp.where(step.move == 0, sign_pattern(point.x), jnp.sign(step.move))
 
-    def probe(last: LinearityTest) -> LinearityTest:
-        side = last.probes % 2
-        move = system.face.tangent(jnp.where(side == 0, signs, -signs) * last.radii)
-        w = system.projected(point.x + system.columns * move)
+    def probe(state: LinearityTest) -> LinearityTest:
+        side = state.probes % 2
+        move = system.face.tangent(jnp.where(side == 0, signs, -signs) * state.radii)
+        w = system.projected(point.x + system.column_scale * move)
         _, gradient = problem.value_and_gradient(w)
-        change = system.rows * (gradient - point.gradient)
-        error = system.face.tangent(change - system.matrix.times((w - point.x) / system.columns))
-        if system.is_stored:  # with no factor, the scaling stands in for the inverse
+        change = system.row_scale * (gradient - point.gradient)
+        error = system.face.tangent(change - system.matrix.times((w - point.x) / system.column_scale))
+        if system.is_stored:  # Otherwise the equilibration stands in for the inverse.
             error = system.face.tangent(system.factor.solve(error).x)
-        holds = last.holds | (
-            (jnp.arange(2) == side)[:, None] & (abs(error) <= _MODEL_ERROR * last.radii) & (last.radii <= limits)
-        )
-        grows = (side == 1) & ~(holds[0] & holds[1]) & (last.radii <= limits)
-        return LinearityTest(
-            holds=holds,
-            radii=jnp.where(
-                grows, jnp.maximum(_RADIUS_FACTOR * last.radii, problem.eps * largest(last.radii)), last.radii
-            ),
-            change=jnp.where(last.probes < 4, jnp.fmax(last.change, abs(change)), last.change),
-            probes=last.probes + 1,
+
+        is_this_side = (jnp.arange(2) == side)[:, None]
+        is_accurate = abs(error) <= _MAX_MODEL_ERROR * state.radii
+        is_in_range = state.radii <= max_radii
+        state = state._replace(holds=state.holds | (is_this_side & is_accurate & is_in_range))
+        grows = (side == 1) & ~state.holds_on_both_sides & is_in_range
+        larger_radii = jnp.maximum(_RADIUS_FACTOR * state.radii, problem.eps * largest(state.radii))
+        return state._replace(
+            radii=jnp.where(grows, larger_radii, state.radii),
+            change=jnp.where(state.probes < 4, jnp.fmax(state.change, abs(change)), state.change),
+            probes=state.probes + 1,
         )
 
-    def going(last: LinearityTest) -> Array:
-        is_pending = ~(last.holds[0] & last.holds[1]) & (last.radii <= limits)
-        return is_wanted & jnp.any(is_pending) & (last.probes < 2 * _MAX_RADII)
+    def is_unfinished(state: LinearityTest) -> Array:
+        is_pending = ~state.holds_on_both_sides & (state.radii <= max_radii)
+        return is_wanted & jnp.any(is_pending) & (state.probes < 2 * _MAX_RADII)
 
-    return while_loop(going, probe, start)
+    return while_loop(is_unfinished, probe, start)

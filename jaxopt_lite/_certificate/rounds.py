@@ -1,6 +1,6 @@
-"""Newton's method from the solver's point. A round is one factorisation, and the first stage of the certificate.
+"""Newton's method from the solver's point, the candidate. A round is one factorisation and one first stage.
 
-Most points need one round. For the others the rounds go on while they gain, and the last tries the second stage.
+Most candidates need one round. Otherwise the rounds go on while they make progress, and the last runs the second stage.
 """
 
 from typing import NamedTuple
@@ -19,242 +19,321 @@ from . import degenerate
 from .degenerate import Verdict
 from .farkas import is_ray
 from .kkt_system import KKTSystem, system_at
-from .regular import Attempt, attempt
+from .regular import FirstStage, first_stage
 from .system import NewtonSystem, StationarySystem
 
 CHEAP_SIZE = 256  # up to this many unknowns a round takes milliseconds
-_MAX_ROUNDS_SMALL = 100  # At a double root each one halves the error
+_MAX_ROUNDS_SMALL = 100  # at a double root, each round only halves the error
 _MAX_ROUNDS_LARGE = 4
-_PATIENCE = 8  # rounds whose steps do not shrink, as while the active set changes
-_GEOMETRIC = 0.95  # the most that a round's first step may be, as a fraction of the last round's
-_VANISHING = 0.05  # a variable is heading for zero if a step takes this fraction off it
-_TO_BOUNDARY = 0.99  # of the way to a point at which the function is not finite
+_PATIENCE = 8  # the number of rounds that may fail to shorten the step, as they do while the active set changes
+_MAX_LINEAR_RATE = 0.95  # the largest ratio of the first steps of successive rounds that counts as convergence
+_MIN_DECAY = 0.05  # a variable tends to zero if a step removes this fraction of it
+_FRACTION_TO_BOUNDARY = 0.99  # of a step whose end is outside the domain
 
 
 class Round(NamedTuple):
     """The state between two factorisations."""
 
-    origin: Point  # that the solver found
-    ceiling: Array  # its value, plus the rounding error of that
-    first_step: Array  # the Newton step from it
-    point: Point
-    target: Array  # where the next round starts
-    sides: Array  # the active rows there
-    last_step: Array  # the first of the last round
+    candidate: Point
+    max_value: Array  # the candidate's value plus its rounding error
+    candidate_step: Array  # the Newton step from the candidate
+    point: Point  # where the last round ended
+    next_x: Array  # where the next round starts
+    active_signs: Array  # the active set there
+    previous_step: Array  # the first step of the last round
     escape: Array  # a move from the point to a lower one, or zero
     is_running: Array
-    is_settled: Array
-    holds: Array
+    has_converged: Array  # as in `FirstStage`
+    is_certified: Array
     is_unbounded: Array
-    has_faded: Array  # whether some round has seen a slope that fades, on which its steps may go on until it underflows
-    is_near_origin: Array  # whether the point is near the origin
-    origin_is_accurate: Array  # whether the origin is itself within the accuracy
+    suspects_asymptote: Array  # whether `_suggests_asymptote` has held in any round
+    is_near_candidate: Array  # whether the point is within the step tolerance of the candidate
+    candidate_is_accurate: Array  # whether the candidate is itself within δ of the solution
     doubt: Array
     rounds: Array
     patience: Array
     evaluations: Array
 
     @staticmethod
-    def before(problem: Problem, point: Point, is_running: Array) -> "Round":
-        no, none, zeros = jnp.bool_(False), jnp.int32(0), jnp.zeros_like(point.x)
-        target, sides = (
-            problem.on_active_set(point) if isinstance(problem, Constrained) else (point.x, jnp.zeros(0, zeros.dtype))
-        )
+    def initial(problem: Problem, candidate: Point, is_running: Array) -> "Round":
+        false = jnp.bool_(False)
+        zeros = jnp.zeros_like(candidate.x)
+        if isinstance(problem, Constrained):
+            next_x, active_signs = problem.on_active_set(candidate)
+        else:
+            next_x = candidate.x
+            active_signs = jnp.zeros(0, zeros.dtype)
         return Round(
-            origin=point,
-            ceiling=point.value,
-            first_step=zeros,
-            point=point,
-            target=target,
-            sides=sides,
-            last_step=zeros + jnp.inf,
+            candidate=candidate,
+            max_value=candidate.value,
+            candidate_step=zeros,
+            point=candidate,
+            next_x=next_x,
+            active_signs=active_signs,
+            previous_step=zeros + jnp.inf,
             escape=zeros,
             is_running=is_running,
-            is_settled=no,
-            holds=no,
-            is_unbounded=no,
-            has_faded=no,
-            is_near_origin=~no,
-            origin_is_accurate=~no,
+            has_converged=false,
+            is_certified=false,
+            is_unbounded=false,
+            suspects_asymptote=false,
+            is_near_candidate=~false,
+            candidate_is_accurate=~false,
             doubt=jnp.int32(Doubt.NONE),
-            rounds=none,
+            rounds=jnp.int32(0),
             patience=jnp.int32(_PATIENCE),
-            evaluations=none,
+            evaluations=jnp.int32(0),
         )
 
-    def after(self, system: NewtonSystem, found: Attempt, may_move: Array) -> "Round":
+    def after(self, system: NewtonSystem, stage: FirstStage, may_move: Array) -> "Round":
         """Record a first stage. A periodic check skips the second at a regular point that has not converged."""
-        problem, origin, is_first = system.problem, self.origin, self.rounds == 0
-        distance = abs(found.point.x - origin.x) / system.columns
-        within = problem.accuracy * (system.sizes + system.start)
-        terms, beyond_near, beyond_accuracy = reductions(
-            [abs(system.u) * system.terms], [distance - system.tolerance, distance + abs(found.step.move) - within]
+        problem = system.problem
+        distance = abs(stage.point.x - self.candidate.x) / system.column_scale
+        candidate_error = distance + abs(stage.step.move)
+        max_error = problem.accuracy * (system.u_scale + system.start_scale)
+        value_terms, excess_distance, excess_error = reductions(
+            [abs(system.u) * system.residual_scale], [distance - system.step_tolerance, candidate_error - max_error]
         )
-        rounding = problem.rounding(origin.value, jnp.bool_(True)) + problem.eps * terms
-        is_skipped = ~may_move & ~found.is_settled & system.is_regular
+        rounding = problem.rounding(self.candidate.value, jnp.bool_(True)) + problem.eps * value_terms
+        is_first = self.rounds == 0
+        skips_second_stage = ~may_move & ~stage.has_converged & system.is_regular
         return self._replace(
-            ceiling=jnp.where(is_first, origin.value + rounding, self.ceiling),
-            first_step=jnp.where(is_first, system.columns * found.first.move, self.first_step),
-            point=found.point,
+            max_value=jnp.where(is_first, self.candidate.value + rounding, self.max_value),
+            candidate_step=jnp.where(is_first, system.column_scale * stage.first_step.move, self.candidate_step),
+            point=stage.point,
             escape=jnp.zeros_like(self.escape),
-            is_running=self.is_running & ~found.holds & ~is_skipped,
-            is_settled=found.is_settled,
-            holds=self.is_running & found.holds,
-            is_near_origin=beyond_near <= 0,
-            origin_is_accurate=beyond_accuracy <= 0,
-            evaluations=self.evaluations + self.is_running * found.evaluations,
+            is_running=self.is_running & ~stage.is_certified & ~skips_second_stage,
+            has_converged=stage.has_converged,
+            is_certified=self.is_running & stage.is_certified,
+            is_near_candidate=excess_distance <= 0,
+            candidate_is_accurate=excess_error <= 0,
+            evaluations=self.evaluations + self.is_running * stage.evaluations,
         )
 
 
 def first_round(problem: Problem, start: Round, may_move: Array) -> Round:
-    """The first stage alone. If it ends nothing, the round ``is_running``."""
-    point = _start_of(problem, start) if isinstance(problem, Constrained) else start.point
-    system = system_at(problem, point, start.sides)
-    return start.after(system, attempt(system, may_move), may_move)
+    """Run the first stage alone. The result ``is_running`` if that decides nothing."""
+    point = _evaluate_next(problem, start) if isinstance(problem, Constrained) else start.point
+    system = system_at(problem, point, start.active_signs)
+    return start.after(system, first_stage(system, may_move), may_move)
 
 
 def all_rounds(problem: Problem, start: Round, may_move: Array, stalled: Array) -> Round:
-    def one_round(last: Round) -> Round:
-        system = system_at(problem, _start_of(problem, last), last.sides)
-        found = attempt(system, may_move)
-        state = last.after(system, found, may_move)
-        return when(state.is_running, lambda state: _go_on(system, found, state, may_move, stalled), state)
+    def one_round(state: Round) -> Round:
+        system = system_at(problem, _evaluate_next(problem, state), state.active_signs)
+        stage = first_stage(system, may_move)
+        state = state.after(system, stage, may_move)
+        return when(state.is_running, lambda state: _continue_or_decide(system, stage, state, may_move, stalled), state)
 
     return while_loop(lambda state: state.is_running, one_round, start)
 
 
-class _Rest(NamedTuple):
-    """What a factor that may be singular says of the polished point."""
+class _Consistency(NamedTuple):
+    """Whether Newton's equations, which may be singular, have a solution at the end of the first stage."""
 
-    system: NewtonSystem  # with that point
-    remainder: Array  # of the residual, after the step
-    is_consistent: Array
-    is_far_out: Array
+    system: NewtonSystem  # moved to that point, with the same factorisation
+    remainder: Array  # F + F′·step
+    holds: Array
+    has_cancellation: Array  # see `degenerate.has_cancellation`
 
     @staticmethod
-    def of(system: NewtonSystem, found: Attempt) -> "_Rest":
-        remainder = system.remainder(found.step)
-        system = updated(system, point=found.point, terms=system.terms_at(found.point))
-        is_consistent = degenerate.is_consistent(system, found.step, remainder)
-        return _Rest(system, remainder, is_consistent, degenerate.is_far_out(system, remainder))
+    def of(system: NewtonSystem, stage: FirstStage) -> "_Consistency":
+        remainder = system.remainder(stage.step)
+        system = updated(system, point=stage.point, residual_scale=system.residual_scale_at(stage.point))
+        holds = degenerate.is_consistent(system, stage.step, remainder)
+        return _Consistency(system, remainder, holds, degenerate.has_cancellation(system, remainder))
 
 
-def _go_on(system: NewtonSystem, found: Attempt, state: Round, may_move: Array, stalled: Array) -> Round:
-    """Plan another round. If there is nothing to gain from one, try the second stage."""
-    rest, point = _Rest.of(system, found), found.point
-    has_faded = state.has_faded | (found.is_settled & jnp.any(found.model.fails & ~system.is_short(found.first.move)))
-    state, is_unfinished = _planned(system, found, rest, state, may_move)
+class _Convergence(NamedTuple):
+    """The progress of Newton's method from one round to the next, measured by the rounds' first steps."""
+
+    is_singular: Array  # whether the steps converged, but the linear model fails there
+    step_norm: Array  # the max norm of this round's first step, in the entries that are not negligible
+    converges_linearly: Array  # whether that norm fell by the factor `_MAX_LINEAR_RATE`
+    has_contracted: Array  # within this round or, at a singular point, since the last
+
+    @staticmethod
+    def of(system: NewtonSystem, stage: FirstStage, previous_step: Array) -> "_Convergence":
+        problem = system.problem
+        is_singular = stage.has_converged & ~stage.linearity.holds_everywhere
+        # At a singular point a short step does not imply a small error, so the steps go on to the last digits.
+        tolerance = jnp.where(is_singular, problem.eps**0.75, problem.accuracy) * system.u_scale
+        step = abs(stage.first_step.move)
+        is_significant = step > tolerance
+        step_norm, previous_norm = reductions(
+            [], [is_significant * step, is_significant * abs(previous_step) / system.column_scale]
+        )
+        converges_linearly = step_norm <= _MAX_LINEAR_RATE * previous_norm
+        return _Convergence(
+            is_singular, step_norm, converges_linearly, stage.has_contracted | (is_singular & converges_linearly)
+        )
+
+    @property
+    def needs_more_digits(self) -> Array:
+        return self.is_singular & (self.step_norm != 0)
+
+
+def _continue_or_decide(
+    system: NewtonSystem, stage: FirstStage, state: Round, may_move: Array, stalled: Array
+) -> Round:
+    """Plan another round if it can make progress. Otherwise run the second stage."""
+    point = stage.point
+    consistency = _Consistency.of(system, stage)
+    convergence = _Convergence.of(system, stage, state.previous_step)
+    state = _plan_next_round(system, stage, consistency, convergence, state, may_move)
     undecided = Verdict.of(jnp.bool_(False), point.x)
-    verdict = when(~state.is_running, lambda _: _second_stage(rest, found, state.origin, stalled), undecided)
+    verdict = when(~state.is_running, lambda _: _second_stage(consistency, stage, state.candidate, stalled), undecided)
 
-    has_escape = jnp.any(verdict.escape != 0)
-    lower = jnp.where(has_escape, system.projected(point.x + system.columns * verdict.escape), point.x)
-    # A lower point that is near is one more step towards a singular minimum, along which the factor is blind.
-    nearby = system.tolerance + system.problem.accuracy**0.5 * largest(verdict.escape)
-    # If a way back along the null space has climbed, it was a valley. One last round looks again from its floor.
-    has_climbed = (point.value > state.ceiling) & ~verdict.is_unbounded & (not system.has_rows)
-    descends = has_escape & (jnp.all(abs(verdict.escape) <= nearby) | has_climbed) & ~verdict.holds
-    descends &= may_move & (state.patience > 1) & (state.rounds < _most_rounds(point))
-
-    doubt = jnp.where(rest.is_far_out, jnp.int32(Doubt.ILL_CONDITIONED), verdict.doubt)
-    return state._replace(
-        target=system.restricted(jnp.where(descends, lower, state.target), state.sides),
-        escape=lower - point.x,
-        is_running=state.is_running | descends,
-        has_faded=has_faded,
-        holds=verdict.holds & ~rest.is_far_out & (may_move | ~is_unfinished),
-        # Far out, rounding could also hide that the rows cannot be met.
-        is_unbounded=verdict.is_unbounded & ~(rest.is_far_out & system.has_rows),
-        doubt=jnp.where(has_faded, jnp.int32(Doubt.FADING), doubt),
-        patience=jnp.where(descends & has_climbed, 1, state.patience - descends),
+    has_cancellation = consistency.has_cancellation
+    suspects_asymptote = state.suspects_asymptote | _suggests_asymptote(system, stage)
+    doubt = jnp.where(has_cancellation, jnp.int32(Doubt.ILL_CONDITIONED), verdict.doubt)
+    state = state._replace(
+        suspects_asymptote=suspects_asymptote,
+        is_certified=verdict.is_certified & ~has_cancellation & (may_move | ~convergence.needs_more_digits),
+        # Cancellation could also hide that the constraints are infeasible.
+        is_unbounded=verdict.is_unbounded & ~(has_cancellation & system.has_constraints),
+        doubt=jnp.where(suspects_asymptote, jnp.int32(Doubt.NOT_ATTAINED), doubt),
         evaluations=state.evaluations + verdict.evaluations,
     )
+    return _follow_escape(system, state, verdict, may_move)
 
 
-def _planned(system: NewtonSystem, found: Attempt, rest: _Rest, state: Round, may_move: Array) -> tuple[Round, Array]:
-    """The next round, which runs if it may gain. Also whether the point is singular, with digits still to find."""
-    problem, point, first = system.problem, found.point, found.first
-    # A point that has drifted far along a set of solutions, or along a ray, is judged nearer to zero.
-    removes_null_part = system.is_stored & rest.is_far_out & (state.patience > 1)
-    move = jnp.where(found.is_settled, 0, found.step.move) - removes_null_part * rest.system.null_part
+def _suggests_asymptote(system: NewtonSystem, stage: FirstStage) -> Array:
+    """Whether ``F`` is negligible, but some variable still takes long steps and does not follow the linear model.
+
+    Newton's method behaves so on ``exp(−x)``, where it would go on until the function underflows.
+    """
+    is_diverging = stage.linearity.fails_on_both_sides & ~system.is_short(stage.first_step.move)
+    return stage.has_converged & jnp.any(is_diverging)
+
+
+def _plan_next_round(
+    system: NewtonSystem,
+    stage: FirstStage,
+    consistency: _Consistency,
+    convergence: _Convergence,
+    state: Round,
+    may_move: Array,
+) -> Round:
+    """Choose the point and the active set of the next round, and whether it runs."""
+    point = stage.point
+    # A point that has drifted far along a set of solutions, or along a ray, is moved to the solution of least norm.
+    removes_null_part = system.is_stored & consistency.has_cancellation & (state.patience > 1)
+    move = jnp.where(stage.has_converged, 0, stage.step.move) - removes_null_part * consistency.system.null_part
     pivots = jnp.bool_(False)
     if isinstance(system, KKTSystem) and system.is_stored:
-        ratio_step = ~rest.is_consistent * ~rest.is_far_out * system.to_next_bound(point, -rest.remainder)
-        move += ratio_step
-        pivots = jnp.any(ratio_step != 0)
-    target = system.moved(point, move)
-    sides = system.next_sides(system.predicted(point, target))
+        pivot_move = _pivot_move(system, point, consistency)
+        move += pivot_move
+        pivots = jnp.any(pivot_move != 0)
+    next_x = system.moved(point, move)
+    active_signs = system.next_active_signs(system.predicted(point, next_x))
 
-    # Where the linear model fails, a short step is no measure of the error. So the steps go on to the last digits.
-    is_singular = found.is_settled & ~found.model.holds_all_round
-    is_significant = abs(first.move) > jnp.where(is_singular, problem.eps**0.75, problem.accuracy) * system.sizes
-    steps = [is_significant * abs(first.move), is_significant * abs(state.last_step) / system.columns]
-    step_norm, last_step_norm = reductions([], steps)
-    shrinks = step_norm <= _GEOMETRIC * last_step_norm
-    has_contracted = found.has_contracted | (is_singular & shrinks)
-    has_converged = found.is_settled & ((step_norm == 0) | (system.is_near(first) & ~is_singular))
-    may_improve = ~has_converged & (has_contracted | (system.has_active_set & ~found.is_settled))
-    if not isinstance(problem, Quadratic):
-        target, vanishes = _limit_at_zero(system, found, target)
-        may_improve |= vanishes
-
-    patience = state.patience - (removes_null_part | ~(has_contracted & shrinks))
+    may_improve = _newton_may_improve(system, stage, convergence)
+    if not isinstance(system.problem, Quadratic):
+        next_x, has_zero_limit = _try_zero_limit(system, stage, next_x)
+        may_improve |= has_zero_limit
     is_wanted = removes_null_part | pivots | (may_move & may_improve)
-    planned = state._replace(
-        target=target,
-        sides=sides,
-        last_step=system.columns * first.move,
-        is_running=is_wanted & (patience > 0) & (state.rounds + 1 < _most_rounds(point)),
-        rounds=state.rounds + 1,
+    has_progressed = convergence.has_contracted & convergence.converges_linearly
+    patience = state.patience - (removes_null_part | ~has_progressed)
+    rounds = state.rounds + 1
+    return state._replace(
+        next_x=next_x,
+        active_signs=active_signs,
+        previous_step=system.column_scale * stage.first_step.move,
+        is_running=is_wanted & (patience > 0) & (rounds < _max_rounds(point)),
+        rounds=rounds,
         patience=patience,
     )
-    return planned, is_singular & (step_norm != 0)
 
 
-def _most_rounds(point: Point) -> int:
+def _pivot_move(system: KKTSystem, point: Point, consistency: _Consistency) -> Array:
+    """If the system is inconsistent, ``−remainder`` descends with no curvature. Follow it to the first constraint."""
+    return ~consistency.holds * ~consistency.has_cancellation * system.ratio_test(point, -consistency.remainder)
+
+
+def _newton_may_improve(system: NewtonSystem, stage: FirstStage, convergence: _Convergence) -> Array:
+    """Whether the point is not yet accurate, and either the steps contract or the active set may be wrong."""
+    is_regular_noise = system.is_within_noise(stage.first_step) & ~convergence.is_singular
+    is_accurate = stage.has_converged & ((convergence.step_norm == 0) | is_regular_noise)
+    may_change_active_set = system.has_active_set & ~stage.has_converged
+    return ~is_accurate & (convergence.has_contracted | may_change_active_set)
+
+
+def _try_zero_limit(system: NewtonSystem, stage: FirstStage, next_x: Array) -> tuple[Array, Array]:
+    """Return ``next_x`` with zero for the variables that tend to zero, if that solves ``F = 0``, and whether it does.
+
+    Their steps shrink with them, as at the minimum of ``x⁴``, and so would never pass a relative test.
+    """
+    problem = system.problem
+    u = system.u
+    is_small = (abs(u) <= problem.accuracy**0.5 * largest(system.start_scale)) | (system.start_scale == 0)
+    decays = u * stage.first_step.move < -_MIN_DECAY * u * u
+    residual_underflows = stage.has_converged & stage.linearity.fails_on_both_sides & (stage.step.residual == 0)
+    tends_to_zero = is_small & (next_x != 0) & (decays | residual_underflows)
+
+    limit = problem.evaluate(system.projected(jnp.where(tends_to_zero, 0, next_x)))
+    is_zero = system.has_small_backward_error(system.residual(limit), system.residual_scale_at(limit), 0 * u)
+    is_solution = limit.finite & is_zero & jnp.any(tends_to_zero)
+    return select(is_solution, limit.x, next_x), is_solution
+
+
+def _second_stage(consistency: _Consistency, stage: FirstStage, candidate: Point, stalled: Array) -> Verdict:
+    system = consistency.system
+    if isinstance(system.problem, Quadratic):
+        return _check_quadratic(consistency, stage, candidate)
+    if isinstance(system, StationarySystem):
+        return degenerate.check_minimum(system, stage, consistency.holds)
+    return degenerate.check_root(system, stage, consistency.holds, candidate, stalled)
+
+
+def _check_quadratic(consistency: _Consistency, stage: FirstStage, candidate: Point) -> Verdict:
+    """Every KKT point of a convex program is a minimum. If there is none, look for a ray in the null space."""
+    system = consistency.system
+    directions = system.column_scale * jnp.stack([-consistency.remainder, system.null_part])
+    are_rays = lax.map(lambda d: is_ray(system.problem, candidate, d), directions[:, : system.primal_size])
+    doubt = ~consistency.holds * Doubt.ILL_CONDITIONED.value
+    verdict = Verdict.of(stage.has_converged & consistency.holds, candidate.x, doubt)
+    return verdict._replace(is_unbounded=jnp.any(are_rays))
+
+
+def _follow_escape(system: NewtonSystem, state: Round, verdict: Verdict, may_move: Array) -> Round:
+    """Record the lower point that the second stage found, if any. In two cases another round starts from it."""
+    point = state.point
+    has_escape = jnp.any(verdict.escape != 0)
+    lower_x = jnp.where(has_escape, system.projected(point.x + system.column_scale * verdict.escape), point.x)
+    # A short move is one more step towards a singular minimum, in a direction that the Newton step omits.
+    is_short = jnp.all(
+        abs(verdict.escape) <= system.step_tolerance + system.problem.accuracy**0.5 * largest(verdict.escape)
+    )
+    # If removing the null part raised the value, it lay along a curved valley. One last round tests the floor.
+    has_climbed = (point.value > state.max_value) & ~verdict.is_unbounded & (not system.has_constraints)
+    restarts = has_escape & (is_short | has_climbed) & ~verdict.is_certified
+    restarts &= may_move & (state.patience > 1) & (state.rounds < _max_rounds(point))
+    return state._replace(
+        next_x=system.without_inactive_multipliers(jnp.where(restarts, lower_x, state.next_x), state.active_signs),
+        escape=lower_x - point.x,
+        is_running=state.is_running | restarts,
+        patience=jnp.where(restarts & has_climbed, 1, state.patience - restarts),
+    )
+
+
+def _max_rounds(point: Point) -> int:
     return _MAX_ROUNDS_SMALL if point.x.size <= CHEAP_SIZE else _MAX_ROUNDS_LARGE
 
 
-def _second_stage(rest: _Rest, found: Attempt, origin: Point, stalled: Array) -> Verdict:
-    system, problem = rest.system, rest.system.problem
-    if isinstance(problem, Quadratic):  # whose KKT points are all minima
-        doubt = ~rest.is_consistent * Doubt.ILL_CONDITIONED.value
-        lines = (system.columns * jnp.stack([-rest.remainder, system.null_part]))[:, : system.size]
-        is_unbounded = jnp.any(lax.map(lambda line: is_ray(problem, origin, line), lines))
-        return Verdict.of(found.is_settled & rest.is_consistent, origin.x, doubt)._replace(is_unbounded=is_unbounded)
-    if isinstance(system, StationarySystem):
-        return degenerate.of_minimum(system, found.step, found.model, found.is_settled, rest.is_consistent)
-    return degenerate.of_root(system, found.model, found.is_settled, rest.is_consistent, origin, stalled)
-
-
-def _start_of(problem: Problem, state: Round) -> Point:
-    """Evaluate the target. Stop short of it if the function is not finite there, as an entropy's slope is at zero."""
+def _evaluate_next(problem: Problem, state: Round) -> Point:
+    """Evaluate ``next_x``. If it is outside the domain, as zero is for an entropy, go part of the way or stay."""
     if isinstance(problem, Quadratic):
-        return problem.evaluate(state.target)
+        return problem.evaluate(state.next_x)
 
-    def shorter(carry: tuple[Array, Point]) -> tuple[Array, Point]:
-        count, _ = carry
-        w = state.point.x + jnp.where(count == 1, _TO_BOUNDARY * (state.target - state.point.x), 0)
-        return count + 1, problem.evaluate(jnp.where(count == 0, state.target, w))
+    def try_next(carry: tuple[Array, Point]) -> tuple[Array, Point]:
+        tries, _ = carry
+        damped_step = jnp.where(tries == 1, _FRACTION_TO_BOUNDARY * (state.next_x - state.point.x), 0)
+        return tries + 1, problem.evaluate(jnp.where(tries == 0, state.next_x, state.point.x + damped_step))
 
-    def going(carry: tuple[Array, Point]) -> Array:
-        count, found = carry
-        return (count == 0) | (~found.finite & (count <= 2))
+    def is_unfinished(carry: tuple[Array, Point]) -> Array:
+        tries, point = carry
+        return (tries == 0) | (~point.finite & (tries <= 2))
 
-    _, found = while_loop(going, shorter, (jnp.int32(0), state.point))
-    return found
-
-
-def _limit_at_zero(system: NewtonSystem, found: Attempt, target: Array) -> tuple[Array, Array]:
-    """Steps that shrink with their variable never become negligible beside it. So try their limit.
-
-    Also say whether that is the new target.
-    """
-    u = system.u
-    is_small = (abs(u) <= system.problem.accuracy**0.5 * largest(system.start)) | (system.start == 0)
-    has_underflowed = found.is_settled & found.model.fails & (found.step.residual == 0)
-    vanishes = is_small & (target != 0) & ((u * found.first.move < -_VANISHING * u * u) | has_underflowed)
-    limit = system.problem.evaluate(system.projected(jnp.where(vanishes, 0, target)))
-    is_solution = limit.finite & system.is_rounding(system.residual(limit), system.terms_at(limit), 0 * u)
-    is_solution &= jnp.any(vanishes)
-    return select(is_solution, limit.x, target), is_solution
+    _, point = while_loop(is_unfinished, try_next, (jnp.int32(0), state.point))
+    return point

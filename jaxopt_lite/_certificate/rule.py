@@ -27,7 +27,7 @@ class Certificate(Rule[Problem]):
     """Converged if Newton's method, started at the point, finds evidence of a solution there."""
 
     has_second_stage: bool = True
-    is_reported: bool = True  # if not, its result goes into a model, which has warnings of its own
+    is_reported: bool = True  # false if the result goes into a model, which has warnings of its own
 
     certifies = True
 
@@ -45,29 +45,31 @@ class Certificate(Rule[Problem]):
         return updated(self, has_second_stage=not may_be_regular(problem, x))
 
     def check_convergence(self, problem: Problem, iterate: Iterate, stalled: Array) -> Termination:
-        point, has_tiny_steps = iterate.point, self.may_have_converged(problem, iterate)
+        point = iterate.point
+        has_tiny_steps = self.may_have_converged(problem, iterate)
         if isinstance(problem, Equations) and not problem.is_differentiable(point.x):
-            holds, probes = check_without_derivatives(problem, point, has_tiny_steps, stalled)
-            return Termination(status_if(holds, Status.CONVERGED), probes, _REDUCTION)
+            is_root, evaluations = check_without_derivatives(problem, point, has_tiny_steps, stalled)
+            return Termination(status_if(is_root, Status.CONVERGED), evaluations, _REDUCTION)
 
-        # A run that is merely paused, or out of steps, is judged where it stands.
+        # At a periodic check, or at the end of the budget, only the solver's own point can be certified.
         may_move = stalled | has_tiny_steps
-        is_proved, needs_rounds = _by_duality(problem, point, has_tiny_steps, stalled)
-        end = Round.before(problem, point, needs_rounds)
+        has_no_gap, needs_newton = _check_duality_gap(problem, point, has_tiny_steps, stalled)
+        end = Round.initial(problem, point, needs_newton)
         if self.has_second_stage:
             end = all_rounds(problem, end, may_move, stalled)
         elif not isinstance(problem, Quadratic):
             end = first_round(problem, end, may_move)
 
-        holds = end.holds & (end.is_near_origin | _may_stray(problem, point, end, has_tiny_steps))
-        holds &= may_move | end.origin_is_accurate
+        is_acceptable = end.is_near_candidate | _accepts_distant_solution(problem, end, has_tiny_steps)
+        is_certified = end.is_certified & is_acceptable & (may_move | end.candidate_is_accurate)
+        otherwise = status_if(end.is_unbounded, Status.UNBOUNDED)
         return Termination(
-            status=status_if(holds | is_proved, Status.CONVERGED, status_if(end.is_unbounded, Status.UNBOUNDED)),
+            status=status_if(is_certified | has_no_gap, Status.CONVERGED, otherwise),
             evaluations=end.evaluations,
             reduction=_REDUCTION,
-            escape=_escape(problem, point, end),
-            polished=select(holds, end.point, point),
-            needs_polish=~end.origin_is_accurate & ~(stalled & end.is_near_origin),
+            escape=_escape(problem, end),
+            polished=select(is_certified, end.point, point),
+            needs_polish=~end.candidate_is_accurate & ~(stalled & end.is_near_candidate),
             doubt=end.doubt,
             is_deferred=not self.has_second_stage and end.is_running,
         )
@@ -77,36 +79,38 @@ def stopping_rule(tol: Any, is_reported: bool = True) -> Rule[Any]:
     return Certificate(is_reported=is_reported) if tol is None else Tolerance(tol)
 
 
-def _by_duality(problem: Problem, point: Point, has_tiny_steps: Array, stalled: Array) -> tuple[Array, Array]:
-    """Whether a duality gap proves the point a solution, and whether to run Newton's method from it all the same."""
+def _check_duality_gap(problem: Problem, point: Point, has_tiny_steps: Array, stalled: Array) -> tuple[Array, Array]:
+    """Return whether a duality gap proves the point optimal, and whether Newton's method should run from it."""
     if not isinstance(problem, Quadratic):
         return jnp.bool_(False), point.finite
     gap = duality_gap(problem, point)
-    needs_rounds = (
-        (has_tiny_steps | stalled) & ~gap.is_sharp if point.x.size <= CHEAP_SIZE else stalled & ~gap.is_closed
-    )
-    return gap.is_closed, needs_rounds & point.finite
+    is_cheap = point.x.size <= CHEAP_SIZE  # and so worth polishing even if the gap is closed
+    needs_newton = (has_tiny_steps | stalled) & ~gap.is_sharp if is_cheap else stalled & ~gap.is_closed
+    return gap.is_closed, needs_newton & point.finite
 
 
-def _may_stray(problem: Problem, origin: Point, end: Round, has_tiny_steps: Array) -> Array:
-    """Whether a solution that is not near the solver's point may stand for it. A higher minimum may not."""
+def _accepts_distant_solution(problem: Problem, end: Round, has_tiny_steps: Array) -> Array:
+    """Whether a solution far from the candidate may be returned in its place. A higher minimum may not."""
     if isinstance(problem, Equations):
-        return has_tiny_steps | problem.may_be_solved(origin)
-    if isinstance(problem, Constrained):  # A point outside the constraints may be lower by what the multipliers charge.
-        (_, y), (_, rows) = problem.split(end.point.x), problem.split(origin.gradient)
-        is_no_higher = end.point.value <= end.ceiling + 2 * inner(abs(y), abs(problem.excess(rows)))
-        return is_no_higher | isinstance(problem, Quadratic)
-    return end.point.value <= end.ceiling
+        return has_tiny_steps | problem.may_be_solved(end.candidate)
+    if isinstance(problem, Constrained):
+        _, y = problem.split(end.point.x)
+        _, constraint_values = problem.split(end.candidate.gradient)
+        # An infeasible candidate can lie below the minimum, by about |y|·|violation|.
+        allowance = 2 * inner(abs(y), abs(problem.excess(constraint_values)))
+        return (end.point.value <= end.max_value + allowance) | isinstance(problem, Quadratic)
+    return end.point.value <= end.max_value
 
 
-def _escape(problem: Problem, origin: Point, end: Round) -> Array | None:
-    """The move for the solver to try: to the lowest point that was seen, or else the Newton step."""
-    move = end.point.x + end.escape - origin.x
+def _escape(problem: Problem, end: Round) -> Array | None:
+    """The move for the solver to try: to the lowest point that was found, or else the Newton step."""
+    move = end.point.x + end.escape - end.candidate.x
     has_descended = jnp.any(end.escape != 0)
     if isinstance(problem, Constrained):
-        return jnp.where(has_descended & end.is_settled, move, 0)[: problem.size]
+        return jnp.where(has_descended & end.has_converged, move, 0)[: problem.size]
     if isinstance(problem, Composite):
-        is_lower = (has_descended | (end.point.value < origin.value)) & (end.point.value <= end.ceiling)
-        move = jnp.where(is_lower, move, end.first_step)
-        return jnp.where(end.has_faded & ~has_descended, 0, move)  # which would only lead on to where it underflows
+        is_lower = (has_descended | (end.point.value < end.candidate.value)) & (end.point.value <= end.max_value)
+        move = jnp.where(is_lower, move, end.candidate_step)
+        # Along an asymptote, Newton steps would only lead on to where the function underflows.
+        return jnp.where(end.suspects_asymptote & ~has_descended, 0, move)
     return None

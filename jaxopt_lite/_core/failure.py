@@ -1,4 +1,4 @@
-"""Telling the user that a solve failed, why, and what to try."""
+"""The warnings and errors of a failed solve, each with its cause and a remedy."""
 
 import inspect
 import os
@@ -22,8 +22,8 @@ _DOUBTS = {
         "A function is not smooth here, or is too noisy: it does not follow its own derivatives. "
         "Put a nonsmooth part in a term, write a maximum as one constraint for each piece, or pass a tol."
     ),
-    Doubt.FADING: (
-        "There is no minimum or root in sight: x is on a plateau, or the slope fades without end. "
+    Doubt.NOT_ATTAINED: (
+        "No minimum or root is attained nearby: x is on a plateau or an asymptote. "
         "Add a penalty or bounds, or start elsewhere."
     ),
     Doubt.SADDLE: "This is a maximum or a saddle. Start elsewhere, or use Newton.",
@@ -58,7 +58,8 @@ class ConvergenceError(RuntimeError):
 
 def explain(status: Status, result: Result) -> str:
     """The cause of a failure, and a remedy."""
-    value, optimality = (float(known_value(a)) for a in (result.value, result.optimality))
+    value = float(known_value(result.value))
+    optimality = float(known_value(result.optimality))
     if status == Status.MAX_STEPS:
         return "The budget ran out. Raise max_steps, loosen tol, rescale the variables or try another solver."
     if status == Status.UNBOUNDED:
@@ -97,9 +98,10 @@ def report(
         whole_budget_asked = tol is not None and known_value(tol) == 0
         if status == Status.CONVERGED or (whole_budget_asked and status in (Status.MAX_STEPS, Status.STALLED)):
             return
-        steps, optimality = known_value(result.steps), known_value(result.optimality)
-        known = Doubt(int(known_value(doubt))) if status == Status.STALLED else Doubt.NONE
-        cause = _DOUBTS.get(known) or explain(status, result)
+        steps = known_value(result.steps)
+        optimality = known_value(result.optimality)
+        stall_doubt = Doubt(int(known_value(doubt))) if status == Status.STALLED else Doubt.NONE
+        cause = _DOUBTS.get(stall_doubt) or explain(status, result)
         message = f"{status.name} after {steps} steps, at optimality {optimality:.3g}. {cause}"
         if on_failure == "raise":
             raise ConvergenceError(message, result)

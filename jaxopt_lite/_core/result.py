@@ -1,4 +1,4 @@
-"""What a solve returns."""
+"""The result of a solve, and its status."""
 
 import enum
 import operator
@@ -12,7 +12,8 @@ from jax import Array
 from .._jax.module import Module, PyTree, is_array
 from .._jax.tracing import known_value
 
-_MAX_ENTRIES_SHOWN, _LONGEST_LINE = 8, 200  # in a repr
+_MAX_ENTRIES_SHOWN = 8  # of an array, in a repr
+_LONGEST_LINE = 200
 
 RUNNING = -1  # the status inside the loop, before there is a reason to stop
 
@@ -38,12 +39,12 @@ def status_if(condition: Any, status: Status, otherwise: Any = RUNNING) -> Array
 
 
 class Doubt(enum.IntEnum):
-    """Why the certificate last withheld a claim."""
+    """The reason why the certificate last failed."""
 
     NONE = 0
     ILL_CONDITIONED = 1
     NOT_SMOOTH = 2
-    FADING = 3
+    NOT_ATTAINED = 3  # a plateau or an asymptote
     SADDLE = 4
 
 
@@ -106,19 +107,13 @@ class Result(Module):
             status = Status(int(codes)).name
         else:
             status = ", ".join(f"{(codes == s).sum()} {s.name}" for s in Status if s in codes)
-        names = [
-            "x",
-            "value",
-            "optimality",
-            *(["violation"] if self.violation is not None else []),
-            "steps",
-            "evaluations",
-        ]
+        violation = [] if self.violation is None else ["violation"]
+        names = ["x", "value", "optimality", *violation, "steps", "evaluations"]
         return "\n".join([f"Result: {status}", *(f"  {n:<12}{_brief(getattr(self, n))}" for n in names)])
 
 
 class Explained(Result):
-    """A result on its way to `failure.report`, which takes the doubt off again."""
+    """A result with the certificate's `Doubt`, which `failure.report` puts in its message and then removes."""
 
     doubt: Array | None = None
 
@@ -139,7 +134,7 @@ def _brief(tree: PyTree) -> str:
 
 
 def worst_of(results: Result) -> Result:
-    """Of a stack of results, the first that failed in a way that ``tol=0`` does not excuse, or else in any way."""
-    is_grave = (results.status == Status.NONFINITE) | (results.status == Status.UNBOUNDED)
-    index = jnp.where(jnp.any(is_grave), jnp.argmax(is_grave), jnp.argmin(results.converged))
+    """Pick from a stack of results the first failure that ``tol=0`` does not excuse, or else the first failure."""
+    is_serious = (results.status == Status.NONFINITE) | (results.status == Status.UNBOUNDED)
+    index = jnp.where(jnp.any(is_serious), jnp.argmax(is_serious), jnp.argmin(results.converged))
     return jax.tree.map(operator.itemgetter(index), results)
