@@ -1,6 +1,6 @@
-"""The eager driver: it runs a solve as phases, and compiles each when it is first reached.
+"""The eager driver, which runs a solve as phases and compiles each when it is first reached.
 
-The steps go in short bursts, between which Python hears Ctrl-C. Under ``jit`` the same phases are one program.
+The steps go in short bursts, between which Python can handle Ctrl-C. Under ``jit`` the same phases are one program.
 """
 
 import time
@@ -23,13 +23,13 @@ _MAX_BURST_GROWTH = 8
 
 
 class Bursts:
-    """The number of steps in a burst. It outlives a solve, so that a quick one is a single burst the next time."""
+    """The number of steps in a burst. The number is kept between solves, so that a quick one becomes a single burst."""
 
     def __init__(self) -> None:
         self.steps = 1
 
     def adapt(self, steps: int, seconds: float) -> None:
-        """Aim for `_BURST_SECONDS`, given that so many steps took so long."""
+        """Aim for `_BURST_SECONDS`, given the steps and the duration of the last burst."""
         growth = _BURST_SECONDS / seconds
         if growth < 1 or steps == self.steps:
             self.steps = min(max(int(steps * min(growth, _MAX_BURST_GROWTH)), 1), checks.MAX_STEPS)
@@ -42,7 +42,7 @@ def drive(
     bursts: Bursts,
     steps: int = checks.MAX_STEPS,
 ) -> T:
-    """Take so many steps, or fewer if the run ends.
+    """Take ``steps`` steps, or fewer if the run ends.
 
     ``take_steps(state, steps)`` is a compiled `burst`, and ``run_phase(state, phase)`` a compiled `other_phase`.
     """
@@ -59,15 +59,15 @@ def drive(
 
 
 def burst(loop: Loop, state: LoopState, steps: Any) -> tuple[LoopState, Array]:
-    """Take up to so many steps. Return the state, and a vector of the next phase and the steps taken.
+    """Take up to ``steps`` steps. Return the state, and a vector of the next phase and the steps taken.
 
     An unrolled run has a fixed cost, so it goes to its end.
     """
-    following = loop.run(state, None if loop.unrolled else steps)
-    phase = jnp.int32(Phase.DONE) if loop.unrolled else loop.next_phase(following)
-    return following, jnp.stack([phase, following.iterate.steps - state.iterate.steps])
+    new_state = loop.run(state, None if loop.unrolled else steps)
+    phase = jnp.int32(Phase.DONE) if loop.unrolled else loop.next_phase(new_state)
+    return new_state, jnp.stack([phase, new_state.iterate.steps - state.iterate.steps])
 
 
 def other_phase(loop: Loop, state: LoopState, phase: Phase) -> LoopState:
-    """Run a phase that the lean loop has left out."""
+    """Run a phase that `Loop.steps_phase` leaves out."""
     return typed_like(state, loop.fall_back(state) if phase is Phase.FALLBACK else loop.check(state))

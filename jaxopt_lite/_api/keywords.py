@@ -27,8 +27,9 @@ def naming_foreign_keywords(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def checked(*args: P.args, **keywords: P.kwargs) -> T:
-        if name := next((name for name in keywords if name in _INSTEAD and name not in own), None):
-            raise TypeError(f"{function.__name__} takes no {name}=. Pass {_INSTEAD[name].format(budget=budget)}.")
+        for name in keywords:
+            if name in _INSTEAD and name not in own:
+                raise TypeError(f"{function.__name__} takes no {name}=. Pass {_INSTEAD[name].format(budget=budget)}.")
         return function(*args, **keywords)
 
     return checked

@@ -116,12 +116,14 @@ def _minimize(
     has_aux: bool,
     **kind: Any,
 ) -> Result:
-    (x0, dtype, held), tol = pytrees.variables(x0), checks.tolerance(tol)
+    x0, dtype, held = pytrees.variables(x0)
+    tol = checks.tolerance(tol)
     objective = Objective.checked(fun, args, dtype, has_aux, held=held, **kind).called_on(x0)
     if options.solver is not None:
         options.solver._check_start(x0, term)
     constraints = constrained.checked(constraints, args, x0, dtype, held)
-    if is_constrained := constrained.applies(constraints, options):
+    is_constrained = constrained.applies(constraints, options)
+    if is_constrained:
         result = constrained.minimize(objective, constraints, x0, held, term, tol, options, dtype)
     else:
         term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)

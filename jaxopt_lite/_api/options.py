@@ -33,7 +33,7 @@ class Options(NamedTuple):
     progress: bool
     on_failure: str
     diff: Implicit | Unrolled
-    captures: Hashable = None  # of the user's code in the solver, the term and the history
+    captures: Hashable = None  # a cache key for the user's code in the solver, the term and the history
 
     @staticmethod
     def checked(
@@ -69,19 +69,21 @@ class Options(NamedTuple):
         return isinstance(self.diff, Unrolled)
 
     def with_cache_key(self, x: PyTree, term: PyTree) -> "Options":
-        """With a key that changes with whatever the user's code reads, so that no stale program serves it."""
+        """Add a key that changes with whatever the user's code reads, so that no stale program is reused."""
         return self._replace(captures=users_code.key(x, term, self.solver, self.history))
 
     def prepared(self, x: PyTree, held: Held, term: PyTree) -> "Options":
         """Add the cache key, and trace the history function on the whole of ``x``, with its fixed leaves."""
-        if not callable(record := self.history):
+        record = self.history
+        if not callable(record):
             return self.with_cache_key(x, term)
 
         def numbers(x: PyTree) -> PyTree:
-            """A model's functions have no history."""
+            """Drop the functions and strings that a model may hold, which cannot be recorded."""
             return jax.tree.map(lambda a: None if callable(a) or isinstance(a, str) else a, record(held.restore(x)))
 
-        return self._replace(history=True).with_cache_key(x, term)._replace(history=Snapshot.of(numbers, x))
+        keyed = self._replace(history=True).with_cache_key(x, term)  # The snapshot is its own key.
+        return keyed._replace(history=Snapshot.of(numbers, x))
 
     def solver_for(self, problem: Composite, x: Array, rule: Rule[Any]) -> Solver[Any]:
         # A tolerance says nothing of an unrolled derivative, which converges later than the iterates.
@@ -91,7 +93,8 @@ class Options(NamedTuple):
     def loop(self, problem: Problem, solver: Solver[Any], rule: Rule[Any]) -> Loop:
         # Arithmetic, not a select, so that a Python integer stays one.
         max_steps = self.max_steps + (self.max_steps == _DEFAULT_BUDGET) * (solver._max_steps - _DEFAULT_BUDGET)
-        recorder = Recorder(max_steps + 1, self.history if callable(self.history) else None) if self.history else None
+        record = self.history if callable(self.history) else None
+        recorder = Recorder(max_steps + 1, record) if self.history else None
         bar = progress_bar(type(solver).__name__) if self.progress else None
         return Loop(problem, solver, rule, max_steps, self.unrolled, recorder, bar)
 

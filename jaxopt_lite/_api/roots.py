@@ -96,7 +96,7 @@ def implicit(
 ) -> PyTree:
     """Return ``x``, which any other code found, with the derivative that ``condition(x, *args) = 0`` implies.
 
-    The derivative is NaN if ``x`` does not solve the condition. Any that ``x`` came with is dropped.
+    The derivative is NaN if ``x`` does not solve the condition. Any derivative that ``x`` came with is dropped.
 
     Args:
         tol: The largest residual entry that counts as solved. None asks for about 5 digits of ``x`` in float64 and
@@ -110,10 +110,11 @@ def implicit(
     """
     if not isinstance(diff, Implicit | None):
         raise TypeError(f"diff must be jl.Implicit() or None, since there are no steps to unroll, but got {diff!r}.")
-    (x, dtype, held), tol = pytrees.variables(x), checks.tolerance(tol)
+    x, dtype, held = pytrees.variables(x)
+    tol = checks.tolerance(tol)
     objective = Objective.checked(condition, args, dtype, has_aux=False, least_squares=False, held=held).called_on(x)
-    found = compiled(_with_derivative, objective, x, *pytrees.settings((tol, diff or Implicit()), dtype))
-    return held.restore(placed_like(x, found))
+    tol, diff = pytrees.settings((tol, diff or Implicit()), dtype)
+    return held.restore(placed_like(x, compiled(_with_derivative, objective, x, tol, diff)))
 
 
 def _with_derivative(objective: Objective, x: PyTree, tol: Any, diff: Implicit) -> PyTree:
@@ -122,15 +123,15 @@ def _with_derivative(objective: Objective, x: PyTree, tol: Any, diff: Implicit) 
     point = fixed.evaluate(problem.layout.ravel(frozen(x)))
     valid = is_root(fixed, point) if tol is None else point.grad_norm <= tol
     condition, unknowns = problem.condition(point)
-    return problem.solution(
-        differentiable(condition, diff, Solution(unknowns, point.value, None, None), valid).unknowns
-    )
+    solution = differentiable(condition, diff, Solution(unknowns, point.value, None, None), valid)
+    return problem.solution(solution.unknowns)
 
 
 def _solve_equations(
     fun: Any, x0: PyTree, args: Any, term: PyTree, tol: Any, options: Options, has_aux: bool, is_map: bool
 ) -> Result:
-    (x0, dtype, held), tol = pytrees.variables(x0), checks.tolerance(tol)
+    x0, dtype, held = pytrees.variables(x0)
+    tol = checks.tolerance(tol)
     objective = Objective.checked(fun, args, dtype, has_aux, least_squares=False, held=held)
     objective = (on_variables(objective) if is_map else objective).called_on(x0)
     term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
@@ -140,9 +141,11 @@ def _solve_equations(
 
 
 def _set_up(objective: Objective, x0: PyTree, term: PyTree, rule: Rule[Any], options: Options, is_map: bool) -> Solve:
-    problem = updated(system(objective, x0, term, is_map), goal=rule.tol if isinstance(rule, Tolerance) else 0)
+    goal = rule.tol if isinstance(rule, Tolerance) else 0
+    problem = updated(system(objective, x0, term, is_map), goal=goal)
     x = problem.layout.ravel(x0)
-    return Solve(options.loop(problem, choose_root_solver(options.solver, problem, x), rule), x, options)
+    solver = choose_root_solver(options.solver, problem, x)
+    return Solve(options.loop(problem, solver, rule), x, options)
 
 
 def _explain(status: Status, result: Result) -> str:

@@ -18,17 +18,17 @@ from .._jax.module import updated
 from .._jax.sharding import is_distributed
 from .._jax.tracing import Traced, is_eager
 from .._problems.composite import Composite
-from .driver import Bursts, burst, drive, other_phase
+from .driver import Bursts, burst, drive, other_phase  # Released pickles look for Bursts in this module.
 from .options import Options
 
 
 class Solve(NamedTuple):
-    """A solve that is set up."""
+    """A loop with its starting point, ready to run."""
 
     loop: Loop
     x0: Array
     options: Options
-    context: Any = None  # for the entry point, to read its answer off the result
+    context: Any = None  # whatever the entry point needs to turn the result into its answer
 
     @staticmethod
     def of(problem: Composite, x0: Array, rule: Rule[Any], options: Options, context: Any = None) -> "Solve":
@@ -52,26 +52,26 @@ Finish = Callable[[Solve, Result], Any]
 
 def solve(set_up: SetUp, finish: Finish, *args: Any) -> Any:
     """Compile and run ``set_up(*args)``, the loop and ``finish``. An eager call goes through the driver."""
-    # Several devices must not lose step, and a state may hold inf where no result does.
+    # Bursts are timed, so several hosts could disagree on them. JAX's NaN checks would refuse the inf in a loop state.
     if is_eager() and not is_distributed(args) and not checks_outputs():
-        program, constants, placeholders = compiled_setup(_LeanProgram.prepare, set_up, finish, *args)
-        if not program.is_distributed:  # as it is if fun closes over a sharded array
-            return program.run(constants, placeholders, lambda phase: compiled_setup(_phase, phase, set_up, *args))
-    return compiled(_at_once, set_up, finish, *args)
+        program, constants, placeholders = compiled_setup(_BurstProgram.prepare, set_up, finish, *args)
+        if not program.is_distributed:  # fun may close over a sharded array
+            return program.run(constants, placeholders, lambda phase: compiled_setup(_for_phase, phase, set_up, *args))
+    return compiled(_whole_solve, set_up, finish, *args)
 
 
-def _at_once(set_up: SetUp, finish: Finish, *args: Any) -> Any:
+def _whole_solve(set_up: SetUp, finish: Finish, *args: Any) -> Any:
     ready = set_up(*args)
     return finish(ready, ready.run())
 
 
 class _Outcome(NamedTuple):
-    state: Bundle | None  # of (has_started, LoopState). None before the first burst
-    answer: Any = None  # zeros until the run ends
+    state: Bundle | None  # (has_started, LoopState), or None before the first burst
+    answer: Any = None  # the output of `finish`. A burst that does not end the run gives zeros
 
 
-class _LeanProgram:
-    """A compiled burst of the lean loop, which also starts and finishes the run. A quick solve is a single call."""
+class _BurstProgram:
+    """A compiled burst of `Phase.STEPS`, which also starts and finishes the run. A quick solve is a single call."""
 
     def __init__(self, traced: Traced, bundler: Bundler) -> None:
         self.advance = traced.jitted()
@@ -80,19 +80,20 @@ class _LeanProgram:
         self.is_distributed = is_distributed(traced)
 
     @staticmethod
-    def prepare(set_up: SetUp, finish: Finish, *args: Any) -> tuple["_LeanProgram", list[Array], list[Array]]:
+    def prepare(set_up: SetUp, finish: Finish, *args: Any) -> tuple["_BurstProgram", list[Array], list[Array]]:
         """Return the program, its constants, and placeholders for its first state.
 
         This is traced with the set-up, since a derivative rule in ``fun`` may close over values that only live there.
         """
         ready = set_up(*args)
         start = Traced.of(ready.first_state)
-        loop = ready.loop.lean(ready.x0)
+        loop = ready.loop.steps_phase(ready.x0)
         bundler = _bundler(start.shapes)
 
         def advance(leaves: list[Array], steps: Array) -> tuple[_Outcome, Array]:
-            has_started, state = bundler.tree(leaves)
-            state, progress = burst(loop, lax.cond(has_started, lambda: state, lambda: start()), steps)
+            has_started, stored = bundler.tree(leaves)
+            first = lax.cond(has_started, lambda: stored, lambda: start())
+            state, progress = burst(loop, first, steps)
             answer = Traced.of(lambda: finish(ready, ready.options.result(ready.loop, state)))
             is_done = progress[0] == Phase.DONE
             answer_or_zeros = lax.cond(is_done, lambda: answer(), lambda: jax.tree.map(jnp.zeros_like, answer.shapes))
@@ -100,7 +101,7 @@ class _LeanProgram:
 
         placeholders = bundler.zeros(args)
         traced = Traced.of(advance, placeholders, np.int32(0))
-        return _LeanProgram(traced, bundler), traced.constants, placeholders
+        return _BurstProgram(traced, bundler), traced.constants, placeholders
 
     def run(self, constants: list[Array], placeholders: list[Array], compile_phase: Callable[[Phase], Any]) -> Any:
         def leaves(outcome: _Outcome) -> list[Any]:
@@ -110,14 +111,14 @@ class _LeanProgram:
             return self.advance(constants, leaves(outcome), steps)
 
         def run_phase(outcome: _Outcome, phase: Phase) -> _Outcome:
-            program, its_constants = compile_phase(phase)
-            return _Outcome(program(its_constants, leaves(outcome)))
+            program, phase_constants = compile_phase(phase)
+            return _Outcome(program(phase_constants, leaves(outcome)))
 
         return drive(take_steps, run_phase, _Outcome(None), self.bursts).answer
 
 
-def _phase(phase: Phase, set_up: SetUp, *args: Any) -> tuple[Callable[..., Bundle], list[Array]]:
-    """Return the program of a phase, which acts on the state of a `_LeanProgram`, and its constants."""
+def _for_phase(phase: Phase, set_up: SetUp, *args: Any) -> tuple[Callable[..., Bundle], list[Array]]:
+    """Return the program of a phase, which acts on the state of a `_BurstProgram`, and its constants."""
     ready = set_up(*args)
     bundler = _bundler(jax.eval_shape(ready.first_state))
 

@@ -33,7 +33,7 @@ _NO_TOL = -1  # stands for None in a state
 
 
 class State(NamedTuple):
-    """Where a `Stepper` stands. It is a pytree of arrays, so it can be traced, pickled and checkpointed.
+    """The state of a `Stepper`: a pytree of arrays, which can be traced, pickled and checkpointed.
 
     Attributes:
         x: The current point, shaped like ``x0``.
@@ -86,8 +86,12 @@ class Stepper:
         least_squares: bool = False,
     ) -> None:
         Objective.checked(fun, (), np.dtype(float), has_aux, least_squares)
-        self._fun, self._has_aux, self._least_squares = fun, has_aux, bool(least_squares)
-        self._term, self._tol, self._options = term, checks.tolerance(tol), Options.checked(solver, checks.MAX_STEPS)
+        self._fun = fun
+        self._has_aux = has_aux
+        self._least_squares = bool(least_squares)
+        self._term = term
+        self._tol = checks.tolerance(tol)
+        self._options = Options.checked(solver, checks.MAX_STEPS)
         self._bursts = Bursts()
         self._latest: tuple[Hashable, list[Array]] | None = None  # the last objective, and the state returned for it
 
@@ -98,7 +102,7 @@ class Stepper:
         """The state at ``x0``, before any step.
 
         Args:
-            warm: A state of the same solver on a nearby problem. What that solver learnt of the curvature is kept.
+            warm: A state of the same solver on a nearby problem. The solver's estimate of the curvature is kept.
         """
         task, x0, held = self._task(x0, args)
         if warm is not None:
@@ -131,9 +135,10 @@ class Stepper:
         return report(result, on_failure, self._tol, _explain)
 
     def _advanced(self, task: "_Task", state: State, steps: Any) -> State:
-        if is_eager() and not is_distributed((state, task)):  # Several devices must not lose step.
-            take_steps = functools.partial(compiled, _lean_burst, task)
-            return drive(take_steps, functools.partial(compiled, _other_phase, task), state, self._bursts, int(steps))
+        if is_eager() and not is_distributed((state, task)):  # Several hosts could disagree on timed bursts.
+            take_steps = functools.partial(compiled, _burst, task)
+            run_phase = functools.partial(compiled, _other_phase, task)
+            return drive(take_steps, run_phase, state, self._bursts, int(steps))
         return compiled(_update, task, state, jnp.int32(steps))
 
     def _task(self, x: PyTree, args: Any) -> tuple["_Task", PyTree, Held]:
@@ -162,14 +167,17 @@ class Stepper:
 
 
 def _identify(task: "_Task") -> Hashable:
+    """A key for the objective and its data, or None if they are traced."""
     arrays, skeleton = split(task.objective)
     return None if is_traced(arrays) else (skeleton, task.options.captures, key_of(tuple(arrays)))
 
 
 def _confirm(task: "_Task", state: State) -> Array:
-    """Whether the state is one of this problem. If it is known not to be, raise."""
-    matches = compiled(_matches_problem, *((task, state) if is_eager() else frozen((task, state))))
-    if (known := known_value(matches)) is not None and not known:
+    """Return whether the state belongs to this problem. Raise if it is known not to."""
+    inputs = (task, state) if is_eager() else frozen((task, state))
+    matches = compiled(_matches_problem, *inputs)
+    known = known_value(matches)
+    if known is not None and not known:
         raise ValueError(
             "state comes from another problem: fun, args, term or tol is not what it was made with, or state.x "
             "was changed. To go on from it, call init(state.x, args, warm=state)."
@@ -197,34 +205,41 @@ class _Task(NamedTuple):
     options: Options
 
     def loop(self, x: PyTree, earlier: State | None) -> tuple[Loop, Array]:
-        """The loop that goes on from the earlier state, and ``x`` as its vector."""
+        """Return the loop that continues from the earlier state, and ``x`` as a vector."""
         problem = self.objective.problem(x, self.term)
-        vector, rule = problem.layout.ravel(x), stopping_rule(self.tol)
+        vector = problem.layout.ravel(x)
+        rule = stopping_rule(self.tol)
         solver = self.options.solver_for(problem, vector, rule)
         if self.options.solver is None and earlier is not None:
             solver = resumed_default(solver, problem, _made_by(earlier))
         return self.options.loop(problem, solver, rule), vector
 
     def restore(self, state: State) -> tuple[Loop, Array, LoopState]:
-        """Return what `loop` does, and the loop's own state."""
+        """Return the loop, ``state.x`` as a vector, and the loop's own state."""
         try:
             loop, x = self.loop(state.x, state)
         except (TypeError, ValueError, LookupError) as error:
             raise ValueError(f"state comes from another problem, or args are not those of init: {error}") from error
-        return loop, x, _unpack("state", state, loop, _like(loop, x))
+        return loop, x, _unpack("state", state, loop, _state_shapes(loop, x))
 
     def pack(self, loop: Loop, state: LoopState, start: Array) -> State:
-        iterate, point = state.iterate, state.iterate.point
+        iterate = state.iterate
+        point = iterate.point
         tol = jnp.full_like(point.value, _NO_TOL if self.tol is None else lax.stop_gradient(self.tol))
         x, value, optimality = without_derivative((point.x, point.value, iterate.optimality), (loop, start))
         internal = _by_name(loop, state) | {"tol": tol, STATE_FORMAT: jnp.zeros_like(iterate.steps)}
         return State(
-            loop.problem.solution(x), value, optimality, iterate.steps, state.evaluations, ~state.running, internal
+            x=loop.problem.solution(x),
+            value=value,
+            optimality=optimality,
+            steps=iterate.steps,
+            evaluations=state.evaluations,
+            done=~state.running,
+            internal=internal,
         )
 
 
-def _like(loop: Loop, x: Array) -> LoopState:
-    """The shapes of the loop's state."""
+def _state_shapes(loop: Loop, x: Array) -> LoopState:
     return jax.eval_shape(lambda: loop.init(loop.start_point(x)))
 
 
@@ -247,7 +262,8 @@ def _unpack(name: str, state: State, loop: Loop, like: LoopState) -> LoopState:
     wanted = _by_name(loop, like)
     found = _loop_arrays(state)
     if found.keys() != wanted.keys():
-        solver, made_by = type(loop.solver).__name__, _made_by(state)
+        solver = type(loop.solver).__name__
+        made_by = _made_by(state)
         other = "with other settings or another term" if made_by == solver else f"but this Stepper uses {solver}"
         raise ValueError(f"{name} comes from another problem: it was made by {made_by}, {other}. Start with init(x0).")
     for key, leaf in wanted.items():
@@ -262,7 +278,7 @@ def _unpack(name: str, state: State, loop: Loop, like: LoopState) -> LoopState:
 
 def _init(task: _Task, x0: PyTree, warm: State | None) -> State:
     loop, x = task.loop(x0, warm)
-    memory = None if warm is None else _unpack("warm", warm, loop, _like(loop, x)).solver
+    memory = None if warm is None else _unpack("warm", warm, loop, _state_shapes(loop, x)).solver
     return task.pack(loop, loop.init(loop.start_point(x), memory), x)
 
 
@@ -271,10 +287,10 @@ def _update(task: _Task, state: State, steps: Array) -> State:
     return task.pack(loop, loop.run(current, steps), x)
 
 
-def _lean_burst(task: _Task, state: State, steps: Array) -> tuple[State, Array]:
+def _burst(task: _Task, state: State, steps: Array) -> tuple[State, Array]:
     loop, x, current = task.restore(state)
-    following, progress = burst(loop.lean(x), current, steps)
-    return task.pack(loop, following, x), progress
+    new_state, progress = burst(loop.steps_phase(x), current, steps)
+    return task.pack(loop, new_state, x), progress
 
 
 def _other_phase(task: _Task, state: State, phase: Phase) -> State:
@@ -290,18 +306,21 @@ def _result(task: _Task, state: State, matches: Array, trust_failure: bool) -> R
 
 
 def _matches_problem(task: _Task, state: State) -> Array:
-    """Whether evaluating ``state.x`` gives what the state holds, to within the effect of a nudge of ``√eps``."""
+    """Whether evaluating ``state.x`` reproduces the state, up to the effect of a relative perturbation of ``√eps``."""
     loop, x, current = task.restore(state)
-    problem, stored = updated(loop.problem, scales=current.scales), current.iterate
-    precision, size = problem.eps**0.5, or_one(problem.typical_size(stored.point))
-    both = lax.map(problem.evaluate, jnp.stack([x, problem.feasible(x + precision * size * sign_pattern(x))]))
-    fresh, nudged = (jax.tree.map(operator.itemgetter(i), both) for i in range(2))
+    problem = updated(loop.problem, scales=current.scales)
+    stored = current.iterate
+    precision = problem.eps**0.5
+    size = or_one(problem.typical_size(stored.point))
+    perturbed_x = problem.feasible(x + precision * size * sign_pattern(x))
+    both = lax.map(problem.evaluate, jnp.stack([x, perturbed_x]))
+    fresh, perturbed = (jax.tree.map(operator.itemgetter(i), both) for i in range(2))
 
-    gradient_slack = largest(nudged.gradient - fresh.gradient) + precision * fresh.grad_norm
-    value_slack = size * gradient_slack + precision * (abs(fresh.value) + abs(current.scales.value))
-    # Written with >, so that NaN refuses nothing.
-    differs = largest(fresh.gradient - stored.point.gradient) > gradient_slack
-    differs |= abs(problem.optimality(fresh) - stored.optimality) > gradient_slack
-    differs |= abs(fresh.value - stored.point.value) > value_slack
+    gradient_tolerance = largest(perturbed.gradient - fresh.gradient) + precision * fresh.grad_norm
+    value_tolerance = size * gradient_tolerance + precision * (abs(fresh.value) + abs(current.scales.value))
+    # Written with >, so that NaN counts as a match.
+    differs = largest(fresh.gradient - stored.point.gradient) > gradient_tolerance
+    differs |= abs(problem.optimality(fresh) - stored.optimality) > gradient_tolerance
+    differs |= abs(fresh.value - stored.point.value) > value_tolerance
     tol = task.pack(loop, current, x).internal["tol"]
     return ~differs & jnp.isclose(state.internal["tol"], tol, rtol=precision, atol=0)

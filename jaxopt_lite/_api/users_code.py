@@ -19,11 +19,12 @@ def key(x: PyTree, term: PyTree, solver: Any, history: Any) -> Hashable:
     """Trace each piece that could read a value which has changed, on variables like ``x``."""
     solver = getattr(solver, "inner", solver)
     step, mirror, optimiser = (getattr(solver, name, None) for name in ("step", "mirror", "optimiser"))
+    is_users_optimiser = optimiser is not None and not _is_all_optax(optimiser, set())
     return (
         holds_users_code(term) and _key(_use_term, x, term),
         holds_users_code(mirror) and _key(_use_mirror, x, term, mirror),
         callable(step) and _key(lambda x: step(jnp.int32(0)), x),
-        optimiser is not None and not _is_all_optax(optimiser, set()) and _key(lambda x: one_update(optimiser, x), x),
+        is_users_optimiser and _key(lambda x: one_update(optimiser, x), x),
         callable(history) and _key(history, x),
     )
 
@@ -31,12 +32,13 @@ def key(x: PyTree, term: PyTree, solver: Any, history: Any) -> Hashable:
 def _key(function: Callable[..., PyTree], *inputs: PyTree) -> Hashable:
     try:
         return captures(function, *inputs)
-    except Exception:  # The solve itself meets it too, and says what is wrong
+    except Exception:  # The solve itself will meet the same error, and explain it.
         return object()
 
 
 def _use_term(x: PyTree, term: PyTree) -> PyTree:
-    vector, joined = Layout.of(x).ravel(x), blocks(term, x)
+    vector = Layout.of(x).ravel(x)
+    joined = blocks(term, x)
     return joined and (joined.value(vector), joined.prox(vector, vector[0]))
 
 
@@ -47,7 +49,7 @@ def _use_mirror(x: PyTree, term: PyTree, mirror: Any) -> PyTree:
 
 
 def _is_all_optax(value: Any, seen: set[int]) -> bool:
-    """Whether it holds only constants and optax's own functions. Its line searches are slow to trace."""
+    """Whether the value holds only constants and optax's own functions, whose line searches are slow to trace."""
     if id(value) in seen or isinstance(value, int | float | str | type | jax.Array | None):
         return True
     seen.add(id(value))

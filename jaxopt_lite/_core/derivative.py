@@ -58,21 +58,21 @@ class Unrolled(Module):
 
 
 class Solution(NamedTuple):
-    """What the rule differentiates."""
+    """The outputs that the rule differentiates."""
 
     unknowns: Array
     value: Array
     aux: PyTree
-    history: PyTree  # which has no implicit derivative, and so gets NaN
+    history: PyTree  # has no implicit derivative, and so gets NaN
 
 
 class _Static(NamedTuple):
-    skeleton: Skeleton  # of the condition
-    platform: str  # of the solve, which may have returned before JAX calls the rule
+    skeleton: Skeleton  # the condition without its arrays
+    platform: str  # kept here since the solve may have returned before JAX calls the rule
 
 
 def differentiable(condition: Condition, settings: Implicit, found: Solution, valid: Array) -> Solution:
-    """What a solver found, with its ``aux``, and with the derivatives that the condition implies.
+    """Give a solver's solution its ``aux``, and the derivatives that the condition implies.
 
     All derivatives are NaN where ``valid`` is false.
     """
@@ -103,21 +103,23 @@ def _implicit_jvp(static: _Static, primals: Any, tangents: Any) -> tuple[Solutio
 
 
 def _solution_and_tangent(static: _Static, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
-    (parameters, settings, _, valid), (parameter_tangents, *_) = primals, tangents
+    parameters, settings, _, valid = primals
+    parameter_tangents, *_ = tangents
     # Everything below is a function of this solution, so differentiating the rule again gives the higher orders.
     solution = _solution(static, *primals)
-    x, moving = solution.unknowns, nonzero_tangents(parameter_tangents)
+    x = solution.unknowns
+    nonzero = nonzero_tangents(parameter_tangents)
     # A failed member may hold NaN. The select keeps that from reaching parameters shared across a vmap.
-    gated = {i: jnp.where(valid, tangent, 0) for i, tangent in moving.items()}
+    masked = {i: jnp.where(valid, tangent, 0) for i, tangent in nonzero.items()}
 
     def derivative(function: Callable[[Any, Array], PyTree], dx: Array | None = None) -> PyTree:
-        """Of ``function(condition, x)``, as the parameters move, and ``x`` too if it has a tangent."""
+        """The JVP of ``function(condition, x)`` in the parameters, and in ``x`` too if ``dx`` is given."""
 
         def call(inputs: list[Any]) -> PyTree:
             *parameters, x = inputs
             return function(static.skeleton.fill(parameters), x)
 
-        _, tangent = partial_jvp(call, [*parameters, x], gated if dx is None else gated | {len(parameters): dx})
+        _, tangent = partial_jvp(call, [*parameters, x], masked if dx is None else masked | {len(parameters): dx})
         return tangent
 
     linearisation = static.skeleton.fill(parameters).linearise(x, settings.tol, settings.max_steps)
@@ -125,7 +127,7 @@ def _solution_and_tangent(static: _Static, primals: Any, tangents: Any) -> tuple
     d_value = derivative(linearisation.envelope)
     d_aux = derivative(lambda condition, x: condition.aux(x), dx)
 
-    undefined = _undefined(moving)
+    undefined = _undefined(nonzero)
 
     def where_valid(output: Array, tangent: Any) -> Any:
         return jnp.where(valid, tangent, undefined(output)) if jnp.issubdtype(output.dtype, jnp.inexact) else tangent
@@ -139,7 +141,7 @@ _solution.defjvp(_implicit_jvp, symbolic_zeros=True)
 
 
 def without_derivative(outputs: PyTree, inputs: PyTree) -> PyTree:
-    """The outputs, with NaN as their derivative in the inputs, where cutting it off would give a silent zero."""
+    """Give the outputs a derivative of NaN in the inputs, where ``stop_gradient`` would give a silent zero."""
     parameters, _ = split(inputs)
     return _without_derivative(lax.stop_gradient(outputs), parameters)
 
@@ -152,12 +154,14 @@ def _without_derivative(outputs: PyTree, parameters: list[Array]) -> PyTree:
 @functools.partial(_without_derivative.defjvp, symbolic_zeros=True)
 @standard_promotion()
 def _without_derivative_jvp(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
-    (outputs, _), (_, parameter_tangents) = primals, tangents
-    return _without_derivative(*primals), jax.tree.map(_undefined(nonzero_tangents(parameter_tangents)), outputs)
+    outputs, _ = primals
+    _, parameter_tangents = tangents
+    undefined = _undefined(nonzero_tangents(parameter_tangents))
+    return _without_derivative(*primals), jax.tree.map(undefined, outputs)
 
 
 def _undefined(tangents: dict[int, Array]) -> Callable[[Array], Array]:
-    """From an output to a tangent for it: NaN if any of these is not zero, and otherwise zero."""
+    """Return a function that gives an output its tangent: NaN if any of these is not zero, and otherwise zero."""
     nan = sum((jnp.sum(_nan_unless_zero(t)).real.astype(jnp.float32) for t in tangents.values()), jnp.float32(0))
     return lambda output: _nan_unless_zero(jnp.broadcast_to(nan, output.shape).astype(output.dtype))
 

@@ -16,9 +16,9 @@ from .result import RUNNING, Doubt, Explained, History, Result, Status, status_i
 from .solver import MAX_TRIALS, Solver
 from .stopping.rules import Iterate, Rule, Termination
 from .stopping.schedule import Schedule
-from .stopping.stall import Progress, is_swinging
+from .stopping.stall import Progress, is_oscillating
 
-# An unrolled run sets aside room for this many checks, as 8 × 8 checkpoints. One that needs more ends in MAX_STEPS.
+# An unrolled run has room for this many checks, as 8 × 8 checkpoints. A run that needs more ends in MAX_STEPS.
 _UNROLLED_CHECKS = 63
 
 
@@ -27,23 +27,23 @@ class Phase(enum.IntEnum):
 
     DONE = 0
     STEPS = 1  # the method, with the first stage of the stopping rule
-    FALLBACK = 2  # of the solver, such as restoration
+    FALLBACK = 2  # `Solver._fall_back`, such as feasibility restoration
     SECOND_STAGE = 3  # a check by the whole rule
 
 
 class LoopState(NamedTuple):
     iterate: Iterate
-    solver: Any  # its state
+    solver: Any  # the solver's state
     scales: Scales
     best: Point | None  # kept only for a solver that is not monotone
     progress: Progress
     schedule: Schedule
-    escape_merit: Array  # where the solver last stalled and was given an escape move
+    escape_merit: Array  # the merit at which the solver last stalled and was given an escape move
     evaluations: Array
     status: Array  # RUNNING, or why the run cannot go on. It is provisional while a check is due
     check_due: Array
     history: History | None
-    doubt: Array  # from the last check
+    doubt: Array  # the `Doubt` of the last check
 
     @property
     def running(self) -> Array:
@@ -51,7 +51,7 @@ class LoopState(NamedTuple):
 
 
 class Loop(Module):
-    """A step is trials until the solver accepts one, and then a convergence check if one is due."""
+    """The iteration. A step runs trials until the solver accepts one, and then a convergence check if one is due."""
 
     problem: Problem
     solver: Solver[Any]
@@ -60,14 +60,16 @@ class Loop(Module):
     unrolled: bool = False  # whether derivatives pass through the steps. max_steps is then a Python integer
     recorder: Recorder | None = None
     bar: ProgressBar | None = None
-    is_lean: bool = False  # whether a run pauses before any phase but `Phase.STEPS`
+    is_steps_phase: bool = False  # whether a run pauses before any phase but `Phase.STEPS`
 
-    def lean(self, x: Array) -> "Loop":
-        """The loop for `Phase.STEPS`. An unrolled run is never paused."""
-        return self if self.unrolled else updated(self, is_lean=True, rule=self.rule.first_stage(self.problem, x))
+    def steps_phase(self, x: Array) -> "Loop":
+        """The loop that holds `Phase.STEPS` alone. An unrolled run is never paused, and keeps all its phases."""
+        if self.unrolled:
+            return self
+        return updated(self, is_steps_phase=True, rule=self.rule.first_stage(self.problem, x))
 
     def next_phase(self, state: LoopState) -> Array:
-        """The `Phase` that follows a run of the lean loop."""
+        """The `Phase` that follows a run of `steps_phase`."""
         phase = jnp.where(state.check_due, Phase.SECOND_STAGE, jnp.where(state.running, Phase.STEPS, Phase.DONE))
         return jnp.int32(jnp.where(self._awaits_fallback(state), Phase.FALLBACK, phase))
 
@@ -80,8 +82,10 @@ class Loop(Module):
         loop, point, warm = self._differentiable((self, point, warm))
         step, cost = loop.problem.inverse_curvature(point)
         scales = Scales(point.x_norm, abs(point.x), point.value, step)
-        problem, inf = updated(loop.problem, scales=scales), jnp.full_like(point.value, jnp.inf)
-        iterate, evaluations = Iterate(point, problem.optimality(point), inf, jnp.int32(0)), jnp.int32(1 + cost)
+        problem = updated(loop.problem, scales=scales)
+        inf = jnp.full_like(point.value, jnp.inf)
+        iterate = Iterate(point, problem.optimality(point), distance=inf, steps=jnp.int32(0))
+        evaluations = jnp.int32(1 + cost)
         state = LoopState(
             iterate=iterate,
             solver=loop.solver._init(problem, point, warm),
@@ -99,7 +103,7 @@ class Loop(Module):
         return strongly_typed(loop._with_check_due(state))
 
     def run(self, state: LoopState, steps: Any = None) -> LoopState:
-        """Take so many steps, or fewer if the run ends; with None, go to its end.
+        """Take ``steps`` steps, or fewer if the run ends. None runs to the end.
 
         Pausing leaves no trace in the state, so ``run(state, n)`` is ``run(state, 1)``, repeated.
         """
@@ -114,24 +118,25 @@ class Loop(Module):
 
         def until_checked(state: LoopState) -> LoopState:
             # Checks stay outside the loop of trials. Inside it, vmap would make every trial pay for one.
-            most_trials = self.max_steps * MAX_TRIALS if self.unrolled else None
-            state = while_loop(may_try, loop._take_trial, state, most_trials)
+            max_trials = self.max_steps * MAX_TRIALS if self.unrolled else None
+            state = while_loop(may_try, loop._take_trial, state, max_trials)
             return when(state.check_due & ~loop._awaits_fallback(state), loop.check, state)
 
         if self.rule.checks_once(self.problem):
             return until_checked(state)
-        most_checks = _UNROLLED_CHECKS if self.unrolled else None
+        max_checks = _UNROLLED_CHECKS if self.unrolled else None
 
         def one_pass(carry: tuple[LoopState, Array]) -> tuple[LoopState, Array]:
-            state = until_checked(carry[0])
-            return state, may_try(state)  # a deferred check stays due, and so ends the run
+            state, _ = carry
+            state = until_checked(state)
+            return state, may_try(state)  # a deferred check stays due, and so pauses the run
 
-        start = state, state.check_due | (state.running & may_step(state))
-        state, _ = while_loop(lambda carry: carry[1], one_pass, start, most_checks)
+        has_work = state.check_due | (state.running & may_step(state))
+        state, _ = while_loop(lambda carry: carry[1], one_pass, (state, has_work), max_checks)
         return state
 
     def run_from(self, x: Array) -> LoopState:
-        """The last state of a whole run."""
+        """Run from ``x`` to the end."""
         loop, x = self._differentiable((self, x))
         if not (self.unrolled or self.problem.takes_vmap):
             return sequentially(Loop._run_whole)(loop, x)
@@ -143,50 +148,50 @@ class Loop(Module):
 
     def stop(self, state: LoopState) -> LoopState:
         """End an unfinished run as if its budget had run out, but with no last check."""
-        state = state._replace(
-            status=status_if(state.running, Status.MAX_STEPS, state.status), check_due=jnp.bool_(False)
-        )
+        status = status_if(state.running, Status.MAX_STEPS, state.status)
+        state = state._replace(status=status, check_due=jnp.bool_(False))
         if state.best is None:
             return state
         loop = frozen(self)
         point, _ = loop._point_to_report(state)
-        return state._replace(
-            iterate=state.iterate._replace(point=point, optimality=loop._scaled(state).optimality(point))
-        )
+        optimality = loop._scaled(state).optimality(point)
+        return state._replace(iterate=state.iterate._replace(point=point, optimality=optimality))
 
     def result(self, state: LoopState, diff: Implicit | Unrolled, trust_failure: bool) -> Result:
         """The outcome, whose ``x`` is the unknowns of the problem's condition. An unfinished run is MAX_STEPS."""
-        iterate, status = state.iterate, status_if(state.running, Status.MAX_STEPS, state.status)
+        iterate = state.iterate
+        status = status_if(state.running, Status.MAX_STEPS, state.status)
         status = self.problem.final_status(iterate.point, status)
         if self.bar is not None:
             self.bar.close(iterate)
         condition, unknowns = self.problem.condition(iterate.point)
-        found = Solution(unknowns, iterate.point.value, None, state.history)
+        solution = Solution(unknowns, iterate.point.value, None, state.history)
         if isinstance(diff, Unrolled):
-            found = found._replace(aux=condition.aux(unknowns))
+            solution = solution._replace(aux=condition.aux(unknowns))
         else:
-            found = differentiable(condition, diff, found, valid=(status == Status.CONVERGED) | trust_failure)
+            solution = differentiable(condition, diff, solution, valid=(status == Status.CONVERGED) | trust_failure)
         result = Result(
-            found.unknowns,
-            found.value,
-            found.aux,
-            iterate.optimality,
-            iterate.steps,
-            state.evaluations,
-            status,
-            found.history,
+            x=solution.unknowns,
+            value=solution.value,
+            aux=solution.aux,
+            optimality=iterate.optimality,
+            steps=iterate.steps,
+            evaluations=state.evaluations,
+            status=status,
+            history=solution.history,
         )
         return Explained(**vars(result), doubt=state.doubt) if self.rule.explains else result
 
     def _differentiable(self, inputs: Any) -> Any:
-        """The inputs, cut off from derivatives unless the run is unrolled."""
+        """Apply ``stop_gradient`` to the inputs, unless the run is unrolled."""
         return inputs if self.unrolled else frozen(inputs)
 
     def _scaled(self, state: LoopState) -> Problem:
         return updated(self.problem, scales=state.scales)
 
     def _take_trial(self, state: LoopState) -> LoopState:
-        problem, point = self._scaled(state), state.iterate.point
+        problem = self._scaled(state)
+        point = state.iterate.point
         proposal = self.solver._propose(problem, point, state.solver)
         value, gradient = proposal.value_and_gradient or problem.evaluate_trial(proposal.x, point)
         trial = problem.compare(point, proposal.x, value, gradient)
@@ -197,12 +202,12 @@ class Loop(Module):
             typed_like(state, state._replace(solver=proposal.state)),
         )
         is_needed = self.solver._needs_fallback(state.solver)
-        if is_needed is None or self.is_lean:
+        if is_needed is None or self.is_steps_phase:
             return state
         return when(is_needed, lambda state: typed_like(state, self.fall_back(state)), state)
 
     def _awaits_fallback(self, state: LoopState) -> Array:
-        is_needed = self.solver._needs_fallback(state.solver) if self.is_lean else None
+        is_needed = self.solver._needs_fallback(state.solver) if self.is_steps_phase else None
         return jnp.bool_(False) if is_needed is None else is_needed
 
     def fall_back(self, state: LoopState) -> LoopState:
@@ -235,10 +240,12 @@ class Loop(Module):
         if self.bar is not None:
             self.bar.update(iterate)
 
-        merit, is_long = problem.merit(point), ~trial.is_short | update.hidden_progress
-        is_moving = is_long if self.solver._monotone else is_long | is_swinging(problem, trial)
+        merit = problem.merit(point)
+        is_best = merit < state.progress.least_merit
+        is_long = ~trial.is_short | update.hidden_progress
+        is_moving = is_long if self.solver._monotone else is_long | is_oscillating(problem, trial)
         is_moving |= update.is_paused
-        is_best, progress = merit < state.progress.least_merit, state.progress.after_step(merit, iterate, is_moving)
+        progress = state.progress.after_step(merit, iterate, is_moving)
         # The derivative of an unrolled run can still be converging when its iterates have stopped moving.
         status = jnp.where(self.unrolled & (update.status == Status.STALLED), RUNNING, update.status)
         has_stalled = progress.has_stalled(iterate.steps) & ~jnp.bool_(self.rule.uses_whole_budget)
@@ -264,26 +271,27 @@ class Loop(Module):
         """A check is due if the run cannot go on, or if the rule and the schedule ask for one."""
         out_of_steps = (state.status == RUNNING) & (state.iterate.steps >= self.max_steps)
         status = status_if(out_of_steps, Status.MAX_STEPS, state.status)
-        asked = self._may_have_converged(state)
+        is_requested = self._may_have_converged(state)
         if not self.rule.checks_once(self.problem):
-            asked = state.schedule.is_due(state.iterate, asked)
-        return state._replace(status=status, check_due=asked | (status != RUNNING))
+            is_requested = state.schedule.is_due(state.iterate, is_requested)
+        return state._replace(status=status, check_due=is_requested | (status != RUNNING))
 
     def _may_have_converged(self, state: LoopState) -> Array:
         takes_every_step = self.unrolled & self.rule.uses_whole_budget
         return self.rule.may_have_converged(self._scaled(state), state.iterate) & ~jnp.bool_(takes_every_step)
 
     def _point_to_report(self, state: LoopState) -> tuple[Point, Array]:
-        """The point that a run which ends here returns, and whether it is the latest. On failure it is the best."""
-        problem, point = self._scaled(state), state.iterate.point
+        """Return the point to report if the run ends here, and whether it is the latest. A failure reports the best."""
+        problem = self._scaled(state)
+        point = state.iterate.point
         if state.best is None:
             return point, jnp.bool_(True)
         merit = problem.merit(point)
         rounding = problem.rounding(merit, problem.is_short(state.iterate.distance, point))
         is_as_good = merit <= problem.merit(state.best) + rounding
-        is_near = self._may_have_converged(state) | self.rule.may_pass_if_stalled(problem, state.iterate)
-        is_wanted = (state.status == RUNNING) | (state.status == Status.INFEASIBLE)
-        is_latest = is_wanted | is_near | self.rule.uses_whole_budget | is_as_good
+        may_pass = self._may_have_converged(state) | self.rule.may_pass_if_stalled(problem, state.iterate)
+        status_refers_to_latest = (state.status == RUNNING) | (state.status == Status.INFEASIBLE)
+        is_latest = status_refers_to_latest | may_pass | self.rule.uses_whole_budget | is_as_good
         return select(is_latest, point, state.best), is_latest
 
     def check(self, state: LoopState) -> LoopState:
@@ -300,10 +308,12 @@ class Loop(Module):
         def conclude(_: LoopState) -> LoopState:
             return typed_like(state, self._after_check(rescaled, iterate, is_latest, termination))
 
-        return conclude(state) if termination.is_deferred is False else when(~termination.is_deferred, conclude, state)
+        if termination.is_deferred is False:  # known while tracing
+            return conclude(state)
+        return when(~termination.is_deferred, conclude, state)
 
     def _after_check(self, state: LoopState, iterate: Iterate, is_latest: Array, termination: Termination) -> LoopState:
-        """Apply the outcome of a check of this iterate. If it ends nothing, offer the solver its escape move."""
+        """Apply the outcome of a check of this iterate. If the run goes on, offer the solver the escape move."""
         problem = self._scaled(state)
         point = iterate.point
         evaluations = state.evaluations + termination.evaluations
@@ -323,7 +333,7 @@ class Loop(Module):
 
         may_pass = False if state.best is None else self.rule.may_pass_if_stalled(problem, iterate)
         if state.best is not None and may_pass is not False:
-            # The point was kept only to be checked, unless it is where the violation is least.
+            # The latest point was kept only to be checked. INFEASIBLE keeps it anyway, since its violation is least.
             reverts = may_pass & ~is_decided & (status != RUNNING) & (status != Status.INFEASIBLE)
             best = iterate._replace(point=state.best, optimality=problem.optimality(state.best))
             iterate = select(reverts, best, iterate)
@@ -343,7 +353,8 @@ class Loop(Module):
 
     def _with_escape(self, state: LoopState, point: Point, move: Array) -> LoopState:
         """Have the solver try the move next. A stalled run resumes, as long as each stall is lower than the last."""
-        problem, steps = self._scaled(state), state.iterate.steps
+        problem = self._scaled(state)
+        steps = state.iterate.steps
         solver_state = self.solver._escape(problem, point, state.solver, move)
         if solver_state is None:
             return state

@@ -13,10 +13,11 @@ from .._data.arrays import or_one, reductions
 from .._jax.autodiff import with_derivative_of
 from .._jax.module import Module, PyTree, frozen, static
 
-_FLOAT64_ACCURACY, _FLOAT32_ACCURACY = 1e-8, 1e-5
-_VALUE_ROUNDINGS = 16  # the error to expect in a computed value, in units of eps
-_CANCELLATION = 0.6  # cancellation may leave a value with only this share of its digits
-_SHORT_STEP = 1 / 3  # a step of eps to this power, relative to x, has a cubic term that is lost in rounding
+_FLOAT64_ACCURACY = 1e-8
+_FLOAT32_ACCURACY = 1e-5
+_VALUE_ROUNDINGS = 16  # the relative error to expect in a computed value, in multiples of eps
+_CANCELLATION_POWER = 0.6  # cancellation may leave a value with only this fraction of its digits
+_SHORT_STEP_POWER = 1 / 3  # over a step of eps to this power, relative to x, the cubic term is lost in rounding
 
 
 def accuracy_for(eps: float) -> float:
@@ -25,10 +26,10 @@ def accuracy_for(eps: float) -> float:
 
 class Point(NamedTuple):
     x: Array
-    value: Array  # of fun + term
-    gradient: Array  # of fun alone. Equations keep their residual here
-    x_norm: Array  # the largest entry of x
-    grad_norm: Array  # the largest entry of the gradient
+    value: Array  # fun + term
+    gradient: Array  # ∇fun, without the term. Equations keep their residual here
+    x_norm: Array  # ‖x‖∞
+    grad_norm: Array  # ‖gradient‖∞
     details: Any = None  # whatever else a kind of problem measures
 
     @staticmethod
@@ -46,29 +47,32 @@ class Trial(NamedTuple):
 
     origin: Point  # the current point
     point: Point
-    distance: Array  # the largest entry of s
+    distance: Array  # ‖s‖∞
     slope_init: Array  # ∇fun·s at the origin
     slope: Array  # ∇fun·s at the trial
-    change: Array  # in value; inf if the trial is not finite
+    change: Array  # the change in value, or inf if the trial is not finite
     rounding: Array  # how much of that change may be rounding error
     is_short: Array  # see `Problem.is_short`
 
 
 class Scales(NamedTuple):
-    """The only hints of scale that a problem gives."""
+    """Reference magnitudes for the relative tests."""
 
-    x_norm: Array  # at the start
-    sizes: Array  # of each variable there
-    value: Array  # at the start
+    x_norm: Array  # ‖x0‖∞
+    sizes: Array  # |x0|, entry by entry
+    value: Array  # the value at x0
     step: Array  # one over a typical curvature, measured at the start and at every convergence check
 
 
 class Linearisation(NamedTuple):
-    """An optimality condition near a solution. Both functions are differentiated in the condition alone."""
+    """An optimality condition near a solution.
 
-    residual: Callable[[Any, Array], PyTree]  # of (condition, unknowns)
-    solve: Callable[[PyTree], Array]  # from the residual's tangent to that of the unknowns; linear and checked
-    envelope: Callable[[Any, Array], Array]  # of (condition, unknowns); has the derivative of the optimal value
+    ``residual`` and ``envelope`` take ``(condition, unknowns)``, and are differentiated in the condition alone.
+    """
+
+    residual: Callable[[Any, Array], PyTree]
+    solve: Callable[[PyTree], Array]  # maps the residual's tangent to that of the unknowns; linear and checked
+    envelope: Callable[[Any, Array], Array]  # its derivative is that of the optimal value (the envelope theorem)
 
 
 class Condition(Module):
@@ -85,7 +89,7 @@ class Condition(Module):
 class Problem(Module, ABC):
     """A subclass says how to evaluate a point, how far it is from optimal, and what condition a solution meets."""
 
-    eps: float = static(kw_only=True)  # of the coarsest dtype in x and the value
+    eps: float = static(kw_only=True)  # the precision of the coarsest dtype in x and the value
     scales: Scales = dataclasses.field(default=None, kw_only=True)  # type: ignore[assignment]  # the loop fills it in
 
     @abstractmethod
@@ -93,7 +97,7 @@ class Problem(Module, ABC):
 
     @abstractmethod
     def optimality(self, point: Point) -> Array:
-        """What ``tol`` bounds. It is zero at a solution."""
+        """The measure that ``tol`` bounds, which is zero at a solution."""
 
     @abstractmethod
     def condition(self, point: Point) -> tuple[Condition, Array]:
@@ -101,7 +105,7 @@ class Problem(Module, ABC):
 
     @property
     def takes_vmap(self) -> bool:
-        """If not, a batch of solves runs in turn."""
+        """Whether the problem supports ``vmap``. If not, a batch of solves runs sequentially."""
         return True
 
     @property
@@ -110,7 +114,7 @@ class Problem(Module, ABC):
         return False
 
     def merit(self, point: Point) -> Array:
-        """Of two points, the one with the lower merit is the better."""
+        """The merit function, which ranks points. Lower is better."""
         return point.value
 
     def has_settled(self, point: Point, distance: Array) -> Array:
@@ -123,7 +127,7 @@ class Problem(Module, ABC):
         return False
 
     def diverges(self, point: Point) -> Array:
-        """Whether the best point so far is running off to infinity. This is asked at every step."""
+        """Whether the best point so far is diverging. This is asked at every step."""
         return jnp.bool_(False)
 
     def is_unbounded(self, point: Point) -> Array:
@@ -131,7 +135,7 @@ class Problem(Module, ABC):
         return jnp.bool_(False)
 
     def final_status(self, point: Point, status: Array) -> Array:
-        """A certificate of its own may overrule the stopping rule. This is asked once, at the end."""
+        """Overrule the stopping rule, if the problem has a certificate of its own. This is asked once, at the end."""
         return status
 
     def inverse_curvature(self, point: Point) -> tuple[Array, int]:
@@ -143,10 +147,10 @@ class Problem(Module, ABC):
         return x
 
     def solution(self, x: Array) -> PyTree:
-        """The variables as the user knows them."""
+        """The variables in the user's structure."""
         return x
 
-    # What follows is the same for every problem.
+    # The rest is the same for every problem.
 
     @property
     def accuracy(self) -> float:
@@ -157,7 +161,7 @@ class Problem(Module, ABC):
         return Point.of(x, *self.value_and_gradient(x))
 
     def evaluate_trial(self, x: Array, origin: Point) -> tuple[Array, Array]:
-        """`value_and_gradient` where they may not be finite. If they are not, no NaN enters an unrolled derivative."""
+        """Call `value_and_gradient` so that a trial outside the domain puts no NaN into an unrolled derivative."""
         return with_derivative_of(_evaluate_guarded, _evaluate_plainly, self, x, origin.x)
 
     def compare(self, origin: Point, x: Array, value: Array, gradient: Array) -> Trial:
@@ -170,31 +174,28 @@ class Problem(Module, ABC):
         rounding = self.rounding(origin.value, is_short)
         # Near a solution values differ by rounding alone, and only slopes carry information (Hager and Zhang,
         # 2005). So take the change from the trapezoid rule wherever the values agree with it.
-        difference, trapezoid = value - origin.value, (slope_init + slope) / 2
+        difference = value - origin.value
+        trapezoid = (slope_init + slope) / 2
         agrees = (abs(difference - trapezoid) <= rounding) & (value <= self.scales.value + rounding)
         change = jnp.where(point.finite, jnp.where(agrees, trapezoid, difference), jnp.inf)
         return Trial(origin, point, distance, slope_init, slope, change, rounding, is_short)
 
     def typical_size(self, point: Point) -> Array:
-        """What a change in ``x`` is small or large beside. The start keeps it from vanishing with ``x``."""
+        """``max(‖x‖∞, min(‖x0‖∞, 1))``, the scale for changes in ``x``. The start keeps it from vanishing."""
         return jnp.maximum(point.x_norm, jnp.minimum(self.scales.x_norm, 1))
-
-    def sizes(self, point: Point) -> Array:
-        """The same for each variable, in its own units. It is 0 for one that was 0 at the start too."""
-        return jnp.maximum(abs(point.x), self.scales.sizes)
 
     def is_short(self, distance: Array, point: Point) -> Array:
         """Whether a step is so short that the function is quadratic along it, to working precision."""
-        return distance <= self.eps**_SHORT_STEP * self.typical_size(point)
+        return distance <= self.eps**_SHORT_STEP_POWER * self.typical_size(point)
 
     def rounding(self, value: Array, is_short: Array) -> Array:
-        """How much of a change in value over one step may be rounding error.
+        """Estimate the rounding error in the change in value over one step.
 
         Cancellation inside ``fun`` can make that far more than the value's last digit. That is allowed for only
         over a short step, on which slopes can be trusted in its place.
         """
         last_digits = _VALUE_ROUNDINGS * self.eps
-        cancellation = self.eps**_CANCELLATION * abs(value) + last_digits * abs(self.scales.value)
+        cancellation = self.eps**_CANCELLATION_POWER * abs(value) + last_digits * abs(self.scales.value)
         return last_digits * abs(value) + jnp.where(is_short, cancellation, 0)
 
 

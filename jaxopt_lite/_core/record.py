@@ -15,7 +15,7 @@ from .result import History
 from .stopping.rules import Iterate
 
 _MAX_HISTORY_BYTES = 2**32
-_UPDATES_PER_DOUBLING = 32  # of the steps: the bar is updated less often as a run grows
+_UPDATES_PER_DOUBLING = 32  # about so many updates of the bar for each doubling of the steps
 _EVERY_STEP_UNTIL = 256
 
 
@@ -23,7 +23,7 @@ class Recorder(Module):
     """Writes the rows of a `History`."""
 
     rows: int
-    record: Callable[[PyTree], PyTree] | None  # of the solution
+    record: Callable[[PyTree], PyTree] | None  # the user's function of x
 
     def _row(self, problem: Problem, iterate: Iterate, step_size: Any, evaluations: Array) -> History:
         point = iterate.point
@@ -46,7 +46,7 @@ class Recorder(Module):
         return jax.tree.map(lambda rows, a: rows.at[iterate.steps].set(a), history, row)
 
     def revise(self, history: Any, problem: Problem, iterate: Iterate, is_latest: Array, evaluations: Array) -> History:
-        """Put what a check found in the last row, unless the check went back to an earlier point."""
+        """Write the outcome of a check into the last row, unless the check went back to an earlier point."""
         last = jax.tree.map(lambda rows: rows[iterate.steps], history)
         found = self._row(problem, iterate, last.step_size, evaluations)
         row = select(is_latest, found, updated(last, evaluations=found.evaluations))
@@ -59,7 +59,7 @@ def _floating(a: Any, default: Array) -> Any:
 
 
 class ProgressBar:
-    """A tqdm bar that the compiled loop updates through host callbacks. Of a batch it shows the worst."""
+    """A tqdm bar that the compiled loop updates through host callbacks. Under ``vmap`` it shows the maxima."""
 
     def __init__(self, label: str) -> None:
         self.label = label

@@ -11,7 +11,7 @@ from .._jax.tracing import call_releasing_constants
 from .problem import P, Point, Trial
 from .result import RUNNING, Status
 
-MAX_TRIALS = 60  # that a solver may spend on one step
+MAX_TRIALS = 60  # the most trials that a solver may spend on one step
 
 
 class Proposal(NamedTuple):
@@ -26,24 +26,24 @@ class Update(NamedTuple):
     """A solver's answer to a trial."""
 
     state: Any
-    step_size: Any = 0.0  # of an accepted step, for the history
+    step_size: Any = 0.0  # for the history, if the step was accepted
     status: Any = RUNNING  # or the reason why the solver cannot go on
-    evaluations: Any = 0  # beyond the trial's own
+    evaluations: Any = 0  # in addition to the trial's own
     hidden_progress: Any = False  # whether an accepted step made progress that neither x nor the value shows yet
-    point: Point | None = None  # the current one from now on, if the solver has added to its details
+    point: Point | None = None  # replaces the current point, if the solver has added to its details
     is_paused: Any = False  # whether a schedule made the step zero, which is neither progress nor a stall
 
 
 class Solver(Module, ABC, Generic[P]):
-    """A method's settings. It proposes points; the loop evaluates them, and decides when to stop.
+    """A method with its settings. The solver proposes points; the loop evaluates them, and decides when to stop.
 
     A method defines `_init`, `_propose` and `_update`. One that can reject a finite trial, as a line search or a trust
     region does, adds `_accepts` and `_backtrack`. Its state is any pytree of arrays with fixed shapes.
     """
 
     _max_steps: ClassVar[int] = 10_000  # the default budget
-    _terms: ClassVar[Literal["none", "bounds", "all"]] = "none"  # which it takes
-    _is_quicker_in_turn: ClassVar[bool] = False  # than in lockstep, for a vmap of solves that are each one kernel
+    _terms: ClassVar[Literal["none", "bounds", "all"]] = "none"  # the terms that it accepts
+    _is_quicker_in_turn: ClassVar[bool] = False  # whether a vmap of one-kernel solves should run them sequentially
 
     @property
     def _monotone(self) -> bool:
@@ -52,7 +52,7 @@ class Solver(Module, ABC, Generic[P]):
 
     @abstractmethod
     def _init(self, problem: P, point: Point, warm: Any) -> Any:
-        """The first state. ``warm`` is None, or the last state on a nearby problem. It may refuse the problem."""
+        """The first state. ``warm`` is None, or the last state on a nearby problem. Raise to refuse the problem."""
 
     @abstractmethod
     def _propose(self, problem: P, point: Point, state: Any) -> Proposal:
@@ -67,7 +67,7 @@ class Solver(Module, ABC, Generic[P]):
         """Move to an accepted trial."""
 
     def _backtrack(self, problem: P, state: Any, trial: Trial) -> Update:
-        """Stay at the current point after a rejected trial. It must give up after a bounded number."""
+        """Stay at the current point after a rejected trial. The number of rejections must be bounded."""
         return Update(state, status=Status.NONFINITE.value)
 
     def _escape(self, problem: P, point: Point, state: Any, move: Array) -> Any:
@@ -79,7 +79,10 @@ class Solver(Module, ABC, Generic[P]):
         return None
 
     def _fall_back(self, problem: P, point: Point, state: Any) -> Update:
-        """Do costly work that few solves need. An eager solve compiles it only if it is reached."""
+        """Do costly work that few solves need. An eager solve compiles it only if it is reached.
+
+        `_needs_fallback` must be false of the new state, even if the run ends, or the driver would repeat this phase.
+        """
         raise NotImplementedError
 
     def _check_start(self, x0: PyTree, term: PyTree) -> None:

@@ -45,12 +45,15 @@ class Composite(PytreeProblem):
         """The relative error of a Hessian product."""
         return self.eps
 
-    def envelope_of_term(self, x: Array, slopes: Array, step: Array) -> Any:
-        """Its share in the derivative of the least value. Its parameters carry ``x`` along, as a moving bound does."""
+    def envelope_of_term(self, x: Array, gradient: Array, step: Array) -> Any:
+        """``∇fun·z + term(z)`` at ``z = prox(x − s∇fun, s)``: the term's part in the derivative of the optimal value.
+
+        ``z`` equals ``x``, but moves with the term's parameters, as a variable on a bound does.
+        """
         if self.term is None:
             return 0
-        carried = self.prox(x - step * slopes, step)
-        return inner(slopes, carried) + self.penalty(carried)
+        z = self.prox(x - step * gradient, step)
+        return inner(gradient, z) + self.penalty(z)
 
     def penalty(self, x: Array) -> Any:
         return 0 if self.term is None else self.term._penalty(x)
@@ -79,16 +82,16 @@ class Composite(PytreeProblem):
         return transposed(jax.grad(self.smooth), x)
 
     def finite_hessian_product(self, point: Point) -> LinearMap:
-        """`hessian_product` for steps and tests, which is never NaN."""
+        """`hessian_product` with zero in place of NaN and inf, for steps and convergence tests."""
         product = self.hessian_product(point.x)
         return lambda v: finite_part(product(v))
 
     def shared_scale(self, scale: Array, x: Array, gradient: Array) -> Array:
-        """Make the scale the same for variables that the term ties together, and 1 where there is none."""
+        """Make the scale the same for variables that the term ties together, and 1 where it is zero."""
         return or_one(scale if self.term is None else self.term._shared(scale, x, gradient))
 
     def inverse_curvature(self, point: Point) -> tuple[Array, int]:
-        """One over the root-mean-square curvature, but no step that moves ``x`` by more than its own size."""
+        """One over the root-mean-square curvature, capped so that a gradient step is no longer than ``‖x‖∞``."""
         if self.term is None:  # the gradient mapping is then the gradient, for any step
             return jnp.ones_like(point.value), 0
         problem, point = frozen((self, point))
@@ -105,7 +108,7 @@ class Composite(PytreeProblem):
 
     @property
     def horizon(self) -> Array:
-        """Iterates that descend further out than this are taken to be running off to infinity."""
+        """``max(‖x0‖∞, 1)/eps²``. Iterates that still descend beyond this norm are taken to diverge."""
         return jnp.maximum(self.scales.x_norm, 1) / self.eps**2
 
     def diverges(self, point: Point) -> Array:
@@ -116,9 +119,9 @@ class Composite(PytreeProblem):
 class Minimization(Composite):
     """A user's function of a pytree."""
 
-    function: Traced  # from the vector to (output, aux)
+    function: Traced  # maps the vector to (output, aux)
     modes: Modes = static(default=Modes.REVERSE_TWICE)
-    start: Array | None = None  # if some modes are missing
+    start: Array | None = None  # x0, kept only if some modes of differentiation are missing
 
     def with_its_modes(self, start: Array) -> Self:
         modes = Modes.of(self._value, self._parameters, jax.ShapeDtypeStruct(start.shape, start.dtype))

@@ -20,7 +20,7 @@ from .._linalg.checked import differentiable_solve, solve_semidefinite
 from .._linalg.factor import Structure, factor
 from .._linalg.operators import Dense, LinearMap, Operator, columns
 
-_PROJECTION_ROUNDINGS = 16  # the error that P may leave in a vector, in units of eps
+_PROJECTION_ROUNDINGS = 16  # the error that P may leave in a vector, in multiples of eps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,12 +88,13 @@ class Face:
 
     def is_positive_definite(self, like: Array) -> Array:
         """Whether the curvature is positive in every direction along the face."""
-        found = factor(Dense(lax.stop_gradient(columns(self.completed, like))), Structure.SEMIDEFINITE, self.eps)
-        return ~found.is_singular & (found.negatives() == 0)
+        solver = factor(Dense(lax.stop_gradient(columns(self.completed, like))), Structure.SEMIDEFINITE, self.eps)
+        return ~solver.is_singular & (solver.negatives() == 0)
 
     def _is_separable(self, like: Array) -> Any:
         """Whether ``P`` is diagonal, as it is for `Box` and `L1`."""
         if self.prox_jacobian is None:
             return True
-        probe, diagonal = uniform_pattern(like, 0), self.tangent(jnp.ones_like(like))
+        probe = uniform_pattern(like, 0)
+        diagonal = self.tangent(jnp.ones_like(like))
         return jnp.all(abs(self.tangent(probe) - diagonal * probe) <= _PROJECTION_ROUNDINGS * self.eps * abs(diagonal))

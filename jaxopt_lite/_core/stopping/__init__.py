@@ -4,5 +4,5 @@
 - ``stall`` notices that the steps have stopped making progress;
 - ``schedule`` decides when a costly check is worthwhile.
 
-The rule for ``tol=None`` is the ``certificate``.
+The rule for ``tol=None`` is in ``_certificate``.
 """

@@ -15,7 +15,7 @@ class Iterate(NamedTuple):
 
     point: Point
     optimality: Array
-    distance: Array  # the largest entry of the last step
+    distance: Array  # the max norm of the last step
     steps: Array
 
 
@@ -27,9 +27,9 @@ class Termination(NamedTuple):
     reduction: Any = 1.0  # the factor by which the optimality must fall before another check can succeed
     escape: Array | None = None  # a move for the solver to try next: to a lower point, or else the Newton step
     polished: Point | None = None  # the point that was certified
-    needs_polish: Any = False  # whether the claim holds for that point alone
+    needs_polish: Any = False  # whether the certificate holds for that point but not for the solver's
     doubt: Any = 0  # a `Doubt`
-    is_deferred: Any = False  # whether the check was left to the whole rule. Its other fields then mean nothing
+    is_deferred: Any = False  # whether the check was left to the second stage. The other fields then mean nothing
 
 
 class Rule(Module, Generic[P]):
@@ -44,18 +44,18 @@ class Rule(Module, Generic[P]):
 
     @abstractmethod
     def may_have_converged(self, problem: P, iterate: Iterate) -> Array:
-        """The cheap test. It is true of any point that the check accepts, unless the solver has stalled."""
+        """The cheap test, which is true of any point that the check accepts, unless the solver has stalled."""
 
     @abstractmethod
     def check_convergence(self, problem: P, iterate: Iterate, stalled: Array) -> Termination:
-        """The check. ``stalled`` says that the solver can do no more."""
+        """Decide whether the run ends. ``stalled`` says that the solver can do no more."""
 
     def may_pass_if_stalled(self, problem: P, iterate: Iterate) -> Any:
         """Whether a run that ends here should have this point checked, even if an earlier one had a lower merit."""
         return False
 
     def first_stage(self, problem: P, x: Array) -> "Rule[P]":
-        """A rule that is quicker to compile. A check of it gives the same outcome, or defers."""
+        """A rule that is quicker to compile, and whose check gives the same outcome or defers."""
         return self
 
     def checks_once(self, problem: P) -> bool:

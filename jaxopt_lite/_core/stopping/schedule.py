@@ -1,4 +1,4 @@
-"""When to check. A check can cost as much as a Hessian, so one that fails puts off the next."""
+"""The schedule of convergence checks. A check can cost as much as a Hessian, so a failed one postpones the next."""
 
 from typing import NamedTuple
 
@@ -10,15 +10,15 @@ from .rules import Iterate
 # A slow solver may never take the tiny steps that call for a check. So there is also a check whenever the number of
 # steps has doubled, and the move that it finds can end the slow phase.
 FIRST_PERIODIC_CHECK = 512
-# A ray can be told from a valley only before x is so far out that rounding hides the slope. So there is a check
+# A ray can be told from a valley only before x is so large that rounding hides the slope. So there is a check
 # whenever a negative value has grown by this factor.
 _DESCENT_GROWTH = 64
 
 
 class Schedule(NamedTuple):
-    threshold: Array  # on the optimality. The rule's cheap test counts only below it
+    threshold: Array  # the rule's cheap test counts only at an optimality below this
     next_periodic: Array  # the number of steps at which there is a check in any case
-    low_value: Array  # below which there is one. It is 0 until a value other than 0 has been seen
+    low_value: Array  # a value below this forces a check. It is 0 until a value other than 0 has been seen
 
     @staticmethod
     def first(value: Array) -> "Schedule":
@@ -29,7 +29,7 @@ class Schedule(NamedTuple):
         return (may_have_converged & (iterate.optimality < self.threshold)) | is_periodic
 
     def after_step(self, iterate: Iterate, is_long: Array) -> "Schedule":
-        """A long step leads to a region of which the last check says nothing."""
+        """Reset the threshold after a long step, since the last check says nothing about the new region."""
         low_value = jnp.where(self.low_value == 0, _far_below(iterate.point.value), self.low_value)
         return self._replace(threshold=jnp.where(is_long, jnp.inf, self.threshold), low_value=low_value)
 

@@ -10,20 +10,20 @@ from .rules import Iterate
 
 # Momentum and curvature estimates make progress in bursts, and the pauses between them lengthen with the run.
 PATIENCE = 20  # steps without progress that are always allowed
-PATIENCE_SHARE = 0.25  # of the steps so far, allowed on top of those
-# A method that is not monotone can pass close to the minimum early on, and then swing about it for long without doing
-# better. It is still moving while its steps are longer than eps to this power, relative to x.
-SWING_POWER = 0.75
+_PATIENCE_FRACTION = 0.25  # this fraction of the steps so far is allowed on top of those
+# A nonmonotone method can pass close to the minimum early on, and then oscillate about it for long without doing
+# better. It has not stalled while its steps are longer than eps to this power, relative to x.
+_OSCILLATION_POWER = 0.75
 
 
-def is_swinging(problem: Problem, trial: Trial) -> Array:
-    return trial.distance > problem.eps**SWING_POWER * problem.typical_size(trial.origin)
+def is_oscillating(problem: Problem, trial: Trial) -> Array:
+    return trial.distance > problem.eps**_OSCILLATION_POWER * problem.typical_size(trial.origin)
 
 
 class Progress(NamedTuple):
     least_merit: Array
     least_optimality: Array
-    last_step: Array  # that lowered either of those, or was still moving
+    last_step: Array  # the last step that lowered either of those, or was still moving
 
     def after_step(self, merit: Array, iterate: Iterate, is_moving: Array) -> "Progress":
         """``is_moving`` says that the step was too long for rounding to explain, or made progress that is hidden."""
@@ -35,4 +35,4 @@ class Progress(NamedTuple):
         )
 
     def has_stalled(self, steps: Array) -> Array:
-        return steps - self.last_step > PATIENCE + PATIENCE_SHARE * steps.astype(self.least_merit.dtype)
+        return steps - self.last_step > PATIENCE + _PATIENCE_FRACTION * steps.astype(self.least_merit.dtype)
