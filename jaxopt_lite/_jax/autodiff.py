@@ -19,30 +19,31 @@ def is_zero(tangent: Any) -> bool:
 
 
 def nonzero_tangents(tangents: Sequence[Any]) -> dict[int, Array]:
-    """The others, by position."""
+    """The tangents that are not symbolic zeros, by position."""
     return {i: tangent for i, tangent in enumerate(tangents) if not is_zero(tangent)}
 
 
 def partial_jvp(function: Callable[[list[Any]], PyTree], primals: Sequence[Any], tangents: dict[int, Array]) -> Any:
-    """``jax.jvp`` of a function of a list, in which only the entries that have a tangent move."""
+    """``jax.jvp`` of a function of a list, with respect to only the entries that have a tangent."""
 
-    def of_moving(moving: dict[int, Array]) -> PyTree:
-        return function([moving.get(i, primal) for i, primal in enumerate(primals)])
+    def restricted(varied: dict[int, Array]) -> PyTree:
+        return function([varied.get(i, primal) for i, primal in enumerate(primals)])
 
-    return jax.jvp(of_moving, ({i: primals[i] for i in tangents},), (tangents,))
+    return jax.jvp(restricted, ({i: primals[i] for i in tangents},), (tangents,))
 
 
 def with_derivative_of(differentiable: Callable[..., Any], function: Callable[..., Any], *args: PyTree) -> Any:
     """``function(*args)``, but ``differentiable(*args)`` when a derivative is taken. Neither may close over arrays.
 
-    The two must have the same value. A solve that is not unrolled then never pays for the second.
+    The two must have the same value. A solve that is not unrolled then never pays for ``differentiable``.
     """
     arrays, skeleton = split(args)
 
     @standard_promotion()
     def rule(primals: Any, tangents: Any) -> Any:
-        (arrays,), (moves,) = primals, tangents
-        return partial_jvp(lambda arrays: differentiable(*skeleton.fill(arrays)), arrays, nonzero_tangents(moves))
+        (arrays,) = primals
+        (d_arrays,) = tangents
+        return partial_jvp(lambda arrays: differentiable(*skeleton.fill(arrays)), arrays, nonzero_tangents(d_arrays))
 
     call = jax.custom_jvp(lambda arrays: function(*skeleton.fill(arrays)))
     call.defjvp(rule, symbolic_zeros=True)

@@ -1,4 +1,4 @@
-"""How much the device holds, and how JAX is set to use it."""
+"""JAX's configuration, the device's memory, and workarounds for its linear algebra."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ def checks_outputs() -> bool:
 
 @contextlib.contextmanager
 def standard_promotion() -> Iterator[None]:
-    """The library's own code broadcasts and mixes dtypes, whatever the user forbids in theirs. Also a decorator."""
+    """Allow rank and dtype promotion in the library's code, whatever the user has set. This is also a decorator."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
@@ -48,12 +48,13 @@ def _dot_on_cpu(a: Array, b: Array) -> Array:
 
     The program may still be lowered for another platform.
     """
-    plain, precise = (functools.partial(jnp.matmul, precision=precision) for precision in ("default", "highest"))
+    plain = functools.partial(jnp.matmul, precision="default")
+    precise = functools.partial(jnp.matmul, precision="highest")
     return lax.platform_dependent(a, b, cpu=plain, default=precise)
 
 
 def one_at_a_time(factorisation: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, which a ``vmap`` on a CPU calls in a loop. Batched triangular solves can deadlock on few cores."""
+    """Make a ``vmap`` on a CPU call the function in a loop. Batched triangular solves can deadlock on few cores."""
     return jax.custom_batching.sequential_vmap(factorisation) if is_cpu() else factorisation
 
 
@@ -74,5 +75,5 @@ def one_matrix_at_a_time(solve: Callable[[Any, Array], Array]) -> Callable[[Any,
 
 
 def computed_once(flag: Array) -> Array:
-    """A flag on which many outputs depend. XLA would otherwise compile a copy of its logic for each of them."""
+    """Put a barrier on a flag that many outputs use. XLA would otherwise compile a copy of its logic for each."""
     return lax.optimization_barrier(flag)

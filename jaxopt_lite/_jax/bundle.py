@@ -1,4 +1,4 @@
-"""A pytree as a few arrays. Each array that a compiled function returns costs as much as a small step."""
+"""A pytree packed into a few arrays. Each array that a compiled function returns costs as much as a small step."""
 
 from typing import Any, NamedTuple
 
@@ -9,16 +9,16 @@ from jax import Array, lax
 
 from .module import PyTree, split
 
-SMALL_ARRAY = 4096  # entries: sending it to the device again costs less than keeping it there
+SMALL_ARRAY = 4096  # up to this many entries, sending an array to the device again costs less than keeping it there
 
 
 class Bundle(NamedTuple):
     small: list[Array]  # the small leaves of each dtype, joined
-    others: dict[int, Array]  # by their place among the leaves
+    others: dict[int, Array]  # the large leaves, by their index in the tree
 
 
 class Bundler:
-    """For trees with the shapes of this one. It bundles in compiled code, and unbundles on the host."""
+    """Packs trees of the given shapes in compiled code, and unpacks them on the host."""
 
     def __init__(self, shapes: PyTree) -> None:
         self.treedef: Any
@@ -28,7 +28,7 @@ class Bundler:
         self.groups = [[i for i in small if self.shapes[i].dtype == dtype] for dtype in dtypes]
 
     def zeros(self, inputs: PyTree) -> list[Any]:
-        """Placeholders. Large ones go on the device of the inputs, so that real leaves need no new compilation."""
+        """Make placeholder leaves. Large ones go on the inputs' device, so that real leaves need no new compilation."""
 
         def zeros_like(leaf: jax.ShapeDtypeStruct) -> Any:
             if _is_small(leaf):
@@ -48,11 +48,11 @@ class Bundler:
         return Bundle(small, others)
 
     def leaves(self, bundle: Bundle) -> list[Any]:
-        found: dict[int, Any] = dict(bundle.others)
+        leaves: dict[int, Any] = dict(bundle.others)
         for group, joined in zip(self.groups, bundle.small, strict=True):
             *pieces, _ = np.split(np.asarray(joined), np.cumsum([self.shapes[i].size for i in group]))
-            found |= {i: piece.reshape(self.shapes[i].shape) for i, piece in zip(group, pieces, strict=True)}
-        return [found[i] for i in range(len(self.shapes))]
+            leaves |= {i: piece.reshape(self.shapes[i].shape) for i, piece in zip(group, pieces, strict=True)}
+        return [leaves[i] for i in range(len(self.shapes))]
 
 
 def _is_small(leaf: jax.ShapeDtypeStruct) -> bool:

@@ -18,9 +18,11 @@ from .module import Module, PyTree, Skeleton, split
 from .platform import platform, tracing_for
 from .tracing import is_traced
 
-_MAX_PROGRAMS, _MIN_PROGRAMS = 512, 16
+_MAX_PROGRAMS = 512
+_MIN_PROGRAMS = 16
 # A compiled program takes hundreds of memory maps, and Linux kills a process that has 65,530.
-_MAX_MAPS, _MAPS = 20_000, Path("/proc/self/maps")
+_MAX_MAPS = 20_000
+_MAPS = Path("/proc/self/maps")
 
 _programs: dict[Hashable, tuple[Callable[..., Any], "_Call"]] = {}  # the most recently used comes last
 
@@ -31,12 +33,13 @@ class _Call:
 
     function: Callable[..., Any]
     skeleton: Skeleton
-    recipes: list["_Recipe"] = dataclasses.field(default_factory=list)  # of its traces, if it is a set-up
+    recipes: list["_Recipe"] = dataclasses.field(default_factory=list)  # one for each trace by `set_up`
 
-    def whole(self, arrays: list[Any]) -> Any:
+    def run(self, arrays: list[Any]) -> Any:
         return automatic(lambda arrays: self.function(*self.skeleton.fill(arrays)), arrays, self.skeleton.fill(arrays))
 
     def set_up(self, inputs: list[Any]) -> "_Setup":
+        """Return only the arrays that the function computes, and record how to assemble its whole output."""
         leaves, treedef = jax.tree.flatten(self.function(*self.skeleton.fill(inputs)))
         given = set(map(id, inputs))
         new = {id(leaf): leaf for leaf in leaves if id(leaf) not in given}.values()
@@ -53,20 +56,22 @@ class _Call:
 def _program(
     method: Callable[..., Any], call: _Call, arrays: list[Any], key: Hashable = None
 ) -> tuple[Callable[..., Any], _Call]:
-    """The jitted method, and the call that it traces."""
+    """Return the jitted method and the call that it traces, from the cache if possible."""
     key = key, platform(), method, call.function, call.skeleton, *((array.shape, array.dtype) for array in arrays)
-    if (found := _programs.pop(key, None)) is None:
+    entry = _programs.pop(key, None)
+    if entry is None:
         _make_room()
 
         @standard_promotion()
         def jaxopt_lite(arrays: list[Any]) -> Any:
             return method(call, arrays)
 
-        found = jax.jit(jaxopt_lite), call
-    _programs[key] = found
+        entry = jax.jit(jaxopt_lite), call
+    _programs[key] = entry
+    jitted, cached_call = entry
     # Equal skeletons can hold different functions, and only the latest is known to act as its key says.
-    found[1].skeleton = call.skeleton
-    return found
+    cached_call.skeleton = call.skeleton
+    return jitted, cached_call
 
 
 def _make_room() -> None:
@@ -82,11 +87,11 @@ def _make_room() -> None:
 def compiled(function: Callable[..., Any], *args: Any, key: Hashable = None) -> Any:
     """``function(*args)`` under ``jit``, with the arrays in ``args`` traced and all other leaves static.
 
-    Another ``key`` gets another program.
+    Each ``key`` has its own program.
     """
     arrays, skeleton = split(args)
     with tracing_for(platform(arrays)):
-        jitted, _ = _program(_Call.whole, _Call(function, skeleton), arrays, key)
+        jitted, _ = _program(_Call.run, _Call(function, skeleton), arrays, key)
         return jitted(on_mesh(arrays))
 
 
@@ -113,11 +118,11 @@ def _is_on_host(leaf: Any) -> bool:
 
 @dataclasses.dataclass(eq=False)
 class _Recipe:
-    """Where each leaf of an output comes from."""
+    """The source of each leaf of an output."""
 
     treedef: Any
     constants: list[Any]  # static leaves, and arrays that the function closes over
-    places: list[int]  # of each leaf among the inputs, then the constants, then the computed arrays
+    places: list[int]  # each leaf's index into the inputs, then the constants, then the computed arrays
 
     def assemble(self, inputs: list[Any], computed: list[Array]) -> PyTree:
         pool = inputs + self.constants + computed
@@ -126,4 +131,4 @@ class _Recipe:
 
 class _Setup(Module):
     computed: list[Array]
-    recipe: int  # its place in a list. JAX's caches would keep the recipe itself alive, with the programs in it
+    recipe: int  # an index into `_Call.recipes`. JAX's caches would keep a recipe alive, with the programs in it

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @jax.custom_batching.custom_vmap
 def most(number: Array) -> Array:
-    """The largest in all the members of the enclosing ``vmap``s."""
+    """The maximum over all the members of the enclosing ``vmap``s."""
     return number
 
 
@@ -49,12 +49,12 @@ def when(flag: Array, update: Callable[[T], T], state: T) -> T:
 
 
 def in_turn(function: Callable[..., T]) -> Callable[..., T]:
-    """`sequentially` on a CPU. An accelerator takes the members together."""
+    """Apply `sequentially` on a CPU only. An accelerator runs the members of a ``vmap`` together."""
     return lambda *args: (sequentially(function) if is_cpu() else function)(*args)
 
 
 def sequentially(function: Callable[..., T]) -> Callable[..., T]:
-    """The function, which a ``vmap`` calls in a loop. Its arguments may hold static leaves."""
+    """Make a ``vmap`` call the function in a loop. Its arguments may hold static leaves."""
 
     def call(*args: Any) -> T:
         arrays, skeleton = split(args)
@@ -63,10 +63,10 @@ def sequentially(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def while_loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bound: int | None = None) -> T:
+def while_loop(condition: Callable[[T], Array], body: Callable[[T], T], state: T, bound: int | None = None) -> T:
     """``lax.while_loop``, as one kernel if it is small.
 
-    Given a bound on the iterations, it is two checkpointed scans that store O(√bound) states.
+    A bound on the iterations makes it two nested checkpointed scans, which store O(√bound) states for reverse mode.
     """
     state = strongly_typed(state)
 
@@ -74,10 +74,10 @@ def while_loop(going: Callable[[T], Array], body: Callable[[T], T], state: T, bo
         return typed_like(state, body(state))
 
     if bound is None:
-        return loop_as_one_kernel(functools.partial(lax.while_loop, going, step), state)
+        return loop_as_one_kernel(functools.partial(lax.while_loop, condition, step), state)
 
     def repeat(update: Callable[[T], T]) -> Callable[[T], T]:
-        iteration = jax.checkpoint(lambda s, _: (when(going(s), update, s), None), prevent_cse=False)
+        iteration = jax.checkpoint(lambda s, _: (when(condition(s), update, s), None), prevent_cse=False)
 
         def repeated(state: T) -> T:
             state, _ = lax.scan(iteration, state, length=math.isqrt(bound) + 1)
@@ -98,5 +98,5 @@ def select(condition: Any, a: T, b: T) -> T:
 
 
 def strongly_typed(tree: T) -> T:
-    """Arrays of the dtypes that a loop will carry, so that its output can be its next input without a new trace."""
+    """Remove weak types, so that a loop's output can be its next input without a new trace."""
     return typed_like(tree, tree)

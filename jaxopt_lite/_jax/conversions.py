@@ -10,7 +10,7 @@ _OF_FIRST_OPERAND = """
     split squeeze stop_gradient tile transpose unstack
 """
 _COPYING = frozenset(_OF_FIRST_OPERAND.split())
-_SMALL = 2**24  # Subtracting less than this cannot make a timestamp exact in float32
+LARGEST_WHOLE = 2**24  # up to which float32 holds every whole number
 
 
 def is_made_float(jaxpr: Jaxpr, place: int) -> bool:
@@ -19,7 +19,7 @@ def is_made_float(jaxpr: Jaxpr, place: int) -> bool:
 
 
 def _follow_copies(jaxpr: Jaxpr, copies: set[Any]) -> set[Any] | None:
-    """Add the variables that hold entries of these. Return None if one is converted to a float."""
+    """Extend ``copies`` by every variable that holds their entries. Return None if one is converted to a float."""
     for equation in jaxpr.eqns:
         is_copy = [isinstance(operand, Var) and operand in copies for operand in equation.invars]
         if not any(is_copy):
@@ -31,7 +31,8 @@ def _follow_copies(jaxpr: Jaxpr, copies: set[Any]) -> set[Any] | None:
             copies.update(equation.outvars)
         for nested in jaxprs_in_params(equation.params):  # whose inputs are the last operands
             pairs = zip(nested.invars[::-1], is_copy[::-1], strict=False)
-            if (inner := _follow_copies(nested, {variable for variable, is_set in pairs if is_set})) is None:
+            inner = _follow_copies(nested, {variable for variable, is_set in pairs if is_set})
+            if inner is None:
                 return None
             outputs = zip(equation.outvars, nested.outvars, strict=False)
             copies.update(outer for outer, result in outputs if isinstance(result, Var) and result in inner)
@@ -39,5 +40,7 @@ def _follow_copies(jaxpr: Jaxpr, copies: set[Any]) -> set[Any] | None:
 
 
 def _is_small_shift(equation: JaxprEqn) -> bool:
+    """Whether the equation adds or subtracts a constant that is too small to make a timestamp exact in float32."""
     constants = [operand.val for operand in equation.invars if isinstance(operand, Literal)]
-    return equation.primitive.name in ("add", "sub") and any(abs(int(constant)) < _SMALL for constant in constants)
+    is_shift = equation.primitive.name in ("add", "sub")
+    return is_shift and any(abs(int(constant)) < LARGEST_WHOLE for constant in constants)

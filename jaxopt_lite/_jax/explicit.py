@@ -26,22 +26,26 @@ def on_mesh(arrays: list[Any]) -> list[Any]:
 def automatic(function: Callable[[list[Array]], Any], arrays: list[Array], args: tuple[Any, ...]) -> Any:
     """``function(arrays)`` with automatic axes. The output is sharded after ``args``, the pytrees that hold the arrays.
 
-    A part of it takes the sharding of an argument of the same form, as ``x`` does that of ``x0``, or else that of any
-    sharded array of its shape, or else, as a matrix, that of the rows of one of its height. The rest is replicated.
+    Each part of the output takes the first of these shardings that applies, and is otherwise replicated:
+
+    1. that of an argument with the same structure and shapes, as ``x`` takes that of ``x0``;
+    2. that of a sharded array of the same shape;
+    3. for a matrix, the row sharding of a matrix of the same height.
     """
     sharded = [array for array in arrays if any(spec(array))]
     if not sharded:
         return function(arrays)
-    whole = [arg for arg in args if all(isinstance(leaf, Array) for leaf in jax.tree.leaves(arg))]
-    models = {form(model): jax.tree.map(spec, model) for model in sharded + whole}
+    array_trees = [arg for arg in args if all(isinstance(leaf, Array) for leaf in jax.tree.leaves(arg))]
+    by_form = {form(tree): jax.tree.map(spec, tree) for tree in sharded + array_trees}
     by_height = {len(array): PartitionSpec(spec(array)[0]) for array in sharded if array.ndim == 2}
 
     def spec_for(part: Any) -> Any:
-        of_rows = by_height.get(part.shape[0]) if getattr(part, "ndim", 0) == 2 else None
-        return models.get(form(part), of_rows or PartitionSpec())
+        row_spec = by_height.get(part.shape[0]) if getattr(part, "ndim", 0) == 2 else None
+        return by_form.get(form(part), row_spec or PartitionSpec())
 
-    mesh, traced = jax.typeof(sharded[0]).sharding.mesh, jax.jit(function)
+    mesh = jax.typeof(sharded[0]).sharding.mesh
+    traced = jax.jit(function)
     with use_abstract_mesh(mesh):
         shapes = jax.eval_shape(auto_axes(traced, axes=mesh.explicit_axes, out_sharding=PartitionSpec()), arrays)
-        specs = jax.tree.map(spec_for, shapes, is_leaf=lambda part: form(part) in models)
+        specs = jax.tree.map(spec_for, shapes, is_leaf=lambda part: form(part) in by_form)
         return auto_axes(traced, axes=mesh.explicit_axes, out_sharding=specs)(arrays)

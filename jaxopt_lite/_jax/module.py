@@ -15,9 +15,8 @@ PyTree = Any
 M = TypeVar("M")
 
 _STATIC_TYPES = (int, bool, str, "int", "bool", "str", int | None, "int | None")
-_CALLED_DIRECTLY = frozenset(
-    {"__call__", "value", "prox", "project", "potential"}
-)  # under the promotion rules of users
+# Users call these methods themselves, perhaps with rank or dtype promotion switched off.
+_CALLED_DIRECTLY = frozenset({"__call__", "value", "prox", "project", "potential"})
 
 
 def static(**options: Any) -> Any:
@@ -35,8 +34,9 @@ class Module:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        for name in _CALLED_DIRECTLY & vars(cls).keys() if is_ours(cls) else ():
-            setattr(cls, name, standard_promotion()(vars(cls)[name]))
+        if is_ours(cls):
+            for name in _CALLED_DIRECTLY & vars(cls).keys():
+                setattr(cls, name, standard_promotion()(vars(cls)[name]))
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
         fixed = [f.name for f in fields if f.metadata.get("static", f.type in _STATIC_TYPES)]
         children = [f.name for f in fields if f.name not in fixed]
@@ -75,9 +75,9 @@ def register_for_export(cls: type) -> None:
 
 
 def redefines(thing: Any, *methods: str) -> bool:
-    """Whether its class overrides one of these methods after a base had implemented it.
+    """Whether the object's class overrides a base's implementation of one of these methods.
 
-    What the base knows in closed form, such as a conjugate, then need not hold.
+    The base's closed forms, such as a conjugate, then need not hold.
     """
 
     def implementations(name: str) -> int:
@@ -95,7 +95,7 @@ def updated(module: M, **fields: Any) -> M:
 
 
 class Skeleton(NamedTuple):
-    """What remains of a pytree once some of its leaves are taken out."""
+    """A pytree with some of its leaves taken out."""
 
     treedef: Any
     rest: tuple[Any, ...]  # None marks a leaf that was taken
@@ -115,12 +115,12 @@ def is_inexact(leaf: Any) -> bool:
 
 
 def is_weakly_typed(array: Any) -> bool:
-    """Whether it came from a Python number, and so takes the dtype of whatever it meets."""
+    """Whether the array came from a Python number, and so takes the dtype of the other operand."""
     return getattr(array, "weak_type", False)
 
 
 def form(tree: PyTree) -> Any:
-    """Its structure, and the shapes of its leaves."""
+    """The tree's structure, and the shapes of its leaves."""
     return jax.tree.structure(tree), tuple(getattr(leaf, "shape", None) for leaf in jax.tree.leaves(tree))
 
 

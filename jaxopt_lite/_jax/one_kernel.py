@@ -26,10 +26,10 @@ from .tracing import Traced
 T = TypeVar("T")
 
 _TESTED_VERSIONS = "0.10.2", "0.12.2"  # of JAX
-_MAX_TERMS = 4095  # of a reduction, or along an axis that a product may reduce. XLA hands more to a library
-_MAX_ENTRIES = 2**15  # of an array that is worked on. Work on a larger one outweighs the launches
-_MAX_SLICED = 2**18  # entries, in any shape, of one that a slice reads, as in the SVM. The kernel may copy it
-_MAX_KEPT = 64  # entries. XLA may do without a smaller input, as it does without the index into a single row
+_MAX_TERMS = 4095  # XLA hands a longer reduction, or a product along a longer axis, to a library
+_MAX_ENTRIES = 2**15  # work on an array with more entries outweighs the launches
+_MAX_SLICED = 2**18  # the limit for an array that is only sliced, as in the SVM. The kernel may copy it
+_MAX_KEPT = 64  # XLA may optimise away an input of up to this many entries, such as the index into a single row
 
 _DTYPES = frozenset(map(np.dtype, ["bool", "int32", "int64", "uint32", "uint64", "float32", "float64"]))
 _ARITHMETIC = """
@@ -48,7 +48,7 @@ _PLAIN, _REDUCING, _NESTING = (frozenset(names.split()) for names in (_ARITHMETI
 
 
 def has_scalar_loops() -> bool:
-    """With several devices, XLA may add communication that the traced operations do not show."""
+    """Whether kernels can be marked. With several devices, XLA may add communication that the trace does not show."""
     return jax.__version__ in _TESTED_VERSIONS and is_cpu() and jax.device_count() == 1
 
 
@@ -79,7 +79,7 @@ def scalar_loop(count: Any, body: Callable[[Array, T], T], state: T) -> T:
     """
     args = jnp.int32(count), state
     loop = Traced.of(lambda count, state: lax.fori_loop(jnp.int32(0), count, body, state), *args)
-    return _kernel(loop, args, most_kept=_MAX_KEPT)
+    return _kernel(loop, args, max_kept=_MAX_KEPT)
 
 
 def together(*reads: Array) -> tuple[Array, ...]:
@@ -91,13 +91,13 @@ def together(*reads: Array) -> tuple[Array, ...]:
     return jnp.unstack(lax.optimization_barrier(jnp.hstack(reads)))
 
 
-def _kernel(traced: Traced, args: tuple[PyTree, ...], most_kept: float = math.inf) -> PyTree:
-    """Inputs with more than ``most_kept`` entries are not copied, and the function has to read them."""
+def _kernel(traced: Traced, args: tuple[PyTree, ...], max_kept: float = math.inf) -> PyTree:
+    """Run the function as one kernel. The function has to read every input with more than ``max_kept`` entries."""
 
-    # XLA also aborts on an input that is not used. So inputs are outputs too. The first barrier keeps it from
+    # XLA also aborts on an input that is not used. So the other inputs are outputs too. The first barrier keeps it from
     # putting constants in their place, and the second keeps JAX from dropping those outputs.
     def with_inputs(function: Traced, *args: PyTree) -> PyTree:
-        return function(*args), [leaf for leaf in jax.tree.leaves((function, args)) if leaf.size <= most_kept]
+        return function(*args), [leaf for leaf in jax.tree.leaves((function, args)) if leaf.size <= max_kept]
 
     module = importlib.import_module("jax.experimental." + ("scheduling_groups" if IS_JAX_0_10 else "xla_metadata"))
     kernel = module.xla_metadata_call(with_inputs, xla_cpu_small_call="true", inlineable="false")
@@ -112,7 +112,7 @@ def _marked(traced: Traced, *args: PyTree) -> PyTree:
 
 @_marked.def_vmap
 def _marked_in_batch(size: int, batched: Any, *args: PyTree) -> tuple[PyTree, PyTree]:
-    """A batch has other operations and larger arrays, so it is judged afresh."""
+    """A batch has other operations and larger arrays, so its size is tested again."""
     axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
     output = as_one_kernel(jax.vmap(operator.call, axes, axis_size=size), *args)
     return output, jax.tree.map(lambda _: True, output)

@@ -16,7 +16,8 @@ def platform(arrays: Any = None) -> str:
 
     A traced array has no device. So under ``jit`` the answer is that of the default device.
     """
-    if chosen := _chosen.get():
+    chosen = _chosen.get()
+    if chosen:
         return chosen
     for leaf in jax.tree.leaves(arrays):
         if isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer) and leaf.committed:

@@ -42,7 +42,7 @@ def placed_like(x0: PyTree, x: PyTree) -> PyTree:
 
 
 def joined(vectors: list[Array]) -> Array:
-    """All their entries, in an order that leaves each on its device. Zeros are added to make the shards equal."""
+    """Concatenate the vectors in an order that leaves each entry on its device. Zeros pad the shards to equal size."""
     shards = devices(vectors)
     if shards == 1:
         return jnp.concatenate(vectors)
@@ -50,7 +50,7 @@ def joined(vectors: list[Array]) -> Array:
 
 
 def as_given(function: Callable[..., Any], *args: PyTree) -> Callable[..., Any]:
-    """A user's function, made to see its arguments with the explicit axes of these. It may then name those axes."""
+    """Wrap a user's function so that its arguments have the explicit axes of ``args``, which it may then name."""
     if not is_distributed((function, args)):
         return function
     arrays, _ = split((function, args))
@@ -71,8 +71,9 @@ class _WithAxes(Module):
             return function(*args)
 
         def fitting(given: PartitionSpec, array: Array) -> PartitionSpec:
-            """The rows of a batch may not divide among the devices."""
-            return PartitionSpec(None, *given[1:]) if any(given) and len(array) % self._shards(given[0]) else given
+            """Replicate the rows of a batch if they do not divide among the devices."""
+            is_uneven = any(given) and len(array) % self._shards(given[0])
+            return PartitionSpec(None, *given[1:]) if is_uneven else given
 
         specs = tuple(map(fitting, self.specs, arrays))
         return explicit_axes(call, axes=self.mesh.explicit_axes, in_sharding=specs)(*arrays)

@@ -1,6 +1,6 @@
-"""Sums over a short axis as plain additions, such as those over coordinates that reverse mode makes of a broadcast.
+"""Sums over a short axis, rewritten as plain additions. Reverse mode makes one of each broadcast over coordinates.
 
-On a CPU, XLA hands a sum and the operations round it to a library, which is several times as slow on short rows.
+On a CPU, XLA hands a sum and the operations around it to a library, which is several times as slow on short rows.
 """
 
 import functools
@@ -27,12 +27,13 @@ def with_short_sums_written_out(function: Callable[..., PyTree], *inputs: PyTree
 
 
 def _written_out(equation: JaxprEqn) -> JaxprEqn:
-    if equation.primitive.name != "reduce_sum" or len(axes := equation.params["axes"]) != 1:
+    if equation.primitive.name != "reduce_sum" or len(equation.params["axes"]) != 1:
         return equation
+    (axis,) = equation.params["axes"]
     operand: Any = equation.invars[0].aval
-    if not 0 < operand.shape[axes[0]] <= _LONGEST_AXIS:
+    if not 0 < operand.shape[axis] <= _LONGEST_AXIS:
         return equation
-    (call,) = jax.make_jaxpr(lambda a: _add_slices(a, *axes))(operand).eqns
+    (call,) = jax.make_jaxpr(lambda a: _add_slices(a, axis))(operand).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 

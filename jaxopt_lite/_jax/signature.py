@@ -14,14 +14,14 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from .tracing import unwrapped
 
-_TOKENS = 4096  # that are remembered. Forgetting one costs only a compilation
+_MAX_TOKENS = 4096  # in the cache. An eviction costs only a compilation
 _RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})  # parameters that are not traced yet
 
 
 class Signature(NamedTuple):
     operations: Hashable
     literals: tuple[Hashable, ...]  # the values of the `float_literals`, which `operations` leaves out
-    rules: tuple[Hashable, ...]  # what holds a derivative rule that may read more than the operations show
+    rules: tuple[Hashable, ...]  # a token for each derivative rule that may read more than the operations show
 
     @staticmethod
     def of(jaxpr: Jaxpr) -> "Signature":
@@ -38,7 +38,7 @@ class Signature(NamedTuple):
             settings = [(name, _key(value, rules)) for name, value in equation.params.items() if name not in _RULES]
             operations.append((equation.primitive, equation.ctx, *settings, *map(operand, equation.invars)))
             numbers |= {variable: (len(operations), i) for i, variable in enumerate(equation.outvars)}  # type: ignore[misc]
-            if _has_open_rule(equation):
+            if _has_capturing_rule(equation):
                 rules.append(object())
         operations += [(a.aval, _bytes(a)) if isinstance(a, Literal) else numbers[a] for a in jaxpr.outvars]
         return Signature(_token(tuple(operations)), tuple(map(_bytes, float_literals(jaxpr))), tuple(rules))
@@ -54,12 +54,12 @@ def float_literals(jaxpr: Jaxpr) -> list[Any]:
 
 
 def key_of(value: Any) -> Hashable:
-    """Equal only for values that can stand in for each other."""
+    """A hashable key, which is equal only for interchangeable values."""
     return _key(value, [])
 
 
-def _has_open_rule(equation: JaxprEqn) -> bool:
-    """JAX's own rules, such as that of ``relu``, read nothing but their arguments."""
+def _has_capturing_rule(equation: JaxprEqn) -> bool:
+    """Whether a custom rule may close over values. JAX's own, such as that of ``relu``, read only their arguments."""
     if _RULES.isdisjoint(equation.params):
         return False
     return bool(equation.params["num_consts"]) or not _is_jaxs_own(unwrapped(equation.params["call_jaxpr"]))
@@ -69,7 +69,7 @@ def _is_jaxs_own(jaxpr: Jaxpr) -> bool:
     return (jaxpr.debug_info.func_filename or "").startswith(jax.__path__[0] + "/_src/")
 
 
-@functools.lru_cache(maxsize=_TOKENS)
+@functools.lru_cache(maxsize=_MAX_TOKENS)
 def _token(description: Hashable) -> Hashable:
     """A stand-in that is quick to hash and to compare."""
     return object()
@@ -79,10 +79,14 @@ _NESTED: weakref.WeakKeyDictionary[Jaxpr, Signature] = weakref.WeakKeyDictionary
 
 
 def _key(value: Any, rules: list[Hashable]) -> Any:
-    if isinstance(primal := getattr(value, "traced", None), jax.stages.Traced):  # a custom rule of the new style
-        rules += [] if _is_jaxs_own(unwrapped(primal.jaxpr)) else [object()]
+    """Return the key of an equation's parameter, and append a token to ``rules`` for each capturing rule in it."""
+    primal = getattr(value, "traced", None)
+    if isinstance(primal, jax.stages.Traced):  # a custom rule of the new style
+        if not _is_jaxs_own(unwrapped(primal.jaxpr)):
+            rules.append(object())
         return type(value), _key(primal.jaxpr, rules)
-    if isinstance(jaxpr := unwrapped(value), Jaxpr):
+    jaxpr = unwrapped(value)
+    if isinstance(jaxpr, Jaxpr):
         signature = _NESTED.get(jaxpr) or _NESTED.setdefault(jaxpr, Signature.of(jaxpr))
         rules += signature.rules
         return signature.operations, signature.literals, *map(key_of, getattr(value, "consts", ()))
@@ -118,9 +122,11 @@ def _callback_key(value: Any) -> Any:
 
 
 def _cells(function: FunctionType) -> tuple[Any, ...]:
-    cells, module = function.__closure__ or (), function.__globals__.get("__name__")
+    cells = function.__closure__ or ()
+    module = function.__globals__.get("__name__")
     if module == "jax._src.debugging":  # whose wrappers never change
-        return tuple(tuple(a.items()) if isinstance(a := cell.cell_contents, dict) else a for cell in cells)
+        contents = (cell.cell_contents for cell in cells)
+        return tuple(tuple(content.items()) if isinstance(content, dict) else content for content in contents)
     return () if module == "equinox._errors" else cells  # whose checks only raise, and hold a stack trace
 
 

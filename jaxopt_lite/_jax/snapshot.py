@@ -1,4 +1,4 @@
-"""A function as it is now. It is traced at every call, and compiled again only if its operations have changed."""
+"""Snapshots of a user's function, which is traced at every call and compiled again only if its operations change."""
 
 import dataclasses
 import functools
@@ -18,22 +18,23 @@ from .platform import platform, tracing_for
 from .signature import Signature, float_literals, is_float_literal, key_of
 from .tracing import Traced, attempt, is_jitted
 
-_HISTORIES = 512  # that are remembered
+_MAX_HISTORIES = 512  # in the cache
 _LEAKS = "a derivative rule closes over an argument"
 
 
 @dataclasses.dataclass(eq=False)
 class _History:
-    """Of the traces that have the same operations."""
+    """The record of all the traces that have the same operations."""
 
-    literals: tuple[Hashable, ...]  # in the first
-    varying: frozenset[int] = frozenset()  # those that have had another value since
-    derivative: tuple[Hashable, Hashable] = None, None  # the last key of a derivative, after what it was found for
+    literals: tuple[Hashable, ...] | None = None  # those of the first trace
+    varying: frozenset[int] = frozenset()  # the indices of the literals that have had another value since
+    derivative_key: Hashable = None  # the last `_key_of_derivative`
+    derivative_inputs: Hashable = None  # the rules and the varying literals for which that was computed
 
 
-@functools.lru_cache(maxsize=_HISTORIES)
-def _histories(operations: Hashable) -> list[_History]:
-    return []
+@functools.lru_cache(maxsize=_MAX_HISTORIES)
+def _history(operations: Hashable) -> _History:
+    return _History()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,8 @@ class _Operations:
         return Traced([*literals, *constants], self._with_inputs() if literals else self.jaxpr, self.outputs)(*inputs)
 
     def _with_inputs(self) -> Jaxpr:
-        places, inputs = itertools.count(), []
+        places = itertools.count()
+        inputs = []
 
         def operand(atom: Any) -> Any:
             if not (is_float_literal(atom) and next(places) in self.varying):
@@ -73,12 +75,14 @@ class Snapshot(Module):
 
     @staticmethod
     def of(function: Callable[..., PyTree], x: PyTree, *others: PyTree) -> "Snapshot":
-        """The function will be differentiated in ``x``."""
-        with tracing_for(first := platform((x, others))):
+        """Trace a function that will be differentiated in ``x``."""
+        expected = platform((x, others))
+        with tracing_for(expected):
             snapshot = Snapshot._traced(function, x, *others)
-        if (actual := platform((x, others, snapshot))) == first:
+        actual = platform((x, others, snapshot))
+        if actual == expected:
             return snapshot
-        with tracing_for(actual):  # It closes over arrays on another device.
+        with tracing_for(actual):  # The function closes over arrays on another device.
             return Snapshot._traced(function, x, *others)
 
     @staticmethod
@@ -86,9 +90,9 @@ class Snapshot(Module):
         traced = Traced.of(function, x, *others)
         _check_no_refs(traced)
         signature = Signature.of(traced.jaxpr)
-        if not (found := _histories(signature.operations)):
-            found.append(_History(signature.literals))
-        (history,) = found
+        history = _history(signature.operations)
+        if history.literals is None:
+            history.literals = signature.literals
         history.varying |= {i for i, value in enumerate(signature.literals) if value != history.literals[i]}
 
         constants = [a if isinstance(a, Array) else np.asarray(a) for a in traced.constants]
@@ -99,26 +103,28 @@ class Snapshot(Module):
         if not signature.rules:
             return snapshot
         # A custom derivative rule captures values too, and shows them only when it is used.
-        if history.derivative[0] != (rules := (signature.rules, history.varying)):
-            history.derivative = rules, _key_of_derivative(snapshot, x, *others)
-        return Snapshot(constants, literals, dataclasses.replace(operations, key=(history, history.derivative[1])))
+        derivative_inputs = signature.rules, history.varying
+        if history.derivative_inputs != derivative_inputs:
+            history.derivative_key = _key_of_derivative(snapshot, x, *others)
+            history.derivative_inputs = derivative_inputs
+        return Snapshot(constants, literals, dataclasses.replace(operations, key=(history, history.derivative_key)))
 
     def __call__(self, *inputs: PyTree) -> PyTree:
         return self.operations(self.constants, self.literals, *inputs)
 
     @property
     def is_whole(self) -> bool:
-        """Whether it can take the function's place. A rule that closes over an argument works only within its trace."""
+        """Whether the snapshot can replace the function. A rule that closes over an argument needs its own trace."""
         return _LEAKS not in self.operations.key
 
     @property
     def key(self) -> Hashable:
-        """Changes with anything that the function captures."""
+        """A key that changes with anything that the function captures."""
         return self.operations, key_of((*self.constants, *self.literals))
 
 
 def captures(function: Callable[..., PyTree], *inputs: PyTree) -> Hashable:
-    """A static leaf to pass beside a function that is traced later, so that no stale program serves it."""
+    """A static leaf to pass beside a function that is traced later, so that no stale program is reused."""
     arrays, skeleton = split((function, inputs[1:]))
 
     def call(x: PyTree, arrays: list[Array]) -> PyTree:
@@ -137,7 +143,7 @@ class Captures:
 
 @dataclasses.dataclass(frozen=True)
 class Keyed:
-    """A function that is traced later. It equals any other whose `Snapshot` has the same key."""
+    """A function that is traced later, and equals any other whose `Snapshot` has the same key."""
 
     key: Hashable
     function: Callable[..., Any] = dataclasses.field(compare=False)
@@ -147,7 +153,7 @@ class Keyed:
 
 
 def holds_users_code(tree: PyTree) -> bool:
-    """Whether it holds a function, or a `Module` whose class is not ours."""
+    """Whether the tree holds a function, or a `Module` whose class is not ours."""
 
     def is_users(node: Any) -> bool:
         return isinstance(node, Module) and not is_ours(type(node))
@@ -164,7 +170,7 @@ def _check_no_refs(traced: Traced) -> None:
 
 
 def _key_of_derivative(snapshot: Snapshot, x: PyTree, *others: PyTree) -> Hashable:
-    """In all the inputs if there is one, and otherwise in ``x``."""
+    """The key of the traced derivative in all the inputs if that exists, and otherwise in ``x`` alone."""
 
     def in_reverse(function: Callable[[PyTree], PyTree], at: PyTree) -> PyTree:
         output, pullback = jax.vjp(function, at)
@@ -174,8 +180,13 @@ def _key_of_derivative(snapshot: Snapshot, x: PyTree, *others: PyTree) -> Hashab
         return jax.jvp(function, (at,), (at,))
 
     def derivative(mode: Callable[..., PyTree], in_all: bool, snapshot: Snapshot, x: PyTree, *others: PyTree) -> PyTree:
-        moving, fixed = split(others, lambda leaf: in_all and is_inexact(leaf))
-        return mode(lambda at: _floats(snapshot(at[0], *fixed.fill(at[1]))), (x, moving))
+        varied, fixed = split(others, lambda leaf: in_all and is_inexact(leaf))
+
+        def float_outputs(inputs: tuple[PyTree, list[Array]]) -> list[Array]:
+            x, varied = inputs
+            return _floats(snapshot(x, *fixed.fill(varied)))
+
+        return mode(float_outputs, (x, varied))
 
     for in_all, mode in itertools.product((True, False), (in_reverse, forward)):
         errors: list[Exception] = []

@@ -1,4 +1,4 @@
-"""What is known while JAX traces, and functions that are traced once."""
+"""Queries about tracers and jaxprs, and functions that are traced once."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,7 +19,7 @@ _JITTED = type(jax.jit(lambda: None))
 
 
 def is_jitted(function: Any) -> bool:
-    """JAX itself keeps such a function's first trace."""
+    """Whether the function is wrapped in ``jit``, so that JAX itself keeps its first trace."""
     return isinstance(function, _JITTED)
 
 
@@ -34,7 +34,7 @@ def is_traced(tree: PyTree) -> bool:
 
 
 def concrete(value: Any) -> Any:
-    """The value, left where it is, or None while it is only traced. Outside ``jit``, ``grad`` hides nothing."""
+    """The value, on its device, or None if it is abstract. Outside ``jit``, the tracers of ``grad`` are concrete."""
     return value.to_concrete_value() if isinstance(value, Tracer) else value
 
 
@@ -64,13 +64,11 @@ def operand_sizes(jaxpr: Jaxpr) -> Iterator[int]:
 
 
 def _released(constant: Any) -> Any:
-    """While JAX's 32-bit form of a NumPy array lives, every trace gets that form, even if the array has changed."""
+    """Drop JAX's cached 32-bit form of a NumPy array. While that lives every trace gets it, even if it is stale."""
     is_plain = isinstance(constant, np.ndarray) and not is_weakly_typed(constant)
-    return (
-        np.asarray(constant)
-        if is_plain and constant.dtype == jax.dtypes.canonicalize_dtype(constant.dtype)
-        else constant
-    )
+    if is_plain and constant.dtype == jax.dtypes.canonicalize_dtype(constant.dtype):
+        return np.asarray(constant)
+    return constant
 
 
 class Traced(Module):
@@ -78,7 +76,7 @@ class Traced(Module):
 
     constants: list[Array]
     jaxpr: Any = static()  # which takes the constants as its first inputs, and so does not keep them alive
-    outputs: Any = static()  # their tree structure
+    outputs: Any = static()  # the tree structure of the output
 
     @staticmethod
     def of(function: Callable[..., PyTree], *inputs: PyTree) -> "Traced":
@@ -94,24 +92,25 @@ class Traced(Module):
 
     @property
     def shapes(self) -> PyTree:
-        """Of its output."""
+        """The shapes and dtypes of the output."""
         return self.outputs.unflatten([jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in self.jaxpr.outvars])
 
     @property
     def takes_vmap(self) -> bool:
-        """Whichever inputs are batched. A callback may have no rule for it."""
+        """Whether ``vmap`` works, whichever inputs are batched. A callback may have no batching rule."""
         methods = (equation.params.get("vmap_method", "") for equation in equations(self.jaxpr))
         return not self.may_deadlock and None not in methods
 
     @property
     def may_deadlock(self) -> bool:
-        """Under ``vmap``, as batched triangular solves do in JAX 0.10 on few cores."""
+        """Whether ``vmap`` may deadlock, as batched triangular solves do in JAX 0.10 on few cores."""
         unsafe = {"triangular_solve", "cholesky", "lu"}
         return IS_JAX_0_10 and is_cpu() and any(each.primitive.name in unsafe for each in equations(self.jaxpr))
 
     def jitted(self) -> Callable[..., PyTree]:
-        """The compiled function of ``(constants, *inputs)``. It does not keep these constants, which may be tracers."""
-        jaxpr, outputs = self.jaxpr, self.outputs
+        """Compile a function of ``(constants, *inputs)``, which does not keep these constants: they may be tracers."""
+        jaxpr = self.jaxpr
+        outputs = self.outputs
 
         def jaxopt_lite(constants: list[Array], *inputs: PyTree) -> PyTree:
             return Traced(constants, jaxpr, outputs)(*inputs)

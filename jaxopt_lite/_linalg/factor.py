@@ -18,20 +18,20 @@ from .small import SMALL_SIZE, gram
 from .spectrum import FLAT, Spectrum, diagonal_sizes
 from .triangular import LU, Cholesky
 
-MAX_ERROR = 0.05  # of a solution that rounding has left with a digit, relative to its size
+MAX_ERROR = 0.05  # the largest relative error of a solution that still has a correct digit
 DIRECT_SIZE = 256  # A derivative needs every digit of its solve, so up to this order it forms any matrix
-_BACKWARD_ERROR = 32  # in roundings: the residual of a stable method is below this·eps·‖A‖·‖x‖
-_UNSEEN = 0.01  # the chance, roughly, that a search which converged has missed a direction
+_BACKWARD_ERROR = 32  # the residual of a backward stable method is below this times eps·‖A‖·‖x‖
+_MISS_PROBABILITY = 0.01  # roughly the chance that a converged Lanczos run has missed an eigenvector
 _LANCZOS_STEPS = 300  # in search of negative curvature
 
 
 class Structure(enum.Enum):
-    """What is known of a matrix."""
+    """The known structure of a matrix."""
 
     SEMIDEFINITE = enum.auto()  # symmetric, and positive semidefinite at a minimum
     SYMMETRIC = enum.auto()  # indefinite, as a KKT matrix is
     GENERAL = enum.auto()
-    CONTRACTION = enum.auto()  # the identity less a contraction
+    CONTRACTION = enum.auto()  # the identity minus a contraction
 
     def stores(self, order: int) -> bool:
         return order <= _LARGEST_STORED[self]
@@ -48,16 +48,16 @@ _LARGEST_STORED = {
 
 def stored(matrix: Matrix, structure: Structure, like: Array) -> Matrix:
     """Form the matrix if that is cheaper than solving by its products."""
-    return (
-        Dense(columns(matrix.times, like)) if isinstance(matrix, Operator) and structure.stores(like.size) else matrix
-    )
+    if isinstance(matrix, Operator) and structure.stores(like.size):
+        return Dense(columns(matrix.times, like))
+    return matrix
 
 
 class Solved(NamedTuple):
     x: Array
     is_solved: Array  # if not, the system may be inconsistent, and x only lowers the residual
     products: Any
-    matrix_norm: Any  # a lower bound, if there is no matrix
+    matrix_norm: Any  # only a lower bound, if the matrix is not stored
 
 
 def rounding_residual(solved: Solved, x_norm: Array, b_norm: Array, eps: float) -> Array:
@@ -84,7 +84,7 @@ class DenseSolver(NamedTuple):
 
     @property
     def is_regular(self) -> Array:
-        """Whether rounding leaves a solution with a digit or more."""
+        """Whether the condition number is below ``MAX_ERROR/eps``, so that a solution has a correct digit."""
         return MAX_ERROR * jnp.min(abs(self.spectrum.values)) > self.spectrum.floor / FLAT
 
     def solve(self, b: Array, atol: Any = 0) -> Solved:
@@ -100,16 +100,16 @@ class DenseSolver(NamedTuple):
         return jnp.sum(self.spectrum.values < -fraction * largest(self.spectrum.values))
 
     def has_clear_rank(self, eps: float) -> Array:
-        """Whether a gap parts the values that are rounding errors from those that have half their digits."""
+        """Whether the numerical rank is clear: no value lies between ``eps^(3/4)`` and ``√eps`` of the largest."""
         fractions = divide(abs(self.spectrum.values), largest(self.spectrum.values))
         return ~jnp.any((fractions > eps**0.75) & (fractions < eps**0.5))
 
     def least_curved(self, start: Array) -> Array:
         """The lowest eigenvector if it is negative, or else ``start`` after two steps of inverse iteration."""
         _, values, vectors, floor = self.spectrum
-        shifted = self.spectrum._replace(values=or_one(jnp.maximum(values, floor)) / or_one(floor), floor=0 * floor)
+        definite = self.spectrum._replace(values=or_one(jnp.maximum(values, floor)) / or_one(floor), floor=0 * floor)
         for _ in range(2):
-            start = self._solve(shifted, divide(start, largest(start)))
+            start = self._solve(definite, divide(start, largest(start)))
         return jnp.where(values[0] < -floor, vectors[:, 0] / self.scale, start)
 
     def null_part(self, v: Array) -> Array:
@@ -127,7 +127,7 @@ class DenseSolver(NamedTuple):
 
 
 class KrylovSolver(NamedTuple):
-    """The same methods with no matrix. It cannot show that one is regular, nor that it is singular."""
+    """The methods of `DenseSolver`, from products alone. These cannot prove a matrix regular or singular."""
 
     matrix: Operator
     structure: Structure
@@ -157,36 +157,37 @@ class KrylovSolver(NamedTuple):
         budget = step_budget(b.size) if self.max_steps is None else self.max_steps
         rtol = jnp.maximum(self.eps**0.25 if self.rtol is None else self.rtol, divide(atol, norm(b)))
         if self.structure is Structure.SEMIDEFINITE:
-            found = conjugate_gradients(self.matrix.times, b, rtol, budget, self.eps, precondition=self.precondition)
-            return Solved(found.x, norm(found.residual) <= rtol * norm(b), found.steps, found.max_curvature)
+            end = conjugate_gradients(self.matrix.times, b, rtol, budget, self.eps, precondition=self.precondition)
+            return Solved(end.x, norm(end.residual) <= rtol * norm(b), end.steps, end.max_curvature)
         if self.structure is Structure.SYMMETRIC:
             least = minres(self.matrix.times, b, rtol, budget, self.eps**0.75)
             return Solved(least.x, abs(least.residual) <= rtol, least.steps, 1)
         return self._solve_nonsymmetric(b, rtol, budget)
 
     def _solve_nonsymmetric(self, b: Array, rtol: Array, budget: Any) -> Solved:
-        """BiCGStab finishes what Orthomin leaves.
+        """Run Orthomin, and then BiCGStab on its residual.
 
-        It can fail if the eigenvalues surround zero, and the normal equations then take over.
+        Both can fail if the eigenvalues surround zero, and the normal equations then take over.
         """
-        A, b_norm = self.matrix, norm(b)
+        A = self.matrix
+        b_norm = norm(b)
         first = orthomin(A.times, b, rtol, budget)
         rest = bicgstab(A.times, first.residual, divide(rtol, jnp.sqrt(first.rr)), budget - first.steps, self.eps)
         matrix_norm = jnp.maximum(first.matrix_norm, rest.matrix_norm)
 
-        def judged(x: Array, products: Array) -> tuple[Solved, Array]:
+        def with_excess(x: Array, products: Array) -> tuple[Solved, Array]:
+            """Return the solution, and the amount by which its true residual exceeds the tolerance."""
             excess = norm(A.times(x) - b) - 2 * rtol * b_norm
             return Solved(finite_part(x), excess <= 0, products, matrix_norm), excess
 
         def by_normal_equations(failed: Solved) -> Solved:
             x, steps = least_squares(A, b, 0, jnp.maximum(rtol**2, self.eps), budget, self.eps)
-            solved, _ = judged(x, failed.products + 2 * steps)
+            solved, _ = with_excess(x, failed.products + 2 * steps)
             return solved
 
-        solved, excess = judged(first.x + rest.x, first.steps + 2 * rest.steps)
-        return when(
-            ~(excess <= rounding_residual(solved, norm(solved.x), b_norm, self.eps)), by_normal_equations, solved
-        )
+        solved, excess = with_excess(first.x + rest.x, first.steps + 2 * rest.steps)
+        is_accurate = excess <= rounding_residual(solved, norm(solved.x), b_norm, self.eps)
+        return when(~is_accurate, by_normal_equations, solved)
 
     def error(self, solved: Solved, b: Array) -> Array:
         return divide(self.eps * solved.matrix_norm * norm(solved.x), norm(b))
@@ -200,10 +201,11 @@ class KrylovSolver(NamedTuple):
     def least_curved(self, start: Array) -> Array:
         """Conjugate gradients are a Lanczos run, which ends at the first direction without positive curvature.
 
-        They cannot converge while the start has a part along one, and an arbitrary start has about ``1/√n`` of each.
+        They cannot converge while the start has a component along one, and a generic start has about ``1/√n`` of each.
         """
-        found = conjugate_gradients(self.matrix.times, start, _UNSEEN / start.size**0.5, _LANCZOS_STEPS, self.eps)
-        return jnp.where(found.flat, found.direction, found.x)
+        rtol = _MISS_PROBABILITY / start.size**0.5
+        end = conjugate_gradients(self.matrix.times, start, rtol, _LANCZOS_STEPS, self.eps)
+        return jnp.where(end.flat, end.direction, end.x)
 
     def null_part(self, v: Array) -> Array:
         return jnp.zeros_like(v)
@@ -229,12 +231,15 @@ def factor(matrix: Matrix, structure: Structure, eps: float, variables: int = 0)
         return DenseSolver(None, jnp.bool_(False), decompose(entries, eps), scale, matrix_norm)
 
     triangular = Cholesky.of(entries) if structure is Structure.SEMIDEFINITE else LU.of(entries)
-    is_reliable, signs = _is_well_conditioned(triangular, entries, eps), jnp.ones_like(entries[0])
+    is_reliable = _is_well_conditioned(triangular, entries, eps)
+    signs = jnp.ones_like(entries[0])
     if structure is Structure.SYMMETRIC:
         is_reliable &= _has_definite_reduced_hessian(entries, variables, eps)
-        signs = jnp.where((jnp.arange(len(entries)) >= variables) & (jnp.diagonal(entries) == 0), -signs, signs)
+        is_active_constraint = (jnp.arange(len(entries)) >= variables) & (jnp.diagonal(entries) == 0)
+        signs = jnp.where(is_active_constraint, -signs, signs)
     zeros = jnp.zeros_like(entries)
-    spectrum = when(~is_reliable, lambda _: decompose(entries, eps), Spectrum(zeros, signs, zeros, zeros[0, 0]))
+    placeholder = Spectrum(left=zeros, values=signs, right=zeros, floor=zeros[0, 0])
+    spectrum = when(~is_reliable, lambda _: decompose(entries, eps), placeholder)
     return DenseSolver(triangular, is_reliable, spectrum, scale, matrix_norm)
 
 
@@ -244,13 +249,13 @@ def _is_well_conditioned(triangular: Cholesky | LU, entries: Array, eps: float) 
     first = triangular.T.solve(probe)
     second = triangular.solve(first)
     residual = fused_dot(entries.T, first) - probe
-    residual, first, second, matrix_norm = reductions(
+    residual_norm, first_norm, second_norm, matrix_norm = reductions(
         [], [abs(residual), abs(first), abs(second), jnp.sum(abs(entries), axis=1)]
     )
-    return (residual < eps**0.25) & (second * matrix_norm <= eps**-0.5 * first)
+    return (residual_norm < eps**0.25) & (second_norm * matrix_norm <= eps**-0.5 * first_norm)
 
 
 def _has_definite_reduced_hessian(kkt: Array, variables: int, eps: float) -> Array:
-    """True if ``H + ρJᵀJ`` is positive definite. A regular KKT matrix then has a negative eigenvalue for each row."""
+    """Whether ``H + ρJᵀJ`` is positive definite. A regular KKT matrix then has a negative eigenvalue per constraint."""
     hessian, jacobian = jnp.split(kkt[:, :variables], [variables])
     return Cholesky.of(hessian + gram(jacobian, eps**-0.25)).is_definite

@@ -1,5 +1,6 @@
 """Matrices, stored or known by their products. Both kinds have the same methods."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ LinearMap = Callable[[Array], Array]
 
 
 COLUMNS_AT_ONCE = 128
-_PROBES = 4  # products that estimate the sizes of the rows
+_PROBES = 4  # the number of products that estimate |A|·|v|
 
 
 def transposed(function: LinearMap, at: Array) -> LinearMap:
@@ -31,9 +32,10 @@ def transposed(function: LinearMap, at: Array) -> LinearMap:
 
 def columns(matvec: Callable[[Array], Array], like: Array) -> Array:
     """The matrix of a linear map, built a block of columns at a time to bound the memory."""
-    n, matvec = like.size, Traced.of(matvec, like)
-    blocks = -(-n // COLUMNS_AT_ONCE)
-    indices = jnp.arange(blocks * -(-n // blocks)).reshape(blocks, -1)
+    n = like.size
+    matvec = Traced.of(matvec, like)
+    blocks = math.ceil(n / COLUMNS_AT_ONCE)
+    indices = jnp.arange(blocks * math.ceil(n / blocks)).reshape(blocks, -1)
 
     def column(i: Array) -> Array:
         return matvec((jnp.arange(n) == i).astype(like.dtype))
@@ -55,7 +57,7 @@ class Operator(NamedTuple):
 
     @staticmethod
     def of(function: LinearMap, x: Array) -> "Operator":
-        """The Jacobian."""
+        """The Jacobian of the function at ``x``."""
         _, product = jax.linearize(function, x)
         return Operator(product, lambda u: jax.linear_transpose(product, x)(u)[0])
 

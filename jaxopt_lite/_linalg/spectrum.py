@@ -7,16 +7,16 @@ from jax import Array, lax
 
 from .._data.arrays import divide, fused_dot, largest, norm, or_one
 
-FLAT = 8  # curvature below FLAT·eps times the largest is rounding error
+FLAT = 8  # an eigenvalue below FLAT·eps times the largest is rounding error. Other rounding tests use the same margin
 
 
 def diagonal_sizes(matrix: Array, eps: float) -> Array:
     """The scale of each variable in a symmetric matrix: ``√|diagonal|``, which is 0 only where its row is."""
     # The derivative of a maximum is NaN if XLA computes the entries a second time, and rounds them differently.
     entries = jnp.abs(lax.stop_gradient(matrix))
-    # Only an indefinite matrix has a diagonal entry below Mᵢⱼ²/Mⱼⱼ, whatever the units of its variables.
-    least = jnp.max(entries * jnp.fmin(entries / jnp.diagonal(entries), 1), axis=1)
-    squares = jnp.maximum(jnp.abs(jnp.diagonal(matrix)), eps * least)
+    # Only an indefinite matrix has a diagonal entry below Mᵢⱼ²/Mⱼⱼ, however its variables are scaled.
+    least_semidefinite = jnp.max(entries * jnp.fmin(entries / jnp.diagonal(entries), 1), axis=1)
+    squares = jnp.maximum(jnp.abs(jnp.diagonal(matrix)), eps * least_semidefinite)
     return jnp.where(squares > 0, jnp.sqrt(or_one(squares)), 0)
 
 
@@ -53,7 +53,7 @@ class Spectrum(NamedTuple):
         return jnp.where(self.is_null, 0, self.values)
 
     def coordinates(self, b: Array) -> Array:
-        """Those of the least-squares solution of least norm, in the basis ``right``."""
+        """The coordinates of the least-squares solution of least norm, in the basis ``right``."""
         return divide(fused_dot(self.left.T, b), self.nonzero_values)
 
     def solve(self, b: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The factors of Cholesky, LU and QR. They are quick, but cannot tell a small pivot from zero.
+"""The Cholesky, LU and QR factorisations. They are quick, but cannot tell a small pivot from zero.
 
 On a CPU, a small matrix is inverted instead, since a product is quicker than a call to LAPACK.
 """
@@ -36,7 +36,7 @@ class Cholesky(NamedTuple):
 
     @property
     def is_definite(self) -> Array:
-        """If it is not, every solution is NaN."""
+        """Whether the matrix is positive definite. If not, every solution is NaN."""
         (entries,) = jax.tree.leaves(self)
         return jnp.isfinite(entries[-1, -1])
 
@@ -58,7 +58,7 @@ def _inverse_by_lapack(matrix: Array) -> Array:
 class LU(NamedTuple):
     """``A[order] = LU``, with partial pivoting."""
 
-    entries: Array  # of both factors, or of A⁻¹ if there is no order
+    entries: Array  # L and U in one array, or A⁻¹ if order is None
     order: Array | None
     is_transposed: bool = False
 
@@ -101,7 +101,8 @@ def solve_by_lu(matrix: Array, b: Array) -> Array:
 
 def triangle(matrix: Array, shards: int = 1) -> Array:
     """An ``R`` with ``RᵀR = matrixᵀ·matrix``. Each device factors its own rows, so that only triangles move."""
-    (height, width), matrix = matrix.shape, lax.stop_gradient(matrix)
+    height, width = matrix.shape
+    matrix = lax.stop_gradient(matrix)
     if shards > 1 and height % shards == 0 and height > shards * width:
         matrix = jnp.linalg.qr(matrix.reshape(shards, -1, width), mode="r").reshape(-1, width)
     return jnp.linalg.qr(matrix, mode="r")
