@@ -108,7 +108,10 @@ class _BurstProgram:
             return placeholders if outcome.state is None else self.bundler.leaves(outcome.state)
 
         def take_steps(outcome: _Outcome, steps: Any) -> Any:
-            return self.advance(constants, leaves(outcome), steps)
+            outcome, progress = self.advance(constants, leaves(outcome), steps)
+            progress = np.asarray(progress)
+            # Free the zeros before the next burst. With a history they may be large.
+            return (outcome if progress.item(0) == Phase.DONE else _Outcome(outcome.state)), progress
 
         def run_phase(outcome: _Outcome, phase: Phase) -> _Outcome:
             program, phase_constants = compile_phase(phase)
