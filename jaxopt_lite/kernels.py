@@ -14,7 +14,7 @@ from ._data import checks
 from ._data.arrays import take
 from ._data.centring import centre
 from ._jax.backend import dot
-from ._jax.control import anywhere
+from ._jax.control import batch_any
 from ._jax.module import Module, redefines, static
 from ._jax.sharding import devices
 from ._jax.tracing import call_releasing_constants
@@ -138,7 +138,7 @@ class RBF(Kernel):
         The terms cancel between two rows that are both far from the origin, as in unscaled data.
         """
         error = jnp.minimum(jnp.mean((self.gamma * left) ** 2), jnp.mean((self.gamma * right) ** 2))
-        return anywhere(error > _MAX_CANCELLATION[left.dtype.itemsize] ** 2)
+        return batch_any(error > _MAX_CANCELLATION[left.dtype.itemsize] ** 2)
 
 
 class _Rows(NamedTuple):

@@ -20,7 +20,7 @@ from ._jax.compilation import compiled
 from ._jax.module import PyTree
 from ._jax.tracing import is_traced, known_value
 from ._linalg.operators import LinearMap, columns
-from ._linalg.spectrum import FLAT
+from ._linalg.spectrum import EPS_MARGIN
 from ._problems.objective import Objective
 
 __all__ = [
@@ -50,7 +50,7 @@ def curvature(fun: Callable[..., Any], x: PyTree, args: tuple[Any, ...] = ()) ->
     2.0 10.0
     """
     x, dtype, held = pytrees.variables(x)
-    return compiled(_curvature, Objective.checked(fun, args, dtype, False, False, held=held).called_on(x), x)
+    return compiled(_curvature, Objective.checked(fun, args, dtype, False, False, held=held).traced_for(x), x)
 
 
 def _curvature(objective: Objective, x: PyTree) -> tuple[Array, Array]:
@@ -61,7 +61,7 @@ def _curvature(objective: Objective, x: PyTree) -> tuple[Array, Array]:
     eigenvalues = jnp.linalg.eigvalsh(matrix)
     sigma = jnp.min(eigenvalues)
     L = jnp.max(abs(eigenvalues))
-    is_rounding_error = (sigma < 0) & (sigma >= -FLAT * problem.hessian_eps * L)
+    is_rounding_error = (sigma < 0) & (sigma >= -EPS_MARGIN * problem.hessian_eps * L)
     return jnp.where(is_rounding_error, 0, sigma), L
 
 

@@ -9,7 +9,7 @@ import jaxopt_lite as jl
 from jaxopt_lite._jax.autodiff import is_differentiated, keeping_rule_in_scan, with_derivative_of
 from jaxopt_lite._jax.bundle import Bundler
 from jaxopt_lite._jax.compilation import compiled_setup
-from jaxopt_lite._jax.control import anywhere, when
+from jaxopt_lite._jax.control import batch_any, when
 from jaxopt_lite._jax.tracing import Traced, is_eager, is_traced, known_value
 
 
@@ -33,9 +33,9 @@ def test_a_traced_function_has_what_it_closes_over_as_leaves():
     assert jax.value_and_grad(value)(2.0) == (60, 30)
 
 
-def test_anywhere_looks_across_nested_batches():
+def test_batch_any_looks_across_nested_batches():
     flags = jnp.zeros((2, 3), bool)
-    found = jax.vmap(jax.vmap(anywhere))
+    found = jax.vmap(jax.vmap(batch_any))
 
     assert not found(flags).any()
     assert found(flags.at[1, 2].set(True)).all()

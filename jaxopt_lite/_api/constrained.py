@@ -24,7 +24,7 @@ from .._problems.objective import Objective
 from .._solvers.choice import choose_constrained_solver
 from .._solvers.constrained.augmented_lagrangian import AugmentedLagrangian
 from .._solvers.constrained.interior_point import InteriorPoint
-from ..terms import _limits
+from ..terms import _bounds
 from .options import Options
 from .solve import Solve, solve
 
@@ -58,8 +58,8 @@ class Constraint(Module):
                 "A Constraint with neither lower nor upper constrains nothing. Write Constraint(fun, 0, 0) for "
                 "fun(x) = 0, or Constraint(fun, lower=0) for fun(x) >= 0."
             )
-        lower, upper = (_limits.checked("Constraint", side, getattr(self, side)) for side in ("lower", "upper"))
-        _limits.check_order("Constraint", lower, upper)
+        lower, upper = (_bounds.checked("Constraint", side, getattr(self, side)) for side in ("lower", "upper"))
+        _bounds.check_order("Constraint", lower, upper)
         checks.assign(self, lower=lower, upper=upper)
 
 
@@ -77,7 +77,7 @@ def checked(constraints: PyTree, args: Any, x0: PyTree, dtype: Any, held: Held) 
                 "A set from jl.terms goes in term=."
             )
         try:
-            fun = Objective.checked(node.fun, args, dtype, has_aux=False, least_squares=False, held=held).called_on(x0)
+            fun = Objective.checked(node.fun, args, dtype, has_aux=False, least_squares=False, held=held).traced_for(x0)
         except TypeError as error:
             if not args or type(error) is not TypeError:
                 error.add_note("This is a Constraint's fun.")
@@ -145,7 +145,7 @@ def with_constraints(objective: Minimization, constraints: PyTree, x: Array) -> 
     def bounds(side: str, absent: float) -> Array:
         arrays = []
         for constraint, output in zip(leaves, zero_outputs, strict=True):
-            arrays += _limits.spread(f"Constraint's {side}", "its output", getattr(constraint, side), output)
+            arrays += _bounds.spread(f"Constraint's {side}", "its output", getattr(constraint, side), output)
         return stacked(arrays, absent)
 
     function = Traced.of(lambda x: stacked(jax.tree.leaves(outputs(x)), 0), x)

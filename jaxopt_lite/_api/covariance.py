@@ -20,7 +20,7 @@ from .._jax.compilation import compiled
 from .._jax.module import Module, PyTree, frozen, updated
 from .._jax.tracing import known_value
 from .._linalg.operators import LinearMap, columns
-from .._linalg.spectrum import FLAT, diagonal_sizes
+from .._linalg.spectrum import EPS_MARGIN, diagonal_scale
 from .._problems.composite import Minimization
 from .._problems.constrained import Constrained
 from .._problems.face import Face
@@ -86,7 +86,7 @@ def covariance(
     term = pytrees.settings(term, dtype)
     result = updated(result, x=x, aux=None, history=None)
     key = users_code.key(x, term, None, None)
-    found, is_refuted = compiled(_covariance, objective.called_on(x), result, term, constraints, key=key)
+    found, is_refuted = compiled(_covariance, objective.traced_for(x), result, term, constraints, key=key)
     if known_value(is_refuted):
         raise ValueError(
             "result.x does not solve this problem, so something differs from the solve that found it. Pass covariance "
@@ -123,7 +123,7 @@ class _LocalModel(NamedTuple):
         if residual_jacobian is None:
             matrix = columns(hessian, x)
             hessian = functools.partial(dot, matrix)
-            root_curvatures = diagonal_sizes(matrix, problem.hessian_eps)
+            root_curvatures = diagonal_scale(matrix, problem.hessian_eps)
         else:
             root_curvatures = norm(residual_jacobian, axis=0)
         scale = lax.stop_gradient(1 / problem.shared_scale(root_curvatures, x, point.gradient))
@@ -146,7 +146,7 @@ class _LocalModel(NamedTuple):
         scale = fixed_problem.equilibration(kkt_matrix, fixed_point, (y != 0) | problem.is_equation)
         x_scale, y_scale = problem.split(scale)
         # An interior point leaves a small multiplier on an inactive row, and a small slack on an active one.
-        slacks = abs(rows - problem.pressed_bounds(y))
+        slacks = abs(rows - problem.bounds_by_sign(y))
         is_active = problem.is_equation | (abs(y) / y_scale > y_scale * slacks)
         active_jacobian = (is_active * y_scale)[:, None] * jacobian * x_scale
         point = Point.of(x, point.value, gradient)
@@ -169,7 +169,9 @@ def _covariance(objective: Objective, result: Result, term: PyTree, constraints:
     output, _ = jax.eval_shape(lambda: objective.output_and_aux(result.x))
     is_residual = getattr(output, "shape", None) != () or objective.loss is not None
     problem = objective._replace(least_squares=is_residual).problem(result.x, term)
-    checks.room_for("covariance", (x.size, x.size), x.dtype, "Use Hessian-vector products for the entries you need.")
+    checks.require_memory(
+        "covariance", (x.size, x.size), x.dtype, "Use Hessian-vector products for the entries you need."
+    )
 
     jacobian = None
     if isinstance(problem, LeastSquares):
@@ -246,7 +248,7 @@ def _from_jacobian(
     root = scale[:, None] * dot(projector / column_norms, jax.scipy.linalg.solve_triangular(R, identity))
 
     degrees_of_freedom = count - jnp.trace(projector)
-    rounding = 2 * (FLAT + count**0.5) * problem.eps  # of a pivot, which is a sum over the residuals
+    rounding = 2 * (EPS_MARGIN + count**0.5) * problem.eps  # of a pivot, which is a sum over the residuals
     is_regular = (jnp.min(jnp.abs(jnp.diagonal(R))) > rounding) & (jnp.round(degrees_of_freedom) >= 1)
     variance = _variance(problem, residual, count, degrees_of_freedom)
     return dot(root, root.T) * variance * jnp.where(is_regular, 1, jnp.nan)

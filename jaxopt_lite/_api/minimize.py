@@ -118,7 +118,7 @@ def _minimize(
 ) -> Result:
     x0, dtype, held = pytrees.variables(x0)
     tol = checks.tolerance(tol)
-    objective = Objective.checked(fun, args, dtype, has_aux, held=held, **kind).called_on(x0)
+    objective = Objective.checked(fun, args, dtype, has_aux, held=held, **kind).traced_for(x0)
     if options.solver is not None:
         options.solver._check_start(x0, term)
     constraints = constrained.checked(constraints, args, x0, dtype, held)

@@ -87,8 +87,8 @@ class Options(NamedTuple):
 
     def solver_for(self, problem: Composite, x: Array, rule: Rule[Any]) -> Solver[Any]:
         # A tolerance says nothing of an unrolled derivative, which converges later than the iterates.
-        wants_all_digits = self.unrolled or not isinstance(rule, Tolerance)
-        return choose_solver(self.solver, problem, x, wants_all_digits, self.unrolled)
+        wants_full_precision = self.unrolled or not isinstance(rule, Tolerance)
+        return choose_solver(self.solver, problem, x, wants_full_precision, self.unrolled)
 
     def loop(self, problem: Problem, solver: Solver[Any], rule: Rule[Any]) -> Loop:
         # Arithmetic, not a select, so that a Python integer stays one.

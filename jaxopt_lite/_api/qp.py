@@ -24,7 +24,7 @@ from .._jax.tracing import known_value
 from .._problems.quadratic import Linear, Quadratic, QuadraticForm, is_semidefinite
 from .._solvers.choice import takes_interior_point
 from .._solvers.constrained.mehrotra import Mehrotra
-from ..terms import _limits
+from ..terms import _bounds
 from . import constrained
 from .keywords import naming_foreign_keywords
 from .minimize import minimize
@@ -182,18 +182,18 @@ def _finite(name: str, value: Any) -> Any:
 
 
 def _checked_bounds(lower: Any, upper: Any, A: Any) -> list[Any]:
-    bounds = {"lower": _limits.checked("qp", "lower", lower), "upper": _limits.checked("qp", "upper", upper)}
+    bounds = {"lower": _bounds.checked("qp", "lower", lower), "upper": _bounds.checked("qp", "upper", upper)}
     for side, bound in bounds.items():
         if A is None and not (isinstance(bound, float) and math.isinf(bound)):
             raise ValueError(
                 f"{side} bounds the rows of A, but A is None. For bounds on x, pass term=jl.terms.Box(...)."
             )
-        if A is not None and (not _limits.is_one_array(bound) or np.shape(bound) not in [(), (1,), A.shape[:1]]):
+        if A is not None and (not _bounds.is_one_array(bound) or np.shape(bound) not in [(), (1,), A.shape[:1]]):
             raise ValueError(
                 f"{side} must be a number or have an entry for each of the {A.shape[0]} rows of A, "
                 f"but has shape {np.shape(bound)}."
             )
-    _limits.check_order("range of Ax", *bounds.values())
+    _bounds.check_order("range of Ax", *bounds.values())
     return list(bounds.values())
 
 

@@ -49,7 +49,7 @@ def root(
         fun: Returns any pytree of arrays, with as many entries as ``x`` has.
         solver: `Newton`, `NewtonKrylov` or `Anderson`. None picks by size, and brackets one variable in a `terms.Box`.
         term: Bounds: `terms.Box` or `terms.NonNegative`, or a pytree of them.
-        tol: Converge exactly when ``optimality <= tol``. None solves to about 1e-10 in float64 and 1e-6 in float32,
+        tol: Converge exactly when ``optimality <= tol``. None solves to about 1e-8 in float64 and 1e-5 in float32,
             relative to ``x``, whatever the scale of the equations.
 
     >>> print(f"{jl.root(lambda x, c: x**2 - c, 1.0, args=(2.0,)).x:.4f}")
@@ -112,7 +112,7 @@ def implicit(
         raise TypeError(f"diff must be jl.Implicit() or None, since there are no steps to unroll, but got {diff!r}.")
     x, dtype, held = pytrees.variables(x)
     tol = checks.tolerance(tol)
-    objective = Objective.checked(condition, args, dtype, has_aux=False, least_squares=False, held=held).called_on(x)
+    objective = Objective.checked(condition, args, dtype, has_aux=False, least_squares=False, held=held).traced_for(x)
     tol, diff = pytrees.settings((tol, diff or Implicit()), dtype)
     return held.restore(placed_like(x, compiled(_with_derivative, objective, x, tol, diff)))
 
@@ -133,7 +133,7 @@ def _solve_equations(
     x0, dtype, held = pytrees.variables(x0)
     tol = checks.tolerance(tol)
     objective = Objective.checked(fun, args, dtype, has_aux, least_squares=False, held=held)
-    objective = (on_variables(objective) if is_map else objective).called_on(x0)
+    objective = (on_variables(objective) if is_map else objective).traced_for(x0)
     term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
     result = solve(_set_up, Solve.users_result, objective, x0, term, rule, options.prepared(x0, held, term), is_map)
     result = updated(result, x=held.restore(placed_like(x0, result.x)))
@@ -142,7 +142,7 @@ def _solve_equations(
 
 def _set_up(objective: Objective, x0: PyTree, term: PyTree, rule: Rule[Any], options: Options, is_map: bool) -> Solve:
     goal = rule.tol if isinstance(rule, Tolerance) else 0
-    problem = updated(system(objective, x0, term, is_map), goal=goal)
+    problem = updated(system(objective, x0, term, is_map), target_residual=goal)
     x = problem.layout.ravel(x0)
     solver = choose_root_solver(options.solver, problem, x)
     return Solve(options.loop(problem, solver, rule), x, options)

@@ -146,7 +146,7 @@ class Stepper:
         x, dtype, held = pytrees.variables(x)
         objective = Objective.checked(self._fun, args, dtype, self._has_aux, self._least_squares, held=held)
         term, tol, options = pytrees.settings((self._term, self._tol, self._options), dtype)
-        return _Task(objective.called_on(x), term, tol, options.with_cache_key(x, term)), x, held
+        return _Task(objective.traced_for(x), term, tol, options.with_cache_key(x, term)), x, held
 
     def _resumed(self, state: State, args: Any) -> tuple["_Task", State, Held]:
         state = _checked_state("state", state)

@@ -76,7 +76,7 @@ def minimize_stochastic(
     stored = oversized_bytes(objective, x0, data)
     # The sizes of any chunks are known only inside the solve.
     batch_sizes = {size, count_rows(data) % size} - {0} if stored == 0 else None
-    objective = objective.called_on(x0, data, batch_sizes=batch_sizes)
+    objective = objective.traced_for(x0, data, batch_sizes=batch_sizes)
     key = checks.random_key(key)
     options = options.prepared(x0, held, term)
     result = solve(_set_up, Solve.users_result, objective, data, size, stored, key, x0, term, rule, options)

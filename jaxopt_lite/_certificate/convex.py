@@ -10,7 +10,7 @@ from .._data.arrays import divide, finite_part, largest, reductions
 from .._jax.backend import dot
 from .._jax.control import when
 from .._linalg.operators import Dense
-from .._linalg.spectrum import FLAT
+from .._linalg.spectrum import EPS_MARGIN
 from .._problems.quadratic import Quadratic
 
 _NOISE = 1e-12  # a residual or a constant below this fraction of the terms nearby is noise, in any precision
@@ -21,7 +21,7 @@ _MIN_BOUND_ROUNDINGS = 400  # a nearly active bound must be this many times the 
 
 class Gap(NamedTuple):
     is_closed: Array  # whether the gap and the residuals are negligible
-    is_sharp: Array  # whether the point also lies on its active set, and each residual is mere rounding error
+    is_exact: Array  # whether the point also lies on its active set, and each residual is mere rounding error
 
 
 def duality_gap(problem: Quadratic, point: Point) -> Gap:
@@ -36,7 +36,7 @@ def duality_gap(problem: Quadratic, point: Point) -> Gap:
     # The gradient of the Lagrangian is the multiplier of a variable's bound, and its sign says of which.
     lower, upper = problem.objective.box(x)
     multipliers = jnp.concatenate([gradient, y])
-    slacks = abs(jnp.concatenate([x - jnp.where(gradient > 0, lower, upper), rows - problem.pressed_bounds(y)]))
+    slacks = abs(jnp.concatenate([x - jnp.where(gradient > 0, lower, upper), rows - problem.bounds_by_sign(y)]))
     x_slacks, row_slacks = slacks[: x.size], slacks[x.size :]
     has_multiplier = jnp.isfinite(x_slacks) & (abs(gradient) > problem.accuracy * x_terms)
     residuals = abs(jnp.concatenate([jnp.where(has_multiplier, 0, gradient), problem.excess(rows)]))
@@ -46,14 +46,14 @@ def duality_gap(problem: Quadratic, point: Point) -> Gap:
     gaps = jnp.where(multipliers == 0, 0, abs(multipliers) * distances) + eps * abs(point.x) * terms
     values = abs(point.x) * jnp.concatenate([abs(q) + abs(dot(P, x)), abs(rows)])
     # A bound that is nearly active must stand well clear of its row's rounding error.
-    bounds = finite_part(problem.pressed_bounds(problem.nearest_sides(rows)))
+    bounds = finite_part(problem.bounds_by_sign(problem.nearest_sides(rows)))
     is_nonzero = abs(bounds) > _NOISE * largest(bounds)
     is_nearly_active = abs(rows - bounds) <= problem.accuracy * row_terms
     is_hidden = is_nearly_active & is_nonzero & (abs(bounds) < _MIN_BOUND_ROUNDINGS * eps * row_terms)
     gap, value, any_hidden = reductions([gaps, values], [jnp.pad(is_hidden, (x.size, 0)).astype(x.dtype)])
     has_small_gap = (gap <= problem.accuracy * value) & (any_hidden == 0)
 
-    rounding = max(_NOISE, FLAT * eps)
+    rounding = max(_NOISE, EPS_MARGIN * eps)
     x_errors = (x_slacks > 0) * abs(gradient)
     row_errors = jnp.where(y == 0, residuals[x.size :], row_slacks)
     is_exact = has_small_gap & jnp.all(jnp.concatenate([x_errors, row_errors]) <= rounding * terms)
@@ -61,7 +61,7 @@ def duality_gap(problem: Quadratic, point: Point) -> Gap:
     def has_small_residuals(_: Array) -> Array:
         constants = jnp.concatenate([q, bounds])
         noise = jnp.where(constants == 0, rounding, _NOISE) * _terms_nearby(problem, point, terms)
-        return jnp.all(residuals <= max(_RESIDUAL, FLAT * eps) * terms + noise)
+        return jnp.all(residuals <= max(_RESIDUAL, EPS_MARGIN * eps) * terms + noise)
 
     return Gap(when(has_small_gap & ~is_exact, has_small_residuals, is_exact), is_exact)
 

@@ -11,8 +11,8 @@ from .._core.result import Doubt, first_doubt
 from .._data.arrays import divide, inner, largest, or_one, reductions, sign_pattern
 from .._jax.control import when
 from .._linalg.factor import MAX_ERROR
-from .._linalg.spectrum import FLAT
-from .descent import ExpandingSearch, can_follow_valley, expanding_search, valley_falls
+from .._linalg.spectrum import EPS_MARGIN
+from .descent import VALLEY_EVALUATIONS, ExpandingSearch, can_follow_valley, expanding_search, valley_falls
 from .neighbours import is_zero_by_underflow, sample_around
 from .plateau import has_exponential_edge
 from .regular import FirstStage, LinearityTest
@@ -85,7 +85,7 @@ def has_cancellation(system: NewtonSystem, remainder: Array) -> Array:
         """Whether an inaccurate equation has a constant term. A homogeneous one has nothing to lose."""
         origin = problem.evaluate(system.projected(jnp.zeros_like(net_scale)))
         constants = system.all_active_residual(origin) - system.matrix.times(origin.x / system.column_scale)
-        is_homogeneous = abs(constants) <= FLAT * problem.eps * system.residual_scale_at(origin)
+        is_homogeneous = abs(constants) <= EPS_MARGIN * problem.eps * system.residual_scale_at(origin)
         return jnp.any(is_inaccurate & ~is_homogeneous)
 
     return when(has_drifted, hides_a_constant, jnp.bool_(False))
@@ -99,7 +99,7 @@ def _is_on_false_plateau(
     def change_at(t: Array) -> Array:
         return change(system.point_after(t * flat_part))
 
-    return has_exponential_edge(change_at, FLAT * system.problem.eps * scale, is_wanted & jnp.any(flat_part != 0))
+    return has_exponential_edge(change_at, EPS_MARGIN * system.problem.eps * scale, is_wanted & jnp.any(flat_part != 0))
 
 
 def check_root(
@@ -153,12 +153,15 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     is_in_valley = _may_be_singular(system, least_curved) & searches.rises["least curved"]
     may_hide_descent = is_in_valley & system.is_stored & _rounding_may_hide_descent(system)
     null_guess = system.face.tangent(step.residual) if system.is_stored else least_curved
-    floor_falls = when(is_in_valley & stage.has_converged, lambda _: valley_falls(system, null_guess), jnp.bool_(False))
+    tests_floor = is_in_valley & stage.has_converged
+    floor_falls = when(tests_floor, lambda _: valley_falls(system, null_guess), jnp.bool_(False))
 
     may_descend = is_saddle | _found_lower_value(system, searches, step) | may_hide_descent | floor_falls
     is_minimum = stage.has_converged & is_consistent & is_accurate & ~may_descend
     flat_part = _flat_part(system, stage.linearity, rises_on_one_side, searches.direction("null part"))
-    value_scale = abs(system.point.value) + FLAT * system.problem.eps * inner(abs(system.u), system.residual_scale)
+    value_scale = abs(system.point.value) + EPS_MARGIN * system.problem.eps * inner(
+        abs(system.u), system.residual_scale
+    )
     is_false_plateau, probes = _is_on_false_plateau(system, flat_part, system.change_in_value, value_scale, is_minimum)
 
     never_rises = jnp.any(searches.direction("newton") != 0) & ~searches.rises["newton"]
@@ -172,7 +175,7 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
             (floor_falls, Doubt.ILL_CONDITIONED),
         ),
         escape=searches.best_move(default=(stage.has_converged & is_saddle) * saddle_escape),
-        evaluations=jnp.sum(searches.ends.evaluations, dtype=jnp.int32) + probes,
+        evaluations=jnp.sum(searches.ends.evaluations, dtype=jnp.int32) + probes + tests_floor * VALLEY_EVALUATIONS,
         is_unbounded=_found_ray(system, searches, step) & ~is_consistent,
     )
 
@@ -250,7 +253,9 @@ def _unexplained_step(system: StationarySystem, stage: FirstStage, signs: Array)
 
 def _jumps(system: StationarySystem) -> list[Array]:
     """Moves that send saturated variables to zero, where they may have a slope again, and perturb the others."""
-    least_visible = FLAT * jnp.sqrt(system.problem.eps * abs(system.point.value))  # the least move that the value shows
+    least_visible = EPS_MARGIN * jnp.sqrt(
+        system.problem.eps * abs(system.point.value)
+    )  # the least move that the value shows
     is_visible = least_visible <= system.u_scale + system.start_scale
     affects_value = (least_visible == 0) | ((system.value_scale > 0) & is_visible)
     saturated = jnp.where(affects_value, system.null_part, system.u)
@@ -332,7 +337,7 @@ def _rounding_may_hide_descent(system: StationarySystem) -> Array:
     problem = system.problem
     value = abs(system.point.value)
     squared_norm, growth = reductions([system.is_primal * system.u**2], [divide(abs(system.u), system.start_scale)])
-    is_exact_fit = value <= (FLAT * problem.eps) ** 2 * squared_norm
+    is_exact_fit = value <= (EPS_MARGIN * problem.eps) ** 2 * squared_norm
     significant_decrease = jnp.where(growth > _MARGIN**2, problem.accuracy, 1) * value
     is_hidden = (problem.eps * squared_norm > significant_decrease) & ~is_exact_fit
     return is_hidden | (problem.accuracy * growth > 1)

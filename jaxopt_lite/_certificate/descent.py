@@ -15,6 +15,7 @@ _CORRECTIONS = 3  # the number of Newton steps back to the floor of a valley
 _VALUE_SAMPLES = 3  # at each trial, with different rounding errors
 _SLOPE_SAMPLES = 8  # at each point of `valley_falls`, in the same way
 _SLOPE_PERTURBATION = 2  # the largest relative change in a variable for such a sample, in multiples of eps
+VALLEY_EVALUATIONS = 2 * _SLOPE_SAMPLES + _CORRECTIONS  # the most that `valley_falls` takes
 
 
 class ExpandingSearch(NamedTuple):
@@ -78,7 +79,8 @@ def valley_falls(system: StationarySystem, null_guess: Array) -> Array:
     sign = jnp.sign(here[0])
     length = divide(inner(abs(direction), system.step_tolerance), inner(direction, direction))
     move = _on_valley_floor(system, direction, -sign * length * direction, is_significant * _CORRECTIONS)
-    return is_significant & jnp.any(jnp.sign(sample_slopes(move)) == sign)
+    has_turned = jnp.all(sign * sample_slopes(move) <= 0)
+    return is_significant & ~has_turned
 
 
 def expanding_search(

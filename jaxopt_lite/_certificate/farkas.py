@@ -20,7 +20,7 @@ from .._jax.backend import dot
 from .._jax.control import when
 from .._linalg.krylov import least_squares, step_budget
 from .._linalg.operators import Operator
-from .._linalg.spectrum import FLAT
+from .._linalg.spectrum import EPS_MARGIN
 from .._problems.quadratic import Quadratic
 
 _PROMISING = 100  # a step is projected only if its residual as a certificate is under this times its margin
@@ -45,7 +45,7 @@ def is_ray(problem: Quadratic, point: Point, d: Array) -> Array:
     d = jnp.where(jnp.isinf(jnp.where(d > 0, upper, lower)), d, 0)
 
     def meets_bound(Ad: Array) -> Array:
-        return jnp.isfinite(problem.pressed_bounds(Ad))
+        return jnp.isfinite(problem.bounds_by_sign(Ad))
 
     def must_vanish(products: Array) -> Array:
         """All of ``Pd``, and the entries of ``Ad`` that head for a bound."""
@@ -68,7 +68,7 @@ def _is_feasible(problem: Quadratic, x: Array) -> Array:
     A = problem.function.A
     rows = dot(A, x)
     terms = dot(abs(A), abs(x))
-    bounds = finite_part(problem.pressed_bounds(problem.nearest_sides(rows)))
+    bounds = finite_part(problem.bounds_by_sign(problem.nearest_sides(rows)))
     worst_violation = problem.eps * terms - jnp.minimum(rows - problem.lower, problem.upper - rows)
     tolerance = jnp.where(bounds == 0, problem.eps**0.75 * terms, problem.accuracy**0.5 * abs(bounds))
     return jnp.all(worst_violation <= tolerance)
@@ -79,7 +79,7 @@ def _proves_infeasible(problem: Quadratic, point: Point, y: Array) -> Array:
     A = problem.function.A
     x, _ = problem.split(point.x)
     _, rows = problem.split(point.gradient)
-    bounds = problem.pressed_bounds(y)
+    bounds = problem.bounds_by_sign(y)
     y = jnp.where(jnp.isinf(bounds), 0, y)
     bounds = finite_part(bounds)
 
@@ -147,5 +147,5 @@ def _projected(
     terms = dot(abs(B), abs(v))
     terms_with_cost = dot(abs(B), abs(v) * (costs != 0))
     is_resolved = (terms_with_cost == 0) | (terms_with_cost > eps**0.75 * terms)
-    vanishes = is_resolved & (abs(products) <= FLAT * eps * terms)
+    vanishes = is_resolved & (abs(products) <= EPS_MARGIN * eps * terms)
     return v, jnp.all(~must_vanish(products) | vanishes)

@@ -9,7 +9,7 @@ from .._core.problem import Point, Problem
 from .._data.arrays import divide, finite_part, largest
 from .._linalg.factor import Structure, factor
 from .._linalg.operators import Dense, Operator, columns
-from .._linalg.spectrum import FLAT
+from .._linalg.spectrum import EPS_MARGIN
 from .._problems.composite import Composite
 from .._problems.constrained import Constrained
 from .._problems.face import Face
@@ -75,7 +75,7 @@ class KKTSystem(StationarySystem):
         return Face(self.matrix.times, tangent, 1, self.objective.hessian_eps)
 
     def constraint_residual(self, point: Point) -> Array:
-        distances = self.dual(point.gradient) - self.problem.pressed_bounds(self.dual(self.active_signs))
+        distances = self.dual(point.gradient) - self.problem.bounds_by_sign(self.dual(self.active_signs))
         return jnp.where(self.is_active, self.dual(self.row_scale) * distances, 0)
 
     def residual(self, point: Point) -> Array:
@@ -84,12 +84,12 @@ class KKTSystem(StationarySystem):
     def moved(self, point: Point, move: Array) -> Array:
         """The multiplier of an inequality becomes zero if it has the wrong sign, or is within rounding of zero."""
         x, y = self.problem.split(super().moved(point, move))
-        rounding = FLAT * self.problem.eps * self.dual(self.u_scale * self.column_scale)
+        rounding = EPS_MARGIN * self.problem.eps * self.dual(self.u_scale * self.column_scale)
         has_right_sign = self.dual(self.active_signs) * y > rounding
         return jnp.concatenate([x, jnp.where(has_right_sign | self.problem.is_equation, y, 0)])
 
     def all_active_residual(self, point: Point) -> Array:
-        bounds = self.problem.pressed_bounds(self.problem.nearest_sides(self.dual(self.point.gradient)))
+        bounds = self.problem.bounds_by_sign(self.problem.nearest_sides(self.dual(self.point.gradient)))
         return self.row_scale * (point.gradient - jnp.pad(finite_part(bounds), (self.primal_size, 0)))
 
     def violation_signs(self, point: Point) -> Array:

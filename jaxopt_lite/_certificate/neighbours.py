@@ -104,8 +104,8 @@ def check_without_derivatives(
     # A start that no step could improve on gives no estimate, but may have been a root already.
     is_at_start = largest(abs(point.x) - problem.scales.sizes) <= problem.eps**0.5 * problem.typical_size(point)
     has_settled |= stalled & (problem.may_be_solved(point) | is_at_start)
-    near = problem.eps**0.5 * problem.typical_sizes(point, problem.tolerance)
-    far = problem.eps**0.5 * problem.typical_sizes(point, 1)
+    near = problem.eps**0.5 * problem.variable_scales(point, problem.tolerance)
+    far = problem.eps**0.5 * problem.variable_scales(point, 1)
     fraction = jnp.where(stalled, _STALLED_FRACTION, _CROSSING_FRACTION)
     max_probes = has_settled * jnp.where(stalled, _ALL_PROBES, _NEAR_PROBES)
     nearby = Neighbours.of(problem, point, near, far, fraction, max_probes)

@@ -13,7 +13,7 @@ from .._core.problem import Point
 from .._data.arrays import largest, reductions, sign_pattern
 from .._jax.backend import computed_once
 from .._jax.control import select, when, while_loop
-from .._linalg.spectrum import FLAT
+from .._linalg.spectrum import EPS_MARGIN
 from .._problems.quadratic import Quadratic
 from .system import NewtonSystem, Step
 
@@ -159,7 +159,7 @@ def _has_reached_noise(system: NewtonSystem, steps: _Steps, next_x: Array) -> Ar
     if system.has_active_set:
         projected_move = (next_x - steps.point.x) / system.column_scale
         clipped, length = reductions([], [abs(projected_move - move), abs(move)])
-        is_noise &= clipped <= _MAX_MODEL_ERROR * length + FLAT * problem.eps * largest(system.u_scale)
+        is_noise &= clipped <= _MAX_MODEL_ERROR * length + EPS_MARGIN * problem.eps * largest(system.u_scale)
     is_accurate = system.is_negligible(move, problem.accuracy) & (steps.is_finite | (not system.has_constraints))
     return is_noise | is_accurate
 
@@ -190,7 +190,7 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
     if is_linear:
         return start
     # The relative error at a jump also falls as the radius grows, so cap the radius near the tolerance and the noise.
-    residual_noise = FLAT * problem.eps * system.face.tangent(system.residual_scale * sign_pattern(point.x))
+    residual_noise = EPS_MARGIN * problem.eps * system.face.tangent(system.residual_scale * sign_pattern(point.x))
     step_noise = largest(system.factor.solve(residual_noise).x if system.is_stored else residual_noise)
     max_radii = jnp.maximum(_RADIUS_FACTOR / _MAX_MODEL_ERROR * (system.step_tolerance + step_noise), radii)
     signs = jnp.where(step.move == 0, sign_pattern(point.x), jnp.sign(step.move))

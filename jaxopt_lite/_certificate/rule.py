@@ -85,7 +85,7 @@ def _check_duality_gap(problem: Problem, point: Point, has_tiny_steps: Array, st
         return jnp.bool_(False), point.finite
     gap = duality_gap(problem, point)
     is_cheap = point.x.size <= CHEAP_SIZE  # and so worth polishing even if the gap is closed
-    needs_newton = (has_tiny_steps | stalled) & ~gap.is_sharp if is_cheap else stalled & ~gap.is_closed
+    needs_newton = (has_tiny_steps | stalled) & ~gap.is_exact if is_cheap else stalled & ~gap.is_closed
     return gap.is_closed, needs_newton & point.finite
 
 

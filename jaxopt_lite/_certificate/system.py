@@ -16,7 +16,7 @@ from .._data.arrays import divide, largest, norm, or_one, reductions, uniform_pa
 from .._linalg.equilibration import estimated_scale, rough_scale
 from .._linalg.factor import Structure, factor, stored
 from .._linalg.operators import Dense, LinearMap, Matrix, Operator
-from .._linalg.spectrum import FLAT, diagonal_sizes
+from .._linalg.spectrum import EPS_MARGIN, diagonal_scale
 from .._problems.composite import Composite
 from .._problems.equations import Equations
 from .._problems.face import Face
@@ -179,7 +179,7 @@ class NewtonSystem:
         normal, reduced_b = self.face.split(b)
         reduced_b = self.face.tangent(reduced_b)
         rounding = self.problem.eps * self.is_binding * self.residual_scale
-        is_noise = largest(reduced_b) <= 2 * FLAT * largest(rounding)
+        is_noise = largest(reduced_b) <= 2 * EPS_MARGIN * largest(rounding)
         solved = self.factor.solve(reduced_b, atol=is_noise * norm(rounding))
         return Step(normal + self.face.tangent(solved.x), -b, solved.is_solved, solved.products)
 
@@ -198,7 +198,7 @@ class NewtonSystem:
     def is_negligible(self, move: Array, fraction: float) -> Array:
         """Whether ``|move| <= fraction·u_scale``, up to the rounding error of the move's largest entry."""
         excess, length = reductions([], [abs(move) - fraction * self.u_scale, abs(move)])
-        return excess <= FLAT * self.problem.eps * length
+        return excess <= EPS_MARGIN * self.problem.eps * length
 
     def has_small_backward_error(self, residual: Array, residual_scale: Array, move: Array) -> Array:
         """Whether ``|residual| <= eps^(3/4)·(residual_scale + value_scale)`` (Oettli and Prager, 1964).
@@ -208,7 +208,7 @@ class NewtonSystem:
         eps = self.problem.eps
         excess = abs(residual) - eps**0.75 * (residual_scale + self.value_scale)
         excess, solve_scale = reductions([], [excess, abs(move) + eps * self.is_binding * residual_scale])
-        return excess <= FLAT * eps * solve_scale
+        return excess <= EPS_MARGIN * eps * solve_scale
 
     def is_short(self, move: Array) -> Array:
         """The mask of ``|move| <= √δ·u_scale + δ·start_scale``, which is `step_tolerance` without the value's part."""
@@ -240,7 +240,7 @@ class StationarySystem(NewtonSystem):
         hessian = Operator.symmetric(problem.finite_hessian_product(point))
         matrix = stored(hessian.scaled(prescale, prescale), cls.structure(problem), point.x)
         if isinstance(matrix, Dense):
-            root_diagonal = diagonal_sizes(matrix.entries, problem.hessian_eps) / prescale
+            root_diagonal = diagonal_scale(matrix.entries, problem.hessian_eps) / prescale
         else:
             root_diagonal = estimated_scale(hessian.times, 1 / prescale)
         # With no curvature, take the scale in which a gradient step is as long as the variable.
@@ -273,7 +273,7 @@ class StationarySystem(NewtonSystem):
             _, jacobian = jax.linearize(lambda z: self.objective.prox(z, self.prox_step), x - self.prox_step * gradient)
             return jacobian
         lower, upper = self.objective.box(x)
-        rounding = FLAT * self.problem.eps * self.primal(self.residual_scale / self.row_scale)
+        rounding = EPS_MARGIN * self.problem.eps * self.primal(self.residual_scale / self.row_scale)
         slack = jnp.where(gradient > 0, x - lower, upper - x)
         is_fixed = (abs(gradient) - rounding > slack / self.prox_step) | (lower == upper)
         return lambda v: jnp.where(is_fixed, 0, v)

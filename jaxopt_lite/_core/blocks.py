@@ -65,7 +65,7 @@ class Blocks(Term):
         return functools.reduce(jnp.add, (term.value(block) for term, block in self._parts(x)))
 
     def prox(self, x: Array, step: ArrayLike) -> Array:
-        """The prox of each block. A vector of steps must come from `_shared`."""
+        """The prox of each block. A vector of steps must come from `_common_scale`."""
         pairs = zip(self._parts(x), self._steps(step), strict=True)
         return self._join(term.prox(block, step) for (term, block), step in pairs)
 
@@ -84,7 +84,7 @@ class Blocks(Term):
             return [step] * len(self.terms)
         return [steps if _takes_vector_step(term, steps) else jnp.max(steps.real) for term, steps in self._parts(step)]
 
-    def _shared(self, scale: Array, x: Array, gradient: Array) -> Array:
+    def _common_scale(self, scale: Array, x: Array, gradient: Array) -> Array:
         """Equalise the variables' scales within each block whose term couples its variables.
 
         The common scale is also large enough that a step of ``1/scale²`` moves the block by at most ``‖x‖∞``.

@@ -192,6 +192,7 @@ class Loop(Module):
     def _take_trial(self, state: LoopState) -> LoopState:
         problem = self._scaled(state)
         point = state.iterate.point
+        is_live = (state.status == RUNNING) & ~state.check_due  # Under vmap, the trials of other members are dropped.
         proposal = self.solver._propose(problem, point, state.solver)
         value, gradient = proposal.value_and_gradient or problem.evaluate_trial(proposal.x, point)
         trial = problem.compare(point, proposal.x, value, gradient)
@@ -204,7 +205,7 @@ class Loop(Module):
         is_needed = self.solver._needs_fallback(state.solver)
         if is_needed is None or self.is_steps_phase:
             return state
-        return when(is_needed, lambda state: typed_like(state, self.fall_back(state)), state)
+        return when(is_needed & is_live, lambda state: typed_like(state, self.fall_back(state)), state)
 
     def _awaits_fallback(self, state: LoopState) -> Array:
         is_needed = self.solver._needs_fallback(state.solver) if self.is_steps_phase else None

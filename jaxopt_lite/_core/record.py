@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._jax.control import most, select
+from .._jax.control import batch_max, select
 from .._jax.module import Module, PyTree, updated
 from .problem import Problem
 from .result import History
@@ -66,7 +66,7 @@ class ProgressBar:
         self.bar: Any = None
 
     def update(self, iterate: Iterate) -> None:
-        steps = most(iterate.steps)
+        steps = batch_max(iterate.steps)
         interval = 1 + steps // _EVERY_STEP_UNTIL * (_EVERY_STEP_UNTIL // _UPDATES_PER_DOUBLING)
         lax.cond(steps % interval == 0, lambda: self._send(iterate, False), lambda: None)
 
@@ -75,7 +75,7 @@ class ProgressBar:
 
     def _send(self, iterate: Iterate, last: bool) -> None:
         shown = lax.stop_gradient((iterate.steps, iterate.point.value, iterate.optimality))
-        jax.debug.callback(self._show, *map(most, shown), last)
+        jax.debug.callback(self._show, *map(batch_max, shown), last)
 
     def _show(self, steps: Any, value: Any, optimality: Any, last: Any) -> None:
         from tqdm.auto import tqdm

@@ -82,6 +82,7 @@ class Solver(Module, ABC, Generic[P]):
         """Do costly work that few solves need. An eager solve compiles it only if it is reached.
 
         `_needs_fallback` must be false of the new state, even if the run ends, or the driver would repeat this phase.
+        Only `_update` and `_backtrack` may ask for it, and it cannot move the point.
         """
         raise NotImplementedError
 

@@ -104,7 +104,7 @@ def assign(module: Any, **fields: Any) -> None:
     vars(module).update(fields)
 
 
-def room_for(who: str, shape: tuple[int, int], dtype: Any, remedy: str) -> None:
+def require_memory(who: str, shape: tuple[int, int], dtype: Any, remedy: str) -> None:
     """Refuse a dense matrix that would not fit in memory."""
     if not fits_in_memory(math.prod(shape), dtype):
         size = shape[0] * shape[1] * np.dtype(dtype).itemsize / 2**30

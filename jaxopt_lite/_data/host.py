@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-LARGEST_WHOLE = 2**24  # float32 holds every whole number up to this
+from .._jax.conversions import LARGEST_WHOLE
 
 _MAX_LOSS = 0.01  # the largest rounding error that is accepted, as a fraction of a column's range
 _JITTER = 1e-12  # a column whose range is below this fraction of its magnitude is a constant with float64 rounding

@@ -112,7 +112,7 @@ def scaled(X: Any, factors: Array) -> Any:
     return X.with_values(X.pieces.values * factors[X.pieces.columns]) if isinstance(X, Sparse) else X * factors
 
 
-def mirrored(X: Any) -> Any:
+def stack_with_negative(X: Any) -> Any:
     """Stack ``X`` on top of ``−X``."""
     if not isinstance(X, Sparse):
         return jnp.concatenate([X, -X])

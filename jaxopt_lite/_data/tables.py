@@ -51,7 +51,7 @@ def column_names(X: Any) -> tuple[Any, ...] | None:
     return None if names is None else tuple(names)
 
 
-def in_order(X: Any, names: tuple[Any, ...] | None) -> Any:
+def reorder_columns(X: Any, names: tuple[Any, ...] | None) -> Any:
     """Reorder a DataFrame's columns to match those that a model was fitted on."""
     found = column_names(X)
     if names is None or found is None or found == names:

@@ -17,35 +17,35 @@ T = TypeVar("T")
 
 
 @jax.custom_batching.custom_vmap
-def most(number: Array) -> Array:
+def batch_max(number: Array) -> Array:
     """The maximum over all the members of the enclosing ``vmap``s."""
     return number
 
 
-@most.def_vmap
-def _most_in_batch(size: int, batched: Any, number: Array) -> tuple[Array, bool]:
-    return most(number.max()), False
+@batch_max.def_vmap
+def _batch_max_rule(size: int, batched: Any, number: Array) -> tuple[Array, bool]:
+    return batch_max(number.max()), False
 
 
-def anywhere(flag: Array) -> Array:
+def batch_any(flag: Array) -> Array:
     """Whether the flag is set in any member of the enclosing ``vmap``s, so that a ``cond`` on it can skip."""
-    return most(flag)
+    return batch_max(flag)
 
 
 @jax.custom_batching.custom_vmap
-def _given_anywhere(flag: Array) -> Array:
-    """The flag, given that `anywhere` holds. Outside ``vmap`` it must then be true, so a select on it is free."""
+def _given_batch_any(flag: Array) -> Array:
+    """The flag, given that `batch_any` holds. Outside ``vmap`` it must then be true, so a select on it is free."""
     return jnp.bool_(True)
 
 
-@_given_anywhere.def_vmap
-def _given_anywhere_in_batch(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
+@_given_batch_any.def_vmap
+def _given_batch_any_in_batch(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
     return flag, True
 
 
 def when(flag: Array, update: Callable[[T], T], state: T) -> T:
     """``update(state)`` where the flag is set. Under ``vmap`` the work is skipped if no member needs it."""
-    return lax.cond(anywhere(flag), lambda s: select(_given_anywhere(flag), update(s), s), lambda s: s, state)
+    return lax.cond(batch_any(flag), lambda s: select(_given_batch_any(flag), update(s), s), lambda s: s, state)
 
 
 def in_turn(function: Callable[..., T]) -> Callable[..., T]:

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from .._data.arrays import divide, finite_part, norm, or_one, sign_pattern, uniform_pattern
 from .operators import Dense, LinearMap, Matrix, columns
-from .spectrum import diagonal_sizes
+from .spectrum import diagonal_scale
 
 _EXTREME_POWER = 0.2  # a gradient is extreme beyond the largest float to this power
 _PROBES = 6  # products in a sweep
@@ -36,10 +36,10 @@ def rough_scale(gradient: Array) -> Array:
     return jnp.where(is_extreme, jnp.sqrt(jnp.clip(magnitudes, limit**-2, limit**2)), 1)
 
 
-def dense_in_own_units(matvec: LinearMap, first_scale: Array, eps: float) -> tuple[Array, Array]:
+def dense_equilibrated(matvec: LinearMap, first_scale: Array, eps: float) -> tuple[Array, Array]:
     """Form the matrix, scaled to a diagonal of ±1. Return it and the scale, which is 0 for a row of zeros."""
     matrix = columns(scaled(matvec, first_scale), first_scale)
-    scale = diagonal_sizes(matrix, eps)
+    scale = diagonal_scale(matrix, eps)
     inverse = divide(1, scale)
     return matrix * inverse * inverse[:, None], scale * first_scale
 
@@ -73,7 +73,7 @@ def equilibrating_scales(
 
 
 def estimated_scale(matvec: LinearMap, first_scale: Array) -> Array:
-    """Estimate the scale of `dense_in_own_units` from a few products."""
+    """Estimate the scale of `dense_equilibrated` from a few products."""
     scale = first_scale * equilibrating_scale(scaled(matvec, first_scale), first_scale)
     product = abs(scaled(matvec, scale)(sign_pattern(scale)))
     return jnp.where(product > 0, scale * jnp.sqrt(norm(product) / scale.size**0.5), 0)

@@ -15,7 +15,7 @@ from .._jax.platform import is_cpu
 from .krylov import bicgstab, conjugate_gradients, least_squares, minres, orthomin, step_budget
 from .operators import Dense, LinearMap, Matrix, Operator, columns
 from .small import SMALL_SIZE, gram
-from .spectrum import FLAT, Spectrum, diagonal_sizes
+from .spectrum import EPS_MARGIN, Spectrum, diagonal_scale
 from .triangular import LU, Cholesky
 
 MAX_ERROR = 0.05  # the largest relative error of a solution that still has a correct digit
@@ -85,7 +85,7 @@ class DenseSolver(NamedTuple):
     @property
     def is_regular(self) -> Array:
         """Whether the condition number is below ``MAX_ERROR/eps``, so that a solution has a correct digit."""
-        return MAX_ERROR * jnp.min(abs(self.spectrum.values)) > self.spectrum.floor / FLAT
+        return MAX_ERROR * jnp.min(abs(self.spectrum.values)) > self.spectrum.floor / EPS_MARGIN
 
     def solve(self, b: Array, atol: Any = 0) -> Solved:
         """The least-squares solution of least norm."""
@@ -221,7 +221,7 @@ def factor(matrix: Matrix, structure: Structure, eps: float, variables: int = 0)
     scale: Any = 1
     entries = finite_part(matrix.entries)  # LAPACK may never return from a matrix that is not finite
     if structure is Structure.SEMIDEFINITE:
-        scale = or_one(diagonal_sizes(entries, eps))
+        scale = or_one(diagonal_scale(entries, eps))
         entries = entries / scale / scale[:, None]
     matrix_norm = jnp.linalg.norm(entries)
     is_symmetric = structure in (Structure.SEMIDEFINITE, Structure.SYMMETRIC) or len(entries) == 1

@@ -12,7 +12,7 @@ from .._data.arrays import divide, inner, largest, norm, reductions
 from .._jax.backend import dot
 from .._jax.control import select, while_loop
 from .operators import LinearMap, Operator
-from .spectrum import FLAT
+from .spectrum import EPS_MARGIN
 
 _PRODUCTS_PER_VARIABLE = 3
 _MAX_PRODUCTS = 1000
@@ -75,7 +75,7 @@ def conjugate_gradients(
         pap, pp = reductions([p * ap, p * p], [])
         curvature = divide(pap, pp)
         max_curvature = jnp.maximum(state.max_curvature, curvature)
-        flat = ~(curvature > FLAT * eps * max_curvature)
+        flat = ~(curvature > EPS_MARGIN * eps * max_curvature)
         alpha = divide(state.rz, jnp.where(flat, 0, pap))
         residual = state.residual - alpha * ap
         z, rr, rz = preconditioned(residual)

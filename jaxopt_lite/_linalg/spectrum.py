@@ -7,10 +7,11 @@ from jax import Array, lax
 
 from .._data.arrays import divide, fused_dot, largest, norm, or_one
 
-FLAT = 8  # an eigenvalue below FLAT·eps times the largest is rounding error. Other rounding tests use the same margin
+# An eigenvalue below EPS_MARGIN·eps times the largest is rounding error. Other tests of rounding share this margin.
+EPS_MARGIN = 8
 
 
-def diagonal_sizes(matrix: Array, eps: float) -> Array:
+def diagonal_scale(matrix: Array, eps: float) -> Array:
     """The scale of each variable in a symmetric matrix: ``√|diagonal|``, which is 0 only where its row is."""
     # The derivative of a maximum is NaN if XLA computes the entries a second time, and rounds them differently.
     entries = jnp.abs(lax.stop_gradient(matrix))
@@ -32,13 +33,13 @@ class Spectrum(NamedTuple):
     def of_symmetric(matrix: Array, eps: float) -> "Spectrum":
         """The eigenvalues, in ascending order. ``eps`` is the relative error of the entries."""
         values, vectors = (matrix[0], jnp.ones_like(matrix)) if len(matrix) == 1 else jnp.linalg.eigh(matrix)
-        return Spectrum(vectors, values, vectors, FLAT * eps * largest(values))
+        return Spectrum(vectors, values, vectors, EPS_MARGIN * eps * largest(values))
 
     @staticmethod
     def of(matrix: Array, eps: float) -> "Spectrum":
         """The singular values, in descending order."""
         left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
-        return Spectrum(left, values, right.T, FLAT * eps * largest(values))
+        return Spectrum(left, values, right.T, EPS_MARGIN * eps * largest(values))
 
     @property
     def T(self) -> "Spectrum":
@@ -62,4 +63,4 @@ class Spectrum(NamedTuple):
     def error(self, b: Array) -> Array:
         """Estimate the relative error that rounding in the matrix causes in that solution."""
         coordinates = self.coordinates(b)
-        return divide(norm(coordinates * divide(self.floor / FLAT, self.nonzero_values)), norm(coordinates))
+        return divide(norm(coordinates * divide(self.floor / EPS_MARGIN, self.nonzero_values)), norm(coordinates))

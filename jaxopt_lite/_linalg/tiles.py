@@ -38,7 +38,7 @@ def tiles_of(mask: Array, size: int) -> Tiles:
     return Tiles(index[:, shuffle], used=-(-counts[-1, -1] // size))
 
 
-def in_order(ranks: Array) -> Array:
+def coarse_argsort(ranks: Array) -> Array:
     """An ``argsort`` of non-negative numbers by their leading digits. Zeros come first.
 
     Ties are spread evenly over the array: on data that is sorted by class, long sums of one sign would lose digits.

@@ -88,7 +88,7 @@ class Composite(PytreeProblem):
 
     def shared_scale(self, scale: Array, x: Array, gradient: Array) -> Array:
         """Make the scale the same for variables that the term ties together, and 1 where it is zero."""
-        return or_one(scale if self.term is None else self.term._shared(scale, x, gradient))
+        return or_one(scale if self.term is None else self.term._common_scale(scale, x, gradient))
 
     def inverse_curvature(self, point: Point) -> tuple[Array, int]:
         """One over the root-mean-square curvature, capped so that a gradient step is no longer than ``‖x‖∞``."""
@@ -107,13 +107,13 @@ class Composite(PytreeProblem):
         return Face(hessian, prox_jacobian, step, self.hessian_eps)
 
     @property
-    def horizon(self) -> Array:
+    def divergence_radius(self) -> Array:
         """``max(‖x0‖∞, 1)/eps²``. Iterates that still descend beyond this norm are taken to diverge."""
         return jnp.maximum(self.scales.x_norm, 1) / self.eps**2
 
     def diverges(self, point: Point) -> Array:
         near_overflow = jnp.finfo(point.value.dtype).max ** 0.5 * jnp.maximum(abs(self.scales.value), 1)
-        return (point.x_norm > self.horizon) | (point.value < -near_overflow)
+        return (point.x_norm > self.divergence_radius) | (point.value < -near_overflow)
 
 
 class Minimization(Composite):

@@ -56,7 +56,7 @@ class Constrained(NonlinearProgram):
         gaps = jnp.where(self.lower < self.upper, self.complementarity(y, rows), 0)
         violation, complementarity = reductions([], [abs(self.excess(rows)), gaps])
 
-        row_sides = jnp.where(self.is_equation, 1, jnp.isfinite(self.pressed_bounds(y)) * jnp.sign(y))
+        row_sides = jnp.where(self.is_equation, 1, jnp.isfinite(self.bounds_by_sign(y)) * jnp.sign(y))
         details = KKTDetails(
             optimality=jnp.maximum(stationarity, jnp.maximum(violation, complementarity)),
             peak=jnp.maximum(magnitudes, peak),
@@ -67,7 +67,7 @@ class Constrained(NonlinearProgram):
 
     def complementarity(self, y: Array, rows: Array, row_scale: Any = 1) -> Array:
         """``|y·(c − bound)|`` for each row, or ``|y|·row_scale`` if the sign of ``y`` selects an infinite bound."""
-        bounds = self.pressed_bounds(y)
+        bounds = self.bounds_by_sign(y)
         return abs(y * jnp.where(jnp.isinf(bounds), row_scale, rows - bounds))
 
     def optimality(self, point: Point) -> Array:

@@ -40,7 +40,7 @@ class Equations(PytreeProblem):
     function: Traced  # from the vector to (output, aux)
     is_map: bool = False
     has_both_modes: bool = True
-    goal: Any = 0  # the residual that is asked for, if one is. An inner solve need not go further
+    target_residual: Any = 0  # a numeric tol, or else 0. An inner solve need not go further
 
     def with_its_modes(self, x: jax.ShapeDtypeStruct) -> Self:
         return updated(self, has_both_modes=has_both_modes(_output, self.function, x))
@@ -138,7 +138,7 @@ class Equations(PytreeProblem):
         tiny = jnp.finfo(point.x.dtype).tiny / self.eps
         return ROUNDINGS * self.eps * point.x_norm if self.is_map else jnp.full_like(point.x_norm, tiny)
 
-    def typical_sizes(self, point: Point, floor: Any = 1) -> Array:
+    def variable_scales(self, point: Point, floor: Any = 1) -> Array:
         """The scale of each variable, ``max(|x|, floor·min(|x0|, 1))``. A zero in ``x0`` counts as ``‖x‖∞``."""
         start = jnp.where(self.scales.sizes > 0, self.scales.sizes, or_one(point.x_norm))
         return lax.stop_gradient(jnp.maximum(abs(point.x), floor * jnp.minimum(start, 1)))

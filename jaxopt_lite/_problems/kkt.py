@@ -16,7 +16,7 @@ from .._jax.platform import is_cpu
 from .._linalg.checked import differentiable_solve, inverse
 from .._linalg.factor import Structure, stored
 from .._linalg.operators import LinearMap, Operator
-from .._linalg.spectrum import FLAT
+from .._linalg.spectrum import EPS_MARGIN
 from .nonlinear_program import NonlinearProgram
 
 _MAX_BATCHED_SIZE = 16  # up to this many unknowns, a batch of KKT matrices stays in the cache
@@ -79,7 +79,7 @@ class _ActiveSet(NamedTuple):
         _, rows = problem.split(point.gradient)
         _, terms = problem.split(matrix.magnitudes(w))
         nearest = problem.nearest_sides(rows)
-        is_on_bound = abs(rows - problem.pressed_bounds(nearest)) <= FLAT * problem.eps * terms
+        is_on_bound = abs(rows - problem.bounds_by_sign(nearest)) <= EPS_MARGIN * problem.eps * terms
         row_sides = jnp.where(row_sides == 0, is_on_bound * nearest, row_sides)
 
         step = scale[: problem.size] ** 2
@@ -91,7 +91,7 @@ class _ActiveSet(NamedTuple):
 
     def bounds(self, problem: NonlinearProgram) -> Array:
         """The bound of each active row, and 0 for the others."""
-        return jnp.where(self.sides != 0, problem.pressed_bounds(self.sides), 0)
+        return jnp.where(self.sides != 0, problem.bounds_by_sign(self.sides), 0)
 
     def residual(self, problem: NonlinearProgram, w: Array) -> Array:
         x, y = problem.split(w)

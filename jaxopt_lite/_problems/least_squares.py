@@ -15,7 +15,7 @@ from .._jax.sharding import devices
 from .._jax.tracing import attempt
 from .._linalg.factor import DIRECT_SIZE
 from .._linalg.operators import COLUMNS_AT_ONCE, LinearMap, columns, transposed
-from .._linalg.spectrum import FLAT, Spectrum
+from .._linalg.spectrum import EPS_MARGIN, Spectrum
 from .._linalg.triangular import triangle
 from .composite import Minimization, ProxFixedPoint
 
@@ -161,5 +161,5 @@ def _basis(problem: LeastSquares, jacobian: Array, second_order: Array, free: Ar
     ridge = jnp.sqrt(largest(finite_part(second_order * (free / scale) * (free / scale)[:, None])))
     _, singular, right, _ = Spectrum.of(factor + fixed, problem.eps)
     inverse_root = dot(right / jnp.hypot(singular, ridge), right.T) / scale[:, None]
-    is_regular = jnp.min(singular) > 2 * (FLAT + rows**0.5) * problem.eps * jnp.max(singular)
+    is_regular = jnp.min(singular) > 2 * (EPS_MARGIN + rows**0.5) * problem.eps * jnp.max(singular)
     return jnp.where(is_regular, inverse_root * free * free[:, None] + fixed, identity)

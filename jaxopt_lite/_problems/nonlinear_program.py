@@ -64,7 +64,7 @@ class NonlinearProgram(Problem):
         """The signed violation of each row: positive above its upper bound, and negative below its lower one."""
         return rows - clip(rows, self.lower, self.upper)
 
-    def pressed_bounds(self, y: Array) -> Array:
+    def bounds_by_sign(self, y: Array) -> Array:
         """The bound that the sign of each multiplier selects: the upper one where ``y > 0``, and else the lower."""
         return jnp.where(y > 0, self.upper, self.lower)
 

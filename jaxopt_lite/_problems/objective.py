@@ -52,7 +52,7 @@ class Objective(NamedTuple):
         args = pytrees.arguments("args", args, dtype)
         return Objective(fun, args, bool(has_aux), least_squares, _checked_loss(loss, dtype), held)
 
-    def called_on(self, x: PyTree, *data: PyTree, batch_sizes: Collection[int] | None = None) -> "Objective":
+    def traced_for(self, x: PyTree, *data: PyTree, batch_sizes: Collection[int] | None = None) -> "Objective":
         """Trace the objective with the values that it captures now, for calls on pytrees like these.
 
         ``batch_sizes`` lists every smaller number of rows that ``data`` will have. If that is not known, it is None,

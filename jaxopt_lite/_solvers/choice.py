@@ -31,13 +31,13 @@ _DENSE_CONSTRAINED = 5000  # up to this many variables, a step of the interior p
 
 
 def choose_solver(
-    given: Solver[Any] | None, problem: Composite, x: Array, wants_all_digits: bool, unrolled: bool
+    given: Solver[Any] | None, problem: Composite, x: Array, wants_full_precision: bool, unrolled: bool
 ) -> Solver[Any]:
     """The solver that was given, if it takes the problem's term, or else the default.
 
     Newton's method ends at full precision, but BFGS is quicker to any stated tolerance.
     """
-    default = _default(problem, x, wants_all_digits, unrolled)
+    default = _default(problem, x, wants_full_precision, unrolled)
     solver = default if given is None else given
     if isinstance(solver, Anderson | NewtonKrylov):
         raise ValueError(
@@ -93,7 +93,7 @@ def takes_interior_point(given: Solver[Any] | None, variables: int, rows: int, d
         )
     if not is_box:
         raise ValueError("InteriorPoint takes only Box and NonNegative as a term. Use AugmentedLagrangian.")
-    checks.room_for("InteriorPoint", (variables + rows, variables), dtype, "Use AugmentedLagrangian.")
+    checks.require_memory("InteriorPoint", (variables + rows, variables), dtype, "Use AugmentedLagrangian.")
     return True
 
 
@@ -103,7 +103,7 @@ def choose_constrained_solver(given: Solver[Any] | None, problem: Constrained, w
         return InteriorPoint()
     inner = given.inner if isinstance(given, AugmentedLagrangian) else None
     subproblem = Augmented.of(problem, y, y)
-    return AugmentedLagrangian(choose_solver(inner, subproblem, x, wants_all_digits=False, unrolled=False))
+    return AugmentedLagrangian(choose_solver(inner, subproblem, x, wants_full_precision=False, unrolled=False))
 
 
 def resumed_default(default: Solver[Any], problem: Composite, earlier: str) -> Solver[Any]:
@@ -113,7 +113,7 @@ def resumed_default(default: Solver[Any], problem: Composite, earlier: str) -> S
     return quasi_newton.get(earlier, default) if depends_on_size else default
 
 
-def _default(problem: Composite, x: Array, wants_all_digits: bool, unrolled: bool) -> Solver[Any]:
+def _default(problem: Composite, x: Array, wants_full_precision: bool, unrolled: bool) -> Solver[Any]:
     if problem.term is not None and problem.bounds(x) is None:
         return ProximalGradient()
     if unrolled and not problem.has_all_modes:  # a step that takes curvature would need a third derivative
@@ -123,6 +123,6 @@ def _default(problem: Composite, x: Array, wants_all_digits: bool, unrolled: boo
     if problem.term is not None:
         return LBFGS()
     if x.size <= _SMALL_SIZE:
-        return Newton() if wants_all_digits else BFGS()
+        return Newton() if wants_full_precision else BFGS()
     # BFGS forgets no step, so it usually needs fewer evaluations.
     return BFGS() if x.size <= _DENSE_SIZE and x.size**2 <= problem.data_size else LBFGS()

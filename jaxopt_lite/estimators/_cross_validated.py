@@ -17,7 +17,7 @@ from .._core.term import Term
 from .._data import checks, tables
 from .._data.centring import centre
 from ..losses import Poisson
-from ..risk._fit import has_lambda_max
+from ..risk._terms import has_lambda_max
 from ..terms import L1
 from ._linear import _LOWEST_SCORE, LinearClassifier, LinearRegressor, _Linear
 

@@ -54,7 +54,7 @@ def _svm_data(task: Task, y: Array, offset: Any, ridge: Array, slopes: Array | N
     weights = task.risk.weights
     start = None if slopes is None else -weights * slopes
     if not task.data.intercept:  # with the mirror image of every row, the best intercept is 0
-        X = sparse.mirrored(X)
+        X = sparse.stack_with_negative(X)
         y = jnp.append(y, -y)
         weights = jnp.tile(weights / 2, 2)
         start = None if start is None else jnp.append(start, -start) / 2

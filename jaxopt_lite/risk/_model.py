@@ -55,7 +55,7 @@ class Model(Module):
         return self.classes.at(found) if isinstance(self.classes, Labels) else found
 
     def _rows(self, X: Any, offset: Any) -> tuple[Any, Any]:
-        X = sparse.as_pytree(tables.features(tables.in_order(X, self._columns)))
+        X = sparse.as_pytree(tables.features(tables.reorder_columns(X, self._columns)))
         width, *outputs = self.coef.shape[self.gap.ndim :]
         tables.same_width(X, width)
         return X, checked_offset(offset, (len(X), *outputs))

@@ -12,7 +12,7 @@ from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
 from .._data.arrays import divide, inner, largest, scatter, take
 from .._jax.backend import dot
-from .._jax.control import anywhere, select, when
+from .._jax.control import batch_any, select, when
 from .._solvers.proximal.backtracking import Armijo, armijo_search
 from . import _sparse_descent
 from ._bounded_l1 import BoundedL1
@@ -232,10 +232,10 @@ class ProximalNewton(Solver[Standardised]):
             exact = in_dtype(state.scores.dtype)
             if not self.mixed_precision:
                 return exact()
-            return lax.cond(anywhere(state.float32_left <= 0), exact, in_dtype(jnp.float32))
+            return lax.cond(batch_any(state.float32_left <= 0), exact, in_dtype(jnp.float32))
 
         return state._replace(
-            hessian=lax.cond(anywhere(state.is_stale), afresh, lambda: state.hessian),
+            hessian=lax.cond(batch_any(state.is_stale), afresh, lambda: state.hessian),
             float32_left=state.float32_left - state.is_stale,
             damping=jnp.where(state.float32_left > 0, jnp.maximum(state.damping, _FLOAT32_DAMPING), state.damping),
         )
@@ -255,7 +255,7 @@ class ProximalNewton(Solver[Standardised]):
                 return model.by_sparse_descent()
             if not self.capacity:
                 return model.by_cg()
-            is_full = anywhere(model.outgrows(self.capacity))
+            is_full = batch_any(model.outgrows(self.capacity))
             return lax.cond(is_full, lambda: model.by_cg(), lambda: model.by_gram_matrix(self.capacity))
 
         matrix = state.hessian + jnp.diag(ridge + state.damping * jnp.diagonal(state.hessian))

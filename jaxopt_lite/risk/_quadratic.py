@@ -11,7 +11,7 @@ from .._core.problem import Point
 from .._core.stopping.rules import Tolerance
 from .._data.arrays import clip, divide, gather, inner, largest, or_one, reductions, scatter
 from .._jax.backend import dot
-from .._jax.control import most, select, when
+from .._jax.control import batch_max, select, when
 from .._jax.module import updated
 from .._jax.platform import is_cpu
 from .._linalg.operators import LinearMap
@@ -109,7 +109,7 @@ def projected_cg(
         upper = jnp.where(working, nonsmooth.upper, old.x)
         restricted = BoundedL1(nonsmooth.l1, lower, upper)
         x, gradient = coordinate_descent(
-            hessian.matrix, restricted, old.x, old.gradient, most(count), _SWEEPS * may_release(old)
+            hessian.matrix, restricted, old.x, old.gradient, batch_max(count), _SWEEPS * may_release(old)
         )
         residual = nonsmooth.residual(x, gradient) * working
         new = old._replace(x=x, gradient=gradient, residual=residual, error=_SWEEP_MARGIN * largest(residual))

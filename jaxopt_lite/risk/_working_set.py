@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from .._data.arrays import gather
 from .._jax.backend import dot
-from .._jax.control import most
+from .._jax.control import batch_max
 from .._linalg.tiles import least
 from ._bounded_l1 import BoundedL1
 
@@ -71,5 +71,5 @@ def bucketed(function: Callable[[int], Array], count: Array, capacity: int) -> A
     sizes = [3 * capacity // 4, capacity] if capacity > 4 * _SMALLEST_BUCKET else [capacity]
     while sizes[0] // _BUCKET_RATIO >= _SMALLEST_BUCKET:
         sizes.insert(0, -(-sizes[0] // _BUCKET_RATIO))
-    choice = sum(most(count) > size for size in sizes[:-1])
+    choice = sum(batch_max(count) > size for size in sizes[:-1])
     return lax.switch(jnp.int32(choice), [lambda size=size: function(size) for size in sizes])

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from .._data.arrays import counts, gather
 from .._jax.backend import dot
-from .._linalg.tiles import Tiles, in_order
+from .._linalg.tiles import Tiles, coarse_argsort
 from ._gram import Nonzeros, Tiled
 from ._sizes import sizes, tile_width
 
@@ -68,7 +68,7 @@ class Cache(NamedTuple):
         slots = gather(self.slots, index)
         missed = jnp.where(slots < 0, v, 0)
         # The last tile is filled up with uncached columns that have not moved yet, but were selected as likely to.
-        order = in_order(jnp.where(slots < 0, v == 0, 2))
+        order = coarse_argsort(jnp.where(slots < 0, v == 0, 2))
         miss_count, uncached_count = counts(missed != 0, slots < 0)
         misses = Nonzeros(gather(index, order), gather(missed, order), miss_count)
         hits = Nonzeros.of(v - missed, slots)

@@ -86,7 +86,7 @@ def stays_sparse(X: Any, kernel: Kernel) -> bool:
 def dense(X: Any) -> Any:
     if not scipy.sparse.issparse(X):
         return X
-    checks.room_for("This kernel", X.shape, X.dtype, "Fit a sparse matrix with Linear, Polynomial or RBF.")
+    checks.require_memory("This kernel", X.shape, X.dtype, "Fit a sparse matrix with Linear, Polynomial or RBF.")
     return X.toarray()
 
 

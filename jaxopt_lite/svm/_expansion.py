@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from .._data.arrays import take
 from .._data.sparse import Sparse
-from .._jax.control import anywhere
+from .._jax.control import batch_any
 from .._jax.module import PyTree
 from .._jax.sharding import devices
 from .._linalg.tiles import Tiles, tiles_of
@@ -76,7 +76,7 @@ def _sharded_expansion(kernel: Kernel, X: PyTree, Z: PyTree, v: Array, wanted: A
         def product() -> Array:
             return kernel._times(X, kernel._tile(Z, tile), _take_or_zero(v, tile))
 
-        return lax.cond(anywhere(needed), product, lambda: zeros)
+        return lax.cond(batch_any(needed), product, lambda: zeros)
 
     is_needed = jnp.arange(len(columns)) < count
     total, _ = lax.scan(lambda total, item: (total + part(*item), None), zeros, (is_needed, columns))
@@ -92,7 +92,7 @@ def _map_first(count: Any, function: Callable[[PyTree], Array], items: PyTree, z
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def apply(pair: tuple[Array, PyTree]) -> Array:
         needed, item = pair
-        return lax.cond(anywhere(needed), function, lambda _: zeros, item)
+        return lax.cond(batch_any(needed), function, lambda _: zeros, item)
 
     return lax.map(apply, (jnp.arange(length) < count, items))
 

@@ -69,7 +69,7 @@ def _dual_and_signs(data: Data) -> tuple[Partial, Array]:
 
 def _check_room(data: Data) -> None:
     shape = data.variables, data.variables
-    checks.room_for("A general solver", shape, data.X.dtype, "Use jl.svm.fit with its default solver and diff.")
+    checks.require_memory("A general solver", shape, data.X.dtype, "Use jl.svm.fit with its default solver and diff.")
 
 
 def fit(

@@ -15,7 +15,7 @@ from .._jax.module import Module, PyTree, is_array
 from .._jax.platform import is_cpu
 from .._jax.sharding import devices
 from .._jax.tracing import Traced
-from .._linalg.tiles import Tiles, in_order, tiled, tiles_for, tiles_of
+from .._linalg.tiles import Tiles, coarse_argsort, tiled, tiles_for, tiles_of
 from ..kernels import Kernel, Linear, Precomputed, _Function
 from ._expansion import expansion, prepared
 from ._sizes import sharded_width, sizes, tile_width
@@ -36,7 +36,7 @@ class Nonzeros(NamedTuple):
     @staticmethod
     def of(v: Array, indices: Array | None = None) -> "Nonzeros":
         """Collect the non-zeros of ``v``, whose entries have these indices. None means 0, 1, 2 and so on."""
-        order = in_order(v == 0)
+        order = coarse_argsort(v == 0)
         index = order if indices is None else gather(indices, order)
         return Nonzeros(index, gather(v, order), jnp.sum(v != 0, dtype=jnp.int32))
 

@@ -9,7 +9,7 @@ from .._data.arrays import clip, inner, largest, reductions
 from .._jax.backend import dot
 from .._jax.control import select, while_loop
 from .._linalg.triangular import Cholesky
-from .._solvers.constrained.barrier import Interior, Limits
+from .._solvers.constrained.barrier import Bounds, Interior
 from ._block import Block
 
 _MAX_NEWTON_STEPS = 40
@@ -39,14 +39,14 @@ def interior_point(block: Block, tol: Array) -> Array:
     radius = _MAX_GROWTH * (max_beta + max_residual / max_diagonal)
     low = jnp.maximum(lower, -radius)
     high = jnp.minimum(upper, radius)
-    bounds = Limits(low, high)
+    bounds = Bounds(low, high)
     movable = (~bounds.is_fixed).astype(matrix.dtype)
     eye = jnp.eye(len(beta), dtype=bool)
     damping = ridge(diagonal, max_diagonal)
 
     def step(state: _State) -> _State:
         iterate = state.iterate
-        system = jnp.where(eye, diagonal + damping + iterate.stiffness(), matrix * movable * movable[:, None])
+        system = jnp.where(eye, diagonal + damping + iterate.barrier_hessian(), matrix * movable * movable[:, None])
         factor = Cholesky.of(system)
 
         def solve(b: Array) -> tuple[Array, Array]:
@@ -56,7 +56,7 @@ def interior_point(block: Block, tol: Array) -> Array:
             multipliers = groups.multipliers(responses, groups.sum(unconstrained[0] + iterate.v))
             return unconstrained[0] - jnp.sum(multipliers[:, None] * responses, axis=0), multipliers
 
-        new, length = iterate.after_mehrotra_step(solve, state.dual_residual + iterate.push, has_one_length=True)
+        new, length = iterate.after_mehrotra_step(solve, state.dual_residual + iterate.net_duals, equal_step_sizes=True)
         # Stop when each bound has so small a slack or multiplier that setting it to 0 moves no gradient by tol.
         gap, complementarity = reductions([new.slacks * new.duals], [jnp.minimum(new.slacks * max_diagonal, new.duals)])
         is_finite = jnp.isfinite(gap)
@@ -73,7 +73,7 @@ def interior_point(block: Block, tol: Array) -> Array:
     duals = jnp.maximum(jnp.stack([gradient, -gradient]), 0) + _START_MULTIPLIER * largest(gradient)
     duals *= movable * jnp.minimum(_NEAR_SLACK * depth / slacks, 1)
     first = Interior(inside - beta, slacks, duals, jnp.zeros(groups.count, beta.dtype))
-    start = _State(first, gradient - first.push, jnp.bool_(True), jnp.int32(0))
+    start = _State(first, gradient - first.net_duals, jnp.bool_(True), jnp.int32(0))
     end = while_loop(lambda state: state.running & (state.steps < _MAX_NEWTON_STEPS), step, start).iterate
 
     # Put each variable whose bound is active exactly on it.

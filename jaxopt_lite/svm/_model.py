@@ -67,7 +67,9 @@ class Model(Module):
         """``Σ dual_coef·k(row, x) + intercept`` for each row ``x`` of ``X``. It is positive for the larger label."""
         if self.alpha.ndim != 1:
             raise ValueError("This is a stack of models. Predict under vmap: jax.vmap(lambda m: m.predict(X))(models).")
-        X = tables.from_jax_sparse(X if isinstance(self.kernel, Precomputed) else tables.in_order(X, self._columns))
+        X = tables.from_jax_sparse(
+            X if isinstance(self.kernel, Precomputed) else tables.reorder_columns(X, self._columns)
+        )
         if isinstance(self.kernel, Precomputed):
             X = tables.numbers("X", X)
             if X.shape[1:] == self.alpha.shape:

@@ -7,7 +7,7 @@ from jax import Array
 
 from .._data.arrays import counts, gather, inner, reductions, scatter, take
 from .._jax.control import while_loop
-from .._linalg.tiles import Tiles, in_order, least, tiled, tiles_for
+from .._linalg.tiles import Tiles, coarse_argsort, least, tiled, tiles_for
 from ._block import Block, smo
 from ._cache import Cache
 from ._decomposition import Decomposition
@@ -206,7 +206,7 @@ class Step(NamedTuple):
         active_count = jnp.minimum(violator_count, jnp.maximum(2 * free_count, self.decomposition.active_rows))
         active_tiles = tiles_for(active_count, height)
 
-        tiles = tiled(in_order(row_ranks), height, dual.rows)
+        tiles = tiled(coarse_argsort(row_ranks), height, dual.rows)
         in_active_tile = jnp.broadcast_to(jnp.arange(len(tiles))[:, None] < active_tiles, tiles.shape)
         is_active = jnp.zeros(dual.rows, bool).at[tiles].set(in_active_tile, mode="drop")
         real_tiles = tiles_for(dual.unpadded_rows, height)

@@ -88,8 +88,8 @@ class WorkingSet(Solver[Dual]):
     def _step(self, dual: Dual, point: Point, state: WorkingSetState) -> Proposal:
         dual = dual.stored() if self.decomposition.is_one_block else dual
         tolerance, rounding, _, _ = self.rule.thresholds(dual, point)
-        wants_all_digits = self.rule.is_tight & self.decomposition.is_one_block  # in one block they cost little
-        target = jnp.maximum(jnp.where(wants_all_digits, 0, tolerance / 2), _MIN_TARGET_FACTOR * rounding)
+        wants_full_precision = self.rule.is_tight & self.decomposition.is_one_block  # in one block they cost little
+        target = jnp.maximum(jnp.where(wants_full_precision, 0, tolerance / 2), _MIN_TARGET_FACTOR * rounding)
         beta = dual.signs * point.x
         residual = -dual.signs * point.gradient
         step = Step(dual, beta, residual, self.rule.diagonal, target, self.decomposition)

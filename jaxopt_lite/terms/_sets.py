@@ -17,7 +17,7 @@ from .._data import checks
 from .._data.arrays import as_array, clip, inner, like, log
 from .._jax.module import PyTree, updated
 from .._jax.tracing import known_value
-from . import _knapsack, _limits
+from . import _bounds, _knapsack
 from ._shapes import check_axis, check_broadcast
 
 _INSIDE_ROUNDINGS = 64  # a relative violation up to this·eps counts as inside
@@ -104,7 +104,7 @@ class Box(_Bounds):
         _assign_bounds(self)
 
     def _bounds(self, x: Array) -> tuple[Array, Array]:
-        if not (_limits.is_one_array(self.lower) and _limits.is_one_array(self.upper)):
+        if not (_bounds.is_one_array(self.lower) and _bounds.is_one_array(self.upper)):
             raise TypeError("For one array, each bound of a Box must be a number or an array, but one is a pytree.")
         return jnp.full_like(x, self.lower), jnp.full_like(x, self.upper)
 
@@ -113,8 +113,8 @@ class Box(_Bounds):
         self._bounds(x)
 
     def _on_tree(self, x: PyTree) -> Term:
-        lower = _limits.joined("lower", self.lower, x)
-        upper = _limits.joined("upper", self.upper, x)
+        lower = _bounds.joined("lower", self.lower, x)
+        upper = _bounds.joined("upper", self.upper, x)
         return updated(self, lower=lower, upper=upper)
 
 
@@ -136,7 +136,7 @@ class _Intersection(_Bounds):
     def __post_init__(self) -> None:
         for one, other in (self.first, self.second), (self.second, self.first):
             for box, other_box in itertools.product(_boxes(one), _boxes(other)):
-                _limits.check_order("sum of bounds", box.lower, other_box.upper)
+                _bounds.check_order("sum of bounds", box.lower, other_box.upper)
 
     def _bounds(self, x: Array) -> tuple[Array, Array]:
         lower1, upper1 = self.first._bounds(x)
@@ -306,10 +306,10 @@ class BoxHyperplane(_Set):
 
 def _assign_bounds(term: Box | BoxHyperplane) -> None:
     name = type(term).__name__
-    lower = _limits.checked(name, "lower", term.lower)
-    upper = _limits.checked(name, "upper", term.upper)
+    lower = _bounds.checked(name, "lower", term.lower)
+    upper = _bounds.checked(name, "upper", term.upper)
     checks.assign(term, lower=lower, upper=upper)
-    _limits.check_order(name, lower, upper)
+    _bounds.check_order(name, lower, upper)
 
 
 def _within(x: Array, lower: Array, upper: Array, rtol: Any) -> Array:

@@ -53,19 +53,19 @@ class ProgramScaling(NamedTuple):
         return hessian * (columns / self.value) * columns[:, None], jacobian * columns / self.rows[:, None]
 
 
-class Limits(NamedTuple):
+class Bounds(NamedTuple):
     """The bounds of ``v``."""
 
     lower: Array
     upper: Array
 
     @staticmethod
-    def of(problem: Constrained, scaling: ProgramScaling) -> "Limits":
+    def of(problem: Constrained, scaling: ProgramScaling) -> "Bounds":
         x_lower, x_upper = problem.objective.box(scaling.variables)
         scale = jnp.concatenate([scaling.variables, scaling.rows])
         lower = jnp.concatenate([x_lower, problem.lower])
         upper = jnp.concatenate([x_upper, problem.upper])
-        return Limits(lower / scale, upper / scale)
+        return Bounds(lower / scale, upper / scale)
 
     @property
     def is_fixed(self) -> Array:
@@ -95,14 +95,14 @@ class Interior(NamedTuple):
     def multipliers(self, is_fixed: Array) -> Array:
         """The multipliers of the rows: ``y`` for a fixed row, and ``z_upper − z_lower`` for any other."""
         n = self.v.size - self.y.size
-        return jnp.where(is_fixed[n:], self.y, -self.push[n:])
+        return jnp.where(is_fixed[n:], self.y, -self.net_duals[n:])
 
     @property
-    def push(self) -> Array:
+    def net_duals(self) -> Array:
         """``z_lower − z_upper``."""
         return self.duals[0] - self.duals[1]
 
-    def stiffness(self, is_fixed: Any = False) -> Array:
+    def barrier_hessian(self, is_fixed: Any = False) -> Array:
         """The diagonal of ``Σ``, which is infinite for a fixed entry of ``v``."""
         ratios = self.duals / self.slacks
         return jnp.where(is_fixed, jnp.inf, ratios[0] + ratios[1])
@@ -129,13 +129,13 @@ class Interior(NamedTuple):
         )
 
     def after_mehrotra_step(
-        self, solve: NewtonSolve, gradient: Array, *, has_one_length: Any, is_damped: Any = False, solves: Any = 2
+        self, solve: NewtonSolve, gradient: Array, *, equal_step_sizes: Any, is_damped: Any = False, solves: Any = 2
     ) -> tuple["Interior", Array]:
         """Take Mehrotra's (1992) predictor-corrector step. Return the new iterate and the primal step size.
 
         The predictor aims at ``d·z = 0``, and would reach a mean product ``μ_aff``. The corrector aims at
         ``σμ − Δd·Δz``, with ``σ = (μ_aff/μ)³`` and the predictor's ``Δ``. A damped step has a fixed ``σ`` and no
-        second-order term. With ``solves=1`` the predictor is the step. ``has_one_length`` makes the primal and the
+        second-order term. With ``solves=1`` the predictor is the step. ``equal_step_sizes`` makes the primal and the
         dual step size equal.
         """
         has_barrier = self.duals > 0
@@ -147,7 +147,7 @@ class Interior(NamedTuple):
             tau = jnp.where(k == 0, 1, corrector_tau).astype(target.dtype)
             alpha_primal, alpha_dual = self.fraction_to_boundary(step, tau)
             alpha = jnp.minimum(alpha_primal, alpha_dual)
-            alpha_primal, alpha_dual = select(has_one_length, (alpha, alpha), (alpha_primal, alpha_dual))
+            alpha_primal, alpha_dual = select(equal_step_sizes, (alpha, alpha), (alpha_primal, alpha_dual))
             new = self.moved(step, alpha_primal, alpha_dual)
 
             terms = [new.slacks * new.duals, self.slacks * self.duals, has_barrier.astype(target.dtype)]

@@ -18,9 +18,9 @@ from ..._data.arrays import clip, inner, largest, or_one, reductions
 from ..._jax.backend import dot
 from ..._jax.control import select, while_loop
 from ..._linalg.kkt import CondensedKKT
-from ..._linalg.spectrum import FLAT
+from ..._linalg.spectrum import EPS_MARGIN
 from ..._problems.constrained import Constrained
-from .barrier import Interior, Limits, ProgramScaling
+from .barrier import Bounds, Interior, ProgramScaling
 from .filter import Filter, FilterPair
 
 _MARGIN = 1e-2  # how far inside its bounds a start is put, relative to its scale
@@ -59,7 +59,7 @@ class CentralPath(NamedTuple):
     """The state of a run from one start. Everything is in the scaling that was measured at that start."""
 
     scaling: ProgramScaling
-    bounds: Limits
+    bounds: Bounds
     iterate: Interior
     mu: Array
     filter: Filter
@@ -73,7 +73,7 @@ class CentralPath(NamedTuple):
         scales = problem.kkt_scales(point.x, point.x_norm)
         row_scales = jnp.maximum(scales.rows, problem.distances_to_bounds(rows))
         scaling = ProgramScaling(scales.variables, row_scales, scales.lagrangian)
-        bounds = Limits.of(problem, scaling)
+        bounds = Bounds.of(problem, scaling)
 
         mu = jnp.full_like(point.value, _FIRST_MU)
         margins = jnp.concatenate([jnp.full_like(x, problem.eps), jnp.full_like(y, _MARGIN)])
@@ -129,7 +129,7 @@ class CentralPath(NamedTuple):
 
         def try_next_shift(last: _InertiaCorrection) -> _InertiaCorrection:
             shift = last.next_shift
-            sigma = iterate.stiffness(self.bounds.is_fixed) + jnp.where(jnp.arange(iterate.v.size) < n, shift, 0)
+            sigma = iterate.barrier_hessian(self.bounds.is_fixed) + jnp.where(jnp.arange(iterate.v.size) < n, shift, 0)
             system = CondensedKKT.of(hessian, jacobian, sigma, curvature + shift)
             target = self.bounds.has_barrier * self.mu
             step = iterate.newton_step(lambda b: system.solve(b, h, _PASSES), g + self.damping, target)
@@ -158,7 +158,7 @@ class CentralPath(NamedTuple):
         """Whether ``|dx| <= ∛eps·|x|`` in every entry, give or take the rounding error of the equations."""
         n = problem.size
         scales = problem.variable_scales(point.x[:n], largest(point.details.peak)) / self.scaling.variables
-        rounding = FLAT * problem.eps * largest(self.bounds.is_fixed[n:] * point.gradient[n:] / self.scaling.rows)
+        rounding = EPS_MARGIN * problem.eps * largest(self.bounds.is_fixed[n:] * point.gradient[n:] / self.scaling.rows)
         return jnp.all(abs(dx) <= problem.eps ** (1 / 3) * scales + rounding)
 
     def moved(self, direction: NewtonDirection, alpha: Array) -> "CentralPath":
@@ -186,7 +186,7 @@ class CentralPath(NamedTuple):
     def _kkt_error(self, point: Point) -> Array:
         """``E_μ``, the largest residual of the barrier problem's KKT conditions."""
         _, slacks, duals, _ = self.iterate
-        stationarity = ~self.bounds.is_fixed * abs(self.lagrangian_gradient(point) - self.iterate.push)
+        stationarity = ~self.bounds.is_fixed * abs(self.lagrangian_gradient(point) - self.iterate.net_duals)
         centrality = jnp.max(self.bounds.has_barrier * abs(slacks * duals - self.mu), axis=0)
         dual_error, max_dual = reductions([], [jnp.maximum(stationarity, centrality), duals[0] + duals[1]])
         dual_error /= jnp.maximum(max_dual / _LARGE_DUAL, 1)
@@ -197,5 +197,5 @@ def moved_inside(problem: Constrained, w: Array) -> Array:
     """Move the variables strictly inside their bounds."""
     x, y = problem.split(w)
     margin = _MARGIN * problem.variable_scales(x, largest(x / problem.x_scale))
-    x, _ = Limits(*problem.objective.box(x)).inside(x, margin)
+    x, _ = Bounds(*problem.objective.box(x)).inside(x, margin)
     return jnp.concatenate([x, y])

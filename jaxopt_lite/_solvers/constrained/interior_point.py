@@ -19,7 +19,7 @@ from ..._data.arrays import inner, largest
 from ..._jax.control import in_turn, when
 from ..._jax.module import updated
 from ..._problems.constrained import Constrained
-from .barrier import Interior, Limits, ProgramScaling
+from .barrier import Bounds, Interior, ProgramScaling
 from .central_path import CentralPath, NewtonDirection, moved_inside
 from .filter import Filter
 from .restoration import Restored, restore
@@ -30,7 +30,7 @@ _RESCALE_POWER = 0.25  # x may grow or shrink by 1/eps to this power before it i
 _PATIENCE = 10  # short steps that neither lower the value nor halve the optimality
 
 
-class Phase(enum.IntEnum):
+class TrialSource(enum.IntEnum):
     """Where the next trial comes from."""
 
     LINE_SEARCH = 0
@@ -62,7 +62,7 @@ class Backtracking(NamedTuple):
 
 
 class InteriorPointState(NamedTuple):
-    phase: Array  # a `Phase`
+    phase: Array  # a `TrialSource`
     path: CentralPath
     needs_path: Array  # whether the path has yet to be started at the current point
     direction: NewtonDirection
@@ -77,7 +77,7 @@ class InteriorPointState(NamedTuple):
 
     @property
     def is_restarting(self) -> Array:
-        return self.phase != Phase.LINE_SEARCH
+        return self.phase != TrialSource.LINE_SEARCH
 
     @property
     def trial_path(self) -> CentralPath:
@@ -114,8 +114,8 @@ class InteriorPoint(Solver[Constrained]):
         zero = jnp.zeros_like(point.value)
         iterate = Interior(w, jnp.stack([w, w]), jnp.stack([w, w]), y)
         return InteriorPointState(
-            phase=jnp.int32(Phase.LINE_SEARCH),
-            path=CentralPath(ProgramScaling(x, y, zero), Limits(w, w), iterate, zero, Filter.empty(zero), zero),
+            phase=jnp.int32(TrialSource.LINE_SEARCH),
+            path=CentralPath(ProgramScaling(x, y, zero), Bounds(w, w), iterate, zero, Filter.empty(zero), zero),
             needs_path=jnp.bool_(True),
             direction=NewtonDirection(iterate, zero, zero, zero, zero, jnp.bool_(False)),
             search=Backtracking.first(y),
@@ -138,7 +138,9 @@ class InteriorPoint(Solver[Constrained]):
 
         def restart(proposal: Proposal) -> Proposal:
             x, y = problem.split(point.x)
-            x = jnp.where(state.phase == Phase.RESTORED, state.restored_x, problem.objective.feasible(x + state.move))
+            x = jnp.where(
+                state.phase == TrialSource.RESTORED, state.restored_x, problem.objective.feasible(x + state.move)
+            )
             w = jnp.pad(x, (0, y.size))
             return proposal._replace(x=jnp.where(state.status == Status.INFEASIBLE, w, moved_inside(problem, w)))
 
@@ -171,9 +173,9 @@ class InteriorPoint(Solver[Constrained]):
         # If infeasible iterates diverge or stall, the constraints may have no solution. Restoration finds out.
         is_infeasible = largest(state.trial_path.residuals(trial.point)) > problem.accuracy**0.5
         restores = is_infeasible & (rescales | (stalled_steps > _PATIENCE)) & (state.restarts < _MAX_RESTARTS)
-        phase = jnp.where(rescales, jnp.int32(Phase.RESTART), jnp.int32(Phase.LINE_SEARCH))
+        phase = jnp.where(rescales, jnp.int32(TrialSource.RESTART), jnp.int32(TrialSource.LINE_SEARCH))
         new = state._replace(
-            phase=jnp.where(restores, jnp.int32(Phase.RESTORATION), phase),
+            phase=jnp.where(restores, jnp.int32(TrialSource.RESTORATION), phase),
             path=state.path.advanced(problem, state.direction, state.search.alpha, trial),
             needs_path=has_restarted,
             search=Backtracking.first(state.search.correction),
@@ -210,24 +212,24 @@ class InteriorPoint(Solver[Constrained]):
         cannot_restore = is_at_rounding_limit | (state.restarts >= _MAX_RESTARTS)
         has_stalled = state.is_restarting | (has_failed & cannot_restore)
         restores = has_failed & ~has_stalled  # or under vmap, a member that has ended would restore at every trial
-        phase = jnp.where(restores, jnp.int32(Phase.RESTORATION), jnp.int32(Phase.LINE_SEARCH))
+        phase = jnp.where(restores, jnp.int32(TrialSource.RESTORATION), jnp.int32(TrialSource.LINE_SEARCH))
         state = state._replace(phase=phase, search=next_search, status=jnp.int32(RUNNING))
         return Update(state, status=status_if(has_stalled, Status.STALLED), evaluations=search.evaluations)
 
     def _needs_fallback(self, state: InteriorPointState) -> Array:
-        return state.phase == Phase.RESTORATION
+        return state.phase == TrialSource.RESTORATION
 
     def _fall_back(self, problem: Constrained, point: Point, state: InteriorPointState) -> Update:
         """Restore feasibility. Its verdict counts once the loop has moved to the point that it found."""
         x, _ = problem.split(point.x)
         _, rows = problem.split(point.gradient)
         found = _restored_if(self._needs_fallback(state), problem, state.path.scaling, x, rows)
-        state = state._replace(phase=jnp.int32(Phase.RESTORED), restored_x=found.x, status=found.status)
+        state = state._replace(phase=jnp.int32(TrialSource.RESTORED), restored_x=found.x, status=found.status)
         return Update(state, evaluations=found.evaluations)
 
     def _escape(self, problem: Constrained, point: Point, state: InteriorPointState, move: Array) -> InteriorPointState:
         takes_move = jnp.any(move != 0) & (state.restarts < _MAX_RESTARTS)
-        phase = jnp.where(takes_move & ~state.is_restarting, jnp.int32(Phase.RESTART), state.phase)
+        phase = jnp.where(takes_move & ~state.is_restarting, jnp.int32(TrialSource.RESTART), state.phase)
         return state._replace(phase=phase, move=takes_move * move)
 
 

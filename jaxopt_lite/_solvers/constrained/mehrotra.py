@@ -21,7 +21,7 @@ from ..._jax.backend import dot
 from ..._jax.control import select, when
 from ..._linalg.kkt import CondensedKKT
 from ..._problems.quadratic import Quadratic
-from .barrier import Interior, Limits, ProgramScaling
+from .barrier import Bounds, Interior, ProgramScaling
 
 _SWEEPS = 3  # of Ruiz's (2001) equilibration
 _PASSES, _POLISH_PASSES = 2, 4  # of the linear solve
@@ -33,7 +33,7 @@ _MAX_GROWTH = 1e3  # stalled iterates that have outgrown their start by this fac
 _PATIENCE, _PATIENCE_WHEN_NEAR = 50, 8  # steps with no progress
 
 
-class Phase(enum.IntEnum):
+class StepKind(enum.IntEnum):
     """What the next trial does."""
 
     START = 0  # moves inside the bounds, and steps from there
@@ -43,7 +43,7 @@ class Phase(enum.IntEnum):
 
 
 class MehrotraState(NamedTuple):
-    phase: Array  # a `Phase`
+    phase: Array  # a `StepKind`
     iterate: Interior
     trial: Interior
     margin: Array  # how far inside the bounds the run started
@@ -58,7 +58,7 @@ class MehrotraState(NamedTuple):
 
     @property
     def polishes(self) -> Array:
-        return (self.phase == Phase.POLISH) | (self.phase == Phase.REFINE)
+        return (self.phase == StepKind.POLISH) | (self.phase == StepKind.REFINE)
 
 
 class Mehrotra(Solver[Quadratic]):
@@ -68,7 +68,7 @@ class Mehrotra(Solver[Quadratic]):
     P: Array
     q: Array
     A: Array
-    bounds: Limits
+    bounds: Bounds
     P_norm: Array
 
     _max_steps = 200
@@ -80,7 +80,7 @@ class Mehrotra(Solver[Quadratic]):
         scaling = _ruiz_scaling(P, q, A)
         P, A = scaling.scaled_matrices(P, A)
         q = q * scaling.variables / scaling.value
-        return Mehrotra(scaling, P, q, A, Limits.of(problem, scaling), jnp.max(jnp.diag(P)))
+        return Mehrotra(scaling, P, q, A, Bounds.of(problem, scaling), jnp.max(jnp.diag(P)))
 
     @property
     def _monotone(self) -> bool:
@@ -93,7 +93,7 @@ class Mehrotra(Solver[Quadratic]):
         for_each_bound = jnp.zeros_like(jnp.stack(self.bounds))
         iterate = Interior(jnp.zeros_like(point.x), for_each_bound, for_each_bound, jnp.zeros_like(y))
         return MehrotraState(
-            phase=jnp.int32(Phase.START),
+            phase=jnp.int32(StepKind.START),
             iterate=iterate,
             trial=iterate,
             margin=one,
@@ -123,7 +123,7 @@ class Mehrotra(Solver[Quadratic]):
         inf = jnp.full_like(margin, jnp.inf)
         polishes = ~jnp.any(self.bounds.has_barrier) & ~state.is_tried  # with no inequality, the active set is known
         return state._replace(
-            phase=jnp.where(polishes, jnp.int32(Phase.POLISH), jnp.int32(Phase.INTERIOR)),
+            phase=jnp.where(polishes, jnp.int32(StepKind.POLISH), jnp.int32(StepKind.INTERIOR)),
             iterate=Interior(v, slacks, duals, jnp.zeros_like(rows)),
             margin=margin,
             least_error=inf,
@@ -132,7 +132,7 @@ class Mehrotra(Solver[Quadratic]):
         )
 
     def _propose(self, problem: Quadratic, point: Point, state: MehrotraState) -> Proposal:
-        state = when(state.phase == Phase.START, lambda state: self._started(problem, point, state), state)
+        state = when(state.phase == StepKind.START, lambda state: self._started(problem, point, state), state)
 
         # A polish fixes the active entries of v on their bounds, and removes the barrier from the rest.
         polishes = state.polishes
@@ -143,7 +143,7 @@ class Mehrotra(Solver[Quadratic]):
             v=jnp.where(active[0], self.bounds.lower, jnp.where(active[1], self.bounds.upper, old.v)),
             slacks=old.slacks,
             duals=jnp.where(polishes, 0, old.duals),
-            y=old.multipliers(self.bounds.is_fixed | (state.phase == Phase.REFINE)),
+            y=old.multipliers(self.bounds.is_fixed | (state.phase == StepKind.REFINE)),
         )
         iterate = iterate._replace(y=iterate.multipliers(is_fixed))
 
@@ -152,13 +152,13 @@ class Mehrotra(Solver[Quadratic]):
         h = dot(self.A, x) - s
         v_norm = or_one(largest(iterate.v))
         curvature = or_one(jnp.maximum(self.P_norm, largest(self.q) / v_norm))
-        system = CondensedKKT.of(self.P, self.A, iterate.stiffness(is_fixed), curvature, state.regularisation)
+        system = CondensedKKT.of(self.P, self.A, iterate.barrier_hessian(is_fixed), curvature, state.regularisation)
         passes = jnp.where(polishes, _POLISH_PASSES, _PASSES)
         is_damped = (state.stalled_steps > _FULL_STEPS) & (largest(h) <= problem.eps**0.5 * v_norm)
         trial, _ = iterate.after_mehrotra_step(
             lambda b: system.solve(b, h, passes),
             g,
-            has_one_length=is_damped,
+            equal_step_sizes=is_damped,
             is_damped=is_damped,
             solves=jnp.where(polishes, 1, 2),
         )
@@ -204,10 +204,10 @@ class Mehrotra(Solver[Quadratic]):
         is_worth_trying = ~state.is_tried & (is_settled | (error <= problem.accuracy))
         polishes = is_worth_trying | _has_stalled(problem, state)
         restarts = is_far & (state.stalled_steps > _FULL_STEPS) & (largest(new.v) > _MAX_GROWTH * state.margin)
-        phase = jnp.where(polishes, jnp.int32(Phase.POLISH), jnp.int32(Phase.INTERIOR))
-        phase = jnp.where(restarts, jnp.int32(Phase.START), phase)
+        phase = jnp.where(polishes, jnp.int32(StepKind.POLISH), jnp.int32(StepKind.INTERIOR))
+        phase = jnp.where(restarts, jnp.int32(StepKind.START), phase)
         state = state._replace(
-            phase=jnp.where(has_polished, jnp.int32(Phase.REFINE), phase),
+            phase=jnp.where(has_polished, jnp.int32(StepKind.REFINE), phase),
             last_move=trial.point.x - trial.origin.x,
             tests_move=state.stalled_steps > 1,
         )
@@ -224,10 +224,10 @@ class Mehrotra(Solver[Quadratic]):
     def _backtrack(self, problem: Quadratic, state: MehrotraState, trial: Trial) -> Update:
         """Return to interior steps after a failed polish. After a failed interior step, regularise more."""
         regularisation = jnp.where(state.polishes, 1, _REGULARISATION_FACTOR) * state.regularisation
-        is_refining = state.phase == Phase.REFINE
+        is_refining = state.phase == StepKind.REFINE
         gives_up = is_refining | _has_stalled(problem, state) | (regularisation > _MAX_REGULARISATION)
         state = state._replace(
-            phase=jnp.int32(Phase.INTERIOR), is_tried=state.is_tried | state.polishes, regularisation=regularisation
+            phase=jnp.int32(StepKind.INTERIOR), is_tried=state.is_tried | state.polishes, regularisation=regularisation
         )
         return Update(state, status=status_if(gives_up, Status.STALLED))
 

@@ -133,7 +133,7 @@ def _narrow(problem: Equations, bracket: Bracket, has_bracket: Array, bound: int
     def going(bracket: Bracket) -> Array:
         x, residual = bracket.newest
         is_moving = jnp.minimum(abs(x - bracket.last.x), abs(x - bracket.other.x)) > problem.eps**0.5 * abs(x)
-        is_open = is_moving & (abs(residual) > problem.goal) & jnp.isfinite(residual)
+        is_open = is_moving & (abs(residual) > problem.target_residual) & jnp.isfinite(residual)
         return has_bracket & (bracket.narrowings < _MAX_NARROWINGS) & (is_open | (bracket.narrowings == 0))
 
     return while_loop(going, lambda bracket: bracket.narrowed(problem), bracket, bound)

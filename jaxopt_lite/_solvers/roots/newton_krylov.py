@@ -76,7 +76,7 @@ class _System(NamedTuple):
         ones = jnp.ones_like(point.x)
         rows, columns = (ones, ones) if problem.is_map else equilibrating_scales(*jacobian, point.x, may_scale)
         decrease = point.grad_norm / point.details.last_residual
-        enough = _GOAL_FRACTION * divide(problem.goal, point.grad_norm)
+        enough = _GOAL_FRACTION * divide(problem.target_residual, point.grad_norm)
         forcing = jnp.clip(jnp.maximum(_FORCING_FACTOR * decrease**2, enough), problem.eps**0.5, _MAX_FORCING)
         return _System(jacobian, 1 / rows, 1 / columns, jnp.where(decrease > 0, forcing, _MAX_FORCING))
 

@@ -23,14 +23,14 @@ class NewtonRaphson(SafeguardedNewton):
     _max_escapes = 5
 
     def _init(self, problem: Equations, point: Point, warm: None) -> NewtonState:
-        checks.room_for("Newton", (point.x.size, point.x.size), point.x.dtype, "Use NewtonKrylov or Anderson.")
+        checks.require_memory("Newton", (point.x.size, point.x.size), point.x.dtype, "Use NewtonKrylov or Anderson.")
         return super()._init(problem, point, warm)
 
     def _direction(self, problem: Equations, point: Point, damping: Array, memory: None) -> tuple[Direction, Any, Any]:
         # Scale each column by its variable's magnitude. Then divide each row by its largest entry, or by its residual
         # if that is larger. The steps are then invariant to the scaling of the equations.
         x = point.x
-        x_scale = problem.typical_sizes(point)
+        x_scale = problem.variable_scales(point)
         jacobian = finite_part(problem.jacobian(x)) * x_scale
         row_scale = lax.stop_gradient(or_one(jnp.maximum(jnp.max(abs(jacobian), axis=1), abs(point.gradient))))
         jacobian = jacobian / row_scale[:, None]

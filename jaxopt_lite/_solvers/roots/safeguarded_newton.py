@@ -118,7 +118,7 @@ class SafeguardedNewton(Solver[Equations]):
         state = when(state.is_stale, with_direction, state)
         is_stationary = (state.full_steps > 0) & (state.direction.curvature == 0)
         signed_size = jnp.where(state.escapes % 2 == 1, _PERTURBATION, -_PERTURBATION).astype(point.x.dtype)
-        perturbation = signed_size * problem.typical_sizes(point) * (2 + uniform_pattern(point.x, 0))
+        perturbation = signed_size * problem.variable_scales(point) * (2 + uniform_pattern(point.x, 0))
         x = point.x + state.length * jnp.where(is_stationary, perturbation, state.direction.vector)
         return Proposal(problem.feasible(x), state)
 
@@ -169,7 +169,7 @@ class SafeguardedNewton(Solver[Equations]):
         step = abs(state.direction.vector)
         is_solving = state.direction.predicted(1) > _HIGH_RATIO
         point = with_error_below(origin, jnp.where(is_solving & (state.damping == 0), largest(step), jnp.inf))
-        is_tiny = jnp.all(step <= problem.eps**0.5 * problem.typical_sizes(origin, problem.tolerance))
+        is_tiny = jnp.all(step <= problem.eps**0.5 * problem.variable_scales(origin, problem.tolerance))
         is_done = (is_solving & is_tiny) | (has_stagnated & problem.may_be_solved(point)) | (origin.grad_norm == 0)
         status = status_if(gives_up | is_done, Status.STALLED)
         return Update(next_state, status=status, evaluations=state.products, point=point)

@@ -31,7 +31,7 @@ class BFGS(LineSearchSolver):
 
     def _init_memory(self, problem: Composite, point: Point, step_size: Array) -> Memory:
         x = point.x
-        checks.room_for("BFGS", (x.size, x.size), x.dtype, "Use LBFGS or NewtonCG.")
+        checks.require_memory("BFGS", (x.size, x.size), x.dtype, "Use LBFGS or NewtonCG.")
         return Memory(or_one(step_size) * jnp.eye(x.size, dtype=x.dtype), jnp.bool_(True))
 
     def _direction(self, problem: Composite, memory: Memory, trial: Trial) -> Direction:

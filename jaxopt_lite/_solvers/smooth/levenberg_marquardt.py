@@ -16,7 +16,7 @@ from ..._linalg.equilibration import rough_scale
 from ..._linalg.krylov import conjugate_gradients, step_budget
 from ..._linalg.operators import columns
 from ..._linalg.small import gram_schmidt, jacobi, uses_plain_operations
-from ..._linalg.spectrum import FLAT, Spectrum
+from ..._linalg.spectrum import EPS_MARGIN, Spectrum
 from ..._linalg.triangular import triangle
 from ..._problems.composite import Composite
 from ..._problems.least_squares import LeastSquares
@@ -52,7 +52,9 @@ class LevenbergMarquardt(TrustRegion[LeastSquares]):
     def _init(self, problem: LeastSquares, point: Point, warm: TrustRegionState | None) -> TrustRegionState:
         if not isinstance(problem, LeastSquares):
             raise ValueError("LevenbergMarquardt needs residuals. Use it with least_squares, or use Newton or LBFGS.")
-        checks.room_for("LevenbergMarquardt", problem.jacobian_shape(point.x), point.x.dtype, "Use LBFGS or NewtonCG.")
+        checks.require_memory(
+            "LevenbergMarquardt", problem.jacobian_shape(point.x), point.x.dtype, "Use LBFGS or NewtonCG."
+        )
         return super()._init(problem, point, warm)
 
     def _rank(self, problem: LeastSquares, x: Array) -> int:
@@ -105,7 +107,7 @@ class SmallLevenbergMarquardt(LevenbergMarquardt):
         free = _free(problem, point)
         u_sigma, vectors = jacobi(factor * (free / scale)[:, None])  # the columns of UΣ and of V in the SVD
         curvatures, slopes = sums([u_sigma**2, u_sigma * residual], 1)
-        is_kept = curvatures > (FLAT * problem.eps) ** 2 * jnp.max(curvatures)
+        is_kept = curvatures > (EPS_MARGIN * problem.eps) ** 2 * jnp.max(curvatures)
         curvatures = is_kept * curvatures
         slopes = is_kept * slopes
         return QuadraticModel(scale, curvatures, free[:, None] * vectors.T, slopes, jnp.zeros((), scale.dtype))

@@ -112,7 +112,7 @@ class LineSearchSolver(Solver[Composite]):
         search = state.search
         sample, slope_init, decreases, is_last = self._conditions(problem, search, trial)
         # The curvature condition may have no solution if φ is unbounded below, or once the path has met a bound.
-        waived = search.is_returning | (trial.distance > problem.horizon)
+        waived = search.is_returning | (trial.distance > problem.divergence_radius)
         if problem.term is not None:
             direction = search.direction
             waived |= jnp.any(zero_where_blocked(problem, trial.point.x, direction, direction) != direction)

@@ -6,7 +6,7 @@ from jax import Array, lax
 from ..._core.problem import Point
 from ..._data import checks
 from ..._jax.backend import dot
-from ..._linalg.equilibration import dense_in_own_units, rough_scale, scaled
+from ..._linalg.equilibration import dense_equilibrated, rough_scale, scaled
 from ..._linalg.operators import columns
 from ..._linalg.spectrum import Spectrum
 from ..._problems.composite import Composite
@@ -30,12 +30,12 @@ class Newton(TrustRegion[Composite]):
     _first_radius_fraction = 0.01
 
     def _init(self, problem: Composite, point: Point, warm: TrustRegionState | None) -> TrustRegionState:
-        checks.room_for("Newton", (point.x.size, point.x.size), point.x.dtype, "Use NewtonCG or LBFGS.")
+        checks.require_memory("Newton", (point.x.size, point.x.size), point.x.dtype, "Use NewtonCG or LBFGS.")
         return super()._init(problem, point, warm)
 
     def _model(self, problem: Composite, point: Point, state: TrustRegionState) -> QuadraticModel:
         product = problem.finite_hessian_product(point)
-        hessian, jacobi_scale = dense_in_own_units(product, rough_scale(point.gradient), problem.hessian_eps)
+        hessian, jacobi_scale = dense_equilibrated(product, rough_scale(point.gradient), problem.hessian_eps)
         scale = variable_scales(jacobi_scale, state.model.scale, point)
         rescaling = jacobi_scale / scale
         hessian = lax.stop_gradient(hessian * rescaling * rescaling[:, None])
