@@ -16,7 +16,7 @@ from jax.extend.core import Jaxpr, Var
 from .module import Module, PyTree, is_inexact, is_ours, split, static
 from .platform import platform, tracing_for
 from .signature import Signature, float_literals, is_float_literal, key_of
-from .tracing import Traced, attempt, is_jitted
+from .tracing import Failure, Traced, attempt, is_jitted
 
 _MAX_HISTORIES = 512  # in the cache
 _LEAKS = "a derivative rule closes over an argument"
@@ -189,12 +189,12 @@ def _key_of_derivative(snapshot: Snapshot, x: PyTree, *others: PyTree) -> Hashab
         return mode(float_outputs, (x, varied))
 
     for in_all, mode in itertools.product((True, False), (in_reverse, forward)):
-        errors: list[Exception] = []
+        errors: list[Failure] = []
         traced = attempt(functools.partial(derivative, mode, in_all), snapshot, x, *others, errors=errors)
         if traced is not None:
             signature = Signature.of(traced.jaxpr)
             return signature.operations, signature.literals, key_of(tuple(traced.constants))
-        if any(isinstance(error, UnexpectedTracerError) for error in errors):
+        if any(issubclass(error.kind, UnexpectedTracerError) for error in errors):
             return _LEAKS
     return None
 

@@ -1,7 +1,7 @@
 """Queries about tracers and jaxprs, and functions that are traced once."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -123,13 +123,28 @@ def call_releasing_constants(function: Callable[..., PyTree], *inputs: PyTree) -
     return Traced.of(function, *inputs)(*inputs)
 
 
-def attempt(function: Callable[..., PyTree], *inputs: PyTree, errors: list[Exception] | None = None) -> Traced | None:
+class Failure(NamedTuple):
+    """An exception without its traceback, whose frames would keep tracers alive."""
+
+    kind: type[Exception]
+    message: str
+
+
+def attempt(function: Callable[..., PyTree], *inputs: PyTree, errors: list[Failure] | None = None) -> Traced | None:
     """The traced function, or None if it takes a derivative that JAX cannot. The reason is added to ``errors``."""
-    try:
-        traced = Traced.of(function, *inputs)
-    except Exception as error:  # of many kinds, since rules and libraries raise their own
-        if errors is not None:
-            errors.append(error)
-        return None
+    reasons = []
+
+    def guarded(*inputs: PyTree) -> PyTree:
+        """JAX never frees a trace that ends in an exception, nor the arrays that it has closed over."""
+        try:
+            return function(*inputs)
+        except Exception as error:  # of many kinds, since rules and libraries raise their own
+            reasons.append(Failure(type(error), str(error)))
+            return None
+
+    traced = Traced.of(guarded, *inputs)
+    if errors is not None:
+        errors += reasons
     # Forward mode through a custom_vjp leaves this operation, which fails only when it is compiled.
-    return None if any(equation.primitive.name == "custom_lin" for equation in equations(traced.jaxpr)) else traced
+    has_failed = reasons or any(equation.primitive.name == "custom_lin" for equation in equations(traced.jaxpr))
+    return None if has_failed else traced

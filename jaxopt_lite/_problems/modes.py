@@ -19,7 +19,7 @@ from .._data.layout import Layout
 from .._jax.autodiff import nonzero_tangents
 from .._jax.backend import dot, standard_promotion
 from .._jax.module import PyTree, split
-from .._jax.tracing import Traced, attempt, equations
+from .._jax.tracing import Failure, Traced, attempt, equations
 from .._linalg.operators import LinearMap, columns, transposed
 
 Scalar = Callable[[Array], Array]
@@ -162,7 +162,7 @@ def _vector_jvp(function: OfArrays, primals: Any, tangents: Any) -> tuple[Array,
 
 def _jacobian_products(function: LinearMap, z: Array, output: Array) -> tuple[LinearMap, LinearMap]:
     """The JVP and the VJP. One that is missing comes from the other, at worst through the dense Jacobian."""
-    errors: list[Exception] = []
+    errors: list[Failure] = []
     backward = attempt(lambda u: transposed(function, z)(u), output, errors=errors)
     forward = attempt(lambda v: jax.jvp(function, (z,), (v,))[1], z, errors=errors)
     if backward is not None:
@@ -170,7 +170,7 @@ def _jacobian_products(function: LinearMap, z: Array, output: Array) -> tuple[Li
         return forward or (lambda v: dot(v, columns(backward, output))), backward
     if forward is not None:
         return forward, lambda u: dot(u, columns(forward, z))
-    raise _no_mode(errors) from errors[0]
+    raise _no_mode(errors)
 
 
 def _on_arrays(function: Callable[[Any, Array], Array], parameters: PyTree, x: Array) -> tuple[OfArrays, list[Array]]:
@@ -205,15 +205,15 @@ def _value_and_gradient(function: Scalar, z: Any) -> Traced:
     def forward(z: Array) -> tuple[Array, Array]:
         return function(z), columns(lambda v: jax.jvp(function, (z,), (v,))[1][None], z)[0].astype(z.dtype)
 
-    errors: list[Exception] = []
+    errors: list[Failure] = []
     found = attempt(jax.value_and_grad(function), z, errors=errors) or attempt(forward, z, errors=errors)
     if found is None:
-        raise _no_mode(errors) from errors[0]
+        raise _no_mode(errors)
     return found
 
 
-def _no_mode(errors: list[Exception]) -> TypeError:
-    in_reverse, *in_forward = (str(error).partition("\n")[0] for error in errors)
+def _no_mode(errors: list[Failure]) -> TypeError:
+    in_reverse, *in_forward = (error.message.partition("\n")[0] for error in errors)
     return TypeError(
         "fun can be differentiated neither in reverse mode nor in forward mode. Give the part that JAX cannot "
         "differentiate, such as a callback, a jax.custom_vjp. A lax.while_loop cannot be mixed with one: give it "
