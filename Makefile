@@ -12,7 +12,7 @@ OLD_JAX_TESTS := jaxopt_lite tests/test_jax.py tests/test_captures.py tests/test
 # Packages are installed without bytecode. Let Python keep what it compiles, since the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint test test-ci test-all test-old-jax old-jax-sample benchmarks
+.PHONY: demo lint test test-ci test-all test-leaks test-old-jax old-jax-sample benchmarks
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,9 @@ test-ci test-all: lint
 	$(ON_ONE_DEVICE) $(CASES)
 	$(ON_SEVERAL) $(CASES)
 	@$(MAKE) --no-print-directory test-old-jax
+
+test-leaks: $(VENV)/.test
+	JAX_CHECK_TRACER_LEAKS=1 $(ON_ONE_DEVICE) --sample
 
 test-old-jax:
 	@old="$(OLD_PYTHON)"; \

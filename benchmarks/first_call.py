@@ -69,6 +69,7 @@ CASES: dict[str, Callable[[Array, Array], Any]] = {
 def fusions(case: str, mode: str) -> int:
     """Count the kernels that a first call compiles. Each costs about 10 ms, and unlike a time the count is exact."""
     client = jax.devices()[0].client
+    jax.clear_caches()
     before = set(client.live_executables())
     call = jax.jit(CASES[case]) if mode == "jit" else CASES[case]
     call(*jax.device_put(data.breast_cancer()))
@@ -108,6 +109,7 @@ def run(options: Options, report: Report) -> None:
         {"call": case, "eager s": times[case, "eager"]}
         | {f"{mode}, units": times[case, mode] / unit for mode in ("eager", "jit")}
         | {"from the persistent cache, s": time_with_filled_cache(case)}
+        | {f"{mode}, fusions": fusions(case, mode) for mode in ("eager", "jit")}
         for case in cases
     ]
     report.table("first calls", rows)

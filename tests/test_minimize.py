@@ -122,7 +122,7 @@ def test_a_custom_rule_may_close_over_args(wrap):
         square.defvjp(lambda x: (square(x), x), lambda x, g: (2 * g * (x - a),))
         return square(x)
 
-    with jax.checking_leaks(False):  # which refuses such a rule under any jit
+    with jax.check_tracer_leaks(False):  # which refuses such a rule under any jit
         assert wrap(lambda a: jl.minimize(fun, 0.0, (a,), solver=jl.LBFGS(), tol=1e-9).x)(2.0) == pytest.approx(2)
 
 

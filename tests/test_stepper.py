@@ -206,3 +206,16 @@ def test_bad_input_is_named(misuse):
 
     with pytest.raises((TypeError, ValueError), match=message):
         call(LBFGS.update(LBFGS.init(X0, (B,)), (B,)))
+
+
+def test_a_deferred_check_takes_no_step_from_the_count():
+    """An eager update compiles the second stage apart, and a jitted one has it inline."""
+    stepper = jl.Stepper(lambda x: (x - 1) ** 4)
+    eager = jitted = stepper.init(3.0)
+    update = jax.jit(lambda state: stepper.update(state, steps=7))
+
+    while not jitted.done:
+        eager, jitted = stepper.update(eager, steps=7), update(jitted)
+
+        assert (eager.steps, eager.done) == (jitted.steps, jitted.done)
+    assert stepper.result(eager).x == pytest.approx(1)

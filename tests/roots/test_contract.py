@@ -90,7 +90,7 @@ def test_a_function_with_no_derivative_is_solved_and_says_what_it_lacks(term):
 
     assert jl.root(fun, 0.5, (1.0,), term=term).x == pytest.approx(0.7390851332151607)
     # JAX's check for leaks would replace any error that is raised during a derivative with one of its own.
-    with jax.checking_leaks(False), pytest.raises(TypeError, match="neither in reverse mode nor in forward mode"):
+    with jax.check_tracer_leaks(False), pytest.raises(TypeError, match="neither in reverse mode nor in forward mode"):
         jax.grad(lambda c: jl.root(fun, 0.5, (c,), term=term).x)(1.0)
 
 
