@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-# Part of a state's structure, so that it is known under jit too. States of format 2 have no such key.
+# A key of the state and not a value, so that it is known under jit too. Format 2 has no such key.
 STATE_FORMAT = "format 3"
 
 _MOVED_ENTRY_POINTS = "bregman covariance minimize stochastic"
@@ -19,7 +19,7 @@ _MOVED_SOLVERS = {
 
 
 def keep_old_paths() -> None:
-    """Register each module that a pickle of format 1 or 2 may name under its path of that time."""
+    """Register the moved modules under their old paths, by which pickles of formats 1 and 2 name them."""
     moved = {f"_{name}": f"_api.{name}" for name in _MOVED_ENTRY_POINTS.split()}
     for family, names in _MOVED_SOLVERS.items():
         moved |= {f"_solvers.{name}": f"_solvers.{family}.{name}" for name in names.split()}
@@ -28,7 +28,7 @@ def keep_old_paths() -> None:
 
 
 def migrated_state(internal: dict[str, Any], solver: str) -> dict[str, Any]:
-    """The internal arrays of a `Stepper`'s state, in the present format."""
+    """Bring the arrays of a `Stepper`'s state to the present format. Their keys begin with the ``solver``'s name."""
     if STATE_FORMAT in internal:
         return internal
     if later := [key for key in internal if key.startswith("format ")]:

@@ -31,6 +31,7 @@ class Bursts:
     def adapt(self, steps: int, seconds: float) -> None:
         """Aim for `_BURST_SECONDS`, given the steps and the duration of the last burst."""
         growth = _BURST_SECONDS / seconds
+        # A burst that ended early is no reason to change, unless even that took too long.
         if growth < 1 or steps == self.steps:
             self.steps = min(max(int(steps * min(growth, _MAX_BURST_GROWTH)), 1), checks.MAX_STEPS)
 

@@ -9,4 +9,5 @@
 - ``convex`` and ``farkas`` hold the certificates of a convex program that need no factorisation.
 
 In the formulas, ``δ`` is `Problem.accuracy`, ``eps`` is the machine precision, and ``|·|`` acts on each entry.
+An equation's *terms* are the magnitudes that it sums, which set its rounding error. The *term* is the problem's `Term`.
 """

@@ -37,7 +37,7 @@ class Verdict(NamedTuple):
 
 
 def _net_scale(system: NewtonSystem) -> Array:
-    """``|F′u| + |F′|·|u₀| + |F|``: the scale of each equation after cancellation. Multipliers are summed apart."""
+    """``|F′u| + |F′|·|u₀| + |F|``, each equation's scale after cancellation. ``x`` and ``y`` each give a ``|F′u|``."""
     u = system.u
     is_primal = system.is_primal
     scale = (
@@ -159,10 +159,8 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     may_descend = is_saddle | _found_lower_value(system, searches, step) | may_hide_descent | floor_falls
     is_minimum = stage.has_converged & is_consistent & is_accurate & ~may_descend
     flat_part = _flat_part(system, stage.linearity, rises_on_one_side, searches.direction("null part"))
-    value_scale = abs(system.point.value) + EPS_MARGIN * system.problem.eps * inner(
-        abs(system.u), system.residual_scale
-    )
-    is_false_plateau, probes = _is_on_false_plateau(system, flat_part, system.change_in_value, value_scale, is_minimum)
+    scale = abs(system.point.value) + EPS_MARGIN * system.problem.eps * inner(abs(system.u), system.residual_scale)
+    is_false_plateau, probes = _is_on_false_plateau(system, flat_part, system.change_in_value, scale, is_minimum)
 
     never_rises = jnp.any(searches.direction("newton") != 0) & ~searches.rises["newton"]
     return Verdict(
@@ -220,7 +218,7 @@ def _directions(system: StationarySystem, stage: FirstStage, is_consistent: Arra
     generic = signs * or_one(system.total_scale)
     least_curved = system.least_curved(generic)
     directions = {
-        "newton": _Direction(_unexplained_step(system, stage, signs)),
+        "newton": _Direction(_step_where_model_fails(system, stage, signs)),
         "least curved": _Direction(least_curved),
     }
     if can_follow_valley(system):
@@ -239,7 +237,7 @@ def _directions(system: StationarySystem, stage: FirstStage, is_consistent: Arra
     return directions
 
 
-def _unexplained_step(system: StationarySystem, stage: FirstStage, signs: Array) -> Array:
+def _step_where_model_fails(system: StationarySystem, stage: FirstStage, signs: Array) -> Array:
     """The Newton step in the variables for which the model fails, or in all of them if the steps have not converged.
 
     Only those with about the largest relative step are kept. A rise due to the others would hide a plateau.
@@ -253,9 +251,8 @@ def _unexplained_step(system: StationarySystem, stage: FirstStage, signs: Array)
 
 def _jumps(system: StationarySystem) -> list[Array]:
     """Moves that send saturated variables to zero, where they may have a slope again, and perturb the others."""
-    least_visible = EPS_MARGIN * jnp.sqrt(
-        system.problem.eps * abs(system.point.value)
-    )  # the least move that the value shows
+    # At unit curvature, a shorter move changes the value by less than its rounding error.
+    least_visible = EPS_MARGIN * jnp.sqrt(system.problem.eps * abs(system.point.value))
     is_visible = least_visible <= system.u_scale + system.start_scale
     affects_value = (least_visible == 0) | ((system.value_scale > 0) & is_visible)
     saturated = jnp.where(affects_value, system.null_part, system.u)
@@ -283,7 +280,7 @@ def _is_accurate(
 
 
 def _is_isolated(system: StationarySystem, searches: _Searches) -> Array:
-    """Whether the value rises both ways along the least curvature, which confirms one that is barely above rounding."""
+    """Whether the value rises both ways along the least curved direction, which confirms a tiny positive curvature."""
     rises = searches.rises["least curved"] & searches.rises["-least curved"]
     return rises & ~system.factor.is_singular & system.is_stored
 

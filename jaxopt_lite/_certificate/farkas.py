@@ -117,14 +117,14 @@ def _has_negative_sum(terms: Array, eps: float) -> Array:
 def _projected(
     B: Array, v: Array, must_vanish: _VectorFunction, costs: Array, objective: _VectorFunction, eps: float
 ) -> tuple[Array, Array]:
-    """Project ``v`` onto ``(Bv)ᵢ = 0`` wherever ``must_vanish(Bv)``, keeping its signs. Return it, and if that worked.
+    """Project ``v`` onto ``(Bv)ᵢ = 0`` wherever ``must_vanish(Bv)``, keeping its signs. Also return a success flag.
 
     An entry of ``v`` that is negligible in all of those sums is dropped, since their rounding error would hide its
     effect. For the same reason, the entries with nonzero ``costs`` must not be negligible in any sum.
     The search gives up once ``objective(v)`` is no longer negative, as soon happens if the program has a solution.
     """
 
-    def going(carry: tuple[Array, Array, Array]) -> Array:
+    def continues(carry: tuple[Array, Array, Array]) -> Array:
         v, _, count = carry
         return (count < _PROJECTIONS) & (objective(v) < 0)
 
@@ -142,7 +142,7 @@ def _projected(
         factors = kept - correction
         return v * jnp.where(factors > eps**0.25, factors, 0), is_constrained, count + 1
 
-    v, _, _ = lax.while_loop(going, project, (v, jnp.zeros(len(B), bool), jnp.int32(0)))
+    v, _, _ = lax.while_loop(continues, project, (v, jnp.zeros(len(B), bool), jnp.int32(0)))
     products = dot(B, v)
     terms = dot(abs(B), abs(v))
     terms_with_cost = dot(abs(B), abs(v) * (costs != 0))

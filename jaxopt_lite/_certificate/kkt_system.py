@@ -99,7 +99,7 @@ class KKTSystem(StationarySystem):
         return jnp.where(~self.is_active & (abs(excess) > rounding), jnp.sign(excess), 0)
 
     def next_active_signs(self, point: Point) -> Array:
-        """Update the active set as the primal-dual active-set method does (Hintermüller, 2002).
+        """Update the active set as the primal-dual active-set method does (Hintermüller, Ito and Kunisch, 2002).
 
         A violated constraint enters. An inequality leaves if its multiplier is zero, or if it clearly has slack.
         """

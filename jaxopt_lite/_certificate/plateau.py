@@ -8,7 +8,7 @@ from jax import Array, lax
 from .._jax.control import select, when
 
 _MAX_BISECTIONS = 40
-_THRESHOLDS = 3  # on the change: the noise, and then twice over `_GROWTH` times the change at the last crossing
+_THRESHOLDS = 3  # the first is the noise, and each later one is `_GROWTH` times the change at the last crossing
 _GROWTH = 16
 _MIN_GAP_RATIO = 1.5  # successive gaps between crossings grow by 16^(1/p) for tᵖ, and by 1 for exp(t). So p < 6.8
 _MIN_GAP = 16  # in multiples of the resolution of the bisection

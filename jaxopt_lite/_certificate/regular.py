@@ -1,7 +1,7 @@
 """The first stage: the Newton–Kantorovich theorem, in its affine-invariant form (Deuflhard, 2004).
 
-Simplified Newton steps all use one factorisation. If they contract, and the linear model holds well beyond the last of
-them, a solution lies within about that step.
+Simplified Newton steps ``G(w) = w − F′⁻¹F(w)`` all use one factorisation. If they contract, and ``G`` is a contraction
+out to well beyond the last of them, a solution lies within about that step. `_test_linearity` samples that contraction.
 """
 
 from typing import NamedTuple
@@ -113,8 +113,8 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
         length = largest(step.move / weights)
 
         contracts = point.finite & ~is_first & ~state.is_last & (length <= _MAX_CONTRACTION * state.length)
-        is_harmless = point.finite & (state.is_last | (length <= problem.accuracy**0.5))
-        is_accepted = computed_once(is_first | contracts | is_harmless)
+        is_short = point.finite & (state.is_last | (length <= problem.accuracy**0.5))
+        is_accepted = computed_once(is_first | contracts | is_short)
         return _Steps(
             point=select(is_accepted, point, state.point),
             step=select(is_accepted & ~state.is_last, step, state.step),
@@ -171,8 +171,8 @@ def _scaling_is_current(system: NewtonSystem, point: Point) -> Array:
     if not system.is_stored:
         now = largest(now)
         before = largest(before)
-    is_solved_anyway = abs(system.residual(point)) <= system.problem.eps**0.75 * now
-    return jnp.all((before <= _MAX_SHRINKAGE * now) | is_solved_anyway)
+    has_small_residual = abs(system.residual(point)) <= system.problem.eps**0.75 * now
+    return jnp.all((before <= _MAX_SHRINKAGE * now) | has_small_residual)
 
 
 def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: Array) -> LinearityTest:

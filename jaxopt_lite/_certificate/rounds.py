@@ -86,7 +86,7 @@ class Round(NamedTuple):
         )
 
     def after(self, system: NewtonSystem, stage: FirstStage, may_move: Array) -> "Round":
-        """Record a first stage. A periodic check skips the second at a regular point that has not converged."""
+        """Record a first stage. Unless ``may_move``, the rounds end at a regular point that has not converged."""
         problem = system.problem
         distance = abs(stage.point.x - self.candidate.x) / system.column_scale
         candidate_error = distance + abs(stage.step.move)
@@ -287,7 +287,7 @@ def _second_stage(consistency: _Consistency, stage: FirstStage, candidate: Point
 
 
 def _check_quadratic(consistency: _Consistency, stage: FirstStage, candidate: Point) -> Verdict:
-    """Every KKT point of a convex program is a minimum. If there is none, look for a ray in the null space."""
+    """Every KKT point of a convex program is a minimum. A ray in the null space shows that there is none."""
     system = consistency.system
     directions = system.column_scale * jnp.stack([-consistency.remainder, system.null_part])
     are_rays = lax.map(lambda d: is_ray(system.problem, candidate, d), directions[:, : system.primal_size])
@@ -297,7 +297,7 @@ def _check_quadratic(consistency: _Consistency, stage: FirstStage, candidate: Po
 
 
 def _follow_escape(system: NewtonSystem, state: Round, verdict: Verdict, may_move: Array) -> Round:
-    """Record the lower point that the second stage found, if any. In two cases another round starts from it."""
+    """Record any lower point that the second stage found. Restart from it if it is near, or if the value had risen."""
     point = state.point
     has_escape = jnp.any(verdict.escape != 0)
     lower_x = jnp.where(has_escape, system.projected(point.x + system.column_scale * verdict.escape), point.x)
@@ -305,7 +305,7 @@ def _follow_escape(system: NewtonSystem, state: Round, verdict: Verdict, may_mov
     is_short = jnp.all(
         abs(verdict.escape) <= system.step_tolerance + system.problem.accuracy**0.5 * largest(verdict.escape)
     )
-    # If removing the null part raised the value, it lay along a curved valley. One last round tests the floor.
+    # If removing the null part raised the value, the valley was curved. One last round starts from its floor.
     has_climbed = (point.value > state.max_value) & ~verdict.is_unbounded & (not system.has_constraints)
     restarts = has_escape & (is_short | has_climbed) & ~verdict.is_certified
     restarts &= may_move & (state.patience > 1) & (state.rounds < _max_rounds(point))

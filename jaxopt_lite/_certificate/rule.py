@@ -42,6 +42,7 @@ class Certificate(Rule[Problem]):
         return problem.may_be_solved(iterate.point)
 
     def first_stage(self, problem: Problem, x: Array) -> Rule[Problem]:
+        """Leave out the second stage, unless every check of this problem would need it."""
         return updated(self, has_second_stage=not may_be_regular(problem, x))
 
     def check_convergence(self, problem: Problem, iterate: Iterate, stalled: Array) -> Termination:
@@ -57,7 +58,7 @@ class Certificate(Rule[Problem]):
         end = Round.initial(problem, point, needs_newton)
         if self.has_second_stage:
             end = all_rounds(problem, end, may_move, stalled)
-        elif not isinstance(problem, Quadratic):
+        elif not isinstance(problem, Quadratic):  # whose gap usually decides, so all its Newton steps are deferred
             end = first_round(problem, end, may_move)
 
         is_acceptable = end.is_near_candidate | _accepts_distant_solution(problem, end, has_tiny_steps)

@@ -163,6 +163,7 @@ class NewtonSystem:
 
     @property
     def is_stored(self) -> bool:
+        """Whether the Jacobian is formed and factored. If not, the solves are by a Krylov method."""
         return isinstance(self.matrix, Dense)
 
     @property
@@ -296,7 +297,7 @@ class StationarySystem(NewtonSystem):
             return w
         x = self.primal(w)
         gradient = self.primal(point.gradient + self.matrix.times(move) / self.row_scale)
-        if self.objective.bounds(x) is not None:  # Only an active bound whose multiplier keeps its sign needs it.
+        if self.objective.bounds(x) is not None:  # Project only onto bounds whose multipliers keep their signs.
             keeps_sign = gradient * self.primal(point.gradient) > 0
             gradient = self.primal(self.face.normal(point.gradient)) * keeps_sign
         return w.at[: self.primal_size].set(self.objective.prox(x - self.prox_step * gradient, self.prox_step))

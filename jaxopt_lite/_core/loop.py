@@ -103,7 +103,7 @@ class Loop(Module):
         return strongly_typed(loop._with_check_due(state))
 
     def run(self, state: LoopState, steps: Any = None) -> LoopState:
-        """Take ``steps`` steps, or fewer if the run ends. None runs to the end.
+        """Take ``steps`` steps, or fewer if the run ends or awaits another `Phase`. None sets no limit.
 
         Pausing leaves no trace in the state, so ``run(state, n)`` is ``run(state, 1)``, repeated.
         """
@@ -192,7 +192,8 @@ class Loop(Module):
     def _take_trial(self, state: LoopState) -> LoopState:
         problem = self._scaled(state)
         point = state.iterate.point
-        is_live = (state.status == RUNNING) & ~state.check_due  # Under vmap, the trials of other members are dropped.
+        # Under vmap, a member that has ended or awaits a check takes trials too, and must not ask for the fallback.
+        is_live = (state.status == RUNNING) & ~state.check_due
         proposal = self.solver._propose(problem, point, state.solver)
         value, gradient = proposal.value_and_gradient or problem.evaluate_trial(proposal.x, point)
         trial = problem.compare(point, proposal.x, value, gradient)
@@ -303,6 +304,7 @@ class Loop(Module):
         problem = self._scaled(rescaled)
         iterate = state.iterate._replace(point=point, optimality=problem.optimality(point))
 
+        # A divergence is checked as a stall is, since the certificate may still find a minimum.
         stalled = (state.status == Status.STALLED) | ((state.status == Status.UNBOUNDED) & self.rule.certifies)
         termination = self.rule.check_convergence(*frozen((problem, iterate)), stalled)
 

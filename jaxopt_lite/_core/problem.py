@@ -1,4 +1,4 @@
-"""What the loop and the derivative rule know about a problem. Its variables are one real vector."""
+"""The interface of a problem, for the loop and the derivative rule. Its variables are one real vector."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -118,7 +118,7 @@ class Problem(Module, ABC):
         return point.value
 
     def has_settled(self, point: Point, distance: Array) -> Array:
-        """Whether a last step of this length makes a check worth its cost. No verdict rests on it."""
+        """Whether a last step of this length makes a check worth its cost, and lets the check move the point."""
         size = self.typical_size(point)
         return distance <= self.accuracy * jnp.minimum(or_one(size), 1) + 2 * self.eps * size
 

@@ -39,7 +39,7 @@ def _given_batch_any(flag: Array) -> Array:
 
 
 @_given_batch_any.def_vmap
-def _given_batch_any_in_batch(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
+def _given_batch_any_rule(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
     return flag, True
 
 

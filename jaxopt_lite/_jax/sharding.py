@@ -15,7 +15,7 @@ from .module import Module, PyTree, split, static
 
 
 def devices(tree: PyTree) -> int:
-    """How many devices the compiler may split these arrays over."""
+    """The number of devices over which the compiler may split these arrays."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree) if isinstance(leaf, Array))
     mesh = next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
     return math.prod(mesh.shape[axis] for axis in mesh.auto_axes)

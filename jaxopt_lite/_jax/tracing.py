@@ -64,7 +64,7 @@ def operand_sizes(jaxpr: Jaxpr) -> Iterator[int]:
 
 
 def _released(constant: Any) -> Any:
-    """Drop JAX's cached 32-bit form of a NumPy array. While that lives every trace gets it, even if it is stale."""
+    """Unwrap JAX's 32-bit copy of a NumPy array. While the wrapper lives, later traces reuse it, even if stale."""
     is_plain = isinstance(constant, np.ndarray) and not is_weakly_typed(constant)
     if is_plain and constant.dtype == jax.dtypes.canonicalize_dtype(constant.dtype):
         return np.asarray(constant)
@@ -80,7 +80,7 @@ class Traced(Module):
 
     @staticmethod
     def of(function: Callable[..., PyTree], *inputs: PyTree) -> "Traced":
-        # For a function that it has seen, JAX would give the old trace, with the values that were captured then.
+        # A new lambda, since for a function that it has seen JAX would reuse the old trace and its constants.
         closed, shapes = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*inputs)
         jaxpr = unwrapped(closed)
         jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
@@ -131,11 +131,11 @@ class Failure(NamedTuple):
 
 
 def attempt(function: Callable[..., PyTree], *inputs: PyTree, errors: list[Failure] | None = None) -> Traced | None:
-    """The traced function, or None if it takes a derivative that JAX cannot. The reason is added to ``errors``."""
+    """Trace a derivative, or return None if JAX cannot take it. Any exception is recorded in ``errors``."""
     reasons = []
 
     def guarded(*inputs: PyTree) -> PyTree:
-        """JAX never frees a trace that ends in an exception, nor the arrays that it has closed over."""
+        """Catch inside the trace. JAX never frees one that ends in an exception, nor the arrays that it holds."""
         try:
             return function(*inputs)
         except Exception as error:  # of many kinds, since rules and libraries raise their own

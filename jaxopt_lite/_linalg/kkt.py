@@ -10,8 +10,8 @@ from .._jax.backend import dot
 from .small import gram
 from .triangular import Cholesky
 
-_RIDGE = 4  # added to the diagonal, as a multiple of eps times each entry
-_PROXIMAL_POWER = 0.75  # a flat direction gets eps to this power times the typical curvature
+_RIDGE = 4  # this multiple of eps times each diagonal entry is added to it
+_PROXIMAL_POWER = 0.75  # so is eps to this power times the typical curvature, for directions that have none
 
 
 class CondensedKKT(NamedTuple):
@@ -35,11 +35,11 @@ class CondensedKKT(NamedTuple):
     alpha: Array
     beta: Array
     regularised_beta: Array
-    factor: Cholesky  # fails unless the inertia is right: positive definite on the null space of the fixed rows
+    factor: Cholesky  # NaN unless the inertia is right: positive definite on the null space of the fixed rows
 
     @staticmethod
     def of(hessian: Array, jacobian: Array, sigma: Array, curvature: Array, regularisation: Any = 1) -> "CondensedKKT":
-        """Regularise ``β`` by ``√eps·α·‖Jᵢ‖²/curvature``, which balances the error of regularisation against rounding.
+        """Regularise ``β`` by ``√eps·α·‖Jᵢ‖∞²/curvature``, which balances the resulting error against rounding.
 
         ``curvature`` is a typical entry of ``H``, and ``regularisation`` multiplies all the regularising terms.
         """

@@ -37,7 +37,7 @@ class Block(NamedTuple):
 class _SMOState(NamedTuple):
     beta: Array
     residual: Array
-    reference: Array  # each group's last rᵢ. Subtracting it lets the few digits of `_argmax_and_max` find the next
+    reference: Array  # each group's last rᵢ, subtracted since `_argmax_and_max` compares only a few digits
     solved_groups: Array  # how many groups in succession were found within the tolerance
     iterations: Array
 

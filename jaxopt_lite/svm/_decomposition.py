@@ -31,7 +31,7 @@ class Decomposition(NamedTuple):
 
     @staticmethod
     def of(dual: Dual, max_entries: int) -> "Decomposition":
-        """Choose sizes that hold at most ``max_entries`` of the kernel matrix at once."""
+        """Choose sizes that hold at most ``max_entries`` of the kernel matrix at once, or else the least block."""
         height, _, max_block_size, _ = sizes()
         n = len(dual.signs)
         gram = dual.gram

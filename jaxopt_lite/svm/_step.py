@@ -75,6 +75,7 @@ class Step(NamedTuple):
         if self.decomposition.is_one_block:
             block = self._block(self.beta, self.residual, None)
             max_iterations = jnp.where(max_blocks > 0, _SMO_ITERATIONS_IN_ONE_BLOCK * len(self.beta), 0)
+            # This uses up the budget, so SMO and the interior point alternate.
             return self.ending_at(block.restore_sums(smo(block, self.target, max_iterations)), max_blocks)
 
         dual = self.dual
@@ -224,6 +225,7 @@ def _select_working_set(dual: Dual, state: _BlockLoop, active: Any, size: int) -
     is_preferred = _is_free(dual, state.beta) | (last_selected > state.blocks)
     priority = jnp.where(is_preferred, 2 + last_selected, 0)
     slack = _kkt_slack(dual, state.beta, state.residual, active, state.max_rates)
+    # A violator's relative slack is in [−1, 0), so it only orders those of equal priority.
     return least(slack / state.violation / 2 - priority, size), last_selected
 
 

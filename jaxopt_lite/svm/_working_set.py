@@ -8,11 +8,12 @@ The largest such rate is the KKT violation of the *maximal violating pair*, whic
 
 One step of the solver (`_step.py`) is:
 
-1. Shrink: keep the free variables and the worst violators *active*, and fix the others for this step.
+1. Shrink: keep the free variables and the worst violators *active*, and fix the others for this step. As in LIBSVM,
+   an active variable is one that is not shrunk, and not one whose bound is active.
 2. Select a working set, or *block*, of active variables: the worst violators, then the latest free ones.
 3. Solve the dual on that block by sequential minimal optimisation (SMO), which minimises exactly over one pair at a
    time, with the second-order selection of Fan, Chen and Lin (2005). See `_block.py`.
-4. Update ``r`` on the active rows, and return to 2 until their violation has fallen by a fixed factor.
+4. Update ``r`` on the active rows, and return to 2 until their violation has fallen by a fixed factor or a budget ends.
 5. Update ``r`` on the other rows, so that the stopping rule (`_stopping.py`) sees the true gradient.
 
 SMO is slow on an ill-conditioned kernel matrix. So whenever it has used up a budget of blocks, the next step replaces
@@ -38,12 +39,12 @@ from ._step import Step
 from ._stopping import ViolationRule
 
 _MAX_STEPS_WITHOUT_PROGRESS = 3
-# Two multiples of the gradient's rounding error.
+# Both are multiples of the gradient's rounding error.
 _NOISE_FACTOR = 4  # a violation below this leaves nothing to gain
 _MIN_TARGET_FACTOR = 0.25  # no step aims for a violation below this
 
 # SMO's budget before an interior-point solve, counted in blocks.
-_SMO_COST_PER_VARIABLE = 2**18  # on a scale where an interior-point solve of m variables costs m³
+_SMO_COST_PER_VARIABLE = 2**18  # of a block, where an interior-point solve of m variables costs m³
 _MIN_BLOCKS = 2
 _INITIAL_PASSES = 4  # the first budget also covers this many passes over all the variables
 _POOR_GAIN_FACTOR = 3  # multiplies the budget after an interior-point solve that gained less than SMO had
@@ -53,11 +54,11 @@ class WorkingSetState(NamedTuple):
     drift: Array  # Σ Δβᵢ²·Kᵢᵢ over the gradient's updates since it was recomputed, which sets their rounding error
     blocks_left: Array  # SMO's budget before the next interior-point solve
     smo_gain: Array  # the decrease of the objective since the last interior-point solve
-    steps_without_progress: Array  # steps that did not move, or ended in rounding error that exceeds the tolerance
+    steps_without_progress: Array  # in the whole run: those that did not move, or ended in noise above the tolerance
 
 
 class WorkingSet(Solver[Dual]):
-    """The method that this module's docstring describes."""
+    """The working-set method. A step is a series of SMO solves of blocks, or one interior-point solve."""
 
     rule: ViolationRule
     decomposition: Decomposition = static()
@@ -88,7 +89,7 @@ class WorkingSet(Solver[Dual]):
     def _step(self, dual: Dual, point: Point, state: WorkingSetState) -> Proposal:
         dual = dual.stored() if self.decomposition.is_one_block else dual
         tolerance, rounding, _, _ = self.rule.thresholds(dual, point)
-        wants_full_precision = self.rule.is_tight & self.decomposition.is_one_block  # in one block they cost little
+        wants_full_precision = self.rule.is_tight & self.decomposition.is_one_block  # which is cheap in one block
         target = jnp.maximum(jnp.where(wants_full_precision, 0, tolerance / 2), _MIN_TARGET_FACTOR * rounding)
         beta = dual.signs * point.x
         residual = -dual.signs * point.gradient

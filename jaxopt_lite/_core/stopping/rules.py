@@ -44,7 +44,7 @@ class Rule(Module, Generic[P]):
 
     @abstractmethod
     def may_have_converged(self, problem: P, iterate: Iterate) -> Array:
-        """The cheap test, which is true of any point that the check accepts, unless the solver has stalled."""
+        """The cheap test, which asks for a check. The schedule and the end of the run ask for others."""
 
     @abstractmethod
     def check_convergence(self, problem: P, iterate: Iterate, stalled: Array) -> Termination:

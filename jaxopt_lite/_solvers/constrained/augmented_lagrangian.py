@@ -37,7 +37,7 @@ class InnerSolve(NamedTuple):
     residuals: Array  # |Δy|/ρ, which measures both feasibility and complementarity
     has_progressed: Array
     max_residual: Array  # relative to the scales of the rows
-    violation: Array  # the same
+    violation: Array  # the largest, relative to the same scales
 
 
 class AugmentedLagrangianState(NamedTuple):

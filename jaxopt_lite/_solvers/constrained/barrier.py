@@ -26,7 +26,7 @@ from ..._jax.control import select
 from ..._problems.constrained import Constrained
 
 _TAU = 0.995  # the fraction to the boundary of Mehrotra's step
-_MAX_SECOND_ORDER = 1e3  # times the gap. The term of a predictor that goes far beyond a bound would swamp the step
+_MAX_SECOND_ORDER = 1e3  # |Δd·Δz| is capped at this times the gap. A predictor far beyond a bound would swamp the step
 _DAMPED_CENTRING = 0.2  # the centring parameter σ of a damped step
 _DAMPED_TAU = 0.9
 

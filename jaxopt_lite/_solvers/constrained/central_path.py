@@ -35,7 +35,7 @@ _FIRST_SHIFT = 1e-4  # δ, relative to the curvature, if no earlier step needed 
 _SHIFT_GROWTH = 8  # after a shift that was too small
 _SHIFT_DECAY = 1 / 3  # from one step's shift to the first that the next step tries
 _MAX_SHIFTS = 40
-_RADIUS = 10  # times the largest variable: a longer step comes from a Hessian that is too flat to be trusted
+_RADIUS = 10  # a step beyond this times max(‖x‖∞, 1) comes from a Hessian that is too nearly singular to trust
 _PASSES = 3  # of the linear solve
 
 
@@ -106,8 +106,9 @@ class CentralPath(NamedTuple):
         return jnp.concatenate([x_part, s_part]) / self.scaling.value
 
     def direction(self, problem: Constrained, point: Point, correction: Array) -> NewtonDirection:
-        """The Newton direction, with the first shift ``δ`` that gives the right inertia and a step within the radius.
+        """The Newton direction, with the first shift ``δ`` that gives the right inertia.
 
+        A small ``δ`` also grows while the step exceeds the radius. If it still does, ``alpha_max`` cuts it back.
         ``correction`` is the second-order correction, which is added to ``c(x) − s``.
         """
         n = problem.size
@@ -138,7 +139,7 @@ class CentralPath(NamedTuple):
 
         def needs_next_shift(last: _InertiaCorrection) -> Array:
             length = largest(last.step.v[:n])
-            has_wrong_inertia = jnp.isnan(length)
+            has_wrong_inertia = jnp.isnan(length)  # the Cholesky factorisation failed
             is_too_long = (length > radius) & (last.shift < gradient_curvature / _RADIUS)
             return (last.tries == 0) | ((has_wrong_inertia | is_too_long) & (last.tries < _MAX_SHIFTS))
 

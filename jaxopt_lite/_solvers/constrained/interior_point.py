@@ -27,11 +27,11 @@ from .restoration import Restored, restore
 _MIN_ALPHA = 1e-6  # the step size below which the search gives up
 _MAX_RESTARTS = 10
 _RESCALE_POWER = 0.25  # x may grow or shrink by 1/eps to this power before it is scaled again
-_PATIENCE = 10  # short steps that neither lower the value nor halve the optimality
+_PATIENCE = 10  # short steps in a row that neither lower the value nor halve the optimality
 
 
 class TrialSource(enum.IntEnum):
-    """Where the next trial comes from."""
+    """The source of the next trial."""
 
     LINE_SEARCH = 0
     RESTART = 1  # from x + move, where the move is zero if x is only to be scaled again
@@ -40,7 +40,7 @@ class TrialSource(enum.IntEnum):
 
 
 class Attempt(enum.IntEnum):
-    """Which step the line search tries next. All but HALVED need a new direction."""
+    """The step that the line search tries next. All but HALVED need a new direction."""
 
     FULL = 0
     CORRECTED = 1  # with the second-order correction
@@ -73,7 +73,7 @@ class InteriorPointState(NamedTuple):
     move: Array  # the stopping rule's escape move
     restarts: Array
     restored_x: Array
-    status: Array  # from restoration
+    status: Array  # restoration's, to be reported at the restored point
 
     @property
     def is_restarting(self) -> Array:
@@ -108,7 +108,7 @@ class InteriorPoint(Solver[Constrained]):
         return moved_inside(problem, problem.feasible(x))
 
     def _init(self, problem: Constrained, point: Point, warm: None) -> InteriorPointState:
-        """Fill the path with zeros. The first trial starts it as a restart does, so that code is compiled once."""
+        """Fill the path with zeros. The first trial starts it as a restart does, so the two share their code."""
         w = jnp.zeros_like(point.x)
         x, y = jax.tree.map(jnp.zeros_like, problem.split(point.x))
         zero = jnp.zeros_like(point.value)
@@ -211,7 +211,7 @@ class InteriorPoint(Solver[Constrained]):
         is_at_rounding_limit = (largest(old) <= problem.accuracy) & state.direction.is_short
         cannot_restore = is_at_rounding_limit | (state.restarts >= _MAX_RESTARTS)
         has_stalled = state.is_restarting | (has_failed & cannot_restore)
-        restores = has_failed & ~has_stalled  # or under vmap, a member that has ended would restore at every trial
+        restores = has_failed & ~has_stalled  # under vmap, a stalled member would otherwise restore at every trial
         phase = jnp.where(restores, jnp.int32(TrialSource.RESTORATION), jnp.int32(TrialSource.LINE_SEARCH))
         state = state._replace(phase=phase, search=next_search, status=jnp.int32(RUNNING))
         return Update(state, status=status_if(has_stalled, Status.STALLED), evaluations=search.evaluations)
@@ -220,7 +220,7 @@ class InteriorPoint(Solver[Constrained]):
         return state.phase == TrialSource.RESTORATION
 
     def _fall_back(self, problem: Constrained, point: Point, state: InteriorPointState) -> Update:
-        """Restore feasibility. Its verdict counts once the loop has moved to the point that it found."""
+        """Restore feasibility. A fallback cannot move the point, so the next trial does, and reports the status."""
         x, _ = problem.split(point.x)
         _, rows = problem.split(point.gradient)
         found = _restored_if(self._needs_fallback(state), problem, state.path.scaling, x, rows)

@@ -27,14 +27,14 @@ _SWEEPS = 3  # of Ruiz's (2001) equilibration
 _PASSES, _POLISH_PASSES = 2, 4  # of the linear solve
 _REGULARISATION_FACTOR = 10  # after a factorisation has failed
 _MAX_REGULARISATION = 1e6
-_PROGRESS = 0.9  # a step makes progress if it lowers the least error, or a wide gap, to this fraction
+_PROGRESS = 0.9  # progress lowers the least error to this fraction or, far from a solution, the least gap
 _FULL_STEPS = 5  # feasible iterates can cycle, so after this many steps with no progress they take damped ones
 _MAX_GROWTH = 1e3  # stalled iterates that have outgrown their start by this factor are far off centre, and restart
 _PATIENCE, _PATIENCE_WHEN_NEAR = 50, 8  # steps with no progress
 
 
 class StepKind(enum.IntEnum):
-    """What the next trial does."""
+    """The kind of the next trial."""
 
     START = 0  # moves inside the bounds, and steps from there
     INTERIOR = 1  # takes a predictor-corrector step
@@ -47,7 +47,7 @@ class MehrotraState(NamedTuple):
     iterate: Interior
     trial: Interior
     margin: Array  # how far inside the bounds the run started
-    active: Array  # the bounds whose slacks fell faster than their duals in the last step
+    active: Array  # Tapia's indicator: the bounds whose slacks fell faster than their duals in the last step
     is_tried: Array  # whether a polish on that set has been rejected
     regularisation: Array
     least_error: Array
@@ -87,7 +87,7 @@ class Mehrotra(Solver[Quadratic]):
         return False
 
     def _init(self, problem: Quadratic, point: Point, warm: None) -> MehrotraState:
-        """Fill the iterate with zeros. The first trial starts it as a restart does, so that code is compiled once."""
+        """Fill the iterate with zeros. The first trial starts it as a restart does, so the two share their code."""
         _, y = problem.split(point.x)
         one = jnp.ones_like(point.value)
         for_each_bound = jnp.zeros_like(jnp.stack(self.bounds))
@@ -145,7 +145,7 @@ class Mehrotra(Solver[Quadratic]):
             duals=jnp.where(polishes, 0, old.duals),
             y=old.multipliers(self.bounds.is_fixed | (state.phase == StepKind.REFINE)),
         )
-        iterate = iterate._replace(y=iterate.multipliers(is_fixed))
+        iterate = iterate._replace(y=iterate.multipliers(is_fixed))  # in a polish, 0 for the inactive rows
 
         x, s = problem.split(iterate.v)
         g = jnp.concatenate([dot(self.P, x) + self.q + dot(iterate.y, self.A), -iterate.y])
@@ -191,14 +191,14 @@ class Mehrotra(Solver[Quadratic]):
         gap = jnp.sum(new.slacks * new.duals)
         is_far = error > problem.accuracy**0.25
         lowers_error = error < _PROGRESS * state.least_error
-        lowers_wide_gap = is_far & (gap < _PROGRESS * state.least_gap)
+        lowers_gap = is_far & (gap < _PROGRESS * state.least_gap)
         state = state._replace(
             iterate=new,
             active=active,
             is_tried=state.is_tried & is_settled,
             least_error=jnp.minimum(error, state.least_error),
             least_gap=jnp.minimum(gap, state.least_gap),
-            stalled_steps=jnp.where(~lowers_error & ~lowers_wide_gap, state.stalled_steps + 1, 0),
+            stalled_steps=jnp.where(~lowers_error & ~lowers_gap, state.stalled_steps + 1, 0),
         )
 
         is_worth_trying = ~state.is_tried & (is_settled | (error <= problem.accuracy))

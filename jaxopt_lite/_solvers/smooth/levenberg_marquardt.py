@@ -84,9 +84,8 @@ class SmallLevenbergMarquardt(LevenbergMarquardt):
         return super()._init(problem, point, warm)._replace(triangle=factor)
 
     def _evaluate_start(self, problem: LeastSquares, x: Array) -> Point:
-        value, gradient, _ = _evaluate_and_factor(
-            problem, x
-        )  # as `_init` does, so that the compiler keeps one of the two
+        # The same call as in `_init`, so that the compiler keeps only one of the two.
+        value, gradient, _ = _evaluate_and_factor(problem, x)
         return Point.of(x, value, gradient)
 
     def _rank(self, problem: LeastSquares, x: Array) -> int:
