@@ -1,5 +1,6 @@
 """Queries about tracers and jaxprs, and functions that are traced once."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -134,15 +135,15 @@ def attempt(function: Callable[..., PyTree], *inputs: PyTree, errors: list[Failu
     """Trace a derivative, or return None if JAX cannot take it. Any exception is recorded in ``errors``."""
     reasons = []
 
-    def guarded(*inputs: PyTree) -> PyTree:
-        """Catch inside the trace. JAX never frees one that ends in an exception, nor the arrays that it holds."""
+    def guarded(function: Callable[..., PyTree], *inputs: PyTree) -> PyTree:
         try:
             return function(*inputs)
         except Exception as error:  # of many kinds, since rules and libraries raise their own
             reasons.append(Failure(type(error), str(error)))
             return None
 
-    traced = Traced.of(guarded, *inputs)
+    # The inner guard is there because JAX never frees a trace that ends in an exception, nor what it closes over.
+    traced = guarded(Traced.of, functools.partial(guarded, function), *inputs)
     if errors is not None:
         errors += reasons
     # Forward mode through a custom_vjp leaves this operation, which fails only when it is compiled.
