@@ -134,7 +134,7 @@ def test_a_column_that_separates_a_few_rows_leaves_no_minimum():
     X, y = labelled_rows()
     X[:, 1] = (y > 0) & (np.cumsum(y > 0) <= 10)
 
-    with pytest.warns(jl.ConvergenceWarning, match="STALLED.*no minimum"):
+    with pytest.warns(jl.ConvergenceWarning, match="STALLED.*No minimum"):
         jl.minimize(logistic, np.zeros(20), (X, y))
 
 
@@ -428,8 +428,60 @@ def test_a_plateau_whose_other_end_overflows_is_no_solution():
     assert not jl.minimize(lambda x: jnp.exp(100 - x), 250.0, **QUIETLY).converged
 
 
-def test_a_kink_with_a_zero_multiplier_does_not_hide_a_way_down():
-    """At zero the slope just matches the weight, and the curvature behind it is negative."""
-    result = jl.minimize(lambda x: (x[0] - 2) ** 2 - x[1] - x[1] ** 2 + x[1] ** 4, np.zeros(2), term=L1(1))
+@jax.jit
+def quartic_with_l1(x0, linear, square, cube):
+    return jl.minimize(lambda x: linear @ x + square @ x**2 + cube @ x**3 + jnp.sum(x**4), x0, term=L1(1))
 
-    np.testing.assert_allclose(result.x, [1.5, 0.5**0.5])
+
+@pytest.mark.parametrize(
+    ("x0", "linear", "square", "cube", "solution"),
+    [
+        ([0, 0], [-1, 0], [-1, 1], [0, 0], [0.5**0.5, 0]),
+        ([0, 0], [-1, -1], [-1, 1], [0, 0], [0.5**0.5, 0]),
+        ([-0.5, 0.5], [-1, 0], [-0.5, 0], [0, 0], [0.5, 0]),
+        ([0, 0], [-1, -1], [0, 0], [-1, 1], [0.75, 0]),
+        ([0, 0], [-1, 1], [1, 0], [0, 0], [0, 0]),
+    ],
+)
+def test_a_kink_with_a_zero_multiplier_does_not_hide_a_way_down(x0, linear, square, cube, solution):
+    result = quartic_with_l1(*np.float64([x0, linear, square, cube]))
+
+    assert result.converged
+    np.testing.assert_allclose(result.x, solution, atol=1e-7)
+
+
+@pytest.mark.parametrize("excess", np.geomspace(1e-15, 1e-3, 5))
+def test_a_slope_that_just_beats_the_weight_sends_no_newton_step_astray(excess):
+    result = quartic_with_l1(*np.float64([[0, 0], [-1 - excess, 0], [0, 0], [0, 0]]))
+
+    assert result.converged
+    assert result.value == pytest.approx(-3 * (excess / 4) ** (4 / 3), abs=1e-15)
+
+
+def test_a_zero_row_that_cannot_be_met_is_no_rounding_error():
+    A = np.array([[0.0, 0, 0], [0, -1, 1], [-2, -2, 0]])
+    lower, upper, q = np.array([[1.0, 1, 1], [1, 2, 1], [2, 0, 2]])
+
+    general = jl.minimize(lambda x: q @ x, np.zeros(3), (), jl.Constraint(lambda x: A @ x, lower, upper), **QUIETLY)
+
+    assert jl.qp(None, q, A, lower, upper, **QUIETLY).status == jl.Status.INFEASIBLE
+    assert general.status in (jl.Status.INFEASIBLE, jl.Status.STALLED, jl.Status.MAX_STEPS)
+
+
+@pytest.mark.parametrize(("square", "cube", "first", "least"), [(-2, 0, 0, -1), (0, -4 / 3, 0.1, -1 / 3)])
+def test_a_saddle_or_an_inflection_in_one_of_many_variables_is_left(square, cube, first, least):
+    def fun(x, square, cube):
+        return jnp.sum((x[1:] - x[0] ** 2) ** 2) + square * x[0] ** 2 + cube * x[0] ** 3 + x[0] ** 4
+
+    x0 = np.append(-first, np.random.default_rng(0).normal(size=139))
+
+    assert jl.minimize(fun, x0, (float(square), float(cube))).value == pytest.approx(least)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "weight", "offset"), [(np.float32, 1, 1), (np.float64, 1e-8, 0)])
+def test_an_inflection_on_a_sphere_of_low_values_is_not_claimed(dtype, weight, offset):
+    solve = jax.jit(lambda x0: jl.minimize(lambda x: (x @ x - 1) ** 2 + weight * x[0] ** 3 + offset, x0))
+
+    for result in map(solve, abs(np.random.default_rng(0).normal(size=(4, 3))).astype(dtype)):
+        assert not result.converged or result.x[0] < -0.9

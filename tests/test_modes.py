@@ -138,7 +138,9 @@ def test_batches_in_forward_mode():
 
 @pytest.mark.parametrize("fun", [lambda x: jax.pure_callback(np.cosh, x, x), lambda x: by_loop(by_callback(x))])
 def test_no_mode_at_all_is_refused_before_anything_compiles(fun, compilations):
-    with pytest.raises(TypeError, match=r"neither in reverse mode nor in forward mode.*custom_vjp"):
+    refusal = pytest.raises(TypeError, match=r"neither in reverse mode nor in forward mode.*custom_vjp")
+
+    with refusal, jax.check_tracer_leaks(False):  # That check replaces an error in a derivative with its own.
         jl.minimize(fun, np.zeros(()))
 
     assert not compilations

@@ -150,11 +150,11 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     is_saddle, saddle_escape = _negative_curvature(system, searches)
 
     # A straight line leaves a curved valley, so a rise along it does not show that the floor is stationary.
-    is_in_valley = _may_be_singular(system, least_curved) & searches.rises["least curved"]
-    may_hide_descent = is_in_valley & system.is_stored & _rounding_may_hide_descent(system)
-    null_guess = system.face.tangent(step.residual) if system.is_stored else least_curved
-    tests_floor = is_in_valley & stage.has_converged
-    floor_falls = when(tests_floor, lambda _: valley_falls(system, null_guess), jnp.bool_(False))
+    has_walls = searches.rises["least curved"]
+    may_hide_descent = has_walls & system.factor.is_singular & _rounding_may_hide_descent(system)
+    is_degenerate = _may_be_singular(system, least_curved) | ~stage.linearity.holds_everywhere
+    tests_floor = has_walls & is_degenerate & stage.has_converged
+    floor_falls = when(tests_floor, lambda _: valley_falls(system, step.residual, least_curved), jnp.bool_(False))
 
     may_descend = is_saddle | _found_lower_value(system, searches, step) | may_hide_descent | floor_falls
     is_minimum = stage.has_converged & is_consistent & is_accurate & ~may_descend
@@ -216,19 +216,24 @@ def _directions(system: StationarySystem, stage: FirstStage, is_consistent: Arra
     is_primal = system.is_primal
     signs = sign_pattern(stage.step.move)
     generic = signs * or_one(system.total_scale)
-    least_curved = system.least_curved(generic)
+    # A Lanczos run sees only the eigenvectors that have a fair part in its start.
+    start = generic if system.is_stored else signs
+    least_curved = system.least_curved(start)
     directions = {
         "newton": _Direction(_step_where_model_fails(system, stage, signs)),
         "least curved": _Direction(least_curved),
     }
     if can_follow_valley(system):
         directions["valley"] = _Direction(least_curved, follows_valley=True)
+        directions["newton valley"] = directions["newton"]._replace(follows_valley=True)
     if system.objective.term is not None:  # which may fix a variable with a zero multiplier
         directions["normal to the face"] = _Direction(is_primal * abs(system.face.normal(signs) * generic))
     if not system.has_constraints and system.objective.bounds(signs) is not None:
-        directions["least curved in interior"] = _Direction(system.least_curved_in_interior(generic))
+        directions["least curved in interior"] = _Direction(system.least_curved_in_interior(start))
     directions |= {f"-{name}": forward._replace(vector=-forward.vector) for name, forward in directions.items()}
 
+    uncurved = _uncurved_descent(system, abs(generic))
+    directions["uncurved descent"] = _Direction(uncurved, follows_valley=can_follow_valley(system))
     null_descent = ~is_consistent * is_primal * system.face.tangent(-system.remainder(stage.step))
     directions["null descent"] = _Direction(null_descent, may_be_ray=True)
     directions["null part"] = _Direction(is_primal * system.null_part, may_be_ray=True)
@@ -247,6 +252,24 @@ def _step_where_model_fails(system: StationarySystem, stage: FirstStage, signs: 
     errors = fails * divide(abs(move), system.u_scale)
     is_kept = (fails & (_MARGIN * errors >= largest(errors))) | ~stage.has_converged
     return system.is_primal * is_kept * jnp.where(move == 0, signs * stage.linearity.radii, move)
+
+
+def _uncurved_descent(system: StationarySystem, scale: Array) -> Array:
+    """Move each variable that has no curvature to a side on which its slope, a short way out, leads on downhill.
+
+    Along one generic direction for all of them, the rise due to some could hide the fall due to others.
+    """
+    move = system.face.tangent(system.is_primal * ~system.has_curvature * scale)
+
+    def downhill_part(sign: Array) -> Array:
+        residual = system.residual(system.point_after(sign * system.problem.accuracy**0.5 * move))
+        return jnp.where(sign * residual < 0, sign * move, 0)
+
+    def of_both_sides(_: Array) -> Array:
+        below, above = lax.map(downhill_part, jnp.array([-1, 1], move.dtype))
+        return jnp.where(above != 0, above, below)
+
+    return when(jnp.any(move != 0), of_both_sides, move)
 
 
 def _jumps(system: StationarySystem) -> list[Array]:

@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from .._data.arrays import divide, finite_part, inner, largest, reductions, sign_pattern, uniform_pattern
 from .._jax.control import while_loop
+from .._linalg.spectrum import EPS_MARGIN
 from .system import StationarySystem
 
 _EXPANSION = 4  # the ratio of the lengths of successive trials
@@ -56,15 +57,16 @@ def _on_valley_floor(system: StationarySystem, direction: Array, move: Array, st
     return lax.fori_loop(0, steps, correct, move)
 
 
-def valley_falls(system: StationarySystem, null_guess: Array) -> Array:
-    """Whether the slope along a null direction is significant, and keeps its sign downhill out to the step tolerance.
+def valley_falls(system: StationarySystem, residual: Array, least_curved: Array) -> Array:
+    """Whether the slope along the valley is significant, and keeps its sign downhill out to the step tolerance.
 
     A slope is significant if perturbing the last digits of the point hardly changes it (Vignes, 1993).
     """
     if system.is_stored:
-        direction = system.face.tangent(system.factor.null_part(null_guess))
-    else:
-        direction = system.least_curved(divide(null_guess, largest(null_guess)))
+        null_part = system.face.tangent(system.factor.null_part(system.face.tangent(residual)))
+        direction = jnp.where(system.factor.is_singular, null_part, least_curved)
+    else:  # One more step of inverse iteration makes the direction accurate.
+        direction = system.least_curved(divide(least_curved, largest(least_curved)))
     direction = divide(direction, largest(direction))
 
     def slope(move: Array, seed: Array) -> Array:
@@ -102,6 +104,9 @@ def expanding_search(
     min_length = _EXPANSION * system.problem.accuracy * divide(u_projection, squared_norm)
     min_length = jnp.maximum(jnp.maximum(min_length, eps**3 * max_length), jnp.finfo(min_length.dtype).tiny)
     rounding = eps * (abs(system.point.value) + inner(~system.is_primal * abs(system.u), system.residual_scale))
+    # A null direction is known only to rounding, and the curvature of its error must not count as a rise.
+    curvature = abs(inner(direction, system.face.reduced(direction)))
+    stray_curvature = jnp.where(curvature <= _NOISE_MARGIN * EPS_MARGIN * eps * squared_norm, curvature, 0)
 
     def change_after(move: Array, seed: Array) -> Array:
         """Seed 0 gives the change at the move itself, and the others sample its rounding error."""
@@ -117,7 +122,7 @@ def expanding_search(
         is_finite = jnp.isfinite(change)
         noise = jnp.maximum(state.noise, _NOISE_MARGIN * (rounding + finite_part(jnp.ptp(samples))))
         is_lower = is_finite & (change < state.best_change - noise)
-        rises = change > state.best_change + _NOISE_MARGIN * noise
+        rises = change > state.best_change + _NOISE_MARGIN * noise + stray_curvature * length**2
 
         predicted_decrease = -slope * length
         is_below_noise = jnp.where(is_finite, noise > predicted_decrease / 2, length > max_length / eps)

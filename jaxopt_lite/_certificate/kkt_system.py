@@ -88,6 +88,17 @@ class KKTSystem(StationarySystem):
         has_right_sign = self.dual(self.active_signs) * y > rounding
         return jnp.concatenate([x, jnp.where(has_right_sign | self.problem.is_equation, y, 0)])
 
+    def is_nearly_feasible(self, point: Point) -> Array:
+        """Whether moving ``x`` by the step tolerance could remove each violation.
+
+        A constraint with a zero gradient has an arbitrary scale, in which any violation may look like rounding error.
+        """
+        values = self.dual(point.gradient)
+        rounding = EPS_MARGIN * self.problem.eps
+        move = self.is_primal * (self.step_tolerance + rounding * largest(self.is_primal * self.total_scale))
+        allowed = self.dual(self.matrix.magnitudes(move) / self.row_scale) + rounding * abs(values)
+        return jnp.all(abs(self.problem.excess(values)) <= allowed)
+
     def all_active_residual(self, point: Point) -> Array:
         bounds = self.problem.bounds_by_sign(self.problem.nearest_sides(self.dual(self.point.gradient)))
         return self.row_scale * (point.gradient - jnp.pad(finite_part(bounds), (self.primal_size, 0)))

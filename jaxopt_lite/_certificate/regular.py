@@ -63,13 +63,12 @@ def first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
     point = steps.point
     next_x = system.moved(point, steps.step.move)
     is_near_zero = system.is_within_noise(steps.step) & _has_reached_noise(system, steps, next_x)
-    is_near_zero &= _scaling_is_current(system, point)
+    is_near_zero &= _scaling_is_current(system, point) & system.is_nearly_feasible(point)
     # A multiplier that the last step would take through zero has no certain sign.
     keeps_active_set = jnp.all(system.next_active_signs(point._replace(x=next_x)) == system.active_signs)
     has_converged = is_near_zero & keeps_active_set
 
     linearity = _test_linearity(system, point, steps.step, has_converged)
-    is_regular_zero = has_converged & system.is_regular & system.is_strictly_complementary(point)
     return FirstStage(
         point=point,
         step=steps.step,
@@ -77,7 +76,7 @@ def first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
         linearity=linearity,
         has_contracted=steps.has_contracted,
         has_converged=has_converged,
-        is_certified=is_regular_zero & linearity.holds_everywhere,
+        is_certified=has_converged & system.is_regular & linearity.holds_everywhere,
         evaluations=system.is_stored * point.x.size + steps.evaluations + steps.products + linearity.probes,
     )
 
@@ -108,12 +107,14 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
         if system.is_stored:
             step = system.step(point)
         else:
-            unchanged = state.step._replace(products=jnp.int32(0))
-            step = when(~state.is_last & point.finite, lambda _: system.step(point), unchanged)
+            # After the last step, the equilibration stands in for the inverse.
+            unsolved = state.step._replace(move=system.residual(point), products=jnp.int32(0))
+            step = when(~state.is_last & point.finite, lambda _: system.step(point), unsolved)
         length = largest(step.move / weights)
 
         contracts = point.finite & ~is_first & ~state.is_last & (length <= _MAX_CONTRACTION * state.length)
-        is_short = point.finite & (state.is_last | (length <= problem.accuracy**0.5))
+        # Where the curvature is nearly zero, even a step that is negligible in these variables can go far astray.
+        is_short = point.finite & (length <= problem.accuracy**0.5)
         is_accepted = computed_once(is_first | contracts | is_short)
         return _Steps(
             point=select(is_accepted, point, state.point),

@@ -101,6 +101,9 @@ class NewtonSystem:
         """The residual with no term, and with every constraint active at the bound that is nearest to `self.point`."""
         return self.row_scale * point.gradient
 
+    def is_nearly_feasible(self, point: Point) -> Any:
+        return True
+
     def projected(self, w: Array) -> Array:
         return self.problem.feasible(w)
 
@@ -130,10 +133,6 @@ class NewtonSystem:
     def is_regular(self) -> Array:
         """Whether the factorisation shows that a zero of ``F`` is an isolated solution."""
         return self.factor.is_regular
-
-    def is_strictly_complementary(self, point: Point) -> Any:
-        """Whether every fixed variable has a nonzero multiplier. If not, the reduced Hessian omits some curvature."""
-        return True
 
     def _value_scale(self) -> Any:
         return 0
@@ -267,17 +266,42 @@ class StationarySystem(NewtonSystem):
         return Face(self.matrix.times, prox_jacobian, 1, self.objective.hessian_eps)
 
     def _prox_jacobian(self) -> LinearMap:
-        """A bound with a zero multiplier counts as inactive, so that the reduced Hessian covers the critical cone."""
+        """A bound or kink with a zero multiplier is inactive, so that the reduced Hessian covers the critical cone."""
         x = self.primal(self.point.x)
         gradient = self.primal(self.point.gradient)
+        if _has_entrywise_penalty(self.objective, x):
+            diagonal = jnp.maximum(*self._one_sided_prox_slopes())
+            return lambda v: diagonal * v
         if self.objective.term is not None and self.objective.bounds(x) is None:
-            _, jacobian = jax.linearize(lambda z: self.objective.prox(z, self.prox_step), x - self.prox_step * gradient)
-            return jacobian
+            return self._linearised_prox(gradient)
         lower, upper = self.objective.box(x)
-        rounding = EPS_MARGIN * self.problem.eps * self.primal(self.residual_scale / self.row_scale)
         slack = jnp.where(gradient > 0, x - lower, upper - x)
-        is_fixed = (abs(gradient) - rounding > slack / self.prox_step) | (lower == upper)
+        is_fixed = (abs(gradient) - self._gradient_rounding > slack / self.prox_step) | (lower == upper)
         return lambda v: jnp.where(is_fixed, 0, v)
+
+    @property
+    def _gradient_rounding(self) -> Array:
+        return EPS_MARGIN * self.problem.eps * self.primal(self.residual_scale / self.row_scale)
+
+    def _linearised_prox(self, gradient: Array) -> LinearMap:
+        z = self.primal(self.point.x) - self.prox_step * gradient
+        _, jacobian = jax.linearize(lambda z: self.objective.prox(z, self.prox_step), z)
+        return jacobian
+
+    def _one_sided_prox_slopes(self) -> list[Array]:
+        """The slopes of an entrywise prox, below and above the point by the rounding error of the gradient."""
+        gradient = self.primal(self.point.gradient)
+        ones = jnp.ones_like(gradient)
+        return [self._linearised_prox(gradient - side * self._gradient_rounding)(ones) for side in (-1, 1)]
+
+    def point_after(self, move: Array) -> Point:
+        """A variable on a kink with a zero multiplier keeps to the side on which the penalty's slope is cancelled."""
+        if _has_entrywise_penalty(self.objective, self.primal(move)):
+            below, above = self._one_sided_prox_slopes()
+            primal = self.primal(move)
+            is_blocked = (jnp.where(primal < 0, below, above) == 0) & (below != above)
+            move = move.at[: self.primal_size].set(jnp.where(is_blocked, 0, primal))
+        return super().point_after(move)
 
     def residual(self, point: Point) -> Array:
         mapping = self.primal(point.gradient)
@@ -313,18 +337,6 @@ class StationarySystem(NewtonSystem):
         has_right_inertia = self.factor.negatives() == self.active_count
         return self.factor.is_regular & has_right_inertia & may_be_regular(self.problem, self.point.x)
 
-    def is_strictly_complementary(self, point: Point) -> Any:
-        """An entrywise prox must leave each fixed variable in place when its gradient changes by ``δ`` of its scale."""
-        x = self.primal(point.x)
-        if self.objective.term is None or self.objective.bounds(x) is not None:  # see `_prox_jacobian`
-            return True
-        gradient = self.primal(point.gradient)
-        margin = self.problem.accuracy * self.primal(self.residual_scale / self.row_scale)
-        below = self.objective.prox(x - self.prox_step * (gradient + margin), self.prox_step)
-        above = self.objective.prox(x - self.prox_step * (gradient - margin), self.prox_step)
-        is_free = self.primal(self.face.tangent(jnp.ones_like(point.x))) != 0
-        return jnp.all(is_free | ((below == above) & (margin > 0)))
-
     def _value_scale(self) -> Any:
         return self.has_curvature * jnp.sqrt(abs(self.point.value))
 
@@ -349,7 +361,14 @@ def may_be_regular(problem: Any, x: Array) -> bool:
         return problem.structure.stores(x.size) and problem.is_differentiable(x)
     objective = getattr(problem, "objective", problem)
     structure = Structure.SEMIDEFINITE if objective is problem else Structure.SYMMETRIC
-    if objective.term is None or objective.bounds(x[: sum(objective.layout.sizes)]) is not None:
-        return structure.stores(x.size)
+    primal = x[: sum(objective.layout.sizes)]
+    is_box = objective.term is None or objective.bounds(primal) is not None
+    return structure.stores(x.size) and (is_box or _has_entrywise_penalty(objective, primal))
+
+
+def _has_entrywise_penalty(objective: Composite, x: Array) -> bool:
+    """Whether the term is a sum over real entries, such as `L1`, and is more than bounds."""
+    if objective.term is None or objective.bounds(x) is not None:
+        return False
     is_real = all(dtype.kind != "c" for dtype in objective.layout.dtypes)
-    return structure.stores(x.size) and is_real and all(term._is_entrywise for term in objective.term.terms)
+    return is_real and all(term._is_entrywise for term in objective.term.terms)

@@ -94,7 +94,9 @@ class Quadratic(Constrained):
         if not self.is_known_convex:
             may_be_saddle = (status == Status.CONVERGED) & ~is_semidefinite(lax.stop_gradient(self.objective.P))
             status = status_if(may_be_saddle, Status.STALLED, status)
-        return super().final_status(point, status)
+        # No step moves the multiplier of a zero row towards a Farkas certificate, so test those rows directly.
+        is_violated_zero_row = jnp.all(self.function.A == 0, axis=1) & ((self.lower > 0) | (self.upper < 0))
+        return super().final_status(point, status_if(jnp.any(is_violated_zero_row), Status.INFEASIBLE, status))
 
 
 def is_semidefinite(P: Any) -> Any:

@@ -136,4 +136,6 @@ def _relative_curvature(state: Momentum, trial: Trial) -> Array:
     gradient_change = finite_part(trial.point.gradient) - state.gradient
     direction = s * divide(1, trial.distance)  # keeps the squares in range
     sy, ss = reductions([gradient_change * direction, s * direction], [])
-    return state.step.size * divide(sy, ss)
+    # If the trial is y but for rounding, as after an escape move, the ratio is noise.
+    is_noise = ss <= jnp.finfo(ss.dtype).eps ** 1.5 * trial.distance
+    return jnp.where(is_noise, 0, state.step.size * divide(sy, ss))
