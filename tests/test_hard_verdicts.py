@@ -9,7 +9,7 @@ import scipy.optimize
 import scipy.sparse
 
 import jaxopt_lite as jl
-from benchmarks import mgh, systems
+from benchmarks import mgh, systems, trials
 from jaxopt_lite.terms import L1, Box, L2Ball, NonNegative
 
 INF, QUIETLY = np.inf, {"on_failure": "ignore"}
@@ -485,3 +485,13 @@ def test_an_inflection_on_a_sphere_of_low_values_is_not_claimed(dtype, weight, o
 
     for result in map(solve, abs(np.random.default_rng(0).normal(size=(4, 3))).astype(dtype)):
         assert not result.converged or result.x[0] < -0.9
+
+
+@pytest.mark.slow
+def test_a_fit_whose_parameters_cancel_on_their_way_to_infinity_is_not_claimed():
+    case = trials.with_bounds(mgh.PROBLEMS["bard"])
+
+    for x0 in case.starts.values():
+        result = jl.least_squares(case.residual, x0, term=Box(*case.bounds), **QUIETLY)
+
+        assert not result.converged or abs(result.x).max() < 1e3
