@@ -43,6 +43,7 @@ def test_an_array_that_fun_closed_over_is_freed(solve, convert):
 @pytest.mark.slow(keep=["minimize"])
 @each(SOLVES)
 def test_no_tracer_leaks(solve):
+    gc.freeze()  # The check collects garbage after each trace, and need not visit older objects.
     with jax.checking_leaks():
         eager, jitted = solve(np.full(7, 2.0)), jax.jit(solve)(np.full(7, 2.0))
 

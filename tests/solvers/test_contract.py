@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.optimize
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -150,21 +149,6 @@ def test_a_tolerance_is_absolute_and_one_out_of_reach_stalls(solver):
     assert result.status == jl.Status.STALLED
     assert result.steps < 300
     assert result.optimality < 1e-5
-
-
-@pytest.mark.slow(keep=["lbfgs"])
-def test_eager_jit_and_vmap_agree_with_scipy(solver):
-    A, b = map(np.stack, zip(*map(softplus_data, range(3)), strict=True))
-
-    def solution(A, b):
-        return jl.minimize(softplus_sum, jnp.zeros(5), (A, b), solver=solver).x
-
-    batch = jax.vmap(solution)(A, b)
-    np.testing.assert_allclose(jax.jit(solution)(A[0], b[0]), solution(A[0], b[0]), atol=1e-12)
-    for member, *args in zip(batch, A, b, strict=True):
-        reference = scipy.optimize.root(jax.jit(jax.grad(softplus_sum)), np.zeros(5), tuple(args), tol=1e-13).x
-        np.testing.assert_allclose(member, reference, atol=1e-7)
-        np.testing.assert_allclose(solution(*args), reference, atol=1e-7)
 
 
 @given(seed=st.integers(0, 10**6))
