@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -198,7 +197,12 @@ def test_the_implicit_derivative_is_that_of_the_whole_data_in_chunks_too(monkeyp
 
 
 def test_the_memory_of_an_oversized_gradient_is_measured_once(monkeypatch):
-    measure = mock.Mock(wraps=chunks._stored_bytes)
+    stored_bytes, sizes = chunks._stored_bytes, []
+
+    def measure(*args):
+        sizes.append(stored_bytes(*args))
+        return sizes[-1]
+
     monkeypatch.setattr(chunks, "_stored_bytes", measure)
     monkeypatch.setattr(chunks, "_WORKING_BYTES", 1)
 
@@ -208,7 +212,7 @@ def test_the_memory_of_an_oversized_gradient_is_measured_once(monkeypatch):
     program = jax.make_jaxpr(lambda w: jl.minimize_stochastic(loss, w, (X, Y), key=KEY, solver=jl.SGD(0.1)).x)
 
     assert "prevent_cse" in str(program(np.zeros(4)))  # the checkpoint of a chunk
-    assert measure.call_count == 1
+    assert len(sizes) == 1
 
 
 @pytest.mark.slow
