@@ -104,7 +104,7 @@ def expanding_search(
     min_length = _EXPANSION * system.problem.accuracy * divide(u_projection, squared_norm)
     min_length = jnp.maximum(jnp.maximum(min_length, eps**3 * max_length), jnp.finfo(min_length.dtype).tiny)
     rounding = eps * (abs(system.point.value) + inner(~system.is_primal * abs(system.u), system.residual_scale))
-    # A null direction is known only to rounding, and the curvature of its error must not count as a rise.
+    # A null direction is known only to rounding. The curvature of its error must not end the search before a fall.
     curvature = abs(inner(direction, system.face.reduced(direction)))
     stray_curvature = jnp.where(curvature <= _NOISE_MARGIN * EPS_MARGIN * eps * squared_norm, curvature, 0)
 
@@ -122,7 +122,8 @@ def expanding_search(
         is_finite = jnp.isfinite(change)
         noise = jnp.maximum(state.noise, _NOISE_MARGIN * (rounding + finite_part(jnp.ptp(samples))))
         is_lower = is_finite & (change < state.best_change - noise)
-        rises = change > state.best_change + _NOISE_MARGIN * noise + stray_curvature * length**2
+        stray_rise = jnp.where(state.best_length > 0, 0, stray_curvature * length**2)
+        rises = change > state.best_change + _NOISE_MARGIN * noise + stray_rise
 
         predicted_decrease = -slope * length
         is_below_noise = jnp.where(is_finite, noise > predicted_decrease / 2, length > max_length / eps)
