@@ -495,3 +495,12 @@ def test_a_fit_whose_parameters_cancel_on_their_way_to_infinity_is_not_claimed()
         result = jl.least_squares(case.residual, x0, term=Box(*case.bounds), **QUIETLY)
 
         assert not result.converged or abs(result.x).max() < 1e3
+
+
+def test_no_claim_is_made_far_above_the_start():
+    def fun(x):
+        return x[0] / 2 - x[1] + x[2] - x[2] ** 2 + jnp.sum(x**4)
+
+    result = jl.minimize(fun, np.zeros(3), term=L1(1) + Box([0, -1, -INF], INF), **QUIETLY)
+
+    assert result.value <= 0

@@ -61,7 +61,8 @@ class Certificate(Rule[Problem]):
         elif not isinstance(problem, Quadratic):  # whose gap usually decides, so all its Newton steps are deferred
             end = first_round(problem, end, may_move)
 
-        is_acceptable = end.is_near_candidate | _accepts_distant_solution(problem, end, has_tiny_steps)
+        is_near = end.is_near_candidate & ~_has_climbed(problem, end)
+        is_acceptable = is_near | _accepts_distant_solution(problem, end, has_tiny_steps)
         is_certified = end.is_certified & is_acceptable & (may_move | end.candidate_is_accurate)
         otherwise = status_if(end.is_unbounded, Status.UNBOUNDED)
         return Termination(
@@ -88,6 +89,14 @@ def _check_duality_gap(problem: Problem, point: Point, has_tiny_steps: Array, st
     is_cheap = point.x.size <= CHEAP_SIZE  # and so worth polishing even if the gap is closed
     needs_newton = (has_tiny_steps | stalled) & ~gap.is_exact if is_cheap else stalled & ~gap.is_closed
     return gap.is_closed, needs_newton & point.finite
+
+
+def _has_climbed(problem: Problem, end: Round) -> Array:
+    """Whether the value rose by more than noise. With almost no curvature, a huge step is short in scaled variables."""
+    if not isinstance(problem, Composite):
+        return jnp.bool_(False)
+    noise = problem.accuracy**0.5 * (abs(end.candidate.value) + abs(problem.scales.value))
+    return end.point.value > end.max_value + noise
 
 
 def _accepts_distant_solution(problem: Problem, end: Round, has_tiny_steps: Array) -> Array:
