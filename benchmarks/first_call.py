@@ -38,7 +38,7 @@ def with_a_constraint(X: Array, y: Array) -> Array:
 
 
 def root(X: Array, y: Array) -> Array:
-    """Of the score equations of the same regression."""
+    """Solve the score equations of the same regression."""
 
     def score(w: Array, X: Array, y: Array) -> Array:
         return WEIGHT * w - (y * jax.nn.sigmoid(-y * (X @ w))) @ X / len(y)
@@ -47,7 +47,7 @@ def root(X: Array, y: Array) -> Array:
 
 
 def program(X: Array, y: Array) -> Array:
-    """With a constraint for each row of the data."""
+    """Solve a quadratic program with a constraint for each row of the data."""
     return jl.qp(np.eye(X.shape[1]), np.ones(X.shape[1]), X, upper=1).x
 
 

@@ -152,9 +152,8 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     # A straight line leaves a curved valley, so a rise along it does not show that the floor is stationary.
     has_walls = searches.rises["least curved"] | searches.rises["-least curved"]
     may_hide_descent = searches.rises["least curved"] & system.factor.is_singular & _rounding_may_hide_descent(system)
-    is_degenerate = _may_be_singular(system, least_curved) | (
-        ~stage.linearity.holds_everywhere & can_follow_valley(system)
-    )
+    is_nonlinear = ~stage.linearity.holds_everywhere & can_follow_valley(system)
+    is_degenerate = _may_be_singular(system, least_curved) | is_nonlinear
     tests_floor = has_walls & is_degenerate & stage.has_converged
     floor_falls = when(tests_floor, lambda _: valley_falls(system, step.residual, least_curved), jnp.bool_(False))
 

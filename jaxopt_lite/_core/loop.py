@@ -49,6 +49,10 @@ class LoopState(NamedTuple):
     def running(self) -> Array:
         return (self.status == RUNNING) | self.check_due
 
+    @property
+    def awaits_trial(self) -> Array:
+        return (self.status == RUNNING) & ~self.check_due
+
 
 class Loop(Module):
     """The iteration. A step runs trials until the solver accepts one, and then a convergence check if one is due."""
@@ -114,7 +118,7 @@ class Loop(Module):
             return True if steps is None else state.iterate.steps - first_step < steps
 
         def may_try(state: LoopState) -> Array:
-            return (state.status == RUNNING) & ~state.check_due & may_step(state) & ~loop._awaits_fallback(state)
+            return state.awaits_trial & may_step(state) & ~loop._awaits_fallback(state)
 
         def until_checked(state: LoopState) -> LoopState:
             # Checks stay outside the loop of trials. Inside it, vmap would make every trial pay for one.
@@ -193,7 +197,7 @@ class Loop(Module):
         problem = self._scaled(state)
         point = state.iterate.point
         # Under vmap, a member that has ended or awaits a check takes trials too, and must not ask for the fallback.
-        is_live = (state.status == RUNNING) & ~state.check_due
+        is_live = state.awaits_trial
         proposal = self.solver._propose(problem, point, state.solver)
         value, gradient = proposal.value_and_gradient or problem.evaluate_trial(proposal.x, point)
         trial = problem.compare(point, proposal.x, value, gradient)
