@@ -16,6 +16,7 @@ _MOVED_SOLVERS = {
     "roots": "anderson newton_krylov",
     "constrained": "augmented_lagrangian interior_point",
 }
+_NEW_FLAGS = {"Optax": ["is_paused"], "ProximalGradient": ["is_escape"]}  # in the solvers' states, since format 2
 
 
 def keep_old_paths() -> None:
@@ -34,9 +35,8 @@ def migrated_state(internal: dict[str, Any], solver: str) -> dict[str, Any]:
     if later := [key for key in internal if key.startswith("format ")]:
         raise ValueError(f"state has {later[0]}, which is newer than this version of jaxopt_lite reads. Upgrade it.")
     steps, value = internal[f"{solver}.iterate.steps"], internal[f"{solver}.iterate.point.value"]
-    of_optax = {"Optax.solver.is_paused": jnp.zeros_like(steps, bool)} if solver == "Optax" else {}
     return internal | {
-        **of_optax,
+        **{f"{solver}.solver.{flag}": jnp.zeros_like(steps, bool) for flag in _NEW_FLAGS.get(solver, ())},
         STATE_FORMAT: jnp.zeros_like(steps),
         f"{solver}.doubt": jnp.zeros_like(steps),
         f"{solver}.schedule.low_value": jnp.zeros_like(value),

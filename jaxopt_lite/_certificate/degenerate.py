@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -12,7 +13,18 @@ from .._data.arrays import divide, inner, largest, or_one, reductions, sign_patt
 from .._jax.control import when
 from .._linalg.factor import MAX_ERROR
 from .._linalg.spectrum import EPS_MARGIN
-from .descent import VALLEY_EVALUATIONS, ExpandingSearch, can_follow_valley, expanding_search, valley_falls
+from .descent import (
+    VALLEY_EVALUATIONS,
+    ExpandingSearch,
+    Line,
+    can_follow_valley,
+    curvature_along,
+    expanding_search,
+    has_negative_curvature,
+    valley_falls,
+)
+from .faces import FaceSearch, search_faces
+from .flat import faint_variables, flat_descent
 from .neighbours import is_zero_by_underflow, sample_around
 from .plateau import has_exponential_edge
 from .regular import FirstStage, LinearityTest
@@ -139,22 +151,32 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     Where the quadratic model fails, as it does for ``x⁴``, the gradient and the value must grow on both sides.
     """
     step = stage.step
-    searches = _Searches.run(system, _directions(system, stage, is_consistent), step.residual)
-    least_curved = searches.direction("least curved")
+    least_curved = system.least_curved(_generic_direction(system))
+    least_curved = divide(least_curved, largest(least_curved))
+    may_be_singular = _may_be_singular(system, least_curved)
+    is_faint = faint_variables(system, stage.linearity)
+    is_degenerate = may_be_singular | ~stage.linearity.holds_everywhere | jnp.any(is_faint)
+    flat = flat_descent(system, is_faint)
+    directions = _directions(system, stage, is_consistent, least_curved, is_faint, flat.move)
+    searches = _Searches.run(system, directions, step.residual, is_degenerate)
+    faces = None
+    if system.has_active_set:
+        is_undecided = stage.has_converged & (is_degenerate | _is_indefinite(system, least_curved))
+        faces = search_faces(system, step.residual, _generic_direction(system), is_undecided)
+        searches = searches.including("faces", faces.best)
 
     is_smooth = _is_smooth(system, stage)
     rises_on_one_side = is_smooth & (searches.rises["newton"] != searches.rises["-newton"])
     rises_on_both_sides = is_smooth & searches.rises["newton"] & searches.rises["-newton"]
     is_accurate = _is_accurate(system, stage, rises_on_one_side, rises_on_both_sides)
     is_consistent |= _is_isolated(system, searches)
-    is_saddle, saddle_escape = _negative_curvature(system, searches)
+    is_saddle, saddle_escape = _negative_curvature(system, least_curved, faces)
 
     # A straight line leaves a curved valley, so a rise along it does not show that the floor is stationary.
     has_walls = searches.rises["least curved"] | searches.rises["-least curved"]
     may_hide_descent = searches.rises["least curved"] & system.factor.is_singular & _rounding_may_hide_descent(system)
-    is_nonlinear = ~stage.linearity.holds_everywhere & can_follow_valley(system)
-    is_degenerate = _may_be_singular(system, least_curved) | is_nonlinear
-    tests_floor = has_walls & is_degenerate & stage.has_converged
+    has_exact_floor = system.is_stored and can_follow_valley(system)
+    tests_floor = has_walls & (is_degenerate if has_exact_floor else may_be_singular) & stage.has_converged
     floor_falls = when(tests_floor, lambda _: valley_falls(system, step.residual, least_curved), jnp.bool_(False))
 
     may_descend = is_saddle | _found_lower_value(system, searches, step) | may_hide_descent | floor_falls
@@ -164,6 +186,7 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     is_false_plateau, probes = _is_on_false_plateau(system, flat_part, system.change_in_value, scale, is_minimum)
 
     never_rises = jnp.any(searches.direction("newton") != 0) & ~searches.rises["newton"]
+    evaluations = jnp.sum(searches.ends.evaluations, dtype=jnp.int32) + flat.evaluations + probes
     return Verdict(
         is_certified=is_minimum & ~is_false_plateau,
         doubt=first_doubt(
@@ -174,34 +197,35 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
             (floor_falls, Doubt.ILL_CONDITIONED),
         ),
         escape=searches.best_move(default=(stage.has_converged & is_saddle) * saddle_escape),
-        evaluations=jnp.sum(searches.ends.evaluations, dtype=jnp.int32) + probes + tests_floor * VALLEY_EVALUATIONS,
+        evaluations=evaluations + tests_floor * VALLEY_EVALUATIONS,
         is_unbounded=_found_ray(system, searches, step) & ~is_consistent,
     )
-
-
-class _Direction(NamedTuple):
-    vector: Array
-    is_jump: bool = False  # whether to try the whole vector once, with no search
-    follows_valley: bool = False  # whether each trial is corrected back to the floor of a valley
-    may_be_ray: bool = False  # whether the curvature along it is zero
 
 
 class _Searches(NamedTuple):
     """An `expanding_search` along each of several named directions."""
 
-    directions: dict[str, _Direction]
+    directions: dict[str, Line]
     ends: ExpandingSearch  # stacked, in the order of the directions
     is_jump: Array  # in that order too
     rises: dict[str, Array]  # whether the value rose beyond its noise
 
     @staticmethod
-    def run(system: StationarySystem, directions: dict[str, _Direction], gradient: Array) -> "_Searches":
-        vectors = jnp.stack([direction.vector for direction in directions.values()])
-        is_jump = jnp.array([direction.is_jump for direction in directions.values()])
-        follows_valley = jnp.array([direction.follows_valley for direction in directions.values()])
-        vectors /= jnp.where(is_jump, 1, or_one(jnp.max(abs(vectors), axis=1)))[:, None]
-        ends = lax.map(lambda row: expanding_search(system, gradient, *row), (vectors, is_jump, follows_valley))
-        return _Searches(directions, ends, is_jump, dict(zip(directions, ends.has_risen, strict=True)))
+    def run(
+        system: StationarySystem, directions: dict[str, Line], gradient: Array, may_have_valley: Array
+    ) -> "_Searches":
+        lines = jax.tree.map(lambda *fields: jnp.array(fields), *directions.values())
+        lines = lines._replace(follows_valley=lines.follows_valley & may_have_valley)
+        ends = lax.map(lambda line: expanding_search(system, gradient, line), lines)
+        return _Searches(directions, ends, lines.is_jump, dict(zip(directions, ends.has_risen, strict=True)))
+
+    def including(self, name: str, end: ExpandingSearch) -> "_Searches":
+        """Add a search that has already run."""
+        return self._replace(
+            directions=self.directions | {name: Line(end.best_move)},
+            ends=jax.tree.map(lambda stack, last: jnp.concatenate([stack, last[None]]), self.ends, end),
+            is_jump=jnp.append(self.is_jump, False),
+        )
 
     def direction(self, name: str) -> Array:
         return self.directions[name].vector
@@ -212,34 +236,42 @@ class _Searches(NamedTuple):
         return jnp.where(self.ends.best_change[best] < 0, self.ends.best_move[best], default)
 
 
-def _directions(system: StationarySystem, stage: FirstStage, is_consistent: Array) -> dict[str, _Direction]:
+def _generic_direction(system: StationarySystem) -> Array:
+    """A start for `least_curved`. A Lanczos run sees only the eigenvectors that have a fair part in it."""
+    signs = sign_pattern(system.point.x)
+    return signs * or_one(system.total_scale) if system.is_stored else signs
+
+
+def _directions(
+    system: StationarySystem,
+    stage: FirstStage,
+    is_consistent: Array,
+    least_curved: Array,
+    is_faint: Array,
+    flat_move: Array,
+) -> dict[str, Line]:
     """The directions along which the quadratic model cannot rule out a lower value."""
     is_primal = system.is_primal
     signs = sign_pattern(stage.step.move)
     generic = signs * or_one(system.total_scale)
-    # A Lanczos run sees only the eigenvectors that have a fair part in its start.
-    start = generic if system.is_stored else signs
-    least_curved = system.least_curved(start)
     directions = {
-        "newton": _Direction(_step_where_model_fails(system, stage, signs)),
-        "least curved": _Direction(least_curved),
+        "newton": Line(_step_where_model_fails(system, stage, signs)),
+        "least curved": Line(least_curved),
     }
+    directions["faint"] = Line(system.face.tangent(is_faint * generic), follows_valley=can_follow_valley(system), is_faint=True)
     if can_follow_valley(system):
-        directions["valley"] = _Direction(least_curved, follows_valley=True)
+        directions["valley"] = Line(least_curved, follows_valley=True)
         directions["newton valley"] = directions["newton"]._replace(follows_valley=True)
     if system.objective.term is not None:  # which may fix a variable with a zero multiplier
-        directions["normal to the face"] = _Direction(is_primal * abs(system.face.normal(signs) * generic))
-    if not system.has_constraints and system.objective.bounds(signs) is not None:
-        directions["least curved in interior"] = _Direction(system.least_curved_in_interior(start))
+        directions["normal to the face"] = Line(is_primal * abs(system.face.normal(signs) * generic))
     directions |= {f"-{name}": forward._replace(vector=-forward.vector) for name, forward in directions.items()}
 
-    uncurved = _uncurved_descent(system, abs(generic))
-    directions["uncurved descent"] = _Direction(uncurved, follows_valley=can_follow_valley(system))
+    directions["flat descent"] = Line(flat_move, follows_valley=can_follow_valley(system))
     null_descent = ~is_consistent * is_primal * system.face.tangent(-system.remainder(stage.step))
-    directions["null descent"] = _Direction(null_descent, may_be_ray=True)
-    directions["null part"] = _Direction(is_primal * system.null_part, may_be_ray=True)
+    directions["null descent"] = Line(null_descent, may_be_ray=True)
+    directions["null part"] = Line(is_primal * system.null_part, may_be_ray=True)
     if not system.has_constraints:
-        directions |= {f"jump {i}": _Direction(jump, is_jump=True) for i, jump in enumerate(_jumps(system))}
+        directions |= {f"jump {i}": Line(jump, is_jump=True) for i, jump in enumerate(_jumps(system))}
     return directions
 
 
@@ -253,24 +285,6 @@ def _step_where_model_fails(system: StationarySystem, stage: FirstStage, signs: 
     errors = fails * divide(abs(move), system.u_scale)
     is_kept = (fails & (_MARGIN * errors >= largest(errors))) | ~stage.has_converged
     return system.is_primal * is_kept * jnp.where(move == 0, signs * stage.linearity.radii, move)
-
-
-def _uncurved_descent(system: StationarySystem, scale: Array) -> Array:
-    """Move each variable that has no curvature to a side on which its slope, a short way out, leads on downhill.
-
-    Along one generic direction for all of them, the rise due to some could hide the fall due to others.
-    """
-    move = system.face.tangent(system.is_primal * ~system.has_curvature * scale)
-
-    def downhill_part(sign: Array) -> Array:
-        residual = system.residual(system.point_after(sign * system.problem.accuracy**0.5 * move))
-        return jnp.where(sign * residual < 0, sign * move, 0)
-
-    def of_both_sides(_: Array) -> Array:
-        below, above = lax.map(downhill_part, jnp.array([-1, 1], move.dtype))
-        return jnp.where(above != 0, above, below)
-
-    return when(jnp.any(move != 0), of_both_sides, move)
 
 
 def _jumps(system: StationarySystem) -> list[Array]:
@@ -313,7 +327,7 @@ def _found_lower_value(system: StationarySystem, searches: _Searches, step: Step
     """Whether a search lowered the value by a move beyond the accuracy, or by any move if the Newton step is long."""
     accuracy = system.problem.accuracy
     ends = searches.ends
-    negligible = _MARGIN * accuracy * system.u_scale + accuracy * (system.start_scale + system.value_scale)
+    negligible = _MARGIN * accuracy * system.search_scale + accuracy * (system.start_scale + system.value_scale)
     direction_error = accuracy**0.5 * (ends.best_length * ~searches.is_jump)[:, None]
     is_distant = jnp.any(abs(ends.best_move) > negligible + direction_error)
     return is_distant | (jnp.any(ends.best_change < 0) & jnp.any(abs(step.move) > accuracy * system.total_scale))
@@ -336,16 +350,11 @@ def _flat_part(system: StationarySystem, linearity: LinearityTest, rises_on_one_
     return jnp.where(jnp.any(flat_part != 0), flat_part, null_part)
 
 
-def _curvature(system: StationarySystem, v: Array) -> list[Array]:
-    """``vᵀHv`` on the active set, and its scale ``|v|ᵀ|H||v|``."""
-    return reductions([v * system.face.reduced(v), abs(v) * system.matrix.magnitudes(v)], [])
-
-
 def _may_be_singular(system: StationarySystem, least_curved: Array) -> Array:
     """Ask the factorisation. With none, test ``vᵀHv <= √eps·|v|ᵀ|H||v|``, since ``v`` has only half its digits."""
     if system.is_stored:
         return system.factor.is_singular
-    curvature, scale = _curvature(system, divide(least_curved, largest(least_curved)))
+    curvature, scale = curvature_along(system, least_curved)
     return curvature <= system.face.eps**0.5 * scale
 
 
@@ -364,24 +373,17 @@ def _rounding_may_hide_descent(system: StationarySystem) -> Array:
     return is_hidden | (problem.accuracy * growth > 1)
 
 
-def _negative_curvature(system: StationarySystem, searches: _Searches) -> tuple[Array, Array]:
-    """Return whether the inertia is wrong or ``vᵀHv < −√eps·|v|ᵀ|H||v|``, and a move along ``v``.
-
-    ``v`` is the least curved direction. If a bound with a zero multiplier blocks it, the least curved direction in the
-    interior replaces it, and decides alone.
-    """
-    fraction = system.face.eps**0.5
-    v = searches.direction("least curved")
-    v = divide(v, largest(v))
-    has_wrong_inertia = system.factor.negatives(fraction) > system.active_count
-    if "least curved in interior" in searches.directions:
-        interior = searches.direction("least curved in interior")
-        lower, upper = system.objective.box(v)
-        is_on_bound = (system.point.x <= lower) | (system.point.x >= upper)
-        is_blocked = largest(is_on_bound * v) > fraction
-        v = jnp.where(is_blocked, divide(interior, largest(interior)), v)
-        has_wrong_inertia &= ~is_blocked
-    curvature, scale = _curvature(system, v)
+def _negative_curvature(system: StationarySystem, v: Array, faces: FaceSearch | None) -> tuple[Array, Array]:
+    """Return whether the reduced Hessian may have negative curvature in the critical cone, and a move along that."""
+    is_saddle = _is_indefinite(system, v)
+    if faces is not None:
+        is_concave = jnp.any(faces.concave != 0)
+        is_saddle = is_concave | (is_saddle & ~faces.is_exhaustive)
+        v = jnp.where(is_concave, faces.concave, v)
     projection, squared_norm = reductions([abs(v) * system.total_scale, v**2], [])
-    move = _SADDLE_MOVE * or_one(divide(projection, squared_norm)) * v
-    return has_wrong_inertia | (curvature < -fraction * scale), move
+    return is_saddle, _SADDLE_MOVE * or_one(divide(projection, squared_norm)) * v
+
+
+def _is_indefinite(system: StationarySystem, least_curved: Array) -> Array:
+    has_wrong_inertia = system.factor.negatives(system.face.eps**0.5) > system.active_count
+    return has_wrong_inertia | has_negative_curvature(system, least_curved)

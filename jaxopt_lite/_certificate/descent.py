@@ -1,22 +1,35 @@
 """Searches for a lower value, along the directions in which a quadratic model says nothing."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, finite_part, inner, largest, reductions, sign_pattern, uniform_pattern
-from .._jax.control import while_loop
+from .._data.arrays import divide, finite_part, inner, largest, or_one, reductions, sign_pattern, uniform_pattern
+from .._jax.control import select, while_loop
+from .._jax.module import updated
+from .._linalg.factor import MAX_ERROR, KrylovSolver
 from .._linalg.spectrum import EPS_MARGIN
 from .system import StationarySystem
 
 _EXPANSION = 4  # the ratio of the lengths of successive trials
 _NOISE_MARGIN = 4  # a safety factor on a rounding error that is only sampled
-_CORRECTIONS = 3  # the number of Newton steps back to the floor of a valley
+_CORRECTIONS = 4  # the number of evaluations on the way back to the floor of a valley, with a Newton step between
+_KRYLOV_STEPS = 10  # in each of those during a search, if there is no factorisation
 _VALUE_SAMPLES = 3  # at each trial, with different rounding errors
 _SLOPE_SAMPLES = 8  # at each point of `valley_falls`, in the same way
 _SLOPE_PERTURBATION = 2  # the largest relative change in a variable for such a sample, in multiples of eps
 VALLEY_EVALUATIONS = 2 * _SLOPE_SAMPLES + _CORRECTIONS  # the most that `valley_falls` takes
+
+
+class Line(NamedTuple):
+    """A direction in the scaled variables, and the way to search it."""
+
+    vector: Array
+    is_jump: Any = False  # whether to try the whole vector once, with no search
+    follows_valley: Any = False  # whether each trial is corrected back to the floor of a valley
+    is_faint: Any = False  # whether the curvature along it may be rounding error
+    may_be_ray: Any = False  # whether that curvature is zero
 
 
 class ExpandingSearch(NamedTuple):
@@ -32,10 +45,25 @@ class ExpandingSearch(NamedTuple):
     is_running: Array
     evaluations: Array
 
+    @staticmethod
+    def initial(like: Array) -> "ExpandingSearch":
+        zero, false = jnp.zeros((), like.dtype), jnp.bool_(False)
+        return ExpandingSearch(zero, zero, zero, jnp.zeros_like(like), zero, false, false, false, jnp.int32(0))
+
+
+def curvature_along(system: StationarySystem, v: Array) -> list[Array]:
+    """``vᵀHv`` on the active set, and its scale ``|v|ᵀ|H||v|``."""
+    return reductions([v * system.face.reduced(v), abs(v) * system.matrix.magnitudes(v)], [])
+
+
+def has_negative_curvature(system: StationarySystem, v: Array) -> Array:
+    curvature, scale = curvature_along(system, v)
+    return curvature < -(system.face.eps**0.5) * scale - inner(v, system.face.rounding(v) * v)
+
 
 def can_follow_valley(system: StationarySystem) -> bool:
-    """A search corrects every trial by Newton steps, so it needs a stored factorisation of the Hessian."""
-    return system.is_stored and not system.has_constraints
+    """The corrections of a search would change the multipliers of constraints."""
+    return not system.has_constraints
 
 
 def _perturbed(system: StationarySystem, move: Array, multiples: Array) -> Array:
@@ -49,12 +77,16 @@ def _on_valley_floor(system: StationarySystem, direction: Array, move: Array, st
     def orthogonal_part(v: Array) -> Array:
         return v - divide(inner(v, direction), inner(direction, direction)) * direction
 
-    def correct(_: Array, move: Array) -> Array:
-        residual = system.residual(system.point_after(move))
-        correction = system.solve(orthogonal_part(residual)).move
-        return move - finite_part(orthogonal_part(correction))
+    def correct(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """Keep the trial with the least residual, and make the next one."""
+        best, least_residual, trial = state
+        residual = orthogonal_part(system.residual(system.point_after(trial)))
+        length = largest(residual)
+        best, least_residual = select(length <= least_residual, (trial, length), (best, least_residual))
+        return best, least_residual, trial - finite_part(orthogonal_part(system.solve(residual).move))
 
-    return lax.fori_loop(0, steps, correct, move)
+    best, _, _ = lax.fori_loop(0, steps, correct, (move, jnp.full_like(move[0], jnp.inf), move))
+    return best
 
 
 def valley_falls(system: StationarySystem, residual: Array, least_curved: Array) -> Array:
@@ -66,7 +98,7 @@ def valley_falls(system: StationarySystem, residual: Array, least_curved: Array)
         null_part = system.face.tangent(system.factor.null_part(system.face.tangent(residual)))
         direction = jnp.where(system.factor.is_singular, null_part, least_curved)
     else:  # One more step of inverse iteration makes the direction accurate.
-        direction = system.least_curved(divide(least_curved, largest(least_curved)))
+        direction = system.least_curved(least_curved)
     direction = divide(direction, largest(direction))
 
     def slope(move: Array, seed: Array) -> Array:
@@ -85,28 +117,35 @@ def valley_falls(system: StationarySystem, residual: Array, least_curved: Array)
     return is_significant & ~has_turned
 
 
-def expanding_search(
-    system: StationarySystem, gradient: Array, direction: Array, is_jump: Array, follows_valley: Array
-) -> ExpandingSearch:
+def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> ExpandingSearch:
     """Try geometrically growing steps, until the value rises or the step reaches the total scale of the variables.
 
-    A value that falls linearly is followed further, until the decrease is lost in rounding. A jump tries only the
-    length 1. With ``follows_valley``, each trial is first corrected to the floor of the valley.
+    A value that falls linearly is followed further, until the decrease is lost in rounding.
     """
+    is_jump, follows_valley = jnp.bool_(line.is_jump), jnp.bool_(line.follows_valley)
+    direction = line.vector / jnp.where(is_jump, 1, or_one(largest(line.vector)))
     eps = system.problem.eps
     weights = abs(direction)
     # A variable that is zero, as it was at the start, has no scale. Every length is then tried.
     total_scale = jnp.where(system.total_scale > 0, system.total_scale, 1 / eps)
+    total_scale = jnp.maximum(total_scale, follows_valley * system.largest_size)
     squared_norm, u_projection, total_projection, slope = reductions(
-        [weights**2, weights * system.u_scale, weights * total_scale, direction * gradient], []
+        [weights**2, weights * system.search_scale, weights * total_scale, direction * gradient], []
     )
     max_length = jnp.where(is_jump, 1, divide(total_projection, squared_norm))
     min_length = _EXPANSION * system.problem.accuracy * divide(u_projection, squared_norm)
     min_length = jnp.maximum(jnp.maximum(min_length, eps**3 * max_length), jnp.finfo(min_length.dtype).tiny)
     rounding = eps * (abs(system.point.value) + inner(~system.is_primal * abs(system.u), system.residual_scale))
+    # A penalty can cancel the slope of the function, but not its rounding error.
+    slope_rounding = eps * inner(system.is_primal * weights, abs(system.row_scale * system.point.gradient))
     # A null direction is known only to rounding. The curvature of its error must not end the search before a fall.
     curvature = abs(inner(direction, system.face.reduced(direction)))
-    stray_curvature = jnp.where(curvature <= _NOISE_MARGIN * EPS_MARGIN * eps * squared_norm, curvature, 0)
+    is_stray = line.is_faint | (curvature <= _NOISE_MARGIN * EPS_MARGIN * eps * squared_norm)
+    stray_curvature = jnp.where(is_stray, curvature, 0)
+
+    corrector = system
+    if isinstance(system.factor, KrylovSolver):  # An accurate solve would run far along the other flat directions.
+        corrector = updated(system, factor=system.factor._replace(rtol=MAX_ERROR, max_steps=_KRYLOV_STEPS))
 
     def change_after(move: Array, seed: Array) -> Array:
         """Seed 0 gives the change at the move itself, and the others sample its rounding error."""
@@ -116,11 +155,11 @@ def expanding_search(
         length = state.length
         move = length * direction
         if can_follow_valley(system):
-            move = _on_valley_floor(system, direction, move, follows_valley * _CORRECTIONS)
+            move = _on_valley_floor(corrector, direction, move, follows_valley * _CORRECTIONS)
         samples = lax.map(lambda seed: change_after(move, seed), jnp.arange(_VALUE_SAMPLES, dtype=length.dtype))
         change = samples[0]
         is_finite = jnp.isfinite(change)
-        noise = jnp.maximum(state.noise, _NOISE_MARGIN * (rounding + finite_part(jnp.ptp(samples))))
+        noise = jnp.maximum(state.noise, _NOISE_MARGIN * (rounding + length * slope_rounding + finite_part(jnp.ptp(samples))))
         is_lower = is_finite & (change < state.best_change - noise)
         stray_rise = jnp.where(state.best_length > 0, 0, stray_curvature * length**2)
         rises = change > state.best_change + _NOISE_MARGIN * noise + stray_rise
@@ -145,17 +184,8 @@ def expanding_search(
             evaluations=state.evaluations + _VALUE_SAMPLES + follows_valley * _CORRECTIONS,
         )
 
-    zero = jnp.zeros_like(slope)
-    start = ExpandingSearch(
-        length=jnp.where(is_jump, 1, min_length),
-        best_change=zero,
-        best_length=zero,
-        best_move=0 * direction,
-        noise=zero,
-        has_risen=jnp.bool_(False),
-        falls_linearly=~is_jump & (slope < 0),
-        is_running=squared_norm > 0,
-        evaluations=jnp.int32(0),
+    start = ExpandingSearch.initial(direction)._replace(
+        length=jnp.where(is_jump, 1, min_length), falls_linearly=~is_jump & (slope < 0), is_running=squared_norm > 0
     )
     end = while_loop(lambda state: state.is_running, trial, start)
     has_gone_far = end.best_length >= jnp.minimum(max_length, largest(system.total_scale)) / _EXPANSION

@@ -1,12 +1,13 @@
 """Newton's equations for the KKT conditions. The unknowns ``w`` are the variables ``x``, then the multipliers ``y``."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
 
 from .._core.problem import Point, Problem
 from .._data.arrays import divide, finite_part, largest
+from .._jax.module import updated
 from .._linalg.factor import Structure, factor
 from .._linalg.operators import Dense, Operator, columns
 from .._linalg.spectrum import EPS_MARGIN
@@ -66,13 +67,23 @@ class KKTSystem(StationarySystem):
     def _value_scale(self) -> Any:
         return 0  # since the scale of a variable may come from the constraints alone
 
-    def active_face(self) -> Face:
-        prox_jacobian = self._prox_jacobian()
+    @property
+    def open_sides(self) -> Array:
+        is_weakly_active = self.dual(self.is_binding) & ~self.is_active
+        sides = -self.problem.nearest_sides(self.dual(self.point.gradient))
+        return jnp.concatenate([self.cone.open_sides, is_weakly_active * sides])
+
+    def active_face(self, is_held: Any = False) -> Face:
+        prox_jacobian = self.cone.prox_jacobian(jnp.bool_(is_held))
 
         def tangent(v: Array) -> Array:
             return jnp.concatenate([prox_jacobian(self.primal(v)), self.is_active * self.dual(v)])
 
-        return Face(self.matrix.times, tangent, 1, self.objective.hessian_eps)
+        return Face(self.matrix.times, tangent, 1, self.objective.hessian_eps, self.objective.is_entrywise)
+
+    def holding(self, is_held: Array) -> Self:
+        active_signs = jnp.where(is_held & ~self.is_primal, -self.open_sides, self.active_signs)
+        return StationarySystem.holding(updated(self, active_signs=active_signs), is_held)
 
     def constraint_residual(self, point: Point) -> Array:
         distances = self.dual(point.gradient) - self.problem.bounds_by_sign(self.dual(self.active_signs))
@@ -120,6 +131,10 @@ class KKTSystem(StationarySystem):
         has_slack = signs * self.constraint_residual(point) < -margin
         leaves = ((self.dual(point.x) == 0) | has_slack) & ~problem.is_equation
         return jnp.pad(jnp.where(leaves, 0, signs) + self.violation_signs(point), (self.primal_size, 0))
+
+    def keeps_active_set(self, point: Point, next_x: Array) -> Array:
+        keeps_constraints = jnp.all(self.next_active_signs(point._replace(x=next_x)) == self.active_signs)
+        return keeps_constraints & super().keeps_active_set(point, next_x)
 
     @property
     def is_binding(self) -> Array:
@@ -169,8 +184,10 @@ class KKTSystem(StationarySystem):
         def padded(v: Array) -> Array:
             return jnp.pad(v, (0, start.size - self.primal_size))
 
+        completed = self.face.completed(start, self.is_stored)
+
         def penalised(v: Array) -> Array:
-            product = self.face.completed(padded(v))  # [Hv, Jv]
+            product = completed(padded(v))  # [Hv, Jv]
             return self.primal(product + rho * self.face.reduced(~is_primal * product))
 
         matrix = Dense(columns(penalised, self.primal(start))) if self.is_stored else Operator.symmetric(penalised)

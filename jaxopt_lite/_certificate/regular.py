@@ -13,6 +13,7 @@ from .._core.problem import Point
 from .._data.arrays import largest, reductions, sign_pattern
 from .._jax.backend import computed_once
 from .._jax.control import select, when, while_loop
+from .._linalg.operators import Dense
 from .._linalg.spectrum import EPS_MARGIN
 from .._problems.quadratic import Quadratic
 from .system import NewtonSystem, Step
@@ -64,9 +65,7 @@ def first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
     next_x = system.moved(point, steps.step.move)
     is_near_zero = system.is_within_noise(steps.step) & _has_reached_noise(system, steps, next_x)
     is_near_zero &= _scaling_is_current(system, point) & system.is_nearly_feasible(point)
-    # A multiplier that the last step would take through zero has no certain sign.
-    keeps_active_set = jnp.all(system.next_active_signs(point._replace(x=next_x)) == system.active_signs)
-    has_converged = is_near_zero & keeps_active_set
+    has_converged = is_near_zero & system.keeps_active_set(point, next_x)
 
     linearity = _test_linearity(system, point, steps.step, has_converged)
     return FirstStage(
@@ -208,6 +207,9 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
 
         is_this_side = (jnp.arange(2) == side)[:, None]
         is_accurate = abs(error) <= _MAX_MODEL_ERROR * state.radii
+        if isinstance(system.matrix, Dense):  # A change that underflows is no evidence.
+            diagonal = system.is_binding * jnp.diagonal(system.matrix.entries)
+            is_accurate &= (diagonal == 0) | (diagonal * state.radii != 0)
         is_in_range = state.radii <= max_radii
         state = state._replace(holds=state.holds | (is_this_side & is_accurate & is_in_range))
         grows = (side == 1) & ~state.holds_on_both_sides & is_in_range

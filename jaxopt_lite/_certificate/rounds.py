@@ -20,9 +20,8 @@ from .degenerate import Verdict
 from .farkas import is_ray
 from .kkt_system import KKTSystem, system_at
 from .regular import FirstStage, first_stage
-from .system import NewtonSystem, StationarySystem
+from .system import CHEAP_SIZE, NewtonSystem, StationarySystem
 
-CHEAP_SIZE = 256  # up to this many unknowns a round takes milliseconds
 _MAX_ROUNDS_SMALL = 100  # at a double root, each round only halves the error
 _MAX_ROUNDS_LARGE = 4
 _PATIENCE = 8  # the number of rounds that may fail to shorten the step, as they do while the active set changes

@@ -17,8 +17,8 @@ from .._problems.equations import Equations
 from .._problems.quadratic import Quadratic
 from .convex import duality_gap
 from .neighbours import check_without_derivatives
-from .rounds import CHEAP_SIZE, Round, all_rounds, first_round
-from .system import may_be_regular
+from .rounds import Round, all_rounds, first_round
+from .system import CHEAP_SIZE, may_be_regular
 
 _REDUCTION = 2  # after a failed check, the optimality must fall by this factor before the next
 

@@ -5,21 +5,26 @@ norm. The scaling is computed from the Jacobian and the point, so the tests are 
 variable, of any equation and of the objective.
 """
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.problem import Point
 from .._data.arrays import divide, largest, norm, or_one, reductions, uniform_pattern
+from .._jax.module import updated
 from .._linalg.equilibration import estimated_scale, rough_scale
-from .._linalg.factor import Structure, factor, stored
-from .._linalg.operators import Dense, LinearMap, Matrix, Operator
+from .._linalg.factor import Factor, Structure, factor, stored
+from .._linalg.operators import Dense, Matrix, Operator
 from .._linalg.spectrum import EPS_MARGIN, diagonal_scale
 from .._problems.composite import Composite
 from .._problems.equations import Equations
 from .._problems.face import Face
+from .._problems.quadratic import Quadratic
+from .cone import CriticalCone, critical_cone
+
+CHEAP_SIZE = 256  # up to this many unknowns a factorisation takes milliseconds
 
 
 class Step(NamedTuple):
@@ -59,15 +64,14 @@ class NewtonSystem:
         self.matrix, self.row_scale, self.column_scale = self.scaling(problem, point, active_signs)
         self.residual_scale = self.residual_scale_at(point)
         self.face = self.active_face()
-        structure = self.structure(problem)
-        reduced = Operator.symmetric(self.face.completed) if self.has_active_set else self.matrix
-        self.factor = factor(stored(reduced, structure, point.x), structure, self.face.eps, self.primal_size)
+        self.factor = self._factored(self.face)
 
+        equation_scale = self._equation_scale()
         if isinstance(self.matrix, Dense):
-            sensitivities = divide(abs(self.matrix.entries), self.residual_scale[:, None])
+            sensitivities = divide(abs(self.matrix.entries), equation_scale[:, None])
             least_dominant = divide(1, jnp.max(sensitivities, axis=0))
         else:
-            least_dominant = norm(self.is_binding * self.residual_scale) / point.x.size**0.5
+            least_dominant = norm(self.is_binding * equation_scale) / point.x.size**0.5
         self.u_scale = jnp.maximum(abs(self.u), least_dominant)
         self.start_scale = problem.scales.sizes / self.column_scale
         self.value_scale = self._value_scale()
@@ -114,6 +118,10 @@ class NewtonSystem:
     def next_active_signs(self, point: Point) -> Array:
         return self.active_signs
 
+    def keeps_active_set(self, point: Point, next_x: Array) -> Any:
+        """Whether no multiplier vanishes on the way to ``next_x``, the end of the last step."""
+        return True
+
     def without_inactive_multipliers(self, w: Array, active_signs: Array) -> Array:
         return w
 
@@ -136,6 +144,9 @@ class NewtonSystem:
 
     def _value_scale(self) -> Any:
         return 0
+
+    def _equation_scale(self) -> Array:
+        return self.residual_scale
 
     # The rest is the same for every system.
 
@@ -220,6 +231,18 @@ class NewtonSystem:
         is_small = jnp.all(abs(step.move) <= self.step_tolerance)
         return is_small | self.has_small_backward_error(step.residual, self.residual_scale, step.move)
 
+    def _factored(self, face: Face) -> Factor:
+        x = self.point.x
+        structure = self.structure(self.problem)
+        reduced = Operator.symmetric(face.completed(x, self.is_stored)) if self.has_active_set else self.matrix
+        matrix = stored(reduced, structure, x)
+        if isinstance(matrix, Dense) and self.has_active_set and not face.is_diagonal:
+            # The factorisation would scale a row of rounding errors up to unit curvature.
+            rounding = face.rounding(x)
+            is_noise = abs(matrix.entries) <= jnp.minimum(rounding, rounding[:, None])
+            matrix = Dense(jnp.where(is_noise, 0, matrix.entries))
+        return factor(matrix, structure, face.eps, self.primal_size)
+
     def _added(self, w: Array, move: Array) -> Array:
         """``w`` plus the move, with an exact zero where the two cancel."""
         total = w + self.column_scale * move
@@ -261,47 +284,45 @@ class StationarySystem(NewtonSystem):
     def primal(self, w: Array) -> Array:
         return w[: self.primal_size]
 
-    def active_face(self) -> Face:
-        prox_jacobian = None if self.objective.term is None else self._prox_jacobian()
-        return Face(self.matrix.times, prox_jacobian, 1, self.objective.hessian_eps)
-
-    def _prox_jacobian(self) -> LinearMap:
-        """A bound or kink with a zero multiplier is inactive, so that the reduced Hessian covers the critical cone."""
-        x = self.primal(self.point.x)
-        gradient = self.primal(self.point.gradient)
-        if _has_entrywise_penalty(self.objective, x):
-            diagonal = jnp.maximum(*self._one_sided_prox_slopes())
-            return lambda v: diagonal * v
-        if self.objective.term is not None and self.objective.bounds(x) is None:
-            return self._linearised_prox(gradient)
-        lower, upper = self.objective.box(x)
-        slack = jnp.where(gradient > 0, x - lower, upper - x)
-        is_fixed = (abs(gradient) - self._gradient_rounding > slack / self.prox_step) | (lower == upper)
-        return lambda v: jnp.where(is_fixed, 0, v)
+    @functools.cached_property
+    def cone(self) -> CriticalCone:
+        return self._cone_at(self.point, self._residual_rounding)
 
     @property
-    def _gradient_rounding(self) -> Array:
-        return EPS_MARGIN * self.problem.eps * self.primal(self.residual_scale / self.row_scale)
+    def _residual_rounding(self) -> Array:
+        return EPS_MARGIN * self.problem.eps * self.residual_scale
 
-    def _linearised_prox(self, gradient: Array) -> LinearMap:
-        z = self.primal(self.point.x) - self.prox_step * gradient
-        _, jacobian = jax.linearize(lambda z: self.objective.prox(z, self.prox_step), z)
-        return jacobian
+    def _cone_at(self, point: Point, residual_error: Array) -> CriticalCone:
+        rounding = self.primal(residual_error / self.row_scale)
+        return critical_cone(self.objective, self.primal(point.x), self.primal(point.gradient), self.prox_step, rounding)
 
-    def _one_sided_prox_slopes(self) -> list[Array]:
-        """The slopes of an entrywise prox, below and above the point by the rounding error of the gradient."""
-        gradient = self.primal(self.point.gradient)
-        ones = jnp.ones_like(gradient)
-        return [self._linearised_prox(gradient - side * self._gradient_rounding)(ones) for side in (-1, 1)]
+    def keeps_active_set(self, point: Point, next_x: Array) -> Any:
+        if self.objective.term is None or isinstance(self.problem, Quadratic):  # for which any KKT point will do
+            return True
+        # With the full margin, a multiplier at the edge of its rounding error could fail in every round.
+        cone = self._cone_at(self.predicted(point, next_x), self._residual_rounding / 2)
+        is_free = cone.prox_jacobian(jnp.bool_(False))(uniform_pattern(self.primal(next_x), 0)) != 0
+        return jnp.all(self.primal(self.is_binding) | ~is_free)
 
-    def point_after(self, move: Array) -> Point:
-        """A variable on a kink with a zero multiplier keeps to the side on which the penalty's slope is cancelled."""
-        if _has_entrywise_penalty(self.objective, self.primal(move)):
-            below, above = self._one_sided_prox_slopes()
-            primal = self.primal(move)
-            is_blocked = (jnp.where(primal < 0, below, above) == 0) & (below != above)
-            move = move.at[: self.primal_size].set(jnp.where(is_blocked, 0, primal))
-        return super().point_after(move)
+    @property
+    def open_sides(self) -> Array:
+        """−1 or 1 for the side to which each weakly active variable or constraint can move, and 0 for the others."""
+        return self.cone.open_sides
+
+    def active_face(self, is_held: Any = False) -> Face:
+        """A weakly active variable is free unless it is held, so that the reduced Hessian covers the critical cone."""
+        prox_jacobian = None if self.objective.term is None else self.cone.prox_jacobian(jnp.bool_(is_held))
+        return Face(self.matrix.times, prox_jacobian, 1, self.objective.hessian_eps, self.objective.is_entrywise)
+
+    def with_wider_cone(self) -> Self:
+        """Count a variable as weakly active if a move within the target accuracy could cancel its multiplier."""
+        error = self.problem.accuracy * self.matrix.magnitudes(self.is_binding * (self.u_scale + self.start_scale))
+        return updated(self, cone=self._cone_at(self.point, self._residual_rounding + error))
+
+    def holding(self, is_held: Array) -> Self:
+        """The system on the face of the critical cone on which these variables and constraints are active."""
+        face = self.active_face(self.primal(is_held))
+        return updated(self, face=face, factor=self._factored(face))
 
     def residual(self, point: Point) -> Array:
         mapping = self.primal(point.gradient)
@@ -311,7 +332,7 @@ class StationarySystem(NewtonSystem):
 
     def projected(self, w: Array) -> Array:
         """Apply the prox with a negligible step. Unlike `Problem.feasible`, this tolerates no violation of a set."""
-        step = jnp.maximum(self.problem.eps**2 * self.prox_step, jnp.finfo(w.dtype).tiny)
+        step = jnp.maximum(self.problem.eps**4 * self.prox_step, jnp.finfo(w.dtype).tiny)
         return w.at[: self.primal_size].set(self.objective.prox(self.primal(w), step))
 
     def moved(self, point: Point, move: Array) -> Array:
@@ -340,19 +361,34 @@ class StationarySystem(NewtonSystem):
     def _value_scale(self) -> Any:
         return self.has_curvature * jnp.sqrt(abs(self.point.value))
 
+    def _equation_scale(self) -> Array:
+        """Leave out the slope that a penalty cancels. With little curvature it would make a variable's scale huge."""
+        x = self.primal(self.point.x)
+        if self.objective.term is None or self.objective.bounds(x) is not None or not self.objective.is_entrywise:
+            return self.residual_scale
+        without_slope = self.matrix.magnitudes(self.u) + abs(self.residual(self.point))
+        return jnp.where(self.is_primal & self.is_binding, without_slope, self.residual_scale)
+
+    @property
+    def largest_size(self) -> Array:
+        """The largest variable, here or at the start, as each of the scaled variables would measure it."""
+        sizes = self.is_primal * (abs(self.point.x) + self.problem.scales.sizes)
+        return or_one(largest(sizes)) / self.column_scale
+
+    @property
+    def search_scale(self) -> Array:
+        """`u_scale`, capped. It comes from the linear model, and is far too large if a curvature is rounding error.
+
+        The cap depends on the units, but can only let a search refute a claim.
+        """
+        return jnp.minimum(self.u_scale, self.largest_size)
+
     def change_in_value(self, point: Point) -> Array:
         return point.value - self.point.value
 
     def least_curved(self, start: Array) -> Array:
         """Estimate the direction of least curvature that is tangent to the active set."""
         return self.face.tangent(self.factor.least_curved(self.face.tangent(start)))
-
-    def least_curved_in_interior(self, start: Array) -> Array:
-        """Estimate that direction with every variable on a bound fixed, whatever its multiplier."""
-        lower, upper = self.objective.box(self.point.x)
-        is_interior = ((lower < self.point.x) & (self.point.x < upper)).astype(start.dtype)
-        hessian = Operator.symmetric(self.face.reduced).scaled(is_interior, is_interior)
-        return factor(hessian, Structure.SEMIDEFINITE, self.face.eps).least_curved(is_interior * start)
 
 
 def may_be_regular(problem: Any, x: Array) -> bool:
@@ -361,14 +397,4 @@ def may_be_regular(problem: Any, x: Array) -> bool:
         return problem.structure.stores(x.size) and problem.is_differentiable(x)
     objective = getattr(problem, "objective", problem)
     structure = Structure.SEMIDEFINITE if objective is problem else Structure.SYMMETRIC
-    primal = x[: sum(objective.layout.sizes)]
-    is_box = objective.term is None or objective.bounds(primal) is not None
-    return structure.stores(x.size) and (is_box or _has_entrywise_penalty(objective, primal))
-
-
-def _has_entrywise_penalty(objective: Composite, x: Array) -> bool:
-    """Whether the term is a sum over real entries, such as `L1`, and is more than bounds."""
-    if objective.term is None or objective.bounds(x) is not None:
-        return False
-    is_real = all(dtype.kind != "c" for dtype in objective.layout.dtypes)
-    return is_real and all(term._is_entrywise for term in objective.term.terms)
+    return structure.stores(x.size) and objective.is_entrywise

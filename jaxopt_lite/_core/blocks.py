@@ -79,6 +79,11 @@ class Blocks(Term):
         pairs = zip(self._parts(x, gradient), self._steps(step), strict=True)
         return self._join(term._gradient_mapping(*blocks, step) for (term, *blocks), step in pairs)
 
+    @property
+    def _takes_any_steps(self) -> bool:
+        """Whether the prox takes a step of its own for each entry."""
+        return all(_takes_vector_step(term, view.zeros()) for term, view in zip(self.terms, self.views, strict=True))
+
     def _steps(self, step: Any) -> list[Any]:
         if not jnp.ndim(step):
             return [step] * len(self.terms)

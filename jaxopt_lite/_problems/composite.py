@@ -31,6 +31,11 @@ class Composite(PytreeProblem):
         return self.term is not None
 
     @property
+    def is_entrywise(self) -> bool:
+        """Whether any term is a sum over real entries, as `Box` and `L1` are."""
+        return self.term is None or self.term._takes_any_steps
+
+    @property
     def data_size(self) -> int:
         """The size of the largest array that the function is known to read, as a guide to its cost."""
         return 0

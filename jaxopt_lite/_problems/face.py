@@ -16,6 +16,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import finite_part, largest, uniform_pattern
+from .._jax.backend import dot
+from .._jax.control import when
 from .._linalg.checked import differentiable_solve, solve_semidefinite
 from .._linalg.factor import Structure, factor
 from .._linalg.operators import Dense, LinearMap, Operator, columns
@@ -29,6 +31,7 @@ class Face:
     prox_jacobian: LinearMap | None  # None if there is no term
     step: Any
     eps: float
+    is_diagonal: bool = False  # whether P is known to be diagonal
 
     def tangent(self, v: Array) -> Array:
         """``P v``."""
@@ -51,9 +54,19 @@ class Face:
         tangent = self.tangent(w)
         return self.tangent(w - tangent + self.step * self.hessian(tangent))
 
-    def completed(self, w: Array) -> Array:
-        """``M w`` with unit curvature off the face, so that only directions along it can be flat."""
-        return self.reduced(w) if self.prox_jacobian is None else self.reduced(w) + self.normal(self.normal(w))
+    def completed(self, like: Array, is_stored: bool) -> LinearMap:
+        """``M`` with unit curvature on the null space of ``P``, so that only directions along the face can be flat."""
+        if self.prox_jacobian is None:
+            return self.reduced
+        off_face = self._onto_null_space(like, is_stored)
+        return lambda w: self.reduced(w) + off_face(w)
+
+    def rounding(self, like: Array) -> Array:
+        """The error that a ``P`` which ties variables together leaves in each row of ``M``, however small ``H`` is."""
+        if self.prox_jacobian is None or self.is_diagonal:
+            return jnp.zeros_like(like)
+        is_tied = self.normal(uniform_pattern(like, 0)) != 0
+        return is_tied.astype(like.dtype) * _PROJECTION_ROUNDINGS * self.eps
 
     def split(self, b: Array) -> tuple[Any, Array]:
         """The ``n`` and ``c`` for which ``A⁻¹ b = n + P M⁺ P c``."""
@@ -88,8 +101,27 @@ class Face:
 
     def is_positive_definite(self, like: Array) -> Array:
         """Whether the curvature is positive in every direction along the face."""
-        solver = factor(Dense(lax.stop_gradient(columns(self.completed, like))), Structure.SEMIDEFINITE, self.eps)
+        matrix = lax.stop_gradient(columns(self.completed(like, is_stored=True), like))
+        solver = factor(Dense(matrix), Structure.SEMIDEFINITE, self.eps)
         return ~solver.is_singular & (solver.negatives() == 0)
+
+    def _onto_null_space(self, like: Array, is_stored: bool) -> LinearMap:
+        """The projector, which is ``I − P`` unless the term is curved.
+
+        A Krylov method stays in the range of ``P``, and so can do without the projector of a curved term.
+        """
+        if self.is_diagonal:
+            is_fixed = self.tangent(jnp.ones_like(like)) == 0
+            return lambda w: is_fixed * w
+        is_curved = largest(self.normal(self.tangent(uniform_pattern(like, 0)))) > _PROJECTION_ROUNDINGS * self.eps
+        if not is_stored:
+            return lambda w: ~is_curved * self.normal(w)
+
+        def from_spectrum(complement: Array) -> Array:
+            values, vectors = jnp.linalg.eigh(finite_part(complement))
+            return dot(vectors * (1 - values < self.eps**0.5), vectors.T)
+
+        return Dense(when(is_curved, from_spectrum, lax.stop_gradient(columns(self.normal, like)))).times
 
     def _is_separable(self, like: Array) -> Any:
         """Whether ``P`` is diagonal, as it is for `Box` and `L1`."""

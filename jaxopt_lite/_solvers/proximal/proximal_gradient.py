@@ -28,10 +28,11 @@ class Momentum(NamedTuple):
     at_rest: Array  # whether there is no momentum, so that y is the current point
     t: Array  # Nesterov's sequence, which starts at 1
     step: StepSize
+    is_escape: Array  # whether the trial is y itself, a point that the certificate chose
 
     @staticmethod
     def restarted(point: Point, step: StepSize) -> "Momentum":
-        return Momentum(point.x, point.gradient, jnp.bool_(True), jnp.ones_like(point.value), step)
+        return Momentum(point.x, point.gradient, jnp.bool_(True), jnp.ones_like(point.value), step, jnp.bool_(False))
 
 
 class ProximalGradient(Solver[Composite]):
@@ -69,7 +70,8 @@ class ProximalGradient(Solver[Composite]):
         return Momentum.restarted(point, StepSize.of(size))
 
     def _propose(self, problem: Composite, point: Point, state: Momentum) -> Proposal:
-        return Proposal(problem.prox(state.y - state.step.size * state.gradient, state.step.size), state)
+        size = jnp.where(state.is_escape, problem.eps**2, 1) * state.step.size
+        return Proposal(problem.prox(state.y - size * state.gradient, size), state)
 
     def _accepts(self, problem: Composite, state: Momentum, trial: Trial) -> Array:
         if self.step is not None:
@@ -98,7 +100,7 @@ class ProximalGradient(Solver[Composite]):
         else:
             value, gradient = problem.evaluate_trial(y, new)
             restarts = ~Point.of(y, value, gradient).finite
-        extrapolated = Momentum(y, gradient, jnp.all(y == new.x), t, restarted.step)
+        extrapolated = restarted._replace(y=y, gradient=gradient, at_rest=jnp.all(y == new.x), t=t)
         return Update(select(restarts, restarted, extrapolated), size, status, evaluations=int(self.step is not None))
 
     def _growth(self, state: Momentum, trial: Trial) -> Any:
@@ -127,7 +129,7 @@ class ProximalGradient(Solver[Composite]):
             return None
         # The move acts as momentum that has already had its one retry.
         restarted = Momentum.restarted(point, state.step._replace(trials=jnp.int32(1)))
-        return restarted._replace(y=point.x + move, at_rest=jnp.bool_(False))
+        return restarted._replace(y=point.x + move, at_rest=jnp.bool_(False), is_escape=jnp.bool_(True))
 
 
 def _relative_curvature(state: Momentum, trial: Trial) -> Array:
@@ -136,6 +138,5 @@ def _relative_curvature(state: Momentum, trial: Trial) -> Array:
     gradient_change = finite_part(trial.point.gradient) - state.gradient
     direction = s * divide(1, trial.distance)  # keeps the squares in range
     sy, ss = reductions([gradient_change * direction, s * direction], [])
-    # If the trial is y but for rounding, as after an escape move, the ratio is noise.
-    is_noise = ss <= jnp.finfo(ss.dtype).eps ** 1.5 * trial.distance
-    return jnp.where(is_noise, 0, state.step.size * divide(sy, ss))
+    # After an escape move the trial is y but for rounding, and the ratio is noise.
+    return jnp.where(state.is_escape, 0, state.step.size * divide(sy, ss))

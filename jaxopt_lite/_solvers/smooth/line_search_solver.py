@@ -111,8 +111,8 @@ class LineSearchSolver(Solver[Composite]):
     def _accepts(self, problem: Composite, state: LineSearchState, trial: Trial) -> Array:
         search = state.search
         sample, slope_init, decreases, is_last = self._conditions(problem, search, trial)
-        # The curvature condition may have no solution if φ is unbounded below, or once the path has met a bound.
-        waived = search.is_returning | (trial.distance > problem.divergence_radius)
+        # The curvature condition may have no solution if φ starts level or is unbounded below, or beyond a bound.
+        waived = search.is_returning | (slope_init == 0) | (trial.distance > problem.divergence_radius)
         if problem.term is not None:
             direction = search.direction
             waived |= jnp.any(zero_where_blocked(problem, trial.point.x, direction, direction) != direction)
