@@ -1,9 +1,11 @@
 """The test of whether a point solves its problem. Minima, roots and KKT points all solve some ``F(w) = 0``.
 
 - ``system`` and ``kkt_system`` linearise ``F`` on the active set, equilibrate it and factor it;
+- ``cone`` finds the variables that lie on a kink of the term with a zero multiplier;
 - ``regular`` is the first stage, the Newton–Kantorovich test;
 - ``degenerate`` is the second stage, for singular solutions and for Jacobians that are too large to factor;
-- ``descent`` searches near a minimum for a lower value, and ``neighbours`` samples the residual near a root;
+- ``descent`` searches near a minimum for a lower value, along directions that ``flat`` and ``faces`` help to choose;
+- ``neighbours`` samples the residual near a root;
 - ``plateau`` tells a set of solutions from an asymptote on which the function has underflowed;
 - ``rounds`` runs Newton's method with both stages, and ``rule`` hands their verdict to the loop;
 - ``convex`` and ``farkas`` hold the certificates of a convex program that need no factorisation.

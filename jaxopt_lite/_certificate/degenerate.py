@@ -258,7 +258,9 @@ def _directions(
         "newton": Line(_step_where_model_fails(system, stage, signs)),
         "least curved": Line(least_curved),
     }
-    directions["faint"] = Line(system.face.tangent(is_faint * generic), follows_valley=can_follow_valley(system), is_faint=True)
+    directions["faint"] = Line(
+        system.face.tangent(is_faint * generic), follows_valley=can_follow_valley(system), is_faint=True
+    )
     if can_follow_valley(system):
         directions["valley"] = Line(least_curved, follows_valley=True)
         directions["newton valley"] = directions["newton"]._replace(follows_valley=True)

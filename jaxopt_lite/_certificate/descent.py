@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, finite_part, inner, largest, or_one, reductions, sign_pattern, uniform_pattern
+from .._data.arrays import divide, finite_part, inner, largest, norm, or_one, reductions, sign_pattern, uniform_pattern
 from .._jax.control import select, while_loop
 from .._jax.module import updated
 from .._linalg.factor import MAX_ERROR, KrylovSolver
@@ -71,8 +71,11 @@ def _perturbed(system: StationarySystem, move: Array, multiples: Array) -> Array
     return move + system.is_primal * system.face.tangent(multiples * system.problem.eps * (system.u + move))
 
 
-def _on_valley_floor(system: StationarySystem, direction: Array, move: Array, steps: Array | int) -> Array:
-    """Correct the move by Newton steps orthogonal to the direction (the Lyapunov–Schmidt reduction)."""
+def _on_valley_floor(system: StationarySystem, direction: Array, move: Array, steps: Array) -> tuple[Array, Array]:
+    """Correct the move by Newton steps orthogonal to the direction (the Lyapunov–Schmidt reduction).
+
+    Return it, and the norm of the residual that is left in those directions.
+    """
 
     def orthogonal_part(v: Array) -> Array:
         return v - divide(inner(v, direction), inner(direction, direction)) * direction
@@ -81,12 +84,12 @@ def _on_valley_floor(system: StationarySystem, direction: Array, move: Array, st
         """Keep the trial with the least residual, and make the next one."""
         best, least_residual, trial = state
         residual = orthogonal_part(system.residual(system.point_after(trial)))
-        length = largest(residual)
+        length = norm(residual)
         best, least_residual = select(length <= least_residual, (trial, length), (best, least_residual))
         return best, least_residual, trial - finite_part(orthogonal_part(system.solve(residual).move))
 
-    best, _, _ = lax.fori_loop(0, steps, correct, (move, jnp.full_like(move[0], jnp.inf), move))
-    return best
+    best, least_residual, _ = lax.fori_loop(0, steps, correct, (move, jnp.full_like(move[0], jnp.inf), move))
+    return best, least_residual
 
 
 def valley_falls(system: StationarySystem, residual: Array, least_curved: Array) -> Array:
@@ -112,8 +115,11 @@ def valley_falls(system: StationarySystem, residual: Array, least_curved: Array)
     is_significant = abs(here[0]) > _NOISE_MARGIN * jnp.ptp(here)
     sign = jnp.sign(here[0])
     length = divide(inner(abs(direction), system.step_tolerance), inner(direction, direction))
-    move = _on_valley_floor(system, direction, -sign * length * direction, is_significant * _CORRECTIONS)
-    has_turned = jnp.all(sign * sample_slopes(move) <= 0)
+    straight = -sign * length * direction
+    move, wall_slope = _on_valley_floor(system, direction, straight, is_significant * _CORRECTIONS)
+    # Off the floor of a valley that has bent, a part of the wall's slope lies along the direction.
+    bend = divide(norm(move - straight) + wall_slope, length)
+    has_turned = jnp.all(sign * sample_slopes(move) <= -_NOISE_MARGIN * bend * wall_slope)
     return is_significant & ~has_turned
 
 
@@ -155,11 +161,13 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
         length = state.length
         move = length * direction
         if can_follow_valley(system):
-            move = _on_valley_floor(corrector, direction, move, follows_valley * _CORRECTIONS)
+            move, _ = _on_valley_floor(corrector, direction, move, follows_valley * _CORRECTIONS)
         samples = lax.map(lambda seed: change_after(move, seed), jnp.arange(_VALUE_SAMPLES, dtype=length.dtype))
         change = samples[0]
         is_finite = jnp.isfinite(change)
-        noise = jnp.maximum(state.noise, _NOISE_MARGIN * (rounding + length * slope_rounding + finite_part(jnp.ptp(samples))))
+        noise = jnp.maximum(
+            state.noise, _NOISE_MARGIN * (rounding + length * slope_rounding + finite_part(jnp.ptp(samples)))
+        )
         is_lower = is_finite & (change < state.best_change - noise)
         stray_rise = jnp.where(state.best_length > 0, 0, stray_curvature * length**2)
         rises = change > state.best_change + _NOISE_MARGIN * noise + stray_rise

@@ -294,7 +294,9 @@ class StationarySystem(NewtonSystem):
 
     def _cone_at(self, point: Point, residual_error: Array) -> CriticalCone:
         rounding = self.primal(residual_error / self.row_scale)
-        return critical_cone(self.objective, self.primal(point.x), self.primal(point.gradient), self.prox_step, rounding)
+        return critical_cone(
+            self.objective, self.primal(point.x), self.primal(point.gradient), self.prox_step, rounding
+        )
 
     def keeps_active_set(self, point: Point, next_x: Array) -> Any:
         if self.objective.term is None or isinstance(self.problem, Quadratic):  # for which any KKT point will do

@@ -1,0 +1,142 @@
+"""Starts at which the multipliers or the curvature vanish. A claim is judged by sampling the value round its point."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxopt_lite as jl
+from jaxopt_lite.terms import Box, ElasticNet, GroupLasso, L1Ball, L2Ball, Simplex
+
+INF = np.inf
+DIRECTIONS = np.vstack(
+    [list(itertools.product([-1, -0.5, 0, 0.5, 1], repeat=3)), np.random.default_rng(0).normal(size=(300, 3))]
+)
+
+
+def quartic(x, g, H, cubes, product):
+    return x @ g + (x @ H * x).sum(-1) / 2 + x**3 @ cubes + product * x.prod(-1) + (x**4).sum(-1)
+
+
+def quartic_with_slope(rng, x, slope):
+    """Small whole coefficients, with no curvature at ``x`` from the fourth powers."""
+    upper = np.triu(rng.integers(-2, 3, (3, 3)) * (rng.random((3, 3)) < 0.5))
+    H = upper + np.triu(upper, 1).T - np.diag(12.0 * x**2)
+    cubes, product = rng.choice([-1.0, 0, 0, 1], 3), rng.choice([0.0, 0, 3, -3])
+    slope_of_rest = H @ x + 3 * cubes * x**2 + product * np.roll(x, 1) * np.roll(x, 2) + 4 * x**3
+    return slope - slope_of_rest, H, cubes, product
+
+
+def onto_simplex(x):
+    shifts = (np.cumsum(-np.sort(-x), -1) - 1) / [1, 2, 3]
+    return np.maximum(x - shifts.max(-1, keepdims=True), 0)
+
+
+def onto_l1_ball(x):
+    return np.where(abs(x).sum(-1, keepdims=True) > 1, np.sign(x) * onto_simplex(abs(x)), x)
+
+
+def length(x):
+    return np.linalg.norm(x, axis=-1)
+
+
+ORIGIN, CORNER, EDGE = np.float64([[0, 0, 0], [1, 0, 0], [0.5, 0.5, 0]])
+# The keywords, the starts, the slopes to draw from, the projection and the penalty.
+KINKS = {
+    "box": ({"term": Box(0, INF)}, [ORIGIN], [[0, 0, 0], [0, 0, 1]], lambda x: x.clip(0), lambda x: 0),
+    "elastic net": (
+        {"term": ElasticNet(1, np.float64([0, 0, 1])) + Box(np.float64([-INF, -1, 0]), 1)},
+        [ORIGIN],
+        [[1, -1, -1], [-1, 1, 0], [0.5, 1, -1]],
+        lambda x: x.clip([-INF, -1, 0], 1),
+        lambda x: abs(x).sum(-1) + x[..., 2] ** 2 / 2,
+    ),
+    "simplex": ({"term": Simplex()}, [CORNER, EDGE], [[1, 1, 1], [0, 0, 1]], onto_simplex, lambda x: 0),
+    "l1 ball": ({"term": L1Ball(1)}, [CORNER], [[-1, 1, -1], [-1, 0, 1]], onto_l1_ball, lambda x: 0),
+    "l2 ball": (
+        {"term": L2Ball(1)},
+        [CORNER],
+        [[-1, 0, 0], [-1.875, 0, 0]],
+        lambda x: x / np.maximum(length(x), 1)[..., None],
+        lambda x: 0,
+    ),
+    "group": ({"term": GroupLasso(1)}, [ORIGIN], [[1, 0, 0], [0.6, -0.8, 0]], lambda x: x, length),
+    "constraints": (
+        {"constraints": jl.Constraint(lambda x, *_: x, lower=0)},
+        [ORIGIN],
+        [[0, 0, 0], [0, 0, 1]],
+        lambda x: x.clip(0),
+        lambda x: 0,
+    ),
+}
+
+
+@pytest.mark.slow(keep=["elastic net"])
+@pytest.mark.parametrize("name", KINKS)
+def test_no_claim_at_a_kink_has_a_way_down_beside_it(name):
+    keywords, starts, slopes, project, penalty = KINKS[name]
+    solve = jax.jit(lambda x0, args: jl.minimize(quartic, x0, args, max_steps=500, **keywords))
+    rng = np.random.default_rng(0)
+    claims = 0
+
+    for _ in range(200):
+        x0 = rng.choice(starts)
+        args = quartic_with_slope(rng, x0, rng.choice(slopes))
+        result = solve(x0, args)
+        x = project(np.asarray(result.x))
+        nearby = [project(x + radius * DIRECTIONS) for radius in (1e-2, 1e-3)]
+        falls = [quartic(x, *args) + penalty(x) - np.min(quartic(y, *args) + penalty(y)) for y in nearby]
+        claims += bool(result.converged)
+
+        assert not (result.converged and min(falls) > 1e-13)
+
+    assert claims > (100 if name == "constraints" else 180)
+
+
+@pytest.mark.parametrize(("cross", "is_minimum"), [(3.0, True), (-3.0, False)])
+def test_an_indefinite_hessian_is_a_minimum_if_it_is_copositive(cross, is_minimum):
+    result = jl.minimize(lambda x, cross: x @ x + cross * x[0] * x[1], np.zeros(2), (cross,), term=Box(0, 1))
+
+    assert result.converged
+    assert result.value == (0 if is_minimum else -1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_quartic_form_that_is_negative_in_a_narrow_cone_is_left(dtype):
+    def fun(x, A, weights):
+        return (x @ A) ** 4 @ weights + (x @ x) ** 3
+
+    solve = jax.jit(lambda A, weights: jl.minimize(fun, jnp.zeros(3, dtype), (A, weights)))
+    rng = np.random.default_rng(0)
+    on_sphere = rng.normal(size=(5000, 3))
+    on_sphere /= length(on_sphere)[:, None]
+
+    for _ in range(100):
+        A, weights = rng.normal(size=(3, 5)), np.array([1, 1, 1, 1, -(rng.random() ** 2)])
+        least = np.min((on_sphere @ A) ** 4 @ weights)
+        result = solve(A.astype(dtype), weights.astype(dtype))
+
+        assert result.converged
+        assert result.value < 0 or least > -0.01
+
+
+@pytest.mark.parametrize(("wall", "tilt"), [(1e4, 1.0), (1.0, 1e-4)])
+def test_an_inflection_on_a_sphere_in_many_variables_is_not_claimed(wall, tilt):
+    def fun(x, wall, tilt):
+        return wall * (x @ x - 1) ** 2 + tilt * x[0] ** 3 + 1
+
+    for x0 in np.random.default_rng(0).normal(size=(4, 140)):
+        x0[0] = 0
+        result = jl.minimize(fun, x0, (wall, tilt), on_failure="ignore", max_steps=500)
+
+        assert not result.converged or result.x[0] < -0.9
+
+
+def test_a_repeated_top_eigenvalue_gives_a_set_of_minima_on_the_ball():
+    result = jl.minimize(lambda x: -(x**2) @ jnp.array([2.0, 2, 1]), np.float64([0, 0, 1]), term=L2Ball(1))
+
+    assert result.converged
+    assert result.value == pytest.approx(-2)
