@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import largest, uniform_pattern
+from .._data.arrays import divide, largest, uniform_pattern
 from .._linalg.operators import LinearMap
 from .._linalg.spectrum import EPS_MARGIN
 from .._problems.composite import Composite
@@ -52,7 +52,8 @@ def _of_entrywise_penalty(
         return jnp.stack([_linearised_prox(objective, z, step)(jnp.ones_like(x)) for z in arguments])
 
     # With almost no curvature the step is so long that rounding can carry a variable from one kink to the next.
-    long, short = one_sided_slopes(step), one_sided_slopes(objective.eps**0.5 * step)
+    short_step = jnp.clip(divide(objective.eps**0.5 * abs(x), rounding), objective.eps**2 * step, step)
+    long, short = one_sided_slopes(step), one_sided_slopes(short_step)
     has_overshot = jnp.all(long == 0, axis=0) & jnp.any(short == 0, axis=0)
     below, above = jnp.where(has_overshot, short, long)
     slopes = jnp.maximum(below, above)

@@ -20,7 +20,7 @@ from .descent import (
     can_follow_valley,
     curvature_along,
     expanding_search,
-    has_negative_curvature,
+    is_indefinite,
     valley_falls,
 )
 from .faces import FaceSearch, search_faces
@@ -161,7 +161,7 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     searches = _Searches.run(system, directions, step.residual, is_degenerate)
     faces = None
     if system.has_active_set:
-        is_undecided = stage.has_converged & (is_degenerate | _is_indefinite(system, least_curved))
+        is_undecided = stage.has_converged & (is_degenerate | is_indefinite(system, least_curved))
         faces = search_faces(system, step.residual, _generic_direction(system), is_undecided)
         searches = searches.including("faces", faces.best)
 
@@ -329,7 +329,7 @@ def _found_lower_value(system: StationarySystem, searches: _Searches, step: Step
     """Whether a search lowered the value by a move beyond the accuracy, or by any move if the Newton step is long."""
     accuracy = system.problem.accuracy
     ends = searches.ends
-    negligible = _MARGIN * accuracy * system.search_scale + accuracy * (system.start_scale + system.value_scale)
+    negligible = accuracy * (_MARGIN * system.search_scale + system.start_scale)
     direction_error = accuracy**0.5 * (ends.best_length * ~searches.is_jump)[:, None]
     is_distant = jnp.any(abs(ends.best_move) > negligible + direction_error)
     return is_distant | (jnp.any(ends.best_change < 0) & jnp.any(abs(step.move) > accuracy * system.total_scale))
@@ -377,15 +377,10 @@ def _rounding_may_hide_descent(system: StationarySystem) -> Array:
 
 def _negative_curvature(system: StationarySystem, v: Array, faces: FaceSearch | None) -> tuple[Array, Array]:
     """Return whether the reduced Hessian may have negative curvature in the critical cone, and a move along that."""
-    is_saddle = _is_indefinite(system, v)
+    is_saddle = is_indefinite(system, v)
     if faces is not None:
         is_concave = jnp.any(faces.concave != 0)
         is_saddle = is_concave | (is_saddle & ~faces.is_exhaustive)
         v = jnp.where(is_concave, faces.concave, v)
     projection, squared_norm = reductions([abs(v) * system.total_scale, v**2], [])
     return is_saddle, _SADDLE_MOVE * or_one(divide(projection, squared_norm)) * v
-
-
-def _is_indefinite(system: StationarySystem, least_curved: Array) -> Array:
-    has_wrong_inertia = system.factor.negatives(system.face.eps**0.5) > system.active_count
-    return has_wrong_inertia | has_negative_curvature(system, least_curved)

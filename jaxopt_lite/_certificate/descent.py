@@ -56,9 +56,12 @@ def curvature_along(system: StationarySystem, v: Array) -> list[Array]:
     return reductions([v * system.face.reduced(v), abs(v) * system.matrix.magnitudes(v)], [])
 
 
-def has_negative_curvature(system: StationarySystem, v: Array) -> Array:
-    curvature, scale = curvature_along(system, v)
-    return curvature < -(system.face.eps**0.5) * scale - inner(v, system.face.rounding(v) * v)
+def is_indefinite(system: StationarySystem, least_curved: Array) -> Array:
+    """Whether the inertia is wrong, or ``vᵀHv < −√eps·|v|ᵀ|H||v|`` for the least curved direction ``v``."""
+    fraction = system.face.eps**0.5
+    curvature, scale = curvature_along(system, least_curved)
+    rounding = inner(system.face.rounding(least_curved), least_curved**2)
+    return (system.factor.negatives(fraction) > system.active_count) | (curvature < -fraction * scale - rounding)
 
 
 def can_follow_valley(system: StationarySystem) -> bool:

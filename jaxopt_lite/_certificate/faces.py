@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from .._data.arrays import divide, largest
 from .._jax.control import select, while_loop
-from .descent import ExpandingSearch, Line, can_follow_valley, expanding_search, has_negative_curvature
+from .descent import ExpandingSearch, Line, can_follow_valley, expanding_search, is_indefinite
 from .system import CHEAP_SIZE, StationarySystem
 
 _MAX_GROUPS = 4  # of weakly active variables and constraints. Each is held or free as a whole, which gives 16 faces
@@ -49,7 +49,7 @@ def search_faces(system: StationarySystem, gradient: Array, start: Array, is_wan
             return lowest._replace(evaluations=best.evaluations + end.evaluations), None
 
         best, _ = lax.scan(search_along, state.best, jnp.stack([v, is_reversible * -v]))
-        is_concave = is_inside & has_negative_curvature(face, v)
+        is_concave = is_inside & is_indefinite(face, v)
         return state._replace(best=best, concave=jnp.where(is_concave, v, state.concave), faces=state.faces + 1)
 
     # With constraints, or with no factorisation, the least curved direction is only an estimate.

@@ -236,7 +236,7 @@ class NewtonSystem:
         structure = self.structure(self.problem)
         reduced = Operator.symmetric(face.completed(x, self.is_stored)) if self.has_active_set else self.matrix
         matrix = stored(reduced, structure, x)
-        if isinstance(matrix, Dense) and self.has_active_set and not face.is_diagonal:
+        if isinstance(matrix, Dense) and self.has_active_set:
             # The factorisation would scale a row of rounding errors up to unit curvature.
             rounding = face.rounding(x)
             is_noise = abs(matrix.entries) <= jnp.minimum(rounding, rounding[:, None])
@@ -266,6 +266,7 @@ class StationarySystem(NewtonSystem):
             root_diagonal = diagonal_scale(matrix.entries, problem.hessian_eps) / prescale
         else:
             root_diagonal = estimated_scale(hessian.times, 1 / prescale)
+        root_diagonal = problem.with_penalty_curvature(root_diagonal, point.x)
         # With no curvature, take the scale in which a gradient step is as long as the variable.
         from_gradient = jnp.sqrt(abs(point.gradient)) * lax.rsqrt(or_one(abs(point.x)))
         root_diagonal = jnp.where(root_diagonal > 0, root_diagonal, from_gradient)

@@ -91,6 +91,13 @@ class Composite(PytreeProblem):
         product = self.hessian_product(point.x)
         return lambda v: finite_part(product(v))
 
+    def with_penalty_curvature(self, root_diagonal: Array, x: Array) -> Array:
+        """Add the curvature of an entrywise penalty, such as a ridge, to the square root of the Hessian's diagonal."""
+        if self.term is None or self.bounds(x) is not None or not self.is_entrywise:
+            return root_diagonal
+        _, curvature = jax.jvp(jax.grad(self.penalty), (x,), (jnp.ones_like(x),))
+        return jnp.hypot(root_diagonal, jnp.sqrt(curvature))
+
     def shared_scale(self, scale: Array, x: Array, gradient: Array) -> Array:
         """Make the scale the same for variables that the term ties together, and 1 where it is zero."""
         return or_one(scale if self.term is None else self.term._common_scale(scale, x, gradient))

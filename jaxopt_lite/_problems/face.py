@@ -62,11 +62,11 @@ class Face:
         return lambda w: self.reduced(w) + off_face(w)
 
     def rounding(self, like: Array) -> Array:
-        """The error that a ``P`` which ties variables together leaves in each row of ``M``, however small ``H`` is."""
-        if self.prox_jacobian is None or self.is_diagonal:
+        """The error that ``I − P`` leaves in each row of ``M``, however small ``H`` is."""
+        if self.prox_jacobian is None:
             return jnp.zeros_like(like)
-        is_tied = self.normal(uniform_pattern(like, 0)) != 0
-        return is_tied.astype(like.dtype) * _PROJECTION_ROUNDINGS * self.eps
+        is_affected = self.normal(uniform_pattern(like, 0)) != 0
+        return is_affected.astype(like.dtype) * _PROJECTION_ROUNDINGS * self.eps
 
     def split(self, b: Array) -> tuple[Any, Array]:
         """The ``n`` and ``c`` for which ``A⁻¹ b = n + P M⁺ P c``."""
