@@ -15,6 +15,7 @@ from .._data.arrays import divide, largest, uniform_pattern
 from .._linalg.operators import LinearMap
 from .._linalg.spectrum import EPS_MARGIN
 from .._problems.composite import Composite
+from ..terms import Simplex
 
 _ZERO_SHIFT = 4  # the shift of a variable that is zero, as a multiple of that of one on another bound
 
@@ -26,20 +27,30 @@ class CriticalCone(NamedTuple):
 
 def critical_cone(objective: Composite, x: Array, gradient: Array, step: Array, rounding: Array) -> CriticalCone:
     """``step`` is that of the prox, and ``rounding`` is the error of the gradient."""
-    if objective.term is None or objective.bounds(x) is not None:
-        return _of_box(objective, x, gradient, step, rounding)
-    if objective.is_entrywise:
+    if objective.has_entrywise_penalty(x):
         return _of_entrywise_penalty(objective, x, gradient, step, rounding)
+    if objective.is_entrywise:
+        return _of_box(objective, x, gradient, step, rounding)
     return _of_any_term(objective, x, gradient, step, rounding)
+
+
+def is_cut_by_signs(objective: Composite) -> bool:
+    """Whether every critical cone of the term is a subspace, cut only by the signs of single variables."""
+    terms = [] if objective.term is None else objective.term.terms
+    return all(term._is_entrywise or isinstance(term, Simplex) for term in terms)
 
 
 def _of_box(objective: Composite, x: Array, gradient: Array, step: Array, rounding: Array) -> CriticalCone:
     lower, upper = objective.box(x)
     slack = jnp.where(gradient > 0, x - lower, upper - x)
     is_fixed = (abs(gradient) - rounding > slack / step) | (lower == upper)
-    is_weak = ~is_fixed & (jnp.minimum(x - lower, upper - x) <= step * rounding)
-    open_sides = is_weak * jnp.where(x - lower < upper - x, 1, -1).astype(x.dtype)
-    return CriticalCone(open_sides, lambda is_held: lambda v: jnp.where(is_fixed | is_held, 0, v))
+    is_on_bound = jnp.minimum(x - lower, upper - x) <= _short_step(objective, x, step, rounding) * rounding
+    inward = jnp.where(x - lower < upper - x, 1, -1).astype(x.dtype)
+
+    def prox_jacobian(is_held: Array) -> LinearMap:
+        return lambda v: jnp.where(is_fixed | is_held, 0, v)
+
+    return CriticalCone(is_on_bound * ~is_fixed * inward, prox_jacobian)
 
 
 def _of_entrywise_penalty(
@@ -47,37 +58,52 @@ def _of_entrywise_penalty(
 ) -> CriticalCone:
     """Compare the slopes of the prox for the largest and the least gradient that rounding allows."""
 
-    def one_sided_slopes(step: Array) -> Array:
-        arguments = (x - step * (gradient - side * rounding) for side in (-1, 1))
-        return jnp.stack([_linearised_prox(objective, z, step)(jnp.ones_like(x)) for z in arguments])
+    def one_sided_slopes(size: Array) -> list[Array]:
+        arguments = (x - size * (gradient - side * rounding) for side in (-1, 1))
+        return [_linearised_prox(objective, z, size)(jnp.ones_like(x)) for z in arguments]
 
-    # With almost no curvature the step is so long that rounding can carry a variable from one kink to the next.
-    short_step = jnp.clip(divide(objective.eps**0.5 * abs(x), rounding), objective.eps**2 * step, step)
-    long, short = one_sided_slopes(step), one_sided_slopes(short_step)
-    has_overshot = jnp.all(long == 0, axis=0) & jnp.any(short == 0, axis=0)
-    below, above = jnp.where(has_overshot, short, long)
-    slopes = jnp.maximum(below, above)
-    return CriticalCone(jnp.sign(above) - jnp.sign(below), lambda is_held: lambda v: ~is_held * slopes * v)
+    below, above = one_sided_slopes(_short_step(objective, x, step, rounding))
+    open_sides = jnp.sign(above) - jnp.sign(below)
+    slopes = jnp.maximum(*one_sided_slopes(step))
+    slopes = jnp.where((slopes == 0) & (open_sides != 0), jnp.maximum(below, above), slopes)
+
+    def prox_jacobian(is_held: Array) -> LinearMap:
+        return lambda v: ~is_held * slopes * v
+
+    return CriticalCone(open_sides, prox_jacobian)
+
+
+def _short_step(objective: Composite, x: Array, step: Array, rounding: Array) -> Array:
+    """A step size for which the error of the gradient moves ``x`` by at most ``√eps·|x|``.
+
+    With almost no curvature, the usual step is so long that this error can carry a variable to a distant kink.
+    """
+    return jnp.clip(divide(objective.eps**0.5 * abs(x), rounding), objective.eps**2 * step, step)
 
 
 def _of_any_term(objective: Composite, x: Array, gradient: Array, step: Array, rounding: Array) -> CriticalCone:
-    """Do the same for a shift of the variables that are zero or fixed."""
+    """Shift the argument of the prox up and down by its error. A weakly active variable is fixed for one shift only."""
     z = x - step * gradient
-    # The prox spreads the rounding error of each variable to the others.
-    root_step = jnp.sqrt(step)
-    error = root_step * largest(root_step * rounding + EPS_MARGIN * objective.eps * abs(x) / root_step)
+    # The prox spreads errors, so each variable gets the largest, as the scaled variables measure it.
+    scale = jnp.sqrt(step)
+    error = scale * largest(scale * rounding + EPS_MARGIN * objective.eps * abs(x) / scale)
+    is_zero = abs(x) <= error
     is_fixed = _linearised_prox(objective, z, step)(uniform_pattern(z, 0)) == 0
-    # At a vertex of the simplex every variable is fixed, and equal shifts would cancel.
-    shift = error * jnp.where(abs(x) <= error, _ZERO_SHIFT, is_fixed)
+    # Free variables get no shift. At a vertex of the simplex all are fixed, and equal shifts would cancel.
+    sizes = jnp.where(is_zero, _ZERO_SHIFT * error, jnp.where(is_fixed, error, 0))
 
-    def slopes(side: Array) -> Array:
-        return _linearised_prox(objective, z + side * shift, step)(shift)
+    def response(shift: Array) -> Array:
+        return _linearised_prox(objective, z + shift, step)(shift)
 
-    below, above = lax.map(slopes, jnp.array([-1, 1], z.dtype))
-    open_sides = (shift != 0) * ((below == 0) != (above == 0)) * jnp.sign(above - below)
+    # A simplex frees its variables as they grow, and a norm as they leave zero.
+    outward = jnp.sign(z) * sizes
+    responses = lax.map(response, jnp.stack([sizes, -sizes, outward, -outward])).reshape(2, 2, -1)
+    is_one_sided = (sizes != 0) & ((responses[:, 0] == 0) != (responses[:, 1] == 0))
+    by_growth, by_norm = is_one_sided * jnp.sign(jnp.sum(responses, axis=1))
+    open_sides = jnp.where(by_growth != 0, by_growth, by_norm)
 
     def prox_jacobian(is_held: Array) -> LinearMap:
-        return _linearised_prox(objective, z + jnp.where(is_held, -shift, shift) * open_sides, step)
+        return _linearised_prox(objective, z + jnp.where(is_held, -sizes, sizes) * open_sides, step)
 
     return CriticalCone(open_sides, prox_jacobian)
 

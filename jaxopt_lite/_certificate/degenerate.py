@@ -24,7 +24,7 @@ from .descent import (
     valley_falls,
 )
 from .faces import FaceSearch, search_faces
-from .flat import faint_variables, flat_descent
+from .flat import flat_direction, has_negligible_curvature
 from .neighbours import is_zero_by_underflow, sample_around
 from .plateau import has_exponential_edge
 from .regular import FirstStage, LinearityTest
@@ -151,19 +151,22 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     Where the quadratic model fails, as it does for ``x⁴``, the gradient and the value must grow on both sides.
     """
     step = stage.step
-    least_curved = system.least_curved(_generic_direction(system))
+    start = _generic_direction(system)
+    least_curved = system.least_curved(start)
     least_curved = divide(least_curved, largest(least_curved))
     may_be_singular = _may_be_singular(system, least_curved)
-    is_faint = faint_variables(system, stage.linearity)
-    is_degenerate = may_be_singular | ~stage.linearity.holds_everywhere | jnp.any(is_faint)
-    flat = flat_descent(system, is_faint)
-    directions = _directions(system, stage, is_consistent, least_curved, is_faint, flat.move)
-    searches = _Searches.run(system, directions, step.residual, is_degenerate)
-    faces = None
+    is_uncurved = has_negligible_curvature(system, stage.linearity)
+    is_degenerate = may_be_singular | ~stage.linearity.holds_everywhere | jnp.any(is_uncurved)
+    is_undecided = is_degenerate | (system.factor.negatives() > system.active_count)  # by the quadratic model
+    lines = _lines(system, stage, is_consistent, least_curved, is_uncurved, is_undecided)
     if system.has_active_set:
-        is_undecided = stage.has_converged & (is_degenerate | is_indefinite(system, least_curved))
-        faces = search_faces(system, step.residual, _generic_direction(system), is_undecided)
-        searches = searches.including("faces", faces.best)
+        faces = search_faces(system, step.residual, start, is_uncurved, is_undecided & stage.has_converged)
+        searches = _Searches.run(system, lines, step.residual).including("faces", faces.best)
+        evaluations: Any = 0
+    else:
+        faces = None
+        flat, evaluations = flat_direction(system, is_uncurved)
+        searches = _Searches.run(system, lines | {"flat": Line(flat, follows_valley=True)}, step.residual)
 
     is_smooth = _is_smooth(system, stage)
     rises_on_one_side = is_smooth & (searches.rises["newton"] != searches.rises["-newton"])
@@ -175,8 +178,8 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     # A straight line leaves a curved valley, so a rise along it does not show that the floor is stationary.
     has_walls = searches.rises["least curved"] | searches.rises["-least curved"]
     may_hide_descent = searches.rises["least curved"] & system.factor.is_singular & _rounding_may_hide_descent(system)
-    has_exact_floor = system.is_stored and can_follow_valley(system)
-    tests_floor = has_walls & (is_degenerate if has_exact_floor else may_be_singular) & stage.has_converged
+    has_valley = is_degenerate if system.is_stored and can_follow_valley(system) else may_be_singular
+    tests_floor = has_walls & has_valley & stage.has_converged
     floor_falls = when(tests_floor, lambda _: valley_falls(system, step.residual, least_curved), jnp.bool_(False))
 
     may_descend = is_saddle | _found_lower_value(system, searches, step) | may_hide_descent | floor_falls
@@ -186,7 +189,7 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     is_false_plateau, probes = _is_on_false_plateau(system, flat_part, system.change_in_value, scale, is_minimum)
 
     never_rises = jnp.any(searches.direction("newton") != 0) & ~searches.rises["newton"]
-    evaluations = jnp.sum(searches.ends.evaluations, dtype=jnp.int32) + flat.evaluations + probes
+    evaluations += jnp.sum(searches.ends.evaluations, dtype=jnp.int32) + probes
     return Verdict(
         is_certified=is_minimum & ~is_false_plateau,
         doubt=first_doubt(
@@ -203,32 +206,25 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
 
 
 class _Searches(NamedTuple):
-    """An `expanding_search` along each of several named directions."""
+    """An `expanding_search` along each of several named lines."""
 
-    directions: dict[str, Line]
-    ends: ExpandingSearch  # stacked, in the order of the directions
-    is_jump: Array  # in that order too
+    lines: dict[str, Line]
+    ends: ExpandingSearch  # stacked, in the order of the lines
     rises: dict[str, Array]  # whether the value rose beyond its noise
 
     @staticmethod
-    def run(
-        system: StationarySystem, directions: dict[str, Line], gradient: Array, may_have_valley: Array
-    ) -> "_Searches":
-        lines = jax.tree.map(lambda *fields: jnp.array(fields), *directions.values())
-        lines = lines._replace(follows_valley=lines.follows_valley & may_have_valley)
-        ends = lax.map(lambda line: expanding_search(system, gradient, line), lines)
-        return _Searches(directions, ends, lines.is_jump, dict(zip(directions, ends.has_risen, strict=True)))
+    def run(system: StationarySystem, lines: dict[str, Line], gradient: Array) -> "_Searches":
+        stacked = jax.tree.map(lambda *fields: jnp.array(fields), *lines.values())
+        ends = lax.map(lambda line: expanding_search(system, gradient, line), stacked)
+        return _Searches(lines, ends, dict(zip(lines, ends.has_risen, strict=True)))
 
     def including(self, name: str, end: ExpandingSearch) -> "_Searches":
         """Add a search that has already run."""
-        return self._replace(
-            directions=self.directions | {name: Line(end.best_move)},
-            ends=jax.tree.map(lambda stack, last: jnp.concatenate([stack, last[None]]), self.ends, end),
-            is_jump=jnp.append(self.is_jump, False),
-        )
+        ends = jax.tree.map(lambda stack, last: jnp.concatenate([stack, last[None]]), self.ends, end)
+        return self._replace(lines=self.lines | {name: Line(end.best_move)}, ends=ends)
 
     def direction(self, name: str) -> Array:
-        return self.directions[name].vector
+        return self.lines[name].vector
 
     def best_move(self, default: Array) -> Array:
         """The move to the lowest point found, or the default if no search lowered the value."""
@@ -242,39 +238,38 @@ def _generic_direction(system: StationarySystem) -> Array:
     return signs * or_one(system.total_scale) if system.is_stored else signs
 
 
-def _directions(
+def _lines(
     system: StationarySystem,
     stage: FirstStage,
     is_consistent: Array,
     least_curved: Array,
-    is_faint: Array,
-    flat_move: Array,
+    is_uncurved: Array,
+    may_have_valley: Array,
 ) -> dict[str, Line]:
-    """The directions along which the quadratic model cannot rule out a lower value."""
+    """The lines along which the quadratic model cannot rule out a lower value."""
     is_primal = system.is_primal
     signs = sign_pattern(stage.step.move)
     generic = signs * or_one(system.total_scale)
-    directions = {
-        "newton": Line(_step_where_model_fails(system, stage, signs)),
+    newton = _step_where_model_fails(system, stage, signs)
+    uncurved = system.face.tangent(is_uncurved * generic)
+    lines = {
+        "newton": Line(newton),
         "least curved": Line(least_curved),
+        "uncurved": Line(uncurved, follows_valley=can_follow_valley(system), is_uncurved=True),
     }
-    directions["faint"] = Line(
-        system.face.tangent(is_faint * generic), follows_valley=can_follow_valley(system), is_faint=True
-    )
     if can_follow_valley(system):
-        directions["valley"] = Line(least_curved, follows_valley=True)
-        directions["newton valley"] = directions["newton"]._replace(follows_valley=True)
-    if system.objective.term is not None:  # which may fix a variable with a zero multiplier
-        directions["normal to the face"] = Line(is_primal * abs(system.face.normal(signs) * generic))
-    directions |= {f"-{name}": forward._replace(vector=-forward.vector) for name, forward in directions.items()}
+        lines["valley"] = Line(may_have_valley * least_curved, follows_valley=True)
+        lines["newton valley"] = Line(may_have_valley * newton, follows_valley=True)
+    if not system.objective.is_entrywise:  # so that a curved boundary may be active with a zero multiplier
+        lines["normal to the face"] = Line(is_primal * abs(system.face.normal(signs) * generic))
+    lines |= {f"-{name}": forward._replace(vector=-forward.vector) for name, forward in lines.items()}
 
-    directions["flat descent"] = Line(flat_move, follows_valley=can_follow_valley(system))
     null_descent = ~is_consistent * is_primal * system.face.tangent(-system.remainder(stage.step))
-    directions["null descent"] = Line(null_descent, may_be_ray=True)
-    directions["null part"] = Line(is_primal * system.null_part, may_be_ray=True)
+    lines["null descent"] = Line(null_descent, may_be_ray=True)
+    lines["null part"] = Line(is_primal * system.null_part, may_be_ray=True)
     if not system.has_constraints:
-        directions |= {f"jump {i}": Line(jump, is_jump=True) for i, jump in enumerate(_jumps(system))}
-    return directions
+        lines |= {f"jump {i}": Line(jump, is_jump=True) for i, jump in enumerate(_jumps(system))}
+    return lines
 
 
 def _step_where_model_fails(system: StationarySystem, stage: FirstStage, signs: Array) -> Array:
@@ -330,7 +325,8 @@ def _found_lower_value(system: StationarySystem, searches: _Searches, step: Step
     accuracy = system.problem.accuracy
     ends = searches.ends
     negligible = accuracy * (_MARGIN * system.search_scale + system.start_scale)
-    direction_error = accuracy**0.5 * (ends.best_length * ~searches.is_jump)[:, None]
+    is_jump = jnp.array([line.is_jump for line in searches.lines.values()])
+    direction_error = accuracy**0.5 * (ends.best_length * ~is_jump)[:, None]
     is_distant = jnp.any(abs(ends.best_move) > negligible + direction_error)
     return is_distant | (jnp.any(ends.best_change < 0) & jnp.any(abs(step.move) > accuracy * system.total_scale))
 
@@ -338,7 +334,7 @@ def _found_lower_value(system: StationarySystem, searches: _Searches, step: Step
 def _found_ray(system: StationarySystem, searches: _Searches, step: Step) -> Array:
     """Whether the point is feasible, and the value falls linearly along a null direction to below ``min(f(x0), 0)``."""
     problem = system.problem
-    may_be_ray = jnp.array([direction.may_be_ray for direction in searches.directions.values()])
+    may_be_ray = jnp.array([line.may_be_ray for line in searches.lines.values()])
     # Zero is in the bound since a nonnegative loss never has a ray, however slight its curvature.
     is_low = system.point.value + searches.ends.best_change < jnp.minimum(problem.scales.value, 0)
     is_feasible = jnp.all(system.is_primal | (abs(step.residual) <= problem.accuracy * system.residual_scale))
@@ -379,8 +375,8 @@ def _negative_curvature(system: StationarySystem, v: Array, faces: FaceSearch | 
     """Return whether the reduced Hessian may have negative curvature in the critical cone, and a move along that."""
     is_saddle = is_indefinite(system, v)
     if faces is not None:
-        is_concave = jnp.any(faces.concave != 0)
-        is_saddle = is_concave | (is_saddle & ~faces.is_exhaustive)
-        v = jnp.where(is_concave, faces.concave, v)
+        is_found = jnp.any(faces.negative_direction != 0)
+        is_saddle = is_found | (is_saddle & ~faces.is_exhaustive)
+        v = jnp.where(is_found, faces.negative_direction, v)
     projection, squared_norm = reductions([abs(v) * system.total_scale, v**2], [])
     return is_saddle, _SADDLE_MOVE * or_one(divide(projection, squared_norm)) * v

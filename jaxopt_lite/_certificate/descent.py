@@ -15,7 +15,7 @@ from .system import StationarySystem
 _EXPANSION = 4  # the ratio of the lengths of successive trials
 _NOISE_MARGIN = 4  # a safety factor on a rounding error that is only sampled
 _CORRECTIONS = 4  # the number of evaluations on the way back to the floor of a valley, with a Newton step between
-_KRYLOV_STEPS = 10  # in each of those during a search, if there is no factorisation
+_KRYLOV_STEPS = 10  # the most iterations for such a step during a search, if there is no factorisation
 _VALUE_SAMPLES = 3  # at each trial, with different rounding errors
 _SLOPE_SAMPLES = 8  # at each point of `valley_falls`, in the same way
 _SLOPE_PERTURBATION = 2  # the largest relative change in a variable for such a sample, in multiples of eps
@@ -28,7 +28,7 @@ class Line(NamedTuple):
     vector: Array
     is_jump: Any = False  # whether to try the whole vector once, with no search
     follows_valley: Any = False  # whether each trial is corrected back to the floor of a valley
-    is_faint: Any = False  # whether the curvature along it may be rounding error
+    is_uncurved: Any = False  # whether the curvature along it may be rounding error
     may_be_ray: Any = False  # whether that curvature is zero
 
 
@@ -57,7 +57,7 @@ def curvature_along(system: StationarySystem, v: Array) -> list[Array]:
 
 
 def is_indefinite(system: StationarySystem, least_curved: Array) -> Array:
-    """Whether the inertia is wrong, or ``vᵀHv < −√eps·|v|ᵀ|H||v|`` for the least curved direction ``v``."""
+    """Whether the inertia is wrong, or the least curved direction has ``vᵀHv < −√eps·|v|ᵀ|H||v| − rounding``."""
     fraction = system.face.eps**0.5
     curvature, scale = curvature_along(system, least_curved)
     rounding = inner(system.face.rounding(least_curved), least_curved**2)
@@ -65,7 +65,7 @@ def is_indefinite(system: StationarySystem, least_curved: Array) -> Array:
 
 
 def can_follow_valley(system: StationarySystem) -> bool:
-    """The corrections of a search would change the multipliers of constraints."""
+    """Whether trials may be corrected by Newton steps. With constraints, those would change the multipliers."""
     return not system.has_constraints
 
 
@@ -87,8 +87,8 @@ def _on_valley_floor(system: StationarySystem, direction: Array, move: Array, st
         """Keep the trial with the least residual, and make the next one."""
         best, least_residual, trial = state
         residual = orthogonal_part(system.residual(system.point_after(trial)))
-        length = norm(residual)
-        best, least_residual = select(length <= least_residual, (trial, length), (best, least_residual))
+        residual_norm = norm(residual)
+        best, least_residual = select(residual_norm <= least_residual, (trial, residual_norm), (best, least_residual))
         return best, least_residual, trial - finite_part(orthogonal_part(system.solve(residual).move))
 
     best, least_residual, _ = lax.fori_loop(0, steps, correct, (move, jnp.full_like(move[0], jnp.inf), move))
@@ -120,7 +120,8 @@ def valley_falls(system: StationarySystem, residual: Array, least_curved: Array)
     length = divide(inner(abs(direction), system.step_tolerance), inner(direction, direction))
     straight = -sign * length * direction
     move, wall_slope = _on_valley_floor(system, direction, straight, is_significant * _CORRECTIONS)
-    # Off the floor of a valley that has bent, a part of the wall's slope lies along the direction.
+    # With unit curvature, `wall_slope` is also the distance left to the floor. So `bend` bounds the angle between the
+    # valley and the direction, and with it the part of the wall's slope that lies along the direction.
     bend = divide(norm(move - straight) + wall_slope, length)
     has_turned = jnp.all(sign * sample_slopes(move) <= -_NOISE_MARGIN * bend * wall_slope)
     return is_significant & ~has_turned
@@ -137,6 +138,7 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
     weights = abs(direction)
     # A variable that is zero, as it was at the start, has no scale. Every length is then tried.
     total_scale = jnp.where(system.total_scale > 0, system.total_scale, 1 / eps)
+    # A valley can be level to rounding for far longer than the scale of the variables that it starts along.
     total_scale = jnp.maximum(total_scale, follows_valley * system.largest_size)
     squared_norm, u_projection, total_projection, slope = reductions(
         [weights**2, weights * system.search_scale, weights * total_scale, direction * gradient], []
@@ -149,7 +151,7 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
     slope_rounding = eps * inner(system.is_primal * weights, abs(system.row_scale * system.point.gradient))
     # A null direction is known only to rounding. The curvature of its error must not end the search before a fall.
     curvature = abs(inner(direction, system.face.reduced(direction)))
-    is_stray = line.is_faint | (curvature <= _NOISE_MARGIN * EPS_MARGIN * eps * squared_norm)
+    is_stray = line.is_uncurved | (curvature <= _NOISE_MARGIN * EPS_MARGIN * eps * squared_norm)
     stray_curvature = jnp.where(is_stray, curvature, 0)
 
     corrector = system

@@ -11,7 +11,9 @@ from jax import Array, lax
 
 from .._data.arrays import divide, largest
 from .._jax.control import select, while_loop
+from .cone import is_cut_by_signs
 from .descent import ExpandingSearch, Line, can_follow_valley, expanding_search, is_indefinite
+from .flat import flat_direction
 from .system import CHEAP_SIZE, StationarySystem
 
 _MAX_GROUPS = 4  # of weakly active variables and constraints. Each is held or free as a whole, which gives 16 faces
@@ -19,41 +21,50 @@ _MAX_GROUPS = 4  # of weakly active variables and constraints. Each is held or f
 
 class FaceSearch(NamedTuple):
     best: ExpandingSearch  # the search that ended lowest, with the evaluations of all
-    concave: Array  # a direction of negative curvature inside the cone, or zero
+    negative_direction: Array  # a direction of negative curvature inside the cone, or zero
     is_exhaustive: Array  # whether the cone has several faces, and the test of copositivity was exact
-    faces: Array  # the number searched
+    index: Array  # of the next face. Its bit g says whether group g is held
 
 
-def search_faces(system: StationarySystem, gradient: Array, start: Array, is_wanted: Array) -> FaceSearch:
-    """Search along the least curved direction of each face, which ``start`` picks if there are several."""
+def search_faces(
+    system: StationarySystem, gradient: Array, start: Array, is_uncurved: Array, is_wanted: Array
+) -> FaceSearch:
+    """On each face, search along the least curved direction, found from ``start``, and along `flat_direction`."""
     system = system.with_wider_cone()
     sides = system.open_sides
     is_weak = sides != 0
     weak_count = jnp.sum(is_weak, dtype=jnp.int32)
-    max_groups = _MAX_GROUPS if sides.size <= CHEAP_SIZE else 1
+    max_groups = _MAX_GROUPS if sides.size <= CHEAP_SIZE else 1  # since each face costs a factorisation
     groups = (jnp.cumsum(is_weak, dtype=jnp.int32) - 1) % max_groups
-    face_count = (is_wanted & (weak_count > 0)) * 2 ** jnp.minimum(weak_count, max_groups)
+    face_count = is_wanted * 2 ** jnp.minimum(weak_count, max_groups)
     start = jnp.where(is_weak, sides * abs(start), start)
+    tolerance = system.face.eps**0.5
 
     def search(state: FaceSearch) -> FaceSearch:
-        face = system.holding(is_weak & ((state.faces >> groups) % 2 == 1))
-        v = face.least_curved(start)
-        v = divide(v, largest(v)) * jnp.where(jnp.sum(sides * v) < 0, -1, 1)
-        tolerance = face.face.eps**0.5
-        is_inside = jnp.all(sides * v >= -tolerance)
-        is_reversible = jnp.all(sides * v <= tolerance)
+        on_face = system.holding(is_weak & ((state.index >> groups) % 2 == 1))
+        v = on_face.least_curved(start)
+        v = divide(v, largest(v))
+        # The rate at which each weakly active variable or constraint moves to its open side.
+        rates = sides * (jnp.where(system.is_primal, v, system.matrix.times(v)) if system.has_constraints else v)
+        into_cone = jnp.where(jnp.sum(rates) < 0, -1, 1)
+        v, rates = into_cone * v, into_cone * rates
+        is_inside, opposite_is_inside = jnp.all(rates >= -tolerance), jnp.all(rates <= tolerance)
+        flat, evaluations = flat_direction(on_face, is_uncurved)
 
         def search_along(best: ExpandingSearch, direction: Array) -> tuple[ExpandingSearch, None]:
-            end = expanding_search(face, gradient, Line(direction, follows_valley=can_follow_valley(system)))
+            end = expanding_search(on_face, gradient, Line(direction, follows_valley=can_follow_valley(system)))
             lowest = select(end.best_change < best.best_change, end, best)
             return lowest._replace(evaluations=best.evaluations + end.evaluations), None
 
-        best, _ = lax.scan(search_along, state.best, jnp.stack([v, is_reversible * -v]))
-        is_concave = is_inside & is_indefinite(face, v)
-        return state._replace(best=best, concave=jnp.where(is_concave, v, state.concave), faces=state.faces + 1)
+        best, _ = lax.scan(search_along, state.best, jnp.stack([v, opposite_is_inside * -v, flat]))
+        return state._replace(
+            best=best._replace(evaluations=best.evaluations + evaluations),
+            negative_direction=jnp.where(is_inside & is_indefinite(on_face, v), v, state.negative_direction),
+            index=state.index + 1,
+        )
 
     # With constraints, or with no factorisation, the least curved direction is only an estimate.
-    is_exact = system.is_stored and not system.has_constraints
-    is_exhaustive = is_exact & (face_count > 0) & (weak_count <= max_groups)
+    is_exact = system.is_stored and not system.has_constraints and is_cut_by_signs(system.objective)
+    is_exhaustive = is_exact & (face_count > 1) & (weak_count <= max_groups)
     initial = FaceSearch(ExpandingSearch.initial(start), jnp.zeros_like(start), is_exhaustive, jnp.int32(0))
-    return while_loop(lambda state: state.faces < face_count, search, initial)
+    return while_loop(lambda state: state.index < face_count, search, initial)

@@ -1,4 +1,4 @@
-"""A search among the directions of zero curvature, where terms of higher order decide.
+"""The choice of a direction to search among those of zero curvature, where terms of higher order decide.
 
 If there are several such directions, the rise along some can hide the fall along others from any one line.
 """
@@ -8,87 +8,87 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, inner, largest, or_one, uniform_pattern
-from .._jax.control import select, while_loop
-from .._linalg.operators import LinearMap
+from .._data.arrays import divide, largest, or_one, reductions, uniform_pattern
+from .._jax.control import select
 from .regular import LinearityTest
 from .system import StationarySystem
 
-_STARTS = 8  # in pairs of opposite directions, on spheres of two radii
+_STARTS = 8  # in pairs of opposite directions, half of them on a larger sphere
 _STEPS = 12  # from each start
-_SPREAD = 16  # the largest ratio between the scales of two faint variables
+_SPREAD = 16  # the largest ratio between the scales of two variables that `has_negligible_curvature` keeps
 
 
-class FlatDescent(NamedTuple):
-    move: Array  # in the scaled variables
-    slope: Array  # ``moveᵀ∇f`` at its end. For a homogeneous function that is the degree times the change in value
-    evaluations: Array
+def has_negligible_curvature(system: StationarySystem, linearity: LinearityTest) -> Array:
+    """The mask of the free variables whose curvature is zero, or may be rounding error that equilibration scaled up.
 
-
-def faint_variables(system: StationarySystem, linearity: LinearityTest) -> Array:
-    """The mask of the free variables whose curvature may be rounding error, which the equilibration has scaled up.
-
-    Such a curvature is below eps of another's. Or it fails the linearity test, and is below ``√eps`` of another's
-    when each variable is measured by its own size.
+    That is a curvature below eps of another variable's. If it fails the linearity test, ``√eps`` is enough, with each
+    variable measured by its own size.
     """
-
-    def is_below(fraction: float, sizes: Array) -> Array:
-        root_curvatures = system.is_primal * system.has_curvature * sizes
-        return root_curvatures <= fraction**0.5 * largest(root_curvatures)
-
     eps = system.problem.eps
-    own_sizes = abs(system.u) + system.start_scale
-    own_sizes = jnp.where(own_sizes > 0, own_sizes, system.largest_size)
-    is_doubtful = ~linearity.holds_on_both_sides & is_below(eps**0.5, own_sizes)
-    is_faint = system.is_primal & system.is_binding & (is_doubtful | is_below(eps, system.largest_size))
-    # Only the faintest are kept, since a rise due to the others would end a search.
-    scales = is_faint * system.has_curvature * system.column_scale
-    return is_faint & (~system.has_curvature | (_SPREAD * scales >= largest(scales)))
+    is_curved = system.is_primal & system.has_curvature
+    # The scaled Hessian has a unit diagonal, so a size in the scaled variables is √Hⱼⱼ times that size.
+    by_common_size = is_curved * system.largest_size
+    own_size = abs(system.u) + system.start_scale
+    by_own_size = jnp.where(own_size > 0, is_curved * own_size, by_common_size)
+    common_limit, own_limit = reductions([], [eps**0.5 * by_common_size, eps**0.25 * by_own_size])
+    is_negligible = (by_common_size <= common_limit) | (~linearity.holds_on_both_sides & (by_own_size <= own_limit))
+    is_negligible &= system.is_primal & system.is_binding
+
+    # Only the least curved are kept, since a rise due to the others would end a search.
+    scales = is_negligible * is_curved * system.column_scale
+    return is_negligible & (~is_curved | (_SPREAD * scales >= largest(scales)))
 
 
-def flat_descent(system: StationarySystem, is_faint: Array) -> FlatDescent:
-    """Minimise the outward slope on a small sphere of flat directions, from several starts, until it is negative."""
+class _SphereDescent(NamedTuple):
+    move: Array  # the best from the current start
+    slope: Array  # ``moveᵀ∇f`` at its end. For a homogeneous function, that is the degree times the change in value
+    turn: Array  # the steepest descent along the sphere
+    step_size: Array
+    best_move: Array  # from any start
+    best_slope: Array
+
+
+def flat_direction(system: StationarySystem, is_uncurved: Array) -> tuple[Array, Array]:
+    """Minimise the outward slope over a small sphere of flat directions, by projected gradient from several starts.
+
+    The flat directions are the null space of the reduced Hessian. With no factorisation they are those of the variables
+    in ``is_uncurved``. Return the best of them, and the number of evaluations.
+    """
     scale = or_one(system.total_scale)
+    accuracy = system.problem.accuracy
 
     def flat_part(v: Array) -> Array:
-        """Project onto the null space of the reduced Hessian, or with no factorisation onto the faint variables."""
         v = system.face.tangent(system.is_primal * v)
-        flat = system.factor.null_part(v) if system.is_stored else is_faint * v
+        flat = system.factor.null_part(v) if system.is_stored else is_uncurved * v
         return system.is_primal * system.face.tangent(flat)
 
-    has_flat_part = jnp.any(flat_part(uniform_pattern(scale, 0)) != 0)
-
-    def try_start(best: FlatDescent) -> FlatDescent:
-        k = best.evaluations // _STEPS
-        radii = scale * jnp.where(k < _STARTS // 2, system.problem.accuracy**0.5, system.problem.accuracy**0.25)
-        start = jnp.where(k % 2 == 0, radii, -radii) * uniform_pattern(scale, k // 2)
-        move, slope = _descend_on_sphere(system, flat_part, radii, start)
-        return FlatDescent(jnp.where(slope < 0, move, 0), slope, best.evaluations + _STEPS)
-
-    def is_unfinished(best: FlatDescent) -> Array:
-        return has_flat_part & ~(best.slope < 0) & (best.evaluations < _STARTS * _STEPS)
-
-    return while_loop(is_unfinished, try_start, FlatDescent(0 * scale, 0 * scale[0], jnp.int32(0)))
-
-
-def _descend_on_sphere(
-    system: StationarySystem, flat_part: LinearMap, radii: Array, start: Array
-) -> tuple[Array, Array]:
-    """Projected gradient steps, with an angle that halves at each failure. Return the best move, and its slope."""
-
-    def step(_: Array, state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        best, best_slope, turn, angle = state
-        move = flat_part(best + angle * turn)
+    def step(count: Array, state: _SphereDescent) -> _SphereDescent:
+        start, steps = jnp.divmod(count, _STEPS)
+        is_first = steps == 0
+        radii = scale * jnp.where(start < _STARTS // 2, accuracy**0.5, accuracy**0.25)
+        first_move = jnp.where(start % 2 == 0, radii, -radii) * uniform_pattern(scale, start // 2)
+        move = flat_part(jnp.where(is_first, first_move, state.move + state.step_size * state.turn))
         if system.has_active_set:
             move = jnp.where(system.open_sides * move < 0, 0, move)
         move = divide(move, largest(move / radii))
         gradient = flat_part(system.residual(system.point_after(move)))
-        slope = jnp.where(jnp.any(move != 0), inner(move, gradient), jnp.inf)
-        # In the variables ``move / radii``, the turn is the part of the steepest descent that is tangent to the sphere.
-        tangential = divide(slope, inner(move / radii, move / radii)) * move / radii - radii * gradient
-        next_turn = radii * divide(tangential, largest(tangential))
-        return select(slope < best_slope, (move, slope, next_turn, angle), (best, best_slope, turn, angle / 2))
 
-    one = jnp.ones_like(radii[0])
-    move, slope, _, _ = lax.fori_loop(0, _STEPS, step, (start, jnp.inf * one, 0 * start, one))
-    return move, slope
+        # The sphere is round in the variables ``move / radii``.
+        slope, squared_norm = reductions([move * gradient, (move / radii) ** 2], [])
+        turn = divide(slope, squared_norm) * move / radii - radii * gradient
+        slope = jnp.where(squared_norm > 0, slope, jnp.inf)
+        step_size = jnp.where(is_first, 1, state.step_size)
+        accepted = _SphereDescent(
+            move,
+            slope,
+            radii * divide(turn, largest(turn)),
+            step_size,
+            *select(slope < state.best_slope, (move, slope), (state.best_move, state.best_slope)),
+        )
+        return select(is_first | (slope < state.slope), accepted, state._replace(step_size=step_size / 2))
+
+    has_flat_part = system.factor.is_singular if system.is_stored else jnp.any(is_uncurved)
+    evaluations = jnp.int32(_STARTS * _STEPS) * has_flat_part
+    zeros, inf = jnp.zeros_like(scale), jnp.array(jnp.inf, scale.dtype)
+    end = lax.fori_loop(jnp.int32(0), evaluations, step, _SphereDescent(zeros, inf, zeros, zeros[0], zeros, inf))
+    return end.best_move, evaluations

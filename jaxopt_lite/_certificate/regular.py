@@ -207,7 +207,8 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
 
         is_this_side = (jnp.arange(2) == side)[:, None]
         is_accurate = abs(error) <= _MAX_MODEL_ERROR * state.radii
-        if isinstance(system.matrix, Dense):  # A change that underflows is no evidence.
+        if system.has_active_set and isinstance(system.matrix, Dense):
+            # A variable that takes its scale from a fixed one can have so little curvature that the change underflows.
             diagonal = system.is_binding * jnp.diagonal(system.matrix.entries)
             is_accurate &= (diagonal == 0) | (diagonal * state.radii != 0)
         is_in_range = state.radii <= max_radii

@@ -2,7 +2,7 @@
 
 They are kept in the scaled variables ``u = w / column_scale``, in which the Jacobian ``F′`` has rows of about unit
 norm. The scaling is computed from the Jacobian and the point, so the tests are invariant under a rescaling of any
-variable, of any equation and of the objective.
+variable, of any equation and of the objective. Only the searches for a lower value depend on the units.
 """
 
 import functools
@@ -50,7 +50,8 @@ class NewtonSystem:
             the other entries of ``w``. The array is empty if there are no constraints.
         residual_scale: ``|F′|·|u| + |F|``. The rounding error of each equation is about eps times this.
         u_scale: ``max(|uⱼ|, minᵢ residual_scaleᵢ/|F′ᵢⱼ|)``, against which errors in ``uⱼ`` are measured. The second
-            argument is the least magnitude at which the variable would dominate some equation.
+            argument is the least magnitude at which the variable would dominate some equation. The slope of a penalty
+            is left out of ``residual_scale`` here.
         start_scale: ``|u|`` at ``x0``.
         value_scale: ``√|value|``, the move over which a variable's curvature alone would double the value.
         total_scale: ``u_scale + start_scale + value_scale``.
@@ -258,7 +259,7 @@ class StationarySystem(NewtonSystem):
 
     @classmethod
     def scaling(cls, problem: Any, point: Point, active_signs: Array) -> Scaling:
-        """Scale the Hessian to a unit diagonal."""
+        """Scale the Hessian, plus any ridge, to a unit diagonal."""
         prescale = 1 / rough_scale(point.gradient)
         hessian = Operator.symmetric(problem.finite_hessian_product(point))
         matrix = stored(hessian.scaled(prescale, prescale), cls.structure(problem), point.x)
@@ -300,12 +301,14 @@ class StationarySystem(NewtonSystem):
         )
 
     def keeps_active_set(self, point: Point, next_x: Array) -> Any:
-        if self.objective.term is None or isinstance(self.problem, Quadratic):  # for which any KKT point will do
+        # Any KKT point of a convex quadratic program is a minimum, whatever its active set.
+        if self.objective.term is None or isinstance(self.problem, Quadratic):
             return True
         # With the full margin, a multiplier at the edge of its rounding error could fail in every round.
         cone = self._cone_at(self.predicted(point, next_x), self._residual_rounding / 2)
         is_free = cone.prox_jacobian(jnp.bool_(False))(uniform_pattern(self.primal(next_x), 0)) != 0
-        return jnp.all(self.primal(self.is_binding) | ~is_free)
+        was_free = self.primal(self.is_binding)
+        return ~jnp.any(is_free & ~was_free)
 
     @property
     def open_sides(self) -> Array:
@@ -318,8 +321,11 @@ class StationarySystem(NewtonSystem):
         return Face(self.matrix.times, prox_jacobian, 1, self.objective.hessian_eps, self.objective.is_entrywise)
 
     def with_wider_cone(self) -> Self:
-        """Count a variable as weakly active if a move within the target accuracy could cancel its multiplier."""
-        error = self.problem.accuracy * self.matrix.magnitudes(self.is_binding * (self.u_scale + self.start_scale))
+        """Count a variable as weakly active if a move within the target accuracy could cancel its multiplier.
+
+        Only `open_sides` and `holding` see the new cone.
+        """
+        error = self.problem.accuracy * self.matrix.magnitudes(self.is_binding * (self.search_scale + self.start_scale))
         return updated(self, cone=self._cone_at(self.point, self._residual_rounding + error))
 
     def holding(self, is_held: Array) -> Self:
@@ -335,6 +341,7 @@ class StationarySystem(NewtonSystem):
 
     def projected(self, w: Array) -> Array:
         """Apply the prox with a negligible step. Unlike `Problem.feasible`, this tolerates no violation of a set."""
+        # With almost no curvature, `prox_step` can itself exceed 1/eps.
         step = jnp.maximum(self.problem.eps**4 * self.prox_step, jnp.finfo(w.dtype).tiny)
         return w.at[: self.primal_size].set(self.objective.prox(self.primal(w), step))
 
@@ -366,8 +373,7 @@ class StationarySystem(NewtonSystem):
 
     def _equation_scale(self) -> Array:
         """Leave out the slope that a penalty cancels. With little curvature it would make a variable's scale huge."""
-        x = self.primal(self.point.x)
-        if self.objective.term is None or self.objective.bounds(x) is not None or not self.objective.is_entrywise:
+        if not self.objective.has_entrywise_penalty(self.primal(self.point.x)):
             return self.residual_scale
         without_slope = self.matrix.magnitudes(self.u) + abs(self.residual(self.point))
         return jnp.where(self.is_primal & self.is_binding, without_slope, self.residual_scale)
@@ -380,10 +386,7 @@ class StationarySystem(NewtonSystem):
 
     @property
     def search_scale(self) -> Array:
-        """`u_scale`, capped. It comes from the linear model, and is far too large if a curvature is rounding error.
-
-        The cap depends on the units, but can only let a search refute a claim.
-        """
+        """`u_scale`, capped at the largest variable, since a curvature that is rounding error inflates it."""
         return jnp.minimum(self.u_scale, self.largest_size)
 
     def change_in_value(self, point: Point) -> Array:

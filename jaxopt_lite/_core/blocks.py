@@ -80,7 +80,7 @@ class Blocks(Term):
         return self._join(term._gradient_mapping(*blocks, step) for (term, *blocks), step in pairs)
 
     @property
-    def _takes_any_steps(self) -> bool:
+    def _has_entrywise_prox(self) -> bool:
         """Whether the prox takes a step of its own for each entry."""
         return all(_takes_vector_step(term, view.zeros()) for term, view in zip(self.terms, self.views, strict=True))
 

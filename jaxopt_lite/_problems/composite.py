@@ -32,8 +32,12 @@ class Composite(PytreeProblem):
 
     @property
     def is_entrywise(self) -> bool:
-        """Whether any term is a sum over real entries, as `Box` and `L1` are."""
-        return self.term is None or self.term._takes_any_steps
+        """Whether every term is a sum over real entries, as `Box` and `L1` are."""
+        return self.term is None or self.term._has_entrywise_prox
+
+    def has_entrywise_penalty(self, x: Array) -> bool:
+        """Whether the term is entrywise, and is more than bounds."""
+        return self.term is not None and self.bounds(x) is None and self.is_entrywise
 
     @property
     def data_size(self) -> int:
@@ -93,7 +97,7 @@ class Composite(PytreeProblem):
 
     def with_penalty_curvature(self, root_diagonal: Array, x: Array) -> Array:
         """Add the curvature of an entrywise penalty, such as a ridge, to the square root of the Hessian's diagonal."""
-        if self.term is None or self.bounds(x) is not None or not self.is_entrywise:
+        if not self.has_entrywise_penalty(x):
             return root_diagonal
         _, curvature = jax.jvp(jax.grad(self.penalty), (x,), (jnp.ones_like(x),))
         return jnp.hypot(root_diagonal, jnp.sqrt(curvature))
@@ -116,7 +120,7 @@ class Composite(PytreeProblem):
         if self.term is None:
             return Face(hessian, None, 1, self.hessian_eps)
         _, prox_jacobian = jax.linearize(lambda z: self.prox(z, step), point.x - step * point.gradient)
-        return Face(hessian, prox_jacobian, step, self.hessian_eps)
+        return Face(hessian, prox_jacobian, step, self.hessian_eps, self.is_entrywise)
 
     @property
     def divergence_radius(self) -> Array:

@@ -106,9 +106,10 @@ class Face:
         return ~solver.is_singular & (solver.negatives() == 0)
 
     def _onto_null_space(self, like: Array, is_stored: bool) -> LinearMap:
-        """The projector, which is ``I − P`` unless the term is curved.
+        """The orthogonal projector onto the null space of ``P``. For a polyhedral term that is ``I − P``.
 
-        A Krylov method stays in the range of ``P``, and so can do without the projector of a curved term.
+        A curved term gives ``P`` eigenvalues between 0 and 1, and needs its spectrum. With no stored matrix it gets
+        zero, which will do since a Krylov method stays in the range of ``P``.
         """
         if self.is_diagonal:
             is_fixed = self.tangent(jnp.ones_like(like)) == 0
@@ -119,13 +120,15 @@ class Face:
 
         def from_spectrum(complement: Array) -> Array:
             values, vectors = jnp.linalg.eigh(finite_part(complement))
-            return dot(vectors * (1 - values < self.eps**0.5), vectors.T)
+            is_null = 1 - values < self.eps**0.5
+            return dot(vectors * is_null, vectors.T)
 
-        return Dense(when(is_curved, from_spectrum, lax.stop_gradient(columns(self.normal, like)))).times
+        complement = lax.stop_gradient(columns(self.normal, like))  # I − P
+        return Dense(when(is_curved, from_spectrum, complement)).times
 
     def _is_separable(self, like: Array) -> Any:
         """Whether ``P`` is diagonal, as it is for `Box` and `L1`."""
-        if self.prox_jacobian is None:
+        if self.prox_jacobian is None or self.is_diagonal:
             return True
         probe = uniform_pattern(like, 0)
         diagonal = self.tangent(jnp.ones_like(like))
