@@ -83,7 +83,8 @@ def _short_step(objective: Composite, x: Array, step: Array, rounding: Array) ->
 
 def _of_any_term(objective: Composite, x: Array, gradient: Array, step: Array, rounding: Array) -> CriticalCone:
     """Shift the argument of the prox up and down by its error. A weakly active variable is fixed for one shift only."""
-    z = x - step * gradient
+    # Starting just inside a ball frees its boundary if the multiplier is zero.
+    z = (1 - EPS_MARGIN * objective.eps) * x - step * gradient
     # The prox spreads errors, so each variable gets the largest, as the scaled variables measure it.
     scale = jnp.sqrt(step)
     error = scale * largest(scale * rounding + EPS_MARGIN * objective.eps * abs(x) / scale)

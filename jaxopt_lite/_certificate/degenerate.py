@@ -159,13 +159,15 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     is_degenerate = may_be_singular | ~stage.linearity.holds_everywhere | jnp.any(is_uncurved)
     is_undecided = is_degenerate | (system.factor.negatives() > system.active_count)  # by the quadratic model
     lines = _lines(system, stage, is_consistent, least_curved, is_uncurved, is_undecided)
+    # Near a singular point the curvature is small, and it shows by failing the linearity test.
+    is_flat = is_uncurved | (system.is_stored & stage.has_converged & ~stage.linearity.holds_on_both_sides)
     if system.has_active_set:
-        faces = search_faces(system, step.residual, start, is_uncurved, is_undecided & stage.has_converged)
+        faces = search_faces(system, step.residual, start, is_flat, is_undecided & stage.has_converged)
         searches = _Searches.run(system, lines, step.residual).including("faces", faces.best)
         evaluations: Any = 0
     else:
         faces = None
-        flat, evaluations = flat_direction(system, is_uncurved)
+        flat, evaluations = flat_direction(system, is_flat)
         searches = _Searches.run(system, lines | {"flat": Line(flat, follows_valley=True)}, step.residual)
 
     is_smooth = _is_smooth(system, stage)
@@ -262,7 +264,7 @@ def _lines(
         lines["newton valley"] = Line(may_have_valley * newton, follows_valley=True)
     if not system.objective.is_entrywise:  # so that a curved boundary may be active with a zero multiplier
         lines["normal to the face"] = Line(is_primal * abs(system.face.normal(signs) * generic))
-    lines |= {f"-{name}": forward._replace(vector=-forward.vector) for name, forward in lines.items()}
+    lines |= {f"-{name}": forward._replace(sign=-1) for name, forward in lines.items()}
 
     null_descent = ~is_consistent * is_primal * system.face.tangent(-system.remainder(stage.step))
     lines["null descent"] = Line(null_descent, may_be_ray=True)

@@ -26,6 +26,7 @@ class Line(NamedTuple):
     """A direction in the scaled variables, and the way to search it."""
 
     vector: Array
+    sign: Any = 1  # −1 to search backwards
     is_jump: Any = False  # whether to try the whole vector once, with no search
     follows_valley: Any = False  # whether each trial is corrected back to the floor of a valley
     is_uncurved: Any = False  # whether the curvature along it may be rounding error
@@ -74,7 +75,7 @@ def _perturbed(system: StationarySystem, move: Array, multiples: Array) -> Array
     return move + system.is_primal * system.face.tangent(multiples * system.problem.eps * (system.u + move))
 
 
-def _on_valley_floor(system: StationarySystem, direction: Array, move: Array, steps: Array) -> tuple[Array, Array]:
+def _on_valley_floor(system: StationarySystem, direction: Array, move: Array, steps: Any) -> tuple[Array, Array]:
     """Correct the move by Newton steps orthogonal to the direction (the Lyapunov–Schmidt reduction).
 
     Return it, and the norm of the residual that is left in those directions.
@@ -111,19 +112,22 @@ def valley_falls(system: StationarySystem, residual: Array, least_curved: Array)
         move = _perturbed(system, move, _SLOPE_PERTURBATION * uniform_pattern(move, seed))
         return inner(system.is_primal * direction, system.residual(system.point_after(move)))
 
-    def sample_slopes(move: Array) -> Array:
-        return lax.map(lambda seed: slope(move, seed), jnp.arange(_SLOPE_SAMPLES))
-
-    here = sample_slopes(jnp.zeros_like(direction))
-    is_significant = abs(here[0]) > _NOISE_MARGIN * jnp.ptp(here)
-    sign = jnp.sign(here[0])
-    length = divide(inner(abs(direction), system.step_tolerance), inner(direction, direction))
+    initial_slope, tolerance, squared_norm = reductions(
+        [system.is_primal * direction * residual, abs(direction) * system.step_tolerance, direction**2], []
+    )
+    sign = jnp.sign(initial_slope)
+    length = divide(tolerance, squared_norm)
     straight = -sign * length * direction
-    move, wall_slope = _on_valley_floor(system, direction, straight, is_significant * _CORRECTIONS)
+    move, wall_slope = _on_valley_floor(system, direction, straight, _CORRECTIONS)
+    samples = lax.map(lambda k: slope((k >= _SLOPE_SAMPLES) * move, k), jnp.arange(2 * _SLOPE_SAMPLES))
+    here, there = jnp.split(sign * samples, 2)
+    is_significant = here[0] > _NOISE_MARGIN * jnp.ptp(here)
     # With unit curvature, `wall_slope` is also the distance left to the floor. So `bend` bounds the angle between the
     # valley and the direction, and with it the part of the wall's slope that lies along the direction.
     bend = divide(norm(move - straight) + wall_slope, length)
-    has_turned = jnp.all(sign * sample_slopes(move) <= -_NOISE_MARGIN * bend * wall_slope)
+    if system.has_active_set:  # The move may have left the floor at a bound or a kink, where the valley does end.
+        bend = jnp.zeros_like(bend)
+    has_turned = jnp.all(there <= -_NOISE_MARGIN * bend * wall_slope)
     return is_significant & ~has_turned
 
 
@@ -133,7 +137,7 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
     A value that falls linearly is followed further, until the decrease is lost in rounding.
     """
     is_jump, follows_valley = jnp.bool_(line.is_jump), jnp.bool_(line.follows_valley)
-    direction = line.vector / jnp.where(is_jump, 1, or_one(largest(line.vector)))
+    direction = line.sign * line.vector / jnp.where(is_jump, 1, or_one(largest(line.vector)))
     eps = system.problem.eps
     weights = abs(direction)
     # A variable that is zero, as it was at the start, has no scale. Every length is then tried.
@@ -147,8 +151,13 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
     min_length = _EXPANSION * system.problem.accuracy * divide(u_projection, squared_norm)
     min_length = jnp.maximum(jnp.maximum(min_length, eps**3 * max_length), jnp.finfo(min_length.dtype).tiny)
     rounding = eps * (abs(system.point.value) + inner(~system.is_primal * abs(system.u), system.residual_scale))
-    # A penalty can cancel the slope of the function, but not its rounding error.
-    slope_rounding = eps * inner(system.is_primal * weights, abs(system.row_scale * system.point.gradient))
+    slope_rounding: Any = 0
+    if system.objective.term is not None:
+        # The term can cancel the slope of the function, but not its rounding error. A projection rounds every entry.
+        is_rounded = system.is_primal & (system.is_binding | (not system.objective.is_entrywise))
+        slope_errors = eps * is_rounded * abs(system.row_scale * system.point.gradient)
+        slope_rounding, point_rounding = reductions([slope_errors * weights, slope_errors * abs(system.u)], [])
+        rounding += point_rounding
     # A null direction is known only to rounding. The curvature of its error must not end the search before a fall.
     curvature = abs(inner(direction, system.face.reduced(direction)))
     is_stray = line.is_uncurved | (curvature <= _NOISE_MARGIN * EPS_MARGIN * eps * squared_norm)

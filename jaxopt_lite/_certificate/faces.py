@@ -27,10 +27,10 @@ class FaceSearch(NamedTuple):
 
 
 def search_faces(
-    system: StationarySystem, gradient: Array, start: Array, is_uncurved: Array, is_wanted: Array
+    system: StationarySystem, gradient: Array, start: Array, is_flat: Array, is_wanted: Array
 ) -> FaceSearch:
     """On each face, search along the least curved direction, found from ``start``, and along `flat_direction`."""
-    system = system.with_wider_cone()
+    system = system.with_wider_cone(is_flat)
     sides = system.open_sides
     is_weak = sides != 0
     weak_count = jnp.sum(is_weak, dtype=jnp.int32)
@@ -38,6 +38,8 @@ def search_faces(
     groups = (jnp.cumsum(is_weak, dtype=jnp.int32) - 1) % max_groups
     face_count = is_wanted * 2 ** jnp.minimum(weak_count, max_groups)
     start = jnp.where(is_weak, sides * abs(start), start)
+    # A small error in a flat variable can lend curvature to a weakly active one.
+    may_be_flat = is_flat | (is_weak & jnp.any(is_flat))
     tolerance = system.face.eps**0.5
 
     def search(state: FaceSearch) -> FaceSearch:
@@ -49,7 +51,7 @@ def search_faces(
         into_cone = jnp.where(jnp.sum(rates) < 0, -1, 1)
         v, rates = into_cone * v, into_cone * rates
         is_inside, opposite_is_inside = jnp.all(rates >= -tolerance), jnp.all(rates <= tolerance)
-        flat, evaluations = flat_direction(on_face, is_uncurved)
+        flat, evaluations = flat_direction(on_face, may_be_flat)
 
         def search_along(best: ExpandingSearch, direction: Array) -> tuple[ExpandingSearch, None]:
             end = expanding_search(on_face, gradient, Line(direction, follows_valley=can_follow_valley(system)))

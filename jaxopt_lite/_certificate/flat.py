@@ -48,34 +48,37 @@ class _SphereDescent(NamedTuple):
     best_slope: Array
 
 
-def flat_direction(system: StationarySystem, is_uncurved: Array) -> tuple[Array, Array]:
+def flat_direction(system: StationarySystem, is_flat: Array) -> tuple[Array, Array]:
     """Minimise the outward slope over a small sphere of flat directions, by projected gradient from several starts.
 
-    The flat directions are the null space of the reduced Hessian. With no factorisation they are those of the variables
-    in ``is_uncurved``. Return the best of them, and the number of evaluations.
+    The flat directions are the null space of the reduced Hessian. If none is known, they are those of the variables
+    in ``is_flat``. Return the best of them, and the number of evaluations.
     """
-    scale = or_one(system.total_scale)
+    scale = jnp.minimum(or_one(system.total_scale), system.largest_size)
     accuracy = system.problem.accuracy
 
     def flat_part(v: Array) -> Array:
         v = system.face.tangent(system.is_primal * v)
-        flat = system.factor.null_part(v) if system.is_stored else is_uncurved * v
-        return system.is_primal * system.face.tangent(flat)
+        flat = jnp.where(system.factor.is_singular, system.factor.null_part(v), is_flat * v)
+        flat = system.is_primal * system.face.tangent(flat)
+        return system.along_constraints(flat) if system.is_stored else flat  # since a Krylov solve would cost too much
 
     def step(count: Array, state: _SphereDescent) -> _SphereDescent:
-        start, steps = jnp.divmod(count, _STEPS)
-        is_first = steps == 0
+        start = count // _STEPS
+        is_first = count == start * _STEPS
         radii = scale * jnp.where(start < _STARTS // 2, accuracy**0.5, accuracy**0.25)
         first_move = jnp.where(start % 2 == 0, radii, -radii) * uniform_pattern(scale, start // 2)
         move = flat_part(jnp.where(is_first, first_move, state.move + state.step_size * state.turn))
         if system.has_active_set:
             move = jnp.where(system.open_sides * move < 0, 0, move)
         move = divide(move, largest(move / radii))
-        gradient = flat_part(system.residual(system.point_after(move)))
+        point = system.point_after(move)
+        gradient = system.is_primal * system.residual(point)
+        projected_move = (point.x - system.point.x) / system.column_scale if system.has_active_set else move
 
         # The sphere is round in the variables ``move / radii``.
-        slope, squared_norm = reductions([move * gradient, (move / radii) ** 2], [])
-        turn = divide(slope, squared_norm) * move / radii - radii * gradient
+        slope, squared_norm = reductions([projected_move * gradient, (move / radii) ** 2], [])
+        turn = divide(slope, squared_norm) * move / radii - radii * flat_part(gradient)
         slope = jnp.where(squared_norm > 0, slope, jnp.inf)
         step_size = jnp.where(is_first, 1, state.step_size)
         accepted = _SphereDescent(
@@ -87,7 +90,7 @@ def flat_direction(system: StationarySystem, is_uncurved: Array) -> tuple[Array,
         )
         return select(is_first | (slope < state.slope), accepted, state._replace(step_size=step_size / 2))
 
-    has_flat_part = system.factor.is_singular if system.is_stored else jnp.any(is_uncurved)
+    has_flat_part = system.factor.is_singular | jnp.any(is_flat)
     evaluations = jnp.int32(_STARTS * _STEPS) * has_flat_part
     zeros, inf = jnp.zeros_like(scale), jnp.array(jnp.inf, scale.dtype)
     end = lax.fori_loop(jnp.int32(0), evaluations, step, _SphereDescent(zeros, inf, zeros, zeros[0], zeros, inf))

@@ -193,9 +193,11 @@ class KKTSystem(StationarySystem):
         matrix = Dense(columns(penalised, self.primal(start))) if self.is_stored else Operator.symmetric(penalised)
         solver = factor(matrix, Structure.SEMIDEFINITE, self.face.eps)
         direction = solver.least_curved(self.primal(self.face.tangent(start)))
-        direction = self.face.tangent(padded(divide(direction, largest(direction))))
-        correction = self.factor.solve(~is_primal * self.face.reduced(direction)).x
-        return is_primal * finite_part(direction - self.face.tangent(correction))
+        return self.along_constraints(self.face.tangent(padded(divide(direction, largest(direction)))))
+
+    def along_constraints(self, v: Array) -> Array:
+        correction = self.factor.solve(~self.is_primal * self.face.reduced(v)).x
+        return self.is_primal * finite_part(v - self.face.tangent(correction))
 
 
 def system_at(problem: Problem, point: Point, active_signs: Array) -> NewtonSystem:

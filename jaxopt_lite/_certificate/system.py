@@ -73,7 +73,7 @@ class NewtonSystem:
             least_dominant = divide(1, jnp.max(sensitivities, axis=0))
         else:
             least_dominant = norm(self.is_binding * equation_scale) / point.x.size**0.5
-        self.u_scale = jnp.maximum(abs(self.u), least_dominant)
+        self.u_scale = self._filled_in(jnp.maximum(abs(self.u), least_dominant))
         self.start_scale = problem.scales.sizes / self.column_scale
         self.value_scale = self._value_scale()
         self.total_scale = self.u_scale + self.start_scale + self.value_scale
@@ -148,6 +148,9 @@ class NewtonSystem:
 
     def _equation_scale(self) -> Array:
         return self.residual_scale
+
+    def _filled_in(self, u_scale: Array) -> Array:
+        return u_scale
 
     # The rest is the same for every system.
 
@@ -264,7 +267,9 @@ class StationarySystem(NewtonSystem):
         hessian = Operator.symmetric(problem.finite_hessian_product(point))
         matrix = stored(hessian.scaled(prescale, prescale), cls.structure(problem), point.x)
         if isinstance(matrix, Dense):
-            root_diagonal = diagonal_scale(matrix.entries, problem.hessian_eps) / prescale
+            # A coupled block shares its largest scale, which an indefinite Hessian may have off the diagonal.
+            least_fraction = problem.hessian_eps if problem.is_entrywise else 1
+            root_diagonal = diagonal_scale(matrix.entries, least_fraction) / prescale
         else:
             root_diagonal = estimated_scale(hessian.times, 1 / prescale)
         root_diagonal = problem.with_penalty_curvature(root_diagonal, point.x)
@@ -320,12 +325,15 @@ class StationarySystem(NewtonSystem):
         prox_jacobian = None if self.objective.term is None else self.cone.prox_jacobian(jnp.bool_(is_held))
         return Face(self.matrix.times, prox_jacobian, 1, self.objective.hessian_eps, self.objective.is_entrywise)
 
-    def with_wider_cone(self) -> Self:
-        """Count a variable as weakly active if a move within the target accuracy could cancel its multiplier.
+    def with_wider_cone(self, is_flat: Array) -> Self:
+        """Count a variable as weakly active if the error of the point could cancel its multiplier.
 
+        That error is δ times the scale, or ``√δ`` times it where ``is_flat``.
         Only `open_sides` and `holding` see the new cone.
         """
-        error = self.problem.accuracy * self.matrix.magnitudes(self.is_binding * (self.search_scale + self.start_scale))
+        accuracy = self.problem.accuracy
+        point_error = jnp.where(is_flat, accuracy**0.5, accuracy) * self.search_scale + accuracy * self.start_scale
+        error = self.matrix.magnitudes(self.is_binding * point_error)
         return updated(self, cone=self._cone_at(self.point, self._residual_rounding + error))
 
     def holding(self, is_held: Array) -> Self:
@@ -378,6 +386,14 @@ class StationarySystem(NewtonSystem):
         without_slope = self.matrix.magnitudes(self.u) + abs(self.residual(self.point))
         return jnp.where(self.is_primal & self.is_binding, without_slope, self.residual_scale)
 
+    def _filled_in(self, u_scale: Array) -> Array:
+        """A variable with no scale takes that of the others in its block, whose rounding error the prox spreads."""
+        if self.objective.term is None or self.objective.is_entrywise:
+            return u_scale
+        own = self.primal(u_scale)
+        shared = self.objective.term._common_scale(self.primal(self.is_binding) * own, own, 0 * own)
+        return u_scale.at[: self.primal_size].set(jnp.where(own > 0, own, shared))
+
     @property
     def largest_size(self) -> Array:
         """The largest variable, here or at the start, as each of the scaled variables would measure it."""
@@ -391,6 +407,10 @@ class StationarySystem(NewtonSystem):
 
     def change_in_value(self, point: Point) -> Array:
         return point.value - self.point.value
+
+    def along_constraints(self, v: Array) -> Array:
+        """Correct a move of the variables so that it keeps the active constraints, to first order."""
+        return v
 
     def least_curved(self, start: Array) -> Array:
         """Estimate the direction of least curvature that is tangent to the active set."""

@@ -68,7 +68,7 @@ def rounding_residual(solved: Solved, x_norm: Array, b_norm: Array, eps: float) 
 class DenseSolver(NamedTuple):
     """A triangular factor of ``A / (scale·scaleᵀ)``, or its spectrum if that factor may be unreliable."""
 
-    triangular: Cholesky | LU | None
+    triangular: Cholesky | LU | None  # None if the spectrum gives the solutions in any case
     uses_triangular: Any  # If so, the spectrum is a placeholder whose values of ±1 give the inertia
     spectrum: Spectrum
     scale: Any
@@ -238,9 +238,12 @@ def factor(matrix: Matrix, structure: Structure, eps: float, variables: int = 0)
         is_active_constraint = (jnp.arange(len(entries)) >= variables) & (jnp.diagonal(entries) == 0)
         signs = jnp.where(is_active_constraint, -signs, signs)
     zeros = jnp.zeros_like(entries)
-    placeholder = Spectrum(left=zeros, values=signs, right=zeros, floor=zeros[0, 0])
+    # The factors of a small inverse take the place of the singular vectors, so that one solve serves both cases.
+    inverse_factors = triangular.inverse_factors
+    left, right = inverse_factors or (zeros, zeros)
+    placeholder = Spectrum(left=left, values=signs, right=right * signs, floor=zeros[0, 0])
     spectrum = when(~is_reliable, lambda _: decompose(entries, eps), placeholder)
-    return DenseSolver(triangular, is_reliable, spectrum, scale, matrix_norm)
+    return DenseSolver(None if inverse_factors else triangular, is_reliable, spectrum, scale, matrix_norm)
 
 
 def _is_well_conditioned(triangular: Cholesky | LU, entries: Array, eps: float) -> Array:

@@ -12,12 +12,13 @@ EPS_MARGIN = 8
 
 
 def diagonal_scale(matrix: Array, eps: float) -> Array:
-    """The scale of each variable in a symmetric matrix: ``√|diagonal|``, which is 0 only where its row is."""
+    """The scale of each variable in a symmetric matrix: ``√|diagonal|``, or what its row implies if that is zero."""
     # The derivative of a maximum is NaN if XLA computes the entries a second time, and rounds them differently.
     entries = jnp.abs(lax.stop_gradient(matrix))
     # Only an indefinite matrix has a diagonal entry below Mᵢⱼ²/Mⱼⱼ, however its variables are scaled.
     least_semidefinite = jnp.max(entries * jnp.fmin(entries / jnp.diagonal(entries), 1), axis=1)
-    squares = jnp.maximum(jnp.abs(jnp.diagonal(matrix)), eps * least_semidefinite)
+    diagonal = jnp.abs(jnp.diagonal(matrix))
+    squares = jnp.where(diagonal > eps * least_semidefinite, diagonal, least_semidefinite)
     return jnp.where(squares > 0, jnp.sqrt(or_one(squares)), 0)
 
 

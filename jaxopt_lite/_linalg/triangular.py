@@ -44,6 +44,11 @@ class Cholesky(NamedTuple):
     def T(self) -> "Cholesky":
         return self
 
+    @property
+    def inverse_factors(self) -> tuple[Array, Array] | None:
+        """``U`` and ``V`` with ``A⁻¹ = VUᵀ``, if they are stored."""
+        return None if self.inverse is None else (self.inverse.T, self.inverse.T)
+
     def solve(self, b: Array) -> Array:
         if self.inverse is not None:
             return dot(self.inverse.T, dot(self.inverse, b))
@@ -72,6 +77,14 @@ class LU(NamedTuple):
     @property
     def T(self) -> "LU":
         return self._replace(is_transposed=not self.is_transposed)
+
+    @property
+    def inverse_factors(self) -> tuple[Array, Array] | None:
+        """As for `Cholesky`."""
+        if self.order is not None:
+            return None
+        identity = jnp.eye(len(self.entries), dtype=self.entries.dtype)
+        return identity, self.entries.T if self.is_transposed else self.entries
 
     def solve(self, b: Array) -> Array:
         if self.order is None:

@@ -81,7 +81,9 @@ class Face:
         def solve_reduced(c: Array) -> Array:
             """``P M⁺ P c``."""
             noise = 0 if self.prox_jacobian is None else _PROJECTION_ROUNDINGS * self.eps * largest(finite_part(c))
-            matrix = Dense(columns(self.reduced, c)) if direct else Operator.symmetric(self.reduced)
+            # Rounding error along the normal of a tied face could pass for a tiny curvature.
+            product = self.completed(c, is_stored=True) if direct and not self.is_diagonal else self.reduced
+            matrix = Dense(columns(product, c)) if direct else Operator.symmetric(product)
             # Where P ties variables, a small row of M may be one that is nearly normal to the face, in any units.
             may_scale = self._is_separable(c)
             w = solve_semidefinite(matrix, self.tangent(c), self.eps, tol, max_steps, noise=noise, may_scale=may_scale)

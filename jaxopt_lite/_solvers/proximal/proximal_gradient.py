@@ -9,7 +9,7 @@ from ..._core.problem import Point, Trial
 from ..._core.result import Status, status_if
 from ..._core.solver import Proposal, Solver, Update
 from ..._data import checks
-from ..._data.arrays import divide, finite_part, inner, or_one, reductions
+from ..._data.arrays import divide, finite_part, inner, largest, or_one, reductions
 from ..._jax.control import select
 from ..._problems.composite import Composite
 from .backtracking import StepSize
@@ -129,7 +129,9 @@ class ProximalGradient(Solver[Composite]):
             return None
         # The move acts as momentum that has already had its one retry.
         restarted = Momentum.restarted(point, state.step._replace(trials=jnp.int32(1)))
-        return restarted._replace(y=point.x + move, at_rest=jnp.bool_(False), is_escape=jnp.bool_(True))
+        # The gradient still holds after a short move, so a proximal step can follow it.
+        is_long = largest(move) > problem.eps**0.5 * jnp.maximum(point.x_norm, problem.scales.step * point.grad_norm)
+        return restarted._replace(y=point.x + move, at_rest=jnp.bool_(False), is_escape=is_long)
 
 
 def _relative_curvature(state: Momentum, trial: Trial) -> Array:
@@ -138,5 +140,6 @@ def _relative_curvature(state: Momentum, trial: Trial) -> Array:
     gradient_change = finite_part(trial.point.gradient) - state.gradient
     direction = s * divide(1, trial.distance)  # keeps the squares in range
     sy, ss = reductions([gradient_change * direction, s * direction], [])
-    # After an escape move the trial is y but for rounding, and the ratio is noise.
-    return jnp.where(state.is_escape, 0, state.step.size * divide(sy, ss))
+    # If the trial is y but for rounding, as after an escape move, the ratio is noise.
+    is_noise = state.is_escape | (ss <= jnp.finfo(ss.dtype).eps ** 1.5 * trial.distance)
+    return jnp.where(is_noise, 0, state.step.size * divide(sy, ss))
