@@ -135,6 +135,65 @@ def test_an_inflection_on_a_sphere_in_many_variables_is_not_claimed(wall, tilt):
         assert not result.converged or result.x[0] < -0.9
 
 
+@pytest.mark.slow
+def test_slight_negative_curvature_along_a_circle_is_followed():
+    result = jl.minimize(lambda x: (x @ x - 1) ** 2 + 1e-8 * x.sum() + 1, np.ones(2), on_failure="ignore")
+
+    assert not result.converged or result.x.sum() < -1.4
+
+
+@pytest.mark.slow
+def test_a_group_at_its_threshold_is_freed_whatever_the_signs_of_its_slope():
+    slope = np.array([0.5, -0.5, 0.5, -0.5])
+    result = jl.minimize(lambda x: slope @ x - x @ x + (x @ x) ** 2, np.zeros(4), term=GroupLasso(1))
+
+    assert result.value == pytest.approx(-0.25)
+
+
+@pytest.mark.slow
+def test_a_cubic_whose_slope_is_lost_beside_a_multiplier_is_not_claimed():
+    def fun(x):
+        d = x - 0.25
+        return -d.sum() + (d[1] - d[3]) ** 2 / 2 + d[1:].prod() + (d @ d) ** 2
+
+    keywords = {"term": Box(0, INF), "constraints": jl.Constraint(jnp.sum, 1, 1), "on_failure": "ignore"}
+    result = jl.minimize(fun, np.array([0, 0.25, 0.5, 0.25]), **keywords)
+
+    assert not result.converged or result.value < -1e-6
+
+
+@pytest.mark.slow
+def test_matrix_completion_at_the_largest_useful_weight_ends_at_zero():
+    rng = np.random.default_rng(0)
+    is_seen = rng.random((4, 4)) < 0.6
+    seen = is_seen * rng.normal(size=(4, 4))
+    term = jl.terms.NuclearNorm(np.linalg.norm(seen, 2))
+
+    result = jl.minimize(lambda x: jnp.sum((is_seen * x - seen) ** 2) / 2, np.zeros((4, 4)), term=term)
+
+    assert result.steps < 50
+    np.testing.assert_allclose(result.x, 0, atol=1e-12)
+
+
+@pytest.mark.slow
+def test_a_regular_solution_on_the_simplex_has_its_derivative():
+    @jax.jit
+    def solve(q, P, dq):
+        return jax.jvp(
+            lambda q: jl.minimize(lambda x: q @ x + x @ P @ x / 2, np.ones(4) / 4, term=Simplex()).x, [q], [dq]
+        )
+
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        root = rng.normal(size=(6, 4)) * 10 ** rng.uniform(-1, 1, 4)
+        P, q, dq = root.T @ root, rng.normal(size=4), rng.normal(size=4)
+        x, dx = map(np.asarray, solve(q, P, dq))
+        ones = np.ones((1, np.count_nonzero(x)))
+        kkt = np.block([[P[np.ix_(x > 0, x > 0)], ones.T], [ones, 0]])
+
+        np.testing.assert_allclose(dx[x > 0], np.linalg.solve(kkt, np.append(-dq[x > 0], 0))[:-1], atol=1e-8)
+
+
 def test_a_repeated_top_eigenvalue_gives_a_set_of_minima_on_the_ball():
     result = jl.minimize(lambda x: -(x**2) @ jnp.array([2.0, 2, 1]), np.float64([0, 0, 1]), term=L2Ball(1))
 

@@ -24,7 +24,7 @@ from .descent import (
     valley_falls,
 )
 from .faces import FaceSearch, search_faces
-from .flat import flat_direction, has_negligible_curvature
+from .flat import flat_line, has_negligible_curvature
 from .neighbours import is_zero_by_underflow, sample_around
 from .plateau import has_exponential_edge
 from .regular import FirstStage, LinearityTest
@@ -167,8 +167,8 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
         evaluations: Any = 0
     else:
         faces = None
-        flat, evaluations = flat_direction(system, is_flat)
-        searches = _Searches.run(system, lines | {"flat": Line(flat, follows_valley=True)}, step.residual)
+        flat, evaluations = flat_line(system, is_flat)
+        searches = _Searches.run(system, lines | {"flat": flat}, step.residual)
 
     is_smooth = _is_smooth(system, stage)
     rises_on_one_side = is_smooth & (searches.rises["newton"] != searches.rises["-newton"])
@@ -216,8 +216,7 @@ class _Searches(NamedTuple):
 
     @staticmethod
     def run(system: StationarySystem, lines: dict[str, Line], gradient: Array) -> "_Searches":
-        stacked = jax.tree.map(lambda *fields: jnp.array(fields), *lines.values())
-        ends = lax.map(lambda line: expanding_search(system, gradient, line), stacked)
+        ends = lax.map(lambda line: expanding_search(system, gradient, line), Line.stack(lines.values()))
         return _Searches(lines, ends, dict(zip(lines, ends.has_risen, strict=True)))
 
     def including(self, name: str, end: ExpandingSearch) -> "_Searches":

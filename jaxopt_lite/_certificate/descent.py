@@ -1,5 +1,6 @@
 """Searches for a lower value, along the directions in which a quadratic model says nothing."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -31,6 +32,10 @@ class Line(NamedTuple):
     follows_valley: Any = False  # whether each trial is corrected back to the floor of a valley
     is_uncurved: Any = False  # whether the curvature along it may be rounding error
     may_be_ray: Any = False  # whether that curvature is zero
+
+    @staticmethod
+    def stack(lines: Iterable["Line"]) -> "Line":
+        return Line(*map(jnp.array, zip(*lines, strict=True)))
 
 
 class ExpandingSearch(NamedTuple):

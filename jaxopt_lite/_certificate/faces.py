@@ -13,7 +13,7 @@ from .._data.arrays import divide, largest
 from .._jax.control import select, while_loop
 from .cone import is_cut_by_signs
 from .descent import ExpandingSearch, Line, can_follow_valley, expanding_search, is_indefinite
-from .flat import flat_direction
+from .flat import flat_line
 from .system import CHEAP_SIZE, StationarySystem
 
 _MAX_GROUPS = 4  # of weakly active variables and constraints. Each is held or free as a whole, which gives 16 faces
@@ -29,7 +29,7 @@ class FaceSearch(NamedTuple):
 def search_faces(
     system: StationarySystem, gradient: Array, start: Array, is_flat: Array, is_wanted: Array
 ) -> FaceSearch:
-    """On each face, search along the least curved direction, found from ``start``, and along `flat_direction`."""
+    """On each face, search along the least curved direction, found from ``start``, and along `flat_line`."""
     system = system.with_wider_cone(is_flat)
     sides = system.open_sides
     is_weak = sides != 0
@@ -51,14 +51,16 @@ def search_faces(
         into_cone = jnp.where(jnp.sum(rates) < 0, -1, 1)
         v, rates = into_cone * v, into_cone * rates
         is_inside, opposite_is_inside = jnp.all(rates >= -tolerance), jnp.all(rates <= tolerance)
-        flat, evaluations = flat_direction(on_face, may_be_flat)
+        flat, evaluations = flat_line(on_face, may_be_flat)
 
-        def search_along(best: ExpandingSearch, direction: Array) -> tuple[ExpandingSearch, None]:
-            end = expanding_search(on_face, gradient, Line(direction, follows_valley=can_follow_valley(system)))
+        def search_along(best: ExpandingSearch, line: Line) -> tuple[ExpandingSearch, None]:
+            end = expanding_search(on_face, gradient, line)
             lowest = select(end.best_change < best.best_change, end, best)
             return lowest._replace(evaluations=best.evaluations + end.evaluations), None
 
-        best, _ = lax.scan(search_along, state.best, jnp.stack([v, opposite_is_inside * -v, flat]))
+        forward = Line(v, follows_valley=can_follow_valley(system))
+        backward = forward._replace(vector=opposite_is_inside * -v)
+        best, _ = lax.scan(search_along, state.best, Line.stack([forward, backward, flat]))
         return state._replace(
             best=best._replace(evaluations=best.evaluations + evaluations),
             negative_direction=jnp.where(is_inside & is_indefinite(on_face, v), v, state.negative_direction),

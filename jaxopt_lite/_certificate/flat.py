@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from .._data.arrays import divide, largest, or_one, reductions, uniform_pattern
 from .._jax.control import select
+from .descent import Line, can_follow_valley
 from .regular import LinearityTest
 from .system import StationarySystem
 
@@ -48,11 +49,11 @@ class _SphereDescent(NamedTuple):
     best_slope: Array
 
 
-def flat_direction(system: StationarySystem, is_flat: Array) -> tuple[Array, Array]:
+def flat_line(system: StationarySystem, is_flat: Array) -> tuple[Line, Array]:
     """Minimise the outward slope over a small sphere of flat directions, by projected gradient from several starts.
 
     The flat directions are the null space of the reduced Hessian. If none is known, they are those of the variables
-    in ``is_flat``. Return the best of them, and the number of evaluations.
+    in ``is_flat``. Return the line along the best, and the number of evaluations.
     """
     scale = jnp.minimum(or_one(system.total_scale), system.largest_size)
     accuracy = system.problem.accuracy
@@ -86,7 +87,7 @@ def flat_direction(system: StationarySystem, is_flat: Array) -> tuple[Array, Arr
             slope,
             radii * divide(turn, largest(turn)),
             step_size,
-            *select(slope < state.best_slope, (move, slope), (state.best_move, state.best_slope)),
+            *select(slope < state.best_slope, (projected_move, slope), (state.best_move, state.best_slope)),
         )
         return select(is_first | (slope < state.slope), accepted, state._replace(step_size=step_size / 2))
 
@@ -94,4 +95,4 @@ def flat_direction(system: StationarySystem, is_flat: Array) -> tuple[Array, Arr
     evaluations = jnp.int32(_STARTS * _STEPS) * has_flat_part
     zeros, inf = jnp.zeros_like(scale), jnp.array(jnp.inf, scale.dtype)
     end = lax.fori_loop(jnp.int32(0), evaluations, step, _SphereDescent(zeros, inf, zeros, zeros[0], zeros, inf))
-    return end.best_move, evaluations
+    return Line(end.best_move, follows_valley=can_follow_valley(system), is_uncurved=end.best_slope < 0), evaluations

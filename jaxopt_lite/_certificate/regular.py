@@ -191,8 +191,10 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
         return start
     # The relative error at a jump also falls as the radius grows, so cap the radius near the tolerance and the noise.
     residual_noise = EPS_MARGIN * problem.eps * system.face.tangent(system.residual_scale * sign_pattern(point.x))
-    step_noise = largest(system.factor.solve(residual_noise).x if system.is_stored else residual_noise)
-    max_radii = jnp.maximum(_RADIUS_FACTOR / _MAX_MODEL_ERROR * (system.step_tolerance + step_noise), radii)
+    step_noise = abs(system.factor.solve(residual_noise).x if system.is_stored else residual_noise)
+    # A step of exactly zero shows only that rounding has swallowed the residual.
+    radii = jnp.where(step.move == 0, jnp.maximum(radii, step_noise / EPS_MARGIN), radii)
+    max_radii = jnp.maximum(_RADIUS_FACTOR / _MAX_MODEL_ERROR * (system.step_tolerance + largest(step_noise)), radii)
     signs = jnp.where(step.move == 0, sign_pattern(point.x), jnp.sign(step.move))
 
     def probe(state: LinearityTest) -> LinearityTest:
@@ -225,4 +227,4 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
         is_pending = ~state.holds_on_both_sides & (state.radii <= max_radii)
         return is_wanted & jnp.any(is_pending) & (state.probes < 2 * _MAX_RADII)
 
-    return while_loop(is_unfinished, probe, start)
+    return while_loop(is_unfinished, probe, start._replace(radii=radii))
