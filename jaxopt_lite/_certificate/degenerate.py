@@ -153,7 +153,6 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     step = stage.step
     start = _generic_direction(system)
     least_curved = system.least_curved(start)
-    least_curved = divide(least_curved, largest(least_curved))
     may_be_singular = _may_be_singular(system, least_curved)
     is_uncurved = has_negligible_curvature(system, stage.linearity)
     is_degenerate = may_be_singular | ~stage.linearity.holds_everywhere | jnp.any(is_uncurved)

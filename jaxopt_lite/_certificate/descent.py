@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, finite_part, inner, largest, norm, or_one, reductions, sign_pattern, uniform_pattern
+from .._data.arrays import divide, finite_part, inner, largest, or_one, reductions, sign_pattern, uniform_pattern
 from .._jax.control import select, while_loop
 from .._jax.module import updated
 from .._linalg.factor import MAX_ERROR, KrylovSolver
@@ -93,7 +93,7 @@ def _on_valley_floor(system: StationarySystem, direction: Array, move: Array, st
         """Keep the trial with the least residual, and make the next one."""
         best, least_residual, trial = state
         residual = orthogonal_part(system.residual(system.point_after(trial)))
-        residual_norm = norm(residual)
+        residual_norm = jnp.sqrt(inner(residual, residual))
         best, least_residual = select(residual_norm <= least_residual, (trial, residual_norm), (best, least_residual))
         return best, least_residual, trial - finite_part(orthogonal_part(system.solve(residual).move))
 
@@ -129,7 +129,8 @@ def valley_falls(system: StationarySystem, residual: Array, least_curved: Array)
     is_significant = here[0] > _NOISE_MARGIN * jnp.ptp(here)
     # With unit curvature, `wall_slope` is also the distance left to the floor. So `bend` bounds the angle between the
     # valley and the direction, and with it the part of the wall's slope that lies along the direction.
-    bend = divide(norm(move - straight) + wall_slope, length)
+    correction = move - straight
+    bend = divide(jnp.sqrt(inner(correction, correction)) + wall_slope, length)
     if system.has_active_set:  # The move may have left the floor at a bound or a kink, where the valley does end.
         bend = jnp.zeros_like(bend)
     has_turned = jnp.all(there <= -_NOISE_MARGIN * bend * wall_slope)

@@ -23,7 +23,7 @@ class FaceSearch(NamedTuple):
     best: ExpandingSearch  # the search that ended lowest, with the evaluations of all
     negative_direction: Array  # a direction of negative curvature inside the cone, or zero
     is_exhaustive: Array  # whether the cone has several faces, and the test of copositivity was exact
-    index: Array  # of the next face. Its bit g says whether group g is held
+    next_face: Array  # its bit g says whether group g is held
 
 
 def search_faces(
@@ -43,7 +43,7 @@ def search_faces(
     tolerance = system.face.eps**0.5
 
     def search(state: FaceSearch) -> FaceSearch:
-        on_face = system.holding(is_weak & ((state.index >> groups) % 2 == 1))
+        on_face = system.holding(is_weak & ((state.next_face >> groups) % 2 == 1))
         v = on_face.least_curved(start)
         v = divide(v, largest(v))
         # The rate at which each weakly active variable or constraint moves to its open side.
@@ -64,11 +64,11 @@ def search_faces(
         return state._replace(
             best=best._replace(evaluations=best.evaluations + evaluations),
             negative_direction=jnp.where(is_inside & is_indefinite(on_face, v), v, state.negative_direction),
-            index=state.index + 1,
+            next_face=state.next_face + 1,
         )
 
     # With constraints, or with no factorisation, the least curved direction is only an estimate.
     is_exact = system.is_stored and not system.has_constraints and is_cut_by_signs(system.objective)
     is_exhaustive = is_exact & (face_count > 1) & (weak_count <= max_groups)
     initial = FaceSearch(ExpandingSearch.initial(start), jnp.zeros_like(start), is_exhaustive, jnp.int32(0))
-    return while_loop(lambda state: state.index < face_count, search, initial)
+    return while_loop(lambda state: state.next_face < face_count, search, initial)

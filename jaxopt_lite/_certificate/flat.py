@@ -78,14 +78,17 @@ def flat_line(system: StationarySystem, is_flat: Array) -> tuple[Line, Array]:
         projected_move = (point.x - system.point.x) / system.column_scale if system.has_active_set else move
 
         # The sphere is round in the variables ``move / radii``.
-        slope, squared_norm = reductions([projected_move * gradient, (move / radii) ** 2], [])
-        turn = divide(slope, squared_norm) * move / radii - radii * flat_part(gradient)
+        flat_gradient = radii * flat_part(gradient)
+        slope, squared_norm, steepest = reductions(
+            [projected_move * gradient, (move / radii) ** 2], [abs(flat_gradient)]
+        )
+        turn = divide(slope, squared_norm) * move / radii - flat_gradient
         slope = jnp.where(squared_norm > 0, slope, jnp.inf)
         step_size = jnp.where(is_first, 1, state.step_size)
         accepted = _SphereDescent(
             move,
             slope,
-            radii * divide(turn, largest(turn)),
+            radii * divide(turn, steepest),
             step_size,
             *select(slope < state.best_slope, (projected_move, slope), (state.best_move, state.best_slope)),
         )

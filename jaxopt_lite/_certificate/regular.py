@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._core.problem import Point
-from .._data.arrays import largest, reductions, sign_pattern
+from .._data.arrays import largest, reductions, sign_pattern, uniform_pattern
 from .._jax.backend import computed_once
 from .._jax.control import select, when, while_loop
 from .._linalg.operators import Dense
@@ -190,12 +190,13 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
     if is_linear:
         return start
     # The relative error at a jump also falls as the radius grows, so cap the radius near the tolerance and the noise.
-    residual_noise = EPS_MARGIN * problem.eps * system.face.tangent(system.residual_scale * sign_pattern(point.x))
-    step_noise = abs(system.factor.solve(residual_noise).x if system.is_stored else residual_noise)
-    # A step of exactly zero shows only that rounding has swallowed the residual.
-    radii = jnp.where(step.move == 0, jnp.maximum(radii, step_noise / EPS_MARGIN), radii)
+    residual_noise = EPS_MARGIN * problem.eps * system.face.tangent(system.residual_scale * uniform_pattern(point.x, 0))
+    step_noise = system.factor.solve(residual_noise).x if system.is_stored else residual_noise
+    # A step of exactly zero shows only that rounding has swallowed the residual. Its error takes its place.
+    radii = jnp.where(step.move == 0, jnp.maximum(radii, abs(step_noise) / EPS_MARGIN), radii)
     max_radii = jnp.maximum(_RADIUS_FACTOR / _MAX_MODEL_ERROR * (system.step_tolerance + largest(step_noise)), radii)
-    signs = jnp.where(step.move == 0, sign_pattern(point.x), jnp.sign(step.move))
+    error_estimate = jnp.where(step.move == 0, step_noise, step.move)
+    signs = jnp.where(error_estimate == 0, sign_pattern(point.x), jnp.sign(error_estimate))
 
     def probe(state: LinearityTest) -> LinearityTest:
         side = state.probes % 2
