@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from .._core.problem import Point
 from .._core.result import Doubt, first_doubt
-from .._data.arrays import divide, inner, largest, or_one, reductions, sign_pattern
+from .._data.arrays import divide, inner, largest, or_one, reductions, sign_pattern, uniform_pattern
 from .._jax.control import when
 from .._linalg.factor import MAX_ERROR
 from .._linalg.spectrum import EPS_MARGIN
@@ -178,7 +178,8 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
 
     # A straight line leaves a curved valley, so a rise along it does not show that the floor is stationary.
     has_walls = searches.rises["least curved"] | searches.rises["-least curved"]
-    may_hide_descent = searches.rises["least curved"] & system.factor.is_singular & _rounding_may_hide_descent(system)
+    is_bent = searches.rises["least curved"] | searches.rises.get("jump 0", False)  # which shrinks the null part
+    may_hide_descent = is_bent & system.factor.is_singular & _rounding_may_hide_descent(system)
     has_valley = is_degenerate if system.is_stored and can_follow_valley(system) else may_be_singular
     tests_floor = has_walls & has_valley & stage.has_converged
     floor_falls = when(tests_floor, lambda _: valley_falls(system, step.residual, least_curved), jnp.bool_(False))
@@ -233,9 +234,13 @@ class _Searches(NamedTuple):
 
 
 def _generic_direction(system: StationarySystem) -> Array:
-    """A start for `least_curved`. A Lanczos run sees only the eigenvectors that have a fair part in it."""
-    signs = sign_pattern(system.point.x)
-    return signs * or_one(system.total_scale) if system.is_stored else signs
+    """A start for `least_curved`.
+
+    A Lanczos run sees only the eigenvectors that have a fair part in it, so it gets equal entries. In a small problem
+    those could be orthogonal to the null space.
+    """
+    x = system.point.x
+    return uniform_pattern(x, 0) * or_one(system.total_scale) if system.is_stored else sign_pattern(x)
 
 
 def _lines(

@@ -119,8 +119,8 @@ def _escape(problem: Problem, end: Round) -> Array | None:
     if isinstance(problem, Constrained):
         return jnp.where(has_descended & end.has_converged, move, 0)[: problem.size]
     if isinstance(problem, Composite):
-        is_lower = (has_descended | (end.point.value < end.candidate.value)) & (end.point.value <= end.max_value)
-        move = jnp.where(is_lower, move, end.candidate_step)
+        may_be_lower = has_descended | (end.point.value < end.candidate.value)
+        move = jnp.where(may_be_lower, move, end.candidate_step)
         # Along an asymptote, Newton steps would only lead on to where the function underflows.
         return jnp.where(end.suspects_asymptote & ~has_descended, 0, move)
     return None
