@@ -14,14 +14,11 @@ from .._jax.control import when
 from .._linalg.factor import MAX_ERROR
 from .._linalg.spectrum import EPS_MARGIN
 from .descent import (
-    VALLEY_EVALUATIONS,
     ExpandingSearch,
     Line,
-    can_follow_valley,
     curvature_along,
     expanding_search,
     is_indefinite,
-    valley_falls,
 )
 from .faces import FaceSearch, search_faces
 from .flat import flat_line, has_negligible_curvature
@@ -29,6 +26,7 @@ from .neighbours import is_zero_by_underflow, sample_around
 from .plateau import has_exponential_edge
 from .regular import FirstStage, LinearityTest
 from .system import NewtonSystem, StationarySystem, Step
+from .valley import VALLEY_EVALUATIONS, can_follow_valley, valley_falls
 
 _MARGIN = 16  # the factor by which one quantity must exceed another to count as much larger
 _SADDLE_MOVE = 0.1  # the move along negative curvature if no lower value was found, as a fraction of the total scale
@@ -167,7 +165,7 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     else:
         faces = None
         flat, evaluations = flat_line(system, is_flat)
-        searches = _Searches.run(system, lines | {"flat": flat}, step.residual)
+        searches = _Searches.run(system, lines | {"flat": flat, "-flat": flat._replace(sign=-1)}, step.residual)
 
     is_smooth = _is_smooth(system, stage)
     rises_on_one_side = is_smooth & (searches.rises["newton"] != searches.rises["-newton"])

@@ -6,21 +6,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, finite_part, inner, largest, or_one, reductions, sign_pattern, uniform_pattern
-from .._jax.control import select, while_loop
-from .._jax.module import updated
-from .._linalg.factor import MAX_ERROR, KrylovSolver
+from .._data.arrays import divide, finite_part, inner, largest, or_one, reductions, sign_pattern
+from .._jax.control import while_loop
 from .._linalg.spectrum import EPS_MARGIN
 from .system import StationarySystem
+from .valley import NOISE_MARGIN, valley_floor
 
 _EXPANSION = 4  # the ratio of the lengths of successive trials
-_NOISE_MARGIN = 4  # a safety factor on a rounding error that is only sampled
-_CORRECTIONS = 4  # the number of evaluations on the way back to the floor of a valley, with a Newton step between
-_KRYLOV_STEPS = 10  # the most iterations for such a step during a search, if there is no factorisation
 _VALUE_SAMPLES = 3  # at each trial, with different rounding errors
-_SLOPE_SAMPLES = 8  # at each point of `valley_falls`, in the same way
-_SLOPE_PERTURBATION = 2  # the largest relative change in a variable for such a sample, in multiples of eps
-VALLEY_EVALUATIONS = 2 * _SLOPE_SAMPLES + _CORRECTIONS  # the most that `valley_falls` takes
 
 
 class Line(NamedTuple):
@@ -70,73 +63,6 @@ def is_indefinite(system: StationarySystem, least_curved: Array) -> Array:
     return (system.factor.negatives(fraction) > system.active_count) | (curvature < -fraction * scale - rounding)
 
 
-def can_follow_valley(system: StationarySystem) -> bool:
-    """Whether trials may be corrected by Newton steps. With constraints, those would change the multipliers."""
-    return not system.has_constraints
-
-
-def _perturbed(system: StationarySystem, move: Array, multiples: Array) -> Array:
-    """Change each free variable at the end of the move by the relative amount ``multiples·eps``."""
-    return move + system.is_primal * system.face.tangent(multiples * system.problem.eps * (system.u + move))
-
-
-def _on_valley_floor(system: StationarySystem, direction: Array, move: Array, steps: Any) -> tuple[Array, Array]:
-    """Correct the move by Newton steps orthogonal to the direction (the Lyapunov–Schmidt reduction).
-
-    Return it, and the norm of the residual that is left in those directions.
-    """
-
-    def orthogonal_part(v: Array) -> Array:
-        return v - divide(inner(v, direction), inner(direction, direction)) * direction
-
-    def correct(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        """Keep the trial with the least residual, and make the next one."""
-        best, least_residual, trial = state
-        residual = orthogonal_part(system.residual(system.point_after(trial)))
-        residual_norm = jnp.sqrt(inner(residual, residual))
-        best, least_residual = select(residual_norm <= least_residual, (trial, residual_norm), (best, least_residual))
-        return best, least_residual, trial - finite_part(orthogonal_part(system.solve(residual).move))
-
-    best, least_residual, _ = lax.fori_loop(0, steps, correct, (move, jnp.full_like(move[0], jnp.inf), move))
-    return best, least_residual
-
-
-def valley_falls(system: StationarySystem, residual: Array, least_curved: Array) -> Array:
-    """Whether the slope along the valley is significant, and keeps its sign downhill out to the step tolerance.
-
-    A slope is significant if perturbing the last digits of the point hardly changes it (Vignes, 1993).
-    """
-    if system.is_stored:
-        null_part = system.face.tangent(system.factor.null_part(system.face.tangent(residual)))
-        direction = jnp.where(system.factor.is_singular, null_part, least_curved)
-    else:  # One more step of inverse iteration makes the direction accurate.
-        direction = system.least_curved(least_curved)
-    direction = divide(direction, largest(direction))
-
-    def slope(move: Array, seed: Array) -> Array:
-        move = _perturbed(system, move, _SLOPE_PERTURBATION * uniform_pattern(move, seed))
-        return inner(system.is_primal * direction, system.residual(system.point_after(move)))
-
-    initial_slope, tolerance, squared_norm = reductions(
-        [system.is_primal * direction * residual, abs(direction) * system.step_tolerance, direction**2], []
-    )
-    sign = jnp.sign(initial_slope)
-    length = divide(tolerance, squared_norm)
-    straight = -sign * length * direction
-    move, wall_slope = _on_valley_floor(system, direction, straight, _CORRECTIONS)
-    samples = lax.map(lambda k: slope((k >= _SLOPE_SAMPLES) * move, k), jnp.arange(2 * _SLOPE_SAMPLES))
-    here, there = jnp.split(sign * samples, 2)
-    is_significant = here[0] > _NOISE_MARGIN * jnp.ptp(here)
-    # With unit curvature, `wall_slope` is also the distance left to the floor. So `bend` bounds the angle between the
-    # valley and the direction, and with it the part of the wall's slope that lies along the direction.
-    correction = move - straight
-    bend = divide(jnp.sqrt(inner(correction, correction)) + wall_slope, length)
-    if system.has_active_set:  # The move may have left the floor at a bound or a kink, where the valley does end.
-        bend = jnp.zeros_like(bend)
-    has_turned = jnp.all(there <= -_NOISE_MARGIN * bend * wall_slope)
-    return is_significant & ~has_turned
-
-
 def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> ExpandingSearch:
     """Try geometrically growing steps, until the value rises or the step reaches the total scale of the variables.
 
@@ -166,31 +92,26 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
         rounding += point_rounding
     # A null direction is known only to rounding. The curvature of its error must not end the search before a fall.
     curvature = abs(inner(direction, system.face.reduced(direction)))
-    is_stray = line.is_uncurved | (curvature <= _NOISE_MARGIN * EPS_MARGIN * eps * squared_norm)
+    is_stray = line.is_uncurved | (curvature <= NOISE_MARGIN * EPS_MARGIN * eps * squared_norm)
     stray_curvature = jnp.where(is_stray, curvature, 0)
-
-    corrector = system
-    if isinstance(system.factor, KrylovSolver):  # An accurate solve would run far along the other flat directions.
-        corrector = updated(system, factor=system.factor._replace(rtol=MAX_ERROR, max_steps=_KRYLOV_STEPS))
 
     def change_after(move: Array, seed: Array) -> Array:
         """Seed 0 gives the change at the move itself, and the others sample its rounding error."""
-        return system.change_in_value(system.point_after(_perturbed(system, move, seed * sign_pattern(move, seed))))
+        return system.change_in_value(system.point_after(system.perturbed(move, seed * sign_pattern(move, seed))))
 
     def trial(state: ExpandingSearch) -> ExpandingSearch:
         length = state.length
-        move = length * direction
-        if can_follow_valley(system):
-            move, _ = _on_valley_floor(corrector, direction, move, follows_valley * _CORRECTIONS)
+        floor = valley_floor(system, direction, length * direction, follows_valley)
+        move = floor.move
         samples = lax.map(lambda seed: change_after(move, seed), jnp.arange(_VALUE_SAMPLES, dtype=length.dtype))
         change = samples[0]
         is_finite = jnp.isfinite(change)
         noise = jnp.maximum(
-            state.noise, _NOISE_MARGIN * (rounding + length * slope_rounding + finite_part(jnp.ptp(samples)))
+            state.noise, NOISE_MARGIN * (rounding + length * slope_rounding + finite_part(jnp.ptp(samples)))
         )
         is_lower = is_finite & (change < state.best_change - noise)
         stray_rise = jnp.where(state.best_length > 0, 0, stray_curvature * length**2)
-        rises = change > state.best_change + _NOISE_MARGIN * noise + stray_rise
+        rises = change > state.best_change + NOISE_MARGIN * (noise + floor.decrement) + stray_rise
 
         predicted_decrease = -slope * length
         is_below_noise = jnp.where(is_finite, noise > predicted_decrease / 2, length > max_length / eps)
@@ -209,7 +130,7 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
             has_risen=rises | state.has_risen,
             falls_linearly=falls_linearly,
             is_running=~is_jump & (interpolates | (~state.has_risen & (may_expand | may_be_ray))),
-            evaluations=state.evaluations + _VALUE_SAMPLES + follows_valley * _CORRECTIONS,
+            evaluations=state.evaluations + _VALUE_SAMPLES + floor.evaluations,
         )
 
     start = ExpandingSearch.initial(direction)._replace(

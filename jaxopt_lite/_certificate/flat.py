@@ -10,9 +10,10 @@ from jax import Array, lax
 
 from .._data.arrays import divide, largest, or_one, reductions, uniform_pattern
 from .._jax.control import select
-from .descent import Line, can_follow_valley
+from .descent import Line
 from .regular import LinearityTest
 from .system import StationarySystem
+from .valley import can_follow_valley
 
 _STARTS = 8  # in pairs of opposite directions, half of them on a larger sphere
 _STEPS = 12  # from each start

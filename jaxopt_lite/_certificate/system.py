@@ -5,6 +5,7 @@ norm. The scaling is computed from the Jacobian and the point, so the tests are 
 variable, of any equation and of the objective. Only the searches for a lower value depend on the units.
 """
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple, Self
 
@@ -325,6 +326,11 @@ class StationarySystem(NewtonSystem):
         prox_jacobian = None if self.objective.term is None else self.cone.prox_jacobian(jnp.bool_(is_held))
         return Face(self.matrix.times, prox_jacobian, 1, self.objective.hessian_eps, self.objective.is_entrywise)
 
+    def face_at(self, point: Point) -> Face:
+        """The same face and scaling, with the Hessian of another point."""
+        hessian = Operator.symmetric(self.problem.finite_hessian_product(point))
+        return dataclasses.replace(self.face, hessian=hessian.scaled(self.row_scale, self.column_scale).times)
+
     def with_wider_cone(self, is_flat: Array) -> Self:
         """Count a variable as weakly active if the error of the point could cancel its multiplier.
 
@@ -404,6 +410,17 @@ class StationarySystem(NewtonSystem):
     def search_scale(self) -> Array:
         """`u_scale`, capped at the largest variable, since a curvature that is rounding error inflates it."""
         return jnp.minimum(self.u_scale, self.largest_size)
+
+    @property
+    def variable_sizes(self) -> Array:
+        """The magnitude of each variable here and at the start. One that is nearly zero gets that of the others."""
+        own = abs(self.u) + self.start_scale
+        common = jnp.minimum(or_one(largest(own)), self.largest_size)
+        return jnp.where(own > self.problem.accuracy**0.5 * common, own, common)
+
+    def perturbed(self, move: Array, multiples: Array) -> Array:
+        """Change each free variable at the end of the move by the relative amount ``multiples·eps``."""
+        return move + self.is_primal * self.face.tangent(multiples * self.problem.eps * (self.u + move))
 
     def change_in_value(self, point: Point) -> Array:
         return point.value - self.point.value
