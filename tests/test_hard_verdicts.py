@@ -1,5 +1,7 @@
 """Small problems on which a stopping rule is tempted to a false verdict or a wrong derivative."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -458,6 +460,23 @@ def test_a_slope_that_just_beats_the_weight_sends_no_newton_step_astray(excess):
     assert result.value == pytest.approx(-3 * (excess / 4) ** (4 / 3), abs=1e-15)
 
 
+@pytest.mark.slow
+@in_both_precisions
+@pytest.mark.parametrize("ridge", [0.0, 2.0])
+def test_a_variable_that_stops_just_short_of_its_kink_does_not_hide_a_saddle(ridge, dtype):
+    """Each slope equals the weight, so the origin is stationary. The value falls along (−1, −1, 0)."""
+
+    def fun(x, ridge):
+        return x[0] + x[1] - x[2] - 3 * x[0] * x[1] - (x[0] + x[1]) * x[2] - ridge / 2 * x @ x + jnp.sum(x**4)
+
+    term = jl.terms.ElasticNet(*dtype([1, ridge]))
+    for x0 in np.random.default_rng(0).uniform(0, 0.1, (12, 3)).astype(dtype):
+        result = jl.minimize(fun, x0, (np.array(ridge, dtype),), term=term, **QUIETLY)
+
+        assert result.converged
+        assert result.value < -0.1
+
+
 def test_a_zero_row_that_cannot_be_met_is_no_rounding_error():
     A = np.array([[0.0, 0, 0], [0, -1, 1], [-2, -2, 0]])
     lower, upper, q = np.array([[1.0, 1, 1], [1, 2, 1], [2, 0, 2]])
@@ -479,12 +498,23 @@ def test_a_saddle_or_an_inflection_in_one_of_many_variables_is_left(square, cube
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "weight", "offset"), [(np.float32, 1, 1), (np.float64, 1e-8, 0)])
-def test_an_inflection_on_a_sphere_of_low_values_is_not_claimed(dtype, weight, offset):
-    solve = jax.jit(lambda x0: jl.minimize(lambda x: (x @ x - 1) ** 2 + weight * x[0] ** 3 + offset, x0))
+@pytest.mark.parametrize("size", [2, 5])
+@pytest.mark.parametrize(("dtype", "least_weight"), [(np.float32, 1e-6), (np.float64, 1e-13)])
+def test_an_inflection_on_a_sphere_of_low_values_is_not_claimed(dtype, least_weight, size):
+    def fun(x, units, axis, weight, offset):
+        x *= units
+        return (x @ x - 1) ** 2 + weight * ((axis @ x) ** 3 + offset)
 
-    for result in map(solve, abs(np.random.default_rng(0).normal(size=(4, 3))).astype(dtype)):
-        assert not result.converged or result.x[0] < -0.9
+    rng = np.random.default_rng(0)
+    for weight, is_rotated in itertools.product(np.geomspace(least_weight, 1, 20), [False, True]):
+        axis = np.eye(size)[0] + is_rotated * rng.normal(size=size)
+        axis /= np.linalg.norm(axis)
+        units = 2.0 ** rng.integers(-12, 13, size)
+        x0 = (rng.normal(size=size) / units).astype(dtype)
+        args = tuple(np.array(arg, dtype) for arg in (units, axis, weight, weight == 1))
+        result = jl.minimize(fun, x0, args, **QUIETLY)
+
+        assert not result.converged or axis @ (units * result.x) < -0.9
 
 
 @pytest.mark.slow

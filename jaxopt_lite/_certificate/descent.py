@@ -10,7 +10,7 @@ from .._data.arrays import divide, finite_part, inner, largest, or_one, reductio
 from .._jax.control import while_loop
 from .._linalg.spectrum import EPS_MARGIN
 from .system import StationarySystem
-from .valley import NOISE_MARGIN, valley_floor
+from .valley import NOISE_MARGIN, Floor, can_follow_valley, valley_floor
 
 _EXPANSION = 4  # the ratio of the lengths of successive trials
 _VALUE_SAMPLES = 3  # at each trial, with different rounding errors
@@ -101,7 +101,9 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
 
     def trial(state: ExpandingSearch) -> ExpandingSearch:
         length = state.length
-        floor = valley_floor(system, direction, length * direction, follows_valley)
+        floor = Floor.uncorrected(length * direction)
+        if can_follow_valley(system):
+            floor = valley_floor(system, direction, floor.move, is_wanted=follows_valley, is_short=False)
         move = floor.move
         samples = lax.map(lambda seed: change_after(move, seed), jnp.arange(_VALUE_SAMPLES, dtype=length.dtype))
         change = samples[0]

@@ -29,22 +29,22 @@ _MAX_SHRINKAGE = 16  # the largest factor by which an equation's residual scale 
 class LinearityTest(NamedTuple):
     """The outcome of ``|F′⁻¹(F(w ± d) − F(w) ∓ F′d)| <= |d|/4``."""
 
-    holds: Array  # a row for each of the two signs, and a column for each variable
+    holds: Array  # for each variable, three rows: at the last probe, at any probe, and on both sides at one radius
     radii: Array  # |d|
     change: Array  # the largest |F(w ± d) − F(w)| at the first two radii
     probes: Array  # the number of evaluations
 
     @property
     def holds_everywhere(self) -> Array:
-        return jnp.all(self.holds)
+        return jnp.all(self.holds_on_both_sides)
 
     @property
     def holds_on_both_sides(self) -> Array:
-        return self.holds[0] & self.holds[1]
+        return self.holds[2]
 
     @property
     def fails_on_both_sides(self) -> Array:
-        return ~(self.holds[0] | self.holds[1])
+        return ~self.holds[1]
 
 
 class FirstStage(NamedTuple):
@@ -186,7 +186,7 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
     default_radii = jnp.maximum(problem.eps**0.75 * system.total_scale, jnp.finfo(radii.dtype).tiny ** 0.5)
     radii = jnp.where(radii > 0, radii, default_radii)
     is_linear = isinstance(problem, Quadratic)
-    start = LinearityTest(jnp.full((2, point.x.size), is_linear), radii, jnp.zeros_like(point.x), jnp.int32(0))
+    start = LinearityTest(jnp.full((3, point.x.size), is_linear), radii, jnp.zeros_like(point.x), jnp.int32(0))
     if is_linear:
         return start
     # The relative error at a jump also falls as the radius grows, so cap the radius near the tolerance and the noise.
@@ -195,7 +195,8 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
     # A step of exactly zero shows only that rounding has swallowed the residual. Its error takes its place.
     radii = jnp.where(step.move == 0, jnp.maximum(radii, abs(step_noise) / EPS_MARGIN), radii)
     max_radii = jnp.maximum(_RADIUS_FACTOR / _MAX_MODEL_ERROR * (system.step_tolerance + largest(step_noise)), radii)
-    error_estimate = jnp.where(step.move == 0, step_noise, step.move)
+    # The noise lies along the least curved direction, to which a step onto the floor of a valley is orthogonal.
+    error_estimate = jnp.where(abs(step.move) < abs(step_noise), step_noise, step.move)
     signs = jnp.where(error_estimate == 0, sign_pattern(point.x), jnp.sign(error_estimate))
 
     def probe(state: LinearityTest) -> LinearityTest:
@@ -208,14 +209,17 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
         if system.is_stored:  # Otherwise the equilibration stands in for the inverse.
             error = system.face.tangent(system.factor.solve(error).x)
 
-        is_this_side = (jnp.arange(2) == side)[:, None]
         is_accurate = abs(error) <= _MAX_MODEL_ERROR * state.radii
         if system.has_active_set and isinstance(system.matrix, Dense):
             # A variable that takes its scale from a fixed one can have so little curvature that the change underflows.
             diagonal = system.is_binding * jnp.diagonal(system.matrix.entries)
             is_accurate &= (diagonal == 0) | (diagonal * state.radii != 0)
         is_in_range = state.radii <= max_radii
-        state = state._replace(holds=state.holds | (is_this_side & is_accurate & is_in_range))
+        holds = is_accurate & is_in_range
+        # On one side, terms of different orders can cancel at some radius. So both sides must pass at the same one.
+        held_last, held_once, held_on_both = state.holds
+        held_on_both |= (side == 1) & held_last & holds
+        state = state._replace(holds=jnp.stack([holds, held_once | holds, held_on_both]))
         grows = (side == 1) & ~state.holds_on_both_sides & is_in_range
         larger_radii = jnp.maximum(_RADIUS_FACTOR * state.radii, problem.eps * largest(state.radii))
         return state._replace(

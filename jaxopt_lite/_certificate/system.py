@@ -144,6 +144,11 @@ class NewtonSystem:
         """Whether the factorisation shows that a zero of ``F`` is an isolated solution."""
         return self.factor.is_regular
 
+    @property
+    def has_lost_slope(self) -> Any:
+        """The mask of the free variables whose own slope is lost in the rounding error of a penalty's."""
+        return False
+
     def _value_scale(self) -> Any:
         return 0
 
@@ -321,6 +326,14 @@ class StationarySystem(NewtonSystem):
         """−1 or 1 for the side to which each weakly active variable or constraint can move, and 0 for the others."""
         return self.cone.open_sides
 
+    @property
+    def has_lost_slope(self) -> Any:
+        if not self.objective.has_entrywise_penalty(self.primal(self.point.x)):
+            return False
+        free_part = self.is_primal * self.is_binding * self.u
+        own_slope = abs(self.face.operator(free_part))
+        return (free_part != 0) & (own_slope < self.problem.eps**0.75 * abs(self.row_scale * self.point.gradient))
+
     def active_face(self, is_held: Any = False) -> Face:
         """A weakly active variable is free unless it is held, so that the reduced Hessian covers the critical cone."""
         prox_jacobian = None if self.objective.term is None else self.cone.prox_jacobian(jnp.bool_(is_held))
@@ -380,7 +393,8 @@ class StationarySystem(NewtonSystem):
     def is_regular(self) -> Array:
         """The reduced Hessian is positive definite if the matrix has one negative eigenvalue per active constraint."""
         has_right_inertia = self.factor.negatives() == self.active_count
-        return self.factor.is_regular & has_right_inertia & may_be_regular(self.problem, self.point.x)
+        is_definite = self.factor.is_regular & has_right_inertia
+        return is_definite & ~jnp.any(self.has_lost_slope) & may_be_regular(self.problem, self.point.x)
 
     def _value_scale(self) -> Any:
         return self.has_curvature * jnp.sqrt(abs(self.point.value))
@@ -416,7 +430,9 @@ class StationarySystem(NewtonSystem):
         """The magnitude of each variable here and at the start. One that is nearly zero gets that of the others."""
         own = abs(self.u) + self.start_scale
         common = jnp.minimum(or_one(largest(own)), self.largest_size)
-        return jnp.where(own > self.problem.accuracy**0.5 * common, own, common)
+        # A start is trusted to be far smaller, since a curvature that is rounding error shrinks it by √eps.
+        has_size = (own > self.problem.accuracy**0.5 * common) | (self.start_scale > self.problem.eps**0.75 * common)
+        return jnp.where(has_size, own, common)
 
     def perturbed(self, move: Array, multiples: Array) -> Array:
         """Change each free variable at the end of the move by the relative amount ``multiples·eps``."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._core.problem import Point
 from .._data.arrays import divide, finite_part, inner, largest, norm, reductions, uniform_pattern
 from .._jax.control import select, while_loop
 from .._linalg.krylov import conjugate_gradients
@@ -28,6 +29,11 @@ class Floor(NamedTuple):
     decrement: Array  # the squared Newton decrement: about twice the height that is left above the floor
     evaluations: Array
 
+    @staticmethod
+    def uncorrected(move: Array) -> "Floor":
+        zero = jnp.zeros_like(move[0])
+        return Floor(move, value=zero, wall_slope=zero, decrement=zero, evaluations=jnp.int32(0))
+
 
 class _Correcting(NamedTuple):
     floor: Floor
@@ -41,54 +47,80 @@ def can_follow_valley(system: StationarySystem) -> bool:
     return not system.has_constraints
 
 
-def valley_floor(system: StationarySystem, direction: Array, move: Array, is_wanted: Array) -> Floor:
-    """Minimise across the direction from the end of the move (the Lyapunov–Schmidt reduction).
+class _CrossSection(NamedTuple):
+    """The hyperplane across a valley, in which the corrections stay (the Lyapunov–Schmidt reduction).
 
-    The steps are those of Levenberg and Marquardt, damped by the size of the gradient (Fan and Yuan, 2005), so they do
-    not run along the valley's other flat directions. Angles and lengths are relative to the size of each variable:
-    equilibration would give long steps to a variable that has little curvature only because it runs along the valley.
+    Angles and lengths are relative to the size of each variable. Equilibration would give long steps to a variable
+    that has little curvature only because it runs along the valley, and those steps would miss a curved floor.
     """
-    zero = jnp.zeros_like(move[0])
-    uncorrected = Floor(move, value=zero, wall_slope=zero, decrement=zero, evaluations=jnp.int32(0))
-    if not can_follow_valley(system):
-        return uncorrected
-    eps = system.problem.eps
-    sizes = system.variable_sizes
-    largest_size = largest(system.has_curvature * sizes)
-    metric = jnp.minimum(divide(largest_size, sizes) ** 2, eps**-3)
-    normal = system.face.tangent(metric * direction)  # of the hyperplane that the steps stay in
-    normal = divide(normal, inner(normal, direction))
 
-    def step_across(v: Array) -> Array:
-        return v - inner(v, normal) * direction
+    direction: Array  # of the valley
+    normal: Array  # with normalᵀdirection = 1
+    sizes: Array  # of the variables
+    largest_size: Array
+    metric: Array  # (largest_size / sizes)²
 
-    def gradient_across(g: Array) -> Array:
-        return g - inner(g, direction) * normal
+    @staticmethod
+    def of(system: StationarySystem, direction: Array) -> "_CrossSection":
+        sizes = system.variable_sizes
+        largest_size = largest(system.has_curvature * sizes)
+        metric = jnp.minimum(divide(largest_size, sizes) ** 2, system.problem.eps**-3)
+        normal = system.face.tangent(metric * direction)
+        return _CrossSection(direction, divide(normal, inner(normal, direction)), sizes, largest_size, metric)
+
+    def project_step(self, v: Array) -> Array:
+        return v - inner(v, self.normal) * self.direction
+
+    def project_gradient(self, g: Array) -> Array:
+        return g - inner(g, self.direction) * self.normal
+
+
+def valley_floor(system: StationarySystem, direction: Array, move: Array, is_wanted: Array, is_short: bool) -> Floor:
+    """Minimise across the direction, from the end of the move.
+
+    After a short move, simplified Newton steps will do. After a long one, they are `_damped_step`.
+    """
+    section = _CrossSection.of(system, direction)
 
     def correct(state: _Correcting) -> _Correcting:
         point = system.point_after(state.trial)
-        gradient = gradient_across(system.face.tangent(system.residual(point)))
+        residual = system.residual(point)
+        gradient = section.project_gradient(residual if is_short else system.face.tangent(residual))
         wall_slope = norm(gradient)
         is_first = state.floor.evaluations == 0
         is_slow = 2 * wall_slope > state.floor.wall_slope
-        first_damping = divide(largest(sizes * gradient), largest_size**2)
+        first_damping = divide(largest(section.sizes * gradient), section.largest_size**2)
         damping = jnp.where(is_first, first_damping, state.damping / jnp.where(is_slow, _DAMPING_RATIO, 1))
-        face = system.face_at(point)
+        step = system.solve(gradient).move if is_short else _damped_step(system, section, point, gradient, damping)
+        step = finite_part(section.project_step(step))
 
-        def damped_hessian(v: Array) -> Array:
-            return gradient_across(face.reduced(step_across(v))) + damping * metric * v
-
-        solved = conjugate_gradients(
-            damped_hessian, gradient, eps**0.25, _KRYLOV_STEPS, eps, precondition=lambda r: r / (1 + damping * metric)
-        )
-        step = finite_part(system.face.tangent(step_across(solved.x)))
         is_better = is_first | (point.value < state.floor.value) | (wall_slope < state.floor.wall_slope)
-        floor = select(is_better, Floor(state.trial, point.value, wall_slope, inner(step, gradient), 0), state.floor)
-        floor = floor._replace(evaluations=state.floor.evaluations + 1)
+        trial = Floor(state.trial, point.value, wall_slope, inner(step, gradient), state.floor.evaluations)
+        floor = select(is_better, trial, state.floor)._replace(evaluations=state.floor.evaluations + 1)
         return _Correcting(floor, state.trial - step, damping, is_better & (floor.evaluations < _CORRECTIONS))
 
-    start = _Correcting(uncorrected, trial=move, damping=zero, is_running=is_wanted)
+    start = _Correcting(Floor.uncorrected(move), trial=move, damping=jnp.zeros_like(move[0]), is_running=is_wanted)
     return while_loop(lambda state: state.is_running, correct, start).floor
+
+
+def _damped_step(
+    system: StationarySystem, section: _CrossSection, point: Point, gradient: Array, damping: Array
+) -> Array:
+    """The step of Levenberg and Marquardt, with the Hessian at the point.
+
+    A damping as large as the gradient keeps it from running along other flat directions (Fan and Yuan, 2005).
+    """
+    eps = system.problem.eps
+    face = system.face_at(point)
+    diagonal = damping * section.metric
+
+    def damped_hessian(v: Array) -> Array:
+        return section.project_gradient(face.reduced(section.project_step(v))) + diagonal * v
+
+    solved = conjugate_gradients(
+        damped_hessian, gradient, eps**0.25, _KRYLOV_STEPS, eps, precondition=lambda r: r / (1 + diagonal)
+    )
+    return system.face.tangent(solved.x)
 
 
 def valley_falls(system: StationarySystem, residual: Array, least_curved: Array) -> Array:
@@ -113,7 +145,7 @@ def valley_falls(system: StationarySystem, residual: Array, least_curved: Array)
     sign = jnp.sign(initial_slope)
     length = divide(tolerance, squared_norm)
     straight = -sign * length * direction
-    floor = valley_floor(system, direction, straight, jnp.bool_(True))
+    floor = valley_floor(system, direction, straight, is_wanted=jnp.bool_(True), is_short=True)
     samples = lax.map(lambda k: slope((k >= _SLOPE_SAMPLES) * floor.move, k), jnp.arange(2 * _SLOPE_SAMPLES))
     here, there = jnp.split(sign * samples, 2)
     is_significant = here[0] > NOISE_MARGIN * jnp.ptp(here)
