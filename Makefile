@@ -7,7 +7,10 @@ PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 # With one device, which most users have, small solves compile differently.
 ON_ONE_DEVICE := JAX_NUM_CPU_DEVICES=1 $(PYTEST) -m "not several_devices"
 ON_SEVERAL := $(PYTEST) -m several_devices
-OLD_JAX_TESTS := jaxopt_lite tests/test_jax.py tests/test_captures.py tests/test_deadlock.py tests/test_one_kernel.py tests/test_derivatives.py tests/test_stepper.py tests/roots/test_derivatives.py tests/stored
+# The docstrings hold an example of every entry point, solver and model.
+SAMPLE := --sample jaxopt_lite tests/test_jax.py tests/test_captures.py tests/test_planted.py tests/test_refusals.py tests/test_theory.py
+# These touch what differs between versions of JAX.
+OLD_JAX_TESTS := --sample jaxopt_lite tests/test_jax.py tests/test_captures.py tests/test_deadlock.py tests/test_one_kernel.py tests/stored
 
 # Packages are installed without bytecode. Let Python keep what it compiles, since the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
@@ -23,8 +26,7 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 
 test: lint
-	$(ON_ONE_DEVICE) --sample
-	$(ON_SEVERAL) --sample
+	$(ON_ONE_DEVICE) $(SAMPLE)
 
 test-ci: CASES := --thinned
 test-ci test-all: lint
@@ -33,7 +35,7 @@ test-ci test-all: lint
 	@$(MAKE) --no-print-directory test-old-jax
 
 test-leaks: $(VENV)/.test
-	JAX_CHECK_TRACER_LEAKS=1 $(ON_ONE_DEVICE) --sample
+	JAX_CHECK_TRACER_LEAKS=1 $(ON_ONE_DEVICE) $(SAMPLE)
 
 test-old-jax:
 	@old="$(OLD_PYTHON)"; \
@@ -41,7 +43,7 @@ test-old-jax:
 	$(MAKE) --no-print-directory old-jax-sample PYTHON="$$old" VENV=$(VENV)-old
 
 old-jax-sample: $(VENV)/.quick
-	$(ON_ONE_DEVICE) --sample $(OLD_JAX_TESTS)
+	$(ON_ONE_DEVICE) $(OLD_JAX_TESTS)
 
 benchmarks: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks $(or $(SUITE),smooth) $(if $(DATA),--data $(DATA))

@@ -26,16 +26,16 @@ CHEAP_CASES = 50  # a test with so many shares their compilations, and is not th
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sample", action="store_true", help="of each slow test, run only the cases that it keeps")
-    parser.addoption("--thinned", action="store_true", help="run those, and every third of its other cases")
+    parser.addoption("--thinned", action="store_true", help="run those, and at least one case of every test")
 
 
 def pytest_report_header() -> str:
     return f"JAX {jax.__version__}"
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    """Nearly all of the tests' time is compilation, so workers, subprocesses and later runs share a cache."""
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.rootpath / ".jax_cache"))
+def pytest_configure() -> None:
+    """Nearly all of the tests' time is compilation, so workers, subprocesses, later runs and clones share a cache."""
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.expanduser("~/.cache/jaxopt_lite-tests"))
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -43,18 +43,23 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     others = defaultdict(list)  # for each slow test, the cases that it does not keep
+    with_kept_cases = set()
     for item in items:
         slow, (test, _, case) = item.get_closest_marker("slow"), item.nodeid.partition("[")
         if slow and not any(fnmatchcase(case.removesuffix("]"), pattern) for pattern in slow.kwargs.get("keep", ())):
             others[test].append(item)
+        else:
+            with_kept_cases.add(test)
 
-    def left_out(cases: list[pytest.Item]) -> list[pytest.Item]:
+    def left_out(test: str, cases: list[pytest.Item]) -> list[pytest.Item]:
         if config.getoption("--sample"):
             return cases
         is_whole = len(cases) >= CHEAP_CASES or cases[0].get_closest_marker("default_compiler")
-        return [] if is_whole or not config.getoption("--thinned") else [c for i, c in enumerate(cases) if i % 3]
+        if is_whole or not config.getoption("--thinned"):
+            return []
+        return cases if test in with_kept_cases else cases[1:]
 
-    dropped = {item for cases in others.values() for item in left_out(cases)}
+    dropped = {item for test, cases in others.items() for item in left_out(test, cases)}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

@@ -45,7 +45,7 @@ def _residual(w: Array, t: Array) -> Any:
     return (_X @ w - _Y) / 40**0.5, jnp.sqrt(t) * w
 
 
-def _gradient(w: Array, t: Array) -> Array:
+def _gradient(w: Array, t: Array) -> Any:
     return _H @ w + t * w - _B
 
 

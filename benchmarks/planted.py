@@ -6,6 +6,7 @@ The data are small whole numbers and the units are powers of two, so float32 hol
 
 import functools
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
@@ -195,7 +196,7 @@ def judge(entry: str, kind: str, dtype: Any, p: Planted, truth: Truth, z: Any, s
         elif kind == "saddle":
             is_solved = _value(p, z) < _value(p, p.answer) - tolerance
         else:
-            is_solved = is_feasible and _value(p, z) <= _value(p, p.answer) + 30 * tolerance
+            is_solved = is_feasible and _exact_excess(p, z) <= 30 * tolerance
         is_true = status == expected and (is_planted if kind == "regular" else is_solved)
 
     is_claim = status in (jl.Status.CONVERGED, jl.Status.UNBOUNDED, jl.Status.INFEASIBLE)
@@ -208,6 +209,15 @@ def judge(entry: str, kind: str, dtype: Any, p: Planted, truth: Truth, z: Any, s
         "wrong derivative": bool(has_slope and slope_error > 100 * tolerance),
         "NaN derivative": bool(has_slope and rounding < WELL_CONDITIONED and np.isnan(slope_error)),
     }
+
+
+def _exact_excess(p: Planted, z: np.ndarray) -> float:
+    """The value above the planted one, in rational arithmetic. Far along a ray of solutions, floats would cancel."""
+    if not np.isfinite(z).all():
+        return np.inf
+    exact = np.frompyfunc(Fraction, 1, 1)
+    p = p._replace(P=exact(p.P), q=exact(p.q), quartic=exact(p.quartic), answer=exact(p.answer))
+    return _value(p, exact(z)) - _value(p, p.answer)
 
 
 def _is_least_nearby(value: Callable[[np.ndarray], float], z: np.ndarray, tolerance: float) -> bool:

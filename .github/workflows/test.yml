@@ -21,4 +21,9 @@ jobs:
             3.11
             3.13
           cache: pip
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/jaxopt_lite-tests
+          key: compilations-${{ github.sha }}
+          restore-keys: compilations-
       - run: make test-ci
