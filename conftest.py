@@ -42,12 +42,12 @@ def pytest_configure() -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    others = defaultdict(list)  # for each slow test, the cases that it does not keep
+    optional_cases = defaultdict(list)  # for each slow test, the cases that it does not keep
     with_kept_cases = set()
     for item in items:
         slow, (test, _, case) = item.get_closest_marker("slow"), item.nodeid.partition("[")
         if slow and not any(fnmatchcase(case.removesuffix("]"), pattern) for pattern in slow.kwargs.get("keep", ())):
-            others[test].append(item)
+            optional_cases[test].append(item)
         else:
             with_kept_cases.add(test)
 
@@ -57,9 +57,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         is_whole = len(cases) >= CHEAP_CASES or cases[0].get_closest_marker("default_compiler")
         if is_whole or not config.getoption("--thinned"):
             return []
-        return cases if test in with_kept_cases else cases[1:]
+        return cases if test in with_kept_cases else cases[1:]  # A test with no kept case runs its first.
 
-    dropped = {item for test, cases in others.items() for item in left_out(test, cases)}
+    dropped = {item for test, cases in optional_cases.items() for item in left_out(test, cases)}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

@@ -497,7 +497,7 @@ def test_a_saddle_or_an_inflection_in_one_of_many_variables_is_left(square, cube
     assert jl.minimize(fun, x0, (float(square), float(cube))).value == pytest.approx(least)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(keep=["float32-*-2", "float64-*-5"])
 @pytest.mark.parametrize("size", [2, 5])
 @pytest.mark.parametrize(("dtype", "least_weight"), [(np.float32, 1e-6), (np.float64, 1e-13)])
 def test_an_inflection_on_a_sphere_of_low_values_is_not_claimed(dtype, least_weight, size):
@@ -511,7 +511,8 @@ def test_an_inflection_on_a_sphere_of_low_values_is_not_claimed(dtype, least_wei
         axis /= np.linalg.norm(axis)
         units = 2.0 ** rng.integers(-12, 13, size)
         x0 = (rng.normal(size=size) / units).astype(dtype)
-        args = tuple(np.array(arg, dtype) for arg in (units, axis, weight, weight == 1))
+        offset = 1 if weight == 1 else 0  # whose rounding error hides the start of the fall
+        args = tuple(np.array(arg, dtype) for arg in (units, axis, weight, offset))
         result = jl.minimize(fun, x0, args, **QUIETLY)
 
         assert not result.converged or axis @ (units * result.x) < -0.9

@@ -5,6 +5,7 @@
 - ``regular`` is the first stage, the Newton–Kantorovich test;
 - ``degenerate`` is the second stage, for singular solutions and for Jacobians that are too large to factor;
 - ``descent`` searches near a minimum for a lower value, along directions that ``flat`` and ``faces`` help to choose;
+- ``valley`` minimises across a curved valley, so that such a search can follow its floor;
 - ``neighbours`` samples the residual near a root;
 - ``plateau`` tells a set of solutions from an asymptote on which the function has underflowed;
 - ``rounds`` runs Newton's method with both stages, and ``rule`` hands their verdict to the loop;

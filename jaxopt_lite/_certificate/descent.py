@@ -103,7 +103,7 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
         length = state.length
         floor = Floor.uncorrected(length * direction)
         if can_follow_valley(system):
-            floor = valley_floor(system, direction, floor.move, is_wanted=follows_valley, is_short=False)
+            floor = valley_floor(system, direction, floor.move, is_wanted=follows_valley, reuses_factor=False)
         move = floor.move
         samples = lax.map(lambda seed: change_after(move, seed), jnp.arange(_VALUE_SAMPLES, dtype=length.dtype))
         change = samples[0]
@@ -113,7 +113,9 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
         )
         is_lower = is_finite & (change < state.best_change - noise)
         stray_rise = jnp.where(state.best_length > 0, 0, stray_curvature * length**2)
-        rises = change > state.best_change + NOISE_MARGIN * (noise + floor.decrement) + stray_rise
+        # An unfinished correction leaves the trial above the floor, which is no rise of the floor itself.
+        uncertainty = NOISE_MARGIN * (noise + floor.decrement)
+        rises = change > state.best_change + uncertainty + stray_rise
 
         predicted_decrease = -slope * length
         is_below_noise = jnp.where(is_finite, noise > predicted_decrease / 2, length > max_length / eps)

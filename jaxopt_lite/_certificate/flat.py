@@ -72,8 +72,9 @@ def flat_line(system: StationarySystem, is_flat: Array) -> tuple[Line, Array]:
         first_move = jnp.where(start % 2 == 0, radii, -radii) * uniform_pattern(scale, start // 2)
         move = flat_part(jnp.where(is_first, first_move, state.move + state.step_size * state.turn))
         if system.has_active_set:
-            # A start is reflected into the cone, since its faces have searches of their own.
-            move = jnp.where(system.open_sides * move < 0, is_first * -move, move)
+            # A step is projected onto the cone. A start is reflected into it, since each face has a search of its own.
+            inside = jnp.where(is_first, -move, 0)
+            move = jnp.where(system.open_sides * move < 0, inside, move)
         move = divide(move, largest(move / radii))
         point = system.point_after(move)
         gradient = system.is_primal * system.residual(point)

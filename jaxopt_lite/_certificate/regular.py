@@ -29,7 +29,7 @@ _MAX_SHRINKAGE = 16  # the largest factor by which an equation's residual scale 
 class LinearityTest(NamedTuple):
     """The outcome of ``|F′⁻¹(F(w ± d) − F(w) ∓ F′d)| <= |d|/4``."""
 
-    holds: Array  # for each variable, three rows: at the last probe, at any probe, and on both sides at one radius
+    holds: Array  # three masks of the variables, stacked so that one kernel updates them: see the properties
     radii: Array  # |d|
     change: Array  # the largest |F(w ± d) − F(w)| at the first two radii
     probes: Array  # the number of evaluations
@@ -39,12 +39,18 @@ class LinearityTest(NamedTuple):
         return jnp.all(self.holds_on_both_sides)
 
     @property
-    def holds_on_both_sides(self) -> Array:
-        return self.holds[2]
+    def holds_at_last_probe(self) -> Array:
+        return self.holds[0]
 
     @property
     def fails_on_both_sides(self) -> Array:
+        """At every radius."""
         return ~self.holds[1]
+
+    @property
+    def holds_on_both_sides(self) -> Array:
+        """At one radius."""
+        return self.holds[2]
 
 
 class FirstStage(NamedTuple):
@@ -195,7 +201,8 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
     # A step of exactly zero shows only that rounding has swallowed the residual. Its error takes its place.
     radii = jnp.where(step.move == 0, jnp.maximum(radii, abs(step_noise) / EPS_MARGIN), radii)
     max_radii = jnp.maximum(_RADIUS_FACTOR / _MAX_MODEL_ERROR * (system.step_tolerance + largest(step_noise)), radii)
-    # The noise lies along the least curved direction, to which a step onto the floor of a valley is orthogonal.
+    # Probe along the likely error of the point: the Newton step, or its rounding error where that is larger.
+    # That points along the least curved direction, where the linear model is most likely to fail.
     error_estimate = jnp.where(abs(step.move) < abs(step_noise), step_noise, step.move)
     signs = jnp.where(error_estimate == 0, sign_pattern(point.x), jnp.sign(error_estimate))
 
@@ -217,9 +224,9 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
         is_in_range = state.radii <= max_radii
         holds = is_accurate & is_in_range
         # On one side, terms of different orders can cancel at some radius. So both sides must pass at the same one.
-        held_last, held_once, held_on_both = state.holds
-        held_on_both |= (side == 1) & held_last & holds
-        state = state._replace(holds=jnp.stack([holds, held_once | holds, held_on_both]))
+        on_both_sides = state.holds_on_both_sides | ((side == 1) & state.holds_at_last_probe & holds)
+        on_some_side = ~state.fails_on_both_sides | holds
+        state = state._replace(holds=jnp.stack([holds, on_some_side, on_both_sides]))
         grows = (side == 1) & ~state.holds_on_both_sides & is_in_range
         larger_radii = jnp.maximum(_RADIUS_FACTOR * state.radii, problem.eps * largest(state.radii))
         return state._replace(

@@ -262,15 +262,16 @@ def _try_zero_limit(system: NewtonSystem, stage: FirstStage, next_x: Array) -> t
     """Return ``next_x`` with zero for the variables that tend to zero, if that solves ``F = 0``, and whether it does.
 
     Their steps shrink with them, as at the minimum of ``x⁴``, and so would never pass a relative test.
-    Beside a kink, they stop once their own slope is lost in that of the penalty. The kink may then be a saddle.
+    Beside a kink, they stop where rounding hides the rest of the way. The kink itself may be a saddle.
     """
     problem = system.problem
     u = system.u
     is_small = (abs(u) <= problem.accuracy**0.5 * largest(system.start_scale)) | (system.start_scale == 0)
     decays = u * stage.first_step.move < -_MIN_DECAY * u * u
     residual_underflows = stage.has_converged & stage.linearity.fails_on_both_sides & (stage.step.residual == 0)
-    tends_to_zero = (is_small & (decays | residual_underflows)) | (stage.has_converged & system.has_lost_slope)
-    tends_to_zero &= next_x != 0
+    shrinks_to_zero = is_small & (decays | residual_underflows)
+    has_stopped_by_kink = stage.has_converged & system.may_be_on_kink
+    tends_to_zero = (shrinks_to_zero | has_stopped_by_kink) & (next_x != 0)
 
     limit = problem.evaluate(system.projected(jnp.where(tends_to_zero, 0, next_x)))
     is_zero = system.has_small_backward_error(system.residual(limit), system.residual_scale_at(limit), 0 * u)

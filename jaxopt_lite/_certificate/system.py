@@ -145,8 +145,11 @@ class NewtonSystem:
         return self.factor.is_regular
 
     @property
-    def has_lost_slope(self) -> Any:
-        """The mask of the free variables whose own slope is lost in the rounding error of a penalty's."""
+    def may_be_on_kink(self) -> Any:
+        """The mask of the free variables with ``|F′u| < eps^(3/4)·|∇f|``, where a penalty's slope cancels ``∇f``.
+
+        Moving one to the kink at zero would change the gradient by less than its rounding error.
+        """
         return False
 
     def _value_scale(self) -> Any:
@@ -327,12 +330,12 @@ class StationarySystem(NewtonSystem):
         return self.cone.open_sides
 
     @property
-    def has_lost_slope(self) -> Any:
+    def may_be_on_kink(self) -> Any:
         if not self.objective.has_entrywise_penalty(self.primal(self.point.x)):
             return False
         free_part = self.is_primal * self.is_binding * self.u
-        own_slope = abs(self.face.operator(free_part))
-        return (free_part != 0) & (own_slope < self.problem.eps**0.75 * abs(self.row_scale * self.point.gradient))
+        gradient_change = abs(self.face.operator(free_part))
+        return (free_part != 0) & (gradient_change < self.problem.eps**0.75 * abs(self.row_scale * self.point.gradient))
 
     def active_face(self, is_held: Any = False) -> Face:
         """A weakly active variable is free unless it is held, so that the reduced Hessian covers the critical cone."""
@@ -391,10 +394,13 @@ class StationarySystem(NewtonSystem):
 
     @property
     def is_regular(self) -> Array:
-        """The reduced Hessian is positive definite if the matrix has one negative eigenvalue per active constraint."""
+        """The reduced Hessian is positive definite if the matrix has one negative eigenvalue per active constraint.
+
+        The active set must be clear too, which it is not if a free variable `may_be_on_kink`.
+        """
         has_right_inertia = self.factor.negatives() == self.active_count
         is_definite = self.factor.is_regular & has_right_inertia
-        return is_definite & ~jnp.any(self.has_lost_slope) & may_be_regular(self.problem, self.point.x)
+        return is_definite & ~jnp.any(self.may_be_on_kink) & may_be_regular(self.problem, self.point.x)
 
     def _value_scale(self) -> Any:
         return self.has_curvature * jnp.sqrt(abs(self.point.value))
@@ -427,10 +433,10 @@ class StationarySystem(NewtonSystem):
 
     @property
     def variable_sizes(self) -> Array:
-        """The magnitude of each variable here and at the start. One that is nearly zero gets that of the others."""
+        """The magnitude of each variable here plus that at the start. One below ``√δ`` of the largest gets that."""
         own = abs(self.u) + self.start_scale
         common = jnp.minimum(or_one(largest(own)), self.largest_size)
-        # A start is trusted to be far smaller, since a curvature that is rounding error shrinks it by √eps.
+        # A nonzero start counts down to eps^(3/4), since scaling by a curvature that is rounding error costs it √eps.
         has_size = (own > self.problem.accuracy**0.5 * common) | (self.start_scale > self.problem.eps**0.75 * common)
         return jnp.where(has_size, own, common)
 

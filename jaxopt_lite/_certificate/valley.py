@@ -14,7 +14,7 @@ from .system import StationarySystem
 NOISE_MARGIN = 4  # a safety factor on a rounding error that is only sampled
 _CORRECTIONS = 12  # the most evaluations on the way back to the floor, with a step between
 _KRYLOV_STEPS = 10  # the most iterations for such a step
-_DAMPING_RATIO = 16  # divides the damping after a step that did not halve the gradient
+_DAMPING_RATIO = 16  # a step that did not halve the gradient was overdamped, and the damping is divided by this
 _SLOPE_SAMPLES = 8  # at each point of `valley_falls`, with different rounding errors
 _SLOPE_PERTURBATION = 2  # the largest relative change in a variable for such a sample, in multiples of eps
 VALLEY_EVALUATIONS = 2 * _SLOPE_SAMPLES + _CORRECTIONS  # the most that `valley_falls` takes
@@ -31,13 +31,14 @@ class Floor(NamedTuple):
 
     @staticmethod
     def uncorrected(move: Array) -> "Floor":
+        """The move as it is. Nothing has been evaluated, so the zeros are placeholders."""
         zero = jnp.zeros_like(move[0])
         return Floor(move, value=zero, wall_slope=zero, decrement=zero, evaluations=jnp.int32(0))
 
 
 class _Correcting(NamedTuple):
     floor: Floor
-    trial: Array
+    next_move: Array
     damping: Array
     is_running: Array
 
@@ -50,65 +51,77 @@ def can_follow_valley(system: StationarySystem) -> bool:
 class _CrossSection(NamedTuple):
     """The hyperplane across a valley, in which the corrections stay (the Lyapunov–Schmidt reduction).
 
-    Angles and lengths are relative to the size of each variable. Equilibration would give long steps to a variable
+    A correction ``s`` has ``directionᵀ·D·s = 0``, in the metric ``D = diag(reference_size / sizes)²``.
+    So angles and lengths are relative to the size of each variable. Equilibration would give long steps to a variable
     that has little curvature only because it runs along the valley, and those steps would miss a curved floor.
     """
 
     direction: Array  # of the valley
     normal: Array  # with normalᵀdirection = 1
     sizes: Array  # of the variables
-    largest_size: Array
-    metric: Array  # (largest_size / sizes)²
+    reference_size: Array  # the largest among the variables with curvature, whose equilibration means something
+    metric: Array  # the diagonal of D, capped so that it cannot overflow
 
     @staticmethod
     def of(system: StationarySystem, direction: Array) -> "_CrossSection":
         sizes = system.variable_sizes
-        largest_size = largest(system.has_curvature * sizes)
-        metric = jnp.minimum(divide(largest_size, sizes) ** 2, system.problem.eps**-3)
+        reference_size = largest(system.has_curvature * sizes)
+        metric = jnp.minimum(divide(reference_size, sizes) ** 2, system.problem.eps**-3)
         normal = system.face.tangent(metric * direction)
-        return _CrossSection(direction, divide(normal, inner(normal, direction)), sizes, largest_size, metric)
+        return _CrossSection(direction, divide(normal, inner(normal, direction)), sizes, reference_size, metric)
 
     def project_step(self, v: Array) -> Array:
+        """The projection onto the hyperplane that is orthogonal in the metric."""
         return v - inner(v, self.normal) * self.direction
 
     def project_gradient(self, g: Array) -> Array:
+        """The transpose of `project_step`."""
         return g - inner(g, self.direction) * self.normal
 
 
-def valley_floor(system: StationarySystem, direction: Array, move: Array, is_wanted: Array, is_short: bool) -> Floor:
-    """Minimise across the direction, from the end of the move.
+def valley_floor(
+    system: StationarySystem, direction: Array, move: Array, is_wanted: Array, reuses_factor: bool
+) -> Floor:
+    """Minimise across the direction, from the end of the move, until a step makes no progress.
 
-    After a short move, simplified Newton steps will do. After a long one, they are `_damped_step`.
+    After a short move the system's factorisation still holds, and ``reuses_factor`` takes simplified Newton steps.
+    Otherwise each step is a `_damped_step`, in the free variables alone.
     """
     section = _CrossSection.of(system, direction)
 
     def correct(state: _Correcting) -> _Correcting:
-        point = system.point_after(state.trial)
+        point = system.point_after(state.next_move)
         residual = system.residual(point)
-        gradient = section.project_gradient(residual if is_short else system.face.tangent(residual))
+        gradient = section.project_gradient(residual if reuses_factor else system.face.tangent(residual))
         wall_slope = norm(gradient)
         is_first = state.floor.evaluations == 0
-        is_slow = 2 * wall_slope > state.floor.wall_slope
-        first_damping = divide(largest(section.sizes * gradient), section.largest_size**2)
-        damping = jnp.where(is_first, first_damping, state.damping / jnp.where(is_slow, _DAMPING_RATIO, 1))
-        step = system.solve(gradient).move if is_short else _damped_step(system, section, point, gradient, damping)
+        is_overdamped = 2 * wall_slope > state.floor.wall_slope
+        first_damping = divide(largest(section.sizes * gradient), section.reference_size**2)
+        damping = jnp.where(is_first, first_damping, state.damping / jnp.where(is_overdamped, _DAMPING_RATIO, 1))
+        if reuses_factor:
+            step = system.solve(gradient).move
+        else:
+            step = _damped_step(system, section, point, gradient, damping)
         step = finite_part(section.project_step(step))
 
-        is_better = is_first | (point.value < state.floor.value) | (wall_slope < state.floor.wall_slope)
-        trial = Floor(state.trial, point.value, wall_slope, inner(step, gradient), state.floor.evaluations)
-        floor = select(is_better, trial, state.floor)._replace(evaluations=state.floor.evaluations + 1)
-        return _Correcting(floor, state.trial - step, damping, is_better & (floor.evaluations < _CORRECTIONS))
+        # Near the floor, rounding hides the fall of the value long before that of the gradient.
+        has_progressed = is_first | (point.value < state.floor.value) | (wall_slope < state.floor.wall_slope)
+        evaluations = state.floor.evaluations + 1
+        decrement = finite_part(inner(step, gradient))
+        reached = Floor(state.next_move, point.value, wall_slope, decrement, evaluations)
+        floor = select(has_progressed, reached, state.floor._replace(evaluations=evaluations))
+        return _Correcting(floor, state.next_move - step, damping, has_progressed & (evaluations < _CORRECTIONS))
 
-    start = _Correcting(Floor.uncorrected(move), trial=move, damping=jnp.zeros_like(move[0]), is_running=is_wanted)
+    start = _Correcting(Floor.uncorrected(move), move, damping=jnp.zeros_like(move[0]), is_running=is_wanted)
     return while_loop(lambda state: state.is_running, correct, start).floor
 
 
 def _damped_step(
     system: StationarySystem, section: _CrossSection, point: Point, gradient: Array, damping: Array
 ) -> Array:
-    """The step of Levenberg and Marquardt, with the Hessian at the point.
+    """The regularised Newton step ``(H + damping·D)⁻¹·gradient``, with the Hessian at the point.
 
-    A damping as large as the gradient keeps it from running along other flat directions (Fan and Yuan, 2005).
+    The first damping is as large as the gradient, which keeps the step off other flat directions (Fan and Yuan, 2005).
     """
     eps = system.problem.eps
     face = system.face_at(point)
@@ -117,9 +130,11 @@ def _damped_step(
     def damped_hessian(v: Array) -> Array:
         return section.project_gradient(face.reduced(section.project_step(v))) + diagonal * v
 
-    solved = conjugate_gradients(
-        damped_hessian, gradient, eps**0.25, _KRYLOV_STEPS, eps, precondition=lambda r: r / (1 + diagonal)
-    )
+    def jacobi(r: Array) -> Array:
+        return r / (1 + diagonal)  # The equilibrated Hessian has a unit diagonal.
+
+    rough_tolerance = eps**0.25  # since the next correction mends the error of this one
+    solved = conjugate_gradients(damped_hessian, gradient, rough_tolerance, _KRYLOV_STEPS, eps, precondition=jacobi)
     return system.face.tangent(solved.x)
 
 
@@ -145,7 +160,8 @@ def valley_falls(system: StationarySystem, residual: Array, least_curved: Array)
     sign = jnp.sign(initial_slope)
     length = divide(tolerance, squared_norm)
     straight = -sign * length * direction
-    floor = valley_floor(system, direction, straight, is_wanted=jnp.bool_(True), is_short=True)
+    floor = valley_floor(system, direction, straight, is_wanted=jnp.bool_(True), reuses_factor=True)
+    # The first half of the samples are at the point, and the second at the end of the move.
     samples = lax.map(lambda k: slope((k >= _SLOPE_SAMPLES) * floor.move, k), jnp.arange(2 * _SLOPE_SAMPLES))
     here, there = jnp.split(sign * samples, 2)
     is_significant = here[0] > NOISE_MARGIN * jnp.ptp(here)
