@@ -3,7 +3,8 @@
 - ``system`` and ``kkt_system`` linearise ``F`` on the active set, equilibrate it and factor it;
 - ``cone`` finds the variables that lie on a kink of the term with a zero multiplier;
 - ``regular`` is the first stage, the Newton–Kantorovich test;
-- ``degenerate`` is the second stage, for singular solutions and for Jacobians that are too large to factor;
+- ``matrix_free`` completes that stage for a Hessian that is too large to factor;
+- ``degenerate`` is the second stage, for singular solutions and for large systems of equations;
 - ``descent`` searches near a minimum for a lower value, along directions that ``flat`` and ``faces`` help to choose;
 - ``valley`` minimises across a curved valley, so that such a search can follow its floor;
 - ``neighbours`` samples the residual near a root;

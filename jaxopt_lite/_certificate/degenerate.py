@@ -1,4 +1,4 @@
-"""The second stage: tests for a solution that is singular or not isolated, or whose Jacobian is too large to factor."""
+"""The second stage: tests for a solution that is singular or not isolated, or that the first stage cannot decide."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,17 +9,11 @@ from jax import Array, lax
 
 from .._core.problem import Point
 from .._core.result import Doubt, first_doubt
-from .._data.arrays import divide, inner, largest, or_one, reductions, sign_pattern, uniform_pattern
+from .._data.arrays import divide, inner, largest, or_one, reductions, sign_pattern
 from .._jax.control import when
 from .._linalg.factor import MAX_ERROR
 from .._linalg.spectrum import EPS_MARGIN
-from .descent import (
-    ExpandingSearch,
-    Line,
-    curvature_along,
-    expanding_search,
-    is_indefinite,
-)
+from .descent import ExpandingSearch, Line, expanding_search, is_indefinite
 from .faces import FaceSearch, search_faces
 from .flat import flat_line, has_negligible_curvature
 from .neighbours import is_zero_by_underflow, sample_around
@@ -149,9 +143,8 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     Where the quadratic model fails, as it does for ``x⁴``, the gradient and the value must grow on both sides.
     """
     step = stage.step
-    start = _generic_direction(system)
-    least_curved = system.least_curved(start)
-    may_be_singular = _may_be_singular(system, least_curved)
+    least_curved = system.least_curved_direction
+    may_be_singular = system.may_be_singular
     is_uncurved = has_negligible_curvature(system, stage.linearity)
     is_degenerate = may_be_singular | ~stage.linearity.holds_everywhere | jnp.any(is_uncurved)
     is_undecided = is_degenerate | (system.factor.negatives() > system.active_count)  # by the quadratic model
@@ -159,7 +152,7 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     # Near a singular point the curvature is small, and it shows by failing the linearity test.
     is_flat = is_uncurved | (system.is_stored & stage.has_converged & ~stage.linearity.holds_on_both_sides)
     if system.has_active_set:
-        faces = search_faces(system, step.residual, start, is_flat, is_undecided & stage.has_converged)
+        faces = search_faces(system, step.residual, is_flat, is_undecided & stage.has_converged)
         searches = _Searches.run(system, lines, step.residual).including("faces", faces.best)
         evaluations: Any = 0
     else:
@@ -229,16 +222,6 @@ class _Searches(NamedTuple):
         """The move to the lowest point found, or the default if no search lowered the value."""
         best = jnp.argmin(self.ends.best_change)
         return jnp.where(self.ends.best_change[best] < 0, self.ends.best_move[best], default)
-
-
-def _generic_direction(system: StationarySystem) -> Array:
-    """A start for `least_curved`.
-
-    A Lanczos run sees only the eigenvectors that have a fair part in it, so it gets equal entries. In a small problem
-    those could be orthogonal to the null space.
-    """
-    x = system.point.x
-    return uniform_pattern(x, 0) * or_one(system.total_scale) if system.is_stored else sign_pattern(x)
 
 
 def _lines(
@@ -349,14 +332,6 @@ def _flat_part(system: StationarySystem, linearity: LinearityTest, rises_on_one_
     is_flat = ~system.has_curvature | (linearity.fails_on_both_sides & rises_on_one_side)
     flat_part = system.face.tangent(system.is_primal * is_flat * system.u)
     return jnp.where(jnp.any(flat_part != 0), flat_part, null_part)
-
-
-def _may_be_singular(system: StationarySystem, least_curved: Array) -> Array:
-    """Ask the factorisation. With none, test ``vᵀHv <= √eps·|v|ᵀ|H||v|``, since ``v`` has only half its digits."""
-    if system.is_stored:
-        return system.factor.is_singular
-    curvature, scale = curvature_along(system, least_curved)
-    return curvature <= system.face.eps**0.5 * scale
 
 
 def _rounding_may_hide_descent(system: StationarySystem) -> Array:

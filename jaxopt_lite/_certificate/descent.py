@@ -50,15 +50,10 @@ class ExpandingSearch(NamedTuple):
         return ExpandingSearch(zero, zero, zero, jnp.zeros_like(like), zero, false, false, false, jnp.int32(0))
 
 
-def curvature_along(system: StationarySystem, v: Array) -> list[Array]:
-    """``vᵀHv`` on the active set, and its scale ``|v|ᵀ|H||v|``."""
-    return reductions([v * system.face.reduced(v), abs(v) * system.matrix.magnitudes(v)], [])
-
-
 def is_indefinite(system: StationarySystem, least_curved: Array) -> Array:
     """Whether the inertia is wrong, or the least curved direction has ``vᵀHv < −√eps·|v|ᵀ|H||v| − rounding``."""
     fraction = system.face.eps**0.5
-    curvature, scale = curvature_along(system, least_curved)
+    curvature, scale = system.curvature_along(least_curved)
     rounding = inner(system.face.rounding(least_curved), least_curved**2)
     return (system.factor.negatives(fraction) > system.active_count) | (curvature < -fraction * scale - rounding)
 
@@ -102,7 +97,7 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
     def trial(state: ExpandingSearch) -> ExpandingSearch:
         length = state.length
         floor = Floor.uncorrected(length * direction)
-        if can_follow_valley(system):
+        if can_follow_valley(system) and line.follows_valley is not False:  # known while tracing
             floor = valley_floor(system, direction, floor.move, is_wanted=follows_valley, reuses_factor=False)
         move = floor.move
         samples = lax.map(lambda seed: change_after(move, seed), jnp.arange(_VALUE_SAMPLES, dtype=length.dtype))

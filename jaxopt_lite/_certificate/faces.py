@@ -27,10 +27,8 @@ class FaceSearch(NamedTuple):
     next_face: Array  # its bit g says whether group g is held
 
 
-def search_faces(
-    system: StationarySystem, gradient: Array, start: Array, is_flat: Array, is_wanted: Array
-) -> FaceSearch:
-    """On each face, search along the least curved direction, found from ``start``, and along `flat_line`."""
+def search_faces(system: StationarySystem, gradient: Array, is_flat: Array, is_wanted: Array) -> FaceSearch:
+    """On each face, search along the least curved direction and along `flat_line`."""
     system = system.with_wider_cone(is_flat)
     sides = system.open_sides
     is_weak = sides != 0
@@ -38,6 +36,7 @@ def search_faces(
     max_groups = _MAX_GROUPS if sides.size <= CHEAP_SIZE else 1  # since each face costs a factorisation
     groups = (jnp.cumsum(is_weak, dtype=jnp.int32) - 1) % max_groups
     face_count = is_wanted * 2 ** jnp.minimum(weak_count, max_groups)
+    start = system.generic_direction
     start = jnp.where(is_weak, sides * abs(start), start)
     # A small error in a flat variable can lend curvature to a weakly active one.
     may_be_flat = is_flat | (is_weak & jnp.any(is_flat))

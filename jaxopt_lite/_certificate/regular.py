@@ -60,6 +60,7 @@ class FirstStage(NamedTuple):
     linearity: LinearityTest
     has_contracted: Array  # whether any step contracted
     has_converged: Array  # whether the steps reached a zero of F, up to noise, with no change of active set
+    is_regular: Array  # whether the Jacobian is regular, with the right inertia
     is_certified: Array
     evaluations: Array
 
@@ -74,6 +75,7 @@ def first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
     has_converged = is_near_zero & system.keeps_active_set(point, next_x)
 
     linearity = _test_linearity(system, point, steps.step, has_converged)
+    is_regular = system.is_regular if system.is_stored else system.is_regular & steps.step.is_solved
     return FirstStage(
         point=point,
         step=steps.step,
@@ -81,7 +83,8 @@ def first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
         linearity=linearity,
         has_contracted=steps.has_contracted,
         has_converged=has_converged,
-        is_certified=has_converged & system.is_regular & linearity.holds_everywhere,
+        is_regular=is_regular,
+        is_certified=has_converged & is_regular & linearity.holds_everywhere,
         evaluations=system.is_stored * point.x.size + steps.evaluations + steps.products + linearity.probes,
     )
 

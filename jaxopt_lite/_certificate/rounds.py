@@ -12,15 +12,15 @@ from .._core.problem import Point, Problem
 from .._core.result import Doubt
 from .._data.arrays import largest, reductions
 from .._jax.control import select, when, while_loop
-from .._jax.module import updated
 from .._problems.constrained import Constrained
 from .._problems.quadratic import Quadratic
 from . import degenerate
 from .degenerate import Verdict
 from .farkas import is_ray
 from .kkt_system import KKTSystem, system_at
+from .matrix_free import confirmed
 from .regular import FirstStage, first_stage
-from .system import CHEAP_SIZE, NewtonSystem, StationarySystem
+from .system import CHEAP_SIZE, NewtonSystem, StationarySystem, may_be_regular
 
 _MAX_ROUNDS_SMALL = 100  # at a double root, each round only halves the error
 _MAX_ROUNDS_LARGE = 4
@@ -95,7 +95,7 @@ class Round(NamedTuple):
         )
         rounding = problem.rounding(self.candidate.value, jnp.bool_(True)) + problem.eps * value_terms
         is_first = self.rounds == 0
-        skips_second_stage = ~may_move & ~stage.has_converged & system.is_regular
+        skips_second_stage = ~may_move & ~stage.has_converged & stage.is_regular
         return self._replace(
             max_value=jnp.where(is_first, self.candidate.value + rounding, self.max_value),
             candidate_step=jnp.where(is_first, system.column_scale * stage.first_step.move, self.candidate_step),
@@ -110,17 +110,24 @@ class Round(NamedTuple):
         )
 
 
+def _first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
+    stage = first_stage(system, may_move)
+    if isinstance(system, StationarySystem) and not system.is_stored and may_be_regular(system.problem, stage.point.x):
+        return confirmed(system, stage)
+    return stage
+
+
 def first_round(problem: Problem, start: Round, may_move: Array) -> Round:
     """Run the first stage alone. The result ``is_running`` if that decides nothing."""
     point = _evaluate_next(problem, start) if isinstance(problem, Constrained) else start.point
     system = system_at(problem, point, start.active_signs)
-    return start.after(system, first_stage(system, may_move), may_move)
+    return start.after(system, _first_stage(system, may_move), may_move)
 
 
 def all_rounds(problem: Problem, start: Round, may_move: Array, stalled: Array) -> Round:
     def one_round(state: Round) -> Round:
         system = system_at(problem, _evaluate_next(problem, state), state.active_signs)
-        stage = first_stage(system, may_move)
+        stage = _first_stage(system, may_move)
         state = state.after(system, stage, may_move)
         return when(state.is_running, lambda state: _continue_or_decide(system, stage, state, may_move, stalled), state)
 
@@ -138,7 +145,7 @@ class _Consistency(NamedTuple):
     @staticmethod
     def of(system: NewtonSystem, stage: FirstStage) -> "_Consistency":
         remainder = system.remainder(stage.step)
-        system = updated(system, point=stage.point, residual_scale=system.residual_scale_at(stage.point))
+        system = system.at(stage.point)
         holds = degenerate.is_consistent(system, stage.step, remainder)
         return _Consistency(system, remainder, holds, degenerate.has_cancellation(system, remainder))
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.problem import Point
-from .._data.arrays import divide, largest, norm, or_one, reductions, uniform_pattern
+from .._data.arrays import divide, largest, norm, or_one, reductions, sign_pattern, uniform_pattern
 from .._jax.module import updated
 from .._linalg.equilibration import estimated_scale, rough_scale
 from .._linalg.factor import Factor, Structure, factor, stored
@@ -193,6 +193,10 @@ class NewtonSystem:
     def null_part(self) -> Array:
         """The component of ``u`` in the null space of the reduced Jacobian."""
         return self.face.tangent(self.factor.null_part(self.face.tangent(self.u)))
+
+    def at(self, point: Point) -> Self:
+        """The system at a nearby point, with the same Jacobian."""
+        return updated(self, point=point, residual_scale=self.residual_scale_at(point))
 
     def point_after(self, move: Array) -> Point:
         """Evaluate the problem after a scaled move, projected onto its domain."""
@@ -396,11 +400,24 @@ class StationarySystem(NewtonSystem):
     def is_regular(self) -> Array:
         """The reduced Hessian is positive definite if the matrix has one negative eigenvalue per active constraint.
 
+        With no factorisation, a Lanczos run must find only clearly positive curvature.
         The active set must be clear too, which it is not if a free variable `may_be_on_kink`.
         """
-        has_right_inertia = self.factor.negatives() == self.active_count
-        is_definite = self.factor.is_regular & has_right_inertia
-        return is_definite & ~jnp.any(self.may_be_on_kink) & may_be_regular(self.problem, self.point.x)
+        if not may_be_regular(self.problem, self.point.x):
+            return jnp.bool_(False)
+        if self.is_stored:
+            is_definite = self.factor.is_regular & (self.factor.negatives() == self.active_count)
+        else:
+            is_definite = ~self.may_be_singular
+        return is_definite & ~jnp.any(self.may_be_on_kink)
+
+    @property
+    def may_be_singular(self) -> Array:
+        """Ask the factorisation. With none, test ``vᵀHv <= √eps·|v|ᵀ|H||v|``, since ``v`` has only half its digits."""
+        if self.is_stored:
+            return self.factor.is_singular
+        curvature, scale = self.curvature_along(self.least_curved_direction)
+        return curvature <= self.face.eps**0.5 * scale
 
     def _value_scale(self) -> Any:
         return self.has_curvature * jnp.sqrt(abs(self.point.value))
@@ -455,11 +472,33 @@ class StationarySystem(NewtonSystem):
         """Estimate the direction of least curvature that is tangent to the active set."""
         return self.face.tangent(self.factor.least_curved(self.face.tangent(start)))
 
+    @functools.cached_property
+    def least_curved_direction(self) -> Array:
+        """`least_curved` from a generic start. Both stages use it, and share one Lanczos run."""
+        return self.least_curved(self.generic_direction)
+
+    @property
+    def generic_direction(self) -> Array:
+        """A start for `least_curved`.
+
+        A Lanczos run sees only the eigenvectors that have a fair part in it, so it gets equal entries. In a small
+        problem those could be orthogonal to the null space.
+        """
+        x = self.point.x
+        return uniform_pattern(x, 0) * or_one(self.total_scale) if self.is_stored else sign_pattern(x)
+
+    def curvature_along(self, v: Array) -> list[Array]:
+        """``vᵀHv`` on the active set, and its scale ``|v|ᵀ|H||v|``."""
+        return reductions([v * self.face.reduced(v), abs(v) * self.matrix.magnitudes(v)], [])
+
 
 def may_be_regular(problem: Any, x: Array) -> bool:
-    """Whether the first stage can certify a point by itself: the Jacobian is stored, and any term is entrywise."""
+    """Whether the first stage can certify a point by itself.
+
+    Any term must be entrywise. Equations and quadratic programs also need a stored Jacobian.
+    """
     if isinstance(problem, Equations):
         return problem.structure.stores(x.size) and problem.is_differentiable(x)
-    objective = getattr(problem, "objective", problem)
-    structure = Structure.SEMIDEFINITE if objective is problem else Structure.SYMMETRIC
-    return structure.stores(x.size) and objective.is_entrywise
+    if isinstance(problem, Quadratic) and not Structure.SYMMETRIC.stores(x.size):
+        return False
+    return getattr(problem, "objective", problem).is_entrywise
