@@ -37,6 +37,11 @@ def with_a_constraint(X: Array, y: Array) -> Array:
     return with_ours(X, y, constraints=jl.Constraint(lambda w, *_: w @ w, upper=1))
 
 
+def without_a_matrix(X: Array, y: Array) -> Array:
+    """Fit 569 weights to 30 rows, which is too many for the certificate to factor."""
+    return with_ours(X.T, y[: X.shape[1]])
+
+
 def root(X: Array, y: Array) -> Array:
     """Solve the score equations of the same regression."""
 
@@ -57,6 +62,7 @@ CASES: dict[str, Callable[[Array, Array], Any]] = {
     "LBFGS, numeric tol": partial(with_ours, solver=jl.LBFGS(), tol=TOL),
     "default settings": with_ours,
     "Newton, 2 variables": lambda X, y: jl.minimize(chained_rosenbrock, rosenbrock_start(2), solver=jl.Newton()).x,
+    "569 variables": without_a_matrix,
     "L1": partial(with_ours, term=jl.terms.L1(1e-2)),
     "root": root,
     "qp": program,

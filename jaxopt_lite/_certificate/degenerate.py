@@ -1,6 +1,5 @@
 """The second stage: tests for a solution that is singular or not isolated, or that the first stage cannot decide."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ from jax import Array, lax
 
 from .._core.problem import Point
 from .._core.result import Doubt, first_doubt
-from .._data.arrays import divide, inner, largest, or_one, reductions, sign_pattern
+from .._data.arrays import divide, largest, or_one, reductions, sign_pattern
 from .._jax.control import when
 from .._linalg.factor import MAX_ERROR
 from .._linalg.spectrum import EPS_MARGIN
@@ -17,8 +16,8 @@ from .descent import ExpandingSearch, Line, expanding_search, is_indefinite
 from .faces import FaceSearch, search_faces
 from .flat import flat_line, has_negligible_curvature
 from .neighbours import is_zero_by_underflow, sample_around
-from .plateau import has_exponential_edge
-from .regular import FirstStage, LinearityTest
+from .plateau import is_false_minimum, is_false_root
+from .regular import FirstStage
 from .system import NewtonSystem, StationarySystem, Step
 from .valley import VALLEY_EVALUATIONS, can_follow_valley, valley_falls
 
@@ -95,17 +94,6 @@ def has_cancellation(system: NewtonSystem, remainder: Array) -> Array:
     return when(has_drifted, hides_a_constant, jnp.bool_(False))
 
 
-def _is_on_false_plateau(
-    system: NewtonSystem, flat_part: Array, change: Callable[[Point], Array], scale: Array, is_wanted: Array
-) -> tuple[Array, Array]:
-    """Apply `has_exponential_edge` to the line ``u + t·flat_part``. ``eps·scale`` is the noise in ``change``."""
-
-    def change_at(t: Array) -> Array:
-        return change(system.point_after(t * flat_part))
-
-    return has_exponential_edge(change_at, EPS_MARGIN * system.problem.eps * scale, is_wanted & jnp.any(flat_part != 0))
-
-
 def check_root(
     system: NewtonSystem, stage: FirstStage, is_consistent: Array, candidate: Point, stalled: Array
 ) -> Verdict:
@@ -122,10 +110,7 @@ def check_root(
     is_scalar_root = nearby.is_root & (point.x.size == 1)
     is_root = is_scalar_root | (stage.has_converged & is_well_posed & (follows_model | nearby.is_root))
     if system.is_stored:
-        scale = system.residual_scale / system.row_scale
-        is_false_plateau, probes = _is_on_false_plateau(
-            system, system.null_part, lambda moved: moved.gradient - point.gradient, scale, is_root
-        )
+        is_false_plateau, probes = is_false_root(system, is_root)
     else:
         is_false_plateau = is_zero_by_underflow(problem, candidate, nearby) & jnp.any(point.x != 0)
         probes = jnp.int32(0)
@@ -177,9 +162,10 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
 
     may_descend = is_saddle | _found_lower_value(system, searches, step) | may_hide_descent | floor_falls
     is_minimum = stage.has_converged & is_consistent & is_accurate & ~may_descend
-    flat_part = _flat_part(system, stage.linearity, rises_on_one_side, searches.direction("null part"))
-    scale = abs(system.point.value) + EPS_MARGIN * system.problem.eps * inner(abs(system.u), system.residual_scale)
-    is_false_plateau, probes = _is_on_false_plateau(system, flat_part, system.change_in_value, scale, is_minimum)
+    # A Krylov solve does not resolve a variable whose curvature is negligible, so its short step proves nothing.
+    is_unresolved = is_uncurved & (not system.is_stored)
+    may_be_on_edge = stage.linearity.fails_on_both_sides & (rises_on_one_side | is_unresolved)
+    is_false_plateau, probes = is_false_minimum(system, may_be_on_edge, is_minimum)
 
     never_rises = jnp.any(searches.direction("newton") != 0) & ~searches.rises["newton"]
     evaluations += jnp.sum(searches.ends.evaluations, dtype=jnp.int32) + probes
@@ -325,13 +311,6 @@ def _found_ray(system: StationarySystem, searches: _Searches, step: Step) -> Arr
     is_low = system.point.value + searches.ends.best_change < jnp.minimum(problem.scales.value, 0)
     is_feasible = jnp.all(system.is_primal | (abs(step.residual) <= problem.accuracy * system.residual_scale))
     return jnp.any(may_be_ray & searches.ends.falls_linearly & is_low) & is_feasible
-
-
-def _flat_part(system: StationarySystem, linearity: LinearityTest, rises_on_one_side: Array, null_part: Array) -> Array:
-    """The entries of ``u`` that have no curvature or are at the edge of a plateau. If there are none, the null part."""
-    is_flat = ~system.has_curvature | (linearity.fails_on_both_sides & rises_on_one_side)
-    flat_part = system.face.tangent(system.is_primal * is_flat * system.u)
-    return jnp.where(jnp.any(flat_part != 0), flat_part, null_part)
 
 
 def _rounding_may_hide_descent(system: StationarySystem) -> Array:

@@ -16,12 +16,11 @@ from .._jax.control import select, when, while_loop
 from .._linalg.operators import Dense
 from .._linalg.spectrum import EPS_MARGIN
 from .._problems.quadratic import Quadratic
-from .system import NewtonSystem, Step
+from .system import MAX_MODEL_ERROR, NewtonSystem, Step
 
 _MAX_STEPS = 6  # with one factorisation
 _MAX_CONTRACTION = 0.5  # the largest ratio of a step to the one before it: Deuflhard's Θ
 _RADIUS_FACTOR = 16  # the linear model must hold out to this multiple of the last step
-_MAX_MODEL_ERROR = 0.25  # its largest error there, as a fraction of that radius
 _MAX_RADII = 12  # to try, each `_RADIUS_FACTOR` times the last
 _MAX_SHRINKAGE = 16  # the largest factor by which an equation's residual scale may fall during the steps
 
@@ -168,7 +167,7 @@ def _has_reached_noise(system: NewtonSystem, steps: _Steps, next_x: Array) -> Ar
     if system.has_active_set:
         projected_move = (next_x - steps.point.x) / system.column_scale
         clipped, length = reductions([], [abs(projected_move - move), abs(move)])
-        is_noise &= clipped <= _MAX_MODEL_ERROR * length + EPS_MARGIN * problem.eps * largest(system.u_scale)
+        is_noise &= clipped <= MAX_MODEL_ERROR * length + EPS_MARGIN * problem.eps * largest(system.u_scale)
     is_accurate = system.is_negligible(move, problem.accuracy) & (steps.is_finite | (not system.has_constraints))
     return is_noise | is_accurate
 
@@ -203,7 +202,7 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
     step_noise = system.factor.solve(residual_noise).x if system.is_stored else residual_noise
     # A step of exactly zero shows only that rounding has swallowed the residual. Its error takes its place.
     radii = jnp.where(step.move == 0, jnp.maximum(radii, abs(step_noise) / EPS_MARGIN), radii)
-    max_radii = jnp.maximum(_RADIUS_FACTOR / _MAX_MODEL_ERROR * (system.step_tolerance + largest(step_noise)), radii)
+    max_radii = jnp.maximum(_RADIUS_FACTOR / MAX_MODEL_ERROR * (system.step_tolerance + largest(step_noise)), radii)
     # Probe along the likely error of the point: the Newton step, or its rounding error where that is larger.
     # That points along the least curved direction, where the linear model is most likely to fail.
     error_estimate = jnp.where(abs(step.move) < abs(step_noise), step_noise, step.move)
@@ -219,7 +218,7 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
         if system.is_stored:  # Otherwise the equilibration stands in for the inverse.
             error = system.face.tangent(system.factor.solve(error).x)
 
-        is_accurate = abs(error) <= _MAX_MODEL_ERROR * state.radii
+        is_accurate = abs(error) <= MAX_MODEL_ERROR * state.radii
         if system.has_active_set and isinstance(system.matrix, Dense):
             # A variable that takes its scale from a fixed one can have so little curvature that the change underflows.
             diagonal = system.is_binding * jnp.diagonal(system.matrix.entries)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.problem import Point
-from .._data.arrays import divide, largest, norm, or_one, reductions, sign_pattern, uniform_pattern
+from .._data.arrays import divide, inner, largest, norm, or_one, reductions, sign_pattern, uniform_pattern
 from .._jax.module import updated
 from .._linalg.equilibration import estimated_scale, rough_scale
 from .._linalg.factor import Factor, Structure, factor, stored
@@ -26,6 +26,7 @@ from .._problems.quadratic import Quadratic
 from .cone import CriticalCone, critical_cone
 
 CHEAP_SIZE = 256  # up to this many unknowns a factorisation takes milliseconds
+MAX_MODEL_ERROR = 0.25  # the largest relative error at which the linear model of F holds
 
 
 class Step(NamedTuple):
@@ -411,13 +412,20 @@ class StationarySystem(NewtonSystem):
             is_definite = ~self.may_be_singular
         return is_definite & ~jnp.any(self.may_be_on_kink)
 
-    @property
+    @functools.cached_property
     def may_be_singular(self) -> Array:
-        """Ask the factorisation. With none, test ``vᵀHv <= √eps·|v|ᵀ|H||v|``, since ``v`` has only half its digits."""
+        """Ask the factorisation. With none, ask whether the least curvature could be zero within the step tolerance.
+
+        Its direction ``v`` has only half its digits, so ``vᵀHv <= √eps·|v|ᵀ|H||v|`` counts as zero.
+        """
         if self.is_stored:
             return self.factor.is_singular
-        curvature, scale = self.curvature_along(self.least_curved_direction)
-        return curvature <= self.face.eps**0.5 * scale
+        v = divide(self.least_curved_direction, largest(self.least_curved_direction))
+        curvature, scale = self.curvature_along(v)
+        tolerance, squared_norm = reductions([abs(v) * self.step_tolerance, v**2], [])
+        nearby = self.face_at(self.point_after(divide(tolerance, squared_norm) * v))
+        is_steady = abs(inner(v, nearby.reduced(v)) - curvature) <= MAX_MODEL_ERROR * curvature
+        return (curvature <= self.face.eps**0.5 * scale) | ~is_steady
 
     def _value_scale(self) -> Any:
         return self.has_curvature * jnp.sqrt(abs(self.point.value))

@@ -98,10 +98,7 @@ def valley_floor(
         is_overdamped = 2 * wall_slope > state.floor.wall_slope
         first_damping = divide(largest(section.sizes * gradient), section.reference_size**2)
         damping = jnp.where(is_first, first_damping, state.damping / jnp.where(is_overdamped, _DAMPING_RATIO, 1))
-        if reuses_factor:
-            step = system.solve(gradient).move
-        else:
-            step = _damped_step(system, section, point, gradient, damping)
+        step = system.solve(gradient).move if reuses_factor else _damped_step(system, section, point, gradient, damping)
         step = finite_part(section.project_step(step))
 
         # Near the floor, rounding hides the fall of the value long before that of the gradient.
