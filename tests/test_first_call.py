@@ -9,6 +9,7 @@ BUDGETS = {
     ("LBFGS, numeric tol", "eager"): 110,
     ("default settings", "eager"): 255,
     ("default settings", "jit"): 630,
+    ("569 variables", "eager"): 490,
     ("L1", "eager"): 275,
     ("root", "eager"): 290,
     ("qp", "eager"): 340,

@@ -162,9 +162,9 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
 
     may_descend = is_saddle | _found_lower_value(system, searches, step) | may_hide_descent | floor_falls
     is_minimum = stage.has_converged & is_consistent & is_accurate & ~may_descend
-    # A Krylov solve does not resolve a variable whose curvature is negligible, so its short step proves nothing.
-    is_unresolved = is_uncurved & (not system.is_stored)
-    may_be_on_edge = stage.linearity.fails_on_both_sides & (rises_on_one_side | is_unresolved)
+    may_be_on_edge = stage.linearity.fails_on_both_sides & rises_on_one_side
+    if not system.is_stored:  # With negligible curvature, a whole variable can be within the tolerance of the others.
+        may_be_on_edge |= is_uncurved & system.is_short(system.u)
     is_false_plateau, probes = is_false_minimum(system, may_be_on_edge, is_minimum)
 
     never_rises = jnp.any(searches.direction("newton") != 0) & ~searches.rises["newton"]
