@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from .._data.pytrees import NOTHING_HELD
 from .._data.rows import count_rows
+from .._jax.compilation import compiled_setup
 from .._jax.module import PyTree
 from .._jax.sharding import devices, is_distributed
 from .._jax.tracing import attempt
@@ -17,15 +18,19 @@ from .._problems.objective import Objective
 _WORKING_BYTES = 2**28  # the most that a gradient on the whole data may store on a device, beyond a copy of the data
 
 
-def oversized_bytes(objective: Objective, x0: PyTree, data: PyTree) -> int | None:
-    """`_stored_bytes` if that is over the limit, and otherwise 0, so that it makes no small solve compile again.
+def traced_for_batches(objective: Objective, x0: PyTree, data: PyTree, size: int) -> tuple[Objective, int | None]:
+    """Trace the objective for all the rows and for batches of this size. Also return `_stored_bytes`.
 
+    Bytes within the limit are given as 0, so that they make no small solve compile again.
     Sharded inputs give None: `within_memory` measures those inside the solve.
     """
-    if is_distributed((x0, data)):
-        return None
-    stored = _stored_bytes(objective, x0, data)
-    return stored if stored > _WORKING_BYTES else 0
+    stored = None
+    if not is_distributed((x0, data)):
+        traced = objective.traced_for(x0, data, batch_sizes={size, count_rows(data) % size} - {0})
+        stored = compiled_setup(_stored_bytes, traced, x0, data)  # so that a later call traces no gradient
+        if stored <= _WORKING_BYTES:
+            return traced, 0
+    return objective.traced_for(x0, data), stored  # The sizes of the chunks are known only inside the solve.
 
 
 def _stored_bytes(objective: Objective, x0: PyTree, data: PyTree) -> int:
@@ -46,7 +51,7 @@ def _value(objective: Objective, x: PyTree, batch: PyTree) -> Array:
 def within_memory(objective: Objective, x0: PyTree, data: PyTree, min_rows: int, stored: int | None) -> Objective:
     """The loss on all the rows. If its gradient would store too much, it is summed in chunks of ``min_rows`` or more.
 
-    ``stored`` comes from `oversized_bytes`.
+    ``stored`` comes from `traced_for_batches`.
     """
     if stored is None:
         stored = _stored_bytes(objective, x0, data)

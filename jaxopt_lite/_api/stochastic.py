@@ -20,7 +20,7 @@ from .._solvers.stochastic.batches import Batches
 from .._solvers.stochastic.epochs import Stochastic
 from .._solvers.stochastic.optax import StochasticOptax, is_optax
 from .._solvers.stochastic.svrg import SVRG
-from .chunks import oversized_bytes, within_memory
+from .chunks import traced_for_batches, within_memory
 from .keywords import naming_foreign_keywords
 from .minimize import set_up
 from .options import Options
@@ -73,10 +73,7 @@ def minimize_stochastic(
     data = checked_rows(data, dtype)
     size = min(checks.count("batch_size", batch_size, 1), count_rows(data))
     term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
-    stored = oversized_bytes(objective, x0, data)
-    # The sizes of any chunks are known only inside the solve.
-    batch_sizes = {size, count_rows(data) % size} - {0} if stored == 0 else None
-    objective = objective.traced_for(x0, data, batch_sizes=batch_sizes)
+    objective, stored = traced_for_batches(objective, x0, data, size)
     key = checks.random_key(key)
     options = options.prepared(x0, held, term)
     result = solve(_set_up, Solve.users_result, objective, data, size, stored, key, x0, term, rule, options)
