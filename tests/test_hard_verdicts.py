@@ -535,3 +535,10 @@ def test_no_claim_is_made_far_above_the_start():
     result = jl.minimize(fun, np.zeros(3), term=L1(1) + Box([0, -1, -INF], INF), **QUIETLY)
 
     assert result.value <= 0
+
+
+def test_a_valley_is_not_claimed_far_along_its_asymptote():
+    """From this start, Beale's function falls towards 0.226 as ``x₀ → −∞``. Its minimum is 0."""
+    result = jl.least_squares(mgh.beale, np.full(2, 100.0), **QUIETLY)
+
+    assert not result.converged or result.value < 1e-20

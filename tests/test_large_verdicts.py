@@ -1,4 +1,4 @@
-"""Problems too large to factor, which are quadratic but for one direction."""
+"""Problems too large to factor, whose verdict depends on one direction."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -48,3 +48,44 @@ def test_a_minimum_of_higher_order_is_mostly_claimed(dtype):
 @pytest.mark.parametrize("shape", ["cube", "asymptote"])
 def test_a_point_with_lower_values_beyond_is_not_claimed(shape, dtype):
     assert not any(result.converged for result, _ in solves(shape, dtype))
+
+
+def design(dtype):
+    """An intercept and 149 random columns."""
+    X = np.random.default_rng(0).normal(size=(600, 150))
+    X[:, 0] = 1
+    return X.astype(dtype)
+
+
+def logistic(w, X, y):
+    return jnp.mean(jnp.logaddexp(0, (1 - 2 * y) * (X @ w)))
+
+
+def test_nearly_collinear_columns_hide_no_slope(dtype):
+    def squares(w, X, y):
+        return jnp.sum((X @ w - y) ** 2)
+
+    for column in range(2, 8):
+        X = design(dtype)
+        X[:, column] = X[:, 1] + np.finfo(dtype).eps ** 0.5 * X[:, column]
+        noise = np.random.default_rng(column).normal(size=600)
+        y = (X.sum(axis=1) + noise).astype(dtype)
+        _, least, *_ = np.linalg.lstsq(X.astype(float), y.astype(float))
+        result = jl.minimize(squares, np.zeros(150, dtype), (X, y), on_failure="ignore")
+
+        assert not result.converged or result.value == pytest.approx(least[0], rel=3e-5)
+
+
+def test_a_logistic_fit_with_no_minimum_is_not_claimed(dtype):
+    X = design(dtype)
+    labels = np.random.default_rng(1).integers(0, 2, 600).astype(dtype)
+    dummy = np.arange(600) >= 20
+    with_dummy = X.copy()
+    with_dummy[:, 1] = dummy
+
+    def fit(X, y):
+        return jl.minimize(logistic, np.zeros(150, dtype), (X, y), max_steps=1100, on_failure="ignore")
+
+    assert fit(with_dummy, labels).converged
+    assert not fit(with_dummy, dummy * labels).converged  # The reference category has no success.
+    assert not fit(X, (X.sum(axis=1) > 0).astype(dtype)).converged  # The classes are separable.

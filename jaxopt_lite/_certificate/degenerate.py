@@ -157,7 +157,8 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     is_bent = searches.rises["least curved"] | searches.rises.get("jump 0", False)  # which shrinks the null part
     may_hide_descent = is_bent & system.factor.is_singular & _rounding_may_hide_descent(system)
     has_valley = is_degenerate if system.is_stored and can_follow_valley(system) else may_be_singular
-    tests_floor = has_walls & has_valley & stage.has_converged
+    may_have_slope = has_walls | (not system.is_stored)  # A Krylov solve may have overlooked one.
+    tests_floor = may_have_slope & has_valley & stage.has_converged
     floor_falls = when(tests_floor, lambda _: valley_falls(system, step.residual, least_curved), jnp.bool_(False))
 
     may_descend = is_saddle | _found_lower_value(system, searches, step) | may_hide_descent | floor_falls
@@ -239,6 +240,13 @@ def _lines(
     null_descent = ~is_consistent * is_primal * system.face.tangent(-system.remainder(stage.step))
     lines["null descent"] = Line(null_descent, may_be_ray=True)
     lines["null part"] = Line(is_primal * system.null_part, may_be_ray=True)
+    if not system.is_stored and not system.has_constraints:
+        # The first stage's loose solves overlook a slope along the least curved directions.
+        residual = system.face.tangent(stage.step.residual)
+        solved = system.accurate_solve(may_have_valley * -residual)
+        lines["accurate newton"] = Line(solved.x)
+        lines["flat descent"] = Line(solved.flat * solved.direction, follows_valley=True)
+        lines["outward"] = Line(may_have_valley * system.u)  # along which the loss of separable data falls
     if not system.has_constraints:
         lines |= {f"jump {i}": Line(jump, is_jump=True) for i, jump in enumerate(_jumps(system))}
     return lines
@@ -298,7 +306,7 @@ def _found_lower_value(system: StationarySystem, searches: _Searches, step: Step
     ends = searches.ends
     negligible = accuracy * (_MARGIN * system.search_scale + system.start_scale)
     is_jump = jnp.array([line.is_jump for line in searches.lines.values()])
-    direction_error = accuracy**0.5 * (ends.best_length * ~is_jump)[:, None]
+    direction_error = accuracy**0.5 * ~is_jump[:, None] * jnp.max(abs(ends.best_move), axis=1, keepdims=True)
     is_distant = jnp.any(abs(ends.best_move) > negligible + direction_error)
     return is_distant | (jnp.any(ends.best_change < 0) & jnp.any(abs(step.move) > accuracy * system.total_scale))
 

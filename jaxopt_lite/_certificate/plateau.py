@@ -5,9 +5,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import inner
+from .._data.arrays import divide, finite_part, inner, largest, norm
 from .._jax.control import select, when
-from .._linalg.krylov import conjugate_gradients, step_budget
 from .._linalg.spectrum import EPS_MARGIN
 from .system import NewtonSystem, StationarySystem
 
@@ -33,28 +32,44 @@ def is_false_minimum(system: StationarySystem, may_be_on_edge: Array, is_wanted:
     """Apply `has_exponential_edge` to the value, along the flat part of the point.
 
     That part is the variables that have no curvature or ``may_be_on_edge``. If there are none, it is the null part.
+    With no factorisation both are only estimates, so each is tested.
     """
-    rounding = EPS_MARGIN * system.problem.eps
-    noise = rounding * (abs(system.point.value) + rounding * inner(abs(system.u), system.residual_scale))
-    if system.is_stored or system.has_constraints:
-        null_part = system.is_primal * system.null_part
-    else:
-        null_part = when(is_wanted & system.may_be_singular, lambda _: _krylov_null_part(system), 0 * system.u)
-        noise += EPS_MARGIN * abs(inner(null_part, system.face.reduced(null_part)))  # the rise due to its error
     flat_variables = system.face.tangent(system.is_primal * (~system.has_curvature | may_be_on_edge) * system.u)
-    flat_part = jnp.where(jnp.any(flat_variables != 0), flat_variables, null_part)
+    if system.is_stored or system.has_constraints:
+        flat_part = jnp.where(jnp.any(flat_variables != 0), flat_variables, system.is_primal * system.null_part)
+        return _value_has_edge(system, flat_part, is_wanted)
 
+    null_part = when(is_wanted & system.may_be_singular, lambda _: _krylov_null_part(system), 0 * system.u)
+    flat_parts = jnp.stack([flat_variables, null_part])
+    has_edge, evaluations = lax.map(lambda part: _value_has_edge(system, part, is_wanted), flat_parts)
+    return jnp.any(has_edge), jnp.sum(evaluations, dtype=jnp.int32)
+
+
+def _value_has_edge(system: StationarySystem, flat_part: Array, is_wanted: Array) -> tuple[Array, Array]:
     def change_at(t: Array) -> Array:
         return system.change_in_value(system.point_after(t * flat_part))
 
-    return has_exponential_edge(change_at, noise, is_wanted & jnp.any(flat_part != 0))
+    is_wanted &= jnp.any(flat_part != 0)
+    rounding = EPS_MARGIN * system.problem.eps
+    noise = rounding * (abs(system.point.value) + rounding * inner(abs(system.u), system.residual_scale))
+    if not system.is_stored:
+        # The error of the direction raises the value at both ends. The outward one shows how much.
+        outward = jnp.array([0.5, 1], noise.dtype)
+        changes = when(is_wanted, lambda _: lax.map(change_at, outward), 0 * outward)
+        noise = jnp.maximum(noise, 2 * largest(finite_part(changes)))
+    return has_exponential_edge(change_at, noise, is_wanted)
 
 
 def _krylov_null_part(system: StationarySystem) -> Array:
-    """``u − H⁺Hu``, since conjugate gradients from zero stay in the range of ``H``."""
-    hessian, eps = system.face.reduced, system.face.eps
+    """``u − H⁺Hu``, unless the projection of ``u`` onto the least curved direction is over twice as long.
+
+    The first covers a null space of any dimension, since conjugate gradients from zero stay in the range of ``H``.
+    The second is less accurate, but covers a direction whose slight curvature is enough for them to resolve.
+    """
     u = system.face.tangent(system.u)
-    return u - conjugate_gradients(hessian, hessian(u), eps**0.75, step_budget(u.size), eps).x
+    outside_range = u - system.accurate_solve(system.face.reduced(u)).x
+    v = divide(system.least_curved_direction, norm(system.least_curved_direction))
+    return jnp.where(2 * norm(outside_range) > abs(inner(u, v)), outside_range, inner(u, v) * v)
 
 
 def has_exponential_edge(change_at: Callable[[Array], Array], noise: Array, is_wanted: Array) -> tuple[Array, Array]:
@@ -65,34 +80,34 @@ def has_exponential_edge(change_at: Callable[[Array], Array], noise: Array, is_w
     """
     bisections = min(jnp.finfo(noise.dtype).nmant - 3, _MAX_BISECTIONS)
 
-    def norm_at(t: Array) -> Array:
+    def size_at(t: Array) -> Array:
         change = abs(change_at(t))
         return jnp.max(jnp.where(change <= noise, 0, jnp.where(jnp.isnan(change), jnp.inf, change)))
 
     ends = jnp.array([-1, 1], noise.dtype)
-    end_norms = when(is_wanted, lambda _: lax.map(norm_at, ends), 0 * ends)
+    end_sizes = when(is_wanted, lambda _: lax.map(size_at, ends), 0 * ends)
 
     def grows_exponentially(_: Array) -> Array:
-        end = jnp.where(end_norms[0] > 0, ends[0], ends[1])
+        end = jnp.where(end_sizes[0] > 0, ends[0], ends[1])
 
         def crossing(threshold: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-            """Return the next threshold, the distance at which the change crosses this one, and its norm there."""
+            """Return the next threshold, the distance at which the change crosses this one, and its size there."""
 
             def bisect(_: Array, bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-                inside, outside, outside_norm = bracket
+                inside, outside, outside_size = bracket
                 middle = (inside + outside) / 2
-                norm = norm_at(end * middle)
-                return select(norm > threshold, (inside, middle, norm), (middle, outside, outside_norm))
+                size = size_at(end * middle)
+                return select(size > threshold, (inside, middle, size), (middle, outside, outside_size))
 
-            _, distance, norm = lax.fori_loop(0, bisections, bisect, (0 * end, abs(end), jnp.max(end_norms)))
-            return _GROWTH * norm, (distance, norm)
+            _, distance, size = lax.fori_loop(0, bisections, bisect, (0 * end, abs(end), jnp.max(end_sizes)))
+            return _GROWTH * size, (distance, size)
 
-        _, (distances, norms) = lax.scan(crossing, 0 * end, length=_THRESHOLDS)
+        _, (distances, sizes) = lax.scan(crossing, 0 * end, length=_THRESHOLDS)
         first_gap, second_gap = jnp.diff(distances)
-        crosses_all = (norms[2] > _GROWTH * norms[1]) & jnp.isfinite(norms[2])
+        crosses_all = (sizes[2] > _GROWTH * sizes[1]) & jnp.isfinite(sizes[2])
         is_resolved = first_gap > _MIN_GAP * 2.0**-bisections
         return crosses_all & is_resolved & (second_gap < _MIN_GAP_RATIO * first_gap)
 
-    has_one_edge = (end_norms[0] > 0) != (end_norms[1] > 0)
+    has_one_edge = (end_sizes[0] > 0) != (end_sizes[1] > 0)
     evaluations = len(ends) * is_wanted + _THRESHOLDS * bisections * has_one_edge
     return when(has_one_edge, grows_exponentially, jnp.bool_(False)), jnp.int32(evaluations)

@@ -17,6 +17,7 @@ from .._data.arrays import divide, inner, largest, norm, or_one, reductions, sig
 from .._jax.module import updated
 from .._linalg.equilibration import estimated_scale, rough_scale
 from .._linalg.factor import Factor, Structure, factor, stored
+from .._linalg.krylov import Krylov, conjugate_gradients, step_budget
 from .._linalg.operators import Dense, Matrix, Operator
 from .._linalg.spectrum import EPS_MARGIN, diagonal_scale
 from .._problems.composite import Composite
@@ -489,11 +490,18 @@ class StationarySystem(NewtonSystem):
     def generic_direction(self) -> Array:
         """A start for `least_curved`.
 
-        A Lanczos run sees only the eigenvectors that have a fair part in it, so it gets equal entries. In a small
-        problem those could be orthogonal to the null space.
+        A Lanczos run sees only the eigenvectors that have a fair part in it, so none of its entries is small.
+        Nor are they equal, which could make it orthogonal to the null vector of two collinear columns.
         """
         x = self.point.x
-        return uniform_pattern(x, 0) * or_one(self.total_scale) if self.is_stored else sign_pattern(x)
+        if self.is_stored:
+            return uniform_pattern(x, 0) * or_one(self.total_scale)
+        return sign_pattern(x) + uniform_pattern(x, 1) / 2
+
+    def accurate_solve(self, b: Array) -> Krylov:
+        """Conjugate gradients on the reduced Hessian, to nearly full precision or to a direction with no curvature."""
+        eps = self.face.eps
+        return conjugate_gradients(self.face.reduced, b, eps**0.75, step_budget(b.size), eps)
 
     def curvature_along(self, v: Array) -> list[Array]:
         """``vᵀHv`` on the active set, and its scale ``|v|ᵀ|H||v|``."""

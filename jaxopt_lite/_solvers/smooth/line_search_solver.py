@@ -116,7 +116,10 @@ class LineSearchSolver(Solver[Composite]):
         if problem.term is not None:
             direction = search.direction
             waived |= jnp.any(zero_where_blocked(problem, trial.point.x, direction, direction) != direction)
-        return decreases & (self._line_search._curvature_condition(sample, slope_init, is_last) | waived)
+        meets_conditions = decreases & (self._line_search._curvature_condition(sample, slope_init, is_last) | waived)
+        # An escape move along a curved valley can start uphill, and still end lower.
+        has_crossed_a_rise = (slope_init > 0) & (trial.change < -trial.rounding) & trial.point.finite
+        return meets_conditions | has_crossed_a_rise
 
     def _update(self, problem: Composite, state: LineSearchState, trial: Trial) -> Update:
         direction = self._direction(problem, state.memory, trial)
