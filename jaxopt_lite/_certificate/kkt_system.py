@@ -81,6 +81,9 @@ class KKTSystem(StationarySystem):
 
         return Face(self.matrix.times, tangent, 1, self.objective.hessian_eps, self.objective.is_entrywise)
 
+    def _unscaled_operator(self, point: Point) -> Operator:
+        return Operator.symmetric(self.problem.kkt_product(point.x))
+
     def holding(self, is_held: Array) -> Self:
         active_signs = jnp.where(is_held & ~self.is_primal, -self.open_sides, self.active_signs)
         return StationarySystem.holding(updated(self, active_signs=active_signs), is_held)

@@ -53,10 +53,12 @@ def _value_has_edge(system: StationarySystem, flat_part: Array, is_wanted: Array
     rounding = EPS_MARGIN * system.problem.eps
     noise = rounding * (abs(system.point.value) + rounding * inner(abs(system.u), system.residual_scale))
     if not system.is_stored:
-        # The error of the direction raises the value at both ends. The outward one shows how much.
+        # The error of the direction raises the value at both ends. The outward one shows how much,
+        # up to the curvature that counts as zero. A larger rise is that of a line which has left a curved set.
         outward = jnp.array([0.5, 1], noise.dtype)
         changes = when(is_wanted, lambda _: lax.map(change_at, outward), 0 * outward)
-        noise = jnp.maximum(noise, 2 * largest(finite_part(changes)))
+        max_rise = system.face.eps**0.5 * inner(flat_part, flat_part)
+        noise = jnp.maximum(noise, jnp.minimum(2 * largest(finite_part(changes)), max_rise))
     return has_exponential_edge(change_at, noise, is_wanted)
 
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from .._core.problem import Point, Problem
 from .._core.result import Doubt
-from .._data.arrays import largest, reductions
+from .._data.arrays import inner, largest, reductions
 from .._jax.control import select, when, while_loop
 from .._problems.constrained import Constrained
 from .._problems.quadratic import Quadratic
@@ -283,6 +283,9 @@ def _try_zero_limit(system: NewtonSystem, stage: FirstStage, next_x: Array) -> t
     limit = problem.evaluate(system.projected(jnp.where(tends_to_zero, 0, next_x)))
     is_zero = system.has_small_backward_error(system.residual(limit), system.residual_scale_at(limit), 0 * u)
     is_solution = limit.finite & is_zero & jnp.any(tends_to_zero)
+    if system.has_active_set:  # A point that is clearly lower than the kink may be a minimum of its own.
+        rounding = problem.eps * (abs(stage.point.value) + inner(abs(u), system.residual_scale))
+        is_solution &= ~(jnp.any(has_stopped_by_kink) & (stage.point.value < limit.value - rounding))
     return select(is_solution, limit.x, next_x), is_solution
 
 

@@ -350,8 +350,11 @@ class StationarySystem(NewtonSystem):
 
     def face_at(self, point: Point) -> Face:
         """The same face and scaling, with the Hessian of another point."""
-        hessian = Operator.symmetric(self.problem.finite_hessian_product(point))
-        return dataclasses.replace(self.face, hessian=hessian.scaled(self.row_scale, self.column_scale).times)
+        hessian = self._unscaled_operator(point).scaled(self.row_scale, self.column_scale)
+        return dataclasses.replace(self.face, hessian=hessian.times)
+
+    def _unscaled_operator(self, point: Point) -> Operator:
+        return Operator.symmetric(self.problem.finite_hessian_product(point))
 
     def with_wider_cone(self, is_flat: Array) -> Self:
         """Count a variable as weakly active if the error of the point could cancel its multiplier.
