@@ -3,6 +3,7 @@
 Most candidates need one round. Otherwise the rounds go on while they make progress, and the last runs the second stage.
 """
 
+import copy
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -290,7 +291,7 @@ def _try_zero_limit(system: NewtonSystem, stage: FirstStage, next_x: Array) -> t
 
 
 def _second_stage(consistency: _Consistency, stage: FirstStage, candidate: Point, stalled: Array) -> Verdict:
-    system = consistency.system
+    system = copy.copy(consistency.system)  # so that what it caches here does not outlive this branch's trace
     if isinstance(system.problem, Quadratic):
         return _check_quadratic(consistency, stage, candidate)
     if isinstance(system, StationarySystem):
