@@ -108,7 +108,9 @@ def _interpolate(bracket: _Bracket, least_ratio: Array) -> Array:
     slope_change = jnp.where(finite, high.slope, 0) - low.slope
 
     # Close to the minimum, values differ too little to show p, and 2 is right: that is the secant method.
-    is_close = (high.change < 0) & (high.slope > 0)
+    # A high end that has fallen far less than its slopes predict is not close, but on a plateau beyond the minimum.
+    trapezoid = (low.slope + high.slope) * width / 2
+    is_close = (high.change < _MARGIN * jnp.minimum(trapezoid, 0)) & (high.slope > 0)
     power = jnp.where(is_close, 2, divide(slope_change * width, above_tangent))
     fits = (high.slope > 0) & (power > _MIN_POWER) & (low.slope < 0)
     by_secant = jnp.where(fits, divide(-low.slope, slope_change), 1)

@@ -76,9 +76,6 @@ def has_cancellation(system: NewtonSystem, remainder: Array) -> Array:
     problem = system.problem
     net_scale = _net_scale(system)
     rounding = system.is_binding * problem.eps * system.residual_scale
-    if not system.is_stored:
-        return largest(rounding) > MAX_ERROR * largest(system.is_binding * net_scale)
-
     null_part = system.null_part
     is_mostly_null = abs(null_part) > _MARGIN * (abs(system.u - null_part) + system.start_scale)
     has_drifted = jnp.any(is_mostly_null & (_MARGIN * abs(null_part) > system.u_scale))
@@ -91,7 +88,13 @@ def has_cancellation(system: NewtonSystem, remainder: Array) -> Array:
         is_homogeneous = abs(constants) <= EPS_MARGIN * problem.eps * system.residual_scale_at(origin)
         return jnp.any(is_inaccurate & ~is_homogeneous)
 
-    return when(has_drifted, hides_a_constant, jnp.bool_(False))
+    return when(has_drifted, hides_a_constant, jnp.bool_(False)) | (not system.is_stored and has_lost_all_digits(system))
+
+
+def has_lost_all_digits(system: NewtonSystem) -> Array:
+    """Whether the rounding error of ``F`` is about as large as its terms are after cancellation."""
+    rounding = system.is_binding * system.problem.eps * system.residual_scale
+    return largest(rounding) > MAX_ERROR * largest(system.is_binding * _net_scale(system))
 
 
 def check_root(
@@ -157,8 +160,7 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     is_bent = searches.rises["least curved"] | searches.rises.get("jump 0", False)  # which shrinks the null part
     may_hide_descent = is_bent & system.factor.is_singular & _rounding_may_hide_descent(system)
     has_valley = is_degenerate if system.is_stored and can_follow_valley(system) else may_be_singular
-    may_have_slope = has_walls | (not system.is_stored)  # A Krylov solve may have overlooked one.
-    tests_floor = may_have_slope & has_valley & stage.has_converged
+    tests_floor = has_walls & has_valley & stage.has_converged
     floor_falls = when(tests_floor, lambda _: valley_falls(system, step.residual, least_curved), jnp.bool_(False))
 
     may_descend = is_saddle | _found_lower_value(system, searches, step) | may_hide_descent | floor_falls
@@ -231,6 +233,7 @@ def _lines(
         "uncurved": Line(uncurved, follows_valley=can_follow_valley(system), is_uncurved=True),
     }
     if can_follow_valley(system):
+        lines["no curvature"] = lines["uncurved"]._replace(vector=~system.has_curvature * uncurved)
         lines["valley"] = Line(may_have_valley * least_curved, follows_valley=True)
         lines["newton valley"] = Line(may_have_valley * newton, follows_valley=True)
     if not system.objective.is_entrywise:  # so that a curved boundary may be active with a zero multiplier
@@ -328,10 +331,10 @@ def _rounding_may_hide_descent(system: StationarySystem) -> Array:
     enough by itself. A curved valley is then more likely to fall than to be a set of minima.
     """
     problem = system.problem
-    value = abs(system.point.value)
+    value = system.point.value
     squared_norm, growth = reductions([system.is_primal * system.u**2], [divide(abs(system.u), system.start_scale)])
-    is_exact_fit = value <= (EPS_MARGIN * problem.eps) ** 2 * squared_norm
-    significant_decrease = jnp.where(growth > _MARGIN**2, problem.accuracy, 1) * value
+    is_exact_fit = (value >= 0) & (value <= (EPS_MARGIN * problem.eps) ** 2 * squared_norm)
+    significant_decrease = jnp.where(growth > _MARGIN**2, problem.accuracy, 1) * abs(value)
     is_hidden = (problem.eps * squared_norm > significant_decrease) & ~is_exact_fit
     return is_hidden | (problem.accuracy * growth > 1)
 

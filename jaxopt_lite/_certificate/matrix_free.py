@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._jax.control import when
-from .degenerate import has_cancellation
+from .degenerate import has_lost_all_digits
 from .descent import Line, expanding_search
 from .flat import has_negligible_curvature
 from .regular import FirstStage
@@ -19,7 +19,7 @@ def confirmed(system: StationarySystem, stage: FirstStage) -> FirstStage:
     """Keep a certificate only if each variable has curvature, and the value rises along the least curved direction."""
     system = system.at(stage.point)
     is_flat = has_negligible_curvature(system, stage.linearity)
-    may_be_certified = stage.is_certified & ~jnp.any(is_flat) & ~has_cancellation(system, system.remainder(stage.step))
+    may_be_certified = stage.is_certified & ~jnp.any(is_flat) & ~has_lost_all_digits(system)
     direction = system.least_curved_direction
 
     def search_both_ways(_: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -69,7 +69,7 @@ def _krylov_null_part(system: StationarySystem) -> Array:
     The second is less accurate, but covers a direction whose slight curvature is enough for them to resolve.
     """
     u = system.face.tangent(system.u)
-    outside_range = u - system.accurate_solve(system.face.reduced(u)).x
+    outside_range = u - (u - system.null_part)
     v = divide(system.least_curved_direction, norm(system.least_curved_direction))
     return jnp.where(2 * norm(outside_range) > abs(inner(u, v)), outside_range, inner(u, v) * v)
 

@@ -71,6 +71,9 @@ def first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
     next_x = system.moved(point, steps.step.move)
     is_near_zero = system.is_within_noise(steps.step) & _has_reached_noise(system, steps, next_x)
     is_near_zero &= _scaling_is_current(system, point) & system.is_nearly_feasible(point)
+    if not isinstance(system.problem, Quadratic):
+        # After a long move the Jacobian is stale. The true one may be singular, with a long step of its own.
+        is_near_zero &= system.is_within_noise(steps.first_step)
     has_converged = is_near_zero & system.keeps_active_set(point, next_x)
 
     linearity = _test_linearity(system, point, steps.step, has_converged)
@@ -107,6 +110,7 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
     # With a stored factorisation the last digits are cheap, and a derivative may need them.
     goal = min(problem.eps**0.75, problem.accuracy) if system.is_stored else problem.accuracy
     weights = system.u_scale + problem.accuracy**0.5 * largest(system.u_scale) + jnp.finfo(system.u_scale.dtype).tiny
+    least_curvature = system.least_curvature
 
     def advance(state: _Steps) -> _Steps:
         is_first = state.evaluations == 0
@@ -116,7 +120,7 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
         else:
             # After the last step, the equilibration stands in for the inverse.
             unsolved = state.step._replace(move=system.residual(point), products=jnp.int32(0))
-            step = when(~state.is_last & point.finite, lambda _: system.step(point), unsolved)
+            step = when(~state.is_last & point.finite, lambda _: system.step(point, least_curvature), unsolved)
         length = largest(step.move / weights)
 
         contracts = point.finite & ~is_first & ~state.is_last & (length <= _MAX_CONTRACTION * state.length)
@@ -159,15 +163,21 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
 def _has_reached_noise(system: NewtonSystem, steps: _Steps, next_x: Array) -> Array:
     """Whether the last step is below ``δ``, or the steps stopped contracting with no other cause than noise.
 
-    The other causes are the edge of the domain, a Jacobian that a long first step has made stale, and a bound.
+    The other causes are the edge of the domain, a Jacobian that a long first step has made stale, a bound and a kink.
     """
     problem = system.problem
     move = steps.step.move
     is_noise = steps.is_finite & ~steps.is_running & system.is_within_noise(steps.first_step)
     if system.has_active_set:
         projected_move = (next_x - steps.point.x) / system.column_scale
-        clipped, length = reductions([], [abs(projected_move - move), abs(move)])
-        is_noise &= clipped <= MAX_MODEL_ERROR * length + EPS_MARGIN * problem.eps * largest(system.u_scale)
+        next_residual = system.residual(system.predicted(steps.point, next_x))
+        clipped, length, residual, next_residual = reductions(
+            [], [abs(projected_move - move), abs(move), abs(steps.step.residual), abs(next_residual)]
+        )
+        rounding = EPS_MARGIN * problem.eps * largest(system.u_scale)
+        is_noise &= clipped <= MAX_MODEL_ERROR * length + rounding
+        # If the system is ill-conditioned, a change that is small beside the step is still large beside F.
+        is_noise &= _MAX_CONTRACTION * next_residual <= residual + rounding
     is_accurate = system.is_negligible(move, problem.accuracy) & (steps.is_finite | (not system.has_constraints))
     return is_noise | is_accurate
 
@@ -203,9 +213,9 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
     # A step of exactly zero shows only that rounding has swallowed the residual. Its error takes its place.
     radii = jnp.where(step.move == 0, jnp.maximum(radii, abs(step_noise) / EPS_MARGIN), radii)
     max_radii = jnp.maximum(_RADIUS_FACTOR / MAX_MODEL_ERROR * (system.step_tolerance + largest(step_noise)), radii)
-    # Probe along the likely error of the point: the Newton step, or its rounding error where that is larger.
+    # Probe along the likely error of the point: the Newton step, or its rounding error where the step is zero.
     # That points along the least curved direction, where the linear model is most likely to fail.
-    error_estimate = jnp.where(abs(step.move) < abs(step_noise), step_noise, step.move)
+    error_estimate = jnp.where(step.move == 0, step_noise, step.move)
     signs = jnp.where(error_estimate == 0, sign_pattern(point.x), jnp.sign(error_estimate))
 
     def probe(state: LinearityTest) -> LinearityTest:

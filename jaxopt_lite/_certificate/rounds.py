@@ -225,7 +225,7 @@ def _plan_next_round(
     """Choose the point and the active set of the next round, and whether it runs."""
     point = stage.point
     # A point that has drifted far along a set of solutions, or along a ray, is moved to the solution of least norm.
-    removes_null_part = system.is_stored & consistency.has_cancellation & (state.patience > 1)
+    removes_null_part = consistency.has_cancellation & jnp.any(consistency.system.null_part != 0) & (state.patience > 1)
     move = jnp.where(stage.has_converged, 0, stage.step.move) - removes_null_part * consistency.system.null_part
     pivots = jnp.bool_(False)
     if isinstance(system, KKTSystem) and system.is_stored:

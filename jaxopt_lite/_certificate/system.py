@@ -14,9 +14,10 @@ from jax import Array, lax
 
 from .._core.problem import Point
 from .._data.arrays import divide, inner, largest, norm, or_one, reductions, sign_pattern, uniform_pattern
+from .._jax.control import select, when
 from .._jax.module import updated
 from .._linalg.equilibration import estimated_scale, rough_scale
-from .._linalg.factor import Factor, Structure, factor, stored
+from .._linalg.factor import Factor, KrylovSolver, Structure, factor, stored
 from .._linalg.krylov import Krylov, conjugate_gradients, step_budget
 from .._linalg.operators import Dense, Matrix, Operator
 from .._linalg.spectrum import EPS_MARGIN, diagonal_scale
@@ -154,6 +155,11 @@ class NewtonSystem:
         """
         return False
 
+    @property
+    def least_curvature(self) -> Array | None:
+        """An estimate of the reciprocal of the condition number, for a minimum with no factorisation."""
+        return None
+
     def _value_scale(self) -> Any:
         return 0
 
@@ -191,10 +197,16 @@ class NewtonSystem:
         """Whether the Jacobian is formed and factored. If not, the solves are by a Krylov method."""
         return isinstance(self.matrix, Dense)
 
-    @property
+    @functools.cached_property
     def null_part(self) -> Array:
         """The component of ``u`` in the null space of the reduced Jacobian."""
-        return self.face.tangent(self.factor.null_part(self.face.tangent(self.u)))
+
+        def project(_: Array | None) -> Array:
+            return self.face.tangent(self.factor.null_part(self.face.tangent(self.u)))
+
+        if self.least_curvature is None:
+            return project(None)
+        return when(self.least_curvature <= self.face.eps**0.75, project, jnp.zeros_like(self.u))
 
     def at(self, point: Point) -> Self:
         """The system at a nearby point, with the same Jacobian."""
@@ -204,17 +216,32 @@ class NewtonSystem:
         """Evaluate the problem after a scaled move, projected onto its domain."""
         return self.problem.evaluate(self.projected(self.point.x + self.column_scale * move))
 
-    def solve(self, b: Array) -> Step:
-        """Return ``F′⁻¹b``. A Krylov method stops at the rounding error of ``F``."""
+    def solve(self, b: Array, least_curvature: Array | None = None) -> Step:
+        """Return ``F′⁻¹b``. A Krylov method gains a few digits, and stops at the rounding error of ``F``.
+
+        That can overlook a long move in a direction of little curvature. So if ``b`` is small and the least curvature
+        is given, the method goes on until its error is below ``δ``.
+        """
         normal, reduced_b = self.face.split(b)
         reduced_b = self.face.tangent(reduced_b)
         rounding = self.problem.eps * self.is_binding * self.residual_scale
         is_noise = largest(reduced_b) <= 2 * EPS_MARGIN * largest(rounding)
-        solved = self.factor.solve(reduced_b, atol=is_noise * norm(rounding))
+        noise = is_noise * norm(rounding)
+        if least_curvature is None:
+            solved = self.factor.solve(reduced_b, atol=noise)
+        else:
+            accuracy, eps = self.problem.accuracy, self.face.eps
+            scale = norm(self.is_binding * self.residual_scale)
+            is_small = norm(reduced_b) <= accuracy**0.5 * scale
+            rough = self.factor.solve(~is_small * reduced_b)
+            atol = jnp.minimum(jnp.maximum(noise, eps**0.25 * norm(reduced_b)), accuracy * least_curvature * scale)
+            flat = jnp.where(least_curvature <= eps**0.75, EPS_MARGIN * eps**0.5, 0)
+            fine = self.factor.least_squares(is_small * reduced_b, atol, flat)
+            solved = select(is_small, fine, rough._replace(matrix_norm=1))
         return Step(normal + self.face.tangent(solved.x), -b, solved.is_solved, solved.products)
 
-    def step(self, point: Point) -> Step:
-        return self.solve(-self.residual(point))
+    def step(self, point: Point, least_curvature: Array | None = None) -> Step:
+        return self.solve(-self.residual(point), least_curvature)
 
     def remainder(self, step: Step) -> Array:
         """``F + F′·move``, the residual of the linear solve."""
@@ -415,6 +442,14 @@ class StationarySystem(NewtonSystem):
         else:
             is_definite = ~self.may_be_singular
         return is_definite & ~jnp.any(self.may_be_on_kink)
+
+    @functools.cached_property
+    def least_curvature(self) -> Array | None:
+        """``|vᵀHv| / |v|ᵀ|H||v|`` for the `least_curved_direction`."""
+        if self.is_stored:
+            return None
+        curvature, scale = self.curvature_along(divide(self.least_curved_direction, largest(self.least_curved_direction)))
+        return divide(abs(curvature), scale)
 
     @functools.cached_property
     def may_be_singular(self) -> Array:

@@ -164,6 +164,15 @@ class KrylovSolver(NamedTuple):
             return Solved(least.x, abs(least.residual) <= rtol, least.steps, 1)
         return self._solve_nonsymmetric(b, rtol, budget)
 
+    def least_squares(self, b: Array, atol: Array, flat: Array) -> Solved:
+        """MINRES on a symmetric matrix, to a residual of ``atol`` or to one with ``‖Ar‖ <= flat·‖r‖``.
+
+        It leaves the part of ``b`` that is outside the range in the residual. Conjugate gradients would amplify it.
+        """
+        rtol = jnp.maximum(divide(atol, norm(b)), self.eps**0.75)
+        end = minres(self.matrix.times, b, rtol, step_budget(b.size), flat)
+        return Solved(end.x, abs(end.residual) <= jnp.maximum(rtol, self.eps**0.25), end.steps, 1)
+
     def _solve_nonsymmetric(self, b: Array, rtol: Array, budget: Any) -> Solved:
         """Run Orthomin, and then BiCGStab on its residual.
 
@@ -208,7 +217,10 @@ class KrylovSolver(NamedTuple):
         return jnp.where(end.flat, end.direction, end.x)
 
     def null_part(self, v: Array) -> Array:
-        return jnp.zeros_like(v)
+        """``v − A⁺Av`` for a semidefinite matrix, since conjugate gradients from zero stay in its range. Else zero."""
+        if self.structure is not Structure.SEMIDEFINITE:
+            return jnp.zeros_like(v)
+        return v - self._replace(rtol=self.eps**0.75).solve(self.matrix.times(v)).x
 
 
 Factor = DenseSolver | KrylovSolver

@@ -114,7 +114,7 @@ class Minres(NamedTuple):
     steps: Array
 
 
-def minres(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any, flat: float) -> Minres:
+def minres(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any, flat: Any) -> Minres:
     """Minimise the residual of a symmetric system until it is ``rtol·‖b‖`` (Paige and Saunders, 1975).
 
     The matrix must have a norm of about 1. A residual with ``‖Ar‖ <= flat·‖r‖`` counts as in its null space.

@@ -62,6 +62,12 @@ class StepLengthSearch(NamedTuple):
         step_size = divide(length, point.grad_norm if problem.term is None else largest(gradient))
         return StepLengthSearch.along(problem, point, -step_size * gradient, step_size, is_steepest=True)
 
+    def is_blocked_at(self, problem: Composite, x: Array) -> Array:
+        """Whether the path has met a bound by this point."""
+        if problem.term is None:
+            return jnp.bool_(False)
+        return jnp.any(zero_where_blocked(problem, x, self.direction, self.direction) != self.direction)
+
 
 class LineSearchState(NamedTuple):
     search: StepLengthSearch
@@ -113,9 +119,7 @@ class LineSearchSolver(Solver[Composite]):
         sample, slope_init, decreases, is_last = self._conditions(problem, search, trial)
         # The curvature condition may have no solution if φ starts level or is unbounded below, or beyond a bound.
         waived = search.is_returning | (slope_init == 0) | (trial.distance > problem.divergence_radius)
-        if problem.term is not None:
-            direction = search.direction
-            waived |= jnp.any(zero_where_blocked(problem, trial.point.x, direction, direction) != direction)
+        waived |= search.is_blocked_at(problem, trial.point.x)
         meets_conditions = decreases & (self._line_search._curvature_condition(sample, slope_init, is_last) | waived)
         # An escape move along a curved valley can start uphill, and still end lower.
         has_crossed_a_rise = (slope_init > 0) & (trial.change < -trial.rounding) & trial.point.finite
@@ -153,7 +157,9 @@ class LineSearchSolver(Solver[Composite]):
         slope_init = trial.slope_init * per_step
         sample = _Sample(search.step, trial.change, trial.slope * per_step)
         decreases = self._line_search._sufficient_decrease(sample, slope_init) & (sample.change < 0) & (slope_init <= 0)
-        at_rounding = search.bracket.closed & ((trial.distance == 0) | search.bracket.repeats(sample))
+        # Beyond a bound, steps of many lengths are projected to one point.
+        repeats = search.bracket.repeats(sample) & ~search.is_blocked_at(problem, trial.point.x)
+        at_rounding = search.bracket.closed & ((trial.distance == 0) | repeats)
         uphill = (slope_init > 0) & (problem.term is None)  # a projected path may still descend for a shorter step
         out_of_trials = (search.trials >= _TRIALS_PER_SEARCH) & ~search.is_returning
         is_last = at_rounding | uphill | out_of_trials
