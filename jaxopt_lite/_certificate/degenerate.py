@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from .._core.problem import Point
 from .._core.result import Doubt, first_doubt
-from .._data.arrays import divide, largest, or_one, reductions, sign_pattern
+from .._data.arrays import divide, inner, largest, or_one, reductions, sign_pattern
 from .._jax.control import when
 from .._linalg.factor import MAX_ERROR
 from .._linalg.spectrum import EPS_MARGIN
@@ -88,7 +88,9 @@ def has_cancellation(system: NewtonSystem, remainder: Array) -> Array:
         is_homogeneous = abs(constants) <= EPS_MARGIN * problem.eps * system.residual_scale_at(origin)
         return jnp.any(is_inaccurate & ~is_homogeneous)
 
-    return when(has_drifted, hides_a_constant, jnp.bool_(False)) | (not system.is_stored and has_lost_all_digits(system))
+    may_hide_slope = when(has_drifted, hides_a_constant, jnp.bool_(False))
+    # With no factorisation, the null part is only an estimate.
+    return may_hide_slope if system.is_stored else may_hide_slope | has_lost_all_digits(system)
 
 
 def has_lost_all_digits(system: NewtonSystem) -> Array:
@@ -168,7 +170,7 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     may_be_on_edge = stage.linearity.fails_on_both_sides & rises_on_one_side
     if not system.is_stored:  # With negligible curvature, a whole variable can be within the tolerance of the others.
         may_be_on_edge |= is_uncurved & system.is_short(system.u)
-    is_false_plateau, probes = is_false_minimum(system, may_be_on_edge, is_minimum)
+    is_false_plateau, probes = is_false_minimum(system, may_be_on_edge, is_bent | (not system.is_stored), is_minimum)
 
     never_rises = jnp.any(searches.direction("newton") != 0) & ~searches.rises["newton"]
     evaluations += jnp.sum(searches.ends.evaluations, dtype=jnp.int32) + probes
@@ -240,15 +242,12 @@ def _lines(
         lines["normal to the face"] = Line(is_primal * abs(system.face.normal(signs) * generic))
     lines |= {f"-{name}": forward._replace(sign=-1) for name, forward in lines.items()}
 
-    null_descent = ~is_consistent * is_primal * system.face.tangent(-system.remainder(stage.step))
-    lines["null descent"] = Line(null_descent, may_be_ray=True)
+    downhill = is_primal * system.face.tangent(-system.remainder(stage.step))
+    lines["null descent"] = Line(~is_consistent * downhill, may_be_ray=True)
     lines["null part"] = Line(is_primal * system.null_part, may_be_ray=True)
     if not system.is_stored and not system.has_constraints:
-        # The first stage's loose solves overlook a slope along the least curved directions.
-        residual = system.face.tangent(stage.step.residual)
-        solved = system.accurate_solve(may_have_valley * -residual)
-        lines["accurate newton"] = Line(solved.x)
-        lines["flat descent"] = Line(solved.flat * solved.direction, follows_valley=True)
+        # The Newton step leaves out the slope along the directions that have almost no curvature.
+        lines["flat descent"] = Line(may_have_valley * downhill, follows_valley=True)
         lines["outward"] = Line(may_have_valley * system.u)  # along which the loss of separable data falls
     if not system.has_constraints:
         lines |= {f"jump {i}": Line(jump, is_jump=True) for i, jump in enumerate(_jumps(system))}
@@ -311,6 +310,9 @@ def _found_lower_value(system: StationarySystem, searches: _Searches, step: Step
     is_jump = jnp.array([line.is_jump for line in searches.lines.values()])
     direction_error = accuracy**0.5 * ~is_jump[:, None] * jnp.max(abs(ends.best_move), axis=1, keepdims=True)
     is_distant = jnp.any(abs(ends.best_move) > negligible + direction_error)
+    # That error can hide the whole move of a variable with almost no curvature, but not the fall that it brings.
+    negligible_fall = inner(negligible, abs(step.residual) + system.matrix.magnitudes(negligible))
+    is_distant |= jnp.min(ends.best_change) < -negligible_fall
     return is_distant | (jnp.any(ends.best_change < 0) & jnp.any(abs(step.move) > accuracy * system.total_scale))
 
 

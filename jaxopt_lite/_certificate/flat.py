@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from .._data.arrays import divide, largest, or_one, reductions, uniform_pattern
 from .._jax.control import select
+from .._linalg.factor import DenseSolver
 from .descent import Line
 from .regular import LinearityTest
 from .system import StationarySystem
@@ -61,7 +62,10 @@ def flat_line(system: StationarySystem, is_flat: Array) -> tuple[Line, Array]:
 
     def flat_part(v: Array) -> Array:
         v = system.face.tangent(system.is_primal * v)
-        flat = jnp.where(system.factor.is_singular, system.factor.null_part(v), is_flat * v)
+        flat = is_flat * v
+        if isinstance(system.factor, DenseSolver):
+            # The error of the point lends a little curvature to a direction that has none at the solution.
+            flat = jnp.where(system.factor.is_singular, system.factor.null_part(v, system.face.eps**0.75), flat)
         flat = system.is_primal * system.face.tangent(flat)
         return system.along_constraints(flat) if system.is_stored else flat  # since a Krylov solve would cost too much
 

@@ -71,9 +71,6 @@ def first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
     next_x = system.moved(point, steps.step.move)
     is_near_zero = system.is_within_noise(steps.step) & _has_reached_noise(system, steps, next_x)
     is_near_zero &= _scaling_is_current(system, point) & system.is_nearly_feasible(point)
-    if not isinstance(system.problem, Quadratic):
-        # After a long move the Jacobian is stale. The true one may be singular, with a long step of its own.
-        is_near_zero &= system.is_within_noise(steps.first_step)
     has_converged = is_near_zero & system.keeps_active_set(point, next_x)
 
     linearity = _test_linearity(system, point, steps.step, has_converged)
@@ -163,11 +160,12 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
 def _has_reached_noise(system: NewtonSystem, steps: _Steps, next_x: Array) -> Array:
     """Whether the last step is below ``δ``, or the steps stopped contracting with no other cause than noise.
 
-    The other causes are the edge of the domain, a Jacobian that a long first step has made stale, a bound and a kink.
+    The other causes are the edge of the domain, a bound and a kink.
+    After a long first step neither will do. The Jacobian is then stale, and the true one may be singular.
     """
     problem = system.problem
     move = steps.step.move
-    is_noise = steps.is_finite & ~steps.is_running & system.is_within_noise(steps.first_step)
+    is_noise = steps.is_finite & ~steps.is_running
     if system.has_active_set:
         projected_move = (next_x - steps.point.x) / system.column_scale
         next_residual = system.residual(system.predicted(steps.point, next_x))
@@ -179,7 +177,8 @@ def _has_reached_noise(system: NewtonSystem, steps: _Steps, next_x: Array) -> Ar
         # If the system is ill-conditioned, a change that is small beside the step is still large beside F.
         is_noise &= _MAX_CONTRACTION * next_residual <= residual + rounding
     is_accurate = system.is_negligible(move, problem.accuracy) & (steps.is_finite | (not system.has_constraints))
-    return is_noise | is_accurate
+    is_fresh = system.is_within_noise(steps.first_step)
+    return (is_noise & is_fresh) | (is_accurate & (is_fresh | isinstance(problem, Quadratic)))
 
 
 def _scaling_is_current(system: NewtonSystem, point: Point) -> Array:

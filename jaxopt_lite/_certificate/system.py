@@ -17,8 +17,7 @@ from .._data.arrays import divide, inner, largest, norm, or_one, reductions, sig
 from .._jax.control import select, when
 from .._jax.module import updated
 from .._linalg.equilibration import estimated_scale, rough_scale
-from .._linalg.factor import Factor, KrylovSolver, Structure, factor, stored
-from .._linalg.krylov import Krylov, conjugate_gradients, step_budget
+from .._linalg.factor import Factor, KrylovSolver, Structure, counts_as_zero, factor, stored
 from .._linalg.operators import Dense, Matrix, Operator
 from .._linalg.spectrum import EPS_MARGIN, diagonal_scale
 from .._problems.composite import Composite
@@ -157,7 +156,7 @@ class NewtonSystem:
 
     @property
     def least_curvature(self) -> Array | None:
-        """An estimate of the reciprocal of the condition number, for a minimum with no factorisation."""
+        """For a minimum with no factorisation, an estimate of the least absolute curvature, relative to the typical one."""
         return None
 
     def _value_scale(self) -> Any:
@@ -206,7 +205,7 @@ class NewtonSystem:
 
         if self.least_curvature is None:
             return project(None)
-        return when(self.least_curvature <= self.face.eps**0.75, project, jnp.zeros_like(self.u))
+        return when(counts_as_zero(self.least_curvature, self.face.eps), project, jnp.zeros_like(self.u))
 
     def at(self, point: Point) -> Self:
         """The system at a nearby point, with the same Jacobian."""
@@ -219,25 +218,23 @@ class NewtonSystem:
     def solve(self, b: Array, least_curvature: Array | None = None) -> Step:
         """Return ``F′⁻¹b``. A Krylov method gains a few digits, and stops at the rounding error of ``F``.
 
-        That can overlook a long move in a direction of little curvature. So if ``b`` is small and the least curvature
-        is given, the method goes on until its error is below ``δ``.
+        That can overlook a long move along a direction of little curvature. Given the `least_curvature`, a solve with
+        a small ``b`` goes on until its error is below ``δ``.
         """
         normal, reduced_b = self.face.split(b)
         reduced_b = self.face.tangent(reduced_b)
-        rounding = self.problem.eps * self.is_binding * self.residual_scale
+        residual_scale = self.is_binding * self.residual_scale
+        rounding = self.problem.eps * residual_scale
         is_noise = largest(reduced_b) <= 2 * EPS_MARGIN * largest(rounding)
         noise = is_noise * norm(rounding)
-        if least_curvature is None:
+        if least_curvature is None or not isinstance(self.factor, KrylovSolver):
             solved = self.factor.solve(reduced_b, atol=noise)
         else:
-            accuracy, eps = self.problem.accuracy, self.face.eps
-            scale = norm(self.is_binding * self.residual_scale)
-            is_small = norm(reduced_b) <= accuracy**0.5 * scale
+            max_error = self.problem.accuracy * norm(residual_scale)
+            is_small = norm(reduced_b) <= self.problem.accuracy**0.5 * norm(residual_scale)
             rough = self.factor.solve(~is_small * reduced_b)
-            atol = jnp.minimum(jnp.maximum(noise, eps**0.25 * norm(reduced_b)), accuracy * least_curvature * scale)
-            flat = jnp.where(least_curvature <= eps**0.75, EPS_MARGIN * eps**0.5, 0)
-            fine = self.factor.least_squares(is_small * reduced_b, atol, flat)
-            solved = select(is_small, fine, rough._replace(matrix_norm=1))
+            accurate = self.factor.solve_accurately(is_small * reduced_b, noise, max_error, least_curvature)
+            solved = select(is_small, accurate, rough)
         return Step(normal + self.face.tangent(solved.x), -b, solved.is_solved, solved.products)
 
     def step(self, point: Point, least_curvature: Array | None = None) -> Step:
@@ -445,11 +442,11 @@ class StationarySystem(NewtonSystem):
 
     @functools.cached_property
     def least_curvature(self) -> Array | None:
-        """``|vᵀHv| / |v|ᵀ|H||v|`` for the `least_curved_direction`."""
         if self.is_stored:
             return None
-        curvature, scale = self.curvature_along(divide(self.least_curved_direction, largest(self.least_curved_direction)))
-        return divide(abs(curvature), scale)
+        v = divide(self.least_curved_direction, norm(self.least_curved_direction))
+        curvature, scale = self.curvature_along(v)
+        return abs(curvature) / jnp.maximum(scale, 1)
 
     @functools.cached_property
     def may_be_singular(self) -> Array:
@@ -535,11 +532,6 @@ class StationarySystem(NewtonSystem):
         if self.is_stored:
             return uniform_pattern(x, 0) * or_one(self.total_scale)
         return sign_pattern(x) + uniform_pattern(x, 1) / 2
-
-    def accurate_solve(self, b: Array) -> Krylov:
-        """Conjugate gradients on the reduced Hessian, to nearly full precision or to a direction with no curvature."""
-        eps = self.face.eps
-        return conjugate_gradients(self.face.reduced, b, eps**0.75, step_budget(b.size), eps)
 
     def curvature_along(self, v: Array) -> list[Array]:
         """``vᵀHv`` on the active set, and its scale ``|v|ᵀ|H||v|``."""

@@ -65,6 +65,11 @@ def rounding_residual(solved: Solved, x_norm: Array, b_norm: Array, eps: float) 
     return jnp.minimum(_BACKWARD_ERROR * eps * solved.matrix_norm * x_norm, MAX_ERROR * b_norm)
 
 
+def counts_as_zero(value: Array, eps: float) -> Array:
+    """Whether a Lanczos estimate of the least eigenvalue could be rounding error."""
+    return value <= eps**0.75
+
+
 class DenseSolver(NamedTuple):
     """A triangular factor of ``A / (scale·scaleᵀ)``, or its spectrum if that factor may be unreliable."""
 
@@ -112,9 +117,14 @@ class DenseSolver(NamedTuple):
             start = self._solve(definite, divide(start, largest(start)))
         return jnp.where(values[0] < -floor, vectors[:, 0] / self.scale, start)
 
-    def null_part(self, v: Array) -> Array:
-        """Project onto the null space. That is exact if its basis is orthogonal, as for a unit diagonal."""
-        basis = (self.spectrum.right.T / self.scale).T * self.spectrum.is_null
+    def null_part(self, v: Array, fraction: float = 0) -> Array:
+        """Project onto the null space, widened by the values below this fraction of the largest.
+
+        That is exact if its basis is orthogonal, as for a unit diagonal.
+        """
+        values = abs(self.spectrum.values)
+        is_null = self.spectrum.is_null | (values < fraction * largest(values)) if fraction else self.spectrum.is_null
+        basis = (self.spectrum.right.T / self.scale).T * is_null
         return fused_dot(basis, divide(fused_dot(basis.T, v), jnp.sum(basis * basis, axis=0)))
 
     def _solve(self, spectrum: Spectrum, b: Array) -> Array:
@@ -164,12 +174,16 @@ class KrylovSolver(NamedTuple):
             return Solved(least.x, abs(least.residual) <= rtol, least.steps, 1)
         return self._solve_nonsymmetric(b, rtol, budget)
 
-    def least_squares(self, b: Array, atol: Array, flat: Array) -> Solved:
-        """MINRES on a symmetric matrix, to a residual of ``atol`` or to one with ``‖Ar‖ <= flat·‖r‖``.
+    def solve_accurately(self, b: Array, noise: Array, max_error: Array, least_value: Array) -> Solved:
+        """Solve a symmetric system as `solve` would with ``atol=noise``, and on until the error is ``max_error``.
 
-        It leaves the part of ``b`` that is outside the range in the residual. Conjugate gradients would amplify it.
+        ``least_value`` estimates the least absolute eigenvalue. If that `counts_as_zero`, the residual may end in the
+        null space instead. MINRES leaves it there, where conjugate gradients would amplify it.
         """
-        rtol = jnp.maximum(divide(atol, norm(b)), self.eps**0.75)
+        rough_rtol = jnp.maximum(self.eps**0.25, divide(noise, norm(b)))
+        rtol = jnp.clip(divide(least_value * max_error, norm(b)), self.eps**0.75, rough_rtol)
+        # Below about √eps, MINRES would go on to resolve the rounding error of a zero eigenvalue.
+        flat = jnp.where(counts_as_zero(least_value, self.eps), EPS_MARGIN * self.eps**0.5, 0)
         end = minres(self.matrix.times, b, rtol, step_budget(b.size), flat)
         return Solved(end.x, abs(end.residual) <= jnp.maximum(rtol, self.eps**0.25), end.steps, 1)
 
