@@ -202,3 +202,32 @@ def test_a_repeated_top_eigenvalue_gives_a_set_of_minima_on_the_ball():
 
     assert result.converged
     assert result.value == pytest.approx(-2)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_parabolic_valley_is_claimed_only_if_its_floor_is_level(dtype):
+    def fun(x, fade, tilt):
+        t = x[0] - 0.3
+        return (x[1] - t**2) ** 2 + fade * jnp.exp(-jnp.maximum(t, -50)) + tilt * t
+
+    solve = jax.jit(lambda x0, args: jl.minimize(fun, x0, args, max_steps=1100))
+    for x0 in np.random.default_rng(0).normal(size=(8, 2)).astype(dtype):
+        assert solve(x0, tuple(dtype([0, 0]))).converged
+        assert not solve(x0, tuple(dtype([1, 0]))).converged
+        assert not solve(x0, tuple(dtype([0, 1e-7]))).converged
+
+
+def test_an_inflection_is_seen_from_a_start_that_is_tiny_by_chance():
+    result = jl.minimize(lambda x: 1 + x[0] ** 5 + x[1] ** 2, np.float32([1e-4, 0.01]), on_failure="ignore")
+
+    assert not result.converged
+
+
+def test_a_jacobian_from_the_wall_of_a_valley_certifies_nothing():
+    def powell(x):
+        return (1e4 * x[0] * x[1] - 1) ** 2 + (jnp.exp(-x).sum() - 1.0001) ** 2
+
+    result = jl.minimize(powell, np.array([0.0, 100]), term=Box(-INF, np.array([5e-6, INF])), on_failure="ignore")
+
+    assert result.value < 1.1e-8
+    assert not result.converged  # The floor falls towards 1e-8 as x[1] grows.

@@ -61,10 +61,11 @@ def logistic(w, X, y):
     return jnp.mean(jnp.logaddexp(0, (1 - 2 * y) * (X @ w)))
 
 
-def test_nearly_collinear_columns_hide_no_slope(dtype):
-    def squares(w, X, y):
-        return jnp.sum((X @ w - y) ** 2)
+def squares(w, X, y):
+    return jnp.sum((X @ w - y) ** 2)
 
+
+def test_nearly_collinear_columns_hide_no_slope(dtype):
     for column in range(2, 8):
         X = design(dtype)
         X[:, column] = X[:, 1] + np.finfo(dtype).eps ** 0.5 * X[:, column]
@@ -89,3 +90,46 @@ def test_a_logistic_fit_with_no_minimum_is_not_claimed(dtype):
     assert fit(with_dummy, labels).converged
     assert not fit(with_dummy, dummy * labels).converged  # The reference category has no success.
     assert not fit(X, (X.sum(axis=1) > 0).astype(dtype)).converged  # The classes are separable.
+
+
+def test_a_lasso_on_uncentred_columns_has_its_support(dtype):
+    linear_model = pytest.importorskip("sklearn.linear_model")
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        X = (rng.normal(size=(200, 300)) + 30).astype(dtype)
+        y = (X[:, :10] @ rng.normal(size=10) + rng.normal(size=200)).astype(dtype)
+        *_, path = linear_model.lars_path(X.astype(float), y.astype(float), method="lasso", alpha_min=30 / 200)
+        result = jl.minimize(squares, np.zeros(300, dtype), (X, y), term=jl.terms.L1(60.0))
+
+        np.testing.assert_array_equal(result.x != 0, abs(path[:, -1]) > 1e-12)
+        np.testing.assert_allclose(result.x, path[:, -1], atol=3e-3 if dtype is np.float32 else 1e-7)
+
+
+def test_a_quadratic_trend_in_calendar_years_is_right_or_not_claimed(dtype):
+    X = design(float)
+    years = np.random.default_rng(1).integers(1990, 2021, 600)
+    y = (X.sum(axis=1) + ((years - 2005) / 10) ** 2).astype(dtype)
+    X[:, 1], X[:, 2] = years, years**2
+    result = jl.minimize(squares, np.zeros(150, dtype), (X.astype(dtype), y), on_failure="ignore")
+
+    assert result.converged or dtype is np.float32
+    assert not result.converged or result.x[2] == pytest.approx(0.01, rel=1e-4)
+
+
+@pytest.mark.parametrize("columns", [20, 150])
+def test_full_one_hot_coding_is_claimed_unless_a_category_has_no_success(columns, dtype):
+    def likelihood(w, X, y):
+        return jnp.mean(jnp.logaddexp(0, X @ w) - y * (X @ w))  # whose rounding error grows with w
+
+    def fit(X, y):
+        return jl.minimize(likelihood, np.zeros(columns, dtype), (X, y), max_steps=1100, on_failure="ignore")
+
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        category = np.where(np.arange(600) < 20, 0, rng.integers(1, 5, 600))
+        X = design(dtype)[:, :columns]
+        X[:, 1:6] = np.eye(5)[category]
+        labels = rng.integers(0, 2, 600).astype(dtype)
+
+        assert fit(X, labels).converged
+        assert not fit(X, (category > 0) * labels).converged

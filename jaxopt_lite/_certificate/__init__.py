@@ -1,11 +1,12 @@
 """The test of whether a point solves its problem. Minima, roots and KKT points all solve some ``F(w) = 0``.
 
-- ``system`` and ``kkt_system`` linearise ``F`` on the active set, equilibrate it and factor it;
+- ``system``, ``stationary`` and ``kkt_system`` linearise ``F`` on the active set, equilibrate it and factor it;
 - ``cone`` finds the variables that lie on a kink of the term with a zero multiplier;
 - ``regular`` is the first stage, the Newton–Kantorovich test;
 - ``matrix_free`` completes that stage for a Hessian that is too large to factor;
 - ``degenerate`` is the second stage, for singular solutions and for large systems of equations;
-- ``descent`` searches near a minimum for a lower value, along directions that ``flat`` and ``faces`` help to choose;
+- ``consistency`` tells whether a singular system has a solution;
+- ``descent`` searches near a minimum for a lower value, along directions from ``lines``, ``flat`` and ``faces``;
 - ``valley`` minimises across a curved valley, so that such a search can follow its floor;
 - ``neighbours`` samples the residual near a root;
 - ``plateau`` tells a set of solutions from an asymptote on which the function has underflowed;

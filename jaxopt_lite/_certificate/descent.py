@@ -9,7 +9,7 @@ from jax import Array, lax
 from .._data.arrays import divide, finite_part, inner, largest, or_one, reductions, sign_pattern
 from .._jax.control import while_loop
 from .._linalg.spectrum import EPS_MARGIN
-from .system import StationarySystem
+from .stationary import StationarySystem
 from .valley import NOISE_MARGIN, Floor, can_follow_valley, valley_floor
 
 _EXPANSION = 4  # the ratio of the lengths of successive trials

@@ -14,7 +14,8 @@ from .._jax.control import select, while_loop
 from .cone import is_cut_by_signs
 from .descent import ExpandingSearch, Line, expanding_search, is_indefinite
 from .flat import flat_line
-from .system import CHEAP_SIZE, StationarySystem
+from .stationary import StationarySystem
+from .system import CHEAP_SIZE
 from .valley import can_follow_valley
 
 _MAX_GROUPS = 4  # of weakly active variables and constraints. Each is held or free as a whole, which gives 16 faces

@@ -13,7 +13,7 @@ from .._jax.control import select
 from .._linalg.factor import DenseSolver
 from .descent import Line
 from .regular import LinearityTest
-from .system import StationarySystem
+from .stationary import StationarySystem
 from .valley import can_follow_valley
 
 _STARTS = 8  # in pairs of opposite directions, half of them on a larger sphere

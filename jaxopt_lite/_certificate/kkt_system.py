@@ -14,7 +14,8 @@ from .._linalg.spectrum import EPS_MARGIN
 from .._problems.composite import Composite
 from .._problems.constrained import Constrained
 from .._problems.face import Face
-from .system import NewtonSystem, Scaling, StationarySystem
+from .stationary import StationarySystem
+from .system import NewtonSystem, Scaling
 
 _PENALTY = 16  # the augmented Lagrangian's weight on the scaled constraints, whose curvature is at most about 1
 _OVERSHOOT = 1.001  # a ratio test goes this multiple of the way to a bound, so that rounding cannot leave it inactive

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._jax.control import when
-from .degenerate import has_lost_all_digits
+from .consistency import has_lost_all_digits
 from .descent import Line, expanding_search
 from .flat import has_negligible_curvature
 from .regular import FirstStage
-from .system import StationarySystem
+from .stationary import StationarySystem
 
 
 def confirmed(system: StationarySystem, stage: FirstStage) -> FirstStage:

@@ -9,7 +9,8 @@ from .._data.arrays import inner
 from .._jax.control import select, when
 from .._linalg.spectrum import EPS_MARGIN
 from .descent import Line
-from .system import NewtonSystem, StationarySystem
+from .stationary import StationarySystem
+from .system import NewtonSystem
 from .valley import NOISE_MARGIN, Floor, can_follow_valley, valley_floor
 
 _MAX_BISECTIONS = 40
@@ -61,8 +62,8 @@ def is_false_minimum(
 def has_exponential_edge(change_at: Callable[[Array], Array], noise: Array, is_wanted: Array) -> tuple[Array, Array]:
     """Return whether the function leaves a plateau faster than any low power, and the number of evaluations.
 
-    ``change_at(t)`` is the change in each output along a line from ``t = −1`` to 1. The plateau has an edge if the change
-    at one end is far larger than at the other. Bisection then finds where the change crosses each threshold.
+    ``change_at(t)`` is the change in each output along a line from ``t = −1`` to 1. The plateau has an edge if the
+    change at one end is far larger than at the other. Bisection then finds where the change crosses each threshold.
     """
     bisections = min(jnp.finfo(noise.dtype).nmant - 3, _MAX_BISECTIONS)
 

@@ -16,12 +16,14 @@ from .._jax.control import select, when, while_loop
 from .._problems.constrained import Constrained
 from .._problems.quadratic import Quadratic
 from . import degenerate
+from .consistency import has_cancellation, is_consistent
 from .degenerate import Verdict
 from .farkas import is_ray
 from .kkt_system import KKTSystem, system_at
 from .matrix_free import confirmed
 from .regular import FirstStage, first_stage
-from .system import CHEAP_SIZE, NewtonSystem, StationarySystem, may_be_regular
+from .stationary import StationarySystem
+from .system import CHEAP_SIZE, NewtonSystem, may_be_regular
 
 _MAX_ROUNDS_SMALL = 100  # at a double root, each round only halves the error
 _MAX_ROUNDS_LARGE = 4
@@ -141,14 +143,14 @@ class _Consistency(NamedTuple):
     system: NewtonSystem  # moved to that point, with the same factorisation
     remainder: Array  # F + F′·step
     holds: Array
-    has_cancellation: Array  # see `degenerate.has_cancellation`
+    has_cancellation: Array  # see `consistency.has_cancellation`
 
     @staticmethod
     def of(system: NewtonSystem, stage: FirstStage) -> "_Consistency":
         remainder = system.remainder(stage.step)
         system = system.at(stage.point)
-        holds = degenerate.is_consistent(system, stage.step, remainder)
-        return _Consistency(system, remainder, holds, degenerate.has_cancellation(system, remainder))
+        holds = is_consistent(system, stage.step, remainder)
+        return _Consistency(system, remainder, holds, has_cancellation(system, remainder))
 
 
 class _Convergence(NamedTuple):

@@ -9,7 +9,7 @@ from .._core.problem import Point
 from .._data.arrays import divide, finite_part, inner, largest, norm, reductions, uniform_pattern
 from .._jax.control import select, while_loop
 from .._linalg.krylov import conjugate_gradients
-from .system import StationarySystem
+from .stationary import StationarySystem
 
 NOISE_MARGIN = 4  # a safety factor on a rounding error that is only sampled
 _CORRECTIONS = 12  # the most evaluations on the way back to the floor, with a step between

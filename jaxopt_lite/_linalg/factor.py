@@ -183,7 +183,7 @@ class KrylovSolver(NamedTuple):
         rough_rtol = jnp.maximum(self.eps**0.25, divide(noise, norm(b)))
         rtol = jnp.clip(divide(least_value * max_error, norm(b)), self.eps**0.75, rough_rtol)
         # Below about √eps, MINRES would go on to resolve the rounding error of a zero eigenvalue.
-        flat = jnp.where(counts_as_zero(least_value, self.eps), EPS_MARGIN * self.eps**0.5, 0)
+        flat = jnp.where(counts_as_zero(least_value, self.eps), EPS_MARGIN * self.eps**0.5, self.eps**0.75)
         end = minres(self.matrix.times, b, rtol, step_budget(b.size), flat)
         return Solved(end.x, abs(end.residual) <= jnp.maximum(rtol, self.eps**0.25), end.steps, 1)
 

@@ -95,3 +95,20 @@ def test_a_diverging_step_returns_the_best_point_or_with_tol_zero_the_last():
 def test_bad_settings_are_named(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_a_line_search_comes_back_from_a_plateau_just_beyond_the_minimum():
+    def fun(x):
+        return (1 / (1 + 1e8 * x[0]) - 1e-3) ** 2
+
+    result = jl.minimize(fun, np.zeros(1), solver=jl.GradientDescent(), tol=0, max_steps=1)
+
+    assert result.steps == 1
+    assert result.evaluations < 20
+
+
+def test_a_line_search_comes_back_from_far_beyond_a_bound():
+    term = jl.terms.Box(-np.inf, 5e-6)
+    result = jl.minimize(lambda x: jnp.sum((1e6 * x - 1) ** 2), np.zeros(2), solver=jl.LBFGS(), term=term, tol=1e-3)
+
+    np.testing.assert_allclose(result.x, 1e-6)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._certificate.system import StationarySystem
+from ..._certificate.stationary import StationarySystem
 from ..._core.problem import Scales
 from ..._data.arrays import divide, inner, largest, norm, normalised, uniform_pattern
 from ..._jax.module import updated
