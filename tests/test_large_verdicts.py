@@ -108,7 +108,7 @@ def test_a_lasso_on_uncentred_columns_has_its_support(dtype):
 def test_a_quadratic_trend_in_calendar_years_is_right_or_not_claimed(dtype):
     X = design(float)
     years = np.random.default_rng(1).integers(1990, 2021, 600)
-    y = (X.sum(axis=1) + ((years - 2005) / 10) ** 2).astype(dtype)
+    y = (X[:, 3:].sum(axis=1) + ((years - 2005) / 10) ** 2).astype(dtype)
     X[:, 1], X[:, 2] = years, years**2
     result = jl.minimize(squares, np.zeros(150, dtype), (X.astype(dtype), y), on_failure="ignore")
 

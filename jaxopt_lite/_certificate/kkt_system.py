@@ -136,9 +136,9 @@ class KKTSystem(StationarySystem):
         leaves = ((self.dual(point.x) == 0) | has_slack) & ~problem.is_equation
         return jnp.pad(jnp.where(leaves, 0, signs) + self.violation_signs(point), (self.primal_size, 0))
 
-    def keeps_active_set(self, point: Point, next_x: Array) -> Array:
-        keeps_constraints = jnp.all(self.next_active_signs(point._replace(x=next_x)) == self.active_signs)
-        return keeps_constraints & super().keeps_active_set(point, next_x)
+    def keeps_active_set(self, point: Point, move: Array) -> Array:
+        next_signs = self.next_active_signs(point._replace(x=self.moved(point, move)))
+        return jnp.all(next_signs == self.active_signs) & super().keeps_active_set(point, move)
 
     @property
     def is_binding(self) -> Array:

@@ -87,10 +87,10 @@ def lines_to_search(
     lines["null descent"] = Line(~is_consistent * downhill, may_be_ray=True)
     lines["null part"] = Line(is_primal * system.null_part, may_be_ray=True)
     if not system.is_stored and not system.has_constraints:
-        # The Newton step leaves out the slope along the directions that have almost no curvature.
-        lines["flat descent"] = Line(may_have_valley * downhill, follows_valley=True)
         lines["outward"] = Line(may_have_valley * system.u)  # along which the loss of separable data falls
     if not system.has_constraints:
+        # The Newton step leaves out the slope along the directions that have almost no curvature.
+        lines["flat descent"] = Line(may_have_valley * downhill, follows_valley=True)
         lines |= {f"jump {i}": Line(jump, is_jump=True) for i, jump in enumerate(_jumps(system))}
     return lines
 

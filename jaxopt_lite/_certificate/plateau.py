@@ -1,12 +1,13 @@
 """A test that tells a true plateau, as of a hinge, from an asymptote that rounding has made flat, as of ``exp(−x)``."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import inner
-from .._jax.control import select, when
+from .._jax.control import select, while_loop
 from .._linalg.spectrum import EPS_MARGIN
 from .descent import Line
 from .stationary import StationarySystem
@@ -36,7 +37,7 @@ def is_false_minimum(
 ) -> tuple[Array, Array]:
     """Apply `has_exponential_edge` to the value, along the flat part of the point.
 
-    That part is the variables that have no curvature or ``may_be_on_edge``, and then the null part.
+    That part is the variables that have no curvature or ``may_be_on_edge``, first alone and then with the null part.
     If a straight line leaves the null space, which ``is_bent`` says, the floor of the valley is tested too.
     """
     rounding = EPS_MARGIN * system.problem.eps
@@ -53,10 +54,46 @@ def is_false_minimum(
         return has_exponential_edge(change_at, noise, is_wanted & jnp.any(line.vector != 0))
 
     flat_variables = system.face.tangent(system.is_primal * (~system.has_curvature | may_be_on_edge) * system.u)
-    null_part = system.is_primal * system.null_part
-    lines = Line.stack([Line(flat_variables), Line(null_part), Line(is_bent * null_part, follows_valley=True)])
+    flat_part = jnp.where(flat_variables != 0, flat_variables, system.is_primal * system.null_part)
+    lines = Line.stack([Line(flat_variables), Line(flat_part), Line(is_bent * flat_part, follows_valley=True)])
     has_edges, evaluations = lax.map(has_edge, lines)
     return jnp.any(has_edges), jnp.sum(evaluations, dtype=jnp.int32)
+
+
+class _Bisection(NamedTuple):
+    """The search for the distance at which the change first exceeds a threshold."""
+
+    inside: Array
+    outside: Array
+    outside_size: Array
+    threshold: Array
+
+    @property
+    def middle(self) -> Array:
+        return (self.inside + self.outside) / 2
+
+    def narrowed(self, size: Array) -> "_Bisection":
+        """The half that holds the crossing, given the change at the middle."""
+        inner_half = self._replace(outside=self.middle, outside_size=size)
+        return select(size > self.threshold, inner_half, self._replace(inside=self.middle))
+
+
+class _Edge(NamedTuple):
+    """The state of `has_exponential_edge`."""
+
+    end_sizes: Array  # of the change at t = −1 and 1
+    bisection: _Bisection
+    crossings: Array  # a row for each threshold, with the distance and the size
+    evaluations: Array
+
+    @property
+    def level(self) -> Array:
+        """The change at the lower end samples the errors of the line and the function, which can exceed the noise."""
+        return NOISE_MARGIN * jnp.min(self.end_sizes)
+
+    @property
+    def is_one_sided(self) -> Array:
+        return jnp.max(self.end_sizes) > _GROWTH ** (_THRESHOLDS - 1) * self.level
 
 
 def has_exponential_edge(change_at: Callable[[Array], Array], noise: Array, is_wanted: Array) -> tuple[Array, Array]:
@@ -64,39 +101,41 @@ def has_exponential_edge(change_at: Callable[[Array], Array], noise: Array, is_w
 
     ``change_at(t)`` is the change in each output along a line from ``t = −1`` to 1. The plateau has an edge if the
     change at one end is far larger than at the other. Bisection then finds where the change crosses each threshold.
+    One loop evaluates the ends and all the bisections, so that ``change_at`` is compiled once.
     """
     bisections = min(jnp.finfo(noise.dtype).nmant - 3, _MAX_BISECTIONS)
+    ends = jnp.array([-1, 1], noise.dtype)
+    zero = jnp.zeros((), noise.dtype)
 
     def size_at(t: Array) -> Array:
         change = abs(change_at(t))
         return jnp.max(jnp.where(change <= noise, 0, jnp.where(jnp.isnan(change), jnp.inf, change)))
 
-    ends = jnp.array([-1, 1], noise.dtype)
-    end_sizes = when(is_wanted, lambda _: lax.map(size_at, ends), 0 * ends)
-    # The change at the lower end samples the errors of the line and of the function, which the noise may understate.
-    level = NOISE_MARGIN * jnp.min(end_sizes)
+    def evaluate(state: _Edge) -> _Edge:
+        count = state.evaluations
+        is_end = count < len(ends)
+        crossing, step = jnp.divmod(count - len(ends), bisections)
+        threshold = jnp.where(crossing == 0, state.level, _GROWTH * state.bisection.outside_size)
+        bisection = select(step == 0, _Bisection(zero, zero + 1, jnp.max(state.end_sizes), threshold), state.bisection)
+        size = size_at(jnp.where(is_end, ends[count % 2], ends[jnp.argmax(state.end_sizes)] * bisection.middle))
+        bisection = bisection.narrowed(size)
+        return _Edge(
+            end_sizes=jnp.where(jnp.arange(len(ends)) == count, size, state.end_sizes),
+            bisection=bisection,
+            crossings=state.crossings.at[crossing].set(jnp.stack([bisection.outside, bisection.outside_size])),
+            evaluations=count + 1,
+        )
 
-    def grows_exponentially(_: Array) -> Array:
-        end = ends[jnp.argmax(end_sizes)]
+    def is_unfinished(state: _Edge) -> Array:
+        return is_wanted & (state.evaluations < len(ends) + state.is_one_sided * _THRESHOLDS * bisections)
 
-        def crossing(threshold: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-            """Return the next threshold, the distance at which the change crosses this one, and its size there."""
-
-            def bisect(_: Array, bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-                inside, outside, outside_size = bracket
-                middle = (inside + outside) / 2
-                size = size_at(end * middle)
-                return select(size > threshold, (inside, middle, size), (middle, outside, outside_size))
-
-            _, distance, size = lax.fori_loop(0, bisections, bisect, (0 * end, abs(end), jnp.max(end_sizes)))
-            return _GROWTH * size, (distance, size)
-
-        _, (distances, sizes) = lax.scan(crossing, level, length=_THRESHOLDS)
-        first_gap, second_gap = jnp.diff(distances)
-        crosses_all = (sizes[2] > _GROWTH * sizes[1]) & jnp.isfinite(sizes[2])
-        is_resolved = first_gap > _MIN_GAP * 2.0**-bisections
-        return crosses_all & is_resolved & (second_gap < _MIN_GAP_RATIO * first_gap)
-
-    has_one_edge = jnp.max(end_sizes) > _GROWTH ** (_THRESHOLDS - 1) * level
-    evaluations = len(ends) * is_wanted + _THRESHOLDS * bisections * has_one_edge
-    return when(has_one_edge, grows_exponentially, jnp.bool_(False)), jnp.int32(evaluations)
+    start = _Edge(0 * ends, _Bisection(zero, zero, zero, zero), jnp.zeros((_THRESHOLDS, 2), zero.dtype), jnp.int32(0))
+    end = while_loop(is_unfinished, evaluate, start)
+    distances, sizes = end.crossings.T
+    first_gap, second_gap = jnp.diff(distances)
+    crosses_all = (sizes[2] > _GROWTH * sizes[1]) & jnp.isfinite(sizes[2])
+    is_resolved = first_gap > _MIN_GAP * 2.0**-bisections
+    is_exponential = crosses_all & is_resolved & (second_gap < _MIN_GAP_RATIO * first_gap)
+    # From far enough out on an asymptote, its whole edge lies within rounding of the end.
+    is_out_of_sight = (distances[0] == 1) & jnp.isfinite(sizes[0])
+    return end.is_one_sided & (is_exponential | is_out_of_sight), end.evaluations

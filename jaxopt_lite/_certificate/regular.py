@@ -71,7 +71,7 @@ def first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
     next_x = system.moved(point, steps.step.move)
     is_near_zero = system.is_within_noise(steps.step) & _has_reached_noise(system, steps, next_x)
     is_near_zero &= _scaling_is_current(system, point) & system.is_nearly_feasible(point)
-    has_converged = is_near_zero & system.keeps_active_set(point, next_x)
+    has_converged = is_near_zero & system.keeps_active_set(point, steps.step.move)
 
     linearity = _test_linearity(system, point, steps.step, has_converged)
     is_regular = system.is_regular if system.is_stored else system.is_regular & steps.step.is_solved
@@ -168,14 +168,9 @@ def _has_reached_noise(system: NewtonSystem, steps: _Steps, next_x: Array) -> Ar
     is_noise = steps.is_finite & ~steps.is_running
     if system.has_active_set:
         projected_move = (next_x - steps.point.x) / system.column_scale
-        next_residual = system.residual(system.predicted(steps.point, next_x))
-        clipped, length, residual, next_residual = reductions(
-            [], [abs(projected_move - move), abs(move), abs(steps.step.residual), abs(next_residual)]
-        )
-        rounding = EPS_MARGIN * problem.eps * largest(system.u_scale)
-        is_noise &= clipped <= MAX_MODEL_ERROR * length + rounding
-        # If the system is ill-conditioned, a change that is small beside the step is still large beside F.
-        is_noise &= _MAX_CONTRACTION * next_residual <= residual + rounding
+        clipped, length = reductions([], [abs(projected_move - move), abs(move)])
+        is_noise &= clipped <= MAX_MODEL_ERROR * length + EPS_MARGIN * problem.eps * largest(system.u_scale)
+        is_noise &= ~system.crosses_kink(steps.point, move)
     is_accurate = system.is_negligible(move, problem.accuracy) & (steps.is_finite | (not system.has_constraints))
     is_fresh = system.is_within_noise(steps.first_step)
     return (is_noise & is_fresh) | (is_accurate & (is_fresh | isinstance(problem, Quadratic)))

@@ -73,15 +73,26 @@ class StationarySystem(NewtonSystem):
             self.objective, self.primal(point.x), self.primal(point.gradient), self.prox_step, rounding
         )
 
-    def keeps_active_set(self, point: Point, next_x: Array) -> Any:
+    def keeps_active_set(self, point: Point, move: Array) -> Any:
         # Any KKT point of a convex quadratic program is a minimum, whatever its active set.
         if self.objective.term is None or isinstance(self.problem, Quadratic):
             return True
+        next_x = self._added(point.x, move)
         # With the full margin, a multiplier at the edge of its rounding error could fail in every round.
         cone = self._cone_at(self.predicted(point, next_x), self._residual_rounding / 2)
         is_free = cone.prox_jacobian(jnp.bool_(False))(uniform_pattern(self.primal(next_x), 0)) != 0
         was_free = self.primal(self.is_binding)
         return ~jnp.any(is_free & ~was_free)
+
+    def crosses_kink(self, point: Point, move: Array) -> Any:
+        """Compare the term's slopes at both ends. A coupled term is left to the second stage, which it always needs."""
+        term = self.objective.term
+        if term is None or not self.objective.is_entrywise:
+            return False
+        x, next_x = self.primal(point.x), self.primal(point.x + self.column_scale * move)
+        before, after = (term._gradient_mapping(end, jnp.zeros_like(x), self._negligible_step) for end in (x, next_x))
+        is_long = self.primal(self.is_binding & (abs(move) > self.problem.accuracy * self.u_scale))
+        return jnp.any(is_long & (abs(after - before) > abs(before)))
 
     @property
     def open_sides(self) -> Array:
@@ -133,9 +144,12 @@ class StationarySystem(NewtonSystem):
 
     def projected(self, w: Array) -> Array:
         """Apply the prox with a negligible step. Unlike `Problem.feasible`, this tolerates no violation of a set."""
-        # With almost no curvature, `prox_step` can itself exceed 1/eps.
-        step = jnp.maximum(self.problem.eps**4 * self.prox_step, jnp.finfo(w.dtype).tiny)
-        return w.at[: self.primal_size].set(self.objective.prox(self.primal(w), step))
+        return w.at[: self.primal_size].set(self.objective.prox(self.primal(w), self._negligible_step))
+
+    @property
+    def _negligible_step(self) -> Array:
+        """With almost no curvature, `prox_step` can itself exceed 1/eps."""
+        return jnp.maximum(self.problem.eps**4 * self.prox_step, jnp.finfo(self.column_scale.dtype).tiny)
 
     def moved(self, point: Point, move: Array) -> Array:
         """Follow the step by a proximal step on the predicted gradient, which lands exactly on the term's kinks."""
@@ -147,7 +161,13 @@ class StationarySystem(NewtonSystem):
         if self.objective.bounds(x) is not None:  # Project only onto bounds whose multipliers keep their signs.
             keeps_sign = gradient * self.primal(point.gradient) > 0
             gradient = self.primal(self.face.normal(point.gradient)) * keeps_sign
-        return w.at[: self.primal_size].set(self.objective.prox(x - self.prox_step * gradient, self.prox_step))
+        landed = self.objective.prox(x - self.prox_step * gradient, self.prox_step)
+        if self.objective.is_entrywise:
+            # A fixed variable leaves its kink only by a Newton step, in which the others make up for it.
+            # If the system is ill-conditioned, a move of its own could change the sign of every multiplier.
+            would_leave = ~self.primal(self.is_binding) & (abs(landed - x) > self.problem.accuracy * abs(x))
+            landed = jnp.where(would_leave, x, landed)
+        return w.at[: self.primal_size].set(landed)
 
     @property
     def active_count(self) -> Any:

@@ -13,7 +13,7 @@ from jax import Array
 
 from .._core.problem import Point
 from .._data.arrays import divide, largest, norm, reductions, uniform_pattern
-from .._jax.control import select, when
+from .._jax.control import when
 from .._jax.module import updated
 from .._linalg.factor import Factor, KrylovSolver, Structure, counts_as_zero, factor, stored
 from .._linalg.operators import Dense, Matrix, Operator
@@ -119,9 +119,13 @@ class NewtonSystem:
     def next_active_signs(self, point: Point) -> Array:
         return self.active_signs
 
-    def keeps_active_set(self, point: Point, next_x: Array) -> Any:
-        """Whether no multiplier vanishes on the way to ``next_x``, the end of the last step."""
+    def keeps_active_set(self, point: Point, move: Array) -> Any:
+        """Whether each multiplier has the right sign after the last Newton step."""
         return True
+
+    def crosses_kink(self, point: Point, move: Array) -> Any:
+        """Whether a variable meets a bound or a kink of the term on a move that is not negligible."""
+        return False
 
     def without_inactive_multipliers(self, w: Array, active_signs: Array) -> Array:
         return w
@@ -227,11 +231,10 @@ class NewtonSystem:
         if least_curvature is None or not isinstance(self.factor, KrylovSolver):
             solved = self.factor.solve(reduced_b, atol=noise)
         else:
-            max_error = self.problem.accuracy * norm(residual_scale)
-            is_small = norm(reduced_b) <= self.problem.accuracy**0.5 * norm(residual_scale)
-            rough = self.factor.solve(~is_small * reduced_b)
-            accurate = self.factor.solve_accurately(is_small * reduced_b, noise, max_error, least_curvature)
-            solved = select(is_small, accurate, rough)
+            accuracy = self.problem.accuracy
+            is_small = norm(reduced_b) <= accuracy**0.5 * norm(residual_scale)
+            max_error = jnp.where(is_small, accuracy * norm(residual_scale), jnp.inf)
+            solved = self.factor.solve_accurately(reduced_b, noise, max_error, least_curvature)
         return Step(normal + self.face.tangent(solved.x), -b, solved.is_solved, solved.products)
 
     def step(self, point: Point, least_curvature: Array | None = None) -> Step:

@@ -181,10 +181,10 @@ class KrylovSolver(NamedTuple):
         null space instead. MINRES leaves it there, where conjugate gradients would amplify it.
         """
         rough_rtol = jnp.maximum(self.eps**0.25, divide(noise, norm(b)))
-        rtol = jnp.clip(divide(least_value * max_error, norm(b)), self.eps**0.75, rough_rtol)
+        rtol = jnp.maximum(jnp.fmin(least_value * max_error / norm(b), rough_rtol), self.eps**0.75)
         # Below about √eps, MINRES would go on to resolve the rounding error of a zero eigenvalue.
         flat = jnp.where(counts_as_zero(least_value, self.eps), EPS_MARGIN * self.eps**0.5, self.eps**0.75)
-        end = minres(self.matrix.times, b, rtol, step_budget(b.size), flat)
+        end = minres(self.matrix.times, b, rtol, step_budget(b.size), flat, self.structure is Structure.SEMIDEFINITE)
         return Solved(end.x, abs(end.residual) <= jnp.maximum(rtol, self.eps**0.25), end.steps, 1)
 
     def _solve_nonsymmetric(self, b: Array, rtol: Array, budget: Any) -> Solved:

@@ -114,10 +114,11 @@ class Minres(NamedTuple):
     steps: Array
 
 
-def minres(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any, flat: Any) -> Minres:
+def minres(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any, flat: Any, expects_definite: bool = False) -> Minres:
     """Minimise the residual of a symmetric system until it is ``rtol·‖b‖`` (Paige and Saunders, 1975).
 
     The matrix must have a norm of about 1. A residual with ``‖Ar‖ <= flat·‖r‖`` counts as in its null space.
+    If it ``expects_definite``, it stops at a direction without positive curvature too (Liu and Roosta, 2022).
     """
     b_norm = norm(b)
 
@@ -135,7 +136,7 @@ def minres(matvec: LinearMap, b: Array, rtol: Any, max_steps: Any, flat: Any) ->
         beta = jnp.sqrt(inner(product, product))
 
         diagonal = c * alpha - c_old * s * state.beta
-        is_stationary = jnp.hypot(diagonal, c * beta) <= flat
+        is_stationary = (jnp.hypot(diagonal, c * beta) <= flat) | (expects_definite and diagonal <= 0)
         pivot = jnp.where(is_stationary, 0, jnp.hypot(diagonal, beta))
         direction = divide(v - (s * alpha + c_old * c * state.beta) * d - s_old * state.beta * d_old, pivot)
         cosine = divide(diagonal, pivot)
