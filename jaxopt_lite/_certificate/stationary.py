@@ -84,15 +84,20 @@ class StationarySystem(NewtonSystem):
         was_free = self.primal(self.is_binding)
         return ~jnp.any(is_free & ~was_free)
 
-    def crosses_kink(self, point: Point, move: Array) -> Any:
-        """Compare the term's slopes at both ends. A coupled term is left to the second stage, which it always needs."""
+    def crosses_kink(self, point: Point, move: Array) -> Array:
+        """Compare an entrywise term's slopes at both ends. A coupled one may have a kink wherever a variable is zero."""
         term = self.objective.term
-        if term is None or not self.objective.is_entrywise:
-            return False
-        x, next_x = self.primal(point.x), self.primal(point.x + self.column_scale * move)
-        before, after = (term._gradient_mapping(end, jnp.zeros_like(x), self._negligible_step) for end in (x, next_x))
-        is_long = self.primal(self.is_binding & (abs(move) > self.problem.accuracy * self.u_scale))
-        return jnp.any(is_long & (abs(after - before) > abs(before)))
+        if term is None:
+            return jnp.bool_(False)
+        x, change = self.primal(point.x), self.primal(self.column_scale * move)
+        if self.objective.is_entrywise:
+            zeros = jnp.zeros_like(x)
+            before, after = (term._gradient_mapping(end, zeros, self._negligible_step) for end in (x, x + change))
+            crosses = abs(after - before) > abs(before)
+        else:
+            crosses = abs(change) > MAX_MODEL_ERROR * abs(x)
+        is_long = self.is_binding & (abs(move) > self.problem.accuracy * self.u_scale)
+        return jnp.any(crosses & self.primal(is_long))
 
     @property
     def open_sides(self) -> Array:

@@ -123,9 +123,9 @@ class NewtonSystem:
         """Whether each multiplier has the right sign after the last Newton step."""
         return True
 
-    def crosses_kink(self, point: Point, move: Array) -> Any:
+    def crosses_kink(self, point: Point, move: Array) -> Array:
         """Whether a variable meets a bound or a kink of the term on a move that is not negligible."""
-        return False
+        return jnp.bool_(False)
 
     def without_inactive_multipliers(self, w: Array, active_signs: Array) -> Array:
         return w
