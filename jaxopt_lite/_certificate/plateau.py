@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import inner
+from .._data.arrays import divide, inner, largest
 from .._jax.control import select, while_loop
 from .._linalg.spectrum import EPS_MARGIN
 from .descent import Line
@@ -23,13 +23,22 @@ _MIN_GAP = 16  # in multiples of the resolution of the bisection
 
 def is_false_root(system: NewtonSystem, is_wanted: Array) -> tuple[Array, Array]:
     """Apply `has_exponential_edge` to the residual, along the null part of the point."""
-    null_part = system.null_part
-
-    def change_at(t: Array) -> Array:
-        return system.point_after(t * null_part).gradient - system.point.gradient
-
     noise = EPS_MARGIN * system.problem.eps * (system.residual_scale / system.row_scale)
-    return has_exponential_edge(change_at, noise, is_wanted & jnp.any(null_part != 0))
+
+    def has_edge(vector: Array) -> tuple[Array, Array]:
+        def change_at(t: Array) -> Array:
+            return system.point_after(t * vector).gradient - system.point.gradient
+
+        return has_exponential_edge(change_at, noise, is_wanted & jnp.any(vector != 0))
+
+    has_edges, evaluations = lax.map(has_edge, jnp.stack([system.null_part, _extended(system, system.null_part)]))
+    return jnp.any(has_edges), jnp.sum(evaluations, dtype=jnp.int32)
+
+
+def _extended(system: NewtonSystem, null_part: Array) -> Array:
+    """The null part, lengthened to the size of the point. Correlated variables can make it too short to reach an edge."""
+    direction = divide(null_part, largest(null_part))
+    return largest(system.is_primal * system.is_binding * system.u_scale) * direction
 
 
 def is_false_minimum(
@@ -54,9 +63,10 @@ def is_false_minimum(
         return has_exponential_edge(change_at, noise, is_wanted & jnp.any(line.vector != 0))
 
     flat_variables = system.face.tangent(system.is_primal * (~system.has_curvature | may_be_on_edge) * system.u)
-    flat_part = jnp.where(flat_variables != 0, flat_variables, system.is_primal * system.null_part)
-    lines = Line.stack([Line(flat_variables), Line(flat_part), Line(is_bent * flat_part, follows_valley=True)])
-    has_edges, evaluations = lax.map(has_edge, lines)
+    null_part = system.is_primal * system.null_part
+    flat_part = jnp.where(flat_variables != 0, flat_variables, null_part)
+    straight = [Line(flat_variables), Line(flat_part), Line(_extended(system, null_part))]
+    has_edges, evaluations = lax.map(has_edge, Line.stack([*straight, Line(is_bent * flat_part, follows_valley=True)]))
     return jnp.any(has_edges), jnp.sum(evaluations, dtype=jnp.int32)
 
 
