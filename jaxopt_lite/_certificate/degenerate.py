@@ -101,7 +101,7 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     may_hide_descent = is_bent & system.factor.is_singular & _rounding_may_hide_descent(system)
     has_valley = is_degenerate if system.is_stored and can_follow_valley(system) else may_be_singular
     tests_floor = has_walls & has_valley & stage.has_converged
-    floor_falls = when(tests_floor, lambda _: valley_falls(system, step.residual, least_curved), jnp.bool_(False))
+    floor_falls = when(tests_floor, lambda _: valley_falls(system, step, least_curved), jnp.bool_(False))
 
     may_descend = is_saddle | _found_lower_value(system, searches, step) | may_hide_descent | floor_falls
     is_minimum = stage.has_converged & is_consistent & is_accurate & ~may_descend

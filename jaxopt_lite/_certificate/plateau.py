@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._data.arrays import divide, inner, largest
+from .._data.arrays import divide, inner, largest, or_one
 from .._jax.control import select, while_loop
 from .._linalg.spectrum import EPS_MARGIN
 from .descent import Line
@@ -22,14 +22,14 @@ _MIN_GAP = 16  # in multiples of the resolution of the bisection
 
 
 def is_false_root(system: NewtonSystem, is_wanted: Array) -> tuple[Array, Array]:
-    """Apply `has_exponential_edge` to the residual, along the null part of the point."""
+    """Apply `has_exponential_edge` to the residual in units of its noise, along the null part of the point."""
     noise = EPS_MARGIN * system.problem.eps * (system.residual_scale / system.row_scale)
 
     def has_edge(vector: Array) -> tuple[Array, Array]:
         def change_at(t: Array) -> Array:
-            return system.point_after(t * vector).gradient - system.point.gradient
+            return (system.point_after(t * vector).gradient - system.point.gradient) / or_one(noise)
 
-        return has_exponential_edge(change_at, noise, is_wanted & jnp.any(vector != 0))
+        return has_exponential_edge(change_at, jnp.sign(noise), is_wanted & jnp.any(vector != 0))
 
     has_edges, evaluations = lax.map(has_edge, jnp.stack([system.null_part, _extended(system, system.null_part)]))
     return jnp.any(has_edges), jnp.sum(evaluations, dtype=jnp.int32)

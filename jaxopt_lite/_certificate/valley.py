@@ -8,8 +8,10 @@ from jax import Array, lax
 from .._core.problem import Point
 from .._data.arrays import divide, finite_part, inner, largest, norm, reductions, uniform_pattern
 from .._jax.control import select, while_loop
+from .._linalg.factor import counts_as_zero
 from .._linalg.krylov import conjugate_gradients
 from .stationary import StationarySystem
+from .system import Step
 
 NOISE_MARGIN = 4  # a safety factor on a rounding error that is only sampled
 _CORRECTIONS = 12  # the most evaluations on the way back to the floor, with a step between
@@ -135,16 +137,19 @@ def _damped_step(
     return system.face.tangent(solved.x)
 
 
-def valley_falls(system: StationarySystem, residual: Array, least_curved: Array) -> Array:
+def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> Array:
     """Whether the slope along the valley is significant, and keeps its sign downhill out to the step tolerance.
 
     A slope is significant if perturbing the last digits of the point hardly changes it (Vignes, 1993).
     """
-    if system.is_stored:
-        null_part = system.face.tangent(system.factor.null_part(system.face.tangent(residual)))
-        direction = jnp.where(system.factor.is_singular, null_part, least_curved)
-    else:  # One more step of inverse iteration makes the direction accurate.
-        direction = system.least_curved(least_curved)
+    residual = step.residual
+    if system.least_curvature is None:
+        null_slope = system.factor.null_part(system.face.tangent(residual))
+        is_singular = system.factor.is_singular
+    else:  # MINRES has left the null part in the residual.
+        null_slope = system.remainder(step)
+        is_singular = counts_as_zero(system.least_curvature, system.face.eps)
+    direction = jnp.where(is_singular, system.face.tangent(null_slope), least_curved)
     direction = divide(direction, largest(direction))
 
     def slope(move: Array, seed: Array) -> Array:
@@ -165,7 +170,6 @@ def valley_falls(system: StationarySystem, residual: Array, least_curved: Array)
     # With unit curvature, `wall_slope` is also the distance left to the floor. So `bend` bounds the angle between the
     # valley and the direction, and with it the part of the wall's slope that lies along the direction.
     bend = divide(norm(floor.move - straight) + floor.wall_slope, length)
-    if system.has_active_set:  # The move may have left the floor at a bound or a kink, where the valley does end.
-        bend = jnp.zeros_like(bend)
     has_turned = jnp.all(there <= -NOISE_MARGIN * bend * floor.wall_slope)
-    return is_significant & ~has_turned
+    # A kink that blocks this direction need not block the other flat ones.
+    return is_significant & (~has_turned | system.crosses_kink(system.point, straight))
