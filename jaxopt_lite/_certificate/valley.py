@@ -171,5 +171,19 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
     # valley and the direction, and with it the part of the wall's slope that lies along the direction.
     bend = divide(norm(floor.move - straight) + floor.wall_slope, length)
     has_turned = jnp.all(there <= -NOISE_MARGIN * bend * floor.wall_slope)
-    # A kink that blocks this direction need not block the other flat ones.
-    return is_significant & (~has_turned | system.crosses_kink(system.point, straight))
+    # A kink that blocks this direction need not block the other flat ones. It also spoils the samples and the searches.
+    is_blocked = system.crosses_kink(system.point, straight)
+    may_fall = is_significant | (is_singular & _could_lower_value(system, null_slope))
+    return jnp.where(is_blocked, may_fall, is_significant & ~has_turned)
+
+
+def _could_lower_value(system: StationarySystem, slope: Array) -> Array:
+    """Whether that slope, kept up over the length of ``u``, would lower the value by the fraction ``√δ``.
+
+    A fit that is exact to ``δ`` has nothing left to lose.
+    """
+    accuracy = system.problem.accuracy
+    u = system.is_primal * system.is_binding * system.u
+    value = abs(system.point.value)
+    is_exact_fit = value <= accuracy**2 * inner(abs(u), system.residual_scale)
+    return (norm(system.is_primal * slope) * norm(u) > accuracy**0.5 * value) & ~is_exact_fit
