@@ -108,7 +108,10 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     may_be_on_edge = stage.linearity.fails_on_both_sides & rises_on_one_side
     if not system.is_stored:  # With negligible curvature, a whole variable can be within the tolerance of the others.
         may_be_on_edge |= is_uncurved & system.is_short(system.u)
-    is_false_plateau, probes = is_false_minimum(system, may_be_on_edge, is_bent | (not system.is_stored), is_minimum)
+    tests_valley = is_bent
+    if not system.is_stored and can_follow_valley(system):  # It takes thousands of products, so an edge must show.
+        tests_valley = searches.rises["valley"] != searches.rises["-valley"]
+    is_false_plateau, probes = is_false_minimum(system, may_be_on_edge, tests_valley, is_minimum)
 
     never_rises = jnp.any(lines["newton"].vector != 0) & ~searches.rises["newton"]
     evaluations += searches.evaluations + probes

@@ -76,6 +76,8 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
     )
     max_length = jnp.where(is_jump, 1, divide(total_projection, squared_norm))
     min_length = _EXPANSION * system.problem.accuracy * divide(u_projection, squared_norm)
+    if not system.is_stored:  # Corrections are dear, and a valley is still straight over the step tolerance.
+        min_length /= jnp.where(follows_valley, system.problem.accuracy**0.5, 1)
     min_length = jnp.maximum(jnp.maximum(min_length, eps**3 * max_length), jnp.finfo(min_length.dtype).tiny)
     # Variables with no curvature have no scale but their own magnitudes, which can be tiny by chance.
     reach = max_length / jnp.where(jnp.any(system.has_curvature & (direction != 0)), 1, eps)
@@ -118,7 +120,9 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
         is_below_noise = jnp.where(is_finite, noise > predicted_decrease / 2, length > max_length / eps)
         falls_linearly = state.falls_linearly & ((is_below_noise & ~rises) | (change < -predicted_decrease / 2))
         may_be_ray = falls_linearly & ~is_below_noise & (length < max_length / eps**2)
-        may_expand = ~rises & is_finite & (_EXPANSION * length <= reach)
+        # If the corrections could not get back down from this trial, they would not from a longer one.
+        is_lost = floor.is_exhausted & (change > state.best_change + noise)
+        may_expand = ~rises & ~is_lost & is_finite & (_EXPANSION * length <= reach)
         # A fall and then a rise bracket a minimum, and one last trial interpolates it.
         interpolates = rises & ~state.has_risen & is_finite & (state.best_length > 0)
         vertex = _parabola_vertex(state.best_length, state.best_change, length, change)

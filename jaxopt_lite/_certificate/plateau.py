@@ -29,25 +29,27 @@ def is_false_root(system: NewtonSystem, is_wanted: Array) -> tuple[Array, Array]
         def change_at(t: Array) -> Array:
             return (system.point_after(t * vector).gradient - system.point.gradient) / or_one(noise)
 
-        return has_exponential_edge(change_at, jnp.sign(noise), is_wanted & jnp.any(vector != 0))
+        return has_exponential_edge(
+            change_at, jnp.sign(noise), system.problem.eps**-0.5, is_wanted & jnp.any(vector != 0)
+        )
 
     has_edges, evaluations = lax.map(has_edge, jnp.stack([system.null_part, _extended(system, system.null_part)]))
     return jnp.any(has_edges), jnp.sum(evaluations, dtype=jnp.int32)
 
 
 def _extended(system: NewtonSystem, null_part: Array) -> Array:
-    """The null part, lengthened to the size of the point. Correlated variables can make it too short to reach an edge."""
+    """The null part, lengthened to the size of the point. With correlated variables it may not reach the edge."""
     direction = divide(null_part, largest(null_part))
     return largest(system.is_primal * system.is_binding * system.u_scale) * direction
 
 
 def is_false_minimum(
-    system: StationarySystem, may_be_on_edge: Array, is_bent: Array, is_wanted: Array
+    system: StationarySystem, may_be_on_edge: Array, tests_valley: Array, is_wanted: Array
 ) -> tuple[Array, Array]:
     """Apply `has_exponential_edge` to the value, along the flat part of the point.
 
     That part is the variables that have no curvature or ``may_be_on_edge``, first alone and then with the null part.
-    If a straight line leaves the null space, which ``is_bent`` says, the floor of the valley is tested too.
+    With ``tests_valley``, it is also followed along the floor of a curved valley.
     """
     rounding = EPS_MARGIN * system.problem.eps
     noise = rounding * (abs(system.point.value) + rounding * inner(abs(system.u), system.residual_scale))
@@ -60,13 +62,16 @@ def is_false_minimum(
             change = system.change_in_value(system.point_after(floor.move))
             return jnp.where(abs(change) <= NOISE_MARGIN * floor.decrement, 0, change)
 
-        return has_exponential_edge(change_at, noise, is_wanted & jnp.any(line.vector != 0))
+        max_level = system.face.eps**0.5 * inner(line.vector, line.vector)  # the rise of a curvature that is zero
+        return has_exponential_edge(change_at, noise, max_level, is_wanted & jnp.any(line.vector != 0))
 
     flat_variables = system.face.tangent(system.is_primal * (~system.has_curvature | may_be_on_edge) * system.u)
     null_part = system.is_primal * system.null_part
     flat_part = jnp.where(flat_variables != 0, flat_variables, null_part)
     straight = [Line(flat_variables), Line(flat_part), Line(_extended(system, null_part))]
-    has_edges, evaluations = lax.map(has_edge, Line.stack([*straight, Line(is_bent * flat_part, follows_valley=True)]))
+    has_edges, evaluations = lax.map(
+        has_edge, Line.stack([*straight, Line(tests_valley * flat_part, follows_valley=True)])
+    )
     return jnp.any(has_edges), jnp.sum(evaluations, dtype=jnp.int32)
 
 
@@ -101,16 +106,18 @@ class _Edge(NamedTuple):
         """The change at the lower end samples the errors of the line and the function, which can exceed the noise."""
         return NOISE_MARGIN * jnp.min(self.end_sizes)
 
-    @property
-    def is_one_sided(self) -> Array:
-        return jnp.max(self.end_sizes) > _GROWTH ** (_THRESHOLDS - 1) * self.level
+    def has_edge(self, max_level: Any) -> Array:
+        return (self.level <= max_level) & (jnp.max(self.end_sizes) > _GROWTH ** (_THRESHOLDS - 1) * self.level)
 
 
-def has_exponential_edge(change_at: Callable[[Array], Array], noise: Array, is_wanted: Array) -> tuple[Array, Array]:
+def has_exponential_edge(
+    change_at: Callable[[Array], Array], noise: Array, max_level: Any, is_wanted: Array
+) -> tuple[Array, Array]:
     """Return whether the function leaves a plateau faster than any low power, and the number of evaluations.
 
     ``change_at(t)`` is the change in each output along a line from ``t = −1`` to 1. The plateau has an edge if the
-    change at one end is far larger than at the other. Bisection then finds where the change crosses each threshold.
+    change at one end is far larger than at the other, where it is within ``max_level``. Bisection then finds where the
+    change crosses each threshold.
     One loop evaluates the ends and all the bisections, so that ``change_at`` is compiled once.
     """
     bisections = min(jnp.finfo(noise.dtype).nmant - 3, _MAX_BISECTIONS)
@@ -124,7 +131,7 @@ def has_exponential_edge(change_at: Callable[[Array], Array], noise: Array, is_w
     def evaluate(state: _Edge) -> _Edge:
         count = state.evaluations
         is_end = count < len(ends)
-        crossing, step = jnp.divmod(count - len(ends), bisections)
+        crossing, step = jnp.divmod(count - len(ends), bisections)  # What the ends write with these is overwritten.
         threshold = jnp.where(crossing == 0, state.level, _GROWTH * state.bisection.outside_size)
         bisection = select(step == 0, _Bisection(zero, zero + 1, jnp.max(state.end_sizes), threshold), state.bisection)
         size = size_at(jnp.where(is_end, ends[count % 2], ends[jnp.argmax(state.end_sizes)] * bisection.middle))
@@ -137,7 +144,7 @@ def has_exponential_edge(change_at: Callable[[Array], Array], noise: Array, is_w
         )
 
     def is_unfinished(state: _Edge) -> Array:
-        return is_wanted & (state.evaluations < len(ends) + state.is_one_sided * _THRESHOLDS * bisections)
+        return is_wanted & (state.evaluations < len(ends) + state.has_edge(max_level) * _THRESHOLDS * bisections)
 
     start = _Edge(0 * ends, _Bisection(zero, zero, zero, zero), jnp.zeros((_THRESHOLDS, 2), zero.dtype), jnp.int32(0))
     end = while_loop(is_unfinished, evaluate, start)
@@ -148,4 +155,4 @@ def has_exponential_edge(change_at: Callable[[Array], Array], noise: Array, is_w
     is_exponential = crosses_all & is_resolved & (second_gap < _MIN_GAP_RATIO * first_gap)
     # From far enough out on an asymptote, its whole edge lies within rounding of the end.
     is_out_of_sight = (distances[0] == 1) & jnp.isfinite(sizes[0])
-    return end.is_one_sided & (is_exponential | is_out_of_sight), end.evaluations
+    return end.has_edge(max_level) & (is_exponential | is_out_of_sight), end.evaluations

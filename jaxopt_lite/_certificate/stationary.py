@@ -85,7 +85,7 @@ class StationarySystem(NewtonSystem):
         return ~jnp.any(is_free & ~was_free)
 
     def crosses_kink(self, point: Point, move: Array) -> Array:
-        """Compare an entrywise term's slopes at both ends. A coupled one may have a kink wherever a variable is zero."""
+        """Compare an entrywise term's slopes at both ends. A coupled term may have a kink where a variable is zero."""
         term = self.objective.term
         if term is None:
             return jnp.bool_(False)

@@ -31,6 +31,10 @@ class Floor(NamedTuple):
     decrement: Array  # the squared Newton decrement: about twice the height that is left above the floor
     evaluations: Array
 
+    @property
+    def is_exhausted(self) -> Array:
+        return self.evaluations >= _CORRECTIONS
+
     @staticmethod
     def uncorrected(move: Array) -> "Floor":
         """The move as it is. Nothing has been evaluated, so the zeros are placeholders."""
@@ -109,7 +113,10 @@ def valley_floor(
         decrement = finite_part(inner(step, gradient))
         reached = Floor(state.next_move, point.value, wall_slope, decrement, evaluations)
         floor = select(has_progressed, reached, state.floor._replace(evaluations=evaluations))
-        return _Correcting(floor, state.next_move - step, damping, has_progressed & (evaluations < _CORRECTIONS))
+        is_running = has_progressed & ~floor.is_exhausted
+        if not reuses_factor:  # The caller compares values, so it has no use for a height below their rounding error.
+            is_running &= decrement >= system.problem.eps * abs(point.value) / NOISE_MARGIN
+        return _Correcting(floor, state.next_move - step, damping, is_running)
 
     start = _Correcting(Floor.uncorrected(move), move, damping=jnp.zeros_like(move[0]), is_running=is_wanted)
     return while_loop(lambda state: state.is_running, correct, start).floor
