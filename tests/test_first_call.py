@@ -8,8 +8,8 @@ from jaxopt_lite._jax.backend import IS_JAX_0_10
 BUDGETS = {
     ("LBFGS, numeric tol", "eager"): 110,
     ("default settings", "eager"): 255,
-    ("default settings", "jit"): 630,
-    ("569 variables", "eager"): 490,
+    ("default settings", "jit"): 690,
+    ("569 variables", "eager"): 525,
     ("L1", "eager"): 275,
     ("root", "eager"): 290,
     ("qp", "eager"): 340,

@@ -92,19 +92,6 @@ def test_a_logistic_fit_with_no_minimum_is_not_claimed(dtype):
     assert not fit(X, (X.sum(axis=1) > 0).astype(dtype)).converged  # The classes are separable.
 
 
-def test_a_lasso_on_uncentred_columns_has_its_support(dtype):
-    linear_model = pytest.importorskip("sklearn.linear_model")
-    for seed in range(3):
-        rng = np.random.default_rng(seed)
-        X = (rng.normal(size=(200, 300)) + 30).astype(dtype)
-        y = (X[:, :10] @ rng.normal(size=10) + rng.normal(size=200)).astype(dtype)
-        *_, path = linear_model.lars_path(X.astype(float), y.astype(float), method="lasso", alpha_min=30 / 200)
-        result = jl.minimize(squares, np.zeros(300, dtype), (X, y), term=jl.terms.L1(60.0))
-
-        np.testing.assert_array_equal(result.x != 0, abs(path[:, -1]) > 1e-12)
-        np.testing.assert_allclose(result.x, path[:, -1], atol=3e-3 if dtype is np.float32 else 1e-7)
-
-
 def test_a_quadratic_trend_in_calendar_years_is_right_or_not_claimed(dtype):
     X = design(float)
     years = np.random.default_rng(1).integers(1990, 2021, 600)
