@@ -43,7 +43,10 @@ def is_consistent(system: NewtonSystem, step: Step, remainder: Array) -> Array:
 
 
 def has_cancellation(system: NewtonSystem, remainder: Array) -> Array:
-    """Whether the null part of ``u`` is so large that rounding in ``F′u`` could hide a slope or an inconsistency."""
+    """Whether the null part of ``u`` is so large that rounding in ``F′u`` could hide a slope or an inconsistency.
+
+    With no factorisation, `has_lost_all_digits` is enough too.
+    """
     problem = system.problem
     net_scale = _net_scale(system)
     rounding = system.is_binding * problem.eps * system.residual_scale

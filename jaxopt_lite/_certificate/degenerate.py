@@ -109,7 +109,8 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     if not system.is_stored:  # With negligible curvature, a whole variable can be within the tolerance of the others.
         may_be_on_edge |= is_uncurved & system.is_short(system.u)
     tests_valley = is_bent
-    if not system.is_stored and can_follow_valley(system):  # It takes thousands of products, so an edge must show.
+    if not system.is_stored and can_follow_valley(system):
+        # Following the floor costs thousands of Hessian products, so do it only if it rose on exactly one side.
         tests_valley = searches.rises["valley"] != searches.rises["-valley"]
     is_false_plateau, probes = is_false_minimum(system, may_be_on_edge, tests_valley, is_minimum)
 

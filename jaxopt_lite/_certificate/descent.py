@@ -61,7 +61,8 @@ def is_indefinite(system: StationarySystem, least_curved: Array) -> Array:
 def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> ExpandingSearch:
     """Try geometrically growing steps, until the value rises or the step reaches the total scale of the variables.
 
-    A value that falls linearly is followed further, until the decrease is lost in rounding.
+    A value that falls linearly is followed further, until the decrease is lost in rounding. So is a line of variables
+    with no curvature. A search along a valley also ends once it cannot get back to the floor.
     """
     is_jump, follows_valley = jnp.bool_(line.is_jump), jnp.bool_(line.follows_valley)
     direction = line.sign * line.vector / jnp.where(is_jump, 1, or_one(largest(line.vector)))

@@ -54,8 +54,8 @@ class _SphereDescent(NamedTuple):
 def flat_line(system: StationarySystem, is_flat: Array) -> tuple[Line, Array]:
     """Minimise the outward slope over a small sphere of flat directions, by projected gradient from several starts.
 
-    The flat directions are the null space of the reduced Hessian. If none is known, they are those of the variables
-    in ``is_flat``. Return the line along the best, and the number of evaluations.
+    The flat directions have a curvature below ``eps^(3/4)``. If no null space is known, they are those of the
+    variables in ``is_flat``. Return the line along the best, and the number of evaluations.
     """
     scale = jnp.minimum(or_one(system.total_scale), system.largest_size)
     accuracy = system.problem.accuracy

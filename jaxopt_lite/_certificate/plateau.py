@@ -15,7 +15,9 @@ from .system import NewtonSystem
 from .valley import NOISE_MARGIN, Floor, can_follow_valley, valley_floor
 
 _MAX_BISECTIONS = 40
-_THRESHOLDS = 3  # the first is the noise, and each later one is `_GROWTH` times the change at the last crossing
+_THRESHOLDS = (
+    3  # the first is the level of the plateau, and each later one is `_GROWTH` times the change at the last crossing
+)
 _GROWTH = 16
 _MIN_GAP_RATIO = 1.5  # successive gaps between crossings grow by 16^(1/p) for tᵖ, and by 1 for exp(t). So p < 6.8
 _MIN_GAP = 16  # in multiples of the resolution of the bisection
@@ -49,6 +51,7 @@ def is_false_minimum(
     """Apply `has_exponential_edge` to the value, along the flat part of the point.
 
     That part is the variables that have no curvature or ``may_be_on_edge``, first alone and then with the null part.
+    The null part is tested `_extended` too.
     With ``tests_valley``, it is also followed along the floor of a curved valley.
     """
     rounding = EPS_MARGIN * system.problem.eps
@@ -103,10 +106,11 @@ class _Edge(NamedTuple):
 
     @property
     def level(self) -> Array:
-        """The change at the lower end samples the errors of the line and the function, which can exceed the noise."""
+        """The noise as measured on this line: a multiple of the change at its lower end."""
         return NOISE_MARGIN * jnp.min(self.end_sizes)
 
     def has_edge(self, max_level: Any) -> Array:
+        """Whether one end is nearly level, and the other is beyond the last threshold."""
         return (self.level <= max_level) & (jnp.max(self.end_sizes) > _GROWTH ** (_THRESHOLDS - 1) * self.level)
 
 
@@ -153,6 +157,6 @@ def has_exponential_edge(
     crosses_all = (sizes[2] > _GROWTH * sizes[1]) & jnp.isfinite(sizes[2])
     is_resolved = first_gap > _MIN_GAP * 2.0**-bisections
     is_exponential = crosses_all & is_resolved & (second_gap < _MIN_GAP_RATIO * first_gap)
-    # From far enough out on an asymptote, its whole edge lies within rounding of the end.
+    # A first crossing too near the end to resolve is how an asymptote looks from very far out.
     is_out_of_sight = (distances[0] == 1) & jnp.isfinite(sizes[0])
     return end.has_edge(max_level) & (is_exponential | is_out_of_sight), end.evaluations

@@ -161,7 +161,8 @@ def _has_reached_noise(system: NewtonSystem, steps: _Steps, next_x: Array) -> Ar
     """Whether the last step is below ``δ``, or the steps stopped contracting with no other cause than noise.
 
     The other causes are the edge of the domain, a bound and a kink.
-    After a long first step neither will do. The Jacobian is then stale, and the true one may be singular.
+    Both cases also need a short first step. After a long one the Jacobian is stale, and the true one may be singular.
+    A quadratic program's Jacobian is constant, so there a last step below ``δ`` is enough.
     """
     problem = system.problem
     move = steps.step.move

@@ -153,7 +153,7 @@ class StationarySystem(NewtonSystem):
 
     @property
     def _negligible_step(self) -> Array:
-        """With almost no curvature, `prox_step` can itself exceed 1/eps."""
+        """A step so short that the prox only projects. With almost no curvature, `prox_step` can exceed 1/eps."""
         return jnp.maximum(self.problem.eps**4 * self.prox_step, jnp.finfo(self.column_scale.dtype).tiny)
 
     def moved(self, point: Point, move: Array) -> Array:
@@ -171,7 +171,7 @@ class StationarySystem(NewtonSystem):
             # A fixed variable leaves its kink only by a Newton step, in which the others make up for it.
             # If the system is ill-conditioned, a move of its own could change the sign of every multiplier.
             would_leave = ~self.primal(self.is_binding) & (abs(landed - x) > self.problem.accuracy * abs(x))
-            landed = jnp.where(would_leave, x, landed)
+            landed = jnp.where(would_leave, self.primal(self.projected(w)), landed)
         return w.at[: self.primal_size].set(landed)
 
     @property

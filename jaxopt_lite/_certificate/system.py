@@ -220,7 +220,7 @@ class NewtonSystem:
         """Return ``F′⁻¹b``. A Krylov method gains a few digits, and stops at the rounding error of ``F``.
 
         That can overlook a long move along a direction of little curvature. Given the `least_curvature`, a solve with
-        a small ``b`` goes on until its error is below ``δ``.
+        a small ``b`` aims for an error below ``δ``.
         """
         normal, reduced_b = self.face.split(b)
         reduced_b = self.face.tangent(reduced_b)

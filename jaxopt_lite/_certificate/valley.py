@@ -88,7 +88,7 @@ class _CrossSection(NamedTuple):
 def valley_floor(
     system: StationarySystem, direction: Array, move: Array, is_wanted: Array, reuses_factor: bool
 ) -> Floor:
-    """Minimise across the direction, from the end of the move, until a step makes no progress.
+    """Minimise across the direction, from the end of the move, until a step gains nothing beyond rounding.
 
     After a short move the system's factorisation still holds, and ``reuses_factor`` takes simplified Newton steps.
     Otherwise each step is a `_damped_step`, in the free variables alone.
@@ -148,12 +148,13 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
     """Whether the slope along the valley is significant, and keeps its sign downhill out to the step tolerance.
 
     A slope is significant if perturbing the last digits of the point hardly changes it (Vignes, 1993).
+    If a kink blocks the way, the slope at the point decides alone: it must be neither significant nor large.
     """
     residual = step.residual
     if system.least_curvature is None:
         null_slope = system.factor.null_part(system.face.tangent(residual))
         is_singular = system.factor.is_singular
-    else:  # MINRES has left the null part in the residual.
+    else:  # What MINRES could not remove from the residual stands for its null part.
         null_slope = system.remainder(step)
         is_singular = counts_as_zero(system.least_curvature, system.face.eps)
     direction = jnp.where(is_singular, system.face.tangent(null_slope), least_curved)
@@ -178,7 +179,7 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
     # valley and the direction, and with it the part of the wall's slope that lies along the direction.
     bend = divide(norm(floor.move - straight) + floor.wall_slope, length)
     has_turned = jnp.all(there <= -NOISE_MARGIN * bend * floor.wall_slope)
-    # A kink that blocks this direction need not block the other flat ones. It also spoils the samples and the searches.
+    # If a kink cuts the move short, the far samples mean nothing, and another flat direction may still descend.
     is_blocked = system.crosses_kink(system.point, straight)
     may_fall = is_significant | (is_singular & _could_lower_value(system, null_slope))
     return jnp.where(is_blocked, may_fall, is_significant & ~has_turned)
@@ -191,6 +192,6 @@ def _could_lower_value(system: StationarySystem, slope: Array) -> Array:
     """
     accuracy = system.problem.accuracy
     u = system.is_primal * system.is_binding * system.u
-    value = abs(system.point.value)
-    is_exact_fit = value <= accuracy**2 * inner(abs(u), system.residual_scale)
-    return (norm(system.is_primal * slope) * norm(u) > accuracy**0.5 * value) & ~is_exact_fit
+    value = system.point.value
+    is_exact_fit = (value >= 0) & (value <= accuracy**2 * inner(abs(u), system.residual_scale))
+    return (norm(system.is_primal * slope) * norm(u) > accuracy**0.5 * abs(value)) & ~is_exact_fit

@@ -175,10 +175,11 @@ class KrylovSolver(NamedTuple):
         return self._solve_nonsymmetric(b, rtol, budget)
 
     def solve_accurately(self, b: Array, noise: Array, max_error: Array, least_value: Array) -> Solved:
-        """Solve a symmetric system as `solve` would with ``atol=noise``, and on until the error is ``max_error``.
+        """MINRES, to the tighter of the tolerance of `solve` and the residual ``least_value·max_error``.
 
         ``least_value`` estimates the least absolute eigenvalue. If that `counts_as_zero`, the residual may end in the
         null space instead. MINRES leaves it there, where conjugate gradients would amplify it.
+        The system counts as solved once it meets the looser tolerance.
         """
         rough_rtol = jnp.maximum(self.eps**0.25, divide(noise, norm(b)))
         rtol = jnp.maximum(jnp.fmin(least_value * max_error / norm(b), rough_rtol), self.eps**0.75)

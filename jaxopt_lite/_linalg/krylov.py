@@ -110,7 +110,7 @@ class Minres(NamedTuple):
     sines: tuple[Array, Array]
     beta: Array  # the subdiagonal entry of the tridiagonal matrix
     residual: Array  # its signed norm, relative to that of b
-    is_stationary: Array  # whether the residual lies in the null space
+    is_stationary: Array  # whether the residual lies in the null space, or has unexpected negative curvature
     steps: Array
 
 
