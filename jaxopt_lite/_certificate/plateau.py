@@ -69,9 +69,15 @@ def is_false_minimum(
         return has_exponential_edge(change_at, noise, max_level, is_wanted & jnp.any(line.vector != 0))
 
     flat_variables = system.face.tangent(system.is_primal * (~system.has_curvature | may_be_on_edge) * system.u)
-    null_part = system.is_primal * system.null_part
+    if system.is_stored:
+        # A huge flat variable would leave its rounding error in the null part of the others.
+        curved_part = system.face.tangent(system.u) - flat_variables
+        null_direction = null_part = system.is_primal * system.face.tangent(system.factor.null_part(curved_part))
+    else:
+        null_part = system.is_primal * system.null_part
+        null_direction = system.may_be_singular * system.least_curved_direction  # which is the more accurate
     flat_part = jnp.where(flat_variables != 0, flat_variables, null_part)
-    straight = [Line(flat_variables), Line(flat_part), Line(_extended(system, null_part))]
+    straight = [Line(flat_variables), Line(flat_part), Line(_extended(system, null_direction))]
     has_edges, evaluations = lax.map(
         has_edge, Line.stack([*straight, Line(tests_valley * flat_part, follows_valley=True)])
     )
@@ -155,8 +161,9 @@ def has_exponential_edge(
     distances, sizes = end.crossings.T
     first_gap, second_gap = jnp.diff(distances)
     crosses_all = (sizes[2] > _GROWTH * sizes[1]) & jnp.isfinite(sizes[2])
-    is_resolved = first_gap > _MIN_GAP * 2.0**-bisections
+    resolution = _MIN_GAP * 2.0**-bisections
+    is_resolved = first_gap > resolution
     is_exponential = crosses_all & is_resolved & (second_gap < _MIN_GAP_RATIO * first_gap)
     # A first crossing too near the end to resolve is how an asymptote looks from very far out.
-    is_out_of_sight = (distances[0] == 1) & jnp.isfinite(sizes[0])
+    is_out_of_sight = ~is_resolved & (1 - distances[0] < _GROWTH * resolution) & jnp.isfinite(sizes[0])
     return end.has_edge(max_level) & (is_exponential | is_out_of_sight), end.evaluations
