@@ -10,6 +10,7 @@ from .._data.arrays import divide, finite_part, inner, largest, norm, reductions
 from .._jax.control import select, while_loop
 from .._linalg.factor import counts_as_zero
 from .._linalg.krylov import conjugate_gradients
+from .._linalg.spectrum import EPS_MARGIN
 from .stationary import StationarySystem
 from .system import Step
 
@@ -181,7 +182,9 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
     has_turned = jnp.all(there <= -NOISE_MARGIN * bend * floor.wall_slope)
     # If a kink cuts the move short, the far samples mean nothing, and another flat direction may still descend.
     is_blocked = system.crosses_kink(system.point, straight)
-    may_fall = is_significant | (is_singular & _could_lower_value(system, null_slope))
+    # The samples show no noise in a variable that is zero.
+    exceeds_rounding = here[0] > EPS_MARGIN * system.problem.eps * inner(abs(direction), system.residual_scale)
+    may_fall = (is_significant & exceeds_rounding) | (is_singular & _could_lower_value(system, null_slope))
     return jnp.where(is_blocked, may_fall, is_significant & ~has_turned)
 
 
