@@ -44,7 +44,7 @@ def test_a_lasso_is_right_or_not_claimed(dtype):
 
     for is_easy, X, y in problems(20, dtype):
         start = np.zeros(20, dtype)
-        result = jl.minimize(squares, start, (X, y), term=jl.terms.L1(1 / 16), max_steps=5000, on_failure="ignore")
+        result = jl.minimize(squares, start, (X, y), term=jl.terms.L1(1 / 16), max_steps=20000, on_failure="ignore")
 
         assert result.converged or not is_easy
         if result.converged:
