@@ -52,10 +52,10 @@ def is_false_minimum(
 
     That part is the variables that have no curvature or ``may_be_on_edge``, first alone and then with the null part.
     The null part is tested `_extended` too.
-    With ``tests_valley``, it is also followed along the floor of a curved valley.
+    With ``tests_valley``, it is also followed along the floor of a curved valley, at two lengths.
     """
-    rounding = EPS_MARGIN * system.problem.eps
-    noise = rounding * (abs(system.point.value) + rounding * inner(abs(system.u), system.residual_scale))
+    eps = system.problem.eps
+    noise = eps * (EPS_MARGIN * abs(system.point.value) + eps * inner(abs(system.u), system.residual_scale))
 
     def has_edge(line: Line) -> tuple[Array, Array]:
         def change_at(t: Array) -> Array:
@@ -63,10 +63,14 @@ def is_false_minimum(
             if can_follow_valley(system):
                 floor = valley_floor(system, line.vector, floor.move, line.follows_valley, reuses_factor=False)
             change = system.change_in_value(system.point_after(floor.move))
-            return jnp.where(abs(change) <= NOISE_MARGIN * floor.decrement, 0, change)
+            # A trial that stays above the floor shows no rise. But at t = −1 it starts a bisection.
+            is_above_floor = abs(change) <= NOISE_MARGIN * floor.decrement
+            return jnp.where(is_above_floor & (t > -1), 0, change)
 
         max_level = system.face.eps**0.5 * inner(line.vector, line.vector)  # the rise of a curvature that is zero
-        return has_exponential_edge(change_at, noise, max_level, is_wanted & jnp.any(line.vector != 0))
+        return has_exponential_edge(
+            change_at, noise, max_level, is_wanted & jnp.any(line.vector != 0), ~line.follows_valley
+        )
 
     flat_variables = system.face.tangent(system.is_primal * (~system.has_curvature | may_be_on_edge) * system.u)
     if system.is_stored:
@@ -78,9 +82,8 @@ def is_false_minimum(
         null_direction = system.may_be_singular * system.least_curved_direction  # which is the more accurate
     flat_part = jnp.where(flat_variables != 0, flat_variables, null_part)
     straight = [Line(flat_variables), Line(flat_part), Line(_extended(system, null_direction))]
-    has_edges, evaluations = lax.map(
-        has_edge, Line.stack([*straight, Line(tests_valley * flat_part, follows_valley=True)])
-    )
+    curved = [Line(tests_valley * length * flat_part, follows_valley=True) for length in (1, 2)]
+    has_edges, evaluations = lax.map(has_edge, Line.stack(straight + curved))
     return jnp.any(has_edges), jnp.sum(evaluations, dtype=jnp.int32)
 
 
@@ -121,7 +124,7 @@ class _Edge(NamedTuple):
 
 
 def has_exponential_edge(
-    change_at: Callable[[Array], Array], noise: Array, max_level: Any, is_wanted: Array
+    change_at: Callable[[Array], Array], noise: Array, max_level: Any, is_wanted: Array, is_straight: Any = True
 ) -> tuple[Array, Array]:
     """Return whether the function leaves a plateau faster than any low power, and the number of evaluations.
 
@@ -164,6 +167,7 @@ def has_exponential_edge(
     resolution = _MIN_GAP * 2.0**-bisections
     is_resolved = first_gap > resolution
     is_exponential = crosses_all & is_resolved & (second_gap < _MIN_GAP_RATIO * first_gap)
-    # A first crossing too near the end to resolve is how an asymptote looks from very far out.
-    is_out_of_sight = ~is_resolved & (1 - distances[0] < _GROWTH * resolution) & jnp.isfinite(sizes[0])
-    return end.has_edge(max_level) & (is_exponential | is_out_of_sight), end.evaluations
+    # From very far out, an asymptote rises too near the end to resolve. The first crossing may then be noise.
+    is_at_end = (1 - distances < _GROWTH * resolution) & jnp.isfinite(sizes)
+    is_out_of_sight = (is_at_end[0] & ~is_resolved) | (is_at_end[1] & (sizes[1] > _GROWTH**2 * sizes[0]))
+    return end.has_edge(max_level) & (is_exponential | (is_straight & is_out_of_sight)), end.evaluations

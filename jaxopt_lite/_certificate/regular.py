@@ -4,19 +4,20 @@ Simplified Newton steps ``G(w) = w − F′⁻¹F(w)`` all use one factorisation
 out to well beyond the last of them, a solution lies within about that step. `_test_linearity` samples that contraction.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from .._core.problem import Point
-from .._data.arrays import largest, reductions, sign_pattern, uniform_pattern
+from .._data.arrays import inner, largest, reductions, sign_pattern, uniform_pattern
 from .._jax.backend import computed_once
 from .._jax.control import select, when, while_loop
 from .._linalg.operators import Dense
 from .._linalg.spectrum import EPS_MARGIN
+from .._problems.composite import Composite
 from .._problems.quadratic import Quadratic
-from .system import MAX_MODEL_ERROR, NewtonSystem, Step
+from .system import MAX_MODEL_ERROR, MUCH_LARGER, NewtonSystem, Step
 
 _MAX_STEPS = 6  # with one factorisation
 _MAX_CONTRACTION = 0.5  # the largest ratio of a step to the one before it: Deuflhard's Θ
@@ -94,6 +95,7 @@ class _Steps(NamedTuple):
     length: Array  # the weighted max norm of the latest step
     is_last: Array  # whether that step is too short to need another
     is_finite: Array  # whether the last point tried was finite
+    value_noise: Any  # the largest `sampled_rounding` of any step
     first_step: Step
     has_contracted: Array
     is_running: Array  # whether the latest step contracted
@@ -130,6 +132,9 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
             length=length,
             is_last=system.is_negligible(step.move, goal),
             is_finite=point.finite,
+            value_noise=jnp.fmax(state.value_noise, _trapezoid_error(problem, state.point, point))
+            if system.has_kinks
+            else None,
             first_step=state.first_step._replace(
                 move=jnp.where(is_first, step.move, state.first_step.move),
                 residual=jnp.where(is_first, step.residual, state.first_step.residual),
@@ -148,6 +153,7 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
         length=zeros[0],
         is_last=jnp.bool_(False),
         is_finite=jnp.bool_(True),
+        value_noise=zeros[0] if system.has_kinks else None,
         first_step=no_step,
         has_contracted=jnp.bool_(False),
         is_running=jnp.bool_(True),
@@ -155,6 +161,12 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
         products=jnp.int32(0),
     )
     return while_loop(lambda state: state.is_running & (state.evaluations <= _MAX_STEPS), advance, start)
+
+
+def _trapezoid_error(problem: Composite, start: Point, end: Point) -> Array:
+    """Over a short step the trapezoid rule is exact, so its error is a sample of the rounding error of ``fun``."""
+    change = (end.value - problem.penalty(end.x)) - (start.value - problem.penalty(start.x))
+    return abs(change - inner(start.gradient + end.gradient, end.x - start.x) / 2)
 
 
 def _has_reached_noise(system: NewtonSystem, steps: _Steps, next_x: Array) -> Array:
@@ -172,6 +184,9 @@ def _has_reached_noise(system: NewtonSystem, steps: _Steps, next_x: Array) -> Ar
         clipped, length = reductions([], [abs(projected_move - move), abs(move)])
         is_noise &= clipped <= MAX_MODEL_ERROR * length + EPS_MARGIN * problem.eps * largest(system.u_scale)
         is_noise &= ~system.crosses_kink(steps.point, move)
+    if system.has_kinks:
+        decrement = abs(inner(steps.step.residual, move))
+        is_noise &= decrement <= MUCH_LARGER * (steps.value_noise + problem.eps * abs(steps.point.value))
     is_accurate = system.is_negligible(move, problem.accuracy) & (steps.is_finite | (not system.has_constraints))
     is_fresh = system.is_within_noise(steps.first_step)
     return (is_noise & is_fresh) | (is_accurate & (is_fresh | isinstance(problem, Quadratic)))

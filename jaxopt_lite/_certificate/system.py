@@ -148,6 +148,13 @@ class NewtonSystem:
         return self.factor.is_regular
 
     @property
+    def is_singular(self) -> Array:
+        """Whether the factorisation, or else the `least_curvature`, shows a null space."""
+        if self.least_curvature is None:
+            return self.factor.is_singular
+        return counts_as_zero(self.least_curvature, self.face.eps)
+
+    @property
     def may_be_on_kink(self) -> Any:
         """The mask of the free variables with ``|F′u| < eps^(3/4)·|∇f|``, where a penalty's slope cancels ``∇f``.
 
@@ -180,6 +187,11 @@ class NewtonSystem:
         return self.primal_size < self.point.x.size
 
     @property
+    def has_kinks(self) -> bool:
+        """Whether a term can put a kink in ``F`` between two nearby points. Constraints keep their active set."""
+        return self.has_active_set and not self.has_constraints
+
+    @property
     def is_primal(self) -> Array:
         return jnp.arange(self.point.x.size) < self.primal_size
 
@@ -206,7 +218,7 @@ class NewtonSystem:
 
         if self.least_curvature is None:
             return project(None)
-        return when(counts_as_zero(self.least_curvature, self.face.eps), project, jnp.zeros_like(self.u))
+        return when(self.is_singular, project, jnp.zeros_like(self.u))
 
     def at(self, point: Point) -> Self:
         """The system at a nearby point, with the same Jacobian."""

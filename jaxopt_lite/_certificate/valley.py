@@ -8,7 +8,6 @@ from jax import Array, lax
 from .._core.problem import Point
 from .._data.arrays import divide, finite_part, inner, largest, norm, reductions, uniform_pattern
 from .._jax.control import select, while_loop
-from .._linalg.factor import counts_as_zero
 from .._linalg.krylov import conjugate_gradients
 from .._linalg.spectrum import EPS_MARGIN
 from .stationary import StationarySystem
@@ -17,7 +16,7 @@ from .system import Step
 NOISE_MARGIN = 4  # a safety factor on a rounding error that is only sampled
 _CORRECTIONS = 12  # the most evaluations on the way back to the floor, with a step between
 _KRYLOV_STEPS = 10  # the most iterations for such a step
-_DAMPING_RATIO = 16  # a step that did not halve the gradient was overdamped, and the damping is divided by this
+_DAMPING_RATIO = 16  # by which the damping falls at each step
 _SLOPE_SAMPLES = 8  # at each point of `valley_falls`, with different rounding errors
 _SLOPE_PERTURBATION = 2  # the largest relative change in a variable for such a sample, in multiples of eps
 VALLEY_EVALUATIONS = 2 * _SLOPE_SAMPLES + _CORRECTIONS  # the most that `valley_falls` takes
@@ -71,7 +70,8 @@ class _CrossSection(NamedTuple):
 
     @staticmethod
     def of(system: StationarySystem, direction: Array) -> "_CrossSection":
-        sizes = system.variable_sizes
+        # A variable that is small by chance would tilt the hyperplane until it missed the floor.
+        sizes = jnp.maximum(system.variable_sizes, system.search_scale)
         reference_size = largest(system.has_curvature * sizes)
         metric = jnp.minimum(divide(reference_size, sizes) ** 2, system.problem.eps**-3)
         normal = system.face.tangent(metric * direction)
@@ -102,9 +102,8 @@ def valley_floor(
         gradient = section.project_gradient(residual if reuses_factor else system.face.tangent(residual))
         wall_slope = norm(gradient)
         is_first = state.floor.evaluations == 0
-        is_overdamped = 2 * wall_slope > state.floor.wall_slope
         first_damping = divide(largest(section.sizes * gradient), section.reference_size**2)
-        damping = jnp.where(is_first, first_damping, state.damping / jnp.where(is_overdamped, _DAMPING_RATIO, 1))
+        damping = jnp.where(is_first, first_damping, state.damping / _DAMPING_RATIO)
         step = system.solve(gradient).move if reuses_factor else _damped_step(system, section, point, gradient, damping)
         step = finite_part(section.project_step(step))
 
@@ -152,12 +151,11 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
     If a kink blocks the way, the slope at the point decides alone: it must be neither significant nor large.
     """
     residual = step.residual
-    if system.least_curvature is None:
+    is_singular = system.is_singular
+    if system.is_stored:
         null_slope = system.factor.null_part(system.face.tangent(residual))
-        is_singular = system.factor.is_singular
     else:  # What MINRES could not remove from the residual stands for its null part.
         null_slope = system.remainder(step)
-        is_singular = counts_as_zero(system.least_curvature, system.face.eps)
     direction = jnp.where(is_singular, system.face.tangent(null_slope), least_curved)
     direction = divide(direction, largest(direction))
 
@@ -193,8 +191,5 @@ def _could_lower_value(system: StationarySystem, slope: Array) -> Array:
 
     A fit that is exact to ``δ`` has nothing left to lose.
     """
-    accuracy = system.problem.accuracy
-    u = system.is_primal * system.is_binding * system.u
-    value = system.point.value
-    is_exact_fit = (value >= 0) & (value <= accuracy**2 * inner(abs(u), system.residual_scale))
-    return (norm(system.is_primal * slope) * norm(u) > accuracy**0.5 * abs(value)) & ~is_exact_fit
+    decrease = norm(system.is_primal * slope) * norm(system.is_primal * system.is_binding * system.u)
+    return (decrease > system.problem.accuracy**0.5 * abs(system.point.value)) & ~system.is_exact_fit

@@ -165,7 +165,7 @@ class Loop(Module):
         """The outcome, whose ``x`` is the unknowns of the problem's condition. An unfinished run is MAX_STEPS."""
         iterate = state.iterate
         status = status_if(state.running, Status.MAX_STEPS, state.status)
-        status = self.problem.final_status(iterate.point, status)
+        status = self._scaled(state).final_status(iterate.point, status)
         if self.bar is not None:
             self.bar.close(iterate)
         condition, unknowns = self.problem.condition(iterate.point)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.problem import Condition, Linearisation, Point
+from .._core.result import Status, status_if
 from .._data.arrays import finite_part, inner, largest, norm, or_one, sign_pattern
 from .._jax.compilation import compiled
 from .._jax.module import PyTree, frozen, static, updated
@@ -130,6 +131,13 @@ class Composite(PytreeProblem):
     def diverges(self, point: Point) -> Array:
         near_overflow = jnp.finfo(point.value.dtype).max ** 0.5 * jnp.maximum(abs(self.scales.value), 1)
         return (point.x_norm > self.divergence_radius) | (point.value < -near_overflow)
+
+    def final_status(self, point: Point, status: Array) -> Array:
+        """A run that has diverged along an asymptote has stalled, since its slope is negligible beside its descent."""
+        descent = self.scales.value - point.value
+        is_level = abs(inner(point.gradient, point.x)) < self.accuracy * descent
+        is_far = point.x_norm > self.divergence_radius
+        return status_if((status == Status.UNBOUNDED) & is_far & is_level, Status.STALLED, status)
 
 
 class Minimization(Composite):
