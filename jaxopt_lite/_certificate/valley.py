@@ -152,10 +152,8 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
     """
     residual = step.residual
     is_singular = system.is_singular
-    if system.is_stored:
-        null_slope = system.factor.null_part(system.face.tangent(residual))
-    else:  # What MINRES could not remove from the residual stands for its null part.
-        null_slope = system.remainder(step)
+    # With no factorisation, what MINRES could not remove from the residual stands for its null part.
+    null_slope = system.factor.null_part(system.face.tangent(residual)) if system.is_stored else system.remainder(step)
     direction = jnp.where(is_singular, system.face.tangent(null_slope), least_curved)
     direction = divide(direction, largest(direction))
 
