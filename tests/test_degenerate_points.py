@@ -217,6 +217,37 @@ def test_a_parabolic_valley_is_claimed_only_if_its_floor_is_level(dtype):
         assert not solve(x0, tuple(dtype([0, 1e-7]))).converged
 
 
+def test_an_asymptote_along_a_rotated_parabola_is_not_claimed_in_any_units():
+    def fun(x, rotation, units):
+        t, y, z = rotation @ (units * x)
+        return (y - t**2) ** 2 / 100 + z**2 + jnp.exp(-jnp.maximum(t, -50)) / 100
+
+    solve = jax.jit(lambda x0, args: jl.minimize(fun, x0, args, max_steps=1100))
+    for seed in range(100):
+        rng = np.random.default_rng(seed)
+        rotation = np.float32(np.linalg.qr(rng.normal(size=(3, 3))).Q)
+        units = np.float32(2.0 ** rng.integers(-8, 9, 3))
+
+        assert not solve(np.float32(rng.normal(size=3)) / units, (rotation, units)).converged
+
+
+def test_a_low_rank_factorisation_is_claimed_at_the_value_of_the_truncated_svd():
+    def misfit(factors, M):
+        return ((factors[:10] @ factors[10:].T - M) ** 2).sum()
+
+    for seed in range(15):
+        rng = np.random.default_rng(seed)
+        M = np.float32(rng.random((10, 3)) @ rng.random((3, 8)) + rng.normal(size=(10, 8)) / 20)
+        result = jl.minimize(misfit, np.float32(rng.random((18, 3))), (M,))
+
+        assert result.value == pytest.approx((np.linalg.svdvals(np.float64(M))[3:] ** 2).sum(), rel=1e-4)
+
+
+def test_a_loss_that_fades_far_away_is_not_unbounded():
+    assert jl.minimize(lambda x: x**-0.25, np.float32(1), on_failure="ignore").status != jl.Status.UNBOUNDED
+    assert jl.minimize(lambda x: -jnp.log(x), np.float32(1), on_failure="ignore").status == jl.Status.UNBOUNDED
+
+
 def test_an_inflection_is_seen_from_a_start_that_is_tiny_by_chance():
     result = jl.minimize(lambda x: 1 + x[0] ** 5 + x[1] ** 2, np.float32([1e-4, 0.01]), on_failure="ignore")
 

@@ -98,7 +98,7 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     # A straight line leaves a curved valley, so a rise along it does not show that the floor is stationary.
     has_walls = searches.rises["least curved"] | searches.rises["-least curved"]
     is_bent = searches.rises["least curved"] | searches.rises.get("jump 0", False)  # which shrinks the null part
-    may_hide_descent = is_bent & system.is_singular & _rounding_may_hide_descent(system)
+    may_hide_descent = is_bent & system.has_null_space & _rounding_may_hide_descent(system)
     has_valley = is_degenerate if system.is_stored and can_follow_valley(system) else may_be_singular
     tests_floor = has_walls & has_valley & stage.has_converged
     floor_falls = when(tests_floor, lambda _: valley_falls(system, step, least_curved), jnp.bool_(False))
@@ -176,21 +176,19 @@ def _found_ray(system: StationarySystem, searches: Searches, step: Step) -> Arra
 
 
 def _rounding_may_hide_descent(system: StationarySystem) -> Array:
-    """Whether the rounding error of the gradient, kept up over the length of ``u``, would cancel the whole value.
+    """Whether a slope as small as the gradient's rounding error could remove the whole value over a distance ``|u|``.
 
-    If ``u`` has grown 256-fold since the start, ``δ`` times the value is enough. Growth of any variable beyond ``1/δ``
-    is enough by itself. A curved valley is then more likely to fall than to be a set of minima.
+    After much growth from a nonzero start, a curved valley is more likely to fall than to be a set of minima.
+    So if ``u`` has grown 256-fold, removing ``δ`` of the value counts. So does any variable's growth beyond ``1/δ``.
     """
     problem = system.problem
-    value = system.point.value
-    u = system.is_primal * abs(system.u)
-    value_terms, size, start_size, growth = reductions(
-        [u * system.residual_scale],
-        [u, system.is_primal * system.start_scale, divide(abs(system.u), system.start_scale)],
+    u = abs(system.u)
+    size, start_size, growth = reductions(
+        [], [system.is_primal * u, system.is_primal * system.start_scale, divide(u, system.start_scale)]
     )
-    significant_decrease = jnp.where(divide(size, start_size) > MUCH_LARGER**2, problem.accuracy, 1) * abs(value)
-    is_hidden = (EPS_MARGIN * problem.eps * value_terms > significant_decrease) & ~system.is_exact_fit
-    return is_hidden | (problem.accuracy * growth > 1)
+    fraction = jnp.where(divide(size, start_size) > MUCH_LARGER**2, problem.accuracy, 1)
+    is_hidden = EPS_MARGIN * problem.eps * system.value_magnitude > fraction * abs(system.point.value)
+    return (is_hidden & ~system.is_exact_fit) | (problem.accuracy * growth > 1)
 
 
 def _negative_curvature(system: StationarySystem, v: Array, faces: FaceSearch | None) -> tuple[Array, Array]:

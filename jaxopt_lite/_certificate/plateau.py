@@ -52,10 +52,12 @@ def is_false_minimum(
 
     That part is the variables that have no curvature or ``may_be_on_edge``, first alone and then with the null part.
     The null part is tested `_extended` too.
-    With ``tests_valley``, it is also followed along the floor of a curved valley, at two lengths.
+    With ``tests_valley``, it is also followed along the floor of a curved valley. That is done out to once and twice
+    its length, since the corrections shorten the way by an unknown amount.
     """
     eps = system.problem.eps
-    noise = eps * (EPS_MARGIN * abs(system.point.value) + eps * inner(abs(system.u), system.residual_scale))
+    rise_from_rounding_x = eps**2 * system.value_magnitude
+    noise = EPS_MARGIN * eps * abs(system.point.value) + rise_from_rounding_x
 
     def has_edge(line: Line) -> tuple[Array, Array]:
         def change_at(t: Array) -> Array:
@@ -63,14 +65,13 @@ def is_false_minimum(
             if can_follow_valley(system):
                 floor = valley_floor(system, line.vector, floor.move, line.follows_valley, reuses_factor=False)
             change = system.change_in_value(system.point_after(floor.move))
-            # A trial that stays above the floor shows no rise. But at t = −1 it starts a bisection.
-            is_above_floor = abs(change) <= NOISE_MARGIN * floor.decrement
-            return jnp.where(is_above_floor & (t > -1), 0, change)
+            # Ignore a change that unfinished corrections could explain. At t = −1 it must still start a bisection.
+            is_correction_error = abs(change) <= NOISE_MARGIN * floor.decrement
+            return jnp.where(is_correction_error & (t > -1), 0, change)
 
         max_level = system.face.eps**0.5 * inner(line.vector, line.vector)  # the rise of a curvature that is zero
-        return has_exponential_edge(
-            change_at, noise, max_level, is_wanted & jnp.any(line.vector != 0), ~line.follows_valley
-        )
+        is_tested = is_wanted & jnp.any(line.vector != 0)
+        return has_exponential_edge(change_at, noise, max_level, is_tested, trusts_ends=~line.follows_valley)
 
     flat_variables = system.face.tangent(system.is_primal * (~system.has_curvature | may_be_on_edge) * system.u)
     if system.is_stored:
@@ -124,13 +125,13 @@ class _Edge(NamedTuple):
 
 
 def has_exponential_edge(
-    change_at: Callable[[Array], Array], noise: Array, max_level: Any, is_wanted: Array, is_straight: Any = True
+    change_at: Callable[[Array], Array], noise: Array, max_level: Any, is_wanted: Array, trusts_ends: Any = True
 ) -> tuple[Array, Array]:
     """Return whether the function leaves a plateau faster than any low power, and the number of evaluations.
 
     ``change_at(t)`` is the change in each output along a line from ``t = −1`` to 1. The plateau has an edge if the
     change at one end is far larger than at the other, where it is within ``max_level``. Bisection then finds where the
-    change crosses each threshold.
+    change crosses each threshold. With ``trusts_ends``, a rise too near an end to resolve counts as exponential too.
     One loop evaluates the ends and all the bisections, so that ``change_at`` is compiled once.
     """
     bisections = min(jnp.finfo(noise.dtype).nmant - 3, _MAX_BISECTIONS)
@@ -167,7 +168,7 @@ def has_exponential_edge(
     resolution = _MIN_GAP * 2.0**-bisections
     is_resolved = first_gap > resolution
     is_exponential = crosses_all & is_resolved & (second_gap < _MIN_GAP_RATIO * first_gap)
-    # From very far out, an asymptote rises too near the end to resolve. The first crossing may then be noise.
+    # Far along an asymptote, the whole rise lies in the last intervals. If the first crossing is noise, use the second.
     is_at_end = (1 - distances < _GROWTH * resolution) & jnp.isfinite(sizes)
-    is_out_of_sight = (is_at_end[0] & ~is_resolved) | (is_at_end[1] & (sizes[1] > _GROWTH**2 * sizes[0]))
-    return end.has_edge(max_level) & (is_exponential | (is_straight & is_out_of_sight)), end.evaluations
+    rises_at_end = (is_at_end[0] & ~is_resolved) | (is_at_end[1] & (sizes[1] > _GROWTH**2 * sizes[0]))
+    return end.has_edge(max_level) & (is_exponential | (trusts_ends & rises_at_end)), end.evaluations

@@ -95,7 +95,7 @@ class _Steps(NamedTuple):
     length: Array  # the weighted max norm of the latest step
     is_last: Array  # whether that step is too short to need another
     is_finite: Array  # whether the last point tried was finite
-    value_noise: Any  # the largest `sampled_rounding` of any step
+    value_noise: Any  # the largest `_trapezoid_error` so far, if the system `has_term_alone`
     first_step: Step
     has_contracted: Array
     is_running: Array  # whether the latest step contracted
@@ -133,7 +133,7 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
             is_last=system.is_negligible(step.move, goal),
             is_finite=point.finite,
             value_noise=jnp.fmax(state.value_noise, _trapezoid_error(problem, state.point, point))
-            if system.has_kinks
+            if system.has_term_alone
             else None,
             first_step=state.first_step._replace(
                 move=jnp.where(is_first, step.move, state.first_step.move),
@@ -153,7 +153,7 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
         length=zeros[0],
         is_last=jnp.bool_(False),
         is_finite=jnp.bool_(True),
-        value_noise=zeros[0] if system.has_kinks else None,
+        value_noise=zeros[0] if system.has_term_alone else None,
         first_step=no_step,
         has_contracted=jnp.bool_(False),
         is_running=jnp.bool_(True),
@@ -164,7 +164,7 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
 
 
 def _trapezoid_error(problem: Composite, start: Point, end: Point) -> Array:
-    """Over a short step the trapezoid rule is exact, so its error is a sample of the rounding error of ``fun``."""
+    """Over a short step the trapezoid rule's own error is negligible, so this samples the rounding error of ``fun``."""
     change = (end.value - problem.penalty(end.x)) - (start.value - problem.penalty(start.x))
     return abs(change - inner(start.gradient + end.gradient, end.x - start.x) / 2)
 
@@ -184,9 +184,10 @@ def _has_reached_noise(system: NewtonSystem, steps: _Steps, next_x: Array) -> Ar
         clipped, length = reductions([], [abs(projected_move - move), abs(move)])
         is_noise &= clipped <= MAX_MODEL_ERROR * length + EPS_MARGIN * problem.eps * largest(system.u_scale)
         is_noise &= ~system.crosses_kink(steps.point, move)
-    if system.has_kinks:
-        decrement = abs(inner(steps.step.residual, move))
-        is_noise &= decrement <= MUCH_LARGER * (steps.value_noise + problem.eps * abs(steps.point.value))
+    if system.has_term_alone:
+        # A step is noise only if the decrease that it predicts is within the rounding error of the value.
+        predicted_decrease = abs(inner(steps.step.residual, move))
+        is_noise &= predicted_decrease <= MUCH_LARGER * (steps.value_noise + problem.eps * abs(steps.point.value))
     is_accurate = system.is_negligible(move, problem.accuracy) & (steps.is_finite | (not system.has_constraints))
     is_fresh = system.is_within_noise(steps.first_step)
     return (is_noise & is_fresh) | (is_accurate & (is_fresh | isinstance(problem, Quadratic)))

@@ -158,9 +158,9 @@ class StationarySystem(NewtonSystem):
 
     def moved(self, point: Point, move: Array) -> Array:
         """Follow the step by a proximal step on the predicted gradient, which lands exactly on the term's kinks."""
-        # With almost no curvature, a variable's scale could blow the rounding error of the solve up to a huge move.
-        is_rounding = abs(move) <= EPS_MARGIN * self.problem.eps * largest(move)
-        move = jnp.where(is_rounding & (abs(move) > self.largest_size), 0, move)
+        # Drop a component that is rounding error in the scaled step, yet exceeds the largest variable once unscaled.
+        is_solve_noise = abs(move) <= EPS_MARGIN * self.problem.eps * largest(move)
+        move = jnp.where(is_solve_noise & (abs(move) > self.largest_size), 0, move)
         w = self._added(point.x, move)
         if self.objective.term is None:
             return w
@@ -259,10 +259,14 @@ class StationarySystem(NewtonSystem):
         return jnp.where(has_size, own, common)
 
     @property
+    def value_magnitude(self) -> Array:
+        """``|u|ᵀ(|H||u| + |∇f|)``, the magnitude of the terms of the quadratic model before they cancel."""
+        return inner(self.is_primal * abs(self.u), self.residual_scale)
+
+    @property
     def is_exact_fit(self) -> Array:
         """Whether the value is as near zero as a relative error of ``δ`` in the point would leave it."""
-        value_terms = inner(self.is_primal * self.is_binding * abs(self.u), self.residual_scale)
-        return (self.point.value >= 0) & (self.point.value <= self.problem.accuracy**2 * value_terms)
+        return (self.point.value >= 0) & (self.point.value <= self.problem.accuracy**2 * self.value_magnitude)
 
     def perturbed(self, move: Array, multiples: Array) -> Array:
         """Change each free variable at the end of the move by the relative amount ``multiples·eps``."""

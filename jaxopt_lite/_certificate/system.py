@@ -148,8 +148,8 @@ class NewtonSystem:
         return self.factor.is_regular
 
     @property
-    def is_singular(self) -> Array:
-        """Whether the factorisation, or else the `least_curvature`, shows a null space."""
+    def has_null_space(self) -> Array:
+        """Whether the factorisation, or else the `least_curvature`, shows that the matrix is singular."""
         if self.least_curvature is None:
             return self.factor.is_singular
         return counts_as_zero(self.least_curvature, self.face.eps)
@@ -187,8 +187,8 @@ class NewtonSystem:
         return self.primal_size < self.point.x.size
 
     @property
-    def has_kinks(self) -> bool:
-        """Whether a term can put a kink in ``F`` between two nearby points. Constraints keep their active set."""
+    def has_term_alone(self) -> bool:
+        """Whether there is a term and no constraints. ``F`` may then change its active set from step to step."""
         return self.has_active_set and not self.has_constraints
 
     @property
@@ -218,7 +218,7 @@ class NewtonSystem:
 
         if self.least_curvature is None:
             return project(None)
-        return when(self.is_singular, project, jnp.zeros_like(self.u))
+        return when(self.has_null_space, project, jnp.zeros_like(self.u))
 
     def at(self, point: Point) -> Self:
         """The system at a nearby point, with the same Jacobian."""

@@ -16,7 +16,7 @@ from .system import Step
 NOISE_MARGIN = 4  # a safety factor on a rounding error that is only sampled
 _CORRECTIONS = 12  # the most evaluations on the way back to the floor, with a step between
 _KRYLOV_STEPS = 10  # the most iterations for such a step
-_DAMPING_RATIO = 16  # by which the damping falls at each step
+_DAMPING_RATIO = 16  # the damping is divided by this at each step
 _SLOPE_SAMPLES = 8  # at each point of `valley_falls`, with different rounding errors
 _SLOPE_PERTURBATION = 2  # the largest relative change in a variable for such a sample, in multiples of eps
 VALLEY_EVALUATIONS = 2 * _SLOPE_SAMPLES + _CORRECTIONS  # the most that `valley_falls` takes
@@ -70,7 +70,7 @@ class _CrossSection(NamedTuple):
 
     @staticmethod
     def of(system: StationarySystem, direction: Array) -> "_CrossSection":
-        # A variable that is small by chance would tilt the hyperplane until it missed the floor.
+        # A variable near zero would get a huge weight, and turn the hyperplane nearly parallel to the valley.
         sizes = jnp.maximum(system.variable_sizes, system.search_scale)
         reference_size = largest(system.has_curvature * sizes)
         metric = jnp.minimum(divide(reference_size, sizes) ** 2, system.problem.eps**-3)
@@ -151,10 +151,9 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
     If a kink blocks the way, the slope at the point decides alone: it must be neither significant nor large.
     """
     residual = step.residual
-    is_singular = system.is_singular
     # With no factorisation, what MINRES could not remove from the residual stands for its null part.
     null_slope = system.factor.null_part(system.face.tangent(residual)) if system.is_stored else system.remainder(step)
-    direction = jnp.where(is_singular, system.face.tangent(null_slope), least_curved)
+    direction = jnp.where(system.has_null_space, system.face.tangent(null_slope), least_curved)
     direction = divide(direction, largest(direction))
 
     def slope(move: Array, seed: Array) -> Array:
@@ -180,7 +179,7 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
     is_blocked = system.crosses_kink(system.point, straight)
     # The samples show no noise in a variable that is zero.
     exceeds_rounding = here[0] > EPS_MARGIN * system.problem.eps * inner(abs(direction), system.residual_scale)
-    may_fall = (is_significant & exceeds_rounding) | (is_singular & _could_lower_value(system, null_slope))
+    may_fall = (is_significant & exceeds_rounding) | (system.has_null_space & _could_lower_value(system, null_slope))
     return jnp.where(is_blocked, may_fall, is_significant & ~has_turned)
 
 

@@ -20,6 +20,8 @@ from .face import Face
 from .modes import Modes, with_all_modes
 from .pytree_problem import PytreeProblem, aux_of
 
+_LEVELLING = 4  # a rate of descent this many times below its mean has levelled off
+
 
 class Composite(PytreeProblem):
     """A smooth function plus a term. A subclass supplies the function."""
@@ -133,11 +135,17 @@ class Composite(PytreeProblem):
         return (point.x_norm > self.divergence_radius) | (point.value < -near_overflow)
 
     def final_status(self, point: Point, status: Array) -> Array:
-        """A run that has diverged along an asymptote has stalled, since its slope is negligible beside its descent."""
-        descent = self.scales.value - point.value
-        is_level = abs(inner(point.gradient, point.x)) < self.accuracy * descent
-        is_far = point.x_norm > self.divergence_radius
-        return status_if((status == Status.UNBOUNDED) & is_far & is_level, Status.STALLED, status)
+        return status_if((status == Status.UNBOUNDED) & self.has_levelled_off(point), Status.STALLED, status)
+
+    def has_levelled_off(self, point: Point) -> Array:
+        """Whether some variables have diverged, and the value falls more slowly along them than a logarithm would.
+
+        ``−c·log x`` has ``|∇fᵀx| = c``, which is its whole descent from 1 divided by ``log x``.
+        """
+        diverged = jnp.where(abs(point.x) > self.accuracy * largest(point.x), point.x, 0)
+        mean_rate = (self.scales.value - point.value) / jnp.log(self.divergence_radius)
+        is_level = abs(inner(point.gradient, diverged)) < mean_rate / _LEVELLING
+        return is_level & (point.x_norm > self.divergence_radius)
 
 
 class Minimization(Composite):

@@ -251,4 +251,6 @@ def _diverges(problem: Constrained, point: Point, path: CentralPath) -> Array:
     """Whether the objective is falling without bound, at points that are feasible relative to their norm."""
     objective = updated(problem.objective, scales=problem.scales)
     is_feasible = largest(path.residuals(point)) <= problem.accuracy * largest(path.iterate.v)
-    return objective.diverges(point) & (point.value < problem.scales.value) & is_feasible
+    primal = point._replace(x=point.x[: problem.size], gradient=point.gradient[: problem.size])
+    is_falling = (point.value < problem.scales.value) & ~objective.has_levelled_off(primal)
+    return objective.diverges(point) & is_falling & is_feasible
