@@ -243,9 +243,30 @@ def test_a_low_rank_factorisation_is_claimed_at_the_value_of_the_truncated_svd()
         assert result.value == pytest.approx((np.linalg.svdvals(np.float64(M))[3:] ** 2).sum(), rel=1e-4)
 
 
-def test_a_loss_that_fades_far_away_is_not_unbounded():
-    assert jl.minimize(lambda x: x**-0.25, np.float32(1), on_failure="ignore").status != jl.Status.UNBOUNDED
-    assert jl.minimize(lambda x: -jnp.log(x), np.float32(1), on_failure="ignore").status == jl.Status.UNBOUNDED
+@pytest.mark.parametrize("bounds", [{"term": Box(1, INF)}, {"constraints": jl.Constraint(lambda x, _: x, lower=1)}])
+def test_a_logarithm_is_unbounded_and_a_fading_power_is_not(bounds):
+    def fun(x, weights):
+        return weights @ jnp.stack([-jnp.log(x[0]), x[0] ** -0.25]) + x[1]
+
+    def status(*weights):
+        return jl.minimize(fun, np.float32([2, 2]), (np.float32(weights),), on_failure="ignore", **bounds).status
+
+    assert status(1, 0) == jl.Status.UNBOUNDED
+    assert status(0, 1) in (jl.Status.STALLED, jl.Status.MAX_STEPS)
+
+
+def test_fourth_and_sixth_powers_on_curved_constraints_are_claimed():
+    """Problem 46 of Hock and Schittkowski."""
+
+    def fun(x):
+        return (x[0] - x[1]) ** 2 + (x[2] - 1) ** 2 + (x[3] - 1) ** 4 + (x[4] - 1) ** 6
+
+    def rows(x):
+        return jnp.array([x[0] ** 2 * x[3] + jnp.sin(x[3] - x[4]) - 1, x[1] + x[2] ** 4 * x[3] ** 2 - 2])
+
+    result = jl.minimize(fun, np.array([0.5**0.5, 1.75, 0.5, 2, 2]), constraints=jl.Constraint(rows, 0, 0))
+
+    np.testing.assert_allclose(result.x, 1, atol=1e-4)
 
 
 def test_an_inflection_is_seen_from_a_start_that_is_tiny_by_chance():

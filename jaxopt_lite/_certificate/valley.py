@@ -74,7 +74,7 @@ class _CrossSection(NamedTuple):
         sizes = jnp.maximum(system.variable_sizes, system.search_scale)
         reference_size = largest(system.has_curvature * sizes)
         metric = jnp.minimum(divide(reference_size, sizes) ** 2, system.problem.eps**-3)
-        normal = system.face.tangent(metric * direction)
+        normal = system.face.tangent(system.is_primal * metric * direction)
         return _CrossSection(direction, divide(normal, inner(normal, direction)), sizes, reference_size, metric)
 
     def project_step(self, v: Array) -> Array:
@@ -171,9 +171,8 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
     samples = lax.map(lambda k: slope((k >= _SLOPE_SAMPLES) * floor.move, k), jnp.arange(2 * _SLOPE_SAMPLES))
     here, there = jnp.split(sign * samples, 2)
     is_significant = here[0] > NOISE_MARGIN * jnp.ptp(here)
-    # With unit curvature, `wall_slope` is also the distance left to the floor. So `bend` bounds the angle between the
-    # valley and the direction, and with it the part of the wall's slope that lies along the direction.
-    bend = divide(norm(floor.move - straight) + floor.wall_slope, length)
+    # `bend` is the angle between the valley and the direction. It bounds the part of the wall's slope along the latter.
+    bend = divide(norm(floor.move - straight), length)
     has_turned = jnp.all(there <= -NOISE_MARGIN * bend * floor.wall_slope)
     # If a kink cuts the move short, the far samples mean nothing, and another flat direction may still descend.
     is_blocked = system.crosses_kink(system.point, straight)
