@@ -8,7 +8,7 @@ from jaxopt_lite._jax.backend import IS_JAX_0_10
 BUDGETS = {
     ("LBFGS, numeric tol", "eager"): 110,
     ("default settings", "eager"): 255,
-    ("default settings", "jit"): 690,
+    ("default settings", "jit"): 695,
     ("569 variables", "eager"): 525,
     ("L1", "eager"): 275,
     ("root", "eager"): 290,

@@ -158,9 +158,6 @@ class StationarySystem(NewtonSystem):
 
     def moved(self, point: Point, move: Array) -> Array:
         """Follow the step by a proximal step on the predicted gradient, which lands exactly on the term's kinks."""
-        # Drop a component that is rounding error in the scaled step, yet exceeds the largest variable once unscaled.
-        is_solve_noise = abs(move) <= EPS_MARGIN * self.problem.eps * largest(move)
-        move = jnp.where(is_solve_noise & (abs(move) > self.largest_size), 0, move)
         w = self._added(point.x, move)
         if self.objective.term is None:
             return w

@@ -1,6 +1,7 @@
 """The problem ``min fun(x) + term(x)``."""
 
 import functools
+import math
 from abc import abstractmethod
 from typing import Any, Self
 
@@ -143,7 +144,7 @@ class Composite(PytreeProblem):
         ``−c·log x`` has ``|∇fᵀx| = c``, which is its whole descent from 1 divided by ``log x``.
         """
         diverged = jnp.where(abs(point.x) > self.eps * self.divergence_radius, point.x, 0)
-        mean_rate = (self.scales.value - point.value) / jnp.log(self.divergence_radius)
+        mean_rate = (self.scales.value - point.value) / math.log(self.eps**-2)
         is_level = abs(inner(point.gradient, diverged)) < mean_rate / _LEVELLING
         return is_level & (point.x_norm > self.divergence_radius)
 
