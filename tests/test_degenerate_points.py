@@ -275,11 +275,13 @@ def test_an_inflection_is_seen_from_a_start_that_is_tiny_by_chance():
     assert not result.converged
 
 
-def test_a_jacobian_from_the_wall_of_a_valley_certifies_nothing():
+@pytest.mark.parametrize(("start", "bound", "solver"), [(100, 5e-6, None), (10, np.float32(5.4907969e-6), jl.LBFGS())])
+def test_a_jacobian_from_the_wall_of_a_valley_certifies_nothing(start, bound, solver):
     def powell(x):
         return (1e4 * x[0] * x[1] - 1) ** 2 + (jnp.exp(-x).sum() - 1.0001) ** 2
 
-    result = jl.minimize(powell, np.array([0.0, 100]), term=Box(-INF, np.array([5e-6, INF])), on_failure="ignore")
+    box = Box(-INF, np.array([bound, INF]))
+    result = jl.minimize(powell, np.array([0.0, start]), term=box, solver=solver, on_failure="ignore")
 
     assert result.value < 1.1e-8
     assert not result.converged  # The floor falls towards 1e-8 as x[1] grows.

@@ -15,7 +15,7 @@ from .._jax.backend import computed_once
 from .._jax.control import select, when, while_loop
 from .._linalg.operators import Dense
 from .._linalg.spectrum import EPS_MARGIN
-from .._problems.composite import Composite
+from .._problems.composite import Composite, Minimization
 from .._problems.quadratic import Quadratic
 from .system import MAX_MODEL_ERROR, MUCH_LARGER, NewtonSystem, Step
 
@@ -75,6 +75,10 @@ def first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
     has_converged = is_near_zero & system.keeps_active_set(point, steps.step.move)
 
     linearity = _test_linearity(system, point, steps.step, has_converged)
+    if system.is_stored and isinstance(problem := system.problem, Minimization):
+        # After a real step the Jacobian may be stale, and match the walls of a curved valley at one larger radius.
+        may_be_stale = steps.has_contracted & ~system.is_negligible(steps.step.move, problem.accuracy)
+        has_converged &= ~(may_be_stale & linearity.holds_everywhere & (linearity.probes > 2))
     is_regular = system.is_regular if system.is_stored else system.is_regular & steps.step.is_solved
     return FirstStage(
         point=point,

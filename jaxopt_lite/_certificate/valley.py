@@ -171,8 +171,12 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
     samples = lax.map(lambda k: slope((k >= _SLOPE_SAMPLES) * floor.move, k), jnp.arange(2 * _SLOPE_SAMPLES))
     here, there = jnp.split(sign * samples, 2)
     is_significant = here[0] > NOISE_MARGIN * jnp.ptp(here)
-    # `bend` is the angle between the valley and the direction. It bounds the part of the wall's slope along the latter.
-    bend = divide(norm(floor.move - straight), length)
+    # With unit curvature, `wall_slope` is also the distance left to the floor. So `bend` bounds the angle between the
+    # valley and the direction, and with it the part of the wall's slope that lies along the direction.
+    distance_left = floor.wall_slope
+    if system.has_constraints:  # At an exact fit of higher order, the curvature is far above 1 by the end of the move.
+        distance_left *= ~system.is_exact_fit
+    bend = divide(norm(floor.move - straight) + distance_left, length)
     has_turned = jnp.all(there <= -NOISE_MARGIN * bend * floor.wall_slope)
     # If a kink cuts the move short, the far samples mean nothing, and another flat direction may still descend.
     is_blocked = system.crosses_kink(system.point, straight)
