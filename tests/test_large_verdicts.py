@@ -111,7 +111,7 @@ def test_full_one_hot_coding_is_claimed_unless_a_category_has_no_success(columns
     def fit(X, y):
         return jl.minimize(likelihood, np.zeros(columns, dtype), (X, y), max_steps=1100, on_failure="ignore")
 
-    for seed in (0, 1, 4, 11):
+    for seed in (0, 1, 2, 3, 4, 11):
         rng = np.random.default_rng(seed)
         category = np.where(np.arange(600) < 20, 0, rng.integers(1, 5, 600))
         X = design(dtype)[:, :columns]
