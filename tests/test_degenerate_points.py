@@ -285,3 +285,17 @@ def test_a_jacobian_from_the_wall_of_a_valley_certifies_nothing(start, bound, so
 
     assert result.value < 1.1e-8
     assert not result.converged  # The floor falls towards 1e-8 as x[1] grows.
+
+
+def test_an_inactive_constraint_certifies_no_point_of_a_falling_valley():
+    def powell(x, k):
+        return (k * x[0] * x[1] - 1) ** 2 + (jnp.exp(-x).sum() - 1 - 1 / k) ** 2
+
+    positive = jl.Constraint(lambda x, k: x[1], lower=0.0)
+    solve = jax.jit(lambda x0, k: jl.minimize(powell, x0, (k,), constraints=positive, max_steps=500))
+    rng = np.random.default_rng(0)
+
+    for k, t in zip(10 ** rng.uniform(4, 5, 200), rng.uniform(40, 60, 200), strict=True):
+        result = solve(np.array([1 / (k * t), t]), k)
+
+        assert not result.converged or result.value < 1e-3 / k**2  # The floor falls towards 1/k² as x[1] grows.

@@ -99,7 +99,7 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     has_walls = searches.rises["least curved"] | searches.rises["-least curved"]
     is_bent = searches.rises["least curved"] | searches.rises.get("jump 0", False)  # which shrinks the null part
     may_hide_descent = is_bent & system.has_null_space & _rounding_may_hide_descent(system)
-    has_valley = is_degenerate if system.is_stored and can_follow_valley(system) else may_be_singular
+    has_valley = is_degenerate if system.is_stored else may_be_singular
     tests_floor = has_walls & has_valley & stage.has_converged
     floor_falls = when(tests_floor, lambda _: valley_falls(system, step, least_curved), jnp.bool_(False))
 

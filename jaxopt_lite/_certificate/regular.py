@@ -15,19 +15,20 @@ from .._jax.backend import computed_once
 from .._jax.control import select, when, while_loop
 from .._linalg.operators import Dense
 from .._linalg.spectrum import EPS_MARGIN
-from .._problems.composite import Composite, Minimization
+from .._problems.composite import Composite
 from .._problems.quadratic import Quadratic
 from .system import MAX_MODEL_ERROR, MUCH_LARGER, NewtonSystem, Step
 
 _MAX_STEPS = 6  # with one factorisation
 _MAX_CONTRACTION = 0.5  # the largest ratio of a step to the one before it: Deuflhard's Θ
 _RADIUS_FACTOR = 16  # the linear model must hold out to this multiple of the last step
+_FAR_SIDE = 1.5  # the radius on the second side, as a multiple of that on the first
 _MAX_RADII = 12  # to try, each `_RADIUS_FACTOR` times the last
 _MAX_SHRINKAGE = 16  # the largest factor by which an equation's residual scale may fall during the steps
 
 
 class LinearityTest(NamedTuple):
-    """The outcome of ``|F′⁻¹(F(w ± d) − F(w) ∓ F′d)| <= |d|/4``."""
+    """The outcome of ``|F′⁻¹(F(w ± d) − F(w) ∓ F′d)| <= |d|/4``, where ``d`` is longer on the second side."""
 
     holds: Array  # three masks of the variables, stacked so that one kernel updates them: see the properties
     radii: Array  # |d|
@@ -49,7 +50,7 @@ class LinearityTest(NamedTuple):
 
     @property
     def holds_on_both_sides(self) -> Array:
-        """At one radius."""
+        """In one trial."""
         return self.holds[2]
 
 
@@ -75,10 +76,6 @@ def first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
     has_converged = is_near_zero & system.keeps_active_set(point, steps.step.move)
 
     linearity = _test_linearity(system, point, steps.step, has_converged)
-    if system.is_stored and isinstance(problem := system.problem, Minimization):
-        # After a real step the Jacobian may be stale, and match the walls of a curved valley at one larger radius.
-        may_be_stale = steps.has_contracted & ~system.is_negligible(steps.step.move, problem.accuracy)
-        has_converged &= ~(may_be_stale & linearity.holds_everywhere & (linearity.probes > 2))
     is_regular = system.is_regular if system.is_stored else system.is_regular & steps.step.is_solved
     return FirstStage(
         point=point,
@@ -235,7 +232,9 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
 
     def probe(state: LinearityTest) -> LinearityTest:
         side = state.probes % 2
-        move = system.face.tangent(jnp.where(side == 0, signs, -signs) * state.radii)
+        # The walls of a curved valley can match a stale Jacobian at one radius, so the two sides differ in theirs.
+        offsets = jnp.where(side == 0, signs, -_FAR_SIDE * signs) * state.radii
+        move = system.face.tangent(offsets)
         w = system.projected(point.x + system.column_scale * move)
         _, gradient = problem.value_and_gradient(w)
         change = system.row_scale * (gradient - point.gradient)
@@ -243,14 +242,14 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
         if system.is_stored:  # Otherwise the equilibration stands in for the inverse.
             error = system.face.tangent(system.factor.solve(error).x)
 
-        is_accurate = abs(error) <= MAX_MODEL_ERROR * state.radii
+        is_accurate = abs(error) <= MAX_MODEL_ERROR * abs(offsets)
         if system.has_active_set and isinstance(system.matrix, Dense):
             # A variable that takes its scale from a fixed one can have so little curvature that the change underflows.
             diagonal = system.is_binding * jnp.diagonal(system.matrix.entries)
             is_accurate &= (diagonal == 0) | (diagonal * state.radii != 0)
         is_in_range = state.radii <= max_radii
         holds = is_accurate & is_in_range
-        # On one side, terms of different orders can cancel at some radius. So both sides must pass at the same one.
+        # On one side, terms of different orders can cancel at some radius. So both sides must pass in one trial.
         on_both_sides = state.holds_on_both_sides | ((side == 1) & state.holds_at_last_probe & holds)
         on_some_side = ~state.fails_on_both_sides | holds
         state = state._replace(holds=jnp.stack([holds, on_some_side, on_both_sides]))

@@ -19,7 +19,7 @@ _KRYLOV_STEPS = 10  # the most iterations for such a step
 _DAMPING_RATIO = 16  # the damping is divided by this at each step
 _SLOPE_SAMPLES = 8  # at each point of `valley_falls`, with different rounding errors
 _SLOPE_PERTURBATION = 2  # the largest relative change in a variable for such a sample, in multiples of eps
-VALLEY_EVALUATIONS = 2 * _SLOPE_SAMPLES + _CORRECTIONS  # the most that `valley_falls` takes
+VALLEY_EVALUATIONS = 2 * (_SLOPE_SAMPLES + _CORRECTIONS)  # the most that `valley_falls` takes
 
 
 class Floor(NamedTuple):
@@ -160,16 +160,21 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
         move = system.perturbed(move, _SLOPE_PERTURBATION * uniform_pattern(move, seed))
         return inner(system.is_primal * direction, system.residual(system.point_after(move)))
 
-    initial_slope, tolerance, squared_norm = reductions(
-        [system.is_primal * direction * residual, abs(direction) * system.step_tolerance, direction**2], []
-    )
-    sign = jnp.sign(initial_slope)
+    tolerance, squared_norm = reductions([abs(direction) * system.step_tolerance, direction**2], [])
     length = divide(tolerance, squared_norm)
+
+    def sample_floor(move: Array, seeds: Array) -> tuple[Array, tuple[Floor, Array]]:
+        """Sample the slope on the floor, where no wall adds to it. Return the next move, downhill along the valley."""
+        floor = valley_floor(system, direction, move, is_wanted=jnp.bool_(True), reuses_factor=True)
+        slopes = lax.map(lambda seed: slope(floor.move, seed), seeds)
+        return -jnp.sign(slopes[0]) * length * direction, (floor, slopes)
+
+    seeds = jnp.arange(2 * _SLOPE_SAMPLES).reshape(2, -1)
+    _, (floors, slopes) = lax.scan(sample_floor, jnp.zeros_like(direction), seeds)
+    sign = jnp.sign(slopes[0, 0])
+    here, there = sign * slopes
     straight = -sign * length * direction
-    floor = valley_floor(system, direction, straight, is_wanted=jnp.bool_(True), reuses_factor=True)
-    # The first half of the samples are at the point, and the second at the end of the move.
-    samples = lax.map(lambda k: slope((k >= _SLOPE_SAMPLES) * floor.move, k), jnp.arange(2 * _SLOPE_SAMPLES))
-    here, there = jnp.split(sign * samples, 2)
+    floor = Floor(*(field[1] for field in floors))
     is_significant = here[0] > NOISE_MARGIN * jnp.ptp(here)
     # With unit curvature, `wall_slope` is also the distance left to the floor. So `bend` bounds the angle between the
     # valley and the direction, and with it the part of the wall's slope that lies along the direction.
