@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import largest, norm, or_one
-from .equilibration import balanced_general, equilibrating_scale
+from .equilibration import balanced_general, balanced_similarity, equilibrating_scale
 from .factor import MAX_ERROR, DenseSolver, Factor, KrylovSolver, Structure, factor, rounding_residual
 from .operators import Dense, LinearMap, Matrix, Operator
 
@@ -64,7 +64,8 @@ def inverse(matrix: Matrix, structure: Structure, like: Array, eps: float, rtol:
         solver = factor(matrix, Structure.GENERAL, eps)
         rtol = jnp.where(solver.is_singular, eps**0.5, 0)
     else:
-        rows, columns = balanced_general(matrix, like, is_wanted=structure is not Structure.CONTRACTION)
+        balance = balanced_similarity if structure is Structure.CONTRACTION else balanced_general
+        rows, columns = balance(matrix, like)
         matrix = matrix.scaled(rows, columns)
         solver = _krylov_solver(matrix, Structure.GENERAL, like, eps, rtol, max_steps)
         rtol = solver.rtol

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import divide, finite_part, norm, or_one, sign_pattern, uniform_pattern
-from .operators import Dense, LinearMap, Matrix, columns
+from .operators import Dense, LinearMap, Matrix, Operator, columns
 from .spectrum import diagonal_scale
 
 _EXTREME_POWER = 0.2  # a gradient is extreme beyond the largest float to this power
@@ -116,6 +116,17 @@ def balanced_general(matrix: Matrix, guess: Array, is_wanted: bool = True) -> tu
         return 1 / or_one(matrix.magnitudes(columns)), columns
 
     return lax.fori_loop(0, _SWEEPS, sweep, (finite_part(guess), guess))
+
+
+def balanced_similarity(matrix: Operator, like: Array) -> tuple[Array, Array]:
+    """Row and column factors for the identity minus a contraction. They are inverses, so the eigenvalues stay.
+
+    In good units such a matrix has a norm of at most 2, and is left unscaled.
+    """
+    probe = sign_pattern(like)
+    rows, columns = equilibrating_scales(*matrix, like, is_wanted=norm(matrix.times(probe)) > 2 * norm(probe))
+    scale = jnp.sqrt(rows / columns)
+    return 1 / scale, scale
 
 
 def _are_uneven(norms: Array) -> Array:

@@ -175,3 +175,18 @@ def test_a_function_with_one_mode_gives_a_root_with_both(cube):
     forward, reverse = jax.jit(lambda c: (jax.jacfwd(solution)(c), jax.jacrev(solution)(c)))(1.0)
 
     np.testing.assert_allclose([forward, reverse], [[-3, -4.5]] * 2)  # x is (2, 3) times c to the power −3/2
+
+
+def test_a_large_map_has_its_derivative_in_any_units():
+    rng = np.random.default_rng(0)
+    size = 300
+    solve = jax.jit(jax.grad(lambda y, A: jl.fixed_point(lambda x: y + A @ x, np.zeros(size)).x[0]))
+
+    for _ in range(20):
+        P = rng.random((size, size)) * (rng.random((size, size)) < 0.01) + 0.01 * np.eye(size)
+        P *= 0.99 / P.sum(axis=1, keepdims=True)
+        units = 10 ** rng.uniform(0, 5, size)
+
+        gradient = solve(units * rng.random(size), P * units[:, None] / units)
+
+        np.testing.assert_allclose(gradient * units / units[0], np.linalg.inv(np.eye(size) - P)[0], atol=1e-6)
