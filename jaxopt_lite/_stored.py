@@ -35,7 +35,11 @@ def migrated_state(internal: dict[str, Any], solver: str) -> dict[str, Any]:
     if later := [key for key in internal if key.startswith("format ")]:
         raise ValueError(f"state has {later[0]}, which is newer than this version of jaxopt_lite reads. Upgrade it.")
     steps, value = internal[f"{solver}.iterate.steps"], internal[f"{solver}.iterate.point.value"]
-    return internal | {
+    progress = f"{solver}.progress."
+    return {key: leaf for key, leaf in internal.items() if not key.startswith(progress)} | {
+        progress + "references[0]": internal[progress + "least_merit"],
+        progress + "references[1]": internal[progress + "least_optimality"],
+        progress + "idle_steps": steps - internal[progress + "last_step"],
         **{f"{solver}.solver.{flag}": jnp.zeros_like(steps, bool) for flag in _NEW_FLAGS.get(solver, ())},
         STATE_FORMAT: jnp.zeros_like(steps),
         f"{solver}.doubt": jnp.zeros_like(steps),

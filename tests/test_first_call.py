@@ -7,15 +7,15 @@ from jaxopt_lite._jax.backend import IS_JAX_0_10
 
 BUDGETS = {
     ("LBFGS, numeric tol", "eager"): 110,
-    ("default settings", "eager"): 255,
-    ("default settings", "jit"): 695,
+    ("default settings", "eager"): 245,
+    ("default settings", "jit"): 700,
     ("569 variables", "eager"): 525,
     ("L1", "eager"): 275,
     ("root", "eager"): 290,
-    ("qp", "eager"): 340,
-    ("a nonlinear constraint", "eager"): 505,
-    ("risk.fit", "eager"): 265,
-    ("svm.fit", "eager"): 195,
+    ("qp", "eager"): 330,
+    ("a nonlinear constraint", "eager"): 495,
+    ("risk.fit", "eager"): 250,
+    ("svm.fit", "eager"): 190,
 }
 
 

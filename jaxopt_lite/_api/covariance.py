@@ -138,7 +138,6 @@ class _LocalModel(NamedTuple):
                 "Pass the same constraints as to the solve."
             )
         point = problem.evaluate(jnp.concatenate([x, y]))
-        gradient, rows = problem.split(point.gradient)
         hessian, jacobian = problem.hessian_and_jacobian(point.x)
 
         fixed_problem, fixed_point, blocks = frozen((problem, point, (hessian, jacobian)))
@@ -146,11 +145,11 @@ class _LocalModel(NamedTuple):
         scale = fixed_problem.equilibration(kkt_matrix, fixed_point, (y != 0) | problem.is_equation)
         x_scale, y_scale = problem.split(scale)
         # An interior point leaves a small multiplier on an inactive row, and a small slack on an active one.
-        slacks = abs(rows - problem.bounds_by_sign(y))
+        slacks = abs(point.rows - problem.bounds_by_sign(y))
         is_active = problem.is_equation | (abs(y) / y_scale > y_scale * slacks)
         active_jacobian = (is_active * y_scale)[:, None] * jacobian * x_scale
-        point = Point.of(x, point.value, gradient)
-        return _LocalModel(point, functools.partial(dot, hessian), x_scale, active_jacobian)
+        primal_point = Point.of(x, point.value, point.primal_gradient)
+        return _LocalModel(primal_point, functools.partial(dot, hessian), x_scale, active_jacobian)
 
     def is_stationary(self, problem: Minimization, result: Result, step: Any) -> Array:
         """Whether the point is as stationary as the result says. A multiple of the function that was solved will do."""

@@ -42,8 +42,8 @@ def drive(
     state: T,
     bursts: Bursts,
     steps: int = checks.MAX_STEPS,
-) -> T:
-    """Take ``steps`` steps, or fewer if the run ends.
+) -> tuple[T, Phase]:
+    """Take ``steps`` steps, or fewer if the run ends or awaits `Phase.FLOAT64`. Return the state and the next phase.
 
     ``take_steps(state, steps)`` is a compiled `burst`, and ``run_phase(state, phase)`` a compiled `other_phase`.
     """
@@ -53,8 +53,8 @@ def drive(
         phase, taken = known_value(progress).tolist()
         bursts.adapt(taken, time.perf_counter() - start)
         steps -= taken
-        if phase == Phase.DONE or (phase == Phase.STEPS and not steps):
-            return state
+        if phase in (Phase.DONE, Phase.FLOAT64) or (phase == Phase.STEPS and not steps):
+            return state, Phase(phase)
         if phase != Phase.STEPS:
             state = run_phase(state, Phase(phase))
 

@@ -121,7 +121,7 @@ def _with_derivative(objective: Objective, x: PyTree, tol: Any, diff: Implicit) 
     problem = system(objective, frozen(x), None, is_map=False)
     fixed = frozen(problem)
     point = fixed.evaluate(problem.layout.ravel(frozen(x)))
-    valid = is_root(fixed, point) if tol is None else point.grad_norm <= tol
+    valid = is_root(fixed, point) if tol is None else point.max_residual <= tol
     condition, unknowns = problem.condition(point)
     solution = differentiable(condition, diff, Solution(unknowns, point.value, None, None), valid)
     return problem.solution(solution.unknowns)

@@ -117,7 +117,8 @@ class _BurstProgram:
             program, phase_constants = compile_phase(phase)
             return _Outcome(program(phase_constants, leaves(outcome)))
 
-        return drive(take_steps, run_phase, _Outcome(None), self.bursts).answer
+        outcome, _ = drive(take_steps, run_phase, _Outcome(None), self.bursts)
+        return outcome.answer
 
 
 def _for_phase(phase: Phase, set_up: SetUp, *args: Any) -> tuple[Callable[..., Bundle], list[Array]]:

@@ -138,7 +138,8 @@ class Stepper:
         if is_eager() and not is_distributed((state, task)):  # Several hosts could disagree on timed bursts.
             take_steps = functools.partial(compiled, _burst, task)
             run_phase = functools.partial(compiled, _other_phase, task)
-            return drive(take_steps, run_phase, state, self._bursts, int(steps))
+            state, _ = drive(take_steps, run_phase, state, self._bursts, int(steps))
+            return state
         return compiled(_update, task, state, jnp.int32(steps))
 
     def _task(self, x: PyTree, args: Any) -> tuple["_Task", PyTree, Held]:

@@ -17,7 +17,7 @@ def _net_scale(system: NewtonSystem) -> Array:
     scale = (
         abs(system.matrix.times(is_primal * u))
         + system.matrix.magnitudes(system.start_scale)
-        + abs(system.row_scale * system.point.gradient)
+        + abs(system.row_scale * system.equations(system.point))
     )
     return scale + abs(system.matrix.times(~is_primal * u)) if system.has_constraints else scale
 

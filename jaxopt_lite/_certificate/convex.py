@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.problem import Point
 from .._data.arrays import divide, finite_part, largest, reductions
 from .._jax.backend import dot
 from .._jax.control import when
 from .._linalg.operators import Dense
 from .._linalg.spectrum import EPS_MARGIN
+from .._problems.constrained import KKTPoint
 from .._problems.quadratic import Quadratic
 
 _NOISE = 1e-12  # a residual or a constant below this fraction of the terms nearby is noise, in any precision
@@ -24,12 +24,12 @@ class Gap(NamedTuple):
     is_exact: Array  # whether the point also lies on its active set, and each residual is mere rounding error
 
 
-def duality_gap(problem: Quadratic, point: Point) -> Gap:
+def duality_gap(problem: Quadratic, point: KKTPoint) -> Gap:
     """Compare ``Σ |multiplier|·slack`` with the terms of the objective, and each KKT residual with its own terms."""
     P, q, A = problem.coefficients
     eps = problem.eps
-    x, y = problem.split(point.x)
-    gradient, rows = problem.split(point.gradient)
+    x, y = point.variables, point.multipliers
+    gradient, rows = point.primal_gradient, point.rows
     terms = jnp.concatenate([dot(abs(P), abs(x)) + abs(q) + dot(abs(y), abs(A)), dot(abs(A), abs(x))])
     x_terms, row_terms = terms[: x.size], terms[x.size :]
 
@@ -66,7 +66,7 @@ def duality_gap(problem: Quadratic, point: Point) -> Gap:
     return Gap(when(has_small_gap & ~is_exact, has_small_residuals, is_exact), is_exact)
 
 
-def _terms_nearby(problem: Quadratic, point: Point, terms: Array) -> Any:
+def _terms_nearby(problem: Quadratic, point: KKTPoint, terms: Array) -> Any:
     """Estimate each equation's terms if its unknowns were as large as the neighbouring equations allow.
 
     In a degenerate program all the terms of some equations are noise, so their own relative residuals are not small.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.problem import Point
+from .._core.problem import AnyPoint
 from .._core.result import Doubt, first_doubt
 from .._data.arrays import divide, inner, largest, or_one, reductions
 from .._jax.control import when
@@ -38,7 +38,7 @@ class Verdict(NamedTuple):
 
 
 def check_root(
-    system: NewtonSystem, stage: FirstStage, is_consistent: Array, candidate: Point, stalled: Array
+    system: NewtonSystem, stage: FirstStage, is_consistent: Array, candidate: AnyPoint, stalled: Array
 ) -> Verdict:
     """Certify a root of a well-posed system whose residual follows the linear model, or grows on all sides.
 

@@ -13,7 +13,6 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.problem import Point
 from .._core.result import RUNNING, Status, status_if
 from .._data.arrays import divide, finite_part, inner, largest, reductions
 from .._jax.backend import dot
@@ -21,6 +20,7 @@ from .._jax.control import when
 from .._linalg.krylov import least_squares, step_budget
 from .._linalg.operators import Operator
 from .._linalg.spectrum import EPS_MARGIN
+from .._problems.constrained import KKTPoint
 from .._problems.quadratic import Quadratic
 
 _PROMISING = 100  # a step is projected only if its residual as a certificate is under this times its margin
@@ -30,17 +30,17 @@ _MAX_STEPS = 100  # of conjugate gradients, in one projection
 _VectorFunction = Callable[[Array], Array]
 
 
-def infeasibility_status(problem: Quadratic, point: Point, move: Array) -> Array:
+def infeasibility_status(problem: Quadratic, point: KKTPoint, move: Array) -> Array:
     """INFEASIBLE or UNBOUNDED if the move to this point leads to a certificate of that, and otherwise RUNNING."""
     dx, dy = problem.split(move)
     status = status_if(is_ray(problem, point, dx), Status.UNBOUNDED, RUNNING)
     return status_if(_proves_infeasible(problem, point, dy), Status.INFEASIBLE, status)
 
 
-def is_ray(problem: Quadratic, point: Point, d: Array) -> Array:
+def is_ray(problem: Quadratic, point: KKTPoint, d: Array) -> Array:
     """Whether the point is feasible, and the objective is unbounded below from it in a direction near ``d``."""
     P, q, A = problem.coefficients
-    x, y = problem.split(point.x)
+    x, y = point.variables, point.multipliers
     lower, upper = problem.objective.box(d)
     d = jnp.where(jnp.isinf(jnp.where(d > 0, upper, lower)), d, 0)
 
@@ -74,11 +74,10 @@ def _is_feasible(problem: Quadratic, x: Array) -> Array:
     return jnp.all(worst_violation <= tolerance)
 
 
-def _proves_infeasible(problem: Quadratic, point: Point, y: Array) -> Array:
+def _proves_infeasible(problem: Quadratic, point: KKTPoint, y: Array) -> Array:
     """Whether the rows, added with weights near ``y``, give an inequality that no ``x`` within its bounds meets."""
     A = problem.function.A
-    x, _ = problem.split(point.x)
-    _, rows = problem.split(point.gradient)
+    x, rows = point.variables, point.rows
     bounds = problem.bounds_by_sign(y)
     y = jnp.where(jnp.isinf(bounds), 0, y)
     bounds = finite_part(bounds)

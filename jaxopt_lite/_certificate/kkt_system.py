@@ -124,7 +124,10 @@ class KKTSystem(StationarySystem):
         rounding = self.problem.eps**0.75 * self.dual(self.residual_scale_at(point))
         return jnp.where(~self.is_active & (abs(excess) > rounding), jnp.sign(excess), 0)
 
-    def next_active_signs(self, point: Point) -> Array:
+    def next_active_signs(self, point: Point, w: Array) -> Array:
+        return self._updated_signs(self.predicted(point, w))
+
+    def _updated_signs(self, point: Point) -> Array:
         """Update the active set as the primal-dual active-set method does (Hintermüller, Ito and Kunisch, 2002).
 
         A violated constraint enters. An inequality leaves if its multiplier is zero, or if it clearly has slack.
@@ -137,7 +140,7 @@ class KKTSystem(StationarySystem):
         return jnp.pad(jnp.where(leaves, 0, signs) + self.violation_signs(point), (self.primal_size, 0))
 
     def keeps_active_set(self, point: Point, move: Array) -> Array:
-        next_signs = self.next_active_signs(point._replace(x=self.moved(point, move)))
+        next_signs = self._updated_signs(point._replace(x=self.moved(point, move)))
         return jnp.all(next_signs == self.active_signs) & super().keeps_active_set(point, move)
 
     @property

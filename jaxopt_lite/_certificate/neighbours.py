@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.problem import Point
 from .._data.arrays import finite_part, largest, sign_pattern, uniform_pattern
 from .._jax.control import while_loop
-from .._problems.equations import Equations
+from .._problems.equations import Equations, RootPoint
 
 # The largest ratio of a residual to the largest value of the same sign nearby:
 _CROSSING_FRACTION = 0.1  # if it changes sign nearby
@@ -32,15 +31,17 @@ class Neighbours(NamedTuple):
     probes: Array  # the number of points
 
     @staticmethod
-    def of(problem: Equations, point: Point, near: Array, far: Array, fraction: Any, max_probes: Any) -> "Neighbours":
+    def of(
+        problem: Equations, point: RootPoint, near: Array, far: Array, fraction: Any, max_probes: Any
+    ) -> "Neighbours":
         """Sample the residual, which grows on both sides of a root, but not of a pole, a jump or a positive minimum.
 
         The ``near`` radii are relative to the variables. The ``far`` ones serve a variable that is zero but for
         rounding. They may be far too long for one that is merely small, so only a change of sign counts there.
         """
         x = point.x
-        magnitude = abs(point.gradient)
-        sign = jnp.where(point.gradient < 0, -1, 1)
+        magnitude = abs(point.residual)
+        sign = jnp.where(point.residual < 0, -1, 1)
 
         def probe(state: Neighbours) -> Neighbours:
             k = state.probes
@@ -82,23 +83,23 @@ class Neighbours(NamedTuple):
         return ~jnp.any((self.max_same_sign > 0) | (self.max_opposite_sign > 0))
 
 
-def sample_around(problem: Equations, point: Point, x_scale: Array, stalled: Array) -> Neighbours:
+def sample_around(problem: Equations, point: RootPoint, x_scale: Array, stalled: Array) -> Neighbours:
     """Sample the residual at the radii ``√eps·x_scale``."""
     radii = problem.eps**0.5 * x_scale
     fraction = jnp.where(stalled, _STALLED_FRACTION, _CROSSING_FRACTION)
     nearby = Neighbours.of(problem, point, radii, radii, fraction, _NEAR_PROBES)
     # Beside a pole, a single equation is larger on one side and smaller on the other.
-    is_not_pole = (point.x.size > 1) | (abs(point.gradient) <= nearby.min_magnitude)
+    is_not_pole = (point.x.size > 1) | (abs(point.residual) <= nearby.min_magnitude)
     return nearby._replace(is_zero=nearby.is_zero & is_not_pole)
 
 
-def is_zero_by_underflow(problem: Equations, point: Point, nearby: Neighbours) -> Array:
+def is_zero_by_underflow(problem: Equations, point: RootPoint, nearby: Neighbours) -> Array:
     """Whether the residual is zero at every sample, and was already about to round to zero a step earlier."""
-    return nearby.is_identically_zero & (point.details.last_residual <= problem.resolution(point))
+    return nearby.is_identically_zero & (point.last_max_residual <= problem.resolution(point))
 
 
 def check_without_derivatives(
-    problem: Equations, point: Point, has_settled: Array, stalled: Array
+    problem: Equations, point: RootPoint, has_settled: Array, stalled: Array
 ) -> tuple[Array, Array]:
     """Return whether the point is a root, and the evaluations. The solver's error estimate replaces a Newton step."""
     # A start that no step could improve on gives no estimate, but may have been a root already.
@@ -112,7 +113,7 @@ def check_without_derivatives(
     return nearby.is_root & ~is_zero_by_underflow(problem, point, nearby), nearby.probes
 
 
-def is_root(problem: Equations, point: Point) -> Array:
+def is_root(problem: Equations, point: RootPoint) -> Array:
     """Test a point that other code found, with no steps and no start to give its scale."""
     eps = problem.eps
     radius = eps**_EXTERNAL_POWER

@@ -15,9 +15,7 @@ from .system import NewtonSystem
 from .valley import NOISE_MARGIN, Floor, can_follow_valley, valley_floor
 
 _MAX_BISECTIONS = 40
-_THRESHOLDS = (
-    3  # the first is the level of the plateau, and each later one is `_GROWTH` times the change at the last crossing
-)
+_THRESHOLDS = 3  # the level of the plateau, and then each `_GROWTH` times the change at the last crossing
 _GROWTH = 16
 _MIN_GAP_RATIO = 1.5  # successive gaps between crossings grow by 16^(1/p) for tᵖ, and by 1 for exp(t). So p < 6.8
 _MIN_GAP = 16  # in multiples of the resolution of the bisection
@@ -29,7 +27,7 @@ def is_false_root(system: NewtonSystem, is_wanted: Array) -> tuple[Array, Array]
 
     def has_edge(vector: Array) -> tuple[Array, Array]:
         def change_at(t: Array) -> Array:
-            return (system.point_after(t * vector).gradient - system.point.gradient) / or_one(noise)
+            return (system.point_after(t * vector).residual - system.point.residual) / or_one(noise)
 
         return has_exponential_edge(
             change_at, jnp.sign(noise), system.problem.eps**-0.5, is_wanted & jnp.any(vector != 0)
@@ -117,11 +115,11 @@ class _Edge(NamedTuple):
     @property
     def level(self) -> Array:
         """The noise as measured on this line: a multiple of the change at its lower end."""
-        return NOISE_MARGIN * jnp.min(self.end_sizes)
+        return NOISE_MARGIN * jnp.minimum(*self.end_sizes)
 
     def has_edge(self, max_level: Any) -> Array:
         """Whether one end is nearly level, and the other is beyond the last threshold."""
-        return (self.level <= max_level) & (jnp.max(self.end_sizes) > _GROWTH ** (_THRESHOLDS - 1) * self.level)
+        return (self.level <= max_level) & (jnp.maximum(*self.end_sizes) > _GROWTH ** (_THRESHOLDS - 1) * self.level)
 
 
 def has_exponential_edge(
@@ -147,7 +145,8 @@ def has_exponential_edge(
         is_end = count < len(ends)
         crossing, step = jnp.divmod(count - len(ends), bisections)  # What the ends write with these is overwritten.
         threshold = jnp.where(crossing == 0, state.level, _GROWTH * state.bisection.outside_size)
-        bisection = select(step == 0, _Bisection(zero, zero + 1, jnp.max(state.end_sizes), threshold), state.bisection)
+        whole_line = _Bisection(zero, zero + 1, jnp.maximum(*state.end_sizes), threshold)
+        bisection = select(step == 0, whole_line, state.bisection)
         size = size_at(jnp.where(is_end, ends[count % 2], ends[jnp.argmax(state.end_sizes)] * bisection.middle))
         bisection = bisection.narrowed(size)
         return _Edge(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.problem import Point
+from .._core.problem import AnyPoint
 from .._data.arrays import inner, largest, reductions, sign_pattern, uniform_pattern
 from .._jax.backend import computed_once
 from .._jax.control import select, when, while_loop
@@ -55,7 +55,7 @@ class LinearityTest(NamedTuple):
 
 
 class FirstStage(NamedTuple):
-    point: Point  # after the Newton steps
+    point: AnyPoint  # after the Newton steps
     step: Step  # from that point, or the negligible step that led to it
     first_step: Step
     linearity: LinearityTest
@@ -91,7 +91,7 @@ def first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
 
 
 class _Steps(NamedTuple):
-    point: Point
+    point: AnyPoint
     step: Step
     length: Array  # the weighted max norm of the latest step
     is_last: Array  # whether that step is too short to need another
@@ -164,7 +164,7 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
     return while_loop(lambda state: state.is_running & (state.evaluations <= _MAX_STEPS), advance, start)
 
 
-def _trapezoid_error(problem: Composite, start: Point, end: Point) -> Array:
+def _trapezoid_error(problem: Composite, start: AnyPoint, end: AnyPoint) -> Array:
     """Over a short step the trapezoid rule's own error is negligible, so this samples the rounding error of ``fun``."""
     change = (end.value - problem.penalty(end.x)) - (start.value - problem.penalty(start.x))
     return abs(change - inner(start.gradient + end.gradient, end.x - start.x) / 2)
@@ -194,7 +194,7 @@ def _has_reached_noise(system: NewtonSystem, steps: _Steps, next_x: Array) -> Ar
     return (is_noise & is_fresh) | (is_accurate & (is_fresh | isinstance(problem, Quadratic)))
 
 
-def _scaling_is_current(system: NewtonSystem, point: Point) -> Array:
+def _scaling_is_current(system: NewtonSystem, point: AnyPoint) -> Array:
     """Whether no residual scale has fallen so far since the factorisation that the tolerances are too loose."""
     now = system.residual_scale_at(point)
     before = system.residual_scale
@@ -205,7 +205,7 @@ def _scaling_is_current(system: NewtonSystem, point: Point) -> Array:
     return jnp.all((before <= _MAX_SHRINKAGE * now) | has_small_residual)
 
 
-def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: Array) -> LinearityTest:
+def _test_linearity(system: NewtonSystem, point: AnyPoint, step: Step, is_wanted: Array) -> LinearityTest:
     """Compare ``F`` with its linear model on both sides of the point.
 
     Relative to the radius, rounding error falls as the radius grows, and the model's own error does not. So each
@@ -236,8 +236,8 @@ def _test_linearity(system: NewtonSystem, point: Point, step: Step, is_wanted: A
         offsets = jnp.where(side == 0, signs, -_FAR_SIDE * signs) * state.radii
         move = system.face.tangent(offsets)
         w = system.projected(point.x + system.column_scale * move)
-        _, gradient = problem.value_and_gradient(w)
-        change = system.row_scale * (gradient - point.gradient)
+        _, equations = problem.value_and_gradient(w)
+        change = system.row_scale * (equations - system.equations(point))
         error = system.face.tangent(change - system.matrix.times((w - point.x) / system.column_scale))
         if system.is_stored:  # Otherwise the equilibration stands in for the inverse.
             error = system.face.tangent(system.factor.solve(error).x)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.problem import Point, Problem
+from .._core.problem import AnyPoint, Problem
 from .._core.result import Doubt
 from .._data.arrays import inner, largest, reductions
 from .._jax.control import select, when, while_loop
@@ -36,10 +36,10 @@ _FRACTION_TO_BOUNDARY = 0.99  # of a step whose end is outside the domain
 class Round(NamedTuple):
     """The state between two factorisations."""
 
-    candidate: Point
+    candidate: AnyPoint
     max_value: Array  # the candidate's value plus its rounding error
     candidate_step: Array  # the Newton step from the candidate
-    point: Point  # where the last round ended
+    point: AnyPoint  # where the last round ended
     next_x: Array  # where the next round starts
     active_signs: Array  # the active set there
     previous_step: Array  # the first step of the last round
@@ -57,7 +57,7 @@ class Round(NamedTuple):
     evaluations: Array
 
     @staticmethod
-    def initial(problem: Problem, candidate: Point, is_running: Array) -> "Round":
+    def initial(problem: Problem, candidate: AnyPoint, is_running: Array) -> "Round":
         false = jnp.bool_(False)
         zeros = jnp.zeros_like(candidate.x)
         if isinstance(problem, Constrained):
@@ -235,7 +235,7 @@ def _plan_next_round(
         move += pivot_move
         pivots = jnp.any(pivot_move != 0)
     next_x = system.moved(point, move)
-    active_signs = system.next_active_signs(system.predicted(point, next_x))
+    active_signs = system.next_active_signs(point, next_x)
 
     may_improve = _newton_may_improve(system, stage, convergence)
     if not isinstance(system.problem, Quadratic):
@@ -255,7 +255,7 @@ def _plan_next_round(
     )
 
 
-def _pivot_move(system: KKTSystem, point: Point, consistency: _Consistency) -> Array:
+def _pivot_move(system: KKTSystem, point: AnyPoint, consistency: _Consistency) -> Array:
     """If the system is inconsistent, ``−remainder`` descends with no curvature. Follow it to the first constraint."""
     return ~consistency.holds * ~consistency.has_cancellation * system.ratio_test(point, -consistency.remainder)
 
@@ -292,7 +292,7 @@ def _try_zero_limit(system: NewtonSystem, stage: FirstStage, next_x: Array) -> t
     return select(is_solution, limit.x, next_x), is_solution
 
 
-def _second_stage(consistency: _Consistency, stage: FirstStage, candidate: Point, stalled: Array) -> Verdict:
+def _second_stage(consistency: _Consistency, stage: FirstStage, candidate: AnyPoint, stalled: Array) -> Verdict:
     system = copy.copy(consistency.system)  # so that what it caches here does not outlive this branch's trace
     if isinstance(system.problem, Quadratic):
         return _check_quadratic(consistency, stage, candidate)
@@ -301,7 +301,7 @@ def _second_stage(consistency: _Consistency, stage: FirstStage, candidate: Point
     return degenerate.check_root(system, stage, consistency.holds, candidate, stalled)
 
 
-def _check_quadratic(consistency: _Consistency, stage: FirstStage, candidate: Point) -> Verdict:
+def _check_quadratic(consistency: _Consistency, stage: FirstStage, candidate: AnyPoint) -> Verdict:
     """Every KKT point of a convex program is a minimum. A ray in the null space shows that there is none."""
     system = consistency.system
     directions = system.column_scale * jnp.stack([-consistency.remainder, system.null_part])
@@ -332,21 +332,21 @@ def _follow_escape(system: NewtonSystem, state: Round, verdict: Verdict, may_mov
     )
 
 
-def _max_rounds(point: Point) -> int:
+def _max_rounds(point: AnyPoint) -> int:
     return _MAX_ROUNDS_SMALL if point.x.size <= CHEAP_SIZE else _MAX_ROUNDS_LARGE
 
 
-def _evaluate_next(problem: Problem, state: Round) -> Point:
+def _evaluate_next(problem: Problem, state: Round) -> AnyPoint:
     """Evaluate ``next_x``. If it is outside the domain, as zero is for an entropy, go part of the way or stay."""
     if isinstance(problem, Quadratic):
         return problem.evaluate(state.next_x)
 
-    def try_next(carry: tuple[Array, Point]) -> tuple[Array, Point]:
+    def try_next(carry: tuple[Array, AnyPoint]) -> tuple[Array, AnyPoint]:
         tries, _ = carry
         damped_step = jnp.where(tries == 1, _FRACTION_TO_BOUNDARY * (state.next_x - state.point.x), 0)
         return tries + 1, problem.evaluate(jnp.where(tries == 0, state.next_x, state.point.x + damped_step))
 
-    def is_unfinished(carry: tuple[Array, Point]) -> Array:
+    def is_unfinished(carry: tuple[Array, AnyPoint]) -> Array:
         tries, point = carry
         return (tries == 0) | (~point.finite & (tries <= 2))
 

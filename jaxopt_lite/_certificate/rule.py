@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.problem import Point, Problem
+from .._core.problem import AnyPoint, Problem
 from .._core.result import Status, status_if
 from .._core.stopping.rules import Iterate, Rule, Termination, Tolerance
 from .._data.arrays import inner
@@ -81,7 +81,7 @@ def stopping_rule(tol: Any, is_reported: bool = True) -> Rule[Any]:
     return Certificate(is_reported=is_reported) if tol is None else Tolerance(tol)
 
 
-def _check_duality_gap(problem: Problem, point: Point, has_tiny_steps: Array, stalled: Array) -> tuple[Array, Array]:
+def _check_duality_gap(problem: Problem, point: AnyPoint, has_tiny_steps: Array, stalled: Array) -> tuple[Array, Array]:
     """Return whether a duality gap proves the point optimal, and whether Newton's method should run from it."""
     if not isinstance(problem, Quadratic):
         return jnp.bool_(False), point.finite
@@ -104,10 +104,8 @@ def _accepts_distant_solution(problem: Problem, end: Round, has_tiny_steps: Arra
     if isinstance(problem, Equations):
         return has_tiny_steps | problem.may_be_solved(end.candidate)
     if isinstance(problem, Constrained):
-        _, y = problem.split(end.point.x)
-        _, constraint_values = problem.split(end.candidate.gradient)
         # An infeasible candidate can lie below the minimum, by about |y|·|violation|.
-        allowance = 2 * inner(abs(y), abs(problem.excess(constraint_values)))
+        allowance = 2 * inner(abs(end.point.multipliers), abs(problem.excess(end.candidate.rows)))
         return (end.point.value <= end.max_value + allowance) | isinstance(problem, Quadratic)
     return end.point.value <= end.max_value
 

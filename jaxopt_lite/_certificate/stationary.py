@@ -28,6 +28,10 @@ class StationarySystem(NewtonSystem):
     def structure(problem: Any) -> Structure:
         return Structure.SEMIDEFINITE
 
+    @staticmethod
+    def equations(point: Point) -> Array:
+        return point.gradient
+
     @classmethod
     def scaling(cls, problem: Any, point: Point, active_signs: Array) -> Scaling:
         """Scale the Hessian, plus any ridge, to a unit diagonal."""
@@ -72,6 +76,11 @@ class StationarySystem(NewtonSystem):
         return critical_cone(
             self.objective, self.primal(point.x), self.primal(point.gradient), self.prox_step, rounding
         )
+
+    def predicted(self, point: Point, w: Array) -> Point:
+        """The point ``w``, with the gradient that the linear model about ``point`` predicts."""
+        change = self.matrix.times((w - point.x) / self.column_scale) / self.row_scale
+        return point._replace(x=w, gradient=point.gradient + change)
 
     def keeps_active_set(self, point: Point, move: Array) -> Any:
         # Any KKT point of a convex quadratic program is a minimum, whatever its active set.

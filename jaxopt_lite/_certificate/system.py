@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.problem import Point
+from .._core.problem import AnyPoint
 from .._data.arrays import divide, largest, norm, reductions, uniform_pattern
 from .._jax.control import when
 from .._jax.module import updated
@@ -58,7 +58,7 @@ class NewtonSystem:
         step_tolerance: ``√δ·u_scale + δ·(start_scale + value_scale)``, the longest step that noise may explain.
     """
 
-    def __init__(self, problem: Any, point: Point, active_signs: Array) -> None:
+    def __init__(self, problem: Any, point: AnyPoint, active_signs: Array) -> None:
         self.problem = problem
         self.point = point
         self.active_signs = active_signs
@@ -85,45 +85,52 @@ class NewtonSystem:
     def structure(problem: Any) -> Structure:
         return problem.structure
 
+    @staticmethod
+    def equations(point: AnyPoint) -> Array:
+        """``F``, unscaled, and with no term or active set."""
+        return point.residual
+
     @classmethod
-    def scaling(cls, problem: Any, point: Point, active_signs: Array) -> Scaling:
+    def scaling(cls, problem: Any, point: AnyPoint, active_signs: Array) -> Scaling:
         matrix = stored(problem.operator(point.x).finite(), cls.structure(problem), point.x)
-        row_scale, column_scale = problem.equilibrated(matrix, point.x, point.gradient)
+        row_scale, column_scale = problem.equilibrated(matrix, point.x, point.residual)
         return Scaling(matrix.scaled(row_scale, column_scale), row_scale, column_scale)
 
-    def residual_scale_at(self, point: Point) -> Array:
+    def residual_scale_at(self, point: AnyPoint) -> Array:
         # The residual of a map is x − fun(x), which has the rounding error of x too.
         subtracted = abs(point.x) if getattr(self.problem, "is_map", False) else 0
-        return self.matrix.magnitudes(point.x / self.column_scale) + self.row_scale * (abs(point.gradient) + subtracted)
+        constant_terms = abs(self.equations(point)) + subtracted
+        return self.matrix.magnitudes(point.x / self.column_scale) + self.row_scale * constant_terms
 
     def active_face(self) -> Face:
         return Face(self.matrix.times, None, 1, self.problem.eps)
 
-    def residual(self, point: Point) -> Array:
-        return self.row_scale * point.gradient
+    def residual(self, point: AnyPoint) -> Array:
+        return self.row_scale * self.equations(point)
 
-    def all_active_residual(self, point: Point) -> Array:
+    def all_active_residual(self, point: AnyPoint) -> Array:
         """The residual with no term, and with every constraint active at the bound that is nearest to `self.point`."""
-        return self.row_scale * point.gradient
+        return self.row_scale * self.equations(point)
 
-    def is_nearly_feasible(self, point: Point) -> Any:
+    def is_nearly_feasible(self, point: AnyPoint) -> Any:
         return True
 
     def projected(self, w: Array) -> Array:
         return self.problem.feasible(w)
 
-    def moved(self, point: Point, move: Array) -> Array:
+    def moved(self, point: AnyPoint, move: Array) -> Array:
         """The unknowns after a Newton step."""
         return self.projected(self._added(point.x, move))
 
-    def next_active_signs(self, point: Point) -> Array:
+    def next_active_signs(self, point: AnyPoint, w: Array) -> Array:
+        """The active set at ``w``, as the linear model about ``point`` predicts it."""
         return self.active_signs
 
-    def keeps_active_set(self, point: Point, move: Array) -> Any:
+    def keeps_active_set(self, point: AnyPoint, move: Array) -> Any:
         """Whether each multiplier has the right sign after the last Newton step."""
         return True
 
-    def crosses_kink(self, point: Point, move: Array) -> Array:
+    def crosses_kink(self, point: AnyPoint, move: Array) -> Array:
         """Whether a variable meets a bound or a kink of the term on a move that is not negligible."""
         return jnp.bool_(False)
 
@@ -220,11 +227,11 @@ class NewtonSystem:
             return project(None)
         return when(self.has_null_space, project, jnp.zeros_like(self.u))
 
-    def at(self, point: Point) -> Self:
+    def at(self, point: AnyPoint) -> Self:
         """The system at a nearby point, with the same Jacobian."""
         return updated(self, point=point, residual_scale=self.residual_scale_at(point))
 
-    def point_after(self, move: Array) -> Point:
+    def point_after(self, move: Array) -> AnyPoint:
         """Evaluate the problem after a scaled move, projected onto its domain."""
         return self.problem.evaluate(self.projected(self.point.x + self.column_scale * move))
 
@@ -249,17 +256,12 @@ class NewtonSystem:
             solved = self.factor.solve_accurately(reduced_b, noise, max_error, least_curvature)
         return Step(normal + self.face.tangent(solved.x), -b, solved.is_solved, solved.products)
 
-    def step(self, point: Point, least_curvature: Array | None = None) -> Step:
+    def step(self, point: AnyPoint, least_curvature: Array | None = None) -> Step:
         return self.solve(-self.residual(point), least_curvature)
 
     def remainder(self, step: Step) -> Array:
         """``F + F′·move``, the residual of the linear solve."""
         return step.residual + self.face.operator(step.move)
-
-    def predicted(self, point: Point, w: Array) -> Point:
-        """The point ``w``, with the gradient that the linear model about ``point`` predicts."""
-        change = self.matrix.times((w - point.x) / self.column_scale) / self.row_scale
-        return point._replace(x=w, gradient=point.gradient + change)
 
     def is_negligible(self, move: Array, fraction: float) -> Array:
         """Whether ``|move| <= fraction·u_scale``, up to the rounding error of the move's largest entry."""

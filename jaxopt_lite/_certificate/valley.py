@@ -1,6 +1,6 @@
 """Curved valleys. A straight line climbs their walls, so each trial is corrected back to the floor."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -163,30 +163,31 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
     tolerance, squared_norm = reductions([abs(direction) * system.step_tolerance, direction**2], [])
     length = divide(tolerance, squared_norm)
 
-    def sample_floor(move: Array, seeds: Array) -> tuple[Array, tuple[Floor, Array]]:
-        """Sample the slope on the floor, where no wall adds to it. Return the next move, downhill along the valley."""
-        floor = valley_floor(system, direction, move, is_wanted=jnp.bool_(True), reuses_factor=True)
-        slopes = lax.map(lambda seed: slope(floor.move, seed), seeds)
-        return -jnp.sign(slopes[0]) * length * direction, (floor, slopes)
+    def downhill(slopes: Array) -> Array:
+        return -jnp.sign(slopes[0]) * length * direction
 
-    seeds = jnp.arange(2 * _SLOPE_SAMPLES).reshape(2, -1)
-    _, (floors, slopes) = lax.scan(sample_floor, jnp.zeros_like(direction), seeds)
-    sign = jnp.sign(slopes[0, 0])
-    here, there = sign * slopes
-    straight = -sign * length * direction
-    floor = Floor(*(field[1] for field in floors))
-    is_significant = here[0] > NOISE_MARGIN * jnp.ptp(here)
+    def sample_floor(_: Any, last: tuple[Floor, Array, Array]) -> tuple[Floor, Array, Array]:
+        """Sample the slope on the floor, where no wall adds to it: first beside the point, and then downhill."""
+        *_, last_slopes = last
+        floor = valley_floor(system, direction, downhill(last_slopes), is_wanted=jnp.bool_(True), reuses_factor=True)
+        slopes = lax.map(lambda seed: slope(floor.move, seed), jnp.arange(_SLOPE_SAMPLES))
+        return floor, last_slopes, slopes
+
+    level = jnp.zeros(_SLOPE_SAMPLES, direction.dtype)
+    floor, here, there = lax.fori_loop(0, 2, sample_floor, (Floor.uncorrected(direction), level, level))
+    straight = downhill(here)
+    is_significant = abs(here[0]) > NOISE_MARGIN * jnp.ptp(here)
     # With unit curvature, `wall_slope` is also the distance left to the floor. So `bend` bounds the angle between the
     # valley and the direction, and with it the part of the wall's slope that lies along the direction.
     distance_left = floor.wall_slope
     if system.has_constraints:  # At an exact fit of higher order, the curvature is far above 1 by the end of the move.
         distance_left *= ~system.is_exact_fit
     bend = divide(norm(floor.move - straight) + distance_left, length)
-    has_turned = jnp.all(there <= -NOISE_MARGIN * bend * floor.wall_slope)
+    has_turned = jnp.all(jnp.sign(here[0]) * there <= -NOISE_MARGIN * bend * floor.wall_slope)
     # If a kink cuts the move short, the far samples mean nothing, and another flat direction may still descend.
     is_blocked = system.crosses_kink(system.point, straight)
     # The samples show no noise in a variable that is zero.
-    exceeds_rounding = here[0] > EPS_MARGIN * system.problem.eps * inner(abs(direction), system.residual_scale)
+    exceeds_rounding = abs(here[0]) > EPS_MARGIN * system.problem.eps * inner(abs(direction), system.residual_scale)
     may_fall = (is_significant & exceeds_rounding) | (system.has_null_space & _could_lower_value(system, null_slope))
     return jnp.where(is_blocked, may_fall, is_significant & ~has_turned)
 

@@ -10,13 +10,13 @@ from .._jax.control import select, sequentially, strongly_typed, typed_like, whe
 from .._jax.module import Module, frozen, updated
 from .._jax.one_kernel import as_one_kernel
 from .derivative import Implicit, Solution, Unrolled, differentiable
-from .problem import Point, Problem, Scales, Trial
+from .problem import AnyPoint, Problem, Scales, Trial
 from .record import ProgressBar, Recorder
 from .result import RUNNING, Doubt, Explained, History, Result, Status, status_if
 from .solver import MAX_TRIALS, Solver
 from .stopping.rules import Iterate, Rule, Termination
 from .stopping.schedule import Schedule
-from .stopping.stall import Progress, is_oscillating
+from .stopping.stall import Progress, has_stalled, is_oscillating
 
 # An unrolled run has room for this many checks, as 8 × 8 checkpoints. A run that needs more ends in MAX_STEPS.
 _UNROLLED_CHECKS = 63
@@ -29,14 +29,15 @@ class Phase(enum.IntEnum):
     STEPS = 1  # the method, with the first stage of the stopping rule
     FALLBACK = 2  # `Solver._fall_back`, such as feasibility restoration
     SECOND_STAGE = 3  # a check by the whole rule
+    FLOAT64 = 4  # the rest of a float32 run, in higher precision
 
 
 class LoopState(NamedTuple):
     iterate: Iterate
     solver: Any  # the solver's state
     scales: Scales
-    best: Point | None  # kept only for a solver that is not monotone
-    progress: Progress
+    best: AnyPoint | None  # kept only for a solver that is not monotone
+    progress: Progress  # of the merit and the optimality
     schedule: Schedule
     escape_merit: Array  # the merit at which the solver last stalled and was given an escape move
     evaluations: Array
@@ -77,11 +78,11 @@ class Loop(Module):
         phase = jnp.where(state.check_due, Phase.SECOND_STAGE, jnp.where(state.running, Phase.STEPS, Phase.DONE))
         return jnp.int32(jnp.where(self._awaits_fallback(state), Phase.FALLBACK, phase))
 
-    def start_point(self, x: Array) -> Point:
+    def start_point(self, x: Array) -> AnyPoint:
         loop, x = self._differentiable((self, x))
-        return loop.solver._evaluate_start(loop.problem, loop.solver._feasible_start(loop.problem, x))
+        return loop.solver._start(loop.problem, x)
 
-    def init(self, point: Point, warm: Any = None) -> LoopState:
+    def init(self, point: AnyPoint, warm: Any = None) -> LoopState:
         """The state before the first step. ``warm`` is the solver's last state on a nearby problem."""
         loop, point, warm = self._differentiable((self, point, warm))
         step, cost = loop.problem.inverse_curvature(point)
@@ -95,7 +96,7 @@ class Loop(Module):
             solver=loop.solver._init(problem, point, warm),
             scales=scales,
             best=None if loop.solver._monotone else point,
-            progress=Progress(problem.merit(point), iterate.optimality, iterate.steps),
+            progress=Progress.start(problem.merit(point), iterate.optimality),
             schedule=Schedule.first(point.value),
             escape_merit=inf,
             evaluations=evaluations,
@@ -247,15 +248,16 @@ class Loop(Module):
             self.bar.update(iterate)
 
         merit = problem.merit(point)
-        is_best = merit < state.progress.least_merit
+        least_merit, _ = state.progress.references
+        is_best = merit < least_merit
         is_long = ~trial.is_short | update.hidden_progress
         is_moving = is_long if self.solver._monotone else is_long | is_oscillating(problem, trial)
         is_moving |= update.is_paused
-        progress = state.progress.after_step(merit, iterate, is_moving)
+        progress = state.progress.after_step(merit, iterate.optimality, is_moving=is_moving)
         # The derivative of an unrolled run can still be converging when its iterates have stopped moving.
         status = jnp.where(self.unrolled & (update.status == Status.STALLED), RUNNING, update.status)
-        has_stalled = progress.has_stalled(iterate.steps) & ~jnp.bool_(self.rule.uses_whole_budget)
-        status = status_if((status == RUNNING) & has_stalled, Status.STALLED, status)
+        stalls = has_stalled(progress, iterate.steps) & ~jnp.bool_(self.rule.uses_whole_budget)
+        status = status_if((status == RUNNING) & stalls, Status.STALLED, status)
         status = status_if(is_best & problem.diverges(point), Status.UNBOUNDED, status)
 
         history = state.history
@@ -286,7 +288,7 @@ class Loop(Module):
         takes_every_step = self.unrolled & self.rule.uses_whole_budget
         return self.rule.may_have_converged(self._scaled(state), state.iterate) & ~jnp.bool_(takes_every_step)
 
-    def _point_to_report(self, state: LoopState) -> tuple[Point, Array]:
+    def _point_to_report(self, state: LoopState) -> tuple[AnyPoint, Array]:
         """Return the point to report if the run ends here, and whether it is the latest. A failure reports the best."""
         problem = self._scaled(state)
         point = state.iterate.point
@@ -358,7 +360,7 @@ class Loop(Module):
             doubt=jnp.int32(termination.doubt),
         )
 
-    def _with_escape(self, state: LoopState, point: Point, move: Array) -> LoopState:
+    def _with_escape(self, state: LoopState, point: AnyPoint, move: Array) -> LoopState:
         """Have the solver try the move next. A stalled run resumes, as long as each stall is lower than the last."""
         problem = self._scaled(state)
         steps = state.iterate.steps
@@ -368,7 +370,7 @@ class Loop(Module):
         merit = problem.merit(point)
         resumes = (state.status == Status.STALLED) & (merit < state.escape_merit)
         resumed = state._replace(
-            progress=state.progress._replace(last_step=steps),
+            progress=state.progress.resumed(),
             escape_merit=merit,
             status=status_if(steps >= self.max_steps, Status.MAX_STEPS),
         )

@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,13 +24,20 @@ def accuracy_for(eps: float) -> float:
     return _FLOAT64_ACCURACY if eps < np.finfo(np.float32).eps else max(_FLOAT32_ACCURACY, eps)
 
 
+# Each kind of problem has its own point: `Point`, `RootPoint` or `KKTPoint`.
+# The loop reads only ``x``, ``value``, ``x_norm`` and ``finite``.
+AnyPoint: TypeAlias = Any
+
+
 class Point(NamedTuple):
+    """A point of a minimisation."""
+
     x: Array
     value: Array  # fun + term
-    gradient: Array  # ∇fun, without the term. Equations keep their residual here
+    gradient: Array  # ∇fun, without the term
     x_norm: Array  # ‖x‖∞
     grad_norm: Array  # ‖gradient‖∞
-    details: Any = None  # whatever else a kind of problem measures
+    details: Any = None  # what a solver records for a stopping rule of its own
 
     @staticmethod
     def of(x: Array, value: Array, gradient: Array) -> "Point":
@@ -45,8 +52,8 @@ class Point(NamedTuple):
 class Trial(NamedTuple):
     """A point that a solver proposed, measured against the current one. The step between them is ``s``."""
 
-    origin: Point  # the current point
-    point: Point
+    origin: AnyPoint  # the current point
+    point: AnyPoint
     distance: Array  # ‖s‖∞
     slope_init: Array  # ∇fun·s at the origin
     slope: Array  # ∇fun·s at the trial
@@ -96,11 +103,11 @@ class Problem(Module, ABC):
     def value_and_gradient(self, x: Array) -> tuple[Array, Array]: ...
 
     @abstractmethod
-    def optimality(self, point: Point) -> Array:
+    def optimality(self, point: AnyPoint) -> Array:
         """The measure that ``tol`` bounds, which is zero at a solution."""
 
     @abstractmethod
-    def condition(self, point: Point) -> tuple[Condition, Array]:
+    def condition(self, point: AnyPoint) -> tuple[Condition, Array]:
         """The optimality condition at a solution, and its unknowns: ``x``, then any multipliers."""
 
     @property
@@ -113,32 +120,32 @@ class Problem(Module, ABC):
         """Whether the optimality depends on the ``step`` of `Scales`, which a check measures afresh."""
         return False
 
-    def merit(self, point: Point) -> Array:
+    def merit(self, point: AnyPoint) -> Array:
         """The merit function, which ranks points. Lower is better."""
         return point.value
 
-    def has_settled(self, point: Point, distance: Array) -> Array:
+    def has_settled(self, point: AnyPoint, distance: Array) -> Array:
         """Whether a last step of this length makes a check worth its cost, and lets the check move the point."""
         size = self.typical_size(point)
         return distance <= self.accuracy * jnp.minimum(or_one(size), 1) + 2 * self.eps * size
 
-    def may_be_solved(self, point: Point) -> Any:
+    def may_be_solved(self, point: AnyPoint) -> Any:
         """Whether a run that ends here should have this point checked, even if an earlier one had a lower merit."""
         return False
 
-    def diverges(self, point: Point) -> Array:
+    def diverges(self, point: AnyPoint) -> Array:
         """Whether the best point so far is diverging. This is asked at every step."""
         return jnp.bool_(False)
 
-    def is_unbounded(self, point: Point) -> Array:
+    def is_unbounded(self, point: AnyPoint) -> Array:
         """Whether the point proves that there is no minimum. This is asked only at checks, and may be costly."""
         return jnp.bool_(False)
 
-    def final_status(self, point: Point, status: Array) -> Array:
+    def final_status(self, point: AnyPoint, status: Array) -> Array:
         """Overrule the stopping rule, if the problem has a certificate of its own. This is asked once, at the end."""
         return status
 
-    def inverse_curvature(self, point: Point) -> tuple[Array, int]:
+    def inverse_curvature(self, point: AnyPoint) -> tuple[Array, int]:
         """The ``step`` of `Scales`, and the evaluations that it cost."""
         return jnp.ones_like(point.value), 0
 
@@ -157,14 +164,14 @@ class Problem(Module, ABC):
         """The relative error in ``x`` that ``tol=None`` aims for."""
         return accuracy_for(self.eps)
 
-    def evaluate(self, x: Array) -> Point:
+    def evaluate(self, x: Array) -> AnyPoint:
         return Point.of(x, *self.value_and_gradient(x))
 
-    def evaluate_trial(self, x: Array, origin: Point) -> tuple[Array, Array]:
+    def evaluate_trial(self, x: Array, origin: AnyPoint) -> tuple[Array, Array]:
         """Call `value_and_gradient` so that a trial outside the domain puts no NaN into an unrolled derivative."""
         return with_derivative_of(_evaluate_guarded, _evaluate_plainly, self, x, origin.x)
 
-    def compare(self, origin: Point, x: Array, value: Array, gradient: Array) -> Trial:
+    def compare(self, origin: AnyPoint, x: Array, value: Array, gradient: Array) -> Trial:
         s = x - origin.x
         slope_init, slope, distance, x_norm, grad_norm = reductions(
             [origin.gradient * s, gradient * s], [abs(s), abs(x), abs(gradient)]
@@ -180,11 +187,11 @@ class Problem(Module, ABC):
         change = jnp.where(point.finite, jnp.where(agrees, trapezoid, difference), jnp.inf)
         return Trial(origin, point, distance, slope_init, slope, change, rounding, is_short)
 
-    def typical_size(self, point: Point) -> Array:
+    def typical_size(self, point: AnyPoint) -> Array:
         """``max(‖x‖∞, min(‖x0‖∞, 1))``, the scale for changes in ``x``. The start keeps it from vanishing."""
         return jnp.maximum(point.x_norm, jnp.minimum(self.scales.x_norm, 1))
 
-    def is_short(self, distance: Array, point: Point) -> Array:
+    def is_short(self, distance: Array, point: AnyPoint) -> Array:
         """Whether a step is so short that the function is quadratic along it, to working precision."""
         return distance <= self.eps**_SHORT_STEP_POWER * self.typical_size(point)
 

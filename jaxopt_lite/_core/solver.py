@@ -8,7 +8,7 @@ from jax import Array
 
 from .._jax.module import Module, PyTree
 from .._jax.tracing import call_releasing_constants
-from .problem import P, Point, Trial
+from .problem import AnyPoint, P, Trial
 from .result import RUNNING, Status
 
 MAX_TRIALS = 60  # the most trials that a solver may spend on one step
@@ -30,7 +30,7 @@ class Update(NamedTuple):
     status: Any = RUNNING  # or the reason why the solver cannot go on
     evaluations: Any = 0  # in addition to the trial's own
     hidden_progress: Any = False  # whether an accepted step made progress that neither x nor the value shows yet
-    point: Point | None = None  # replaces the current point, if the solver has added to its details
+    point: AnyPoint | None = None  # replaces the current point, if the solver has added to its details
     is_paused: Any = False  # whether a schedule made the step zero, which is neither progress nor a stall
 
 
@@ -51,11 +51,11 @@ class Solver(Module, ABC, Generic[P]):
         return True
 
     @abstractmethod
-    def _init(self, problem: P, point: Point, warm: Any) -> Any:
+    def _init(self, problem: P, point: AnyPoint, warm: Any) -> Any:
         """The first state. ``warm`` is None, or the last state on a nearby problem. Raise to refuse the problem."""
 
     @abstractmethod
-    def _propose(self, problem: P, point: Point, state: Any) -> Proposal:
+    def _propose(self, problem: P, point: AnyPoint, state: Any) -> Proposal:
         """One trial from the current point. With no inner loop, no ``vmap`` member waits for another's search."""
 
     def _accepts(self, problem: P, state: Any, trial: Trial) -> Array:
@@ -70,7 +70,7 @@ class Solver(Module, ABC, Generic[P]):
         """Stay at the current point after a rejected trial. The number of rejections must be bounded."""
         return Update(state, status=Status.NONFINITE.value)
 
-    def _escape(self, problem: P, point: Point, state: Any, move: Array) -> Any:
+    def _escape(self, problem: P, point: AnyPoint, state: Any, move: Array) -> Any:
         """The state that tries ``point.x + move`` next, or None if the method must keep to its own steps."""
         return None
 
@@ -78,7 +78,7 @@ class Solver(Module, ABC, Generic[P]):
         """Whether `_fall_back` must run before the next trial. None if the method has no fallback."""
         return None
 
-    def _fall_back(self, problem: P, point: Point, state: Any) -> Update:
+    def _fall_back(self, problem: P, point: AnyPoint, state: Any) -> Update:
         """Do costly work that few solves need. An eager solve compiles it only if it is reached.
 
         `_needs_fallback` must be false of the new state, even if the run ends, or the driver would repeat this phase.
@@ -89,11 +89,9 @@ class Solver(Module, ABC, Generic[P]):
     def _check_start(self, x0: PyTree, term: PyTree) -> None:
         """Refuse a start or a term by its values, which are known only before the solve is traced."""
 
-    def _evaluate_start(self, problem: P, x: Array) -> Point:
-        return problem.evaluate(x)
-
-    def _feasible_start(self, problem: P, x: Array) -> Array:
-        return problem.feasible(x)
+    def _start(self, problem: P, x: Array) -> AnyPoint:
+        """The first point, for a guess that may be outside the domain."""
+        return problem.evaluate(problem.feasible(x))
 
 
 def step_size_at(step: Any, count: Array, like: Array) -> Array:

@@ -97,12 +97,6 @@ class Term(Module):
         moved = x - step * gradient
         return gradient + (moved - self.prox(moved, step)) / step
 
-    def _by_feature(self) -> "Term":
-        """Adapt an entrywise term to a features × outputs matrix, by making each vector of parameters a column."""
-        if not self._is_entrywise:
-            return self
-        return jax.tree.map(lambda a: a[:, None] if jnp.ndim(a) == 1 else a, self)
-
     def _as_defined(self) -> "Term":
         """Wrap a term whose ``value`` or ``prox`` is the user's, since inherited closed forms need not hold for it."""
         has_users_method = not is_ours(type(self).value) or not is_ours(type(self).prox)

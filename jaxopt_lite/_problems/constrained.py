@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.problem import Condition, Point, Trial
+from .._core.problem import Condition, Trial
 from .._core.result import Status, status_if
 from .._data.arrays import divide, finite_part, largest, or_one, reductions, uniform_pattern
 from .._jax.backend import dot
@@ -21,32 +21,59 @@ _PROBES = 4  # products that estimate the norms of a matrix's rows
 _MIN_SCALE_POWER = 1 / 3  # a variable that has always been zero has a scale of eps to this power, relative to the rest
 
 
-class KKTDetails(NamedTuple):
-    """The ``details`` of a point, whose ``x`` is ``w = (x, y)`` and whose ``gradient`` is ``∇L(w)``."""
+class KKTPoint(NamedTuple):
+    """A primal-dual point."""
 
+    x: Array  # w, which is `variables` and then `multipliers`
+    value: Array  # of the objective
+    gradient: Array  # ∇L(w), which is `primal_gradient` and then `rows`
+    x_norm: Array  # ‖variables/x_scale‖∞
+    grad_norm: Array  # the largest entry of `primal_gradient`, or violation of a row
     optimality: Array
     peak: Array  # the largest |x|/x_scale that each variable has had
     relative_error: Array  # inf unless the problem tracks it
     sides: Array  # a guess at the active set: −1 or 1 for each variable and row on its lower or upper bound, else 0
 
+    @property
+    def variables(self) -> Array:
+        return self.x[: self.peak.size]
+
+    @property
+    def multipliers(self) -> Array:
+        return self.x[self.peak.size :]
+
+    @property
+    def primal_gradient(self) -> Array:
+        """``∇fun + Jᵀy``."""
+        return self.gradient[: self.peak.size]
+
+    @property
+    def rows(self) -> Array:
+        """``c(x)``."""
+        return self.gradient[self.peak.size :]
+
+    @property
+    def finite(self) -> Array:
+        return jnp.isfinite(self.value) & jnp.isfinite(self.grad_norm)
+
 
 class Constrained(NonlinearProgram):
     x_scale: Any = 1  # the solvers work in x/x_scale. No verdict depends on it
 
-    def evaluate(self, w: Array) -> Point:
+    def evaluate(self, w: Array) -> KKTPoint:
         value, gradient = self.value_and_gradient(w)
         point, _ = self._point_and_distance(w, value, gradient, previous=w, peak=0)
         return point
 
-    def compare(self, origin: Point, x: Array, value: Array, gradient: Array) -> Trial:
-        point, distance = self._point_and_distance(x, value, gradient, origin.x, origin.details.peak)
+    def compare(self, origin: KKTPoint, x: Array, value: Array, gradient: Array) -> Trial:
+        point, distance = self._point_and_distance(x, value, gradient, origin.x, origin.peak)
         change = jnp.where(point.finite, value - origin.value, jnp.inf)
         zero = jnp.zeros_like(value)
         return Trial(origin, point, distance, zero, zero, change, zero, self.is_short(distance, origin))
 
     def _point_and_distance(
         self, w: Array, value: Array, gradient: Array, previous: Array, peak: Any
-    ) -> tuple[Point, Array]:
+    ) -> tuple[KKTPoint, Array]:
         x, y = self.split(w)
         x_gradient, rows = self.split(gradient)
         magnitudes = abs(x) / self.x_scale
@@ -57,48 +84,53 @@ class Constrained(NonlinearProgram):
         violation, complementarity = reductions([], [abs(self.excess(rows)), gaps])
 
         row_sides = jnp.where(self.is_equation, 1, jnp.isfinite(self.bounds_by_sign(y)) * jnp.sign(y))
-        details = KKTDetails(
+        point = KKTPoint(
+            x=w,
+            value=value,
+            gradient=gradient,
+            x_norm=x_norm,
+            grad_norm=jnp.maximum(grad_norm, violation),
             optimality=jnp.maximum(stationarity, jnp.maximum(violation, complementarity)),
             peak=jnp.maximum(magnitudes, peak),
             relative_error=jnp.full_like(value, jnp.inf),
             sides=jnp.pad(row_sides, (x.size, 0)),
         )
-        return Point(w, value, gradient, x_norm, jnp.maximum(grad_norm, violation), details), distance
+        return point, distance
 
     def complementarity(self, y: Array, rows: Array, row_scale: Any = 1) -> Array:
         """``|y·(c − bound)|`` for each row, or ``|y|·row_scale`` if the sign of ``y`` selects an infinite bound."""
         bounds = self.bounds_by_sign(y)
         return abs(y * jnp.where(jnp.isinf(bounds), row_scale, rows - bounds))
 
-    def optimality(self, point: Point) -> Array:
-        return point.details.optimality
+    def optimality(self, point: KKTPoint) -> Array:
+        return point.optimality
 
-    def merit(self, point: Point) -> Array:
-        return point.details.optimality
+    def merit(self, point: KKTPoint) -> Array:
+        return point.optimality
 
-    def condition(self, point: Point) -> tuple[Condition, Array]:
-        return KKTConditions(self, point.details.sides), point.x
+    def condition(self, point: KKTPoint) -> tuple[Condition, Array]:
+        return KKTConditions(self, point.sides), point.x
 
-    def may_be_solved(self, point: Point) -> Any:
+    def may_be_solved(self, point: KKTPoint) -> Any:
         return jnp.bool_(True)  # since the merit depends on the scaling
 
-    def typical_size(self, point: Point) -> Array:
-        return jnp.maximum(point.x_norm, jnp.minimum(largest(point.details.peak), 1))
+    def typical_size(self, point: KKTPoint) -> Array:
+        return jnp.maximum(point.x_norm, jnp.minimum(largest(point.peak), 1))
 
-    def final_status(self, point: Point, status: Array) -> Array:
+    def final_status(self, point: KKTPoint, status: Array) -> Array:
         bounds_cross = jnp.any(self.lower > self.upper)  # traced bounds could not be checked
         return status_if(bounds_cross, Status.INFEASIBLE, status)
 
-    def with_active_set(self, point: Point, is_on_bound: Array) -> Point:
+    def with_active_set(self, point: KKTPoint, is_on_bound: Array) -> KKTPoint:
         """Record a solver's guess at the active set: ``is_on_bound[0]`` for lower bounds, and ``[1]`` for upper."""
         guess = is_on_bound[1].astype(point.x.dtype) - is_on_bound[0]
         sides = jnp.where(jnp.pad(self.is_equation, (self.size, 0)), 1, guess)
-        return point._replace(details=point.details._replace(sides=sides))
+        return point._replace(sides=sides)
 
-    def on_active_set(self, point: Point) -> tuple[Array, Array]:
-        """Project ``w`` onto the guessed active set. Return it, and `KKTDetails.sides` with zeros for the variables."""
-        x, y = self.split(point.x)
-        x_sides, row_sides = self.split(point.details.sides)
+    def on_active_set(self, point: KKTPoint) -> tuple[Array, Array]:
+        """Project ``w`` onto the guessed active set. Return it, and `KKTPoint.sides` with zeros for the variables."""
+        x, y = point.variables, point.multipliers
+        x_sides, row_sides = self.split(point.sides)
         lower, upper = self.objective.box(x)
         x = jnp.where(x_sides == 0, x, jnp.where(x_sides < 0, lower, upper))
         y = jnp.where(row_sides == 0, 0, y)
@@ -158,10 +190,10 @@ class Constrained(NonlinearProgram):
         penalty = finite_part(self.objective.penalty(abs(x) + variables) - self.objective.penalty(x))
         return KKTScales.of(variables, gradient, Jt_y, Jx, abs(penalty), y, self.eps)
 
-    def relative_error(self, point: Point, scales: KKTScales) -> Array:
+    def relative_error(self, point: KKTPoint, scales: KKTScales) -> Array:
         """The largest of the relative residuals of stationarity, feasibility and the duality gap."""
-        x, y = self.split(point.x)
-        gradient, rows = self.split(point.gradient)
+        x, y = point.variables, point.multipliers
+        gradient, rows = point.primal_gradient, point.rows
         bounds = self.bounds(x)
         if bounds is None:  # the term ties the variables together
             residual = abs(self.stationarity(x, gradient, scales.step))

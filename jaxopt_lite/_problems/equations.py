@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.problem import Condition, Linearisation, Point, Trial
+from .._core.problem import Condition, Linearisation, Trial
 from .._data.arrays import divide, finite_part, largest, norm, or_one, reductions
 from .._jax.compilation import compiled
 from .._jax.module import PyTree, frozen, updated
@@ -26,12 +26,23 @@ _ERROR_GROWTH = 4  # the most by which one step raises the estimated error, sinc
 _MAX_JACOBIAN_CHANGE = 0.25
 
 
-class Details(NamedTuple):
-    """The ``details`` of a point, whose ``gradient`` is the residual."""
-
-    norm: Array  # of the residual. Unlike the value, it neither overflows nor underflows
+class RootPoint(NamedTuple):
+    x: Array
+    value: Array  # ½‖residual‖²
+    residual: Array
+    x_norm: Array  # ‖x‖∞
+    max_residual: Array  # ‖residual‖∞
+    norm: Array  # ‖residual‖. Unlike the value, it neither overflows nor underflows
     error: Array  # the estimated distance to a root, or inf until a step has lowered the norm
-    last_residual: Array  # the largest entry of the residual at the previous point
+    last_max_residual: Array  # at the previous point
+
+    @property
+    def finite(self) -> Array:
+        return jnp.isfinite(self.value) & jnp.isfinite(self.max_residual)
+
+    def with_error_below(self, error: Array) -> "RootPoint":
+        """Cut the estimated error to a bound that a solver has found."""
+        return self._replace(error=jnp.fmin(self.error, lax.stop_gradient(error)))
 
 
 class Equations(PytreeProblem):
@@ -83,25 +94,26 @@ class Equations(PytreeProblem):
         residual = lax.optimization_barrier(self.residual(x))  # or XLA evaluates fun again wherever it is used
         return _value(norm(residual)), residual
 
-    def evaluate(self, x: Array) -> Point:
-        point = super().evaluate(x)
+    def evaluate(self, x: Array) -> RootPoint:
+        value, residual = self.value_and_gradient(x)
+        x_norm, max_residual = reductions([], [abs(x), abs(residual)])
         inf = jnp.full((), jnp.inf, x.dtype)
-        return point._replace(details=Details(norm(point.gradient), inf, inf))
+        return RootPoint(x, value, residual, x_norm, max_residual, norm(residual), error=inf, last_max_residual=inf)
 
-    def compare(self, origin: Point, x: Array, value: Array, gradient: Array) -> Trial:
+    def compare(self, origin: RootPoint, x: Array, value: Array, residual: Array) -> Trial:
         # Scaled by the last residual, the squares stay in range, so one pass is enough.
-        scale = lax.stop_gradient(or_one(origin.grad_norm))
-        squares, distance, x_norm, largest_entry = reductions(
-            [jnp.square(gradient / scale)], [abs(x - origin.x), abs(x), abs(gradient)]
+        scale = lax.stop_gradient(or_one(origin.max_residual))
+        squares, distance, x_norm, max_residual = reductions(
+            [jnp.square(residual / scale)], [abs(x - origin.x), abs(x), abs(residual)]
         )
         is_out_of_range = (squares == 0) | (squares == jnp.inf)
-        residual_norm = jnp.where(is_out_of_range, largest_entry, scale * jnp.sqrt(or_one(squares)))
-        decrease = origin.details.norm - residual_norm
-        error = extrapolated_error(distance, origin.details.norm, residual_norm)
-        error = lax.stop_gradient(jnp.minimum(error, _ERROR_GROWTH * origin.details.error + distance))
+        residual_norm = jnp.where(is_out_of_range, max_residual, scale * jnp.sqrt(or_one(squares)))
+        decrease = origin.norm - residual_norm
+        error = extrapolated_error(distance, origin.norm, residual_norm)
+        error = lax.stop_gradient(jnp.minimum(error, _ERROR_GROWTH * origin.error + distance))
 
-        details = Details(residual_norm, error, origin.grad_norm)
-        point = Point(x, _value(residual_norm), gradient, x_norm, largest_entry, details)
+        value = _value(residual_norm)
+        point = RootPoint(x, value, residual, x_norm, max_residual, residual_norm, error, origin.max_residual)
         change = jnp.where(point.finite, -decrease, jnp.inf)
         zero = jnp.zeros_like(decrease)
         is_short = self.is_short(distance, origin)
@@ -113,37 +125,37 @@ class Equations(PytreeProblem):
     def tolerance(self) -> float:
         return max(_TOLERANCE, ROUNDINGS * self.eps)
 
-    def has_settled(self, point: Point, distance: Array) -> Array:
+    def has_settled(self, point: RootPoint, distance: Array) -> Array:
         # The error is relative to x. For a root at zero it must fall to tolerance² times the typical size.
         size = jnp.maximum(point.x_norm, self.tolerance * self.typical_size(point))
         # While convergence is fast, the last digits cost only a step.
-        fraction = jnp.clip(point.grad_norm / (_FAST * point.details.last_residual), 1 / ROUNDINGS, 1)
-        return (point.details.error <= fraction * self.tolerance * size) & (distance <= self.tolerance**0.5 * size)
+        fraction = jnp.clip(point.max_residual / (_FAST * point.last_max_residual), 1 / ROUNDINGS, 1)
+        return (point.error <= fraction * self.tolerance * size) & (distance <= self.tolerance**0.5 * size)
 
-    def may_be_solved(self, point: Point) -> Array:
+    def may_be_solved(self, point: RootPoint) -> Array:
         """Whether the estimated error is within a relative ``√eps``, so that rounding can explain a stall."""
-        return point.details.error <= self.eps**0.5 * self.typical_size(point)
+        return point.error <= self.eps**0.5 * self.typical_size(point)
 
-    def merit(self, point: Point) -> Array:
-        return point.details.norm
+    def merit(self, point: RootPoint) -> Array:
+        return point.norm
 
-    def optimality(self, point: Point) -> Array:
-        return point.grad_norm
+    def optimality(self, point: RootPoint) -> Array:
+        return point.max_residual
 
     def rounding(self, value: Array, is_short: Array) -> Array:
         return ROUNDINGS * self.eps * value
 
-    def resolution(self, point: Point) -> Array:
+    def resolution(self, point: RootPoint) -> Array:
         """A residual below this can round to zero."""
         tiny = jnp.finfo(point.x.dtype).tiny / self.eps
         return ROUNDINGS * self.eps * point.x_norm if self.is_map else jnp.full_like(point.x_norm, tiny)
 
-    def variable_scales(self, point: Point, floor: Any = 1) -> Array:
+    def variable_scales(self, point: RootPoint, floor: Any = 1) -> Array:
         """The scale of each variable, ``max(|x|, floor·min(|x0|, 1))``. A zero in ``x0`` counts as ``‖x‖∞``."""
         start = jnp.where(self.scales.sizes > 0, self.scales.sizes, or_one(point.x_norm))
         return lax.stop_gradient(jnp.maximum(abs(point.x), floor * jnp.minimum(start, 1)))
 
-    def condition(self, point: Point) -> tuple[Condition, Array]:
+    def condition(self, point: RootPoint) -> tuple[Condition, Array]:
         return Root(self), point.x
 
 
@@ -153,11 +165,6 @@ def extrapolated_error(distance: Array, before: Any, after: Array) -> Array:
     For a contraction with rate ``q``, this is Banach's a posteriori bound.
     """
     return jnp.where(after < before, distance * divide(after, before - after), jnp.inf)
-
-
-def with_error_below(point: Point, error: Array) -> Point:
-    """The point, with its estimated error cut to a bound that a solver has found."""
-    return point._replace(details=point.details._replace(error=jnp.fmin(point.details.error, lax.stop_gradient(error))))
 
 
 def _output(function: Traced, x: Array) -> Array:

@@ -76,7 +76,7 @@ class _ActiveSet(NamedTuple):
         matrix, scale = problem.equilibrated(point, row_sides != 0)
 
         # A row with a zero multiplier counts as active if it is on its bound, as a variable does.
-        _, rows = problem.split(point.gradient)
+        rows = point.rows
         _, terms = problem.split(matrix.magnitudes(w))
         nearest = problem.nearest_sides(rows)
         is_on_bound = abs(rows - problem.bounds_by_sign(nearest)) <= EPS_MARGIN * problem.eps * terms

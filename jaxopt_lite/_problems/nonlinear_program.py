@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._core.problem import Point, Problem
+from .._core.problem import AnyPoint, Problem
 from .._data.arrays import clip, divide, finite_part, inner, or_one
 from .._data.layout import Layout
 from .._jax.module import PyTree, static
@@ -115,15 +115,14 @@ class NonlinearProgram(Problem):
         hessian, jacobian = self.split(x_columns)
         return (hessian + hessian.T) / 2, jacobian
 
-    def equilibrated(self, point: Point, is_active: Array) -> tuple[Matrix, Array]:
+    def equilibrated(self, point: AnyPoint, is_active: Array) -> tuple[Matrix, Array]:
         """The KKT matrix, and its `equilibration`."""
         matrix = self.kkt_matrix(point.x)
         return matrix, self.equilibration(matrix, point, is_active)
 
-    def equilibration(self, matrix: Matrix, point: Point, is_active: Array) -> Array:
+    def equilibration(self, matrix: Matrix, point: AnyPoint, is_active: Array) -> Array:
         """The scale of each unknown that gives the KKT matrix rows of about unit norm, on the active set."""
-        x, _ = self.split(point.x)
-        gradient, _ = self.split(point.gradient)
+        x, gradient = point.variables, point.primal_gradient
         lower, upper = self.objective.box(x)
         is_on_bound = jnp.where(gradient > 0, x <= lower, (gradient < 0) & (x >= upper))
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.problem import Point, Trial
+from .._core.problem import Trial
 from .._core.result import Status, status_if
 from .._data.arrays import inner, reductions
 from .._jax.backend import dot
@@ -15,7 +15,7 @@ from .._jax.platform import is_cpu
 from .._linalg.operators import Matrix
 from .._linalg.triangular import Cholesky
 from .composite import Composite
-from .constrained import Constrained
+from .constrained import Constrained, KKTPoint
 from .kkt_scales import KKTScales, capped_rounding, rounding_fraction
 
 _CHECK_FRACTION = 1e-2  # a check is due at this fraction of the accuracy, since the last digits cost only a step
@@ -52,10 +52,10 @@ class Quadratic(Constrained):
     def takes_vmap(self) -> bool:
         return not is_cpu()  # A CPU is quicker one member at a time, with each member's matrices in the cache
 
-    def has_settled(self, point: Point, distance: Array) -> Array:
-        return point.details.relative_error <= max(_CHECK_FRACTION * self.accuracy, _CHECK_ROUNDINGS * self.eps)
+    def has_settled(self, point: KKTPoint, distance: Array) -> Array:
+        return point.relative_error <= max(_CHECK_FRACTION * self.accuracy, _CHECK_ROUNDINGS * self.eps)
 
-    def may_be_solved(self, point: Point) -> Any:
+    def may_be_solved(self, point: KKTPoint) -> Any:
         return False
 
     def kkt_matrix(self, w: Array) -> Matrix:
@@ -67,15 +67,14 @@ class Quadratic(Constrained):
         Px = dot(P, x)
         return inner(x, Px / 2 + q), jnp.concatenate([Px + q + dot(y, A), dot(A, x)])
 
-    def compare(self, origin: Point, x: Array, value: Array, gradient: Array) -> Trial:
+    def compare(self, origin: KKTPoint, x: Array, value: Array, gradient: Array) -> Trial:
         trial = super().compare(origin, x, value, gradient)
         point = trial.point
-        error = self.relative_error(point, self.kkt_scales(x, point.details.peak))
-        details = point.details._replace(relative_error=error)
-        return trial._replace(point=point._replace(details=details))
+        error = self.relative_error(point, self.kkt_scales(x, point.peak))
+        return trial._replace(point=point._replace(relative_error=error))
 
-    def merit(self, point: Point) -> Array:
-        return point.details.relative_error
+    def merit(self, point: KKTPoint) -> Array:
+        return point.relative_error
 
     def kkt_scales(self, w: Array, peak: Array) -> KKTScales:
         P, q, A = self.coefficients
@@ -90,7 +89,7 @@ class Quadratic(Constrained):
         gradient += jnp.where(max_q > 0, capped_rounding(rounding, max_terms, self.eps), rounding)
         return KKTScales.of(variables, gradient, Jt_y, dot(abs_A, variables), 0, y, self.eps)
 
-    def final_status(self, point: Point, status: Array) -> Array:
+    def final_status(self, point: KKTPoint, status: Array) -> Array:
         if not self.is_known_convex:
             may_be_saddle = (status == Status.CONVERGED) & ~is_semidefinite(lax.stop_gradient(self.objective.P))
             status = status_if(may_be_saddle, Status.STALLED, status)

@@ -17,7 +17,7 @@ from .._core.term import Term
 from .._data import checks, tables
 from .._data.centring import centre
 from ..losses import Poisson
-from ..risk._terms import has_lambda_max
+from ..risk._terms import by_feature, has_lambda_max
 from ..terms import L1
 from ._linear import _LOWEST_SCORE, LinearClassifier, LinearRegressor, _Linear
 
@@ -44,7 +44,7 @@ def _grid_shift(term: Term, X: Any, weights: np.ndarray, score_scale: np.ndarray
     inverse_deviations = np.divide(1, deviations, np.zeros_like(deviations), where=deviations > 0)
     coef = np.multiply.outer(inverse_deviations, score_scale)  # coefficients of typical size
     with jax.enable_x64(True):
-        penalty = float((term._by_feature() if coef.ndim == 2 else term)._penalty(jnp.asarray(coef)))
+        penalty = float(by_feature(term, coef)._penalty(jnp.asarray(coef)))
     balance = len(coef) * np.sum(score_scale**2) / 2 / penalty if penalty > 0 else 1
     if _COVERED[0] <= balance <= _COVERED[1] or not 0 < balance < np.inf:
         return 1

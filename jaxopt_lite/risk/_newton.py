@@ -10,6 +10,7 @@ from jax import Array, lax
 from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
+from .._core.stopping.stall import Progress
 from .._data.arrays import divide, inner, largest, scatter, take
 from .._jax.backend import dot
 from .._jax.control import batch_any, select, when
@@ -60,7 +61,7 @@ class State(NamedTuple):
     damping: Array  # adds damping·diag(H), against rounding error
     shift: Array  # adds shift·I, for a loss that has less curvature here than a step away
     length: Array  # of the last step, relative to Newton's; 0 if there was none
-    stalled_steps: Array  # consecutive steps without progress
+    progress: Progress  # which leaves out the trials whose line search failed
     suspects_ray: Array  # whether a step looked like a recession direction, and the value has hardly fallen since
     is_unbounded: Array  # whether the last step was a recession direction
 
@@ -146,7 +147,8 @@ class ProximalNewton(Solver[Standardised]):
     _max_steps = 1000
     _terms = "all"
 
-    def _evaluate_start(self, problem: Standardised, x: Array) -> Point:
+    def _start(self, problem: Standardised, x: Array) -> Point:
+        x = problem.feasible(x)
         scores = self._scores(problem, x)  # as `_init` does, so that the compiler keeps one of the two
         value = problem.risk.value(scores) + problem.regulariser.value(problem.coef(x))
         point = _point(problem, x, value, scores)
@@ -168,7 +170,7 @@ class ProximalNewton(Solver[Standardised]):
             damping=zero + max(first_damping, _FLOAT32_DAMPING * is_unpenalised),
             shift=first_damping / self.typical.step,
             length=zero,
-            stalled_steps=jnp.int32(0),
+            progress=Progress.start(),
             suspects_ray=jnp.bool_(False),
             is_unbounded=jnp.bool_(False),
         )
@@ -192,8 +194,6 @@ class ProximalNewton(Solver[Standardised]):
         search_succeeded = search.length > 0
         length = jnp.where(new.finite, search.length, 0)
         progressed = (length > 0) & ((decrease > rounding) | (new_residual < old_residual / 2))
-        # A step that leaves x unchanged ends the run at once.
-        stall_increment = jnp.where(jnp.all(x == point.x), _PATIENCE + 1, 1) * search_succeeded
 
         penalised_move = problem.regulariser.largest_penalised_move(problem.coef(move))
         is_unpenalised = penalised_move <= _PENALISED_FRACTION * problem.accuracy**0.5 * largest(move)
@@ -201,6 +201,8 @@ class ProximalNewton(Solver[Standardised]):
         is_decrease_small = decrease <= problem.accuracy * self.typical.slope
         may_be_ray = scores_recede & is_unpenalised & is_decrease_small
         negligible = _NOISE_MARGIN * problem.accuracy * largest(target_scores - state.scores)
+
+        progress = state.progress.after_step(is_moving=progressed | may_be_ray)
 
         raised_shift = divide(-inner(point.gradient, move), _NEXT_LENGTHS * search.length * inner(move, move))
         lowered_damping = jnp.maximum(state.damping / _DECAY, _MIN_DAMPING * problem.eps)
@@ -214,7 +216,7 @@ class ProximalNewton(Solver[Standardised]):
             damping=jnp.where(search_succeeded, lowered_damping, _GROWTH * state.damping),
             shift=jnp.where(search.length > _SHORT_LENGTH, state.shift / _DECAY, jnp.fmax(state.shift, raised_shift)),
             length=length,
-            stalled_steps=jnp.where(progressed | may_be_ray, 0, state.stalled_steps + stall_increment),
+            progress=select(search_succeeded | may_be_ray, progress, state.progress),
             suspects_ray=(state.suspects_ray | may_be_ray) & is_decrease_small,
             is_unbounded=when(may_be_ray, lambda _: problem.is_ray(move, negligible), may_be_ray),
         )
@@ -271,12 +273,14 @@ class ProximalNewton(Solver[Standardised]):
         return (state.length > 0) & (trial.distance > 0)
 
     def _update(self, problem: Standardised, state: State, trial: Trial) -> Update:
-        status = status_if(state.stalled_steps > _PATIENCE, Status.STALLED)
+        status = status_if(state.progress.idle_steps > _PATIENCE, Status.STALLED)
         status = status_if(state.is_unbounded, Status.UNBOUNDED, status)
         return Update(state, state.length, status, point=self._with_details(trial.point, state.suspects_ray))
 
     def _backtrack(self, problem: Standardised, state: State, trial: Trial) -> Update:
-        gives_up = (state.stalled_steps > _PATIENCE) | ~(state.damping < _MAX_DAMPING)
+        idle_steps = state.progress.idle_steps
+        is_stuck = (state.length > 0) & (idle_steps > 0)  # The line search succeeded, but left x unchanged.
+        gives_up = is_stuck | (idle_steps > _PATIENCE) | ~(state.damping < _MAX_DAMPING)
         return Update(state, status=status_if(gives_up, Status.STALLED))
 
 

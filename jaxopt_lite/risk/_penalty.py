@@ -29,7 +29,7 @@ class Penalty(Module):
     def of(term: Term | None, coef: Array) -> "Penalty":
         if term is None:
             return Penalty(None, None, coef.shape)
-        term = term._by_feature() if coef.ndim == 2 else term
+        term = _terms.by_feature(term, coef)
         term._check(coef)
         ridge, rest = _terms.split_ridge(term)
         return Penalty(None if ridge is None else jnp.full_like(coef, ridge), rest, coef.shape)

@@ -14,6 +14,7 @@ from .._data.arrays import entry, gather, or_one, sums, take, with_entry
 from .._jax.backend import dot
 from .._jax.control import in_turn, select
 from .._jax.one_kernel import scalar_loop, together
+from .._linalg.mixing import mixing_coefficients
 from ._bounded_l1 import BoundedL1
 from ._coordinates import coordinate_step
 from ._design import SparseColumns
@@ -146,14 +147,13 @@ def times(design: SparseColumns, theta: Array) -> Array:
 
 
 def _anderson(first: _Position, iterates: _Position) -> _Position:
-    """Return ``Σ cᵢ·xᵢ``, where ``c`` minimises ``‖Σ cᵢ·(xᵢ − xᵢ₋₁)‖`` subject to ``Σ cᵢ = 1``."""
+    """Mix the iterates with the weights that make the same mixture of their sweeps' moves shortest."""
     moves = iterates.x - jnp.concatenate([first.x[None], iterates.x[:-1]])
-    gram = jnp.stack(sums([moves * move for move in moves], 1))
-    ridge = jnp.finfo(gram.dtype).eps * jnp.trace(gram) * jnp.eye(_CYCLE, dtype=gram.dtype)
-    weights = jnp.linalg.solve(gram + ridge, jnp.ones_like(gram[0]))
-    weights /= jnp.sum(weights)
+    changes = moves[-1] - moves[:-1]
+    *gram, products = sums([changes * row for row in (*changes, moves[-1])], 1)
+    gamma = mixing_coefficients(jnp.stack(gram), products, float(jnp.finfo(moves.dtype).eps))
     # Taking differences from the last iterate keeps a variable that has stayed at a kink exactly there.
-    return jax.tree.map(lambda a: a[-1] + sum(weights[i] * (a[i] - a[-1]) for i in range(_CYCLE - 1)), iterates)
+    return jax.tree.map(lambda a: a[-1] - sum(gamma[i] * (a[-1] - a[i]) for i in range(_CYCLE - 1)), iterates)
 
 
 def _nonzero(mask: Array, capacity: int) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ Pass each term through ``Term._as_defined`` first. It wraps a user's term, which
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -29,6 +30,13 @@ def split_ridge(term: Term | None) -> tuple[Any, Term | None]:
             ridge, rest = split_ridge(term.penalty)
             return ridge, term.bounds if rest is None else _Bounded(rest, term.bounds)
     return None, term
+
+
+def by_feature(term: Term, coef: Any) -> Term:
+    """Adapt an entrywise term to a features × outputs matrix, by making each vector of parameters a column."""
+    if coef.ndim < 2 or not term._is_entrywise:
+        return term
+    return jax.tree.map(lambda a: a[:, None] if jnp.ndim(a) == 1 else a, term)
 
 
 def l1_weight(term: Term | None) -> Any:

@@ -1,7 +1,7 @@
 """Working sets: the free variables, and those at a kink that are likeliest to leave it.
 
 `working_mask` has no limit on its size and needs no sort. `WorkingSet` ranks the variables, because its Gram matrix
-has a fixed capacity.
+has a fixed capacity. It admits fewer, since its cost grows as their square, but also those that are about to violate.
 """
 
 from collections.abc import Callable

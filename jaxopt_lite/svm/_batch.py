@@ -77,7 +77,7 @@ def _fit_by_smo(data: Data, settings: Settings) -> Fit:
     """Fit with no interior-point solves. The run stalls when one is due."""
     tol, options, max_entries, _ = settings
     run = WorkingSetRun.of(data, None, tol, options, max_entries).with_step_kind(use_interior_point=False)
-    state = run.loop(options).run(run.state)
+    state = run.to_end(options)
     return _read_fit(data, run._replace(state=state), options)
 
 

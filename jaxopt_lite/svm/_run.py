@@ -1,12 +1,13 @@
-"""A run of the working-set solver. An eager run takes one step a call, and compiles only the kinds that it needs."""
+"""A run of the working-set solver. In an eager run, SMO is `Phase.STEPS` and the interior point `Phase.FALLBACK`."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from .._api.driver import Bursts, burst, drive
 from .._api.options import Options
-from .._core.loop import Loop, LoopState
+from .._core.loop import Loop, LoopState, Phase
 from .._data.arrays import or_one
 from .._jax.compilation import compiled
 from .._jax.module import frozen, updated
@@ -16,14 +17,6 @@ from ._decomposition import Decomposition
 from ._dual import Dual, DualSolution
 from ._stopping import ViolationRule
 from ._working_set import WorkingSet
-
-
-class StepReport(NamedTuple):
-    """The values that the host reads between two steps."""
-
-    running: Array
-    interior_point_is_due: Array
-    relative_rounding: Array
 
 
 class WorkingSetRun(NamedTuple):
@@ -47,10 +40,15 @@ class WorkingSetRun(NamedTuple):
     def loop(self, options: Options) -> Loop:
         return options.loop(self.dual, self.solver, self.solver.rule)
 
-    def advance(self, options: Options, steps: int | None) -> tuple[LoopState, StepReport]:
-        state = self.loop(options).run(self.state, steps)
-        rounding = self._replace(state=state).relative_rounding()
-        return state, StepReport(state.running, state.solver.blocks_left <= 0, rounding)
+    def to_end(self, options: Options) -> LoopState:
+        return self.loop(options).run(self.state)
+
+    def one_step(self, options: Options, max_rounding: float) -> tuple[LoopState, Array]:
+        """A `burst` of one step, after which an interior-point solve or float64 may be due."""
+        state, (phase, steps) = burst(self.loop(options), self.state, 1)
+        phase = jnp.where(state.running & (state.solver.blocks_left <= 0), Phase.FALLBACK, phase)
+        is_noisy = self._replace(state=state).relative_rounding() > max_rounding
+        return state, jnp.stack([jnp.int32(jnp.where(is_noisy, Phase.FLOAT64, phase)), steps])
 
     def relative_rounding(self) -> Array:
         """Return the gradient's rounding error, over the smaller of the scales of the targets and of the scores."""
@@ -73,14 +71,19 @@ def run_working_set(
     """Return the finished run, and whether it was eager and stopped at a relative rounding above ``max_rounding``."""
     run = compiled(WorkingSetRun.of, data, start, tol, options, max_entries)
     if not is_eager():
-        state, _ = compiled(WorkingSetRun.advance, run, options, None, key=data.captures)
-        return run._replace(state=state), False
-    use_interior_point = False
-    while True:
-        next_run = run.with_step_kind(use_interior_point)
-        state, report = compiled(WorkingSetRun.advance, next_run, options, 1, key=data.captures)
-        run = run._replace(state=state)
-        running, use_interior_point, rounding = (value.item() for value in report)
-        needs_float64 = rounding > max_rounding
-        if needs_float64 or not running:
-            return run, needs_float64
+        return run._replace(state=compiled(WorkingSetRun.to_end, run, options, key=data.captures)), False
+
+    def step(run: WorkingSetRun, use_interior_point: bool) -> tuple[WorkingSetRun, Array]:
+        run = run.with_step_kind(use_interior_point)
+        state, progress = compiled(WorkingSetRun.one_step, run, options, max_rounding, key=data.captures)
+        return run._replace(state=state), progress
+
+    def take_steps(run: WorkingSetRun, _: int) -> tuple[WorkingSetRun, Array]:
+        return step(run, use_interior_point=False)  # One step can take seconds, so it is a whole burst.
+
+    def fall_back(run: WorkingSetRun, _: Phase) -> WorkingSetRun:
+        run, _progress = step(run, use_interior_point=True)
+        return run
+
+    run, phase = drive(take_steps, fall_back, run, Bursts())
+    return run, phase is Phase.FLOAT64

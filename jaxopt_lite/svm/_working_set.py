@@ -29,8 +29,9 @@ from jax import Array
 from .._core.problem import Point, Trial
 from .._core.result import Status, status_if
 from .._core.solver import Proposal, Solver, Update
+from .._core.stopping.stall import Progress
 from .._data.arrays import reductions
-from .._jax.control import in_turn, when
+from .._jax.control import in_turn, select, when
 from .._jax.module import static
 from ._decomposition import Decomposition
 from ._dual import Dual
@@ -38,7 +39,7 @@ from ._sizes import MAX_LOCKSTEP_VARIABLES
 from ._step import Step
 from ._stopping import ViolationRule
 
-_MAX_STEPS_WITHOUT_PROGRESS = 3
+_PATIENCE = 3  # steps that do not move, or that end in noise above the tolerance
 # Both are multiples of the gradient's rounding error.
 _NOISE_FACTOR = 4  # a violation below this leaves nothing to gain
 _MIN_TARGET_FACTOR = 0.25  # no step aims for a violation below this
@@ -54,7 +55,7 @@ class WorkingSetState(NamedTuple):
     drift: Array  # Σ Δβᵢ²·Kᵢᵢ over the gradient's updates since it was recomputed, which sets their rounding error
     blocks_left: Array  # SMO's budget before the next interior-point solve
     smo_gain: Array  # the decrease of the objective since the last interior-point solve
-    steps_without_progress: Array  # in the whole run: those that did not move, or ended in noise above the tolerance
+    progress: Progress  # which sees only the idle steps, since noise can pass for progress in between
 
 
 class WorkingSet(Solver[Dual]):
@@ -69,9 +70,7 @@ class WorkingSet(Solver[Dual]):
         blocks_per_pass = point.x.size // self.decomposition.block_size
         budget = self._interior_point_cost(point.x.size) + _INITIAL_PASSES * blocks_per_pass
         zero = jnp.zeros_like(point.value)
-        return WorkingSetState(
-            drift=zero, blocks_left=jnp.int32(budget), smo_gain=zero, steps_without_progress=jnp.int32(0)
-        )
+        return WorkingSetState(drift=zero, blocks_left=jnp.int32(budget), smo_gain=zero, progress=Progress.start())
 
     def _interior_point_cost(self, variables: int) -> int:
         """Estimate how many blocks SMO solves in the time of one interior-point solve."""
@@ -83,7 +82,7 @@ class WorkingSet(Solver[Dual]):
         return step(self, problem, point, state)
 
     def _update(self, problem: Dual, state: WorkingSetState, trial: Trial) -> Update:
-        has_stalled = state.steps_without_progress > _MAX_STEPS_WITHOUT_PROGRESS
+        has_stalled = state.progress.idle_steps > _PATIENCE
         return Update(state, trial.distance, status_if(has_stalled, Status.STALLED))
 
     def _step(self, dual: Dual, point: Point, state: WorkingSetState) -> Proposal:
@@ -128,6 +127,6 @@ class WorkingSet(Solver[Dual]):
             drift=jnp.where(recompute, 0, drift),
             blocks_left=jnp.where(use_interior_point, budget, state.blocks_left - end.blocks),
             smo_gain=jnp.where(use_interior_point, 0, state.smo_gain + gain),
-            steps_without_progress=state.steps_without_progress + made_no_progress,
+            progress=select(made_no_progress, state.progress.after_step(), state.progress),
         )
         return Proposal(alpha, next_state, (value, gradient))

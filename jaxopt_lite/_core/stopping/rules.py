@@ -6,14 +6,14 @@ from typing import Any, ClassVar, Generic, NamedTuple
 from jax import Array
 
 from ..._jax.module import Module
-from ..problem import P, Point, Problem
+from ..problem import AnyPoint, P, Problem
 from ..result import Status, status_if
 
 
 class Iterate(NamedTuple):
     """The current point, with what a rule needs to know of the run."""
 
-    point: Point
+    point: AnyPoint
     optimality: Array
     distance: Array  # the max norm of the last step
     steps: Array
@@ -26,7 +26,7 @@ class Termination(NamedTuple):
     evaluations: Any = 0
     reduction: Any = 1.0  # the factor by which the optimality must fall before another check can succeed
     escape: Array | None = None  # a move for the solver to try next: to a lower point, or else the Newton step
-    polished: Point | None = None  # the point that was certified
+    polished: AnyPoint | None = None  # the point that was certified
     needs_polish: Any = False  # whether the certificate holds for that point but not for the solver's
     doubt: Any = 0  # a `Doubt`
     is_deferred: Any = False  # whether the check was left to the second stage. The other fields then mean nothing

@@ -1,16 +1,15 @@
 """Stall detection. At the limit of rounding a solver can go on taking short steps that lead nowhere."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from ..problem import Problem, Trial
-from .rules import Iterate
 
 # Momentum and curvature estimates make progress in bursts, and the pauses between them lengthen with the run.
 PATIENCE = 20  # steps without progress that are always allowed
-_PATIENCE_FRACTION = 0.25  # this fraction of the steps so far is allowed on top of those
+_STEPS_PER_IDLE_STEP = 4  # one more is allowed for each so many steps of the run
 # A nonmonotone method can pass close to the minimum early on, and then oscillate about it for long without doing
 # better. It has not stalled while its steps are longer than eps to this power, relative to x.
 _OSCILLATION_POWER = 0.75
@@ -21,18 +20,31 @@ def is_oscillating(problem: Problem, trial: Trial) -> Array:
 
 
 class Progress(NamedTuple):
-    least_merit: Array
-    least_optimality: Array
-    last_step: Array  # the last step that lowered either of those, or was still moving
+    """The stall monitor, which counts the steps since any measure of the error last fell far enough.
 
-    def after_step(self, merit: Array, iterate: Iterate, is_moving: Array) -> "Progress":
-        """``is_moving`` says that the step was too long for rounding to explain, or made progress that is hidden."""
-        progressed = (merit < self.least_merit) | (iterate.optimality < self.least_optimality) | is_moving
-        return Progress(
-            jnp.minimum(self.least_merit, merit),
-            jnp.minimum(self.least_optimality, iterate.optimality),
-            jnp.where(progressed, iterate.steps, self.last_step),
-        )
+    The loop has one. A solver that acts on a stall, or can tell one sooner, keeps another with its own measures.
+    """
 
-    def has_stalled(self, steps: Array) -> Array:
-        return steps - self.last_step > PATIENCE + _PATIENCE_FRACTION * steps.astype(self.least_merit.dtype)
+    references: tuple[Array, ...]  # each measure, after the last step in which it fell far enough
+    idle_steps: Array
+
+    @staticmethod
+    def start(*references: Array) -> "Progress":
+        return Progress(references, jnp.int32(0))
+
+    def after_step(self, *measures: Array, goals: tuple[Array, ...] = (), is_moving: Any = False) -> "Progress":
+        """A step makes progress if it ``is_moving``, or a measure is below its goal, by default its reference."""
+        references = []
+        has_progressed = is_moving
+        for measure, goal, reference in zip(measures, goals or self.references, self.references, strict=True):
+            references.append(jnp.where(measure < goal, measure, reference))
+            has_progressed |= measure < goal
+        return Progress(tuple(references), jnp.where(has_progressed, 0, self.idle_steps + 1))
+
+    def resumed(self) -> "Progress":
+        return self._replace(idle_steps=jnp.zeros_like(self.idle_steps))
+
+
+def has_stalled(progress: Progress, steps: Array) -> Array:
+    """The loop's test, for a run of so many steps."""
+    return progress.idle_steps > PATIENCE + steps // _STEPS_PER_IDLE_STEP

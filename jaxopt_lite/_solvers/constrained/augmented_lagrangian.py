@@ -10,14 +10,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._core.loop import Loop
-from ..._core.problem import Point, Trial
+from ..._core.problem import Trial
 from ..._core.result import Status, status_if
 from ..._core.solver import Proposal, Solver, Update
 from ..._core.stopping.rules import Tolerance
+from ..._core.stopping.stall import Progress
 from ..._data import checks
 from ..._data.arrays import largest, reductions
 from ..._jax.control import when
-from ..._problems.constrained import Constrained
+from ..._problems.constrained import Constrained, KKTPoint
 from ..stochastic.optax import Optax, is_optax
 from .subproblems import Augmented, Violation
 
@@ -45,7 +46,7 @@ class AugmentedLagrangianState(NamedTuple):
     tol: Array
     move: Array  # to make before the next inner solve
     is_infeasible: Array  # whether the violation is large and at a local minimum
-    stalled_steps: Array
+    progress: Progress
     last: InnerSolve
 
 
@@ -79,8 +80,8 @@ class AugmentedLagrangian(Solver[Constrained]):
     def _monotone(self) -> bool:
         return False
 
-    def _init(self, problem: Constrained, point: Point, warm: None) -> AugmentedLagrangianState:
-        x, y = problem.split(point.x)
+    def _init(self, problem: Constrained, point: KKTPoint, warm: None) -> AugmentedLagrangianState:
+        x, y = point.variables, point.multipliers
         one = jnp.ones_like(point.value)
         last = InnerSolve(
             status=jnp.int32(0),
@@ -95,15 +96,14 @@ class AugmentedLagrangian(Solver[Constrained]):
             tol=_FIRST_TOL * one,
             move=jnp.zeros_like(x),
             is_infeasible=jnp.bool_(False),
-            stalled_steps=jnp.int32(0),
+            progress=Progress.start(),
             last=last,
         )
 
-    def _propose(self, problem: Constrained, point: Point, state: AugmentedLagrangianState) -> Proposal:
-        x, y = problem.split(point.x)
-        _, rows = problem.split(point.gradient)
-        scales = problem.kkt_scales(jnp.pad(x, (0, y.size)), largest(point.details.peak))
-        row_scales = jnp.maximum(scales.rows, abs(problem.excess(rows)))
+    def _propose(self, problem: Constrained, point: KKTPoint, state: AugmentedLagrangianState) -> Proposal:
+        x, y = point.variables, point.multipliers
+        scales = problem.kkt_scales(jnp.pad(x, (0, y.size)), largest(point.peak))
+        row_scales = jnp.maximum(scales.rows, abs(problem.excess(point.rows)))
         penalties = state.penalty * scales.value / x.size / row_scales**2
 
         augmented = Augmented.of(problem, penalties, y)
@@ -149,11 +149,11 @@ class AugmentedLagrangian(Solver[Constrained]):
         new = state._replace(
             penalty=jnp.where(raises_penalty, _PENALTY_FACTOR, 1) * state.penalty,
             tol=jnp.maximum(_TOL_FACTOR * state.tol, problem.eps),
-            stalled_steps=jnp.where(is_stalled, state.stalled_steps + 1, 0),
+            progress=state.progress.after_step(is_moving=~is_stalled),
         )
         gives_up = (new.penalty > 1 / problem.accuracy) & ~jnp.any(state.move != 0)
         ran_out_of_steps = last.status == Status.MAX_STEPS
-        status = status_if(gives_up | (new.stalled_steps >= _PATIENCE), Status.STALLED)
+        status = status_if(gives_up | (new.progress.idle_steps >= _PATIENCE), Status.STALLED)
         status = status_if(gives_up & ~ran_out_of_steps & state.is_infeasible, Status.INFEASIBLE, status)
         status = status_if(last.status == Status.UNBOUNDED, Status.UNBOUNDED, status)
         return Update(new, trial.distance, status, last.evaluations, hidden_progress=True)
@@ -166,6 +166,6 @@ class AugmentedLagrangian(Solver[Constrained]):
         return Update(new, status=status, evaluations=last.evaluations)
 
     def _escape(
-        self, problem: Constrained, point: Point, state: AugmentedLagrangianState, move: Array
+        self, problem: Constrained, point: KKTPoint, state: AugmentedLagrangianState, move: Array
     ) -> AugmentedLagrangianState:
         return state._replace(move=state.move + move)

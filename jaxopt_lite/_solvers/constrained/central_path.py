@@ -13,13 +13,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ..._core.problem import Point, Trial
+from ..._core.problem import Trial
 from ..._data.arrays import clip, inner, largest, or_one, reductions
 from ..._jax.backend import dot
 from ..._jax.control import select, while_loop
 from ..._linalg.kkt import CondensedKKT
 from ..._linalg.spectrum import EPS_MARGIN
-from ..._problems.constrained import Constrained
+from ..._problems.constrained import Constrained, KKTPoint
 from .barrier import Bounds, Interior, ProgramScaling
 from .filter import Filter, FilterPair
 
@@ -66,10 +66,10 @@ class CentralPath(NamedTuple):
     last_shift: Array  # the latest δ that was not zero
 
     @staticmethod
-    def start(problem: Constrained, point: Point) -> "CentralPath":
+    def start(problem: Constrained, point: KKTPoint) -> "CentralPath":
         """Start from a point that `moved_inside` gave."""
-        x, y = problem.split(point.x)
-        _, rows = problem.split(point.gradient)
+        x, y = point.variables, point.multipliers
+        rows = point.rows
         scales = problem.kkt_scales(point.x, point.x_norm)
         row_scales = jnp.maximum(scales.rows, problem.distances_to_bounds(rows))
         scaling = ProgramScaling(scales.variables, row_scales, scales.lagrangian)
@@ -81,10 +81,10 @@ class CentralPath(NamedTuple):
         iterate = Interior(v, slacks, bounds.has_barrier * mu / slacks, y)
         return CentralPath(scaling, bounds, iterate, mu, Filter.empty(mu), jnp.zeros_like(mu))
 
-    def residuals(self, point: Point) -> Array:
+    def residuals(self, point: KKTPoint) -> Array:
         """``c(x) − s``."""
         n = self.scaling.variables.size
-        return point.gradient[n:] / self.scaling.rows - self.iterate.v[n:]
+        return point.rows / self.scaling.rows - self.iterate.v[n:]
 
     @property
     def damping(self) -> Array:
@@ -92,20 +92,19 @@ class CentralPath(NamedTuple):
         has_lower, has_upper = self.bounds.has_barrier.astype(self.mu.dtype)
         return _DAMPING * self.mu * (has_lower - has_upper)
 
-    def filter_pair(self, point: Point) -> FilterPair:
+    def filter_pair(self, point: KKTPoint) -> FilterPair:
         """``θ = ‖c(x) − s‖₁`` and ``φ``."""
         value = point.value / self.scaling.value - self.mu * jnp.sum(jnp.log(self.iterate.slacks))
         value += inner(self.damping, self.iterate.v)
         return FilterPair(jnp.sum(abs(self.residuals(point))), value)
 
-    def lagrangian_gradient(self, point: Point) -> Array:
+    def lagrangian_gradient(self, point: KKTPoint) -> Array:
         """``g = (∇f + Jᵀy, −y)``."""
-        n = self.scaling.variables.size
-        x_part = point.gradient[:n] * self.scaling.variables
-        s_part = -point.x[n:] * self.scaling.rows
+        x_part = point.primal_gradient * self.scaling.variables
+        s_part = -point.multipliers * self.scaling.rows
         return jnp.concatenate([x_part, s_part]) / self.scaling.value
 
-    def direction(self, problem: Constrained, point: Point, correction: Array) -> NewtonDirection:
+    def direction(self, problem: Constrained, point: KKTPoint, correction: Array) -> NewtonDirection:
         """The Newton direction, with the first shift ``δ`` that gives the right inertia.
 
         A small ``δ`` also grows while the step exceeds the radius. If it still does, ``alpha_max`` cuts it back.
@@ -155,11 +154,11 @@ class CentralPath(NamedTuple):
         slope -= self.mu * jnp.sum(step.slacks / iterate.slacks)
         return NewtonDirection(step, alpha_max, alpha_dual, slope, shift, self._is_short(problem, point, dx))
 
-    def _is_short(self, problem: Constrained, point: Point, dx: Array) -> Array:
+    def _is_short(self, problem: Constrained, point: KKTPoint, dx: Array) -> Array:
         """Whether ``|dx| <= ∛eps·|x|`` in every entry, give or take the rounding error of the equations."""
         n = problem.size
-        scales = problem.variable_scales(point.x[:n], largest(point.details.peak)) / self.scaling.variables
-        rounding = EPS_MARGIN * problem.eps * largest(self.bounds.is_fixed[n:] * point.gradient[n:] / self.scaling.rows)
+        scales = problem.variable_scales(point.variables, largest(point.peak)) / self.scaling.variables
+        rounding = EPS_MARGIN * problem.eps * largest(self.bounds.is_fixed[n:] * point.rows / self.scaling.rows)
         return jnp.all(abs(dx) <= problem.eps ** (1 / 3) * scales + rounding)
 
     def moved(self, direction: NewtonDirection, alpha: Array) -> "CentralPath":
@@ -184,7 +183,7 @@ class CentralPath(NamedTuple):
             last_shift=jnp.where(direction.shift > 0, direction.shift, self.last_shift),
         )
 
-    def _kkt_error(self, point: Point) -> Array:
+    def _kkt_error(self, point: KKTPoint) -> Array:
         """``E_μ``, the largest residual of the barrier problem's KKT conditions."""
         _, slacks, duals, _ = self.iterate
         stationarity = ~self.bounds.is_fixed * abs(self.lagrangian_gradient(point) - self.iterate.net_duals)

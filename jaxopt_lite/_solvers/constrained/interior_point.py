@@ -15,10 +15,11 @@ from jax import Array
 from ..._core.problem import Point, Trial
 from ..._core.result import RUNNING, Status, status_if
 from ..._core.solver import Proposal, Solver, Update
+from ..._core.stopping.stall import Progress
 from ..._data.arrays import inner, largest
-from ..._jax.control import in_turn, when
+from ..._jax.control import in_turn, select, when
 from ..._jax.module import updated
-from ..._problems.constrained import Constrained
+from ..._problems.constrained import Constrained, KKTPoint
 from .barrier import Bounds, Interior, ProgramScaling
 from .central_path import CentralPath, NewtonDirection, moved_inside
 from .filter import Filter
@@ -62,14 +63,12 @@ class Backtracking(NamedTuple):
 
 
 class InteriorPointState(NamedTuple):
-    phase: Array  # a `TrialSource`
+    source: Array  # a `TrialSource`
     path: CentralPath
     needs_path: Array  # whether the path has yet to be started at the current point
     direction: NewtonDirection
     search: Backtracking
-    reference_optimality: Array  # after the last step that halved it, or that was not short
-    reference_value: Array  # after the last step that lowered it, or that was not short
-    stalled_steps: Array
+    progress: Progress  # of the optimality and the value, over short steps
     move: Array  # the stopping rule's escape move
     restarts: Array
     restored_x: Array
@@ -77,7 +76,7 @@ class InteriorPointState(NamedTuple):
 
     @property
     def is_restarting(self) -> Array:
-        return self.phase != TrialSource.LINE_SEARCH
+        return self.source != TrialSource.LINE_SEARCH
 
     @property
     def trial_path(self) -> CentralPath:
@@ -104,31 +103,29 @@ class InteriorPoint(Solver[Constrained]):
     def _monotone(self) -> bool:
         return False
 
-    def _feasible_start(self, problem: Constrained, x: Array) -> Array:
-        return moved_inside(problem, problem.feasible(x))
+    def _start(self, problem: Constrained, x: Array) -> KKTPoint:
+        return problem.evaluate(moved_inside(problem, problem.feasible(x)))
 
-    def _init(self, problem: Constrained, point: Point, warm: None) -> InteriorPointState:
+    def _init(self, problem: Constrained, point: KKTPoint, warm: None) -> InteriorPointState:
         """Fill the path with zeros. The first trial starts it as a restart does, so the two share their code."""
         w = jnp.zeros_like(point.x)
         x, y = jax.tree.map(jnp.zeros_like, problem.split(point.x))
         zero = jnp.zeros_like(point.value)
         iterate = Interior(w, jnp.stack([w, w]), jnp.stack([w, w]), y)
         return InteriorPointState(
-            phase=jnp.int32(TrialSource.LINE_SEARCH),
+            source=jnp.int32(TrialSource.LINE_SEARCH),
             path=CentralPath(ProgramScaling(x, y, zero), Bounds(w, w), iterate, zero, Filter.empty(zero), zero),
             needs_path=jnp.bool_(True),
             direction=NewtonDirection(iterate, zero, zero, zero, zero, jnp.bool_(False)),
             search=Backtracking.first(y),
-            reference_optimality=zero + jnp.inf,
-            reference_value=zero + jnp.inf,
-            stalled_steps=jnp.int32(0),
+            progress=Progress.start(zero + jnp.inf, zero + jnp.inf),
             move=x,
             restarts=jnp.int32(0),
             restored_x=x,
             status=jnp.int32(RUNNING),
         )
 
-    def _propose(self, problem: Constrained, point: Point, state: InteriorPointState) -> Proposal:
+    def _propose(self, problem: Constrained, point: KKTPoint, state: InteriorPointState) -> Proposal:
         def with_direction(state: InteriorPointState) -> InteriorPointState:
             path = when(state.needs_path, lambda _: CentralPath.start(problem, point), state.path)
             direction = path.direction(problem, point, state.search.correction)
@@ -137,9 +134,9 @@ class InteriorPoint(Solver[Constrained]):
             return state._replace(path=path, direction=direction, search=search, needs_path=jnp.bool_(False))
 
         def restart(proposal: Proposal) -> Proposal:
-            x, y = problem.split(point.x)
+            x, y = point.variables, point.multipliers
             x = jnp.where(
-                state.phase == TrialSource.RESTORED, state.restored_x, problem.objective.feasible(x + state.move)
+                state.source == TrialSource.RESTORED, state.restored_x, problem.objective.feasible(x + state.move)
             )
             w = jnp.pad(x, (0, y.size))
             return proposal._replace(x=jnp.where(state.status == Status.INFEASIBLE, w, moved_inside(problem, w)))
@@ -165,28 +162,27 @@ class InteriorPoint(Solver[Constrained]):
         optimality = problem.optimality(trial.point)
         value = trial.point.value
         is_short = state.direction.is_short & ~has_restarted
-        improves_optimality = ~is_short | (optimality < state.reference_optimality / 2)
-        improves_value = ~is_short | (value < state.reference_value - problem.accuracy * abs(value))
-        stalled_steps = jnp.where(improves_optimality | improves_value, 0, state.stalled_steps + 1)
+        reference_optimality, reference_value = state.progress.references
+        goals = reference_optimality / 2, reference_value - problem.accuracy * abs(value)
+        progress = state.progress.after_step(optimality, value, goals=goals)
+        progress = select(is_short, progress, Progress.start(optimality, value))
 
         rescales = _needs_rescaling(problem, trial.point, state.path) & ~has_restarted
         # If infeasible iterates diverge or stall, the constraints may have no solution. Restoration finds out.
         is_infeasible = largest(state.trial_path.residuals(trial.point)) > problem.accuracy**0.5
-        restores = is_infeasible & (rescales | (stalled_steps > _PATIENCE)) & (state.restarts < _MAX_RESTARTS)
-        phase = jnp.where(rescales, jnp.int32(TrialSource.RESTART), jnp.int32(TrialSource.LINE_SEARCH))
+        restores = is_infeasible & (rescales | (progress.idle_steps > _PATIENCE)) & (state.restarts < _MAX_RESTARTS)
+        source = jnp.where(rescales, jnp.int32(TrialSource.RESTART), jnp.int32(TrialSource.LINE_SEARCH))
         new = state._replace(
-            phase=jnp.where(restores, jnp.int32(TrialSource.RESTORATION), phase),
+            source=jnp.where(restores, jnp.int32(TrialSource.RESTORATION), source),
             path=state.path.advanced(problem, state.direction, state.search.alpha, trial),
             needs_path=has_restarted,
             search=Backtracking.first(state.search.correction),
-            reference_optimality=jnp.where(improves_optimality, optimality, state.reference_optimality),
-            reference_value=jnp.where(improves_value, value, state.reference_value),
-            stalled_steps=jnp.where(restores, 0, stalled_steps),
+            progress=select(restores, progress.resumed(), progress),
             move=jnp.zeros_like(state.move),
             restarts=state.restarts + has_restarted - rescales,  # a restart to rescale does not count
             status=jnp.int32(RUNNING),
         )
-        status = status_if(new.stalled_steps > _PATIENCE, Status.STALLED, state.status)
+        status = status_if(new.progress.idle_steps > _PATIENCE, Status.STALLED, state.status)
         status = status_if(_diverges(problem, trial.point, new.path), Status.UNBOUNDED, status)
         is_active = (new.path.iterate.duals > new.path.iterate.slacks) & ~has_restarted
         point = problem.with_active_set(trial.point, is_active)
@@ -212,25 +208,25 @@ class InteriorPoint(Solver[Constrained]):
         cannot_restore = is_at_rounding_limit | (state.restarts >= _MAX_RESTARTS)
         has_stalled = state.is_restarting | (has_failed & cannot_restore)
         restores = has_failed & ~has_stalled  # under vmap, a stalled member would otherwise restore at every trial
-        phase = jnp.where(restores, jnp.int32(TrialSource.RESTORATION), jnp.int32(TrialSource.LINE_SEARCH))
-        state = state._replace(phase=phase, search=next_search, status=jnp.int32(RUNNING))
+        source = jnp.where(restores, jnp.int32(TrialSource.RESTORATION), jnp.int32(TrialSource.LINE_SEARCH))
+        state = state._replace(source=source, search=next_search, status=jnp.int32(RUNNING))
         return Update(state, status=status_if(has_stalled, Status.STALLED), evaluations=search.evaluations)
 
     def _needs_fallback(self, state: InteriorPointState) -> Array:
-        return state.phase == TrialSource.RESTORATION
+        return state.source == TrialSource.RESTORATION
 
-    def _fall_back(self, problem: Constrained, point: Point, state: InteriorPointState) -> Update:
+    def _fall_back(self, problem: Constrained, point: KKTPoint, state: InteriorPointState) -> Update:
         """Restore feasibility. A fallback cannot move the point, so the next trial does, and reports the status."""
-        x, _ = problem.split(point.x)
-        _, rows = problem.split(point.gradient)
-        found = _restored_if(self._needs_fallback(state), problem, state.path.scaling, x, rows)
-        state = state._replace(phase=jnp.int32(TrialSource.RESTORED), restored_x=found.x, status=found.status)
+        found = _restored_if(self._needs_fallback(state), problem, state.path.scaling, point.variables, point.rows)
+        state = state._replace(source=jnp.int32(TrialSource.RESTORED), restored_x=found.x, status=found.status)
         return Update(state, evaluations=found.evaluations)
 
-    def _escape(self, problem: Constrained, point: Point, state: InteriorPointState, move: Array) -> InteriorPointState:
+    def _escape(
+        self, problem: Constrained, point: KKTPoint, state: InteriorPointState, move: Array
+    ) -> InteriorPointState:
         takes_move = jnp.any(move != 0) & (state.restarts < _MAX_RESTARTS)
-        phase = jnp.where(takes_move & ~state.is_restarting, jnp.int32(TrialSource.RESTART), state.phase)
-        return state._replace(phase=phase, move=takes_move * move)
+        source = jnp.where(takes_move & ~state.is_restarting, jnp.int32(TrialSource.RESTART), state.source)
+        return state._replace(source=source, move=takes_move * move)
 
 
 @in_turn
@@ -239,7 +235,7 @@ def _restored_if(flag: Array, problem: Constrained, scaling: ProgramScaling, x: 
     return when(flag, lambda _: restore(problem, scaling, x, rows), Restored(x, jnp.int32(RUNNING), jnp.int32(0)))
 
 
-def _needs_rescaling(problem: Constrained, point: Point, path: CentralPath) -> Array:
+def _needs_rescaling(problem: Constrained, point: KKTPoint, path: CentralPath) -> Array:
     factor = problem.eps**-_RESCALE_POWER
     scale = path.scaling.variables
     has_shrunk = factor * jnp.maximum(point.x_norm, 1) < largest(scale / problem.x_scale)
@@ -247,10 +243,10 @@ def _needs_rescaling(problem: Constrained, point: Point, path: CentralPath) -> A
     return has_shrunk | has_grown
 
 
-def _diverges(problem: Constrained, point: Point, path: CentralPath) -> Array:
+def _diverges(problem: Constrained, point: KKTPoint, path: CentralPath) -> Array:
     """Whether the objective is falling without bound, at points that are feasible relative to their norm."""
     objective = updated(problem.objective, scales=problem.scales)
     is_feasible = largest(path.residuals(point)) <= problem.accuracy * largest(path.iterate.v)
-    primal = point._replace(x=point.x[: problem.size], gradient=point.gradient[: problem.size])
+    primal = Point(point.variables, point.value, point.primal_gradient, point.x_norm, point.grad_norm)
     is_falling = (point.value < problem.scales.value) & ~objective.has_levelled_off(primal)
-    return objective.diverges(point) & is_falling & is_feasible
+    return objective.diverges(primal) & is_falling & is_feasible

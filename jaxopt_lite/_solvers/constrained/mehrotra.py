@@ -13,13 +13,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._certificate.farkas import infeasibility_status
-from ..._core.problem import Point, Trial
+from ..._core.problem import Trial
 from ..._core.result import Status, status_if
 from ..._core.solver import Proposal, Solver, Update
+from ..._core.stopping.stall import Progress
 from ..._data.arrays import clip, finite_part, largest, or_one, reductions
 from ..._jax.backend import dot
 from ..._jax.control import select, when
 from ..._linalg.kkt import CondensedKKT
+from ..._problems.constrained import KKTPoint
 from ..._problems.quadratic import Quadratic
 from .barrier import Bounds, Interior, ProgramScaling
 
@@ -43,7 +45,7 @@ class StepKind(enum.IntEnum):
 
 
 class MehrotraState(NamedTuple):
-    phase: Array  # a `StepKind`
+    kind: Array  # a `StepKind`
     iterate: Interior
     trial: Interior
     margin: Array  # how far inside the bounds the run started
@@ -52,13 +54,13 @@ class MehrotraState(NamedTuple):
     regularisation: Array
     least_error: Array
     least_gap: Array
-    stalled_steps: Array
+    progress: Progress
     last_move: Array  # of x and y
     tests_move: Array  # whether that move is to be tested as a proof that there is no solution
 
     @property
     def polishes(self) -> Array:
-        return (self.phase == StepKind.POLISH) | (self.phase == StepKind.REFINE)
+        return (self.kind == StepKind.POLISH) | (self.kind == StepKind.REFINE)
 
 
 class Mehrotra(Solver[Quadratic]):
@@ -86,14 +88,13 @@ class Mehrotra(Solver[Quadratic]):
     def _monotone(self) -> bool:
         return False
 
-    def _init(self, problem: Quadratic, point: Point, warm: None) -> MehrotraState:
+    def _init(self, problem: Quadratic, point: KKTPoint, warm: None) -> MehrotraState:
         """Fill the iterate with zeros. The first trial starts it as a restart does, so the two share their code."""
-        _, y = problem.split(point.x)
         one = jnp.ones_like(point.value)
         for_each_bound = jnp.zeros_like(jnp.stack(self.bounds))
-        iterate = Interior(jnp.zeros_like(point.x), for_each_bound, for_each_bound, jnp.zeros_like(y))
+        iterate = Interior(jnp.zeros_like(point.x), for_each_bound, for_each_bound, jnp.zeros_like(point.multipliers))
         return MehrotraState(
-            phase=jnp.int32(StepKind.START),
+            kind=jnp.int32(StepKind.START),
             iterate=iterate,
             trial=iterate,
             margin=one,
@@ -102,15 +103,14 @@ class Mehrotra(Solver[Quadratic]):
             regularisation=one,
             least_error=jnp.inf * one,
             least_gap=jnp.inf * one,
-            stalled_steps=jnp.int32(0),
+            progress=Progress.start(),
             last_move=jnp.zeros_like(point.x),
             tests_move=jnp.bool_(False),
         )
 
-    def _started(self, problem: Quadratic, point: Point, state: MehrotraState) -> MehrotraState:
+    def _started(self, problem: Quadratic, point: KKTPoint, state: MehrotraState) -> MehrotraState:
         """Start inside the bounds by a margin: the largest entry of ``v``, or its largest violation if that is more."""
-        x, _ = problem.split(point.x)
-        _, rows = problem.split(point.gradient)
+        x, rows = point.variables, point.rows
         v = self.scaling.scaled_v(x, rows)
         violations = abs(clip(v, *self.bounds) - v)
         finite_bounds = jnp.max(finite_part(abs(jnp.stack(self.bounds))), axis=0)
@@ -123,16 +123,16 @@ class Mehrotra(Solver[Quadratic]):
         inf = jnp.full_like(margin, jnp.inf)
         polishes = ~jnp.any(self.bounds.has_barrier) & ~state.is_tried  # with no inequality, the active set is known
         return state._replace(
-            phase=jnp.where(polishes, jnp.int32(StepKind.POLISH), jnp.int32(StepKind.INTERIOR)),
+            kind=jnp.where(polishes, jnp.int32(StepKind.POLISH), jnp.int32(StepKind.INTERIOR)),
             iterate=Interior(v, slacks, duals, jnp.zeros_like(rows)),
             margin=margin,
             least_error=inf,
             least_gap=inf,
-            stalled_steps=jnp.int32(0),
+            progress=Progress.start(),
         )
 
-    def _propose(self, problem: Quadratic, point: Point, state: MehrotraState) -> Proposal:
-        state = when(state.phase == StepKind.START, lambda state: self._started(problem, point, state), state)
+    def _propose(self, problem: Quadratic, point: KKTPoint, state: MehrotraState) -> Proposal:
+        state = when(state.kind == StepKind.START, lambda state: self._started(problem, point, state), state)
 
         # A polish fixes the active entries of v on their bounds, and removes the barrier from the rest.
         polishes = state.polishes
@@ -143,7 +143,7 @@ class Mehrotra(Solver[Quadratic]):
             v=jnp.where(active[0], self.bounds.lower, jnp.where(active[1], self.bounds.upper, old.v)),
             slacks=old.slacks,
             duals=jnp.where(polishes, 0, old.duals),
-            y=old.multipliers(self.bounds.is_fixed | (state.phase == StepKind.REFINE)),
+            y=old.multipliers(self.bounds.is_fixed | (state.kind == StepKind.REFINE)),
         )
         iterate = iterate._replace(y=iterate.multipliers(is_fixed))  # in a polish, 0 for the inactive rows
 
@@ -154,7 +154,7 @@ class Mehrotra(Solver[Quadratic]):
         curvature = or_one(jnp.maximum(self.P_norm, largest(self.q) / v_norm))
         system = CondensedKKT.of(self.P, self.A, iterate.barrier_hessian(is_fixed), curvature, state.regularisation)
         passes = jnp.where(polishes, _POLISH_PASSES, _PASSES)
-        is_damped = (state.stalled_steps > _FULL_STEPS) & (largest(h) <= problem.eps**0.5 * v_norm)
+        is_damped = (state.progress.idle_steps > _FULL_STEPS) & (largest(h) <= problem.eps**0.5 * v_norm)
         trial, _ = iterate.after_mehrotra_step(
             lambda b: system.solve(b, h, passes),
             g,
@@ -176,7 +176,7 @@ class Mehrotra(Solver[Quadratic]):
 
     def _accepts(self, problem: Quadratic, state: MehrotraState, trial: Trial) -> Array:
         """Accept any finite interior step. A polish must make progress, and be accurate unless the run has stalled."""
-        error = trial.point.details.relative_error
+        error = trial.point.relative_error
         has_progressed = error < _PROGRESS * state.least_error
         is_good_polish = has_progressed & (_has_stalled(problem, state) | (error <= problem.accuracy))
         return trial.point.finite & (is_good_polish | ~state.polishes)
@@ -187,7 +187,7 @@ class Mehrotra(Solver[Quadratic]):
         active = jnp.where(has_polished, state.active, new.slacks * old.duals < new.duals * old.slacks)
         is_settled = jnp.all(active == state.active)
 
-        error = trial.point.details.relative_error
+        error = trial.point.relative_error
         gap = jnp.sum(new.slacks * new.duals)
         is_far = error > problem.accuracy**0.25
         lowers_error = error < _PROGRESS * state.least_error
@@ -198,18 +198,18 @@ class Mehrotra(Solver[Quadratic]):
             is_tried=state.is_tried & is_settled,
             least_error=jnp.minimum(error, state.least_error),
             least_gap=jnp.minimum(gap, state.least_gap),
-            stalled_steps=jnp.where(~lowers_error & ~lowers_gap, state.stalled_steps + 1, 0),
+            progress=state.progress.after_step(is_moving=lowers_error | lowers_gap),
         )
 
         is_worth_trying = ~state.is_tried & (is_settled | (error <= problem.accuracy))
         polishes = is_worth_trying | _has_stalled(problem, state)
-        restarts = is_far & (state.stalled_steps > _FULL_STEPS) & (largest(new.v) > _MAX_GROWTH * state.margin)
-        phase = jnp.where(polishes, jnp.int32(StepKind.POLISH), jnp.int32(StepKind.INTERIOR))
-        phase = jnp.where(restarts, jnp.int32(StepKind.START), phase)
+        restarts = is_far & (state.progress.idle_steps > _FULL_STEPS) & (largest(new.v) > _MAX_GROWTH * state.margin)
+        kind = jnp.where(polishes, jnp.int32(StepKind.POLISH), jnp.int32(StepKind.INTERIOR))
+        kind = jnp.where(restarts, jnp.int32(StepKind.START), kind)
         state = state._replace(
-            phase=jnp.where(has_polished, jnp.int32(StepKind.REFINE), phase),
+            kind=jnp.where(has_polished, jnp.int32(StepKind.REFINE), kind),
             last_move=trial.point.x - trial.origin.x,
-            tests_move=state.stalled_steps > 1,
+            tests_move=state.progress.idle_steps > 1,
         )
         point = select(has_polished, trial.point, problem.with_active_set(trial.point, active))
         return Update(state, trial.distance, hidden_progress=True, point=point)
@@ -217,17 +217,17 @@ class Mehrotra(Solver[Quadratic]):
     def _needs_fallback(self, state: MehrotraState) -> Array:
         return state.tests_move
 
-    def _fall_back(self, problem: Quadratic, point: Point, state: MehrotraState) -> Update:
+    def _fall_back(self, problem: Quadratic, point: KKTPoint, state: MehrotraState) -> Update:
         status = infeasibility_status(problem, point, state.last_move)
         return Update(state._replace(tests_move=jnp.bool_(False)), status=status)
 
     def _backtrack(self, problem: Quadratic, state: MehrotraState, trial: Trial) -> Update:
         """Return to interior steps after a failed polish. After a failed interior step, regularise more."""
         regularisation = jnp.where(state.polishes, 1, _REGULARISATION_FACTOR) * state.regularisation
-        is_refining = state.phase == StepKind.REFINE
+        is_refining = state.kind == StepKind.REFINE
         gives_up = is_refining | _has_stalled(problem, state) | (regularisation > _MAX_REGULARISATION)
         state = state._replace(
-            phase=jnp.int32(StepKind.INTERIOR), is_tried=state.is_tried | state.polishes, regularisation=regularisation
+            kind=jnp.int32(StepKind.INTERIOR), is_tried=state.is_tried | state.polishes, regularisation=regularisation
         )
         return Update(state, status=status_if(gives_up, Status.STALLED))
 
@@ -254,4 +254,4 @@ def _ruiz_scaling(P: Array, q: Array, A: Array) -> ProgramScaling:
 
 def _has_stalled(problem: Quadratic, state: MehrotraState) -> Array:
     is_near = state.least_error <= problem.accuracy**0.75
-    return state.stalled_steps > jnp.where(is_near, _PATIENCE_WHEN_NEAR, _PATIENCE)
+    return state.progress.idle_steps > jnp.where(is_near, _PATIENCE_WHEN_NEAR, _PATIENCE)

@@ -85,13 +85,14 @@ class MirrorDescent(Solver[Composite]):
                 "Start with every entry positive, for example at the centre of the simplex."
             )
 
-    def _feasible_start(self, problem: Composite, x: Array) -> Array:
+    def _start(self, problem: Composite, x: Array) -> Point:
         if not self.mirror._positive:
-            return problem.feasible(x)
+            return super()._start(problem, x)
         # A traced start cannot be refused, so its zeros are lifted just clear of the boundary.
         terms = _blocks(problem)
         x = _project_unless_positive(terms, x)
-        return _project(self.mirror, terms, jnp.where(x <= 0, problem.eps * or_one(largest(x)), x))
+        lifted = jnp.where(x <= 0, problem.eps * or_one(largest(x)), x)
+        return problem.evaluate(_project(self.mirror, terms, lifted))
 
     def _init(self, problem: Composite, point: Point, warm: MirrorState | None) -> MirrorState:
         dual = _dual(self.mirror, _blocks(problem), point.x)

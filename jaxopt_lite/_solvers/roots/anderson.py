@@ -9,16 +9,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._core.problem import Point, Trial
+from ..._core.problem import Trial
 from ..._core.result import Status, status_if
 from ..._core.solver import Proposal, Solver, Update
-from ..._core.stopping.stall import PATIENCE
+from ..._core.stopping.stall import PATIENCE, Progress
 from ..._data import checks
 from ..._data.arrays import divide, finite_part, fused_dot, inner, largest, norm, or_one, with_entry
-from ..._linalg.triangular import solve_by_lu
-from ..._problems.equations import ROUNDINGS, Equations
+from ..._linalg.mixing import mixing_coefficients
+from ..._problems.equations import ROUNDINGS, Equations, RootPoint
 
-_RIDGE = 16  # times eps, on a Gram matrix with a unit diagonal
 _PROGRESS = 0.5  # a residual that falls to this fraction of the reference norm resets the back-off
 
 
@@ -37,13 +36,13 @@ class Secants(NamedTuple):
         residuals, images, gram, products = (jnp.zeros(shape, x.dtype) for shape in shapes)
         return Secants(residuals, images, gram, products, jnp.int32(0))
 
-    def add(self, origin: Point, point: Point, image_change: Array) -> "Secants":
+    def add(self, origin: RootPoint, point: RootPoint, image_change: Array) -> "Secants":
         """Replace the oldest pair. One pass over the rows serves the Gram matrix and the products."""
         memory = len(self.gram)
         if not memory:
             return self
-        scale = lax.stop_gradient(or_one(jnp.maximum(origin.grad_norm, point.grad_norm)))
-        change = (point.gradient - origin.gradient) / scale
+        scale = lax.stop_gradient(or_one(jnp.maximum(origin.max_residual, point.max_residual)))
+        change = (point.residual - origin.residual) / scale
         row = self.added % memory
         is_new = jnp.arange(memory) == row
         residuals = with_entry(self.residuals, row, change)
@@ -52,16 +51,9 @@ class Secants(NamedTuple):
             residuals,
             images=with_entry(self.images, row, image_change / scale),
             gram=jnp.where(is_new, column[:, None], jnp.where(is_new[:, None], column, self.gram)),
-            products=jnp.where(is_new, inner(change, point.gradient), self.products + scale * column),
+            products=jnp.where(is_new, inner(change, point.residual), self.products + scale * column),
             added=self.added + 1,
         )
-
-    def coefficients(self, eps: float) -> Array:
-        """``γ``, from the normal equations with a unit diagonal and a ridge."""
-        squares = lax.stop_gradient(jnp.diagonal(self.gram))
-        scale = jnp.where(squares > 0, lax.rsqrt(or_one(squares)), 0)
-        gram = self.gram * scale * scale[:, None] + _RIDGE * eps * jnp.eye(len(scale), dtype=scale.dtype)
-        return finite_part(scale * solve_by_lu(gram, scale * self.products))
 
 
 class AndersonState(NamedTuple):
@@ -72,8 +64,8 @@ class AndersonState(NamedTuple):
     plain_steps: Array  # of fixed-point iteration, to take before the next accelerated step
     backoff: Array  # the number of plain steps after the next rejection
     reference_norm: Array  # of the residual, when it last made progress
-    least_norm: Array  # of the residual so far
-    steps_without_progress: Array  # counted from 1 at the point of least norm if that was near a root, and otherwise 0
+    progress: Progress  # of that norm
+    was_near_root: Array  # at the point of least norm. Only then can rounding be what stops the progress
 
 
 class Anderson(Solver[Equations]):
@@ -101,10 +93,10 @@ class Anderson(Solver[Equations]):
     def _monotone(self) -> bool:
         return False
 
-    def _init(self, problem: Equations, point: Point, warm: None) -> AndersonState:
+    def _init(self, problem: Equations, point: RootPoint, warm: None) -> AndersonState:
         x = point.x
         step = jnp.ones_like(point.value) if problem.is_map else _inverse_slope(problem, point)
-        image = problem.output(x) if problem.is_map else x - step * point.gradient
+        image = problem.output(x) if problem.is_map else x - step * point.residual
         return AndersonState(
             secants=Secants.empty(min(self.memory, x.size), x),
             image=image,
@@ -112,15 +104,16 @@ class Anderson(Solver[Equations]):
             step=step,
             plain_steps=jnp.int32(1),
             backoff=jnp.int32(1),
-            reference_norm=point.details.norm,
-            least_norm=point.details.norm,
-            steps_without_progress=jnp.int32(0),
+            reference_norm=point.norm,
+            progress=Progress.start(point.norm),
+            was_near_root=jnp.bool_(False),
         )
 
-    def _propose(self, problem: Equations, point: Point, state: AndersonState) -> Proposal:
+    def _propose(self, problem: Equations, point: RootPoint, state: AndersonState) -> Proposal:
         x = state.image
         if self.memory:
-            gamma = jnp.where(state.plain_steps > 0, 0, state.secants.coefficients(problem.eps))
+            gamma = mixing_coefficients(state.secants.gram, state.secants.products, problem.eps)
+            gamma = jnp.where(state.plain_steps > 0, 0, gamma)
             x -= sum(gamma[i] * state.secants.images[i] for i in range(len(gamma)))  # in one pass, unlike a product
         x = problem.feasible(x)
         if not problem.is_map:
@@ -135,28 +128,24 @@ class Anderson(Solver[Equations]):
     def _accepts(self, problem: Equations, state: AndersonState, trial: Trial) -> Array:
         # Far enough out, any residual of a map is lost in rounding.
         rounding = ROUNDINGS * problem.eps * trial.point.x_norm
-        is_lost = ~trial.is_short & (rounding > abs(state.step) * trial.origin.grad_norm)
+        is_lost = ~trial.is_short & (rounding > abs(state.step) * trial.origin.max_residual)
         return jnp.where(self._is_accelerated(state), (trial.change < 0) & ~is_lost, trial.point.finite)
 
     def _update(self, problem: Equations, state: AndersonState, trial: Trial) -> Update:
         point = trial.point
-        residual_norm = point.details.norm
+        residual_norm = point.norm
         has_progressed = residual_norm <= _PROGRESS * state.reference_norm
-        steps_without_progress = jnp.where(
-            residual_norm < state.least_norm,
-            problem.may_be_solved(point),
-            state.steps_without_progress + (state.steps_without_progress > 0),
-        )
+        progress = state.progress.after_step(residual_norm)
         next_state = state._replace(
             secants=state.secants.add(trial.origin, point, state.trial_image - state.image),
             image=state.trial_image,
             plain_steps=jnp.maximum(state.plain_steps - 1, 0),
             backoff=jnp.where(has_progressed, 1, state.backoff),
             reference_norm=jnp.where(has_progressed, residual_norm, state.reference_norm),
-            least_norm=jnp.minimum(residual_norm, state.least_norm),
-            steps_without_progress=steps_without_progress,
+            progress=progress,
+            was_near_root=jnp.where(progress.idle_steps == 0, problem.may_be_solved(point), state.was_near_root),
         )
-        has_stalled = (trial.distance == 0) | (steps_without_progress > PATIENCE)  # at the rounding error of the map
+        has_stalled = (trial.distance == 0) | (state.was_near_root & (progress.idle_steps >= PATIENCE))
         is_diverging = problem.eps * residual_norm > state.reference_norm
         return Update(next_state, trial.distance, status_if(has_stalled | is_diverging, Status.STALLED))
 
@@ -166,11 +155,11 @@ class Anderson(Solver[Equations]):
         return Update(next_state, status=status_if(~self._is_accelerated(state), Status.NONFINITE))
 
 
-def _inverse_slope(problem: Equations, point: Point) -> Array:
+def _inverse_slope(problem: Equations, point: RootPoint) -> Array:
     """``±‖f‖ / ‖Jf‖`` for the residual ``f``, with the sign of ``fᵀJf``, by a finite difference."""
-    direction = divide(point.gradient, point.grad_norm)
+    direction = divide(point.residual, point.max_residual)
     move = problem.feasible(point.x + problem.eps**0.5 * or_one(point.x_norm) * direction) - point.x
-    change = problem.residual(point.x + move) - point.gradient
+    change = problem.residual(point.x + move) - point.residual
     step = finite_part(divide(norm(move), norm(change)))
     is_decreasing = inner(divide(change, largest(change)), move) < 0
     return jnp.where(is_decreasing, -1, 1) * or_one(step)

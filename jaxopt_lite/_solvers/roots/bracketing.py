@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._core.problem import Point, Trial
+from ..._core.problem import Trial
 from ..._core.result import Status, status_if
 from ..._core.solver import Proposal, Solver, Update
 from ..._data.arrays import clip, divide, finite_part
 from ..._jax.autodiff import with_derivative_of
 from ..._jax.control import select, typed_like, when, while_loop
-from ..._problems.equations import Equations, with_error_below
+from ..._problems.equations import Equations, RootPoint
 
 _MAX_NARROWINGS = 15  # in one step. If it is unrolled, they take 4 × 4 checkpoints
 
@@ -67,15 +67,15 @@ class Bracketing(Solver[Equations]):
     def _monotone(self) -> bool:
         return False
 
-    def _evaluate_start(self, problem: Equations, x: Array) -> Point:
+    def _start(self, problem: Equations, x: Array) -> RootPoint:
         """A start at which the residual is not finite, such as the end of a logarithm's domain, moves to the middle."""
         lower, upper = problem.box(x)
-        point = problem.evaluate(x)
+        point = super()._start(problem, x)
         middle = lower / 2 + upper / 2
         return when(~point.finite & jnp.isfinite(middle[0]), lambda _: problem.evaluate(finite_part(middle)), point)
 
-    def _init(self, problem: Equations, point: Point, warm: None) -> BracketingState:
-        start = Sample(point.x[0], point.gradient[0])
+    def _init(self, problem: Equations, point: RootPoint, warm: None) -> BracketingState:
+        start = Sample(point.x[0], point.residual[0])
         bounds = jnp.hstack(problem.box(point.x))
         lower, upper = (Sample.at(problem, jnp.where(jnp.isfinite(bound), bound, start.x)) for bound in bounds)
         has_bracket = (jnp.sign(lower.residual) * jnp.sign(upper.residual) < 0) & jnp.all(jnp.isfinite(bounds))
@@ -84,13 +84,13 @@ class Bracketing(Solver[Equations]):
         bracket = Bracket(start, other, last, jnp.int32(0))
         return BracketingState(bracket, has_bracket, self.fallback._init(problem, point, None))
 
-    def _propose(self, problem: Equations, point: Point, state: BracketingState) -> Proposal:
+    def _propose(self, problem: Equations, point: RootPoint, state: BracketingState) -> Proposal:
         def by_fallback(_: Any) -> Any:
             x, fallback, _ = self.fallback._propose(problem, point, state.fallback)
             _, residual = problem.evaluate_trial(x, point)
             return x, residual, fallback
 
-        bracket = state.bracket._replace(newest=Sample(point.x[0], point.gradient[0]), narrowings=jnp.int32(0))
+        bracket = state.bracket._replace(newest=Sample(point.x[0], point.residual[0]), narrowings=jnp.int32(0))
         bounded = functools.partial(_narrow, bound=_MAX_NARROWINGS)
         bracket = with_derivative_of(bounded, _narrow, problem, bracket, state.has_bracket)
         by_bracket = (bracket.newest.x[None], bracket.newest.residual[None], state.fallback)
@@ -102,7 +102,7 @@ class Bracketing(Solver[Equations]):
 
     def _update(self, problem: Equations, state: BracketingState, trial: Trial) -> Update:
         bracket = state.bracket
-        point = with_error_below(trial.point, abs(bracket.newest.x - bracket.other.x))
+        point = trial.point.with_error_below(abs(bracket.newest.x - bracket.other.x))
         status = status_if(bracket.is_closed, Status.STALLED)
         evaluations = bracket.narrowings - 1
         by_bracket = Update(
@@ -118,7 +118,7 @@ class Bracketing(Solver[Equations]):
 
     def _backtrack(self, problem: Equations, state: BracketingState, trial: Trial) -> Update:
         update = self.fallback._backtrack(problem, state.fallback, trial)
-        by_bracket = status_if(jnp.isnan(trial.point.grad_norm), Status.NONFINITE, Status.STALLED)  # inf is a pole
+        by_bracket = status_if(jnp.isnan(trial.point.max_residual), Status.NONFINITE, Status.STALLED)  # inf is a pole
         status = jnp.where(state.has_bracket, by_bracket, update.status)
         return update._replace(
             state=state._replace(fallback=update.state),

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._core.problem import Point
 from ..._data.arrays import divide, norm, or_one, sign_pattern
 from ..._jax.autodiff import with_derivative_of
 from ..._jax.control import when
@@ -14,7 +13,7 @@ from ..._jax.module import frozen
 from ..._linalg.equilibration import equilibrating_scales
 from ..._linalg.krylov import bicgstab, least_squares, step_budget
 from ..._linalg.operators import Operator
-from ..._problems.equations import Equations
+from ..._problems.equations import Equations, RootPoint
 from ..bounds import zero_where_blocked
 from .safeguarded_newton import Direction, SafeguardedNewton
 
@@ -42,14 +41,16 @@ class NewtonKrylov(SafeguardedNewton):
     _escape_steps = 10
     _max_escapes = 1
 
-    def _init_memory(self, problem: Equations, point: Point) -> Array:
+    def _init_memory(self, problem: Equations, point: RootPoint) -> Array:
         """The memory says whether to equilibrate the next Jacobian."""
         return jnp.bool_(True)
 
-    def _direction(self, problem: Equations, point: Point, damping: Array, memory: Array) -> tuple[Direction, Any, Any]:
+    def _direction(
+        self, problem: Equations, point: RootPoint, damping: Array, memory: Array
+    ) -> tuple[Direction, Any, Any]:
         found = with_derivative_of(_differentiable_step, _step, problem, point, damping, memory)
-        weights = divide(1, norm(found.weights * point.gradient)) * found.weights
-        direction = Direction.of(found.step, weights, weights * point.gradient, weights * found.change)
+        weights = divide(1, norm(found.weights * point.residual)) * found.weights
+        direction = Direction.of(found.step, weights, weights * point.residual, weights * found.change)
         may_scale = found.is_scaled | (found.products > _CHEAP_SOLVE)
         return direction, may_scale, found.products
 
@@ -71,12 +72,12 @@ class _System(NamedTuple):
     forcing: Array
 
     @staticmethod
-    def of(problem: Equations, point: Point, may_scale: Array) -> "_System":
+    def of(problem: Equations, point: RootPoint, may_scale: Array) -> "_System":
         jacobian = problem.operator(point.x).finite()
         ones = jnp.ones_like(point.x)
         rows, columns = (ones, ones) if problem.is_map else equilibrating_scales(*jacobian, point.x, may_scale)
-        decrease = point.grad_norm / point.details.last_residual
-        enough = _GOAL_FRACTION * divide(problem.target_residual, point.grad_norm)
+        decrease = point.max_residual / point.last_max_residual
+        enough = _GOAL_FRACTION * divide(problem.target_residual, point.max_residual)
         forcing = jnp.clip(jnp.maximum(_FORCING_FACTOR * decrease**2, enough), problem.eps**0.5, _MAX_FORCING)
         return _System(jacobian, 1 / rows, 1 / columns, jnp.where(decrease > 0, forcing, _MAX_FORCING))
 
@@ -92,7 +93,7 @@ class _System(NamedTuple):
         return _System(self.jacobian.T, self.right, self.left, self.forcing)
 
 
-def _step(problem: Equations, point: Point, damping: Array, may_scale: Array) -> _Step:
+def _step(problem: Equations, point: RootPoint, damping: Array, may_scale: Array) -> _Step:
     x = point.x
     system = _System.of(problem, point, may_scale)
 
@@ -100,20 +101,20 @@ def _step(problem: Equations, point: Point, damping: Array, may_scale: Array) ->
         # The damping is relative to the root-mean-square norm of the rows, which one product estimates.
         row_norm = norm(system.jacobian.scaled(system.left, system.right).times(sign_pattern(x))) / x.size**0.5
         left = system.left / or_one(row_norm)
-        downhill = -system.jacobian.transposed_times(left * (left * point.gradient))
+        downhill = -system.jacobian.transposed_times(left * (left * point.residual))
         right = zero_where_blocked(problem, x, downhill, system.right)
         scaled = system.jacobian.scaled(left, right)
         budget = step_budget(x.size)
-        step, steps = least_squares(scaled, -left * point.gradient, damping, _MAX_FORCING, budget, problem.eps)
+        step, steps = least_squares(scaled, -left * point.residual, damping, _MAX_FORCING, budget, problem.eps)
         return right * step, 2 * steps
 
     # A zero right-hand side ends the undamped solve at once.
-    undamped = system.solve(problem, jnp.where(damping > 0, 0, -point.gradient))
+    undamped = system.solve(problem, jnp.where(damping > 0, 0, -point.residual))
     step, products = when(damping > 0, damped, undamped)
     return _Step(step, system.jacobian.times(step), system.left, jnp.any(system.left != 1), products + 1)
 
 
-def _differentiable_step(problem: Equations, point: Point, damping: Array, may_scale: Array) -> _Step:
+def _differentiable_step(problem: Equations, point: RootPoint, damping: Array, may_scale: Array) -> _Step:
     """`_step`, with the derivative of the exact Newton step to the accuracy of the solve. A damped step has none."""
     fixed_problem, fixed_point = frozen((problem, point))
     found = _step(fixed_problem, fixed_point, damping, may_scale)
@@ -124,7 +125,7 @@ def _differentiable_step(problem: Equations, point: Point, damping: Array, may_s
         return solution
 
     # Differentiate f + J·step = 0 implicitly. The right-hand side is zero, but has the tangent of that equation.
-    equation = point.gradient + problem.operator(point.x).times(found.step)
+    equation = point.residual + problem.operator(point.x).times(found.step)
     change = lax.custom_linear_solve(
         problem.operator(point.x).times,
         equation - lax.stop_gradient(equation),

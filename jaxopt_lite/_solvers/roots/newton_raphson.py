@@ -5,14 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._core.problem import Point
 from ..._data import checks
 from ..._data.arrays import divide, finite_part, fused_dot, inner, largest, or_one
 from ..._jax.backend import dot
 from ..._jax.control import when
 from ..._linalg.small import gram
 from ..._linalg.triangular import solve_by_lu
-from ..._problems.equations import ROUNDINGS, Equations
+from ..._problems.equations import ROUNDINGS, Equations, RootPoint
 from ..bounds import zero_where_blocked
 from .safeguarded_newton import Direction, NewtonState, SafeguardedNewton
 
@@ -22,19 +21,21 @@ class NewtonRaphson(SafeguardedNewton):
     _escape_steps = 30
     _max_escapes = 5
 
-    def _init(self, problem: Equations, point: Point, warm: None) -> NewtonState:
+    def _init(self, problem: Equations, point: RootPoint, warm: None) -> NewtonState:
         checks.require_memory("Newton", (point.x.size, point.x.size), point.x.dtype, "Use NewtonKrylov or Anderson.")
         return super()._init(problem, point, warm)
 
-    def _direction(self, problem: Equations, point: Point, damping: Array, memory: None) -> tuple[Direction, Any, Any]:
+    def _direction(
+        self, problem: Equations, point: RootPoint, damping: Array, memory: None
+    ) -> tuple[Direction, Any, Any]:
         # Scale each column by its variable's magnitude. Then divide each row by its largest entry, or by its residual
         # if that is larger. The steps are then invariant to the scaling of the equations.
         x = point.x
         x_scale = problem.variable_scales(point)
         jacobian = finite_part(problem.jacobian(x)) * x_scale
-        row_scale = lax.stop_gradient(or_one(jnp.maximum(jnp.max(abs(jacobian), axis=1), abs(point.gradient))))
+        row_scale = lax.stop_gradient(or_one(jnp.maximum(jnp.max(abs(jacobian), axis=1), abs(point.residual))))
         jacobian = jacobian / row_scale[:, None]
-        residual = point.gradient / row_scale
+        residual = point.residual / row_scale
 
         def damped(_: Any) -> tuple[Array, Array]:
             gradient = dot(residual, jacobian)

@@ -12,17 +12,14 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._core.problem import Point, Trial
+from ..._core.problem import Trial
 from ..._core.result import Status, status_if
 from ..._core.solver import Proposal, Solver, Update
+from ..._core.stopping.stall import Progress
 from ..._data.arrays import finite_part, inner, largest, reductions, uniform_pattern
 from ..._jax.control import select, when
-from ..._problems.equations import Equations, extrapolated_error, with_error_below
-
-# Cutoffs on the ratio of the actual decrease to the predicted one.
-_ACCEPTED_RATIO = 1e-4
-_LOW_RATIO = 0.25
-_HIGH_RATIO = 0.75
+from ..._problems.equations import Equations, RootPoint, extrapolated_error
+from ..gain_ratio import ACCEPTED_RATIO, HIGH_RATIO, LOW_RATIO, gain_ratio
 
 _SHRINK = 1 / 4  # of the length of a rejected Newton step
 _MIN_LENGTH = 1 / 16  # a step that fails at this length is damped instead
@@ -67,8 +64,7 @@ class NewtonState(NamedTuple):
     damping: Array  # 0 for a Newton step
     next_damping: Array  # to use when a Newton step next fails
     products: Array  # with the Jacobian, not yet counted
-    reference_norm: Array  # of the residual, when descent last made progress
-    steps_without_progress: Array  # since then
+    progress: Progress  # of the residual's norm
     full_steps: Array  # left in this escape
     stagnation_norm: Array  # the least norm at which descent has stagnated
     escapes: Array  # since that norm was last halved
@@ -86,13 +82,15 @@ class SafeguardedNewton(Solver[Equations]):
         return False
 
     @abstractmethod
-    def _direction(self, problem: Equations, point: Point, damping: Array, memory: Any) -> tuple[Direction, Any, Any]:
+    def _direction(
+        self, problem: Equations, point: RootPoint, damping: Array, memory: Any
+    ) -> tuple[Direction, Any, Any]:
         """The step, the next memory, and the products with the Jacobian that they took."""
 
-    def _init_memory(self, problem: Equations, point: Point) -> Any:
+    def _init_memory(self, problem: Equations, point: RootPoint) -> Any:
         return None
 
-    def _init(self, problem: Equations, point: Point, warm: None) -> NewtonState:
+    def _init(self, problem: Equations, point: RootPoint, warm: None) -> NewtonState:
         zeros = jnp.zeros_like(point.x)
         zero = jnp.zeros_like(point.value)
         return NewtonState(
@@ -103,14 +101,13 @@ class SafeguardedNewton(Solver[Equations]):
             damping=zero,
             next_damping=zero + _FIRST_DAMPING,
             products=jnp.int32(0),
-            reference_norm=point.details.norm,
-            steps_without_progress=jnp.int32(0),
+            progress=Progress.start(point.norm),
             full_steps=jnp.int32(0),
             stagnation_norm=zero + jnp.inf,
             escapes=jnp.int32(0),
         )
 
-    def _propose(self, problem: Equations, point: Point, state: NewtonState) -> Proposal:
+    def _propose(self, problem: Equations, point: RootPoint, state: NewtonState) -> Proposal:
         def with_direction(state: NewtonState) -> NewtonState:
             direction, memory, products = self._direction(problem, point, state.damping, state.memory)
             return state._replace(direction=direction, memory=memory, products=state.products + products)
@@ -124,34 +121,34 @@ class SafeguardedNewton(Solver[Equations]):
 
     def _accepts(self, problem: Equations, state: NewtonState, trial: Trial) -> Array:
         has_moved = trial.point.finite & jnp.isfinite(trial.point.x_norm) & (trial.distance > 0)
-        return has_moved & ((state.full_steps > 0) | (_ratio(state, trial) > _ACCEPTED_RATIO))
+        return has_moved & ((state.full_steps > 0) | (_ratio(state, trial) > ACCEPTED_RATIO))
 
     def _update(self, problem: Equations, state: NewtonState, trial: Trial) -> Update:
         ratio = _ratio(state, trial)
-        norm = trial.point.details.norm
+        norm = trial.point.norm
         is_escaping = state.full_steps > 0
         reduced_damping = jnp.maximum(state.damping / _DAMPING_FACTOR, problem.eps)
-        next_damping = jnp.where(ratio > _HIGH_RATIO, reduced_damping, state.damping)
-        has_progressed = is_escaping | (norm < _PROGRESS * state.reference_norm)
+        next_damping = jnp.where(ratio > HIGH_RATIO, reduced_damping, state.damping)
+        (reference_norm,) = state.progress.references
+        goal = jnp.where(is_escaping, jnp.inf, _PROGRESS * reference_norm)
         next_state = state._replace(
             is_stale=jnp.bool_(True),
             length=jnp.ones_like(state.length),
-            damping=jnp.where(ratio > _LOW_RATIO, 0, 2 * state.damping),
+            damping=jnp.where(ratio > LOW_RATIO, 0, 2 * state.damping),
             next_damping=jnp.where(state.damping > 0, next_damping, state.next_damping),
             products=jnp.int32(0),
-            reference_norm=jnp.where(has_progressed, norm, state.reference_norm),
-            steps_without_progress=jnp.where(has_progressed, 0, state.steps_without_progress + 1),
+            progress=state.progress.after_step(norm, goals=(goal,)),
             full_steps=jnp.where(is_escaping & (norm > _ESCAPED * state.stagnation_norm), state.full_steps - 1, 0),
         )
         weighted_norm = jnp.sqrt(_weighted_squares(state, trial))
-        point = with_error_below(trial.point, extrapolated_error(trial.distance, 1, weighted_norm))
+        point = trial.point.with_error_below(extrapolated_error(trial.distance, 1, weighted_norm))
         point = _with_damped_error(state, trial.origin, point)
-        next_state, gives_up = self._escape_if(next_state.steps_without_progress >= _PATIENCE, point, next_state)
+        next_state, gives_up = self._escape_if(next_state.progress.idle_steps >= _PATIENCE, point, next_state)
         return Update(next_state, trial.distance, status_if(gives_up, Status.STALLED), state.products, point=point)
 
     def _backtrack(self, problem: Equations, state: NewtonState, trial: Trial) -> Update:
         origin = trial.origin
-        overshoots = ~(trial.point.grad_norm < _OVERSHOOT * origin.grad_norm) & (trial.distance > 0)
+        overshoots = ~(trial.point.max_residual < _OVERSHOOT * origin.max_residual) & (trial.distance > 0)
         may_shorten = (state.length > _MIN_LENGTH) | (overshoots & (state.length > problem.eps**2))
         shortens = (state.damping == 0) & may_shorten
         damping = jnp.where(state.damping == 0, state.next_damping, _DAMPING_FACTOR * state.damping)
@@ -167,21 +164,21 @@ class SafeguardedNewton(Solver[Equations]):
 
         # A step that would remove most of the residual estimates the error in x. If it is tiny, it failed by rounding.
         step = abs(state.direction.vector)
-        is_solving = state.direction.predicted(1) > _HIGH_RATIO
-        point = with_error_below(origin, jnp.where(is_solving & (state.damping == 0), largest(step), jnp.inf))
+        is_solving = state.direction.predicted(1) > HIGH_RATIO
+        point = origin.with_error_below(jnp.where(is_solving & (state.damping == 0), largest(step), jnp.inf))
         is_tiny = jnp.all(step <= problem.eps**0.5 * problem.variable_scales(origin, problem.tolerance))
-        is_done = (is_solving & is_tiny) | (has_stagnated & problem.may_be_solved(point)) | (origin.grad_norm == 0)
+        is_done = (is_solving & is_tiny) | (has_stagnated & problem.may_be_solved(point)) | (origin.max_residual == 0)
         status = status_if(gives_up | is_done, Status.STALLED)
         return Update(next_state, status=status, evaluations=state.products, point=point)
 
-    def _escape_if(self, has_stagnated: Array, point: Point, state: NewtonState) -> tuple[NewtonState, Array]:
+    def _escape_if(self, has_stagnated: Array, point: RootPoint, state: NewtonState) -> tuple[NewtonState, Array]:
         """Start an escape if descent has stagnated. The second result says to give up, since too many have failed."""
-        norm = point.details.norm
+        norm = point.norm
         escapes = jnp.where(norm < _ESCAPED * state.stagnation_norm, 1, state.escapes + 1)
         escaping = state._replace(
             damping=jnp.zeros_like(norm),
             next_damping=jnp.full_like(norm, _FIRST_DAMPING),
-            steps_without_progress=jnp.int32(0),
+            progress=state.progress.resumed(),
             full_steps=jnp.int32(self._escape_steps),
             stagnation_norm=jnp.minimum(norm, state.stagnation_norm),
             escapes=escapes,
@@ -189,20 +186,19 @@ class SafeguardedNewton(Solver[Equations]):
         return select(has_stagnated, escaping, state), has_stagnated & (escapes > self._max_escapes)
 
 
-def _with_damped_error(state: NewtonState, origin: Point, point: Point) -> Point:
+def _with_damped_error(state: NewtonState, origin: RootPoint, point: RootPoint) -> RootPoint:
     """Let the estimated error fall no faster than the residual, since a damped step ignores the flattest directions."""
-    fraction_left = jnp.minimum(point.details.norm / origin.details.norm, 1)
-    least = finite_part(fraction_left * origin.details.error)  # the error is inf until a step has given an estimate
-    error = jnp.maximum(point.details.error, jnp.where(state.damping > 0, lax.stop_gradient(least), 0))
-    return point._replace(details=point.details._replace(error=error))
+    fraction_left = jnp.minimum(point.norm / origin.norm, 1)
+    least = finite_part(fraction_left * origin.error)  # the error is inf until a step has given an estimate
+    error = jnp.maximum(point.error, jnp.where(state.damping > 0, lax.stop_gradient(least), 0))
+    return point._replace(error=error)
 
 
 def _weighted_squares(state: NewtonState, trial: Trial) -> Array:
     """The squared norm of the weighted residual."""
-    weighted = lax.stop_gradient(state.direction.weights * trial.point.gradient)
+    weighted = lax.stop_gradient(state.direction.weights * trial.point.residual)
     return inner(weighted, weighted)
 
 
 def _ratio(state: NewtonState, trial: Trial) -> Array:
-    predicted = state.direction.predicted(state.length)
-    return jnp.where(predicted > 0, (1 - _weighted_squares(state, trial)) / predicted, -1)
+    return gain_ratio(1 - _weighted_squares(state, trial), state.direction.predicted(state.length))

@@ -83,7 +83,8 @@ class SmallLevenbergMarquardt(LevenbergMarquardt):
         _, _, factor = _evaluate_and_factor(problem, point.x)
         return super()._init(problem, point, warm)._replace(triangle=factor)
 
-    def _evaluate_start(self, problem: LeastSquares, x: Array) -> Point:
+    def _start(self, problem: LeastSquares, x: Array) -> Point:
+        x = problem.feasible(x)
         # The same call as in `_init`, so that the compiler keeps only one of the two.
         value, gradient, _ = _evaluate_and_factor(problem, x)
         return Point.of(x, value, gradient)

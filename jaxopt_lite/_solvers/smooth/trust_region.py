@@ -15,15 +15,12 @@ from ..._jax.autodiff import with_derivative_of
 from ..._jax.backend import dot
 from ..._jax.control import select, when
 from ..._problems.composite import Composite
+from ..gain_ratio import ACCEPTED_RATIO, HIGH_RATIO, LOW_RATIO, gain_ratio
 from .subproblem import QuadraticModel, implicit_step, solve_subproblem
 
 C = TypeVar("C", bound=Composite)
 
-# Cutoffs on the ratio of the actual decrease to the predicted one.
-_ACCEPTED_RATIO = 1e-4
-_LOW_RATIO = 0.25
-_HIGH_RATIO = 0.75
-_EXACT_RATIO = 1e-4  # within this of 1, the model is as good as exact
+_EXACT_RATIO = 1e-4  # with a gain ratio within this of 1, the model is as good as exact
 
 # The next radius, as a multiple of the step's length.
 _GROWTH = 2  # after a high ratio
@@ -101,14 +98,14 @@ class TrustRegion(Solver[C]):
 
     def _accepts(self, problem: Composite, state: TrustRegionState, trial: Trial) -> Array:
         is_tentative = (state.fallback > 0) & (_scaled_length(state.model, trial) > state.fallback)
-        least_ratio = jnp.where(is_tentative, _HIGH_RATIO, _ACCEPTED_RATIO)
+        least_ratio = jnp.where(is_tentative, HIGH_RATIO, ACCEPTED_RATIO)
         return jnp.where(state.is_escaping, trial.change < 0, _ratio(state.model, trial) > least_ratio)
 
     def _update(self, problem: C, state: TrustRegionState, trial: Trial) -> Update:
         ratio = _ratio(state.model, trial)
         length = _scaled_length(state.model, trial)
-        is_high = state.is_escaping | (ratio > _HIGH_RATIO)
-        is_low = ~state.is_escaping & (ratio < _LOW_RATIO)
+        is_high = state.is_escaping | (ratio > HIGH_RATIO)
+        is_low = ~state.is_escaping & (ratio < LOW_RATIO)
         is_exact = ~state.is_escaping & (abs(ratio - 1) < _EXACT_RATIO)
 
         radius = jnp.where(state.radius < jnp.inf, state.radius, length)
@@ -160,11 +157,11 @@ def _scaled_length(model: QuadraticModel, trial: Trial) -> Array:
 
 
 def _ratio(model: QuadraticModel, trial: Trial) -> Array:
-    """The actual decrease over the predicted one, for the step after rounding and projection."""
+    """The gain ratio of the step after rounding and projection."""
     model, trial = lax.stop_gradient((model, trial))
     coordinates = dot(model.scale * (trial.point.x - trial.origin.x), model.vectors)
     predicted = trial.slope_init + inner(model.curvatures * coordinates, coordinates) / 2
-    return jnp.where(predicted < 0, trial.change / predicted, -1)
+    return gain_ratio(-trial.change, -predicted)
 
 
 def _step(solver: TrustRegion[C], problem: C, point: Point, model: QuadraticModel, radius: Array) -> Array:
