@@ -49,8 +49,8 @@ def drive(
     """
     while True:
         start = time.perf_counter()
-        state, progress = take_steps(state, np.int32(min(bursts.steps, steps)))
-        phase, taken = known_value(progress).tolist()
+        state, phase_and_steps = take_steps(state, np.int32(min(bursts.steps, steps)))
+        phase, taken = known_value(phase_and_steps).tolist()
         bursts.adapt(taken, time.perf_counter() - start)
         steps -= taken
         if phase in (Phase.DONE, Phase.FLOAT64) or (phase == Phase.STEPS and not steps):

@@ -93,11 +93,11 @@ class _BurstProgram:
         def advance(leaves: list[Array], steps: Array) -> tuple[_Outcome, Array]:
             has_started, stored = bundler.tree(leaves)
             first = lax.cond(has_started, lambda: stored, lambda: start())
-            state, progress = burst(loop, first, steps)
+            state, phase_and_steps = burst(loop, first, steps)
             answer = Traced.of(lambda: finish(ready, ready.options.result(ready.loop, state)))
-            is_done = progress[0] == Phase.DONE
+            is_done = phase_and_steps[0] == Phase.DONE
             answer_or_zeros = lax.cond(is_done, lambda: answer(), lambda: jax.tree.map(jnp.zeros_like, answer.shapes))
-            return _Outcome(bundler.bundle((True, state)), answer_or_zeros), progress
+            return _Outcome(bundler.bundle((True, state)), answer_or_zeros), phase_and_steps
 
         placeholders = bundler.zeros(args)
         traced = Traced.of(advance, placeholders, np.int32(0))
@@ -108,10 +108,10 @@ class _BurstProgram:
             return placeholders if outcome.state is None else self.bundler.leaves(outcome.state)
 
         def take_steps(outcome: _Outcome, steps: Any) -> Any:
-            outcome, progress = self.advance(constants, leaves(outcome), steps)
-            progress = np.asarray(progress)
+            outcome, phase_and_steps = self.advance(constants, leaves(outcome), steps)
+            phase_and_steps = np.asarray(phase_and_steps)
             # Free the zeros before the next burst. With a history they may be large.
-            return (outcome if progress.item(0) == Phase.DONE else _Outcome(outcome.state)), progress
+            return (outcome if phase_and_steps.item(0) == Phase.DONE else _Outcome(outcome.state)), phase_and_steps
 
         def run_phase(outcome: _Outcome, phase: Phase) -> _Outcome:
             program, phase_constants = compile_phase(phase)

@@ -290,8 +290,8 @@ def _update(task: _Task, state: State, steps: Array) -> State:
 
 def _burst(task: _Task, state: State, steps: Array) -> tuple[State, Array]:
     loop, x, current = task.restore(state)
-    new_state, progress = burst(loop.steps_phase(x), current, steps)
-    return task.pack(loop, new_state, x), progress
+    new_state, phase_and_steps = burst(loop.steps_phase(x), current, steps)
+    return task.pack(loop, new_state, x), phase_and_steps
 
 
 def _other_phase(task: _Task, state: State, phase: Phase) -> State:

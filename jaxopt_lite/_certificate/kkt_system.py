@@ -12,7 +12,7 @@ from .._linalg.factor import Structure, factor
 from .._linalg.operators import Dense, Operator, columns
 from .._linalg.spectrum import EPS_MARGIN
 from .._problems.composite import Composite
-from .._problems.constrained import Constrained
+from .._problems.constrained import Constrained, KKTPoint
 from .._problems.face import Face
 from .stationary import StationarySystem
 from .system import NewtonSystem, Scaling
@@ -153,14 +153,12 @@ class KKTSystem(StationarySystem):
     def without_inactive_multipliers(self, w: Array, active_signs: Array) -> Array:
         return jnp.where((active_signs != 0) | self.is_primal, w, 0)
 
-    def ratio_test(self, point: Point, direction: Array) -> Array:
+    def ratio_test(self, point: KKTPoint, direction: Array) -> Array:
         """The move along a direction to the first bound or constraint that blocks it, or zero if none does."""
         problem = self.problem
         direction = self.is_primal * self.face.tangent(direction)
-        x, _ = problem.split(point.x)
-        _, constraint_values = problem.split(point.gradient)
-        x_lower, x_upper = self.objective.box(x)
-        values = jnp.concatenate([x, constraint_values])
+        x_lower, x_upper = self.objective.box(point.variables)
+        values = jnp.concatenate([point.variables, point.rows])
         lower = jnp.concatenate([x_lower, problem.lower])
         upper = jnp.concatenate([x_upper, problem.upper])
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._core.problem import AnyPoint
+from .._core.problem import AnyPoint, Point
 from .._data.arrays import inner, largest, reductions, sign_pattern, uniform_pattern
 from .._jax.backend import computed_once
 from .._jax.control import select, when, while_loop
@@ -164,7 +164,7 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
     return while_loop(lambda state: state.is_running & (state.evaluations <= _MAX_STEPS), advance, start)
 
 
-def _trapezoid_error(problem: Composite, start: AnyPoint, end: AnyPoint) -> Array:
+def _trapezoid_error(problem: Composite, start: Point, end: Point) -> Array:
     """Over a short step the trapezoid rule's own error is negligible, so this samples the rounding error of ``fun``."""
     change = (end.value - problem.penalty(end.x)) - (start.value - problem.penalty(start.x))
     return abs(change - inner(start.gradient + end.gradient, end.x - start.x) / 2)

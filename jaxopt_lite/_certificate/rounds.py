@@ -13,7 +13,7 @@ from .._core.problem import AnyPoint, Problem
 from .._core.result import Doubt
 from .._data.arrays import inner, largest, reductions
 from .._jax.control import select, when, while_loop
-from .._problems.constrained import Constrained
+from .._problems.constrained import Constrained, KKTPoint
 from .._problems.quadratic import Quadratic
 from . import degenerate
 from .consistency import has_cancellation, is_consistent
@@ -255,7 +255,7 @@ def _plan_next_round(
     )
 
 
-def _pivot_move(system: KKTSystem, point: AnyPoint, consistency: _Consistency) -> Array:
+def _pivot_move(system: KKTSystem, point: KKTPoint, consistency: _Consistency) -> Array:
     """If the system is inconsistent, ``−remainder`` descends with no curvature. Follow it to the first constraint."""
     return ~consistency.holds * ~consistency.has_cancellation * system.ratio_test(point, -consistency.remainder)
 

@@ -50,7 +50,10 @@ class _Correcting(NamedTuple):
 
 
 def can_follow_valley(system: StationarySystem) -> bool:
-    """Whether trials may be corrected by Newton steps. With constraints, those would change the multipliers."""
+    """Whether the searches may correct their trials. With constraints, that would change the multipliers.
+
+    `valley_falls` always corrects, since its move is short.
+    """
     return not system.has_constraints
 
 
@@ -148,7 +151,7 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
     """Whether the slope along the valley is significant, and keeps its sign downhill out to the step tolerance.
 
     A slope is significant if perturbing the last digits of the point hardly changes it (Vignes, 1993).
-    If a kink blocks the way, the slope at the point decides alone: it must be neither significant nor large.
+    If a kink blocks the way, the slope beside the point decides alone: it must be neither significant nor large.
     """
     residual = step.residual
     # With no factorisation, what MINRES could not remove from the residual stands for its null part.
@@ -173,8 +176,9 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
         slopes = lax.map(lambda seed: slope(floor.move, seed), jnp.arange(_SLOPE_SAMPLES))
         return floor, last_slopes, slopes
 
-    level = jnp.zeros(_SLOPE_SAMPLES, direction.dtype)
-    floor, here, there = lax.fori_loop(0, 2, sample_floor, (Floor.uncorrected(direction), level, level))
+    # A loop, so that both passes are compiled once. The first has zero slopes, and so makes no move.
+    zeros = jnp.zeros(_SLOPE_SAMPLES, direction.dtype)
+    floor, here, there = lax.fori_loop(0, 2, sample_floor, (Floor.uncorrected(direction), zeros, zeros))
     straight = downhill(here)
     is_significant = abs(here[0]) > NOISE_MARGIN * jnp.ptp(here)
     # With unit curvature, `wall_slope` is also the distance left to the floor. So `bend` bounds the angle between the

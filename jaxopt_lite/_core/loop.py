@@ -29,7 +29,7 @@ class Phase(enum.IntEnum):
     STEPS = 1  # the method, with the first stage of the stopping rule
     FALLBACK = 2  # `Solver._fall_back`, such as feasibility restoration
     SECOND_STAGE = 3  # a check by the whole rule
-    FLOAT64 = 4  # the rest of a float32 run, in higher precision
+    FLOAT64 = 4  # the rest of a float32 run. Only the SVM asks for it, and the driver's caller runs it
 
 
 class LoopState(NamedTuple):
@@ -253,7 +253,7 @@ class Loop(Module):
         is_long = ~trial.is_short | update.hidden_progress
         is_moving = is_long if self.solver._monotone else is_long | is_oscillating(problem, trial)
         is_moving |= update.is_paused
-        progress = state.progress.after_step(merit, iterate.optimality, is_moving=is_moving)
+        progress = state.progress.after_step(merit, iterate.optimality, has_progressed=is_moving)
         # The derivative of an unrolled run can still be converging when its iterates have stopped moving.
         status = jnp.where(self.unrolled & (update.status == Status.STALLED), RUNNING, update.status)
         stalls = has_stalled(progress, iterate.steps) & ~jnp.bool_(self.rule.uses_whole_budget)

@@ -121,7 +121,7 @@ def balanced_general(matrix: Matrix, guess: Array, is_wanted: bool = True) -> tu
 def balanced_similarity(matrix: Operator, like: Array) -> tuple[Array, Array]:
     """Row and column factors for the identity minus a contraction. They are inverses, so the eigenvalues stay.
 
-    In good units such a matrix has a norm of at most 2, and is left unscaled.
+    In good units such a matrix has a norm of at most 2, so it is left unscaled unless one probe shows more.
     """
     probe = sign_pattern(like)
     rows, columns = equilibrating_scales(*matrix, like, is_wanted=norm(matrix.times(probe)) > 2 * norm(probe))

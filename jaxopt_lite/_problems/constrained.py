@@ -35,22 +35,26 @@ class KKTPoint(NamedTuple):
     sides: Array  # a guess at the active set: −1 or 1 for each variable and row on its lower or upper bound, else 0
 
     @property
+    def variable_count(self) -> int:
+        return self.peak.size
+
+    @property
     def variables(self) -> Array:
-        return self.x[: self.peak.size]
+        return self.x[: self.variable_count]
 
     @property
     def multipliers(self) -> Array:
-        return self.x[self.peak.size :]
+        return self.x[self.variable_count :]
 
     @property
     def primal_gradient(self) -> Array:
         """``∇fun + Jᵀy``."""
-        return self.gradient[: self.peak.size]
+        return self.gradient[: self.variable_count]
 
     @property
     def rows(self) -> Array:
         """``c(x)``."""
-        return self.gradient[self.peak.size :]
+        return self.gradient[self.variable_count :]
 
     @property
     def finite(self) -> Array:

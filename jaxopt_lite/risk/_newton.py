@@ -202,7 +202,7 @@ class ProximalNewton(Solver[Standardised]):
         may_be_ray = scores_recede & is_unpenalised & is_decrease_small
         negligible = _NOISE_MARGIN * problem.accuracy * largest(target_scores - state.scores)
 
-        progress = state.progress.after_step(is_moving=progressed | may_be_ray)
+        progress = state.progress.after_step(has_progressed=progressed | may_be_ray)
 
         raised_shift = divide(-inner(point.gradient, move), _NEXT_LENGTHS * search.length * inner(move, move))
         lowered_damping = jnp.maximum(state.damping / _DECAY, _MIN_DAMPING * problem.eps)
@@ -279,7 +279,8 @@ class ProximalNewton(Solver[Standardised]):
 
     def _backtrack(self, problem: Standardised, state: State, trial: Trial) -> Update:
         idle_steps = state.progress.idle_steps
-        is_stuck = (state.length > 0) & (idle_steps > 0)  # The line search succeeded, but left x unchanged.
+        # A rejected trial with a positive length left x unchanged. That ends the run, unless it counted as progress.
+        is_stuck = (state.length > 0) & (idle_steps > 0)
         gives_up = is_stuck | (idle_steps > _PATIENCE) | ~(state.damping < _MAX_DAMPING)
         return Update(state, status=status_if(gives_up, Status.STALLED))
 

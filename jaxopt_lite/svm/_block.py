@@ -67,12 +67,12 @@ def smo(block: Block, tol: Array, max_iterations: Any) -> Array:
         # Select the pair. Residuals are compared in multiples of tol.
         can_rise = in_group & (beta < upper)
         up_scores = jnp.where(can_rise, (residual - entry(reference, group)) * inverse_tol, -jnp.inf)
-        i, max_up_score = _argmax_and_max(up_scores, up_scores)
-        can_fall = in_group & (beta > lower) & (max_up_score > _sort_key(-jnp.inf))
+        i, max_up_key = _argmax_and_max(up_scores, up_scores)
+        can_fall = in_group & (beta > lower) & (max_up_key > _sort_key(-jnp.inf))
         slopes = jnp.where(can_fall, jnp.maximum(entry(residual, i) - residual, 0) * inverse_tol, 0)
         curvatures = jnp.maximum(entry(diagonal, i) + diagonal - 2 * entry(matrix, i), min_curvature)
-        j, violation = _argmax_and_max(slopes**2 * max_diagonal / curvatures, slopes)
-        is_solved = violation <= _sort_key(1)
+        j, violation_key = _argmax_and_max(slopes**2 * max_diagonal / curvatures, slopes)
+        is_solved = violation_key <= _sort_key(1)  # since the slopes are in multiples of tol
 
         # Compute the pair's slope and curvature again: to index the vectors above, XLA would have to store them.
         slope = jnp.where(is_solved, 0, entry(residual, i) - entry(residual, j))

@@ -32,7 +32,7 @@ class Decomposition(NamedTuple):
     @staticmethod
     def of(dual: Dual, max_entries: int) -> "Decomposition":
         """Choose sizes that hold at most ``max_entries`` of the kernel matrix at once, or else the least block."""
-        height, _, max_block_size, _ = sizes()
+        tile_height, max_block_size = sizes().height, sizes().max_block_size
         n = len(dual.signs)
         gram = dual.gram
         # Selecting rows would move sharded ones between devices, and saves nothing in a product that takes them all.
@@ -49,8 +49,8 @@ class Decomposition(NamedTuple):
         preferred_size = max(power_of_two(n // _BLOCKS_PER_PASS), _MIN_BLOCK_SIZE)
         block_size = min(preferred_size, max_block_size, interior_point_size)
 
-        shrinks = can_shrink and not is_one_block and dual.rows > height
-        active_rows = math.ceil(dual.rows / (_ACTIVE_DIVISOR * height)) * height if shrinks else 0
+        shrinks = can_shrink and not is_one_block and dual.rows > tile_height
+        active_rows = math.ceil(dual.rows / (_ACTIVE_DIVISOR * tile_height)) * tile_height if shrinks else 0
         # Each step pays to clear the cache, so it has room for the active rows' own columns and no more.
         spare_entries = max(max_entries - _BLOCK_COPIES * block_size**2, 0)
         cache_entries = min(active_rows**2, spare_entries) if is_worth_caching else 0

@@ -54,7 +54,7 @@ class WorkingSetRun(NamedTuple):
         """Return the gradient's rounding error, over the smaller of the scales of the targets and of the scores."""
         rule = self.solver.rule
         thresholds = rule.thresholds(self.dual, self.state.iterate.point)
-        return thresholds.rounding / or_one(jnp.fmin(thresholds.target_scale, rule.score_scale))
+        return thresholds.rounding / or_one(jnp.fmin(thresholds.gradient_scale, rule.score_scale))
 
     def with_step_kind(self, use_interior_point: bool) -> "WorkingSetRun":
         return self._replace(solver=updated(self.solver, use_interior_point=use_interior_point))
@@ -75,14 +75,14 @@ def run_working_set(
 
     def step(run: WorkingSetRun, use_interior_point: bool) -> tuple[WorkingSetRun, Array]:
         run = run.with_step_kind(use_interior_point)
-        state, progress = compiled(WorkingSetRun.one_step, run, options, max_rounding, key=data.captures)
-        return run._replace(state=state), progress
+        state, phase_and_steps = compiled(WorkingSetRun.one_step, run, options, max_rounding, key=data.captures)
+        return run._replace(state=state), phase_and_steps
 
     def take_steps(run: WorkingSetRun, _: int) -> tuple[WorkingSetRun, Array]:
         return step(run, use_interior_point=False)  # One step can take seconds, so it is a whole burst.
 
     def fall_back(run: WorkingSetRun, _: Phase) -> WorkingSetRun:
-        run, _progress = step(run, use_interior_point=True)
+        run, _phase_and_steps = step(run, use_interior_point=True)
         return run
 
     run, phase = drive(take_steps, fall_back, run, Bursts())

@@ -49,7 +49,7 @@ class _BlockLoop(NamedTuple):
     beta: Array
     residual: Array
     max_rates: Array  # see `Dual.max_rates`
-    last_selected: Array  # the number of the last block that took each variable as one of the worst violators
+    last_violated: Array  # the number of the last block that took each variable as one of the worst violators
     drift: Array
     blocks: Array  # solved so far
     entries: Array  # kernel evaluations so far
@@ -93,7 +93,7 @@ class Step(NamedTuple):
             return (state.violation > goal) & (state.blocks < max_blocks) & (state.entries <= _MAX_ENTRIES_PER_STEP)
 
         def solve_block(state: _BlockLoop) -> _BlockLoop:
-            index, last_selected = _select_working_set(dual, state, active, block_size)
+            index, last_violated = _select_working_set(dual, state, active, block_size)
             block = self._block(state.beta, state.residual, index, active)
             tol = jnp.maximum(goal / 2, state.violation / _BLOCK_REDUCTION)
             solution = block.restore_sums(smo(block, tol, _SMO_ITERATIONS * block_size))
@@ -111,7 +111,7 @@ class Step(NamedTuple):
                 beta=beta,
                 residual=residual,
                 max_rates=dual.max_rates(beta, residual, active),
-                last_selected=last_selected,
+                last_violated=last_violated,
                 drift=state.drift + drift,
                 blocks=state.blocks + 1,
                 entries=state.entries + row_count * column_count,
@@ -124,7 +124,7 @@ class Step(NamedTuple):
             beta=self.beta,
             residual=self.residual,
             max_rates=max_rates,
-            last_selected=jnp.zeros(len(self.beta), jnp.float32),
+            last_violated=jnp.zeros(len(self.beta), jnp.float32),
             drift=zero,
             blocks=jnp.int32(0),
             entries=zero,
@@ -135,11 +135,11 @@ class Step(NamedTuple):
         return StepEnd(end.beta, end.residual, active, shrunk_rows, end.violation, end.drift, end.blocks)
 
     def by_interior_point(self) -> StepEnd:
-        """Solve one large block, of the variables that come first by `_ranks`."""
+        """Solve one large block, of the variables that come first by `_shrinking_scores`."""
         size = self.decomposition.interior_point_size
         index = None
         if len(self.beta) > size:
-            index = least(self._ranks(self.dual.max_rates(self.beta, self.residual)), size)
+            index = least(self._shrinking_scores(self.dual.max_rates(self.beta, self.residual)), size)
         block = self._block(self.beta, self.residual, index)
         solution = interior_point(block, self.target / _INTERIOR_POINT_REDUCTION)
         return self.ending_at(solution if index is None else scatter(self.beta, index, solution))
@@ -152,8 +152,9 @@ class Step(NamedTuple):
             all_tiles = tiles_for(dual.unpadded_rows, sizes().height)
             rows = rows._replace(used=jnp.where(recompute, all_tiles, rows.used))
         is_always_stale = self.decomposition.shrinks or self.decomposition.is_one_block
-        is_stale = True if is_always_stale else ~jnp.all(end.active)
-        move = jnp.where(recompute, end.beta, jnp.where(is_stale, end.beta - self.beta, 0))
+        # Without shrinking, SMO has updated every row, and a zero move skips the product.
+        has_stale_rows = True if is_always_stale else ~jnp.all(end.active)
+        move = jnp.where(recompute, end.beta, jnp.where(has_stale_rows, end.beta - self.beta, 0))
         base = jnp.where(recompute, -dual.signs * dual.linear, self.residual)
         return jnp.where(recompute | ~end.active, base - dual.times(move, rows), end.residual)
 
@@ -186,13 +187,13 @@ class Step(NamedTuple):
         diagonal = dual.diagonal() if index is None else jnp.diagonal(matrix)
         return Block(matrix, diagonal, beta, residual, lower, upper, Groups(signs, dual.groups.count))
 
-    def _ranks(self, max_rates: Array) -> Array:
-        """Rank the variables: 0 for the free ones and the worst violators, up to 1 for other violators, else more."""
+    def _shrinking_scores(self, max_rates: Array) -> Array:
+        """Score the variables: 0 for the free ones and the worst violators, up to 1 for other violators, else more."""
         dual = self.dual
-        ranks = 1 + _kkt_slack(dual, self.beta, self.residual, True, max_rates) / max_violation(max_rates)
-        ranks = jnp.where(_is_free(dual, self.beta), 0, jnp.maximum(ranks, dual.eps))
+        scores = 1 + _kkt_slack(dual, self.beta, self.residual, True, max_rates) / max_violation(max_rates)
+        scores = jnp.where(_is_free(dual, self.beta), 0, jnp.maximum(scores, dual.eps))  # 0 is for those that must stay
         worst = _worst_violators(dual, self.beta, self.residual, True, max_rates, self.decomposition.block_size)
-        return scatter(ranks, worst, 0)
+        return scatter(scores, worst, 0)
 
     def _shrink(self, max_rates: Array) -> tuple[Any, Tiles | None, Tiles | None]:
         """Return the mask of the active variables, their rows, and the shrunk rows."""
@@ -200,14 +201,14 @@ class Step(NamedTuple):
             return True, None, None
         dual = self.dual
         height = sizes().height
-        row_ranks = jnp.min(self._ranks(max_rates).reshape(-1, dual.rows), axis=0)
+        row_scores = jnp.min(self._shrinking_scores(max_rates).reshape(-1, dual.rows), axis=0)
         is_real = jnp.arange(dual.rows) < dual.unpadded_rows
-        row_ranks = jnp.where(is_real, jnp.fmin(row_ranks, 1 / dual.eps), jnp.inf)  # so that the padding sorts last
-        free_count, violator_count = counts(row_ranks == 0, row_ranks <= 1)
+        row_scores = jnp.where(is_real, jnp.fmin(row_scores, 1 / dual.eps), jnp.inf)  # so that the padding sorts last
+        free_count, violator_count = counts(row_scores == 0, row_scores <= 1)
         active_count = jnp.minimum(violator_count, jnp.maximum(2 * free_count, self.decomposition.active_rows))
         active_tiles = tiles_for(active_count, height)
 
-        tiles = tiled(coarse_argsort(row_ranks), height, dual.rows)
+        tiles = tiled(coarse_argsort(row_scores), height, dual.rows)
         in_active_tile = jnp.broadcast_to(jnp.arange(len(tiles))[:, None] < active_tiles, tiles.shape)
         is_active = jnp.zeros(dual.rows, bool).at[tiles].set(in_active_tile, mode="drop")
         real_tiles = tiles_for(dual.unpadded_rows, height)
@@ -216,17 +217,18 @@ class Step(NamedTuple):
 
 
 def _select_working_set(dual: Dual, state: _BlockLoop, active: Any, size: int) -> tuple[Array, Array]:
-    """Return the next block's indices, and the new ``last_selected``.
+    """Return the next block's indices, and the new ``last_violated``.
 
     The worst violators come first, then the free variables that were selected most recently, then other violators.
     """
     worst = _worst_violators(dual, state.beta, state.residual, active, state.max_rates, size)
-    last_selected = scatter(state.last_selected, worst, state.blocks.astype(jnp.float32) + 1)
-    is_preferred = _is_free(dual, state.beta) | (last_selected > state.blocks)
-    priority = jnp.where(is_preferred, 2 + last_selected, 0)
+    last_violated = scatter(state.last_violated, worst, state.blocks.astype(jnp.float32) + 1)
+    is_worst = last_violated > state.blocks
+    is_preferred = _is_free(dual, state.beta) | is_worst
+    priority = jnp.where(is_preferred, 2 + last_violated, 0)
     slack = _kkt_slack(dual, state.beta, state.residual, active, state.max_rates)
-    # A violator's relative slack is in [−1, 0), so it only orders those of equal priority.
-    return least(slack / state.violation / 2 - priority, size), last_selected
+    tie_break = slack / state.violation / 2  # in [−½, 0) for a violator
+    return least(tie_break - priority, size), last_violated
 
 
 def _worst_violators(dual: Dual, beta: Array, residual: Array, active: Any, max_rates: Array, size: int) -> Array:

@@ -32,7 +32,7 @@ class Thresholds(NamedTuple):
 
     tolerance: Array  # the largest violation that counts as solved
     rounding: Array  # the expected rounding error of the gradient
-    target_scale: Array  # the scale of the linear term, or with none, of the scores on the margin
+    gradient_scale: Array  # the scale of the linear term, or with none, of the scores on the margin
     squared_hull_distance: Array  # 4αᵀQα/(Σα)², between the points that α picks in the two classes' convex hulls
 
 
@@ -68,7 +68,7 @@ class ViolationRule(Rule[DualForm]):
         score_scale = jnp.full_like(linear_scale, jnp.nan) if machine.finds_margin else _score_scale(dual, diagonal)
         scale = 1 if machine.finds_margin else or_one(jnp.fmin(target_scale, score_scale))
         if tol is None:
-            tol = DEFAULT_TOL * jnp.clip(1, DEFAULT_TOL * scale, scale)
+            tol = DEFAULT_TOL * jnp.clip(1, DEFAULT_TOL * scale, scale)  # LIBSVM's, within 1e-6 to 1e-3 of the scale
         elif is_relative:
             tol *= jnp.minimum(scale, 1)
         elif not machine.has_labels:
@@ -97,10 +97,12 @@ class ViolationRule(Rule[DualForm]):
         rounding = self.product_rounding(squares) + _ROUNDING_FACTOR * jnp.finfo(alpha.dtype).eps * scale
 
         requested = self.tol * scale if self.finds_margin else self.tol
-        wanted = jnp.where(self.is_tight & ~jnp.bool_(stalled), jnp.minimum(requested, _TIGHT_TOL * scale), requested)
+        tightened = jnp.where(
+            self.is_tight & ~jnp.bool_(stalled), jnp.minimum(requested, _TIGHT_TOL * scale), requested
+        )
         attainable = jnp.minimum(rounding * jnp.where(stalled, _STALLED_FACTOR, 1), MAX_ROUNDING * scale)
         # Rounding may loosen the default tolerance, but never one that the user gave.
-        tolerance = jnp.maximum(wanted, attainable if self.is_default else jnp.minimum(attainable, requested))
+        tolerance = jnp.maximum(tightened, attainable if self.is_default else jnp.minimum(attainable, requested))
         squared_hull_distance = jnp.where(total > 0, 4 * quadratic / total / total, jnp.inf)
         return Thresholds(tolerance, rounding, scale, squared_hull_distance)
 

@@ -6,6 +6,9 @@ The largest such rate is the KKT violation of the *maximal violating pair*, whic
 
     violation = max {rᵢ : βᵢ < upperᵢ} − min {rⱼ : βⱼ > lowerⱼ}
 
+A *group* is a set of variables with a fixed sum. A *row* is a sample, which has two variables in regression.
+Rows are shrunk in *tiles* of a fixed height.
+
 One step of the solver (`_step.py`) is:
 
 1. Shrink: keep the free variables and the worst violators *active*, and fix the others for this step. As in LIBSVM,
@@ -55,7 +58,7 @@ class WorkingSetState(NamedTuple):
     drift: Array  # Σ Δβᵢ²·Kᵢᵢ over the gradient's updates since it was recomputed, which sets their rounding error
     blocks_left: Array  # SMO's budget before the next interior-point solve
     smo_gain: Array  # the decrease of the objective since the last interior-point solve
-    progress: Progress  # which sees only the idle steps, since noise can pass for progress in between
+    progress: Progress  # of the idle steps alone, so it never resets: noise can pass for progress between them
 
 
 class WorkingSet(Solver[Dual]):
@@ -107,7 +110,7 @@ class WorkingSet(Solver[Dual]):
         # the error that its updates have accumulated, or that of a single product.
         drift = state.drift + end.drift
         is_noisy = rounding > tolerance
-        may_converge = end.violation <= jnp.maximum(tolerance, target)
+        may_converge = end.violation <= jnp.maximum(tolerance, target)  # also if the violation is not known
         has_drifted = ~(self.rule.product_rounding(drift) <= tolerance / 2)
         recompute = may_converge & (has_drifted | is_noisy)
         alpha = jnp.abs(end.beta)

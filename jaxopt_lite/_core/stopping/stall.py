@@ -30,12 +30,12 @@ class Progress(NamedTuple):
 
     @staticmethod
     def start(*references: Array) -> "Progress":
+        """With no measures, it counts the steps that the caller calls idle."""
         return Progress(references, jnp.int32(0))
 
-    def after_step(self, *measures: Array, goals: tuple[Array, ...] = (), is_moving: Any = False) -> "Progress":
-        """A step makes progress if it ``is_moving``, or a measure is below its goal, by default its reference."""
+    def after_step(self, *measures: Array, goals: tuple[Array, ...] = (), has_progressed: Any = False) -> "Progress":
+        """A step makes progress if the caller says so, or a measure is below its goal, by default its reference."""
         references = []
-        has_progressed = is_moving
         for measure, goal, reference in zip(measures, goals or self.references, self.references, strict=True):
             references.append(jnp.where(measure < goal, measure, reference))
             has_progressed |= measure < goal

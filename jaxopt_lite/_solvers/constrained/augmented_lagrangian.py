@@ -149,7 +149,7 @@ class AugmentedLagrangian(Solver[Constrained]):
         new = state._replace(
             penalty=jnp.where(raises_penalty, _PENALTY_FACTOR, 1) * state.penalty,
             tol=jnp.maximum(_TOL_FACTOR * state.tol, problem.eps),
-            progress=state.progress.after_step(is_moving=~is_stalled),
+            progress=state.progress.after_step(has_progressed=~is_stalled),
         )
         gives_up = (new.penalty > 1 / problem.accuracy) & ~jnp.any(state.move != 0)
         ran_out_of_steps = last.status == Status.MAX_STEPS

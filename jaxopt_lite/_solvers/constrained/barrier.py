@@ -153,7 +153,8 @@ class Interior(NamedTuple):
             terms = [new.slacks * new.duals, self.slacks * self.duals, has_barrier.astype(target.dtype)]
             new_gap, gap, count = reductions(terms, [])
             second_order = clip(step.slacks * step.duals, -_MAX_SECOND_ORDER * gap, _MAX_SECOND_ORDER * gap)
-            full_target = (new_gap / gap) ** 2 * new_gap / count - second_order
+            sigma_mu = (new_gap / gap) ** 2 * new_gap / count  # σ = (new_gap/gap)³, and μ = gap/count
+            full_target = sigma_mu - second_order
             damped_target = _DAMPED_CENTRING * gap / count
             return new, alpha_primal, jnp.where(has_barrier, jnp.where(is_damped, damped_target, full_target), 0)
 

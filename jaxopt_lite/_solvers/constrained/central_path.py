@@ -24,7 +24,8 @@ from .barrier import Bounds, Interior, ProgramScaling
 from .filter import Filter, FilterPair
 
 _MARGIN = 1e-2  # how far inside its bounds a start is put, relative to its scale
-_FIRST_MU = 1e-2
+# The symbols are those of the paper, though μ₀ and κ_d have other values there.
+_FIRST_MU = 1e-2  # μ₀
 _MU_FACTOR, _MU_POWER = 0.2, 1.5  # μ ← min(κ_μ·μ, μ^θ_μ)
 _DAMPING = 0.1  # κ_d. The barrier of a one-sided bound would otherwise drive its variable to infinity
 _CENTRED = 10  # κ_ε: μ is lowered once the KKT error of the barrier problem is at most this times μ
@@ -121,10 +122,10 @@ class CentralPath(NamedTuple):
         radius = _RADIUS * x_norm
         gradient_curvature = largest(objective_gradient) / x_norm  # at which a gradient step is as long as x
         multiplier_curvature = largest(g[n:]) / x_norm
-        curvature = jnp.maximum(largest(hessian), gradient_curvature)
+        objective_curvature = jnp.maximum(largest(hessian), gradient_curvature)
         # With no objective, only the rounding in Jᵀy drives x along the rows, and the regularisation must outweigh it.
-        has_objective = curvature > problem.eps**0.75 * multiplier_curvature
-        curvature = or_one(jnp.where(has_objective, curvature, multiplier_curvature))
+        has_objective = objective_curvature > problem.eps**0.75 * multiplier_curvature
+        curvature = or_one(jnp.where(has_objective, objective_curvature, multiplier_curvature))
         first_shift = jnp.where(self.last_shift > 0, _SHIFT_DECAY * self.last_shift, _FIRST_SHIFT * curvature)
 
         def try_next_shift(last: _InertiaCorrection) -> _InertiaCorrection:
@@ -139,6 +140,7 @@ class CentralPath(NamedTuple):
         def needs_next_shift(last: _InertiaCorrection) -> Array:
             length = largest(last.step.v[:n])
             has_wrong_inertia = jnp.isnan(length)  # the Cholesky factorisation failed
+            # At the limit on the shift, a gradient step is as long as the radius. More would only slow the run.
             is_too_long = (length > radius) & (last.shift < gradient_curvature / _RADIUS)
             return (last.tries == 0) | ((has_wrong_inertia | is_too_long) & (last.tries < _MAX_SHIFTS))
 

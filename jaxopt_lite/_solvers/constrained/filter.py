@@ -1,4 +1,4 @@
-"""The filter line search (Fletcher and Leyffer, 2002; Wächter and Biegler, 2006, whose constants these are).
+"""The filter line search (Fletcher and Leyffer, 2002; Wächter and Biegler, 2006, whose symbols these are).
 
 A trial must lower either the violation ``θ`` or the barrier objective ``φ``, against the current point and against
 each entry of the filter. Where the switching condition holds, it must lower ``φ`` by Armijo's rule.

@@ -36,7 +36,7 @@ class TrialSource(enum.IntEnum):
 
     LINE_SEARCH = 0
     RESTART = 1  # from x + move, where the move is zero if x is only to be scaled again
-    RESTORATION = 2  # from restoration, which has yet to run
+    NEEDS_RESTORATION = 2  # from restoration, which has yet to run
     RESTORED = 3  # from the point that it found
 
 
@@ -139,6 +139,7 @@ class InteriorPoint(Solver[Constrained]):
                 state.source == TrialSource.RESTORED, state.restored_x, problem.objective.feasible(x + state.move)
             )
             w = jnp.pad(x, (0, y.size))
+            # An infeasible run ends at the point of least violation, so that point is not moved inside.
             return proposal._replace(x=jnp.where(state.status == Status.INFEASIBLE, w, moved_inside(problem, w)))
 
         needs_direction = ~state.is_restarting & (state.search.attempt != Attempt.HALVED)
@@ -158,7 +159,7 @@ class InteriorPoint(Solver[Constrained]):
         return trial.point.finite & (state.is_restarting | passes_as_short | passes)
 
     def _update(self, problem: Constrained, state: InteriorPointState, trial: Trial) -> Update:
-        has_restarted = state.is_restarting
+        has_restarted = state.is_restarting  # The path is then stale, and `needs_path` has the next trial replace it.
         optimality = problem.optimality(trial.point)
         value = trial.point.value
         is_short = state.direction.is_short & ~has_restarted
@@ -173,13 +174,13 @@ class InteriorPoint(Solver[Constrained]):
         restores = is_infeasible & (rescales | (progress.idle_steps > _PATIENCE)) & (state.restarts < _MAX_RESTARTS)
         source = jnp.where(rescales, jnp.int32(TrialSource.RESTART), jnp.int32(TrialSource.LINE_SEARCH))
         new = state._replace(
-            source=jnp.where(restores, jnp.int32(TrialSource.RESTORATION), source),
+            source=jnp.where(restores, jnp.int32(TrialSource.NEEDS_RESTORATION), source),
             path=state.path.advanced(problem, state.direction, state.search.alpha, trial),
             needs_path=has_restarted,
             search=Backtracking.first(state.search.correction),
             progress=select(restores, progress.resumed(), progress),
             move=jnp.zeros_like(state.move),
-            restarts=state.restarts + has_restarted - rescales,  # a restart to rescale does not count
+            restarts=state.restarts + has_restarted - rescales,  # a rescaling cancels the 1 that its restart adds
             status=jnp.int32(RUNNING),
         )
         status = status_if(new.progress.idle_steps > _PATIENCE, Status.STALLED, state.status)
@@ -196,6 +197,7 @@ class InteriorPoint(Solver[Constrained]):
         corrects = (search.attempt == Attempt.FULL) & trial.point.finite & (inner(new, new) > inner(old, old))
         was_corrected = search.attempt == Attempt.CORRECTED
         shorter = jnp.where(was_corrected, jnp.int32(Attempt.UNCORRECTED), jnp.int32(Attempt.HALVED))
+        # With c(x) − s added, the correction is the paper's c_soc = α·old + new.
         next_search = Backtracking(
             attempt=jnp.where(corrects, jnp.int32(Attempt.CORRECTED), shorter),
             alpha=search.alpha / 2,
@@ -208,12 +210,12 @@ class InteriorPoint(Solver[Constrained]):
         cannot_restore = is_at_rounding_limit | (state.restarts >= _MAX_RESTARTS)
         has_stalled = state.is_restarting | (has_failed & cannot_restore)
         restores = has_failed & ~has_stalled  # under vmap, a stalled member would otherwise restore at every trial
-        source = jnp.where(restores, jnp.int32(TrialSource.RESTORATION), jnp.int32(TrialSource.LINE_SEARCH))
+        source = jnp.where(restores, jnp.int32(TrialSource.NEEDS_RESTORATION), jnp.int32(TrialSource.LINE_SEARCH))
         state = state._replace(source=source, search=next_search, status=jnp.int32(RUNNING))
         return Update(state, status=status_if(has_stalled, Status.STALLED), evaluations=search.evaluations)
 
     def _needs_fallback(self, state: InteriorPointState) -> Array:
-        return state.source == TrialSource.RESTORATION
+        return state.source == TrialSource.NEEDS_RESTORATION
 
     def _fall_back(self, problem: Constrained, point: KKTPoint, state: InteriorPointState) -> Update:
         """Restore feasibility. A fallback cannot move the point, so the next trial does, and reports the status."""

@@ -50,13 +50,13 @@ class MehrotraState(NamedTuple):
     trial: Interior
     margin: Array  # how far inside the bounds the run started
     active: Array  # Tapia's indicator: the bounds whose slacks fell faster than their duals in the last step
-    is_tried: Array  # whether a polish on that set has been rejected
+    polish_has_failed: Array  # on that set
     regularisation: Array
     least_error: Array
     least_gap: Array
     progress: Progress
     last_move: Array  # of x and y
-    tests_move: Array  # whether that move is to be tested as a proof that there is no solution
+    needs_farkas_test: Array  # whether to test that move as a proof that there is no solution
 
     @property
     def polishes(self) -> Array:
@@ -99,13 +99,13 @@ class Mehrotra(Solver[Quadratic]):
             trial=iterate,
             margin=one,
             active=self.bounds.has_barrier,
-            is_tried=jnp.bool_(False),
+            polish_has_failed=jnp.bool_(False),
             regularisation=one,
             least_error=jnp.inf * one,
             least_gap=jnp.inf * one,
             progress=Progress.start(),
             last_move=jnp.zeros_like(point.x),
-            tests_move=jnp.bool_(False),
+            needs_farkas_test=jnp.bool_(False),
         )
 
     def _started(self, problem: Quadratic, point: KKTPoint, state: MehrotraState) -> MehrotraState:
@@ -121,7 +121,9 @@ class Mehrotra(Solver[Quadratic]):
         grad_norm = or_one(largest(dot(self.P, v[: x.size]) + self.q))
         duals = self.bounds.has_barrier * grad_norm * jnp.minimum(margin / slacks, 1)
         inf = jnp.full_like(margin, jnp.inf)
-        polishes = ~jnp.any(self.bounds.has_barrier) & ~state.is_tried  # with no inequality, the active set is known
+        polishes = (
+            ~jnp.any(self.bounds.has_barrier) & ~state.polish_has_failed
+        )  # with no inequality, the active set is known
         return state._replace(
             kind=jnp.where(polishes, jnp.int32(StepKind.POLISH), jnp.int32(StepKind.INTERIOR)),
             iterate=Interior(v, slacks, duals, jnp.zeros_like(rows)),
@@ -139,11 +141,13 @@ class Mehrotra(Solver[Quadratic]):
         active = state.active & polishes
         is_fixed = self.bounds.is_fixed | active[0] | active[1]
         old = state.iterate
+        # An inequality's multiplier comes from its duals. A polish has zeroed those, so a refinement keeps y.
+        estimates = old.multipliers(self.bounds.is_fixed | (state.kind == StepKind.REFINE))
         iterate = Interior(
             v=jnp.where(active[0], self.bounds.lower, jnp.where(active[1], self.bounds.upper, old.v)),
             slacks=old.slacks,
             duals=jnp.where(polishes, 0, old.duals),
-            y=old.multipliers(self.bounds.is_fixed | (state.kind == StepKind.REFINE)),
+            y=estimates,
         )
         iterate = iterate._replace(y=iterate.multipliers(is_fixed))  # in a polish, 0 for the inactive rows
 
@@ -171,7 +175,7 @@ class Mehrotra(Solver[Quadratic]):
         x, y = problem.split(self.scaling.unscaled_w(iterate.v, iterate.y))
         lower, upper = problem.objective.box(x)
         x = jnp.where(active[0, :n], lower, jnp.where(active[1, :n], upper, clip(x, lower, upper)))
-        has_wrong_sign = jnp.where(y > 0, active[0, n:], active[1, n:])
+        has_wrong_sign = jnp.where(y > 0, active[0, n:], active[1, n:])  # y > 0 belongs to an upper bound
         return jnp.concatenate([x, jnp.where(has_wrong_sign, 0, y)])
 
     def _accepts(self, problem: Quadratic, state: MehrotraState, trial: Trial) -> Array:
@@ -195,13 +199,13 @@ class Mehrotra(Solver[Quadratic]):
         state = state._replace(
             iterate=new,
             active=active,
-            is_tried=state.is_tried & is_settled,
+            polish_has_failed=state.polish_has_failed & is_settled,
             least_error=jnp.minimum(error, state.least_error),
             least_gap=jnp.minimum(gap, state.least_gap),
-            progress=state.progress.after_step(is_moving=lowers_error | lowers_gap),
+            progress=state.progress.after_step(has_progressed=lowers_error | lowers_gap),
         )
 
-        is_worth_trying = ~state.is_tried & (is_settled | (error <= problem.accuracy))
+        is_worth_trying = ~state.polish_has_failed & (is_settled | (error <= problem.accuracy))
         polishes = is_worth_trying | _has_stalled(problem, state)
         restarts = is_far & (state.progress.idle_steps > _FULL_STEPS) & (largest(new.v) > _MAX_GROWTH * state.margin)
         kind = jnp.where(polishes, jnp.int32(StepKind.POLISH), jnp.int32(StepKind.INTERIOR))
@@ -209,17 +213,17 @@ class Mehrotra(Solver[Quadratic]):
         state = state._replace(
             kind=jnp.where(has_polished, jnp.int32(StepKind.REFINE), kind),
             last_move=trial.point.x - trial.origin.x,
-            tests_move=state.progress.idle_steps > 1,
+            needs_farkas_test=state.progress.idle_steps > 1,
         )
         point = select(has_polished, trial.point, problem.with_active_set(trial.point, active))
         return Update(state, trial.distance, hidden_progress=True, point=point)
 
     def _needs_fallback(self, state: MehrotraState) -> Array:
-        return state.tests_move
+        return state.needs_farkas_test
 
     def _fall_back(self, problem: Quadratic, point: KKTPoint, state: MehrotraState) -> Update:
         status = infeasibility_status(problem, point, state.last_move)
-        return Update(state._replace(tests_move=jnp.bool_(False)), status=status)
+        return Update(state._replace(needs_farkas_test=jnp.bool_(False)), status=status)
 
     def _backtrack(self, problem: Quadratic, state: MehrotraState, trial: Trial) -> Update:
         """Return to interior steps after a failed polish. After a failed interior step, regularise more."""
@@ -227,7 +231,9 @@ class Mehrotra(Solver[Quadratic]):
         is_refining = state.kind == StepKind.REFINE
         gives_up = is_refining | _has_stalled(problem, state) | (regularisation > _MAX_REGULARISATION)
         state = state._replace(
-            kind=jnp.int32(StepKind.INTERIOR), is_tried=state.is_tried | state.polishes, regularisation=regularisation
+            kind=jnp.int32(StepKind.INTERIOR),
+            polish_has_failed=state.polish_has_failed | state.polishes,
+            regularisation=regularisation,
         )
         return Update(state, status=status_if(gives_up, Status.STALLED))
 

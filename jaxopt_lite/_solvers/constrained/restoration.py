@@ -58,6 +58,7 @@ def restore(problem: Constrained, scaling: ProgramScaling, x: Array, rows: Array
     has_decreased = jnp.min(values) < point.value
     x = jnp.where(has_decreased, trials[jnp.argmin(values)], point.x)
 
+    # A stall at a minimum is INFEASIBLE. Any other stall ends the run, unless the Newton step lowered the violation.
     is_stuck = (end.status == Status.STALLED) & test.exceeds_rounding
     reason = status_if(test.is_minimum, Status.INFEASIBLE, status_if(~has_decreased, Status.STALLED))
     return Restored(x, jnp.where(is_stuck, reason, RUNNING), end.evaluations)
