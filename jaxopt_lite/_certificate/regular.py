@@ -28,7 +28,7 @@ _MAX_SHRINKAGE = 16  # the largest factor by which an equation's residual scale 
 
 
 class LinearityTest(NamedTuple):
-    """The outcome of ``|F′⁻¹(F(w ± d) − F(w) ∓ F′d)| <= |d|/4``, where ``d`` is longer on the second side."""
+    """The outcome of ``|F′⁻¹(F(w ± d) − F(w) ∓ F′d)| <= |d|/4``, where ``d`` may be longer on the second side."""
 
     holds: Array  # three masks of the variables, stacked so that one kernel updates them: see the properties
     radii: Array  # |d|
@@ -212,7 +212,8 @@ def _test_linearity(system: NewtonSystem, point: AnyPoint, step: Step, is_wanted
     variable's radius grows until the model holds for it.
     """
     problem = system.problem
-    radii = _RADIUS_FACTOR * jnp.maximum(abs(step.move), problem.eps**0.75 * system.u_scale)
+    least_radii = _RADIUS_FACTOR * problem.eps**0.75 * system.u_scale
+    radii = jnp.maximum(_RADIUS_FACTOR * abs(step.move), least_radii)
     default_radii = jnp.maximum(problem.eps**0.75 * system.total_scale, jnp.finfo(radii.dtype).tiny ** 0.5)
     radii = jnp.where(radii > 0, radii, default_radii)
     is_linear = isinstance(problem, Quadratic)
@@ -233,7 +234,9 @@ def _test_linearity(system: NewtonSystem, point: AnyPoint, step: Step, is_wanted
     def probe(state: LinearityTest) -> LinearityTest:
         side = state.probes % 2
         # The walls of a curved valley can match a stale Jacobian at one radius, so the two sides differ in theirs.
-        offsets = jnp.where(side == 0, signs, -_FAR_SIDE * signs) * state.radii
+        # At the least radius, the curvature that those walls add is below rounding.
+        far_radii = jnp.where(state.radii > least_radii, _FAR_SIDE * state.radii, state.radii)
+        offsets = signs * jnp.where(side == 0, state.radii, -far_radii)
         move = system.face.tangent(offsets)
         w = system.projected(point.x + system.column_scale * move)
         _, equations = problem.value_and_gradient(w)

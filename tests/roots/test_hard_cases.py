@@ -8,6 +8,7 @@ import scipy.optimize
 
 import jaxopt_lite as jl
 from benchmarks import systems
+from benchmarks.systems import square_mgh
 from jaxopt_lite.terms import Box
 from tests.roots.common import PRECISIONS, scalar
 
@@ -195,3 +196,17 @@ def test_implied_volatilities_in_float32_all_converge():
 
     assert result.converged.all()
     assert result.optimality.max() < 1e-6
+
+
+@pytest.mark.default_precision
+@pytest.mark.default_compiler
+def test_an_ill_conditioned_root_is_claimed_in_float32():
+    watson = square_mgh()["watson-6"]  # whose condition number is 5e4
+    x0, *_ = watson.starts()
+
+    result = jl.root(watson.fun, np.array(x0, np.float32))
+
+    with jax.enable_x64(True):
+        expected = scipy.optimize.root(watson.fun, np.asarray(result.x, float), tol=1e-13).x
+    assert result.converged
+    np.testing.assert_allclose(result.x, expected, atol=1e-4)
