@@ -8,7 +8,6 @@ import scipy.optimize
 
 import jaxopt_lite as jl
 from benchmarks import systems
-from benchmarks.systems import square_mgh
 from jaxopt_lite.terms import Box
 from tests.roots.common import PRECISIONS, scalar
 
@@ -201,7 +200,7 @@ def test_implied_volatilities_in_float32_all_converge():
 @pytest.mark.default_precision
 @pytest.mark.default_compiler
 def test_an_ill_conditioned_root_is_claimed_in_float32():
-    watson = square_mgh()["watson-6"]  # whose condition number is 5e4
+    watson = systems.square_mgh()["watson-6"]  # whose condition number is 5e4
     x0, *_ = watson.starts()
 
     result = jl.root(watson.fun, np.array(x0, np.float32))
