@@ -77,7 +77,7 @@ def lines_to_search(
     }
     if can_follow_valley(system):
         lines["no curvature"] = lines["uncurved"]._replace(vector=~system.has_curvature * uncurved)
-        lines["valley"] = Line(may_have_valley * least_curved, follows_valley=True)
+        lines["valley"] = Line(may_have_valley * _without_noise(system, least_curved), follows_valley=True)
         lines["newton valley"] = Line(may_have_valley * newton, follows_valley=True)
     if not system.objective.is_entrywise:  # so that a curved boundary may be active with a zero multiplier
         lines["normal to the face"] = Line(is_primal * abs(system.face.normal(signs) * generic))
@@ -90,9 +90,20 @@ def lines_to_search(
         lines["outward"] = Line(may_have_valley * system.u)  # along which the loss of separable data falls
     if not system.has_constraints:
         # The Newton step leaves out the slope along the directions that have almost no curvature.
-        lines["flat descent"] = Line(may_have_valley * downhill, follows_valley=True)
+        lines["flat descent"] = Line(may_have_valley * _without_noise(system, downhill), follows_valley=True)
         lines |= {f"jump {i}": Line(jump, is_jump=True) for i, jump in enumerate(_jumps(system))}
     return lines
+
+
+def _without_noise(system: StationarySystem, direction: Array) -> Array:
+    """A Krylov method gives about half the digits of a direction, so drop the entries below that.
+
+    Such an entry can be a long move for a variable of small scale, which the corrections would then be unable to undo.
+    """
+    if system.is_stored:
+        return direction
+    noise = MUCH_LARGER * system.face.eps**0.5 * largest(direction)
+    return jnp.where(abs(direction) < noise, 0, direction)
 
 
 def _step_where_model_fails(system: StationarySystem, stage: FirstStage, signs: Array) -> Array:
