@@ -15,7 +15,7 @@ OLD_JAX_TESTS := --sample jaxopt_lite tests/test_jax.py tests/test_captures.py t
 # Packages are installed without bytecode. Let Python keep what it compiles, since the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint test test-all test-leaks test-old-jax old-jax-sample benchmarks
+.PHONY: demo lint test test-ci test-all test-leaks test-old-jax old-jax-sample benchmarks
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -28,9 +28,10 @@ lint: $(VENV)/.test
 test: lint
 	$(ON_ONE_DEVICE) $(SAMPLE)
 
-test-all: lint
-	$(ON_ONE_DEVICE)
-	$(ON_SEVERAL)
+test-ci: CASES := --thinned
+test-ci test-all: lint
+	$(ON_ONE_DEVICE) $(CASES)
+	$(ON_SEVERAL) $(CASES)
 	@$(MAKE) --no-print-directory test-old-jax
 
 test-leaks: $(VENV)/.test

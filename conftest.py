@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -20,9 +21,12 @@ import jaxopt_lite as jl
 os.environ["MPLBACKEND"] = "agg"  # so that no test opens a window
 gc.set_threshold(100_000)  # tracing makes many objects that live long, and each collection visits them again
 
+CHEAP_CASES = 50  # a test with so many shares their compilations, and is not thinned
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sample", action="store_true", help="of each slow test, run only the cases that it keeps")
+    parser.addoption("--thinned", action="store_true", help="run those, and at least one case of every test")
 
 
 def pytest_report_header() -> str:
@@ -38,15 +42,26 @@ def pytest_configure() -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if config.getoption("--sample"):
-        config.hook.pytest_deselected(items=[item for item in items if not _is_in_sample(item)])
-        items[:] = filter(_is_in_sample, items)
+    optional_cases = defaultdict(list)  # for each slow test, the cases that it does not keep
+    with_kept_cases = set()
+    for item in items:
+        slow, (test, _, case) = item.get_closest_marker("slow"), item.nodeid.partition("[")
+        if slow and not any(fnmatchcase(case.removesuffix("]"), pattern) for pattern in slow.kwargs.get("keep", ())):
+            optional_cases[test].append(item)
+        else:
+            with_kept_cases.add(test)
 
+    def left_out(test: str, cases: list[pytest.Item]) -> list[pytest.Item]:
+        if config.getoption("--sample"):
+            return cases
+        is_whole = len(cases) >= CHEAP_CASES or cases[0].get_closest_marker("default_compiler")
+        if is_whole or not config.getoption("--thinned"):
+            return []
+        return cases if test in with_kept_cases else cases[1:]  # A test with no kept case runs its first.
 
-def _is_in_sample(item: pytest.Item) -> bool:
-    slow = item.get_closest_marker("slow")
-    _, _, case = item.nodeid.removesuffix("]").partition("[")
-    return not slow or any(fnmatchcase(case, pattern) for pattern in slow.kwargs.get("keep", ()))
+    dropped = {item for test, cases in optional_cases.items() for item in left_out(test, cases)}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(autouse=True)

@@ -26,4 +26,4 @@ jobs:
           path: ~/.cache/jaxopt_lite-tests
           key: compilations-${{ github.sha }}
           restore-keys: compilations-
-      - run: make test-all
+      - run: make test-ci
