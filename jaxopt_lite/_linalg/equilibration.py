@@ -75,7 +75,8 @@ def equilibrating_scales(
 def estimated_scale(matvec: LinearMap, first_scale: Array) -> Array:
     """Estimate the scale of `dense_equilibrated` from a few products."""
     scale = first_scale * equilibrating_scale(scaled(matvec, first_scale), first_scale)
-    product = abs(scaled(matvec, scale)(sign_pattern(scale)))
+    probe = 3**0.5 * uniform_pattern(scale, 0)  # of unit variance. Signs would cancel exactly in a difference stencil
+    product = abs(scaled(matvec, scale)(probe))
     return jnp.where(product > 0, scale * jnp.sqrt(norm(product) / scale.size**0.5), 0)
 
 
