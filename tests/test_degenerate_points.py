@@ -73,7 +73,7 @@ KINKS = {
 }
 
 
-@pytest.mark.slow(keep=["elastic net"])
+@pytest.mark.slow(keep=["elastic net", "group"])
 @pytest.mark.parametrize("name", KINKS)
 def test_no_claim_at_a_kink_has_a_way_down_beside_it(name):
     keywords, starts, slopes, project, penalty = KINKS[name]

@@ -342,7 +342,6 @@ def test_a_steep_valley_does_not_hide_its_floor():
         assert not result.converged or np.allclose(result.x, 1, atol=3e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.default_precision
 @pytest.mark.parametrize("size", [2, 200], ids=["dense", "matrix-free"])
 def test_a_valley_that_bends_is_no_set_of_minima_if_its_floor_slopes(size):

@@ -188,7 +188,6 @@ def test_matrix_free_steps_with_bounds_and_a_robust_loss():
     np.testing.assert_allclose(np.clip(x - gradient, -1, 1), x, atol=1e-6)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("size", [200, 700])
 def test_a_boundary_value_problem_that_is_too_ill_conditioned_for_conjugate_gradients(size):
     t = np.linspace(0, 1, size + 2)[1:-1]

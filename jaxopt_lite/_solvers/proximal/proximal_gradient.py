@@ -122,7 +122,9 @@ class ProximalGradient(Solver[Composite]):
         with_momentum = jnp.where(keeps_momentum, state.step.size / 2, state.step.size)
         step = step._replace(size=jnp.where(state.at_rest, step.size, with_momentum))
         next_state = select(keeps_momentum, state._replace(step=step), Momentum.restarted(trial.origin, step))
-        return Update(next_state, status=step.status)
+        # The way down from a kink can curve, so follow an escape move that is too high by one proximal step.
+        from_escape = state._replace(gradient=trial.point.gradient, is_escape=jnp.bool_(False))
+        return Update(select(state.is_escape & trial.point.finite, from_escape, next_state), status=step.status)
 
     def _escape(self, problem: Composite, point: Point, state: Momentum, move: Array) -> Momentum | None:
         if self.step is not None or not self.accelerate:
