@@ -1,5 +1,6 @@
 """Problems too large to factor, whose verdict depends on one direction."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -120,3 +121,19 @@ def test_full_one_hot_coding_is_claimed_unless_a_category_has_no_success(columns
 
         assert fit(X, labels).converged
         assert fit(X, (category > 0) * labels).status in (jl.Status.STALLED, jl.Status.MAX_STEPS)
+
+
+def test_a_difference_stencil_is_claimed_only_at_its_minimum(dtype):
+    tolerance = 1e-6 if dtype == np.float64 else 1e-4
+    size = 400
+    hessian = 2 * np.eye(size) - np.eye(size, k=1) - np.eye(size, k=-1)
+    solve = jax.jit(lambda y: jl.minimize(lambda x: jnp.sum(jnp.diff(jnp.pad(x, 1)) ** 2) / 2 - x @ y, 0 * y))
+
+    for seed in range(6):
+        y = (np.random.default_rng(seed).normal(size=size) + seed % 2).astype(dtype)
+        expected = np.linalg.solve(hessian, y.astype(float))
+
+        result = solve(y)
+
+        assert result.converged
+        np.testing.assert_allclose(result.x, expected, rtol=0, atol=tolerance * abs(expected).max())

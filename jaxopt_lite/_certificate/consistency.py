@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from .._data.arrays import largest, reductions
+from .._data.arrays import largest, norm, reductions
 from .._jax.control import when
 from .._linalg.factor import MAX_ERROR
 from .._linalg.spectrum import EPS_MARGIN
@@ -49,6 +49,8 @@ def has_cancellation(system: NewtonSystem, remainder: Array) -> Array:
     """
     problem = system.problem
     net_scale = _net_scale(system)
+    if not system.is_stored:  # A Krylov solve is accurate only beside the typical equation.
+        net_scale = jnp.maximum(net_scale, norm(system.is_binding * net_scale) / net_scale.size**0.5)
     rounding = system.is_binding * problem.eps * system.residual_scale
     null_part = system.null_part
     is_mostly_null = abs(null_part) > MUCH_LARGER * (abs(system.u - null_part) + system.start_scale)
