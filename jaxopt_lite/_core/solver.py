@@ -30,7 +30,7 @@ class Update(NamedTuple):
     status: Any = RUNNING  # or the reason why the solver cannot go on
     evaluations: Any = 0  # in addition to the trial's own
     hidden_progress: Any = False  # whether an accepted step made progress that neither x nor the value shows yet
-    point: AnyPoint | None = None  # replaces the current point, if the solver has added to its details
+    point: AnyPoint | None = None  # replaces the current point, if the solver has added to what it records
     is_paused: Any = False  # whether a schedule made the step zero, which is neither progress nor a stall
 
 

@@ -121,9 +121,8 @@ class Mehrotra(Solver[Quadratic]):
         grad_norm = or_one(largest(dot(self.P, v[: x.size]) + self.q))
         duals = self.bounds.has_barrier * grad_norm * jnp.minimum(margin / slacks, 1)
         inf = jnp.full_like(margin, jnp.inf)
-        polishes = (
-            ~jnp.any(self.bounds.has_barrier) & ~state.polish_has_failed
-        )  # with no inequality, the active set is known
+        # With no inequality, the active set is known.
+        polishes = ~jnp.any(self.bounds.has_barrier) & ~state.polish_has_failed
         return state._replace(
             kind=jnp.where(polishes, jnp.int32(StepKind.POLISH), jnp.int32(StepKind.INTERIOR)),
             iterate=Interior(v, slacks, duals, jnp.zeros_like(rows)),
