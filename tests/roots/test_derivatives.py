@@ -190,3 +190,22 @@ def test_a_large_map_has_its_derivative_in_any_units():
         gradient = solve(units * rng.random(size), P * units[:, None] / units)
 
         np.testing.assert_allclose(gradient * units / units[0], np.linalg.inv(np.eye(size) - P)[0], atol=1e-6)
+
+
+@pytest.mark.default_precision
+def test_a_large_map_that_barely_contracts_has_its_derivative_in_float32():
+    rng = np.random.default_rng(0)
+    size = 300
+    solve = jax.jit(jax.grad(lambda y, A: jl.fixed_point(lambda x: y + A @ x, np.zeros(size)).x[0]))
+    errors = []
+
+    for _ in range(40):
+        P = rng.random((size, size)) * (rng.random((size, size)) < 0.01) + 0.01 * np.eye(size)
+        P *= 0.997 / P.sum(axis=1, keepdims=True)
+        units = 10 ** rng.uniform(0, 5, size)
+        A = np.float32(P * units[:, None] / units)
+        expected = np.linalg.inv(np.eye(size) - A)[0]
+        errors.append(np.max(abs(solve(units * rng.random(size), A) - expected)) / np.max(expected))
+
+    assert np.mean(np.isfinite(errors)) > 0.8
+    assert np.nanmax(errors) < 2e-3
