@@ -356,7 +356,7 @@ def test_a_valley_that_bends_is_no_set_of_minima_if_its_floor_slopes(size):
 
     for x0 in np.array([[-1.2, 1], [2, 2], [3, -1]]):
         assert not solve(x0, 1.0, False).converged
-        for result in (solve(x0, weight, True) for weight in np.geomspace(1e4, 1e9, 6).tolist()):
+        for result in (solve(x0, weight, True) for weight in [*np.geomspace(1e4, 1e9, 6).tolist(), 2610157.2]):
             assert not result.converged or np.allclose(result.x, 1, atol=3e-3)
 
 

@@ -49,8 +49,9 @@ def has_cancellation(system: NewtonSystem, remainder: Array) -> Array:
     """
     problem = system.problem
     net_scale = _net_scale(system)
-    if not system.is_stored:  # A Krylov solve is accurate only beside the typical equation.
+    if not system.is_stored:  # A Krylov solve is accurate only beside the typical equation, and leaves its own error.
         net_scale = jnp.maximum(net_scale, norm(system.is_binding * net_scale) / net_scale.size**0.5)
+        remainder = jnp.zeros_like(remainder)
     rounding = system.is_binding * problem.eps * system.residual_scale
     null_part = system.null_part
     is_mostly_null = abs(null_part) > MUCH_LARGER * (abs(system.u - null_part) + system.start_scale)

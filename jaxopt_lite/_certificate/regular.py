@@ -183,8 +183,12 @@ def _has_reached_noise(system: NewtonSystem, steps: _Steps, next_x: Array) -> Ar
     if system.has_active_set:
         projected_move = (next_x - steps.point.x) / system.column_scale
         clipped, length = reductions([], [abs(projected_move - move), abs(move)])
-        is_noise &= clipped <= MAX_MODEL_ERROR * length + EPS_MARGIN * problem.eps * largest(system.u_scale)
-        is_noise &= ~system.crosses_kink(steps.point, move)
+        is_unclipped = clipped <= MAX_MODEL_ERROR * length + EPS_MARGIN * problem.eps * largest(system.u_scale)
+        is_free_step = is_unclipped & ~system.crosses_kink(steps.point, move)
+        if not system.is_stored:  # Among thousands of weakly active bounds, even a step of noise meets some.
+            max_residual = problem.eps**0.75 * largest(system.is_binding * system.residual_scale)
+            is_free_step |= (largest(steps.step.residual) <= max_residual) & jnp.all(system.is_short(move))
+        is_noise &= is_free_step
     if system.has_term_alone:
         # A step is noise only if the decrease that it predicts is within the rounding error of the value.
         predicted_decrease = abs(inner(steps.step.residual, move))
