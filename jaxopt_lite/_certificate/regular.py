@@ -20,7 +20,7 @@ from .._problems.quadratic import Quadratic
 from .system import MAX_MODEL_ERROR, MUCH_LARGER, NewtonSystem, Step
 
 _MAX_STEPS = 6  # with one factorisation
-_MAX_CONTRACTION = 0.5  # the largest ratio of a step to the one before it: Deuflhard's Θ
+MAX_CONTRACTION = 0.5  # the largest ratio of a step to the one before it: Deuflhard's Θ
 _RADIUS_FACTOR = 16  # the linear model must hold out to this multiple of the last step
 _FAR_SIDE = 1.5  # the radius on the second side, as a multiple of that on the first
 _MAX_RADII = 12  # to try, each `_RADIUS_FACTOR` times the last
@@ -123,7 +123,7 @@ def _simplified_newton(system: NewtonSystem, may_move: Array) -> _Steps:
             step = when(~state.is_last & point.finite, lambda _: system.step(point, least_curvature), unsolved)
         length = largest(step.move / weights)
 
-        contracts = point.finite & ~is_first & ~state.is_last & (length <= _MAX_CONTRACTION * state.length)
+        contracts = point.finite & ~is_first & ~state.is_last & (length <= MAX_CONTRACTION * state.length)
         # Where the curvature is nearly zero, even a step that is negligible in these variables can go far astray.
         is_short = point.finite & (length <= problem.accuracy**0.5)
         is_accepted = computed_once(is_first | contracts | is_short)

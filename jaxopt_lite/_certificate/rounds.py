@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from .._core.problem import AnyPoint, Problem
 from .._core.result import Doubt
-from .._data.arrays import inner, largest, reductions
+from .._data.arrays import divide, inner, largest, reductions
 from .._jax.control import select, when, while_loop
 from .._problems.constrained import Constrained, KKTPoint
 from .._problems.quadratic import Quadratic
@@ -22,6 +22,7 @@ from .farkas import is_ray
 from .kkt_system import KKTSystem, system_at
 from .matrix_free import confirmed
 from .regular import FirstStage, first_stage
+from .small_equations import with_small_equations
 from .stationary import StationarySystem
 from .system import CHEAP_SIZE, NewtonSystem, may_be_regular
 
@@ -115,7 +116,10 @@ class Round(NamedTuple):
 
 def _first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
     stage = first_stage(system, may_move)
-    if isinstance(system, StationarySystem) and not system.is_stored and may_be_regular(system.problem, stage.point.x):
+    if system.is_stored:
+        return stage
+    stage = with_small_equations(system, stage, may_move)
+    if isinstance(system, StationarySystem) and may_be_regular(system.problem, stage.point.x):
         return confirmed(system, stage)
     return stage
 
@@ -228,7 +232,11 @@ def _plan_next_round(
     point = stage.point
     # A point that has drifted far along a set of solutions, or along a ray, is moved to the solution of least norm.
     removes_null_part = consistency.has_cancellation & jnp.any(consistency.system.null_part != 0) & (state.patience > 1)
-    move = jnp.where(stage.has_converged, 0, stage.step.move) - removes_null_part * consistency.system.null_part
+    move = jnp.where(stage.has_converged, 0, stage.step.move)
+    if system.has_term_alone and system.is_stored and system.problem.has_entrywise_penalty(point.x):
+        # Whole steps change many signs at once, but can cycle. So with half the patience spent, stop at a kink.
+        move *= jnp.where(state.patience > _PATIENCE // 2, 1, _fraction_to_kink(consistency.system.u, move))
+    move -= removes_null_part * consistency.system.null_part
     pivots = jnp.bool_(False)
     if isinstance(system, KKTSystem) and system.is_stored:
         pivot_move = _pivot_move(system, point, consistency)
@@ -253,6 +261,11 @@ def _plan_next_round(
         rounds=rounds,
         patience=patience,
     )
+
+
+def _fraction_to_kink(u: Array, move: Array) -> Array:
+    """The fraction of the move at which the first variable reaches zero, or 1 if none does."""
+    return jnp.min(jnp.where(jnp.sign(u) * move < 0, abs(divide(u, move)), 1), initial=1)
 
 
 def _pivot_move(system: KKTSystem, point: KKTPoint, consistency: _Consistency) -> Array:

@@ -128,8 +128,7 @@ class StationarySystem(NewtonSystem):
 
     def face_at(self, point: Point) -> Face:
         """The same face and scaling, with the Hessian of another point."""
-        hessian = self._unscaled_operator(point).scaled(self.row_scale, self.column_scale)
-        return dataclasses.replace(self.face, hessian=hessian.times)
+        return dataclasses.replace(self.face, hessian=self.jacobian_at(point).times)
 
     def _unscaled_operator(self, point: Point) -> Operator:
         return Operator.symmetric(self.problem.finite_hessian_product(point))

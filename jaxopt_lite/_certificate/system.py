@@ -174,6 +174,9 @@ class NewtonSystem:
         """For a minimum with no factorisation: about the least absolute curvature, relative to the typical one."""
         return None
 
+    def _unscaled_operator(self, point: AnyPoint) -> Operator:
+        return self.problem.operator(point.x).finite()
+
     def _value_scale(self) -> Any:
         return 0
 
@@ -231,6 +234,10 @@ class NewtonSystem:
         """The system at a nearby point, with the same Jacobian."""
         return updated(self, point=point, residual_scale=self.residual_scale_at(point))
 
+    def jacobian_at(self, point: AnyPoint) -> Operator:
+        """``F′`` at another point, with the same scaling."""
+        return self._unscaled_operator(point).scaled(self.row_scale, self.column_scale)
+
     def point_after(self, move: Array) -> AnyPoint:
         """Evaluate the problem after a scaled move, projected onto its domain."""
         return self.problem.evaluate(self.projected(self.point.x + self.column_scale * move))
@@ -254,6 +261,15 @@ class NewtonSystem:
             is_small = norm(reduced_b) <= accuracy**0.5 * norm(residual_scale)
             max_error = jnp.where(is_small, accuracy * norm(residual_scale), jnp.inf)
             solved = self.factor.solve_accurately(reduced_b, noise, max_error, least_curvature)
+        return Step(normal + self.face.tangent(solved.x), -b, solved.is_solved, solved.products)
+
+    def solve_below_rounding(self, b: Array) -> Step:
+        """`solve`, for a ``b`` that is exact however small it is beside the rounding error of the largest equations."""
+        normal, reduced_b = self.face.split(b)
+        solver = self.factor
+        if isinstance(solver, KrylovSolver) and solver.structure is Structure.SEMIDEFINITE:
+            solver = solver._replace(structure=Structure.SYMMETRIC)  # MINRES does not amplify a null component
+        solved = solver.solve(self.face.tangent(reduced_b))
         return Step(normal + self.face.tangent(solved.x), -b, solved.is_solved, solved.products)
 
     def step(self, point: AnyPoint, least_curvature: Array | None = None) -> Step:

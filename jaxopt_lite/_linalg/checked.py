@@ -1,6 +1,6 @@
 """Linear solves whose answer is NaN unless its residual confirms it. Derivatives rest on them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,11 +8,24 @@ from jax import Array, lax
 from .._data.arrays import largest, norm, or_one
 from .._jax.control import select
 from .equilibration import balanced_general, balanced_similarity, equilibrating_scale
-from .factor import MAX_ERROR, DenseSolver, Factor, KrylovSolver, Solved, Structure, factor, rounding_residual
+from .factor import (
+    MAX_ERROR,
+    MAX_REFINEMENTS,
+    UNIT_RANGE,
+    DenseSolver,
+    Factor,
+    KrylovSolver,
+    Solved,
+    Structure,
+    factor,
+    rounding_residual,
+)
+from .krylov import step_budget
 from .operators import Dense, LinearMap, Matrix, Operator
 
 _TOL_POWER = 2 / 3  # the default rtol is eps to this power
 _REFINED_RTOL = 1e-6  # In float32 that default can leave an error of 1% at a condition number of 400
+_MAX_BACKWARD_RATIO = 16  # an equation is refined if its own backward error is above this times rtol
 _STEPS_PER_VARIABLE = 10
 _MAX_STEPS = 100_000
 
@@ -53,13 +66,14 @@ def solve_semidefinite(
     matrix = matrix.scaled(1 / scale, 1 / scale)
     solver = _krylov_solver(matrix, Structure.SEMIDEFINITE, b, eps, rtol, max_steps)
     solver = solver._replace(precondition=precondition)
-    return _confirmed(solver, matrix, b / scale, eps, solver.rtol, noise / scale, matrix_norm) / scale
+    refines = rtol is None and max_steps is None and precondition is None and may_scale
+    return _confirmed(solver, matrix, b / scale, eps, solver.rtol, noise / scale, matrix_norm, refines) / scale
 
 
 def inverse(matrix: Matrix, structure: Structure, like: Array, eps: float, rtol: Any, max_steps: Any) -> Operator:
     """The pseudoinverse of any square matrix, and its transpose. The columns of a stored one must be scaled already."""
     solver: Factor
-    refines = rtol is None and max_steps is None and eps < _REFINED_RTOL < eps**_TOL_POWER
+    refines = rtol is None and max_steps is None
     if isinstance(matrix, Dense):
         rows = 1 / or_one(jnp.max(abs(matrix.entries), axis=1))
         columns = 1 / or_one(jnp.max(abs(matrix.entries) * rows[:, None], axis=0))
@@ -96,10 +110,13 @@ def _confirmed(
     rtol: Any,
     noise: Any = 0,
     matrix_norm: Any = 0,
-    refines: bool = False,
+    refines: Any = False,
 ) -> Array:
     """Solve. Return NaN if the residual exceeds what ``rtol`` and rounding explain, or the estimated error is large."""
-    solved = _refined(solver, b) if refines and isinstance(solver, KrylovSolver) else solver.solve(b, jnp.min(noise))
+    if isinstance(solver, KrylovSolver) and refines is not False:  # which may be traced
+        solved = _refined(solver, b, jnp.min(noise), refines)
+    else:
+        solved = solver.solve(b, jnp.min(noise))
     solved = solved._replace(matrix_norm=jnp.maximum(solved.matrix_norm, matrix_norm))
     x = solved.x
     scale = solver.scale
@@ -111,23 +128,51 @@ def _confirmed(
     return jnp.where(has_small_residual & (solver.error(solved, b) <= MAX_ERROR), x, jnp.nan)
 
 
-def _refined(solver: KrylovSolver, b: Array) -> Solved:
-    """Solve, and take one step of iterative refinement towards `_REFINED_RTOL`. A loop compiles both solves once."""
-    goal = _REFINED_RTOL * norm(b)
+class _Refinement(NamedTuple):
+    solved: Solved
+    residual: Array
+    pending: Array  # the part of the residual that the next solve is to remove, or zero
+    solves: Array
 
-    def correct(state: tuple[Solved, Array, Array]) -> tuple[Solved, Array, Array]:
-        last, residual, solves = state
-        correction = solver.solve(residual, atol=goal)
-        solved = last._replace(x=last.x + correction.x, matrix_norm=jnp.fmax(last.matrix_norm, correction.matrix_norm))
-        new_residual = b - solver.matrix.times(solved.x)
-        solved, residual = select(norm(new_residual) < norm(residual), (solved, new_residual), (last, residual))
-        return solved, residual, solves + 1
 
-    def is_unfinished(state: tuple[Solved, Array, Array]) -> Array:
-        _, residual, solves = state
-        may_gain = (norm(residual) > goal) & (norm(residual) < MAX_ERROR * norm(b))
-        return (solves == 0) | ((solves == 1) & may_gain)
+def _refined(solver: KrylovSolver, b: Array, atol: Array, is_wanted: Any) -> Solved:
+    """Solve, and go on by iterative refinement while that halves what is pending. A loop compiles the solver once.
 
-    start = Solved(jnp.zeros_like(b), jnp.bool_(True), 0, jnp.zeros((), b.dtype))
-    solved, _, _ = lax.while_loop(is_unfinished, correct, (start, b, jnp.int32(0)))
-    return solved
+    A Krylov solve is accurate only beside the typical equation. So an equation is pending if its residual is large
+    beside its own terms. In float32, the second solve of a nonsymmetric system takes the whole residual.
+    """
+    matrix = solver.matrix
+    refines_whole = solver.structure is Structure.GENERAL and solver.eps < _REFINED_RTOL < solver.rtol
+    rtol = _REFINED_RTOL if refines_whole else solver.rtol
+    goal = rtol * norm(b)
+
+    def correct(state: _Refinement) -> _Refinement:
+        is_first = state.solves == 0
+        is_whole = refines_whole & (state.solves == 1)
+        budget = jnp.where(is_first, solver.max_steps, step_budget(b.size))
+        least_residual = jnp.select([is_first, is_whole], [atol, goal], 0)
+        correction = solver._replace(max_steps=budget).solve(state.pending, least_residual)
+        matrix_norm = jnp.fmax(state.solved.matrix_norm, correction.matrix_norm)
+        solved = state.solved._replace(x=state.solved.x + correction.x, matrix_norm=matrix_norm)
+        residual = b - matrix.times(solved.x)
+
+        has_halved = norm((state.pending != 0) * residual) <= norm(state.pending) / 2
+        spares_the_rest = norm(residual) <= jnp.maximum(2 * norm(state.residual), goal)
+        is_accepted = is_first | (has_halved & spares_the_rest)
+        solved, residual = select(is_accepted, (solved, residual), (state.solved, state.residual))
+
+        is_pending = _is_inaccurate(matrix, solved.x, b, residual, rtol) | (refines_whole & is_first)
+        goes_on = is_wanted & (is_accepted | is_whole) & (norm(residual) < MAX_ERROR * norm(b))
+        return _Refinement(solved, residual, jnp.where(goes_on & is_pending, residual, 0), state.solves + 1)
+
+    def is_unfinished(state: _Refinement) -> Array:
+        return jnp.any(state.pending != 0) & (state.solves <= MAX_REFINEMENTS)
+
+    nothing = Solved(jnp.zeros_like(b), jnp.bool_(True), 0, jnp.zeros((), b.dtype))
+    return lax.while_loop(is_unfinished, correct, _Refinement(nothing, b, b, jnp.int32(0))).solved
+
+
+def _is_inaccurate(matrix: Operator, x: Array, b: Array, residual: Array, rtol: float) -> Array:
+    """The mask of the equations whose componentwise backward error is far above ``rtol``."""
+    scale = matrix.magnitudes(x) + abs(b) + UNIT_RANGE * largest(b)
+    return abs(residual) > _MAX_BACKWARD_RATIO * rtol * scale

@@ -20,6 +20,8 @@ from .triangular import LU, Cholesky
 
 MAX_ERROR = 0.05  # the largest relative error of a solution that still has a correct digit
 DIRECT_SIZE = 256  # A derivative needs every digit of its solve, so up to this order it forms any matrix
+UNIT_RANGE = 2.0**-52  # With no matrix, an equation is solved to its own scale down to this fraction of the typical one
+MAX_REFINEMENTS = 16  # the most extra Krylov solves that are spent on such small equations
 _BACKWARD_ERROR = 32  # the residual of a backward stable method is below this times eps·‖A‖·‖x‖
 _MISS_PROBABILITY = 0.01  # roughly the chance that a converged Lanczos run has missed an eigenvector
 _LANCZOS_STEPS = 300  # in search of negative curvature
