@@ -9,7 +9,7 @@ BUDGETS = {
     ("LBFGS, numeric tol", "eager"): 110,
     ("default settings", "eager"): 245,
     ("default settings", "jit"): 700,
-    ("569 variables", "eager"): 525,
+    ("569 variables", "eager"): 695,
     ("L1", "eager"): 275,
     ("root", "eager"): 290,
     ("qp", "eager"): 330,

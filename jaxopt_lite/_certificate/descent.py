@@ -10,6 +10,7 @@ from .._data.arrays import divide, finite_part, inner, largest, or_one, reductio
 from .._jax.control import while_loop
 from .._linalg.spectrum import EPS_MARGIN
 from .stationary import StationarySystem
+from .system import MUCH_LARGER
 from .valley import NOISE_MARGIN, Floor, can_follow_valley, valley_floor
 
 _EXPANSION = 4  # the ratio of the lengths of successive trials
@@ -77,6 +78,8 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
     )
     max_length = jnp.where(is_jump, 1, divide(total_projection, squared_norm))
     min_length = _EXPANSION * system.problem.accuracy * divide(u_projection, squared_norm)
+    if not system.is_stored:  # Corrections are dear, and a valley is straight over a fraction of the step tolerance.
+        min_length /= jnp.where(follows_valley, MUCH_LARGER * system.problem.accuracy**0.5, 1)
     min_length = jnp.maximum(jnp.maximum(min_length, eps**3 * max_length), jnp.finfo(min_length.dtype).tiny)
     # Variables with no curvature have no scale but their own magnitudes, which can be tiny by chance.
     reach = max_length / jnp.where(jnp.any(system.has_curvature & (direction != 0)), 1, eps)

@@ -156,7 +156,11 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> A
     residual = step.residual
     # With no factorisation, what MINRES could not remove from the residual stands for its null part.
     null_slope = system.factor.null_part(system.face.tangent(residual)) if system.is_stored else system.remainder(step)
-    direction = jnp.where(system.has_null_space, system.face.tangent(null_slope), least_curved)
+    is_null = system.has_null_space
+    if not system.is_stored:  # MINRES leaves a residual that is rounding error as it is, whatever its direction.
+        curvature, scale = system.curvature_along(divide(null_slope, largest(null_slope)))
+        is_null &= curvature <= system.face.eps**0.25 * scale
+    direction = jnp.where(is_null, system.face.tangent(null_slope), least_curved)
     direction = divide(direction, largest(direction))
 
     def slope(move: Array, seed: Array) -> Array:
