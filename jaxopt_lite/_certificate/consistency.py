@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from .._data.arrays import largest, norm, reductions
+from .._data.arrays import largest, reductions
 from .._jax.control import when
 from .._linalg.factor import MAX_ERROR
 from .._linalg.spectrum import EPS_MARGIN
@@ -50,7 +50,7 @@ def has_cancellation(system: NewtonSystem, remainder: Array) -> Array:
     problem = system.problem
     net_scale = _net_scale(system)
     if not system.is_stored:  # A Krylov solve is accurate only beside the typical equation, and leaves its own error.
-        net_scale = jnp.maximum(net_scale, norm(system.is_binding * net_scale) / net_scale.size**0.5)
+        net_scale = jnp.maximum(net_scale, system.typical(net_scale))
         remainder = jnp.zeros_like(remainder)
     rounding = system.is_binding * problem.eps * system.residual_scale
     null_part = system.null_part

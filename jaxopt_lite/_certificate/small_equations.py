@@ -33,7 +33,7 @@ class _Unsolved(NamedTuple):
         accuracy = system.problem.accuracy
         residual = system.residual(point)
         scale = system.residual_scale_at(point)
-        typical = norm(system.is_binding * scale) / scale.size**0.5
+        typical = system.typical(scale)
         tolerance = accuracy * (scale / MUCH_LARGER + UNIT_RANGE * typical)
         is_unsolved = (scale < _SMALL * typical) & (abs(residual) > tolerance)
         is_above_accuracy = abs(residual) > accuracy * scale

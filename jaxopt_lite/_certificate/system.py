@@ -72,7 +72,7 @@ class NewtonSystem:
             sensitivities = divide(abs(self.matrix.entries), equation_scale[:, None])
             least_dominant = divide(1, jnp.max(sensitivities, axis=0))
         else:
-            least_dominant = norm(self.is_binding * equation_scale) / point.x.size**0.5
+            least_dominant = self.typical(equation_scale)
         self.u_scale = self._filled_in(jnp.maximum(abs(self.u), least_dominant))
         self.start_scale = problem.scales.sizes / self.column_scale
         self.value_scale = self._value_scale()
@@ -233,6 +233,10 @@ class NewtonSystem:
     def at(self, point: AnyPoint) -> Self:
         """The system at a nearby point, with the same Jacobian."""
         return updated(self, point=point, residual_scale=self.residual_scale_at(point))
+
+    def typical(self, scale: Array) -> Array:
+        """The root mean square of the equations' scales, with zero for those that do not bind."""
+        return norm(self.is_binding * scale) / scale.size**0.5
 
     def jacobian_at(self, point: AnyPoint) -> Operator:
         """``F′`` at another point, with the same scaling."""
