@@ -19,7 +19,8 @@ from .plateau import is_false_minimum, is_false_root
 from .regular import FirstStage
 from .stationary import StationarySystem
 from .system import MUCH_LARGER, NewtonSystem, Step
-from .valley import VALLEY_EVALUATIONS, can_follow_valley, valley_falls
+from .valley import can_follow_valley
+from .valley_slope import VALLEY_EVALUATIONS, valley_falls
 
 _SADDLE_MOVE = 0.1  # the move along negative curvature if no lower value was found, as a fraction of the total scale
 _KINK_FRACTION = 0.01  # a residual above this fraction of its change nearby indicates a kink
@@ -98,10 +99,13 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     # A straight line leaves a curved valley, so a rise along it does not show that the floor is stationary.
     has_walls = searches.rises["least curved"] | searches.rises["-least curved"]
     is_bent = searches.rises["least curved"] | searches.rises.get("jump 0", False)  # which shrinks the null part
-    may_hide_descent = is_bent & system.has_null_space & _rounding_may_hide_descent(system)
+    # A Lanczos run can overrate the least curvature, which then shows by failing the linearity test.
+    is_singular = system.has_null_space | (may_be_singular & ~stage.linearity.holds_everywhere)
+    may_hide_descent = is_bent & is_singular & _rounding_may_hide_descent(system)
+    must_fit = is_bent & is_singular & system.is_exact_fit  # which exempted it from that test
     has_valley = is_degenerate if system.is_stored else may_be_singular
-    tests_floor = has_walls & has_valley & stage.has_converged
-    floor_falls = when(tests_floor, lambda _: valley_falls(system, step, least_curved), jnp.bool_(False))
+    tests_floor = ((has_walls & has_valley) | must_fit) & stage.has_converged
+    floor_falls = when(tests_floor, lambda _: valley_falls(system, step, least_curved, must_fit), jnp.bool_(False))
 
     may_descend = is_saddle | _found_lower_value(system, searches, step) | may_hide_descent | floor_falls
     is_minimum = stage.has_converged & is_consistent & is_accurate & ~may_descend

@@ -1,25 +1,20 @@
 """Curved valleys. A straight line climbs their walls, so each trial is corrected back to the floor."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from .._core.problem import Point
-from .._data.arrays import divide, finite_part, inner, largest, norm, reductions, uniform_pattern
+from .._data.arrays import divide, finite_part, inner, largest, norm
 from .._jax.control import select, while_loop
 from .._linalg.krylov import conjugate_gradients
-from .._linalg.spectrum import EPS_MARGIN
 from .stationary import StationarySystem
-from .system import Step
 
 NOISE_MARGIN = 4  # a safety factor on a rounding error that is only sampled
-_CORRECTIONS = 12  # the most evaluations on the way back to the floor, with a step between
+MAX_CORRECTIONS = 12  # the most evaluations on the way back to the floor, with a step between
 _KRYLOV_STEPS = 10  # the most iterations for such a step
 _DAMPING_RATIO = 16  # the damping is divided by this at each step
-_SLOPE_SAMPLES = 8  # at each point of `valley_falls`, with different rounding errors
-_SLOPE_PERTURBATION = 2  # the largest relative change in a variable for such a sample, in multiples of eps
-VALLEY_EVALUATIONS = 2 * (_SLOPE_SAMPLES + _CORRECTIONS)  # the most that `valley_falls` takes
 
 
 class Floor(NamedTuple):
@@ -33,7 +28,7 @@ class Floor(NamedTuple):
 
     @property
     def is_exhausted(self) -> Array:
-        return self.evaluations >= _CORRECTIONS
+        return self.evaluations >= MAX_CORRECTIONS
 
     @staticmethod
     def uncorrected(move: Array) -> "Floor":
@@ -145,65 +140,3 @@ def _damped_step(
     rough_tolerance = eps**0.25  # since the next correction mends the error of this one
     solved = conjugate_gradients(damped_hessian, gradient, rough_tolerance, _KRYLOV_STEPS, eps, precondition=jacobi)
     return system.face.tangent(solved.x)
-
-
-def valley_falls(system: StationarySystem, step: Step, least_curved: Array) -> Array:
-    """Whether the slope along the valley is significant, and keeps its sign downhill out to the step tolerance.
-
-    A slope is significant if perturbing the last digits of the point hardly changes it (Vignes, 1993).
-    If a kink blocks the way, the slope beside the point decides alone: it must be neither significant nor large.
-    """
-    residual = step.residual
-    # With no factorisation, what MINRES could not remove from the residual stands for its null part.
-    null_slope = system.factor.null_part(system.face.tangent(residual)) if system.is_stored else system.remainder(step)
-    is_null = system.has_null_space
-    if not system.is_stored:  # MINRES leaves a residual that is rounding error as it is, whatever its direction.
-        curvature, scale = system.curvature_along(divide(null_slope, largest(null_slope)))
-        is_null &= curvature <= system.face.eps**0.25 * scale
-    direction = jnp.where(is_null, system.face.tangent(null_slope), least_curved)
-    direction = divide(direction, largest(direction))
-
-    def slope(move: Array, seed: Array) -> Array:
-        move = system.perturbed(move, _SLOPE_PERTURBATION * uniform_pattern(move, seed))
-        return inner(system.is_primal * direction, system.residual(system.point_after(move)))
-
-    tolerance, squared_norm = reductions([abs(direction) * system.step_tolerance, direction**2], [])
-    length = divide(tolerance, squared_norm)
-
-    def downhill(slopes: Array) -> Array:
-        return -jnp.sign(slopes[0]) * length * direction
-
-    def sample_floor(_: Any, last: tuple[Floor, Array, Array]) -> tuple[Floor, Array, Array]:
-        """Sample the slope on the floor, where no wall adds to it: first beside the point, and then downhill."""
-        *_, last_slopes = last
-        floor = valley_floor(system, direction, downhill(last_slopes), is_wanted=jnp.bool_(True), reuses_factor=True)
-        slopes = lax.map(lambda seed: slope(floor.move, seed), jnp.arange(_SLOPE_SAMPLES))
-        return floor, last_slopes, slopes
-
-    # A loop, so that both passes are compiled once. The first has zero slopes, and so makes no move.
-    zeros = jnp.zeros(_SLOPE_SAMPLES, direction.dtype)
-    floor, here, there = lax.fori_loop(0, 2, sample_floor, (Floor.uncorrected(direction), zeros, zeros))
-    straight = downhill(here)
-    is_significant = abs(here[0]) > NOISE_MARGIN * jnp.ptp(here)
-    # With unit curvature, `wall_slope` is also the distance left to the floor. So `bend` bounds the angle between the
-    # valley and the direction, and with it the part of the wall's slope that lies along the direction.
-    distance_left = floor.wall_slope
-    if system.has_constraints:  # At an exact fit of higher order, the curvature is far above 1 by the end of the move.
-        distance_left *= ~system.is_exact_fit
-    bend = divide(norm(floor.move - straight) + distance_left, length)
-    has_turned = jnp.all(jnp.sign(here[0]) * there <= -NOISE_MARGIN * bend * floor.wall_slope)
-    # If a kink cuts the move short, the far samples mean nothing, and another flat direction may still descend.
-    is_blocked = system.crosses_kink(system.point, straight)
-    # The samples show no noise in a variable that is zero.
-    exceeds_rounding = abs(here[0]) > EPS_MARGIN * system.problem.eps * inner(abs(direction), system.residual_scale)
-    may_fall = (is_significant & exceeds_rounding) | (system.has_null_space & _could_lower_value(system, null_slope))
-    return jnp.where(is_blocked, may_fall, is_significant & ~has_turned)
-
-
-def _could_lower_value(system: StationarySystem, slope: Array) -> Array:
-    """Whether that slope, kept up over the length of ``u``, would lower the value by the fraction ``√δ``.
-
-    A fit that is exact to ``δ`` has nothing left to lose.
-    """
-    decrease = norm(system.is_primal * slope) * norm(system.is_primal * system.is_binding * system.u)
-    return (decrease > system.problem.accuracy**0.5 * abs(system.point.value)) & ~system.is_exact_fit

@@ -1,0 +1,122 @@
+"""Whether the floor of a curved valley is level, which makes it a set of minima, or slopes too gently to search.
+
+A quantity is significant if perturbing the last digits of the point hardly changes it (Vignes, 1993).
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._data.arrays import divide, inner, largest, norm, uniform_pattern
+from .._linalg.spectrum import EPS_MARGIN
+from .stationary import StationarySystem
+from .system import Step
+from .valley import MAX_CORRECTIONS, NOISE_MARGIN, Floor, valley_floor
+
+_SAMPLES = 8  # at each of two points on the floor
+_PERTURBATION = 2  # the largest relative change in a variable for a sample, in multiples of eps
+VALLEY_EVALUATIONS = 2 * (_SAMPLES + MAX_CORRECTIONS)  # the most that `valley_falls` takes
+
+
+class _Samples(NamedTuple):
+    """Evaluations at a point on the floor, and then at its neighbours, which have other rounding errors."""
+
+    values: Array
+    slopes: Array  # along the valley
+    gradient_norms: Array
+
+    @staticmethod
+    def around(system: StationarySystem, move: Array, direction: Array) -> "_Samples":
+        def sample(seed: Array) -> _Samples:
+            multiples = (seed > 0) * _PERTURBATION * uniform_pattern(move, seed)
+            point = system.point_after(system.perturbed(move, multiples))
+            gradient = system.is_primal * system.residual(point)
+            return _Samples(point.value, inner(direction, gradient), norm(gradient))
+
+        return lax.map(sample, jnp.arange(_SAMPLES))
+
+
+def valley_falls(system: StationarySystem, step: Step, least_curved: Array, must_fit: Array) -> Array:
+    """Whether the slope along the valley is significant, and keeps its sign downhill over a short move.
+
+    If a kink blocks the way, the slope beside the point decides alone: it must be neither significant nor large.
+    With ``must_fit``, a floor that is clearly above zero counts as falling too.
+    """
+    # With no factorisation, what MINRES could not remove from the residual stands for its null part.
+    residual = system.face.tangent(step.residual)
+    null_slope = system.factor.null_part(residual) if system.is_stored else system.remainder(step)
+    direction = _valley_direction(system, null_slope, least_curved)
+    length = _short_length(system, direction)
+
+    def downhill(samples: _Samples) -> Array:
+        return -jnp.sign(samples.slopes[0]) * length * direction
+
+    def sample_floor(_: Any, last: tuple[Floor, _Samples, _Samples]) -> tuple[Floor, _Samples, _Samples]:
+        """Sample the slope on the floor, where no wall adds to it: first beside the point, and then downhill."""
+        *_, last_samples = last
+        floor = valley_floor(system, direction, downhill(last_samples), is_wanted=jnp.bool_(True), reuses_factor=True)
+        return floor, last_samples, _Samples.around(system, floor.move, direction)
+
+    # A loop, so that both passes are compiled once. The first has zero slopes, and so makes no move.
+    zeros = _Samples(*jnp.zeros((3, _SAMPLES), direction.dtype))
+    floor, here, there = lax.fori_loop(0, 2, sample_floor, (Floor.uncorrected(direction), zeros, zeros))
+    slope = here.slopes[0]
+    straight = downhill(here)
+    is_significant = abs(slope) > NOISE_MARGIN * jnp.ptp(here.slopes)
+    # With unit curvature, `wall_slope` is also the distance left to the floor. So `bend` bounds the angle between the
+    # valley and the direction, and with it the part of the wall's slope that lies along the direction.
+    distance_left = floor.wall_slope
+    if system.has_constraints:  # At an exact fit of higher order, the curvature is far above 1 by the end of the move.
+        distance_left *= ~system.is_exact_fit
+    bend = divide(norm(floor.move - straight) + distance_left, length)
+    has_turned = jnp.all(jnp.sign(slope) * there.slopes <= -NOISE_MARGIN * bend * floor.wall_slope)
+    # If a kink cuts the move short, the far samples mean nothing, and another flat direction may still descend.
+    is_blocked = system.crosses_kink(system.point, straight)
+    # The samples show no noise in a variable that is zero.
+    exceeds_rounding = abs(slope) > EPS_MARGIN * system.problem.eps * inner(abs(direction), system.residual_scale)
+    may_fall = (is_significant & exceeds_rounding) | (system.has_null_space & _could_lower_value(system, null_slope))
+    falls = jnp.where(is_blocked, may_fall, is_significant & ~has_turned)
+    return falls | (must_fit & _has_misfit(system, here, length))
+
+
+def _valley_direction(system: StationarySystem, null_slope: Array, least_curved: Array) -> Array:
+    """The gradient's part in the null space if there is one, and else the least curved direction."""
+    is_null = system.has_null_space
+    if not system.is_stored:  # MINRES leaves a residual that is rounding error as it is, whatever its direction.
+        curvature, scale = system.curvature_along(divide(null_slope, largest(null_slope)))
+        is_null &= curvature <= system.face.eps**0.25 * scale
+    direction = jnp.where(is_null, system.face.tangent(null_slope), least_curved)
+    return divide(direction, largest(direction))
+
+
+def _short_length(system: StationarySystem, direction: Array) -> Array:
+    """The longest move along the direction that is within `step_tolerance`, with `search_scale` for `u_scale`."""
+    accuracy = system.problem.accuracy
+    tolerances = accuracy**0.5 * system.search_scale + accuracy * (system.start_scale + system.value_scale)
+    return divide(1, largest(divide(direction, tolerances)))
+
+
+def _has_misfit(system: StationarySystem, samples: _Samples, length: Array) -> Array:
+    """Whether a value that looks like an exact fit is the height of the floor, and is small only beside steep walls.
+
+    The value of a true fit is rounding error, and its gradient points up a wall. Or else the fit is a short move away.
+    """
+    value = jnp.min(samples.values)
+    has_significant_value = value > jnp.ptp(samples.values)
+    # An error in the direction adds this fraction of a sample's gradient to its slope.
+    direction_error = jnp.maximum(divide(jnp.ptp(samples.slopes), largest(samples.gradient_norms)), system.face.eps)
+    has_significant_slope = abs(samples.slopes) > NOISE_MARGIN * direction_error * samples.gradient_norms
+    # If neither is significant, the way to the fit may be down a wall.
+    slopes = jnp.where(has_significant_value | has_significant_slope, abs(samples.slopes), samples.gradient_norms)
+    # A parabola with this value and slope reaches zero after 2·value/slope.
+    return jnp.any(2 * value > slopes * length)
+
+
+def _could_lower_value(system: StationarySystem, slope: Array) -> Array:
+    """Whether that slope, kept up over the length of ``u``, would lower the value by the fraction ``√δ``.
+
+    A fit that is exact to ``δ`` has nothing left to lose.
+    """
+    decrease = norm(system.is_primal * slope) * norm(system.is_primal * system.is_binding * system.u)
+    return (decrease > system.problem.accuracy**0.5 * abs(system.point.value)) & ~system.is_exact_fit
