@@ -343,7 +343,7 @@ def test_a_steep_valley_does_not_hide_its_floor():
 
 
 @pytest.mark.default_precision
-@pytest.mark.parametrize("size", [2, 200], ids=["dense", "matrix-free"])
+@pytest.mark.parametrize("size", [2, 300], ids=["dense", "matrix-free"])
 def test_a_valley_that_bends_is_no_set_of_minima_if_its_floor_slopes(size):
     @jax.jit
     def solve(x0, weight, is_rosenbrock):
@@ -356,8 +356,31 @@ def test_a_valley_that_bends_is_no_set_of_minima_if_its_floor_slopes(size):
 
     for x0 in np.array([[-1.2, 1], [2, 2], [3, -1]]):
         assert not solve(x0, 1.0, False).converged
-        for result in (solve(x0, weight, True) for weight in [*np.geomspace(1e4, 1e9, 6).tolist(), 2610157.2]):
+        for result in (solve(x0, weight, True) for weight in [*np.geomspace(1e4, 1e11, 22).tolist(), 2610157.2]):
             assert not result.converged or np.allclose(result.x, 1, atol=3e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.default_precision
+@pytest.mark.parametrize("size", [6, 1000])
+def test_a_steep_valley_in_every_variable_is_no_exact_fit_unless_its_floor_is_level(size):
+    mirror = np.random.default_rng(size).normal(size=size)
+
+    def reflect(x):
+        return x - 2 * mirror * (mirror @ x) / (mirror @ mirror)
+
+    @jax.jit
+    def solve(x0, weight, slope):
+        def fun(reflected):
+            x = reflect(reflected)
+            return weight * (x[1] - x[0] ** 2) ** 2 + slope * (1 - x[0]) ** 2 + jnp.sum((x[2:] - 1) ** 2)
+
+        return jl.minimize(fun, reflect(jnp.pad(x0, (0, size - 2))))
+
+    for x0 in np.array([[-1.2, 1], [2, 2]]):
+        assert solve(x0, 100.0, 0.0).converged
+        for result in (solve(x0, weight, 1.0) for weight in np.geomspace(1e9, 1e11, 5).tolist()):
+            assert not result.converged or np.allclose(reflect(result.x), 1, atol=3e-3)
 
 
 @pytest.mark.slow

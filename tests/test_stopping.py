@@ -222,7 +222,7 @@ def test_a_batch_of_medium_hessians_is_judged_as_their_eigenvalues_say():
 
     def judged(H):
         found = factor(Dense(H), Structure.SEMIDEFINITE, np.finfo(float).eps)
-        return found.is_singular, found.solve(rhs).x, found.least_curved(rhs)
+        return found.is_singular, found.solve(rhs).x, found.least_curved(rhs).direction
 
     is_flat, solutions, least_curved = jax.vmap(judged)(H)
 

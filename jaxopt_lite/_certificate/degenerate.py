@@ -99,10 +99,8 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     # A straight line leaves a curved valley, so a rise along it does not show that the floor is stationary.
     has_walls = searches.rises["least curved"] | searches.rises["-least curved"]
     is_bent = searches.rises["least curved"] | searches.rises.get("jump 0", False)  # which shrinks the null part
-    # A Lanczos run can overrate the least curvature, which then shows by failing the linearity test.
-    is_singular = system.has_null_space | (may_be_singular & ~stage.linearity.holds_everywhere)
-    may_hide_descent = is_bent & is_singular & _rounding_may_hide_descent(system)
-    must_fit = is_bent & is_singular & system.is_exact_fit  # which exempted it from that test
+    may_hide_descent = is_bent & system.may_have_null_space & _rounding_may_hide_descent(system)
+    must_fit = system.may_have_null_space & system.is_exact_fit  # which exempted it from that test
     has_valley = is_degenerate if system.is_stored else may_be_singular
     tests_floor = ((has_walls & has_valley) | must_fit) & stage.has_converged
     floor_falls = when(tests_floor, lambda _: valley_falls(system, step, least_curved, must_fit), jnp.bool_(False))

@@ -45,7 +45,7 @@ def search_faces(system: StationarySystem, gradient: Array, is_flat: Array, is_w
 
     def search(state: FaceSearch) -> FaceSearch:
         on_face = system.holding(is_weak & ((state.next_face >> groups) % 2 == 1))
-        v = on_face.least_curved(start)
+        v = on_face.least_curved(start).direction
         v = divide(v, largest(v))
         # The rate at which each weakly active variable or constraint moves to its open side.
         rates = sides * (jnp.where(system.is_primal, v, system.matrix.times(v)) if system.has_constraints else v)

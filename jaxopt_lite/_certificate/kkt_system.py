@@ -8,7 +8,7 @@ from jax import Array
 from .._core.problem import Point, Problem
 from .._data.arrays import divide, finite_part, largest
 from .._jax.module import updated
-from .._linalg.factor import Structure, factor
+from .._linalg.factor import LeastCurved, Structure, factor
 from .._linalg.operators import Dense, Operator, columns
 from .._linalg.spectrum import EPS_MARGIN
 from .._problems.composite import Composite
@@ -181,7 +181,7 @@ class KKTSystem(StationarySystem):
         change = super().change_in_value(point) + jnp.sum(self.dual(self.point.x) * constraint_change) + penalty
         return jnp.where(jnp.any(self.violation_signs(point) != 0), jnp.inf, change)
 
-    def least_curved(self, start: Array) -> Array:
+    def least_curved(self, start: Array) -> LeastCurved:
         """Find that direction for ``H + ρJᵀJ`` with a large ``ρ`` (Finsler's lemma), then restore ``Jv = 0``."""
         is_primal = self.is_primal
         rho = self.face.eps**-0.5 if self.is_stored else _PENALTY**2
@@ -197,8 +197,9 @@ class KKTSystem(StationarySystem):
 
         matrix = Dense(columns(penalised, self.primal(start))) if self.is_stored else Operator.symmetric(penalised)
         solver = factor(matrix, Structure.SEMIDEFINITE, self.face.eps)
-        direction = solver.least_curved(self.primal(self.face.tangent(start)))
-        return self.along_constraints(self.face.tangent(padded(divide(direction, largest(direction)))))
+        direction, is_resolved = solver.least_curved(self.primal(self.face.tangent(start)))
+        direction = self.face.tangent(padded(divide(direction, largest(direction))))
+        return LeastCurved(self.along_constraints(direction), is_resolved)
 
     def along_constraints(self, v: Array) -> Array:
         correction = self.factor.solve(~self.is_primal * self.face.reduced(v)).x

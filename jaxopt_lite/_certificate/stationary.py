@@ -11,7 +11,7 @@ from .._core.problem import Point
 from .._data.arrays import divide, inner, largest, norm, or_one, reductions, sign_pattern, uniform_pattern
 from .._jax.module import updated
 from .._linalg.equilibration import estimated_scale, rough_scale
-from .._linalg.factor import Structure, stored
+from .._linalg.factor import LeastCurved, Structure, stored
 from .._linalg.operators import Dense, Operator
 from .._linalg.spectrum import EPS_MARGIN, diagonal_scale
 from .._problems.composite import Composite
@@ -214,7 +214,7 @@ class StationarySystem(NewtonSystem):
     def may_be_singular(self) -> Array:
         """Ask the factorisation. With none, ask whether the least curvature could be zero within the step tolerance.
 
-        Its direction ``v`` has only half its digits, so ``vᵀHv <= √eps·|v|ᵀ|H||v|`` counts as zero.
+        Its direction ``v`` has only half its digits, so ``vᵀHv <= √eps·max(|v|ᵀ|H||v|, vᵀv)`` counts as zero.
         """
         if self.is_stored:
             return self.factor.is_singular
@@ -223,7 +223,12 @@ class StationarySystem(NewtonSystem):
         tolerance, squared_norm = reductions([abs(v) * self.step_tolerance, v**2], [])
         nearby = self.face_at(self.point_after(divide(tolerance, squared_norm) * v))
         is_steady = abs(inner(v, nearby.reduced(v)) - curvature) <= MAX_MODEL_ERROR * curvature
-        return (curvature <= self.face.eps**0.5 * scale) | ~is_steady
+        return (curvature <= self.face.eps**0.5 * jnp.maximum(scale, squared_norm)) | ~is_steady
+
+    @property
+    def may_have_null_space(self) -> Array:
+        """Whether there is one, or a Lanczos run found little curvature and ended before it had found the least."""
+        return self.has_null_space | (self.may_be_singular & ~self._least_curved.is_resolved)
 
     def _value_scale(self) -> Any:
         return self.has_curvature * jnp.sqrt(abs(self.point.value))
@@ -284,14 +289,19 @@ class StationarySystem(NewtonSystem):
         """Correct a move of the variables so that it keeps the active constraints, to first order."""
         return v
 
-    def least_curved(self, start: Array) -> Array:
+    def least_curved(self, start: Array) -> LeastCurved:
         """Estimate the direction of least curvature that is tangent to the active set."""
-        return self.face.tangent(self.factor.least_curved(self.face.tangent(start)))
+        direction, is_resolved = self.factor.least_curved(self.face.tangent(start))
+        return LeastCurved(self.face.tangent(direction), is_resolved)
 
     @functools.cached_property
-    def least_curved_direction(self) -> Array:
+    def _least_curved(self) -> LeastCurved:
         """`least_curved` from a generic start. Both stages use it, and share one Lanczos run."""
         return self.least_curved(self.generic_direction)
+
+    @property
+    def least_curved_direction(self) -> Array:
+        return self._least_curved.direction
 
     @property
     def generic_direction(self) -> Array:

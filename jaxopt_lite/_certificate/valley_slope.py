@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import divide, inner, largest, norm, uniform_pattern
+from .._linalg.factor import counts_as_zero
 from .._linalg.spectrum import EPS_MARGIN
 from .stationary import StationarySystem
 from .system import Step
@@ -104,13 +105,11 @@ def _has_misfit(system: StationarySystem, samples: _Samples, length: Array) -> A
     """
     value = jnp.min(samples.values)
     has_significant_value = value > jnp.ptp(samples.values)
-    # An error in the direction adds this fraction of a sample's gradient to its slope.
-    direction_error = jnp.maximum(divide(jnp.ptp(samples.slopes), largest(samples.gradient_norms)), system.face.eps)
-    has_significant_slope = abs(samples.slopes) > NOISE_MARGIN * direction_error * samples.gradient_norms
-    # If neither is significant, the way to the fit may be down a wall.
-    slopes = jnp.where(has_significant_value | has_significant_slope, abs(samples.slopes), samples.gradient_norms)
+    # On a wall of curvature λ, the squared gradient is 2λ times the height (Polyak–Łojasiewicz).
+    is_off_walls = counts_as_zero(divide(samples.gradient_norms**2, 2 * value), system.face.eps)
     # A parabola with this value and slope reaches zero after 2·value/slope.
-    return jnp.any(2 * value > slopes * length)
+    is_far_from_fit = 2 * value > abs(samples.slopes) * length
+    return jnp.any((has_significant_value | is_off_walls) & is_far_from_fit)
 
 
 def _could_lower_value(system: StationarySystem, slope: Array) -> Array:

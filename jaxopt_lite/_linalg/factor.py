@@ -62,6 +62,11 @@ class Solved(NamedTuple):
     matrix_norm: Any  # only a lower bound, if the matrix is not stored
 
 
+class LeastCurved(NamedTuple):
+    direction: Array
+    is_resolved: Array  # if not, some other direction may have far less curvature
+
+
 def rounding_residual(solved: Solved, x_norm: Array, b_norm: Array, eps: float) -> Array:
     """The largest residual that rounding explains."""
     return jnp.minimum(_BACKWARD_ERROR * eps * solved.matrix_norm * x_norm, MAX_ERROR * b_norm)
@@ -111,13 +116,13 @@ class DenseSolver(NamedTuple):
         fractions = divide(abs(self.spectrum.values), largest(self.spectrum.values))
         return ~jnp.any((fractions > eps**0.75) & (fractions < eps**0.5))
 
-    def least_curved(self, start: Array) -> Array:
+    def least_curved(self, start: Array) -> LeastCurved:
         """The lowest eigenvector if it is negative, or else ``start`` after two steps of inverse iteration."""
         _, values, vectors, floor = self.spectrum
         definite = self.spectrum._replace(values=or_one(jnp.maximum(values, floor)) / or_one(floor), floor=0 * floor)
         for _ in range(2):
             start = self._solve(definite, divide(start, largest(start)))
-        return jnp.where(values[0] < -floor, vectors[:, 0] / self.scale, start)
+        return LeastCurved(jnp.where(values[0] < -floor, vectors[:, 0] / self.scale, start), jnp.bool_(True))
 
     def null_part(self, v: Array, fraction: float = 0) -> Array:
         """Project onto the null space, widened by the values below this fraction of the largest.
@@ -224,14 +229,14 @@ class KrylovSolver(NamedTuple):
     def has_clear_rank(self, eps: float) -> Array:
         return jnp.bool_(True)
 
-    def least_curved(self, start: Array) -> Array:
+    def least_curved(self, start: Array) -> LeastCurved:
         """Conjugate gradients are a Lanczos run, which ends at the first direction without positive curvature.
 
         They cannot converge while the start has a component along one, and a generic start has about ``1/√n`` of each.
         """
         rtol = _MISS_PROBABILITY / start.size**0.5
         end = conjugate_gradients(self.matrix.times, start, rtol, _LANCZOS_STEPS, self.eps)
-        return jnp.where(end.flat, end.direction, end.x)
+        return LeastCurved(jnp.where(end.flat, end.direction, end.x), norm(end.residual) <= rtol * norm(start))
 
     def null_part(self, v: Array) -> Array:
         """``v − A⁺Av`` for a semidefinite matrix, since conjugate gradients from zero stay in its range. Else zero."""
