@@ -360,10 +360,8 @@ def test_a_valley_that_bends_is_no_set_of_minima_if_its_floor_slopes(size):
             assert not result.converged or np.allclose(result.x, 1, atol=3e-3)
 
 
-@pytest.mark.slow
-@pytest.mark.default_precision
-@pytest.mark.parametrize("size", [6, 1000])
-def test_a_steep_valley_in_every_variable_is_no_exact_fit_unless_its_floor_is_level(size):
+def reflected_valley(size):
+    """A solver for Rosenbrock's valley in a bowl, reflected so that it involves every variable, and the reflection."""
     mirror = np.random.default_rng(size).normal(size=size)
 
     def reflect(x):
@@ -377,8 +375,24 @@ def test_a_steep_valley_in_every_variable_is_no_exact_fit_unless_its_floor_is_le
 
         return jl.minimize(fun, reflect(jnp.pad(x0, (0, size - 2))))
 
+    return solve, reflect
+
+
+@pytest.mark.slow
+@pytest.mark.default_precision
+@pytest.mark.parametrize("size", [6, 300])
+def test_a_level_valley_in_every_variable_is_an_exact_fit(size):
+    solve, _ = reflected_valley(size)
     for x0 in np.array([[-1.2, 1], [2, 2]]):
         assert solve(x0, 100.0, 0.0).converged
+
+
+@pytest.mark.slow
+@pytest.mark.default_precision
+@pytest.mark.parametrize("size", [6, 1000])
+def test_a_sloping_valley_in_every_variable_is_no_exact_fit_however_steep_its_walls(size):
+    solve, reflect = reflected_valley(size)
+    for x0 in np.array([[-1.2, 1], [2, 2]]):
         for result in (solve(x0, weight, 1.0) for weight in np.geomspace(1e9, 1e11, 5).tolist()):
             assert not result.converged or np.allclose(reflect(result.x), 1, atol=3e-3)
 

@@ -100,7 +100,8 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     has_walls = searches.rises["least curved"] | searches.rises["-least curved"]
     is_bent = searches.rises["least curved"] | searches.rises.get("jump 0", False)  # which shrinks the null part
     may_hide_descent = is_bent & system.may_have_null_space & _rounding_may_hide_descent(system)
-    must_fit = system.may_have_null_space & system.is_exact_fit  # which exempted it from that test
+    # An exact fit is exempt from that test, so its floor must prove to be at zero.
+    must_fit = system.may_have_null_space & system.is_exact_fit
     has_valley = is_degenerate if system.is_stored else may_be_singular
     tests_floor = ((has_walls & has_valley) | must_fit) & stage.has_converged
     floor_falls = when(tests_floor, lambda _: valley_falls(system, step, least_curved, must_fit), jnp.bool_(False))
