@@ -20,7 +20,7 @@ from .regular import FirstStage
 from .stationary import StationarySystem
 from .system import MUCH_LARGER, NewtonSystem, Step
 from .valley import can_follow_valley
-from .valley_slope import VALLEY_EVALUATIONS, valley_falls
+from .valley_slope import VALLEY_EVALUATIONS, valley_may_fall
 
 _SADDLE_MOVE = 0.1  # the move along negative curvature if no lower value was found, as a fraction of the total scale
 _KINK_FRACTION = 0.01  # a residual above this fraction of its change nearby indicates a kink
@@ -100,13 +100,15 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     has_walls = searches.rises["least curved"] | searches.rises["-least curved"]
     is_bent = searches.rises["least curved"] | searches.rises.get("jump 0", False)  # which shrinks the null part
     may_hide_descent = is_bent & system.may_have_null_space & _rounding_may_hide_descent(system)
-    # An exact fit is exempt from that test, so its floor must prove to be at zero.
-    must_fit = system.may_have_null_space & system.is_exact_fit
+    # That test exempts an exact fit, which samples on the floor judge instead. Its rounding can hide a bend too.
+    may_hide_slope = system.may_have_null_space & system.is_exact_fit
     has_valley = is_degenerate if system.is_stored else may_be_singular
-    tests_floor = ((has_walls & has_valley) | must_fit) & stage.has_converged
-    floor_falls = when(tests_floor, lambda _: valley_falls(system, step, least_curved, must_fit), jnp.bool_(False))
+    tests_floor = ((has_walls & has_valley) | may_hide_slope) & stage.has_converged
+    floor_may_fall = when(
+        tests_floor, lambda _: valley_may_fall(system, step, least_curved, may_hide_slope), jnp.bool_(False)
+    )
 
-    may_descend = is_saddle | _found_lower_value(system, searches, step) | may_hide_descent | floor_falls
+    may_descend = is_saddle | _found_lower_value(system, searches, step) | may_hide_descent | floor_may_fall
     is_minimum = stage.has_converged & is_consistent & is_accurate & ~may_descend
     may_be_on_edge = stage.linearity.fails_on_both_sides & rises_on_one_side
     if not system.is_stored:  # With negligible curvature, a whole variable can be within the tolerance of the others.
@@ -126,7 +128,7 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
             (~is_consistent, Doubt.ILL_CONDITIONED),
             (may_hide_descent | is_false_plateau | never_rises, Doubt.NOT_ATTAINED),
             (~is_smooth, Doubt.NOT_SMOOTH),
-            (floor_falls, Doubt.ILL_CONDITIONED),
+            (floor_may_fall, Doubt.ILL_CONDITIONED),
         ),
         escape=jnp.where(
             searches.best_change < 0, searches.best_move, (stage.has_converged & is_saddle) * saddle_escape

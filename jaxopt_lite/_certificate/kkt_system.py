@@ -197,9 +197,9 @@ class KKTSystem(StationarySystem):
 
         matrix = Dense(columns(penalised, self.primal(start))) if self.is_stored else Operator.symmetric(penalised)
         solver = factor(matrix, Structure.SEMIDEFINITE, self.face.eps)
-        direction, is_resolved = solver.least_curved(self.primal(self.face.tangent(start)))
+        direction, has_converged = solver.least_curved(self.primal(self.face.tangent(start)))
         direction = self.face.tangent(padded(divide(direction, largest(direction))))
-        return LeastCurved(self.along_constraints(direction), is_resolved)
+        return LeastCurved(self.along_constraints(direction), has_converged)
 
     def along_constraints(self, v: Array) -> Array:
         correction = self.factor.solve(~self.is_primal * self.face.reduced(v)).x

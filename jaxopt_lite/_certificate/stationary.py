@@ -215,6 +215,7 @@ class StationarySystem(NewtonSystem):
         """Ask the factorisation. With none, ask whether the least curvature could be zero within the step tolerance.
 
         Its direction ``v`` has only half its digits, so ``vᵀHv <= √eps·max(|v|ᵀ|H||v|, vᵀv)`` counts as zero.
+        The second term stands for the typical curvature, which equilibration makes 1.
         """
         if self.is_stored:
             return self.factor.is_singular
@@ -228,7 +229,7 @@ class StationarySystem(NewtonSystem):
     @property
     def may_have_null_space(self) -> Array:
         """Whether there is one, or a Lanczos run found little curvature and ended before it had found the least."""
-        return self.has_null_space | (self.may_be_singular & ~self._least_curved.is_resolved)
+        return self.has_null_space | (self.may_be_singular & ~self._least_curved.has_converged)
 
     def _value_scale(self) -> Any:
         return self.has_curvature * jnp.sqrt(abs(self.point.value))
@@ -291,8 +292,8 @@ class StationarySystem(NewtonSystem):
 
     def least_curved(self, start: Array) -> LeastCurved:
         """Estimate the direction of least curvature that is tangent to the active set."""
-        direction, is_resolved = self.factor.least_curved(self.face.tangent(start))
-        return LeastCurved(self.face.tangent(direction), is_resolved)
+        direction, has_converged = self.factor.least_curved(self.face.tangent(start))
+        return LeastCurved(self.face.tangent(direction), has_converged)
 
     @functools.cached_property
     def _least_curved(self) -> LeastCurved:

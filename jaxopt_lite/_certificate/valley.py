@@ -47,7 +47,7 @@ class _Correcting(NamedTuple):
 def can_follow_valley(system: StationarySystem) -> bool:
     """Whether the searches may correct their trials. With constraints, that would change the multipliers.
 
-    `valley_falls` always corrects, since its move is short.
+    `valley_may_fall` always corrects, since its move is short.
     """
     return not system.has_constraints
 

@@ -1,4 +1,4 @@
-"""Whether the floor of a curved valley is level, which makes it a set of minima, or slopes too gently to search.
+"""Whether the floor of a curved valley is level, and so a set of minima, or has a slope that line searches miss.
 
 A quantity is significant if perturbing the last digits of the point hardly changes it (Vignes, 1993).
 """
@@ -9,19 +9,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import divide, inner, largest, norm, uniform_pattern
-from .._linalg.factor import counts_as_zero
 from .._linalg.spectrum import EPS_MARGIN
 from .stationary import StationarySystem
-from .system import Step
+from .system import MUCH_LARGER, Step
 from .valley import MAX_CORRECTIONS, NOISE_MARGIN, Floor, valley_floor
 
 _SAMPLES = 8  # at each of two points on the floor
 _PERTURBATION = 2  # the largest relative change in a variable for a sample, in multiples of eps
-VALLEY_EVALUATIONS = 2 * (_SAMPLES + MAX_CORRECTIONS)  # the most that `valley_falls` takes
+VALLEY_EVALUATIONS = 2 * (_SAMPLES + MAX_CORRECTIONS + 1)  # the most that `valley_may_fall` takes
 
 
 class _Samples(NamedTuple):
-    """Evaluations at a point on the floor, and then at its neighbours, which have other rounding errors."""
+    """Evaluations at a point on the floor, in entry 0, and at its neighbours, which have other rounding errors."""
 
     values: Array
     slopes: Array  # along the valley
@@ -38,11 +37,11 @@ class _Samples(NamedTuple):
         return lax.map(sample, jnp.arange(_SAMPLES))
 
 
-def valley_falls(system: StationarySystem, step: Step, least_curved: Array, must_fit: Array) -> Array:
+def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, may_hide_slope: Array) -> Array:
     """Whether the slope along the valley is significant, and keeps its sign downhill over a short move.
 
     If a kink blocks the way, the slope beside the point decides alone: it must be neither significant nor large.
-    With ``must_fit``, a floor that is clearly above zero counts as falling too.
+    With ``may_hide_slope``, a slope that is not significant counts too, if it matters beside a small value.
     """
     # With no factorisation, what MINRES could not remove from the residual stands for its null part.
     residual = system.face.tangent(step.residual)
@@ -78,7 +77,7 @@ def valley_falls(system: StationarySystem, step: Step, least_curved: Array, must
     exceeds_rounding = abs(slope) > EPS_MARGIN * system.problem.eps * inner(abs(direction), system.residual_scale)
     may_fall = (is_significant & exceeds_rounding) | (system.has_null_space & _could_lower_value(system, null_slope))
     falls = jnp.where(is_blocked, may_fall, is_significant & ~has_turned)
-    return falls | (must_fit & _has_misfit(system, here, length))
+    return falls | (may_hide_slope & _small_value_may_fall(system, here, length) & ~_is_quadratic(system))
 
 
 def _valley_direction(system: StationarySystem, null_slope: Array, least_curved: Array) -> Array:
@@ -92,30 +91,56 @@ def _valley_direction(system: StationarySystem, null_slope: Array, least_curved:
 
 
 def _short_length(system: StationarySystem, direction: Array) -> Array:
-    """The longest move along the direction that is within `step_tolerance`, with `search_scale` for `u_scale`."""
+    """The longest move along the direction within each tolerance that is not zero.
+
+    The tolerances are those of `step_tolerance`, but with each scale capped as it is for the searches.
+    """
     accuracy = system.problem.accuracy
     tolerances = accuracy**0.5 * system.search_scale + accuracy * (system.start_scale + system.value_scale)
     return divide(1, largest(divide(direction, tolerances)))
 
 
-def _has_misfit(system: StationarySystem, samples: _Samples, length: Array) -> Array:
-    """Whether a value that looks like an exact fit is the height of the floor, and is small only beside steep walls.
+def _long_length(system: StationarySystem) -> Array:
+    """The length of the point itself, in the equilibrated variables that are free to move."""
+    return norm(system.is_primal * system.is_binding * system.u)
 
-    The value of a true fit is rounding error, and its gradient points up a wall. Or else the fit is a short move away.
+
+def _small_value_may_fall(system: StationarySystem, samples: _Samples, length: Array) -> Array:
+    """Whether a value that looks like an exact fit is a real height of the floor, which a long move could remove.
+
+    Beside steep walls, any height looks small. One sample that allows such a fall is enough to withhold the claim.
     """
     value = jnp.min(samples.values)
-    has_significant_value = value > jnp.ptp(samples.values)
-    # On a wall of curvature λ, the squared gradient is 2λ times the height (Polyak–Łojasiewicz).
-    is_off_walls = counts_as_zero(divide(samples.gradient_norms**2, 2 * value), system.face.eps)
+    slopes = abs(samples.slopes)
+    is_significant = value > jnp.ptp(samples.values)
+    # The equilibrated walls have unit curvature, so at this height on one the gradient would be √(2·value).
+    is_off_walls = jnp.sqrt(2 * value) > MUCH_LARGER * samples.gradient_norms
     # A parabola with this value and slope reaches zero after 2·value/slope.
-    is_far_from_fit = 2 * value > abs(samples.slopes) * length
-    return jnp.any((has_significant_value | is_off_walls) & is_far_from_fit)
+    is_far_from_zero = 2 * value > slopes * length
+    # With no factorisation, the direction can miss most of the slope in a null space of several dimensions.
+    fraction = 1 if system.is_stored else system.problem.accuracy**0.5
+    could_vanish = slopes * _long_length(system) > fraction * value
+    return jnp.any((is_significant | is_off_walls) & is_far_from_zero & could_vanish)
+
+
+def _is_quadratic(system: StationarySystem) -> Array:
+    """Whether the gradient is affine over a long move, to a backward error of ``eps^(3/4)``.
+
+    The valley is then straight, and a consistent system shows that it is level, to that same error.
+    """
+    start = system.point
+    move = system.is_primal * uniform_pattern(start.x, 0) * system.variable_sizes
+    move = (system.projected(start.x + system.column_scale * move) - start.x) / system.column_scale
+    middle, end = lax.map(lambda part: system.point_after(part * move).gradient, jnp.array([0.5, 1], move.dtype))
+    second_difference = system.row_scale * (start.gradient - 2 * middle + end)
+    terms = system.residual_scale + abs(system.row_scale * end)
+    return largest(second_difference) <= system.problem.eps**0.75 * largest(terms)
 
 
 def _could_lower_value(system: StationarySystem, slope: Array) -> Array:
-    """Whether that slope, kept up over the length of ``u``, would lower the value by the fraction ``√δ``.
+    """Whether the slope, kept up over a long move, would lower the value by the fraction ``√δ``.
 
     A fit that is exact to ``δ`` has nothing left to lose.
     """
-    decrease = norm(system.is_primal * slope) * norm(system.is_primal * system.is_binding * system.u)
+    decrease = norm(system.is_primal * slope) * _long_length(system)
     return (decrease > system.problem.accuracy**0.5 * abs(system.point.value)) & ~system.is_exact_fit

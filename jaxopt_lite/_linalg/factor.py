@@ -64,7 +64,7 @@ class Solved(NamedTuple):
 
 class LeastCurved(NamedTuple):
     direction: Array
-    is_resolved: Array  # if not, some other direction may have far less curvature
+    has_converged: Array  # if not, some other direction may have far less curvature
 
 
 def rounding_residual(solved: Solved, x_norm: Array, b_norm: Array, eps: float) -> Array:
