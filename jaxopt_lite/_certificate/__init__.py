@@ -8,6 +8,8 @@
 - ``consistency`` tells whether a singular system has a solution;
 - ``descent`` searches near a minimum for a lower value, along directions from ``lines``, ``flat`` and ``faces``;
 - ``valley`` minimises across a curved valley, so that such a search can follow its floor;
+- ``valley_slope`` tells whether that floor is level;
+- ``small_equations`` solves the equations whose scale is too small for a Krylov method to notice;
 - ``neighbours`` samples the residual near a root;
 - ``plateau`` tells a set of solutions from an asymptote on which the function has underflowed;
 - ``rounds`` runs Newton's method with both stages, and ``rule`` hands their verdict to the loop;
