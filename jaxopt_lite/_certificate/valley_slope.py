@@ -77,7 +77,10 @@ def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, m
     exceeds_rounding = abs(slope) > EPS_MARGIN * system.problem.eps * inner(abs(direction), system.residual_scale)
     may_fall = (is_significant & exceeds_rounding) | (system.has_null_space & _could_lower_value(system, null_slope))
     falls = jnp.where(is_blocked, may_fall, is_significant & ~has_turned)
-    return falls | (may_hide_slope & _small_value_may_fall(system, here, length) & ~_is_quadratic(system))
+    # A variable that starts and ends at zero keeps `length` below any distance to the fit. The others give it a scale.
+    start_length = inner(abs(direction), system.start_scale) / inner(direction, direction)
+    near = jnp.fmax(length, system.problem.accuracy * start_length)
+    return falls | (may_hide_slope & _small_value_may_fall(system, here, near) & ~_is_quadratic(system))
 
 
 def _valley_direction(system: StationarySystem, null_slope: Array, least_curved: Array) -> Array:
@@ -105,7 +108,7 @@ def _long_length(system: StationarySystem) -> Array:
     return norm(system.is_primal * system.is_binding * system.u)
 
 
-def _small_value_may_fall(system: StationarySystem, samples: _Samples, length: Array) -> Array:
+def _small_value_may_fall(system: StationarySystem, samples: _Samples, near: Array) -> Array:
     """Whether a value that looks like an exact fit is a real height of the floor, which a long move could remove.
 
     Beside steep walls, any height looks small. One sample that allows such a fall is enough to withhold the claim.
@@ -116,7 +119,7 @@ def _small_value_may_fall(system: StationarySystem, samples: _Samples, length: A
     # The equilibrated walls have unit curvature, so at this height on one the gradient would be √(2·value).
     is_off_walls = jnp.sqrt(2 * value) > MUCH_LARGER * samples.gradient_norms
     # A parabola with this value and slope reaches zero after 2·value/slope.
-    is_far_from_zero = 2 * value > slopes * length
+    is_far_from_zero = 2 * value > slopes * near
     # With no factorisation, the direction can miss most of the slope in a null space of several dimensions.
     fraction = 1 if system.is_stored else system.problem.accuracy**0.5
     could_vanish = slopes * _long_length(system) > fraction * value
