@@ -63,7 +63,9 @@ def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, m
     floor, here, there = lax.fori_loop(0, 2, sample_floor, (Floor.uncorrected(direction), zeros, zeros))
     slope = here.slopes[0]
     straight = downhill(here)
-    is_significant = abs(slope) > NOISE_MARGIN * jnp.ptp(here.slopes)
+    # A penalty's slope cancels the gradient, and near a kink at zero the samples all round that difference alike.
+    cancelled = EPS_MARGIN * system.problem.eps * inner(abs(direction), abs(system.row_scale * system.point.gradient))
+    is_significant = abs(slope) > NOISE_MARGIN * jnp.ptp(here.slopes) + cancelled
     # With unit curvature, `wall_slope` is also the distance left to the floor. So `bend` bounds the angle between the
     # valley and the direction, and with it the part of the wall's slope that lies along the direction.
     distance_left = floor.wall_slope
