@@ -165,16 +165,27 @@ def test_a_cubic_whose_slope_is_lost_beside_a_multiplier_is_not_claimed():
     assert not result.converged or result.value < -1e-6
 
 
-@pytest.mark.slow
-def test_matrix_completion_at_the_largest_useful_weight_ends_at_zero():
+def complete_matrix(fraction_of_largest_weight, **options):
     rng = np.random.default_rng(0)
     is_seen = rng.random((4, 4)) < 0.6
     seen = is_seen * rng.normal(size=(4, 4))
-    term = jl.terms.NuclearNorm(np.linalg.norm(seen, 2))
+    term = jl.terms.NuclearNorm(fraction_of_largest_weight * np.linalg.norm(seen, 2))
+    return jl.minimize(lambda x: jnp.sum((is_seen * x - seen) ** 2) / 2, np.zeros((4, 4)), term=term, **options)
 
-    result = jl.minimize(lambda x: jnp.sum((is_seen * x - seen) ** 2) / 2, np.zeros((4, 4)), term=term)
+
+@pytest.mark.slow
+def test_matrix_completion_at_the_largest_useful_weight_ends_at_zero():
+    result = complete_matrix(1.0)
 
     assert result.steps < 50
+    np.testing.assert_allclose(result.x, 0, atol=1e-12)
+
+
+@pytest.mark.slow
+def test_steps_that_leave_the_value_as_it_is_do_not_each_pay_for_a_check():
+    result = complete_matrix(1 - 4e-14, max_steps=5000, on_failure="ignore")
+
+    assert result.evaluations < 50_000
     np.testing.assert_allclose(result.x, 0, atol=1e-12)
 
 

@@ -251,6 +251,7 @@ class Loop(Module):
         least_merit, _ = state.progress.references
         is_best = merit < least_merit
         is_long = ~trial.is_short | update.hidden_progress
+        is_level = abs(merit - least_merit) <= problem.rounding(merit, is_short=jnp.bool_(False))
         is_moving = is_long if self.solver._monotone else is_long | is_oscillating(problem, trial)
         is_moving |= update.is_paused
         progress = state.progress.after_step(merit, iterate.optimality, has_progressed=is_moving)
@@ -268,7 +269,7 @@ class Loop(Module):
             solver=update.state,
             best=None if state.best is None else select(is_best, point, state.best),
             progress=progress,
-            schedule=state.schedule.after_step(iterate, is_long),
+            schedule=state.schedule.after_step(iterate, is_long & ~is_level),
             evaluations=evaluations,
             status=status,
             history=history,

@@ -28,10 +28,13 @@ class Schedule(NamedTuple):
         is_periodic = (iterate.steps >= self.next_periodic) | (iterate.point.value < self.low_value)
         return (may_have_converged & (iterate.optimality < self.threshold)) | is_periodic
 
-    def after_step(self, iterate: Iterate, is_long: Array) -> "Schedule":
-        """Reset the threshold after a long step, since the last check says nothing about the new region."""
+    def after_step(self, iterate: Iterate, is_new_region: Array) -> "Schedule":
+        """Reset the threshold in a new region, about which the last check says nothing.
+
+        That takes a long step that changes the merit. Beside zero every step is long, and each would pay for a check.
+        """
         low_value = jnp.where(self.low_value == 0, _far_below(iterate.point.value), self.low_value)
-        return self._replace(threshold=jnp.where(is_long, jnp.inf, self.threshold), low_value=low_value)
+        return self._replace(threshold=jnp.where(is_new_region, jnp.inf, self.threshold), low_value=low_value)
 
     def after_check(self, iterate: Iterate, reduction: Array) -> "Schedule":
         value = iterate.point.value
