@@ -52,11 +52,18 @@ Finish = Callable[[Solve, Result], Any]
 
 def solve(set_up: SetUp, finish: Finish, *args: Any) -> Any:
     """Compile and run ``set_up(*args)``, the loop and ``finish``. An eager call goes through the driver."""
-    # Bursts are timed, so several hosts could disagree on them. JAX's NaN checks would refuse the inf in a loop state.
+    # Two kinds of eager call bypass the driver, and run as one program.
+    # One is a distributed call: bursts are timed, so its hosts could disagree on their lengths.
+    # The other is a call under JAX's NaN checks, which would refuse the inf in the state that a burst returns.
     if is_eager() and not is_distributed(args) and not checks_outputs():
         program, constants, placeholders = compiled_setup(_BurstProgram.prepare, set_up, finish, *args)
+
+        def compile_phase(phase: Phase) -> Any:
+            """Called only when the run reaches that phase."""
+            return compiled_setup(_for_phase, phase, set_up, *args)
+
         if not program.is_distributed:  # fun may close over a sharded array
-            return program.run(constants, placeholders, lambda phase: compiled_setup(_for_phase, phase, set_up, *args))
+            return program.run(constants, placeholders, compile_phase)
     return compiled(_whole_solve, set_up, finish, *args)
 
 

@@ -17,4 +17,10 @@
 
 In the formulas, ``δ`` is `Problem.accuracy`, ``eps`` is the machine precision, and ``|·|`` acts on each entry.
 An equation's *terms* are the magnitudes that it sums, which set its rounding error. The *term* is the problem's `Term`.
+The *candidate* is the solver's point, from which Newton's method starts.
+A Jacobian is *stored* if it is formed and factored. Otherwise the solves are matrix-free.
+The *null part* of a point is its component in the null space of the reduced Jacobian.
+A *valley* runs along a direction of almost no curvature. Its *walls* are the directions across it.
+Its *floor* is the curve of the minima across it, as in the Lyapunov–Schmidt reduction.
+An *exact fit* is a point whose value is zero to within the accuracy, as in a zero-residual least-squares problem.
 """

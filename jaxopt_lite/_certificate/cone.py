@@ -96,12 +96,15 @@ def _of_any_term(objective: Composite, x: Array, gradient: Array, step: Array, r
     def response(shift: Array) -> Array:
         return _linearised_prox(objective, z + shift, step)(shift)
 
-    # A simplex frees its variables as they grow, and a norm as they leave zero.
+    # Try two pairs of opposite shifts. The first is up and down: a simplex frees a variable as it grows.
+    # The second is away from zero and towards it: a norm frees a variable as it leaves zero.
     outward = jnp.sign(z) * sizes
-    responses = lax.map(response, jnp.stack([sizes, -sizes, outward, -outward])).reshape(2, 2, -1)
+    shifts = jnp.stack([sizes, -sizes, outward, -outward])
+    responses = lax.map(response, shifts).reshape(2, 2, -1)  # pairs × signs × variables
+    # A variable is weakly active if the prox moves it for exactly one shift of a pair.
     is_one_sided = (sizes != 0) & ((responses[:, 0] == 0) != (responses[:, 1] == 0))
-    by_growth, by_norm = is_one_sided * jnp.sign(jnp.sum(responses, axis=1))
-    open_sides = jnp.where(by_growth != 0, by_growth, by_norm)
+    first_pair_sides, second_pair_sides = is_one_sided * jnp.sign(jnp.sum(responses, axis=1))
+    open_sides = jnp.where(first_pair_sides != 0, first_pair_sides, second_pair_sides)
 
     def prox_jacobian(is_held: Array) -> LinearMap:
         return _linearised_prox(objective, z + jnp.where(is_held, -sizes, sizes) * open_sides, step)

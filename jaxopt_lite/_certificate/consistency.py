@@ -11,7 +11,10 @@ from .system import MUCH_LARGER, NewtonSystem, Step
 
 
 def _net_scale(system: NewtonSystem) -> Array:
-    """``|F′u| + |F′|·|u₀| + |F|``, each equation's scale after cancellation. ``x`` and ``y`` each give a ``|F′u|``."""
+    """``|F′u| + |F′|·start_scale + |F|``, each equation's scale after its terms have cancelled.
+
+    With constraints, ``|F′u|`` is taken for the variables and for the multipliers separately, and the two are added.
+    """
     u = system.u
     is_primal = system.is_primal
     scale = (

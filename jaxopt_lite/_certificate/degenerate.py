@@ -97,10 +97,13 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     is_saddle, saddle_escape = _negative_curvature(system, least_curved, faces)
 
     # A straight line leaves a curved valley, so a rise along it does not show that the floor is stationary.
+    # The valley has walls if the value rises either way along the least curved direction.
     has_walls = searches.rises["least curved"] | searches.rises["-least curved"]
-    is_bent = searches.rises["least curved"] | searches.rises.get("jump 0", False)  # which shrinks the null part
+    # It may be curved if the value rises forwards on that line, or on "jump 0", which removes most of the null part.
+    is_bent = searches.rises["least curved"] | searches.rises.get("jump 0", False)
     may_hide_descent = is_bent & system.may_have_null_space & _rounding_may_hide_descent(system)
-    # That test exempts an exact fit, which samples on the floor judge instead. Its rounding can hide a bend too.
+    # `_rounding_may_hide_descent` exempts an exact fit, so `valley_may_fall` judges that by samples on the floor.
+    # It does so even if no rise was seen, since rounding can hide the bend of such a valley.
     may_hide_slope = system.may_have_null_space & system.is_exact_fit
     has_valley = is_degenerate if system.is_stored else may_be_singular
     tests_floor = ((has_walls & has_valley) | may_hide_slope) & stage.has_converged
@@ -183,8 +186,9 @@ def _found_ray(system: StationarySystem, searches: Searches, step: Step) -> Arra
 def _rounding_may_hide_descent(system: StationarySystem) -> Array:
     """Whether a slope as small as the gradient's rounding error could remove the whole value over a distance ``|u|``.
 
-    After much growth from a nonzero start, a curved valley is more likely to fall than to be a set of minima.
-    So if ``u`` has grown 256-fold, removing ``δ`` of the value counts. So does any variable's growth beyond ``1/δ``.
+    If the point is far larger than a nonzero start, a curved valley is more likely to fall than to be a set of minima.
+    So once ``‖u‖∞`` has grown 256-fold, it is enough that the slope could remove the fraction ``δ`` of the value.
+    The result is also true, whatever the slope, if any one variable has grown by more than the factor ``1/δ``.
     """
     problem = system.problem
     u = abs(system.u)

@@ -91,7 +91,8 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
         slope_errors = eps * is_rounded * abs(system.row_scale * system.point.gradient)
         slope_rounding, point_rounding = reductions([slope_errors * weights, slope_errors * abs(system.u)], [])
         rounding += point_rounding
-    # A null direction is known only to rounding. The curvature of its error must not end the search before a fall.
+    # A computed null direction has a small component along curved directions, which makes the value rise.
+    # That rise is spurious. So until a lower value is found, it is added to the rise that would end the search.
     curvature = abs(inner(direction, system.face.reduced(direction)))
     is_stray = line.is_uncurved | (curvature <= NOISE_MARGIN * EPS_MARGIN * eps * squared_norm)
     stray_curvature = jnp.where(is_stray, curvature, 0)
@@ -118,9 +119,12 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
         uncertainty = NOISE_MARGIN * (noise + floor.decrement)
         rises = change > state.best_change + uncertainty + stray_rise
 
+        # Along a ray, each trial gains at least half of what the initial slope predicts: Armijo's rule with c = ½.
         predicted_decrease = -slope * length
+        # A trial says nothing if noise hides that gain, or if it is not finite at 1/eps times the scale or beyond.
         is_below_noise = jnp.where(is_finite, noise > predicted_decrease / 2, length > max_length / eps)
         falls_linearly = state.falls_linearly & ((is_below_noise & ~rises) | (change < -predicted_decrease / 2))
+        # Follow a linear fall for as long as it shows, up to 1/eps² times the scale.
         may_be_ray = falls_linearly & ~is_below_noise & (length < max_length / eps**2)
         # If the corrections could not get back down from this trial, they would not from a longer one.
         is_lost = floor.is_exhausted & (change > state.best_change + noise)

@@ -55,9 +55,12 @@ def is_ray(problem: Quadratic, point: KKTPoint, d: Array) -> Array:
         ray, is_exact = _projected(jnp.vstack([P, A]), d, must_vanish, q, lambda ray: inner(q, ray), problem.eps)
         return _is_feasible(problem, x) & is_exact & _has_negative_sum(q * ray, problem.eps)
 
+    # A cheap test of whether d is near enough to a ray to be worth projecting.
     Ad = dot(A, d)
     descent = -inner(q, d)
+    # dᵀPd, less an allowance for the error of d.
     curvature = inner(d, dot(P, d)) - problem.eps**0.5 * inner(jnp.diagonal(P) * d, d)
+    # The rate at which the rows head for their bounds. The multipliers put it in the units of the objective.
     residual = inner(abs(y), meets_bound(Ad) * abs(Ad))
     is_promising = (descent > 0) & (curvature < descent) & (residual < _PROMISING * descent)
     return when(is_promising, proves, jnp.bool_(False))

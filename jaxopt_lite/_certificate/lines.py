@@ -119,7 +119,13 @@ def _step_where_model_fails(system: StationarySystem, stage: FirstStage, signs: 
 
 
 def _jumps(system: StationarySystem) -> list[Array]:
-    """Moves that send saturated variables to zero, where they may have a slope again, and perturb the others."""
+    """Three moves that are each tried once, with no search.
+
+    The first removes most of the null part. `check_minimum` reads its outcome as "jump 0".
+    The other two set the saturated part of the point to zero, where it may have a slope again.
+    That part is the variables that no longer affect the value, and the null part of the others.
+    These two moves also perturb the variables that do affect it, with opposite signs.
+    """
     # At unit curvature, a shorter move changes the value by less than its rounding error.
     least_visible = EPS_MARGIN * jnp.sqrt(system.problem.eps * abs(system.point.value))
     is_visible = least_visible <= system.u_scale + system.start_scale

@@ -55,7 +55,10 @@ class Neighbours(NamedTuple):
             same = jnp.maximum(state.max_same_sign, finite_part(sample))
             has_crossed = (sample <= 0) & (sample > -jnp.inf)
             opposite = jnp.where(has_crossed, jnp.maximum(state.max_opposite_sign, -sample), state.max_opposite_sign)
-            tolerance = jnp.where(opposite >= 0, fraction, jnp.where(is_far, 0, _TOUCHING_FRACTION)) * same
+            has_changed_sign = opposite >= 0  # at this probe or an earlier one
+            # With no change of sign, only a near probe can show a root.
+            touching_fraction = jnp.where(is_far, 0, _TOUCHING_FRACTION)
+            tolerance = jnp.where(has_changed_sign, fraction, touching_fraction) * same
             tolerance = jnp.maximum(tolerance, _ONE_SIDED_FACTOR * problem.eps**0.5 * opposite)
             return Neighbours(
                 max_same_sign=same,

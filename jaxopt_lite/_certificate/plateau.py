@@ -15,9 +15,11 @@ from .system import NewtonSystem
 from .valley import NOISE_MARGIN, Floor, can_follow_valley, valley_floor
 
 _MAX_BISECTIONS = 40
-_THRESHOLDS = 3  # the level of the plateau, and then each `_GROWTH` times the change at the last crossing
+_THRESHOLDS = 3  # the first is the plateau's noise. Each later one is `_GROWTH` times the change at the last crossing
 _GROWTH = 16
-_MIN_GAP_RATIO = 1.5  # successive gaps between crossings grow by 16^(1/p) for tᵖ, and by 1 for exp(t). So p < 6.8
+# The distances at which exp(t) crosses the thresholds are evenly spaced. For tᵖ, each gap is 16^(1/p) times the last.
+# A ratio of gaps below this counts as exponential, as does therefore any power p above about 6.8.
+_MIN_GAP_RATIO = 1.5
 _MIN_GAP = 16  # in multiples of the resolution of the bisection
 
 
@@ -167,7 +169,10 @@ def has_exponential_edge(
     resolution = _MIN_GAP * 2.0**-bisections
     is_resolved = first_gap > resolution
     is_exponential = crosses_all & is_resolved & (second_gap < _MIN_GAP_RATIO * first_gap)
-    # Far along an asymptote, the whole rise lies in the last intervals. If the first crossing is noise, use the second.
+    # Far along an asymptote, the whole rise lies so near the end of the line that bisection cannot resolve the gaps.
     is_at_end = (1 - distances < _GROWTH * resolution) & jnp.isfinite(sizes)
-    rises_at_end = (is_at_end[0] & ~is_resolved) | (is_at_end[1] & (sizes[1] > _GROWTH**2 * sizes[0]))
+    first_is_at_end = is_at_end[0] & ~is_resolved
+    # The first crossing may be noise. Then the second is at the end, and overshoots its threshold by over `_GROWTH`.
+    second_is_at_end = is_at_end[1] & (sizes[1] > _GROWTH**2 * sizes[0])
+    rises_at_end = first_is_at_end | second_is_at_end
     return end.has_edge(max_level) & (is_exponential | (trusts_ends & rises_at_end)), end.evaluations

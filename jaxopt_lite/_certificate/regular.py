@@ -67,7 +67,11 @@ class FirstStage(NamedTuple):
 
 
 def first_stage(system: NewtonSystem, may_move: Array) -> FirstStage:
-    """Take simplified Newton steps, and test where they end. Unless ``may_move``, the first must be below ``δ``."""
+    """Take simplified Newton steps, and test where they end.
+
+    ``may_move`` says whether the check may return a point other than the solver's.
+    If it is false, the first step is computed, but is taken only if it is below ``δ``.
+    """
     steps = _simplified_newton(system, may_move)
     point = steps.point
     next_x = system.moved(point, steps.step.move)
@@ -193,9 +197,12 @@ def _has_reached_noise(system: NewtonSystem, steps: _Steps, next_x: Array) -> Ar
         # A step is noise only if the decrease that it predicts is within the rounding error of the value.
         predicted_decrease = abs(inner(steps.step.residual, move))
         is_noise &= predicted_decrease <= MUCH_LARGER * (steps.value_noise + problem.eps * abs(steps.point.value))
+    # With constraints, a step that left the domain is never accurate.
     is_accurate = system.is_negligible(move, problem.accuracy) & (steps.is_finite | (not system.has_constraints))
-    is_fresh = system.is_within_noise(steps.first_step)
-    return (is_noise & is_fresh) | (is_accurate & (is_fresh | isinstance(problem, Quadratic)))
+    # After a short first step, the factored Jacobian is still that of the point.
+    jacobian_is_current = system.is_within_noise(steps.first_step)
+    jacobian_is_constant = isinstance(problem, Quadratic)
+    return (is_noise & jacobian_is_current) | (is_accurate & (jacobian_is_current | jacobian_is_constant))
 
 
 def _scaling_is_current(system: NewtonSystem, point: AnyPoint) -> Array:
@@ -227,8 +234,9 @@ def _test_linearity(system: NewtonSystem, point: AnyPoint, step: Step, is_wanted
     # The relative error at a jump also falls as the radius grows, so cap the radius near the tolerance and the noise.
     residual_noise = EPS_MARGIN * problem.eps * system.face.tangent(system.residual_scale * uniform_pattern(point.x, 0))
     step_noise = system.factor.solve(residual_noise).x if system.is_stored else residual_noise
-    # A step of exactly zero shows only that rounding has swallowed the residual. Its error takes its place.
+    # A step of exactly zero shows only that the residual rounded to zero. Use the step's rounding error as the radius.
     radii = jnp.where(step.move == 0, jnp.maximum(radii, abs(step_noise) / EPS_MARGIN), radii)
+    # The cap is one growth beyond the radius at which an error of the tolerance plus the noise would pass the test.
     max_radii = jnp.maximum(_RADIUS_FACTOR / MAX_MODEL_ERROR * (system.step_tolerance + largest(step_noise)), radii)
     # Probe along the likely error of the point: the Newton step, or its rounding error where the step is zero.
     # That points along the least curved direction, where the linear model is most likely to fail.

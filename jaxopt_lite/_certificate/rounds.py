@@ -94,10 +94,12 @@ class Round(NamedTuple):
         distance = abs(stage.point.x - self.candidate.x) / system.column_scale
         candidate_error = distance + abs(stage.step.move)
         max_error = problem.accuracy * (system.u_scale + system.start_scale)
+        # One sum, which is the magnitude of the terms of the value, and then two maxima.
+        # Each maximum is at most zero if every entry is within its tolerance.
         value_terms, excess_distance, excess_error = reductions(
             [abs(system.u) * system.residual_scale], [distance - system.step_tolerance, candidate_error - max_error]
         )
-        rounding = problem.rounding(self.candidate.value, jnp.bool_(True)) + problem.eps * value_terms
+        rounding = problem.rounding(self.candidate.value, is_short=jnp.bool_(True)) + problem.eps * value_terms
         is_first = self.rounds == 0
         skips_second_stage = ~may_move & ~stage.has_converged & stage.is_regular
         return self._replace(
@@ -341,6 +343,7 @@ def _follow_escape(system: NewtonSystem, state: Round, verdict: Verdict, may_mov
         next_x=system.without_inactive_multipliers(jnp.where(restarts, lower_x, state.next_x), state.active_signs),
         escape=lower_x - point.x,
         is_running=state.is_running | restarts,
+        # A restart costs one unit of patience. After a climb it leaves only one, which rules out another restart.
         patience=jnp.where(restarts & has_climbed, 1, state.patience - restarts),
     )
 

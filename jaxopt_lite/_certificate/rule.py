@@ -61,8 +61,10 @@ class Certificate(Rule[Problem]):
         elif not isinstance(problem, Quadratic):  # whose gap usually decides, so all its Newton steps are deferred
             end = first_round(problem, end, may_move)
 
+        # The certified point must be within the step tolerance of the candidate, or be allowed to replace it.
         is_near = end.is_near_candidate & ~_has_climbed(problem, end)
         is_acceptable = is_near | _accepts_distant_solution(problem, end, has_tiny_steps)
+        # If the check may not move the point, the candidate must itself be within δ of the solution.
         is_certified = end.is_certified & is_acceptable & (may_move | end.candidate_is_accurate)
         otherwise = status_if(end.is_unbounded, Status.UNBOUNDED)
         return Termination(
@@ -86,8 +88,10 @@ def _check_duality_gap(problem: Problem, point: AnyPoint, has_tiny_steps: Array,
     if not isinstance(problem, Quadratic):
         return jnp.bool_(False), point.finite
     gap = duality_gap(problem, point)
-    is_cheap = point.x.size <= CHEAP_SIZE  # and so worth polishing even if the gap is closed
-    needs_newton = (has_tiny_steps | stalled) & ~gap.is_exact if is_cheap else stalled & ~gap.is_closed
+    if point.x.size <= CHEAP_SIZE:  # A small program is worth polishing even if its gap is closed.
+        needs_newton = (has_tiny_steps | stalled) & ~gap.is_exact
+    else:
+        needs_newton = stalled & ~gap.is_closed
     return gap.is_closed, needs_newton & point.finite
 
 

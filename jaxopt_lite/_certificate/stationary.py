@@ -262,10 +262,14 @@ class StationarySystem(NewtonSystem):
 
     @property
     def variable_sizes(self) -> Array:
-        """The magnitude of each variable here plus that at the start. One below ``√δ`` of the largest gets that."""
+        """The magnitude of each variable here plus that at the start.
+
+        A variable whose size is below ``√δ`` times the largest is given the largest size.
+        """
         own = abs(self.u) + self.start_scale
         common = jnp.minimum(or_one(largest(own)), self.largest_size)
-        # A nonzero start counts down to eps^(3/4), since scaling by a curvature that is rounding error costs it √eps.
+        # A variable also keeps its own size if its start is above eps^(3/4) times the largest.
+        # That limit is lower because a curvature that is only rounding error shrinks the scaled variable by √eps.
         has_size = (own > self.problem.accuracy**0.5 * common) | (self.start_scale > self.problem.eps**0.75 * common)
         return jnp.where(has_size, own, common)
 

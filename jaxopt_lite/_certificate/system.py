@@ -299,7 +299,10 @@ class NewtonSystem:
         return excess <= EPS_MARGIN * eps * solve_scale
 
     def is_short(self, move: Array) -> Array:
-        """The mask of ``|move| <= √δ·u_scale + δ·start_scale``, which is `step_tolerance` without the value's part."""
+        """The mask of ``|move| <= √δ·u_scale + δ·start_scale``.
+
+        For a minimum, this is `step_tolerance` without the value's part. For a root it is looser, since that uses eps.
+        """
         accuracy = self.problem.accuracy
         return abs(move) <= accuracy**0.5 * self.u_scale + accuracy * self.start_scale
 

@@ -63,7 +63,8 @@ def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, m
     floor, here, there = lax.fori_loop(0, 2, sample_floor, (Floor.uncorrected(direction), zeros, zeros))
     slope = here.slopes[0]
     straight = downhill(here)
-    # A penalty's slope cancels the gradient, and near a kink at zero the samples all round that difference alike.
+    # Beside a kink at zero, the slope is the small difference between the gradient and the penalty's slope.
+    # Every sample has the same rounding error in that difference, so their spread misses it. Add a bound on it.
     cancelled = EPS_MARGIN * system.problem.eps * inner(abs(direction), abs(system.row_scale * system.point.gradient))
     is_significant = abs(slope) > NOISE_MARGIN * jnp.ptp(here.slopes) + cancelled
     # With unit curvature, `wall_slope` is also the distance left to the floor. So `bend` bounds the angle between the
@@ -79,10 +80,13 @@ def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, m
     exceeds_rounding = abs(slope) > EPS_MARGIN * system.problem.eps * inner(abs(direction), system.residual_scale)
     may_fall = (is_significant & exceeds_rounding) | (system.has_null_space & _could_lower_value(system, null_slope))
     falls = jnp.where(is_blocked, may_fall, is_significant & ~has_turned)
-    # A variable that starts and ends at zero keeps `length` below any distance to the fit. The others give it a scale.
+    # A zero of the value counts as reached if it is within the distance `near`.
+    # `length` is too short for that if one variable starts and ends at zero, since its tolerance is then tiny.
+    # So allow at least δ times the size of the start along the direction.
     start_length = inner(abs(direction), system.start_scale) / inner(direction, direction)
     near = jnp.fmax(length, system.problem.accuracy * start_length)
-    return falls | (may_hide_slope & _small_value_may_fall(system, here, near) & ~_is_quadratic(system))
+    has_hidden_slope = may_hide_slope & _small_value_may_fall(system, here, near) & ~_is_quadratic(system)
+    return falls | has_hidden_slope
 
 
 def _valley_direction(system: StationarySystem, null_slope: Array, least_curved: Array) -> Array:

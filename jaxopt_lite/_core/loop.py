@@ -18,7 +18,8 @@ from .stopping.rules import Iterate, Rule, Termination
 from .stopping.schedule import Schedule
 from .stopping.stall import Progress, has_stalled, is_oscillating
 
-# An unrolled run has room for this many checks, as 8 × 8 checkpoints. A run that needs more ends in MAX_STEPS.
+# The most checks in an unrolled run. A run that needs more ends in MAX_STEPS.
+# `while_loop` makes a bounded loop into two nested checkpointed scans, and this bound fits in scans of length 8.
 _UNROLLED_CHECKS = 63
 
 
@@ -250,8 +251,11 @@ class Loop(Module):
         merit = problem.merit(point)
         least_merit, _ = state.progress.references
         is_best = merit < least_merit
+        # A step with progress that only the solver can see counts as long.
         is_long = ~trial.is_short | update.hidden_progress
+        # For the schedule: whether the merit equals the least so far, up to rounding.
         is_level = abs(merit - least_merit) <= problem.rounding(merit, is_short=jnp.bool_(False))
+        # For the stall monitor: a step is idle unless it is moving, or gives a new least merit or optimality.
         is_moving = is_long if self.solver._monotone else is_long | is_oscillating(problem, trial)
         is_moving |= update.is_paused
         progress = state.progress.after_step(merit, iterate.optimality, has_progressed=is_moving)
@@ -341,9 +345,11 @@ class Loop(Module):
             iterate = iterate._replace(point=point, optimality=problem.optimality(point))
         status = jnp.where(is_decided, termination.status, state.status)
 
+        # `_point_to_report` may have chosen the latest point only so that it would be checked.
+        # If the run now ends undecided, report the best point instead.
+        # INFEASIBLE keeps the latest, since its violation is least.
         may_pass = False if state.best is None else self.rule.may_pass_if_stalled(problem, iterate)
-        if state.best is not None and may_pass is not False:
-            # The latest point was kept only to be checked. INFEASIBLE keeps it anyway, since its violation is least.
+        if state.best is not None and may_pass is not False:  # a Python False is known while tracing
             reverts = may_pass & ~is_decided & (status != RUNNING) & (status != Status.INFEASIBLE)
             best = iterate._replace(point=state.best, optimality=problem.optimality(state.best))
             iterate = select(reverts, best, iterate)

@@ -151,9 +151,11 @@ class Step(NamedTuple):
         if rows is not None:
             all_tiles = tiles_for(dual.unpadded_rows, sizes().height)
             rows = rows._replace(used=jnp.where(recompute, all_tiles, rows.used))
+        # With shrinking, or in one block, a step leaves some residuals out of date.
         is_always_stale = self.decomposition.shrinks or self.decomposition.is_one_block
-        # Without shrinking, SMO has updated every row, and a zero move skips the product.
+        # Otherwise only an interior-point solve does. After SMO the move is set to zero, which skips the product.
         has_stale_rows = True if is_always_stale else ~jnp.all(end.active)
+        # To recompute is to update from β = 0, where the residual is −y·linear.
         move = jnp.where(recompute, end.beta, jnp.where(has_stale_rows, end.beta - self.beta, 0))
         base = jnp.where(recompute, -dual.signs * dual.linear, self.residual)
         return jnp.where(recompute | ~end.active, base - dual.times(move, rows), end.residual)
@@ -188,10 +190,16 @@ class Step(NamedTuple):
         return Block(matrix, diagonal, beta, residual, lower, upper, Groups(signs, dual.groups.count))
 
     def _shrinking_scores(self, max_rates: Array) -> Array:
-        """Score the variables: 0 for the free ones and the worst violators, up to 1 for other violators, else more."""
+        """Score the variables. Those with the highest scores are shrunk first.
+
+        The free variables and the worst violators get 0, and always stay active.
+        Other violators get a score below 1, and variables that violate nothing get 1 or more.
+        """
         dual = self.dual
         scores = 1 + _kkt_slack(dual, self.beta, self.residual, True, max_rates) / max_violation(max_rates)
-        scores = jnp.where(_is_free(dual, self.beta), 0, jnp.maximum(scores, dual.eps))  # 0 is for those that must stay
+        is_free = _is_free(dual, self.beta)
+        scores = jnp.maximum(scores, dual.eps)  # so that only the variables chosen below get 0
+        scores = jnp.where(is_free, 0, scores)
         worst = _worst_violators(dual, self.beta, self.residual, True, max_rates, self.decomposition.block_size)
         return scatter(scores, worst, 0)
 
@@ -225,9 +233,11 @@ def _select_working_set(dual: Dual, state: _BlockLoop, active: Any, size: int) -
     last_violated = scatter(state.last_violated, worst, state.blocks.astype(jnp.float32) + 1)
     is_worst = last_violated > state.blocks
     is_preferred = _is_free(dual, state.beta) | is_worst
+    # Preferred variables rank by the last block that took them as worst violators. The 2 puts them before all others.
     priority = jnp.where(is_preferred, 2 + last_violated, 0)
     slack = _kkt_slack(dual, state.beta, state.residual, active, state.max_rates)
-    tie_break = slack / state.violation / 2  # in [−½, 0) for a violator
+    # For a violator this is in [−½, 0), so it only orders variables of equal priority, the worst first.
+    tie_break = slack / state.violation / 2
     return least(tie_break - priority, size), last_violated
 
 

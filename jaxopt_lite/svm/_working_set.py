@@ -48,7 +48,8 @@ _NOISE_FACTOR = 4  # a violation below this leaves nothing to gain
 _MIN_TARGET_FACTOR = 0.25  # no step aims for a violation below this
 
 # SMO's budget before an interior-point solve, counted in blocks.
-_SMO_COST_PER_VARIABLE = 2**18  # of a block, where an interior-point solve of m variables costs m³
+# The cost model: an interior-point solve of m variables costs m³, and SMO on a block of b variables costs this times b.
+_SMO_COST_PER_VARIABLE = 2**18
 _MIN_BLOCKS = 2
 _INITIAL_PASSES = 4  # the first budget also covers this many passes over all the variables
 _POOR_GAIN_FACTOR = 3  # multiplies the budget after an interior-point solve that gained less than SMO had
@@ -58,7 +59,8 @@ class WorkingSetState(NamedTuple):
     drift: Array  # Σ Δβᵢ²·Kᵢᵢ over the gradient's updates since it was recomputed, which sets their rounding error
     blocks_left: Array  # SMO's budget before the next interior-point solve
     smo_gain: Array  # the decrease of the objective since the last interior-point solve
-    progress: Progress  # of the idle steps alone, so it never resets: noise can pass for progress between them
+    # The count of steps that made no progress. Other steps do not reset it, since noise can look like progress.
+    progress: Progress
 
 
 class WorkingSet(Solver[Dual]):
@@ -110,8 +112,9 @@ class WorkingSet(Solver[Dual]):
         # the error that its updates have accumulated, or that of a single product.
         drift = state.drift + end.drift
         is_noisy = rounding > tolerance
-        may_converge = end.violation <= jnp.maximum(tolerance, target)  # also if the violation is not known
-        has_drifted = ~(self.rule.product_rounding(drift) <= tolerance / 2)
+        # A step that does not know its violation reports 0, and so may have converged.
+        may_converge = end.violation <= jnp.maximum(tolerance, target)
+        has_drifted = ~(self.rule.product_rounding(drift) <= tolerance / 2)  # negated, so that NaN counts as drift
         recompute = may_converge & (has_drifted | is_noisy)
         alpha = jnp.abs(end.beta)
         gradient = -dual.signs * step.full_residual(end, recompute)

@@ -31,7 +31,8 @@ class Schedule(NamedTuple):
     def after_step(self, iterate: Iterate, is_new_region: Array) -> "Schedule":
         """Reset the threshold in a new region, about which the last check says nothing.
 
-        That takes a long step that changes the merit. Beside zero every step is long, and each would pay for a check.
+        The run is in a new region after a long step whose merit differs from the least so far by more than rounding.
+        Length alone is not enough, since it is relative to ``x``. Near ``x = 0`` every step would then cost a check.
         """
         low_value = jnp.where(self.low_value == 0, _far_below(iterate.point.value), self.low_value)
         return self._replace(threshold=jnp.where(is_new_region, jnp.inf, self.threshold), low_value=low_value)

@@ -123,7 +123,9 @@ class CentralPath(NamedTuple):
         gradient_curvature = largest(objective_gradient) / x_norm  # at which a gradient step is as long as x
         multiplier_curvature = largest(g[n:]) / x_norm
         objective_curvature = jnp.maximum(largest(hessian), gradient_curvature)
-        # With no objective, only the rounding in Jᵀy drives x along the rows, and the regularisation must outweigh it.
+        # In a feasibility problem the objective has no curvature or slope beyond rounding.
+        # The rounding error of Jᵀy would then push x along the null space of J.
+        # So take the curvature from the multipliers, which makes the regularisation large enough to stop that.
         has_objective = objective_curvature > problem.eps**0.75 * multiplier_curvature
         curvature = or_one(jnp.where(has_objective, objective_curvature, multiplier_curvature))
         first_shift = jnp.where(self.last_shift > 0, _SHIFT_DECAY * self.last_shift, _FIRST_SHIFT * curvature)
@@ -140,7 +142,8 @@ class CentralPath(NamedTuple):
         def needs_next_shift(last: _InertiaCorrection) -> Array:
             length = largest(last.step.v[:n])
             has_wrong_inertia = jnp.isnan(length)  # the Cholesky factorisation failed
-            # At the limit on the shift, a gradient step is as long as the radius. More would only slow the run.
+            # Raise the shift to shorten a long step, but only until ‖∇f‖∞/shift equals the radius.
+            # A larger shift would only slow the run.
             is_too_long = (length > radius) & (last.shift < gradient_curvature / _RADIUS)
             return (last.tries == 0) | ((has_wrong_inertia | is_too_long) & (last.tries < _MAX_SHIFTS))
 

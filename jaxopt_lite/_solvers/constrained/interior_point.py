@@ -180,7 +180,9 @@ class InteriorPoint(Solver[Constrained]):
             search=Backtracking.first(state.search.correction),
             progress=select(restores, progress.resumed(), progress),
             move=jnp.zeros_like(state.move),
-            restarts=state.restarts + has_restarted - rescales,  # a rescaling cancels the 1 that its restart adds
+            # A restart adds 1 when its trial is accepted.
+            # One that a change of scale causes does not count, even through restoration, so subtract that 1 in advance.
+            restarts=state.restarts + has_restarted - rescales,
             status=jnp.int32(RUNNING),
         )
         status = status_if(new.progress.idle_steps > _PATIENCE, Status.STALLED, state.status)
@@ -197,7 +199,8 @@ class InteriorPoint(Solver[Constrained]):
         corrects = (search.attempt == Attempt.FULL) & trial.point.finite & (inner(new, new) > inner(old, old))
         was_corrected = search.attempt == Attempt.CORRECTED
         shorter = jnp.where(was_corrected, jnp.int32(Attempt.UNCORRECTED), jnp.int32(Attempt.HALVED))
-        # With c(x) − s added, the correction is the paper's c_soc = α·old + new.
+        # Wächter and Biegler's second-order correction replaces the residual by c_soc = α·old + new.
+        # `CentralPath.direction` adds the correction to the old residual, so store c_soc − old.
         next_search = Backtracking(
             attempt=jnp.where(corrects, jnp.int32(Attempt.CORRECTED), shorter),
             alpha=search.alpha / 2,

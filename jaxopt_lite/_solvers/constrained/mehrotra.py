@@ -29,10 +29,13 @@ _SWEEPS = 3  # of Ruiz's (2001) equilibration
 _PASSES, _POLISH_PASSES = 2, 4  # of the linear solve
 _REGULARISATION_FACTOR = 10  # after a factorisation has failed
 _MAX_REGULARISATION = 1e6
-_PROGRESS = 0.9  # progress lowers the least error to this fraction or, far from a solution, the least gap
+# A step makes progress if the error falls to this fraction of the least so far.
+# Far from a solution, such a fall in the complementarity gap counts too.
+_PROGRESS = 0.9
 _FULL_STEPS = 5  # feasible iterates can cycle, so after this many steps with no progress they take damped ones
-_MAX_GROWTH = 1e3  # stalled iterates that have outgrown their start by this factor are far off centre, and restart
-_PATIENCE, _PATIENCE_WHEN_NEAR = 50, 8  # steps with no progress
+_MAX_GROWTH = 1e3  # a run with no progress restarts once ‖v‖∞ exceeds this multiple of its starting margin
+_PATIENCE = 50  # the steps with no progress after which the run has stalled
+_PATIENCE_WHEN_NEAR = 8  # the same, once the error has been below accuracy^(3/4)
 
 
 class StepKind(enum.IntEnum):
@@ -140,15 +143,17 @@ class Mehrotra(Solver[Quadratic]):
         active = state.active & polishes
         is_fixed = self.bounds.is_fixed | active[0] | active[1]
         old = state.iterate
-        # An inequality's multiplier comes from its duals. A polish has zeroed those, so a refinement keeps y.
-        estimates = old.multipliers(self.bounds.is_fixed | (state.kind == StepKind.REFINE))
+        # First take the multipliers of the last iterate. An inequality's is z_upper − z_lower.
+        # A polish has set those duals to zero, so a refinement keeps y for every row.
+        keeps_y = self.bounds.is_fixed | (state.kind == StepKind.REFINE)
         iterate = Interior(
             v=jnp.where(active[0], self.bounds.lower, jnp.where(active[1], self.bounds.upper, old.v)),
             slacks=old.slacks,
             duals=jnp.where(polishes, 0, old.duals),
-            y=estimates,
+            y=old.multipliers(keeps_y),
         )
-        iterate = iterate._replace(y=iterate.multipliers(is_fixed))  # in a polish, 0 for the inactive rows
+        # In a polish the duals are now zero, so this keeps y for the active rows and gives 0 for the others.
+        iterate = iterate._replace(y=iterate.multipliers(is_fixed))
 
         x, s = problem.split(iterate.v)
         g = jnp.concatenate([dot(self.P, x) + self.q + dot(iterate.y, self.A), -iterate.y])
