@@ -40,6 +40,7 @@ def duality_gap(problem: Quadratic, point: KKTPoint) -> Gap:
     x_slacks, row_slacks = slacks[: x.size], slacks[x.size :]
     has_multiplier = jnp.isfinite(x_slacks) & (abs(gradient) > problem.accuracy * x_terms)
     residuals = abs(jnp.concatenate([jnp.where(has_multiplier, 0, gradient), problem.excess(rows)]))
+    # A gradient entry that is not a multiplier still adds to the gap, over its slack or over |x| if that is less.
     distances = jnp.concatenate([jnp.where(has_multiplier, x_slacks, jnp.minimum(x_slacks, abs(x))), row_slacks])
 
     # Add the rounding error to the gap. Far along a ray it could hide the slope.

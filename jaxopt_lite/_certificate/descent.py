@@ -78,7 +78,9 @@ def expanding_search(system: StationarySystem, gradient: Array, line: Line) -> E
     )
     max_length = jnp.where(is_jump, 1, divide(total_projection, squared_norm))
     min_length = _EXPANSION * system.problem.accuracy * divide(u_projection, squared_norm)
-    if not system.is_stored:  # Corrections are dear, and a valley is straight over a fraction of the step tolerance.
+    if not system.is_stored:
+        # Corrections are costly, and a valley is straight over a fraction of the step tolerance.
+        # So a search along a valley starts at √δ/4 times the scale, and not at 4δ times it.
         min_length /= jnp.where(follows_valley, MUCH_LARGER * system.problem.accuracy**0.5, 1)
     min_length = jnp.maximum(jnp.maximum(min_length, eps**3 * max_length), jnp.finfo(min_length.dtype).tiny)
     # Variables with no curvature have no scale but their own magnitudes, which can be tiny by chance.

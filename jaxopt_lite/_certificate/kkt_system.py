@@ -182,7 +182,10 @@ class KKTSystem(StationarySystem):
         return jnp.where(jnp.any(self.violation_signs(point) != 0), jnp.inf, change)
 
     def least_curved(self, start: Array) -> LeastCurved:
-        """Find that direction for ``H + ρJᵀJ`` with a large ``ρ`` (Finsler's lemma), then restore ``Jv = 0``."""
+        """Estimate the direction of least curvature along the active constraints.
+
+        Find that of ``H + ρJᵀJ`` with a large ``ρ`` (Finsler's lemma), and then correct it so that ``Jv = 0``.
+        """
         is_primal = self.is_primal
         rho = self.face.eps**-0.5 if self.is_stored else _PENALTY**2
 

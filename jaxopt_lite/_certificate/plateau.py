@@ -31,6 +31,7 @@ def is_false_root(system: NewtonSystem, is_wanted: Array) -> tuple[Array, Array]
         def change_at(t: Array) -> Array:
             return (system.point_after(t * vector).residual - system.point.residual) / or_one(noise)
 
+        # In these units the noise is 1, or 0 for an equation that has none. The largest level is 1/√eps times it.
         return has_exponential_edge(
             change_at, jnp.sign(noise), system.problem.eps**-0.5, is_wanted & jnp.any(vector != 0)
         )
@@ -69,7 +70,8 @@ def is_false_minimum(
             is_correction_error = abs(change) <= NOISE_MARGIN * floor.decrement
             return jnp.where(is_correction_error & (t > -1), 0, change)
 
-        max_level = system.face.eps**0.5 * inner(line.vector, line.vector)  # the rise of a curvature that is zero
+        # A curvature below √eps counts as zero. This is about the rise that it can cause along the line.
+        max_level = system.face.eps**0.5 * inner(line.vector, line.vector)
         is_tested = is_wanted & jnp.any(line.vector != 0)
         return has_exponential_edge(change_at, noise, max_level, is_tested, trusts_ends=~line.follows_valley)
 
@@ -145,7 +147,9 @@ def has_exponential_edge(
     def evaluate(state: _Edge) -> _Edge:
         count = state.evaluations
         is_end = count < len(ends)
-        crossing, step = jnp.divmod(count - len(ends), bisections)  # What the ends write with these is overwritten.
+        # While the two ends are evaluated, `crossing` is −1, and the updates of the bisection mean nothing.
+        # The bisections that follow overwrite them.
+        crossing, step = jnp.divmod(count - len(ends), bisections)
         threshold = jnp.where(crossing == 0, state.level, _GROWTH * state.bisection.outside_size)
         whole_line = _Bisection(zero, zero + 1, jnp.maximum(*state.end_sizes), threshold)
         bisection = select(step == 0, whole_line, state.bisection)

@@ -45,12 +45,12 @@ class LinearityTest(NamedTuple):
 
     @property
     def fails_on_both_sides(self) -> Array:
-        """At every radius."""
+        """The mask of the variables for which the linear model held at no probe, on either side."""
         return ~self.holds[1]
 
     @property
     def holds_on_both_sides(self) -> Array:
-        """In one trial."""
+        """The mask of the variables for which the linear model held at both probes of one opposite pair."""
         return self.holds[2]
 
 

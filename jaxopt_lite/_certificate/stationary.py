@@ -39,7 +39,9 @@ class StationarySystem(NewtonSystem):
         hessian = Operator.symmetric(problem.finite_hessian_product(point))
         matrix = stored(hessian.scaled(prescale, prescale), cls.structure(problem), point.x)
         if isinstance(matrix, Dense):
-            # A coupled block shares its largest scale, which an indefinite Hessian may have off the diagonal.
+            # In an indefinite Hessian, a diagonal entry can be far smaller than the rest of its row implies.
+            # `diagonal_scale` takes the implied size if the entry is below this fraction of it.
+            # The fraction is 1 for a coupled term, since the variables of a block share their largest scale.
             least_fraction = problem.hessian_eps if problem.is_entrywise else 1
             root_diagonal = diagonal_scale(matrix.entries, least_fraction) / prescale
         else:

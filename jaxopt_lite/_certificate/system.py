@@ -144,9 +144,14 @@ class NewtonSystem:
 
     @property
     def is_binding(self) -> Array:
-        """The mask of the equations that have to hold, and of the inequalities whose slack is only rounding error."""
+        """The mask of the free variables and the binding constraints, whose equations have to hold.
+
+        It is false for a variable that a bound or a kink fixes.
+        A constraint is binding if it is active, or if its slack is only rounding error.
+        """
         if not self.has_active_set:
             return jnp.bool_(True)
+        # The tangent part of a generic vector is zero only at the fixed variables and the inactive constraints.
         return self.face.tangent(uniform_pattern(self.residual_scale, 0)) != 0
 
     @property
@@ -247,10 +252,11 @@ class NewtonSystem:
         return self.problem.evaluate(self.projected(self.point.x + self.column_scale * move))
 
     def solve(self, b: Array, least_curvature: Array | None = None) -> Step:
-        """Return ``F′⁻¹b``. A Krylov method gains a few digits, and stops at the rounding error of ``F``.
+        """Return ``F′⁻¹b``. A Krylov method gains a few digits.
 
-        That can overlook a long move along a direction of little curvature. Given the `least_curvature`, a solve with
-        a small ``b`` aims for an error below ``δ``.
+        If ``b`` is itself near the rounding error of ``F``, the method stops at that error.
+        Such a rough solve can overlook a long move along a direction of little curvature.
+        Given the `least_curvature`, a solve with a small ``b`` therefore aims for an error below ``δ``.
         """
         normal, reduced_b = self.face.split(b)
         reduced_b = self.face.tangent(reduced_b)

@@ -40,7 +40,8 @@ class _Samples(NamedTuple):
 def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, may_hide_slope: Array) -> Array:
     """Whether the slope along the valley is significant, and keeps its sign downhill over a short move.
 
-    If a kink blocks the way, the slope beside the point decides alone: it must be neither significant nor large.
+    If a kink blocks that move, the slope beside the point decides alone.
+    The valley may then fall if that slope is significant and above rounding, or if its null part `_could_lower_value`.
     With ``may_hide_slope``, a slope that is not significant counts too, if it matters beside a small value.
     """
     # With no factorisation, what MINRES could not remove from the residual stands for its null part.
@@ -102,7 +103,7 @@ def _valley_direction(system: StationarySystem, null_slope: Array, least_curved:
 def _short_length(system: StationarySystem, direction: Array) -> Array:
     """The longest move along the direction within each tolerance that is not zero.
 
-    The tolerances are those of `step_tolerance`, but with each scale capped as it is for the searches.
+    The tolerances are those of `step_tolerance`, but with the capped `search_scale` in place of `u_scale`.
     """
     accuracy = system.problem.accuracy
     tolerances = accuracy**0.5 * system.search_scale + accuracy * (system.start_scale + system.value_scale)

@@ -33,7 +33,7 @@ class _State(NamedTuple):
 def interior_point(block: Block, tol: Array) -> Array:
     """Return the block's solution ``β``, or its start if that has no higher a value."""
     matrix, diagonal, beta, residual, lower, upper, groups = block
-    matrix = matrix[: len(beta)]
+    matrix = matrix[: len(beta)]  # A matrix that was stored in strips can end in rows of padding.
     max_diagonal, max_beta, max_residual = reductions([], [abs(diagonal), abs(beta), abs(residual)])
     # Without a bound there may be no solution, so let beta grow by a large factor and no more.
     radius = _MAX_GROWTH * (max_beta + max_residual / max_diagonal)

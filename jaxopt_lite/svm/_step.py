@@ -227,7 +227,8 @@ class Step(NamedTuple):
 def _select_working_set(dual: Dual, state: _BlockLoop, active: Any, size: int) -> tuple[Array, Array]:
     """Return the next block's indices, and the new ``last_violated``.
 
-    The worst violators come first, then the free variables that were selected most recently, then other violators.
+    The worst violators come first, then the free variables, then other violators.
+    Among the free variables, those that were worst violators most recently come first.
     """
     worst = _worst_violators(dual, state.beta, state.residual, active, state.max_rates, size)
     last_violated = scatter(state.last_violated, worst, state.blocks.astype(jnp.float32) + 1)

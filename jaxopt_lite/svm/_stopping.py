@@ -68,7 +68,8 @@ class ViolationRule(Rule[DualForm]):
         score_scale = jnp.full_like(linear_scale, jnp.nan) if machine.finds_margin else _score_scale(dual, diagonal)
         scale = 1 if machine.finds_margin else or_one(jnp.fmin(target_scale, score_scale))
         if tol is None:
-            tol = DEFAULT_TOL * jnp.clip(1, DEFAULT_TOL * scale, scale)  # LIBSVM's, within 1e-6 to 1e-3 of the scale
+            # This is LIBSVM's tolerance of 1e-3, clipped to the range from 1e-6·scale to 1e-3·scale.
+            tol = DEFAULT_TOL * jnp.clip(1, DEFAULT_TOL * scale, scale)
         elif is_relative:
             tol *= jnp.minimum(scale, 1)
         elif not machine.has_labels:

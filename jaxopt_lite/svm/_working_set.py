@@ -13,7 +13,8 @@ One step of the solver (`_step.py`) is:
 
 1. Shrink: keep the free variables and the worst violators *active*, and fix the others for this step. As in LIBSVM,
    an active variable is one that is not shrunk, and not one whose bound is active.
-2. Select a working set, or *block*, of active variables: the worst violators, then the latest free ones.
+2. Select a working set, or *block*, of active variables: the worst violators, then the free variables.
+   Among the free variables, those that were worst violators most recently come first.
 3. Solve the dual on that block by sequential minimal optimisation (SMO), which minimises exactly over one pair at a
    time, with the second-order selection of Fan, Chen and Lin (2005). See `_block.py`.
 4. Update ``r`` on the active rows, and return to 2 until their violation has fallen by a fixed factor or a budget ends.

@@ -37,7 +37,7 @@ _SHIFT_GROWTH = 8  # after a shift that was too small
 _SHIFT_DECAY = 1 / 3  # from one step's shift to the first that the next step tries
 _MAX_SHIFTS = 40
 _RADIUS = 10  # a step beyond this times max(‖x‖∞, 1) comes from a Hessian that is too nearly singular to trust
-_PASSES = 3  # of the linear solve
+_PASSES = 3  # of the linear solve. Every pass after the first is iterative refinement
 
 
 class NewtonDirection(NamedTuple):

@@ -26,7 +26,7 @@ from ..._problems.quadratic import Quadratic
 from .barrier import Bounds, Interior, ProgramScaling
 
 _SWEEPS = 3  # of Ruiz's (2001) equilibration
-_PASSES, _POLISH_PASSES = 2, 4  # of the linear solve
+_PASSES, _POLISH_PASSES = 2, 4  # of the linear solve. Every pass after the first is iterative refinement
 _REGULARISATION_FACTOR = 10  # after a factorisation has failed
 _MAX_REGULARISATION = 1e6
 # A step makes progress if the error falls to this fraction of the least so far.
