@@ -88,6 +88,10 @@ class Loss(Module):
         """The amount by which an offset lowers the best constant. The weights of each column sum to 1."""
         return jnp.sum(weights * offset, axis=0)
 
+    @property
+    def _has_rays(self) -> bool:
+        return type(self)._recession_gains is not Loss._recession_gains
+
     def _recession_gains(self, move: Array, y: Array) -> Array | None:
         """Return numbers that are all >= 0 if the loss never rises along the move, and so has no minimum."""
         return None

@@ -34,7 +34,12 @@ def centre(data: Any, weights: Any = None) -> Any:
         ranks = np.arange(min(_SAMPLED_ROWS, len(rows))) % xp.maximum(running_count[-1], 1)
         positions = xp.sum(running_count <= ranks[:, None], axis=1).clip(max=len(rows))
         sample = data[candidates[positions]]
+    return clipped_to_sample(mean, sample)
 
+
+def clipped_to_sample(mean: Any, sample: Any) -> Any:
+    """Clip each column's mean to a few typical deviations from the median of a sample of rows."""
+    xp = np if isinstance(sample, np.ndarray) else jnp
     median = _nth_largest(xp, sample, len(sample) // 2)
     deviations = abs(sample - median)
     # Take the median of the non-zero deviations, since most are zero in an indicator. A lone one may be an outlier.

@@ -14,7 +14,7 @@ from .._jax.tracing import known_value
 from .._solvers.stochastic.epochs import Stochastic
 from ..losses import Hinge, Loss, _Function
 from ._design import SparseColumns
-from ._terms import split_ridge
+from ._terms import is_coercive, split_ridge
 
 
 class Data(NamedTuple):
@@ -26,6 +26,7 @@ class Data(NamedTuple):
     offset: Any  # None, or a number for each row, or for each row and output
     loss: Loss
     penalty: Term | None
+    is_coercive: bool  # whether the penalty is known to be, so that only the intercept can recede
     intercept: bool
     key: Any
     batch_size: int
@@ -85,6 +86,7 @@ def checked(
         offset=offset,
         loss=loss,
         penalty=penalty,
+        is_coercive=is_coercive(penalty),
         intercept=bool(intercept),
         key=checks.random_key(jax.random.key(0) if key is None else key) if stochastic else None,
         batch_size=min(checks.count("batch_size", batch_size, 1), X.shape[0]) if stochastic else 0,

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from .._data import sparse
 from .._data.arrays import by_row, divide, gather, or_one
-from .._data.centring import centre
+from .._data.centring import centre, clipped_to_sample
 from .._data.sparse import Sparse
 from .._jax.backend import dot
 from .._jax.control import when
@@ -20,7 +20,7 @@ from .._linalg.tiles import Tiles, tiles_of
 from ._strips import sum_over_rows
 
 _MOMENT_WIDTH = 8  # shortens the strips for the moments: so little work is quickest in a core's own cache
-_MAX_MEAN = 128  # times the geometric mean of a column's non-zeros. A larger mean is due to outliers
+_MAX_MEAN = 4  # times the geometric mean of a column's non-zeros. A larger mean is due to outliers
 _DENSE_TILE = 64  # columns that a restricted product takes at once
 _SPARSE_TILE = 512  # the same, in pieces of columns
 
@@ -157,11 +157,14 @@ class SparseColumns(Design):
         return SparseColumns(pieces, shift, starts, height)
 
     def standardised(self, weights: Array, intercept: bool, ridge: Any, centres: bool, scales: bool) -> Any:
-        is_centred = centres and self._has_typical_mean(weights)
-        design, subtracted = self._with_full_columns_centred(weights, is_centred) if centres else (self, 0)
+        design, subtracted, is_shifted = self, jnp.zeros_like(self.shift), jnp.bool_(False)
+        if centres:
+            is_full = self._full_columns(jnp.ones_like(weights))
+            design, subtracted = self._with_columns_centred(weights, is_full)
+            is_shifted = ~is_full & self._has_typical_mean(weights)
         average = design._sums(weights, 1)
         squares = design._sums(weights, 2)
-        mean = is_centred * average
+        mean = is_shifted * average
         variance = jnp.maximum(squares - mean**2, jnp.finfo(mean.dtype).eps ** 0.5 * squares)
         scale = _power_of_two_scale(abs(average + subtracted), variance + ridge, scales)
         scaling = Scaling(scale, subtracted + mean if intercept else None)
@@ -184,16 +187,25 @@ class SparseColumns(Design):
         is_typical = means <= _MAX_MEAN * jnp.min(magnitudes, where=magnitudes > 0, initial=jnp.inf)
         return when(~jnp.all(is_typical), by_geometric_mean, is_typical)
 
-    def _with_full_columns_centred(self, weights: Array, is_wanted: Any) -> tuple[Self, Array]:
-        """Centre the stored entries of the columns that have no zero, and return the means that were subtracted.
+    def _full_columns(self, ones: Array) -> Array:
+        is_set = (self.transposed.values != 0).astype(ones.dtype)
+        return self._with_values(is_set)._sums(ones, 1) == self.height
+
+    def _with_columns_centred(self, weights: Array, is_full: Array) -> tuple[Self, Array]:
+        """Centre the stored entries of the columns that have no zero, and return the centres that were subtracted.
 
         Only such a column can lie so far from the origin that an implicit shift would lose its digits.
         """
-        columns, _, values = self.transposed
-        is_set = (values != 0).astype(values.dtype)
-        is_full = self._with_values(is_set)._sums(jnp.ones_like(weights), 1) == self.height
-        means = (is_full & is_wanted) * self._sums(weights, 1)
-        return self._with_values(values - is_set * means[columns, None]), means
+        columns, rows, values = self.transposed
+
+        def clipped(means: Array) -> Array:
+            """Take each column's first piece as its sample. A row with no weight counts as the mean."""
+            first_rows, first_values = (part.at[self.starts[:-2]].get(mode="clip") for part in (rows, values))
+            sample = jnp.where(weights[first_rows] > 0, lax.stop_gradient(first_values), means[:, None])
+            return clipped_to_sample(means, sample.T)
+
+        centres = is_full * when(jnp.any(is_full), clipped, lax.stop_gradient(self._sums(weights, 1)))
+        return self._with_values(values - (values != 0) * centres[columns, None]), centres
 
     def _with_values(self, values: Array) -> Self:
         return updated(self, transposed=self.transposed._replace(values=values))

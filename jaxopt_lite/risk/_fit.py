@@ -34,7 +34,7 @@ from ._hinge import fit_hinge
 from ._model import Model
 from ._path import Path
 from ._task import Task
-from ._terms import has_lambda_max
+from ._terms import has_lambda_max, is_known_positive
 
 _SQUARED = Squared()
 _DEFAULT_FRACTIONS = np.geomspace(1, 1e-3, 50)  # of lambda_max
@@ -91,7 +91,9 @@ def fit(
     options = _with_cache_key(options, data)
     model = _fit(data, *pytrees.settings((_start(init, data), checks.tolerance(tol), options), data.dtype))
     if _needs_float64(data, model, tol, options):
-        model = _rounded(in_float64(_fit, data, _start(model, data), None, options), model)
+        # With no penalty, the fit may have stalled so far along a ray that no step from there would show it.
+        start = _start(init if penalty is None else model, data)
+        model = _rounded(in_float64(_fit, data, start, None, options), model)
     failure.report(model.result, on_failure, tol, explain)
     return names.given_to(model)
 
@@ -137,6 +139,7 @@ def path(
         _check_has_lambda_max(data.penalty, "Pass scales.")
     else:
         scales = _checked_scales(scales, penalty, data.loss)
+        data = data._replace(is_coercive=data.is_coercive and is_known_positive(scales))
     settings = pytrees.settings((scales, _start(init, data), checks.tolerance(tol), options), data.dtype)
     models, worst = compiled(_path, data, *settings)
     if _needs_float64(data, models, tol, options):

@@ -18,8 +18,9 @@ from .._solvers.proximal.backtracking import Armijo, armijo_search
 from . import _sparse_descent
 from ._bounded_l1 import BoundedL1
 from ._penalty import Separable
-from ._problem import Standardised, Typical
+from ._problem import Details, Standardised, Typical
 from ._quadratic import Hessian, by_proximal_gradient, projected_cg
+from ._recession import seek_ray
 from ._risk import Risk
 from ._working_set import MIN_ADMITTED, WorkingSet, working_mask
 
@@ -34,7 +35,7 @@ _MAX_BFGS_CHANGE = 4  # the factor by which an update may change the curvature a
 _FORCING = 0.1  # or the square root of the relative residual, if that is smaller
 _MAX_FORCING = 0.3  # also, no inner solve goes below this fraction of tol
 # Further factors on the forcing term.
-_EXACT_FORCING = 0.01  # for active-set steps, which cost no pass over the data
+_EXACT_FORCING = 0.01  # for active-set steps, which cost no pass over the data, and steps that must show a ray
 _GRADIENT_FORCING = 0.1  # for proximal gradient steps, which cost none either
 _SWEEP_FORCING = 0.5  # for sparse sweeps, which know the residual only as it was during the last sweep
 
@@ -49,8 +50,6 @@ _NEXT_LENGTHS = 8  # the raised shift puts the model's minimiser at most this ma
 
 _VALUE_ROUNDINGS = 16
 _PATIENCE = 3  # steps without progress
-_NOISE_MARGIN = 16  # times the accuracy: a smaller fraction of a move along a ray is the error of the other variables
-_PENALISED_FRACTION = 0.1  # times √accuracy. A move counts as unpenalised if a smaller fraction of it is penalised
 
 
 class State(NamedTuple):
@@ -62,8 +61,9 @@ class State(NamedTuple):
     shift: Array  # adds shift·I, for a loss that has less curvature here than a step away
     length: Array  # of the last step, relative to Newton's; 0 if there was none
     progress: Progress  # which leaves out the trials whose line search failed
-    suspects_ray: Array  # whether a step looked like a recession direction, and the value has hardly fallen since
-    is_unbounded: Array  # whether the last step was a recession direction
+    suspects_ray: Array  # whether any step has looked like a recession direction
+    is_unbounded: Array  # whether the last step was near a recession direction
+    influence: Array  # see `Standardised.influence`
 
 
 class _Subproblem(NamedTuple):
@@ -140,9 +140,10 @@ class ProximalNewton(Solver[Standardised]):
     tol: Array  # the optimality that is asked for
     explicit: bool  # whether the Hessian is formed
     mixed_precision: bool  # whether it may be formed in float32
+    is_coercive: bool  # whether the penalty is known to be
     capacity: int = 0  # the most variables of a working set whose Gram matrix is formed; 0 for none
     by_columns: bool = False  # whether coordinate descent goes first, on the columns of a sparse matrix
-    reports_rays: bool = False  # whether its points carry `State.suspects_ray` as their details, for `NewtonTest`
+    reports_details: bool = False  # whether its points carry `Details`, for `NewtonTest`
 
     _max_steps = 1000
     _terms = "all"
@@ -152,36 +153,37 @@ class ProximalNewton(Solver[Standardised]):
         scores = self._scores(problem, x)  # as `_init` does, so that the compiler keeps one of the two
         value = problem.risk.value(scores) + problem.regulariser.value(problem.coef(x))
         point = _point(problem, x, value, scores)
-        return self._with_details(point, jnp.bool_(False))
+        return self._with_details(point, Details(jnp.bool_(False), jnp.ones_like(x)))
 
-    def _with_details(self, point: Point, suspects_ray: Array) -> Point:
-        return point._replace(details=suspects_ray) if self.reports_rays else point
+    def _with_details(self, point: Point, details: Details) -> Point:
+        return point._replace(details=details) if self.reports_details else point
 
     def _init(self, problem: Standardised, point: Point, warm: None) -> State:
         x = point.x
         zero = jnp.zeros_like(point.value)
         first_damping = problem.eps**_FIRST_DAMPING_POWER
-        is_unpenalised = problem.regulariser.ridge is None and problem.term is None
         return State(
             scores=self._scores(problem, x),
             hessian=jnp.zeros((x.size, x.size), x.dtype) if self.explicit else None,
             is_stale=jnp.bool_(True),
             float32_left=jnp.int32(_MAX_FLOAT32_HESSIANS * self.mixed_precision),
-            damping=zero + max(first_damping, _FLOAT32_DAMPING * is_unpenalised),
+            damping=zero + max(first_damping, _FLOAT32_DAMPING * problem.is_unpenalised),
             shift=first_damping / self.typical.step,
             length=zero,
             progress=Progress.start(),
             suspects_ray=jnp.bool_(False),
             is_unbounded=jnp.bool_(False),
+            influence=jnp.ones_like(x),
         )
 
     def _propose(self, problem: Standardised, point: Point, state: State) -> Proposal:
         state = self._with_hessian(problem, state) if self.explicit else state
-        target = self._minimise_model(problem, point, state)
+        target = problem.without_common_shift(self._minimise_model(problem, point, state))
         move = target - point.x
         target_scores = self._scores(problem, target)
 
-        rounding = _VALUE_ROUNDINGS * problem.eps * (jnp.abs(point.value) + self.typical.slope * point.x_norm)
+        magnitude = jnp.abs(point.value) + self.typical.slope * largest(state.influence * point.x)
+        rounding = _VALUE_ROUNDINGS * problem.eps * magnitude
         search = _line_search(problem, point, state.scores, target, target_scores, rounding)
         x = _interpolate(point.x, target, search.length)
         scores = _interpolate(state.scores, target_scores, search.length)
@@ -195,12 +197,9 @@ class ProximalNewton(Solver[Standardised]):
         length = jnp.where(new.finite, search.length, 0)
         progressed = (length > 0) & ((decrease > rounding) | (new_residual < old_residual / 2))
 
-        penalised_move = problem.regulariser.largest_penalised_move(problem.coef(move))
-        is_unpenalised = penalised_move <= _PENALISED_FRACTION * problem.accuracy**0.5 * largest(move)
-        scores_recede = problem.risk.scores_recede(target_scores - state.scores, problem.accuracy)
-        is_decrease_small = decrease <= problem.accuracy * self.typical.slope
-        may_be_ray = scores_recede & is_unpenalised & is_decrease_small
-        negligible = _NOISE_MARGIN * problem.accuracy * largest(target_scores - state.scores)
+        is_flat = decrease <= jnp.maximum(problem.accuracy * self.typical.slope, rounding)
+        score_move = target_scores - state.scores
+        may_be_ray, is_unbounded = seek_ray(problem, state.scores, move, score_move, is_flat, self.is_coercive)
 
         progress = state.progress.after_step(has_progressed=progressed | may_be_ray)
 
@@ -217,8 +216,9 @@ class ProximalNewton(Solver[Standardised]):
             shift=jnp.where(search.length > _SHORT_LENGTH, state.shift / _DECAY, jnp.fmax(state.shift, raised_shift)),
             length=length,
             progress=select(search_succeeded | may_be_ray, progress, state.progress),
-            suspects_ray=(state.suspects_ray | may_be_ray) & is_decrease_small,
-            is_unbounded=when(may_be_ray, lambda _: problem.is_ray(move, negligible), may_be_ray),
+            suspects_ray=state.suspects_ray | may_be_ray,
+            is_unbounded=is_unbounded,
+            influence=select(length > 0, problem.influence(x, scores, self.typical), state.influence),
         )
         return Proposal(x, following, (new.value, new.gradient))
 
@@ -252,6 +252,9 @@ class ProximalNewton(Solver[Standardised]):
         nonsmooth = BoundedL1(part.l1, part.lower, part.upper)
         ridge = part.ridge + state.shift
         if state.hessian is None:
+            # Only an accurate step shows a ray, since the residual along it is tiny.
+            if problem.is_unpenalised and problem.may_have_rays:
+                forcing *= _EXACT_FORCING
             model = _Subproblem(problem, point, state.scores, state.damping, ridge, nonsmooth, forcing * residual)
             if self.by_columns:
                 return model.by_sparse_descent()
@@ -275,7 +278,8 @@ class ProximalNewton(Solver[Standardised]):
     def _update(self, problem: Standardised, state: State, trial: Trial) -> Update:
         status = status_if(state.progress.idle_steps > _PATIENCE, Status.STALLED)
         status = status_if(state.is_unbounded, Status.UNBOUNDED, status)
-        return Update(state, state.length, status, point=self._with_details(trial.point, state.suspects_ray))
+        point = self._with_details(trial.point, Details(state.suspects_ray, state.influence))
+        return Update(state, state.length, status, point=point)
 
     def _backtrack(self, problem: Standardised, state: State, trial: Trial) -> Update:
         idle_steps = state.progress.idle_steps

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._core.term import Term
-from .._data.arrays import by_row, clip, divide, largest
+from .._data.arrays import by_row, clip, divide
 from .._jax.module import Module, static
 from . import _terms
 
@@ -77,13 +77,13 @@ class Penalty(Module):
         lower, upper = bounds or (zeros - jnp.inf, zeros + jnp.inf)
         return Separable(zeros if self.ridge is None else self.ridge, l1, lower, upper)
 
-    def largest_penalised_move(self, move: Array) -> Array:
-        """The largest entry of a move of ``coef``, among those that are penalised or head for a finite bound."""
+    def resists(self, move: Array) -> Array:
+        """The mask of the entries of a move of ``coef`` that are penalised, or head for a finite bound."""
         if not self.is_separable:
-            return jnp.full((), jnp.inf, move.dtype)
+            return jnp.ones(move.shape, bool)
         part = self.separable_part(move)
         is_bounded = jnp.isfinite(jnp.where(move > 0, part.upper, part.lower))
-        return largest(move * ((part.ridge > 0) | (part.l1 > 0) | is_bounded))
+        return (part.ridge > 0) | (part.l1 > 0) | is_bounded
 
     def dual_norm(self, gradient: Array) -> Array:
         return _terms.dual_norm(self.term, gradient)

@@ -9,10 +9,12 @@ from .._core.blocks import blocks
 from .._core.problem import Point
 from .._core.result import Status, status_if
 from .._core.stopping.rules import Iterate, Rule, Termination
-from .._data.arrays import largest
+from .._data.arrays import by_row, largest, or_one
 from .._data.layout import Layout
+from .._jax.control import when
 from .._jax.module import frozen
 from .._problems.composite import Composite
+from ..losses import Squared
 from ._design import Scaling
 from ._penalty import Penalty
 from ._risk import Moments, Risk
@@ -23,6 +25,7 @@ _RESIDUAL_ROUNDINGS = 4
 _STALLED_ROUNDINGS = 64
 _STEP_ROUNDINGS = 16
 _GAP_ROUNDINGS = 4
+_LARGE_NORM = 16  # times the typical scale of a variable
 _GAP_MARGIN = 10  # a safety factor on a gap that is only estimated, or that is to overrule a stall
 
 
@@ -32,6 +35,13 @@ class Typical(NamedTuple):
     slope: Array  # the root mean square of the loss's derivative
     step: Array  # one over the curvature
     infimum: Array  # of the risk, over all scores
+
+
+class Details(NamedTuple):
+    """What `ProximalNewton` tells `NewtonTest` about a point."""
+
+    suspects_ray: Array
+    influence: Array  # see `Standardised.influence`
 
 
 class Gap(NamedTuple):
@@ -69,6 +79,21 @@ class Standardised(Composite):
         width, *_ = self.regulariser.shape
         return self.theta(x)[:width]
 
+    @property
+    def is_unpenalised(self) -> bool:
+        return self.regulariser.ridge is None and self.term is None
+
+    @property
+    def may_have_rays(self) -> bool:
+        return isinstance(self.risk, Risk) and self.risk.loss._has_rays
+
+    def without_common_shift(self, x: Array) -> Array:
+        """Centre the classes of a softmax that has no penalty. Only rounding error would move them together."""
+        if not (self.risk.couples_outputs and self.is_unpenalised):
+            return x
+        theta = self.theta(x)
+        return (theta - jnp.mean(theta, axis=1, keepdims=True)).ravel()
+
     def scores(self, x: Array) -> Array:
         return self.risk.scores(self.theta(x))
 
@@ -90,25 +115,33 @@ class Standardised(Composite):
             return super().inverse_curvature(point)
         return self.step, 0
 
+    def penalised_part(self, move: Array) -> Array:
+        """The move, with zeros at the entries that the penalty does not resist."""
+        coef = self.coef(move)
+        part = jnp.where(self.regulariser.resists(coef), coef, 0).ravel()
+        return jnp.pad(part, (0, move.size - part.size))
+
     def is_unbounded(self, point: Point) -> Array:
         """Whether the point is itself a recession direction, as one that separates the classes is."""
-        is_unpenalised = self.regulariser.largest_penalised_move(self.coef(point.x)) == 0
+        is_unpenalised = jnp.all(self.penalised_part(point.x) == 0)
         return is_unpenalised & self.risk.is_unbounded_at(self.scores(point.x))
 
-    def is_ray(self, move: Array, negligible: Array) -> Array:
-        """Whether the move is a recession direction: no row's loss rises by more than the error of its own terms.
+    def influence(self, x: Array, scores: Array, typical: Typical) -> Array:
+        """Each column's root mean square, weighted by the rows' relative slope and curvature, but at most 1.
 
-        Entries up to ``negligible`` count as zero. A test on the scores alone would be fooled by an outlier in ``X``.
+        An outlier can set a column's scale and then lie where the loss is flat. Its variable is then huge, but adds
+        little rounding error, and has a tiny gradient. With no large variable, this gives ones and costs nothing.
         """
-        theta = self.theta(move)
-        if self.risk.couples_outputs:  # softmax ignores a common shift of the classes
-            theta -= jnp.mean(theta, axis=1, keepdims=True)
-        kept = jnp.where(abs(theta) > negligible, theta, 0)
-        if self.scaling.origin is not None:
-            # Test the user's intercept, since the standardised one may only be undoing the centring.
-            coef, intercept = self.scaling.unstandardise(kept.at[-1].set(theta[-1]))
-            kept = jnp.where(abs(intercept) > negligible, kept, self.scaling.standardise(coef, 0 * intercept))
-        return self.risk.is_ray(kept, self.accuracy**0.5)
+        risk = self.risk
+        if not isinstance(risk, Risk) or isinstance(risk.loss, Squared):  # which is nowhere flat
+            return jnp.ones_like(x)
+
+        def measure(_: Array) -> Array:
+            slopes = risk.loss._slopes(scores, risk.y) / or_one(typical.slope)
+            weights = by_row(risk.weights, slopes**2) + typical.step * risk.curvatures(scores)
+            return jnp.minimum(jnp.sqrt(risk.design.squares(weights)).ravel(), 1)
+
+        return when(largest(x) > _LARGE_NORM * typical.slope * typical.step, measure, jnp.ones_like(x))
 
     def gap(self, x: Array, slopes: Array | None = None) -> Gap:
         """The duality gap, as a sum of two Fenchel–Young slacks. Any ``slopes`` replace the loss's derivatives."""
@@ -153,9 +186,7 @@ class NewtonTest(Rule[Standardised]):
         return is_short & is_stationary & ~self._predicts_large_gap(problem, iterate.point)
 
     def check_convergence(self, problem: Standardised, iterate: Iterate, stalled: Array) -> Termination:
-        # The slope along a recession direction also sinks into rounding error, so a stall there proves nothing.
-        suspects_ray = iterate.point.details
-        is_at_rounding = stalled & ~suspects_ray & self._is_stationary(problem, iterate.point, _STALLED_ROUNDINGS)
+        is_at_rounding = stalled & self._is_stationary(problem, iterate.point, _STALLED_ROUNDINGS)
         return Termination(status_if(self.may_have_converged(problem, iterate) | is_at_rounding, Status.CONVERGED))
 
     def checks_once(self, problem: Standardised) -> bool:
@@ -172,5 +203,10 @@ class NewtonTest(Rule[Standardised]):
 
     def _is_stationary(self, problem: Standardised, point: Point, roundings: int) -> Array:
         slope, step, _ = self.typical
-        rounding = problem.eps * (slope + point.x_norm / step)
-        return problem.residual(point) <= _RESIDUAL_FRACTION * problem.accuracy * slope + roundings * rounding
+        influence = point.details.influence
+        rounding = roundings * problem.eps * (slope + largest(influence * point.x) / step)
+        tolerances = influence * (_RESIDUAL_FRACTION * problem.accuracy * slope + rounding)
+        if problem.term is not None:  # A prox rounds each variable, whatever its influence.
+            tolerances = jnp.maximum(tolerances, roundings * problem.eps * abs(point.x) / step)
+        # The slope along a recession direction also sinks into rounding error, so there it proves nothing.
+        return jnp.all(abs(problem.gradient_mapping(point)) <= tolerances) & ~point.details.suspects_ray

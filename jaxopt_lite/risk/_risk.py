@@ -112,22 +112,16 @@ class Risk(Module):
         """Whether the variables with the scores ``z`` are themselves a recession direction of the loss."""
         return self.scores_recede(z if self.offset is None else z - self.offset, 0)
 
+    def gains(self, move: Array) -> Array:
+        """How much a move of the scores raises each row's margin over each class. Zero if the loss has no rays."""
+        gains = self.loss._recession_gains(move, self.y)
+        gains = jnp.zeros_like(move) if gains is None else by_row(self.weights > 0, gains)
+        return gains.reshape(len(move), -1)
+
     def scores_recede(self, move: Array, rtol: float) -> Array:
         """Whether the loss falls for ever along this move of the scores, to the relative tolerance ``rtol``."""
-        gains = self.loss._recession_gains(move, self.y)
-        if gains is None:
-            return jnp.bool_(False)
-        gains = by_row(self.weights > 0, gains)
+        gains = self.gains(move)
         return (jnp.max(gains) > 0) & (jnp.min(gains) >= -rtol * jnp.max(gains))
-
-    def is_ray(self, theta: Array, rtol: float) -> Array:
-        """Whether ``theta`` is a recession direction, to ``rtol`` times the magnitude of each row's terms."""
-        gains = self.loss._recession_gains(self.design.times(theta), self.y)
-        if gains is None:
-            return jnp.bool_(False)
-        magnitudes = self.design.absolute().times(abs(theta)).reshape(len(gains), -1).max(axis=1)
-        tolerances = rtol * by_row(magnitudes, jnp.ones_like(gains))
-        return jnp.all(by_row(self.weights > 0, gains + tolerances) >= 0)
 
     def dual(self, theta: Array, z: Array, intercept: bool, slopes: Array | None = None) -> DualPoint:
         u = self.loss._slopes(z, self.y) if slopes is None else slopes
@@ -177,12 +171,6 @@ class Moments(Module):
         return _block_diagonal(jnp.broadcast_to(self.gram, (z[0].size, *self.gram.shape)))
 
     def is_unbounded_at(self, z: Array) -> Array:
-        return jnp.bool_(False)
-
-    def scores_recede(self, move: Array, rtol: float) -> Array:
-        return jnp.bool_(False)
-
-    def is_ray(self, theta: Array, rtol: float) -> Array:
         return jnp.bool_(False)
 
     def dual(self, theta: Array, z: Array, intercept: bool, slopes: Array | None = None) -> DualPoint:

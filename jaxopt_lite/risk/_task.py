@@ -113,10 +113,16 @@ class Task(NamedTuple):
             )
             wanted = jnp.zeros((), theta.dtype) if tol is None else tol
             solver = ProximalNewton(
-                self.typical, wanted, self.explicit, mixed_precision, self.capacity, self.by_columns
+                self.typical,
+                wanted,
+                self.explicit,
+                mixed_precision,
+                self.data.is_coercive,
+                self.capacity,
+                self.by_columns,
             )
             if tol is None and penalty.is_scalable:
-                solver = updated(solver, reports_rays=True)
+                solver = updated(solver, reports_details=True)
                 rule = NewtonTest(self.typical)
         return Solve.of(problem, theta.ravel(), rule, self.options._replace(solver=solver), context=self)
 

@@ -71,6 +71,17 @@ def has_lambda_max(term: Term | None) -> bool:
     return known is None or bool(np.any(known))
 
 
+def is_coercive(term: Term | None) -> bool:
+    """Whether the term is known to grow along every direction. A traced weight may be zero."""
+    ridge, rest = split_ridge(term)
+    return any(map(is_known_positive, (ridge, l1_weight(rest), norm_weight(rest))))
+
+
+def is_known_positive(weight: Any) -> bool:
+    known = None if weight is None else known_value(weight)
+    return known is not None and bool(np.all(known > 0))
+
+
 def dual_norm(term: Term, gradient: Array) -> Array:
     """The least multiple of a weighted norm at which zero is optimal for the penalised entries, given the gradient."""
     match term:

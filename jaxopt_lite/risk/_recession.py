@@ -1,0 +1,114 @@
+"""Find a recession direction near a Newton step, as there is if the classes are separated (Albert and Anderson, 1984).
+
+A row's *gain* along a direction is the growth of its margin. A ray has no negative gain, and some positive one.
+The rows with no gain are *tied*: they lie on the separating plane.
+Along a ray, each Newton step gains about 1 on the nearest of the other rows, since the loss has an exponential tail.
+"""
+
+from typing import NamedTuple, cast
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._data.arrays import by_row, divide, largest, uniform_pattern
+from .._jax.control import when
+from ._design import Scaling
+from ._problem import Standardised
+from ._risk import Risk
+
+_NEGLIGIBLE_GAIN = 0.01  # relative to the gain of the other rows
+_ROUNDINGS = 16  # the relative rounding error of a product with the data, in multiples of eps
+_PENALISED_FRACTION = 0.1  # times √accuracy. A move counts as unpenalised if a smaller fraction of it is penalised
+
+
+class Recession(NamedTuple):
+    is_likely: Array  # whether a direction is a ray but for negligible gains
+    is_proved: Array  # whether it is one to the accuracy
+
+
+class _TiedRows(NamedTuple):
+    shares: Array  # their weights, which sum to 1 unless no row is tied
+    magnitudes: Array  # each column's root mean square on them
+    spreads: Array  # an estimate of each column's standard deviation on them, which is 0 if it is constant
+
+    @staticmethod
+    def of(risk: Risk, scaling: Scaling, scores: Array, is_tied: Array) -> "_TiedRows":
+        # A step can also hold an outlier still, far from the plane. Its curvature is tiny, so leave such rows out.
+        curvatures = is_tied * risk.curvatures(scores).reshape(len(scores), -1).max(axis=1)
+        curvatures *= curvatures > _NEGLIGIBLE_GAIN * jnp.max(curvatures)
+        shares = divide(curvatures, jnp.sum(curvatures))
+        rounding = _ROUNDINGS * jnp.finfo(shares.dtype).eps
+        means = risk.design.transposed_times(shares)
+        squares = risk.design.squares(shares)
+        by_moments = jnp.sqrt(jnp.maximum((1 - rounding**0.5) * squares - means**2, 0))
+
+        # A small spread cancels in the moments. A random probe that sums to zero still sees it.
+        probe = jnp.sqrt(shares) * uniform_pattern(shares, 0)  # whose norm is about 1
+        probe -= shares * jnp.sum(probe)
+        spreads = jnp.maximum(by_moments, abs(risk.design.transposed_times(probe)))
+
+        origins = 0 if scaling.origin is None else jnp.append(scaling.origin / scaling.scale, 0)
+        is_constant = spreads <= rounding * (abs(means) + abs(origins))
+        return _TiedRows(shares, jnp.sqrt(squares), jnp.where(is_constant, 0, spreads))
+
+
+def seek_ray(
+    problem: Standardised, scores: Array, move: Array, score_move: Array, is_flat: Array, is_coercive: bool
+) -> Recession:
+    """Test a move from the point with these scores. ``is_flat`` says that the value hardly fell along it."""
+    no_ray = Recession(jnp.bool_(False), jnp.bool_(False))
+    if not problem.may_have_rays:
+        return no_ray
+    risk = cast(Risk, problem.risk)
+    penalised_move = largest(problem.penalised_part(move))
+    is_unpenalised = penalised_move <= _PENALISED_FRACTION * problem.accuracy**0.5 * largest(move)
+    if is_coercive:  # Only the intercept can recede. It moves all rows alike, so the scores are enough.
+        is_ray = is_unpenalised & risk.scores_recede(score_move, problem.accuracy)
+        return Recession(is_ray, is_ray)
+    is_drifting = is_flat & (largest(score_move) > _NEGLIGIBLE_GAIN)
+    is_worth_testing = is_unpenalised & (is_drifting | risk.scores_recede(score_move, _NEGLIGIBLE_GAIN**2))
+    return when(is_worth_testing, lambda _: _recession_near(problem, risk, scores, move), no_ray)
+
+
+def _recession_near(problem: Standardised, risk: Risk, scores: Array, move: Array) -> Recession:
+    """Test the move, less the part of it that is still fitting the tied rows."""
+    step = problem.theta(move)
+    if risk.couples_outputs:  # softmax ignores a common shift of the classes
+        step -= jnp.mean(step, axis=1, keepdims=True)
+    step -= problem.theta(problem.penalised_part(step.ravel()))
+    row_gains = abs(risk.gains(risk.design.times(step))).max(axis=1)
+
+    def test(typical_gain: Array) -> Recession:
+        negligible = _NEGLIGIBLE_GAIN * typical_gain
+        tied = _TiedRows.of(risk, problem.scaling, scores, row_gains <= negligible)
+        return _judge(problem, risk, _without_fitting(problem, risk, step, tied, negligible), tied)
+
+    # The typical gain is about 1, unless the step is long. The largest may be an outlier's. So try both, and between.
+    most = jnp.max(row_gains)
+    found = lax.map(test, jnp.minimum(most, most ** jnp.array([0, 0.5, 1], most.dtype)))
+    return Recession(jnp.any(found.is_likely), jnp.any(found.is_proved))
+
+
+def _without_fitting(problem: Standardised, risk: Risk, step: Array, tied: _TiedRows, negligible: Array) -> Array:
+    """Drop the entries of the step whose columns vary on the tied rows, but hardly move them."""
+    # An entry's own size says nothing, since an outlier may have set its scale.
+    effects = by_row(tied.magnitudes, abs(step))
+    is_kept = (effects > negligible) | by_row(tied.spreads == 0, step != 0)
+    direction = jnp.where(is_kept, step, 0)
+    if problem.scaling.origin is not None:  # Choose the intercept so that the plane passes through the tied rows.
+        direction = direction.at[-1].set(0)
+        tied_score = jnp.sum(by_row(tied.shares, risk.design.times(direction)), axis=0)
+        direction = direction.at[-1].set(jnp.where(jnp.any(tied.shares > 0), -tied_score, step[-1]))
+    return direction
+
+
+def _judge(problem: Standardised, risk: Risk, direction: Array, tied: _TiedRows) -> Recession:
+    """Compare each negative gain with the row's own scale, since an outlier may have set the largest gain."""
+    score_move = risk.design.times(direction)
+    gains = risk.gains(score_move)
+    terms = risk.design.absolute().times(abs(direction)).reshape(len(gains), -1).max(axis=1, keepdims=True)
+    tied_terms = jnp.max(jnp.sum(by_row(tied.spreads, abs(direction)), axis=0))
+    scales = abs(gains).max(axis=1, keepdims=True) + tied_terms
+    errors = min(_NEGLIGIBLE_GAIN, problem.accuracy**0.5) * scales + _ROUNDINGS * problem.eps * terms
+    is_likely = jnp.any(gains > errors) & jnp.all(gains >= -errors)
+    return Recession(is_likely, is_likely & risk.scores_recede(score_move, problem.accuracy))
