@@ -199,9 +199,9 @@ class ProximalNewton(Solver[Standardised]):
 
         is_flat = decrease <= jnp.maximum(problem.accuracy * self.typical.slope, rounding)
         score_move = target_scores - state.scores
-        may_be_ray, is_unbounded = seek_ray(problem, state.scores, move, score_move, is_flat, self.is_coercive)
+        recession = seek_ray(problem, state.scores, move, score_move, is_flat, self.is_coercive)
 
-        progress = state.progress.after_step(has_progressed=progressed | may_be_ray)
+        progress = state.progress.after_step(has_progressed=progressed | recession.goes_on)
 
         raised_shift = divide(-inner(point.gradient, move), _NEXT_LENGTHS * search.length * inner(move, move))
         lowered_damping = jnp.maximum(state.damping / _DECAY, _MIN_DAMPING * problem.eps)
@@ -215,9 +215,9 @@ class ProximalNewton(Solver[Standardised]):
             damping=jnp.where(search_succeeded, lowered_damping, _GROWTH * state.damping),
             shift=jnp.where(search.length > _SHORT_LENGTH, state.shift / _DECAY, jnp.fmax(state.shift, raised_shift)),
             length=length,
-            progress=select(search_succeeded | may_be_ray, progress, state.progress),
-            suspects_ray=state.suspects_ray | may_be_ray,
-            is_unbounded=is_unbounded,
+            progress=select(search_succeeded | recession.goes_on, progress, state.progress),
+            suspects_ray=state.suspects_ray | recession.is_likely,
+            is_unbounded=recession.is_proved,
             influence=select(length > 0, problem.influence(x, scores, self.typical), state.influence),
         )
         return Proposal(x, following, (new.value, new.gradient))

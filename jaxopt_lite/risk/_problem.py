@@ -157,7 +157,8 @@ class Standardised(Composite):
     def is_gap_large(self, gap: Array, trivial: Array, point: Point) -> Array:
         """Whether the relative gap exceeds ``√accuracy``. With L1 it is only of the first order in the residual."""
         exact_fit_error = (_GAP_ROUNDINGS * self.eps * point.x_norm) ** 2 / (1 if self.step is None else self.step)
-        return gap > self.accuracy**0.5 * trivial + exact_fit_error
+        # A loss with rays fits nothing exactly. Its variables are huge only where an outlier has set their scale.
+        return gap > self.accuracy**0.5 * trivial + (0 if self.may_have_rays else exact_fit_error)
 
     def final_status(self, point: Point, status: Array) -> Array:
         if not self.checks_gap:
@@ -208,5 +209,10 @@ class NewtonTest(Rule[Standardised]):
         tolerances = influence * (_RESIDUAL_FRACTION * problem.accuracy * slope + rounding)
         if problem.term is not None:  # A prox rounds each variable, whatever its influence.
             tolerances = jnp.maximum(tolerances, roundings * problem.eps * abs(point.x) / step)
+        is_stationary = jnp.all(abs(problem.gradient_mapping(point)) <= tolerances)
+        if not problem.may_have_rays:
+            return is_stationary
+        # Such a loss bends within a unit of score, so the scores that matter must be much more accurate than that.
+        are_scores_accurate = problem.eps * largest(influence * point.x) <= problem.accuracy
         # The slope along a recession direction also sinks into rounding error, so there it proves nothing.
-        return jnp.all(abs(problem.gradient_mapping(point)) <= tolerances) & ~point.details.suspects_ray
+        return is_stationary & are_scores_accurate & ~point.details.suspects_ray

@@ -22,6 +22,7 @@ _PENALISED_FRACTION = 0.1  # times √accuracy. A move counts as unpenalised if 
 
 
 class Recession(NamedTuple):
+    goes_on: Array  # whether the scores recede: along a ray, or until an outlier's loss has died away
     is_likely: Array  # whether a direction is a ray but for negligible gains
     is_proved: Array  # whether it is one to the accuracy
 
@@ -56,37 +57,42 @@ def seek_ray(
     problem: Standardised, scores: Array, move: Array, score_move: Array, is_flat: Array, is_coercive: bool
 ) -> Recession:
     """Test a move from the point with these scores. ``is_flat`` says that the value hardly fell along it."""
-    no_ray = Recession(jnp.bool_(False), jnp.bool_(False))
+    no = jnp.bool_(False)
     if not problem.may_have_rays:
-        return no_ray
+        return Recession(no, no, no)
     risk = cast(Risk, problem.risk)
     penalised_move = largest(problem.penalised_part(move))
     is_unpenalised = penalised_move <= _PENALISED_FRACTION * problem.accuracy**0.5 * largest(move)
-    if is_coercive:  # Only the intercept can recede. It moves all rows alike, so the scores are enough.
-        is_ray = is_unpenalised & risk.scores_recede(score_move, problem.accuracy)
-        return Recession(is_ray, is_ray)
-    is_drifting = is_flat & (largest(score_move) > _NEGLIGIBLE_GAIN)
+    if is_coercive:  # Only the intercept can recede, and it moves all rows alike.
+        intercept_move = problem.theta(move - problem.penalised_part(move))[-1]
+        is_ray = is_unpenalised & risk.scores_recede(jnp.broadcast_to(intercept_move, scores.shape), problem.accuracy)
+        return Recession(is_ray, is_ray, is_ray)
+
+    do_scores_move = largest(score_move) > _NEGLIGIBLE_GAIN
+    goes_on = is_unpenalised & do_scores_move & risk.scores_recede(score_move, _NEGLIGIBLE_GAIN)
+    is_drifting = is_flat & do_scores_move
     is_worth_testing = is_unpenalised & (is_drifting | risk.scores_recede(score_move, _NEGLIGIBLE_GAIN**2))
-    return when(is_worth_testing, lambda _: _recession_near(problem, risk, scores, move), no_ray)
+    is_likely, is_proved = when(is_worth_testing, lambda _: _verdicts(problem, risk, scores, move), (no, no))
+    return Recession(goes_on | is_likely, is_likely, is_proved)
 
 
-def _recession_near(problem: Standardised, risk: Risk, scores: Array, move: Array) -> Recession:
-    """Test the move, less the part of it that is still fitting the tied rows."""
+def _verdicts(problem: Standardised, risk: Risk, scores: Array, move: Array) -> tuple[Array, Array]:
+    """Whether a ray is likely, and is proved, by the move less the part of it that is still fitting the tied rows."""
     step = problem.theta(move)
     if risk.couples_outputs:  # softmax ignores a common shift of the classes
         step -= jnp.mean(step, axis=1, keepdims=True)
     step -= problem.theta(problem.penalised_part(step.ravel()))
     row_gains = abs(risk.gains(risk.design.times(step))).max(axis=1)
 
-    def test(typical_gain: Array) -> Recession:
+    def test(typical_gain: Array) -> tuple[Array, Array]:
         negligible = _NEGLIGIBLE_GAIN * typical_gain
         tied = _TiedRows.of(risk, problem.scaling, scores, row_gains <= negligible)
         return _judge(problem, risk, _without_fitting(problem, risk, step, tied, negligible), tied)
 
     # The typical gain is about 1, unless the step is long. The largest may be an outlier's. So try both, and between.
     most = jnp.max(row_gains)
-    found = lax.map(test, jnp.minimum(most, most ** jnp.array([0, 0.5, 1], most.dtype)))
-    return Recession(jnp.any(found.is_likely), jnp.any(found.is_proved))
+    is_likely, is_proved = lax.map(test, jnp.minimum(most, most ** jnp.array([0, 0.5, 1], most.dtype)))
+    return jnp.any(is_likely), jnp.any(is_proved)
 
 
 def _without_fitting(problem: Standardised, risk: Risk, step: Array, tied: _TiedRows, negligible: Array) -> Array:
@@ -102,7 +108,7 @@ def _without_fitting(problem: Standardised, risk: Risk, step: Array, tied: _Tied
     return direction
 
 
-def _judge(problem: Standardised, risk: Risk, direction: Array, tied: _TiedRows) -> Recession:
+def _judge(problem: Standardised, risk: Risk, direction: Array, tied: _TiedRows) -> tuple[Array, Array]:
     """Compare each negative gain with the row's own scale, since an outlier may have set the largest gain."""
     score_move = risk.design.times(direction)
     gains = risk.gains(score_move)
@@ -111,4 +117,4 @@ def _judge(problem: Standardised, risk: Risk, direction: Array, tied: _TiedRows)
     scales = abs(gains).max(axis=1, keepdims=True) + tied_terms
     errors = min(_NEGLIGIBLE_GAIN, problem.accuracy**0.5) * scales + _ROUNDINGS * problem.eps * terms
     is_likely = jnp.any(gains > errors) & jnp.all(gains >= -errors)
-    return Recession(is_likely, is_likely & risk.scores_recede(score_move, problem.accuracy))
+    return is_likely, is_likely & risk.scores_recede(score_move, problem.accuracy)

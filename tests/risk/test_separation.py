@@ -1,5 +1,7 @@
 """With no penalty, a fit is UNBOUNDED if a plane separates some of the rows, and otherwise CONVERGED."""
 
+import functools
+
 import numpy as np
 import pytest
 from scipy import optimize, sparse
@@ -73,7 +75,7 @@ def test_an_outlier_deep_in_its_own_class_leaves_the_fit_alone(shift, form):
         rng = np.random.default_rng(seed)
         X = rng.normal(size=(120, 4))
         y = 2 * X[:, 0] + rng.logistic(size=120) > 0
-        X[0, 0], y[0] = 10 ** rng.uniform(3, 6), True
+        X[0, 0], y[0] = 10 ** rng.uniform(3, 12), True
         X[:, 0] += shift
         others = np.arange(120) > 0
 
@@ -89,3 +91,24 @@ def test_a_path_that_ends_with_no_penalty_ends_unbounded():
     path = jl.risk.path(X, y, loss=losses.Logistic(), penalty=jl.terms.L1(), scales=[0.01, 0], on_failure="ignore")
 
     assert path.result.status.tolist() == [jl.Status.CONVERGED, jl.Status.UNBOUNDED]
+
+
+@FORMS
+@pytest.mark.default_precision
+@pytest.mark.parametrize("penalty", [None, jl.terms.L1(1e-3)], ids=["none", "L1"])
+def test_a_softmax_with_an_outlier_is_right_or_stalls(penalty, form):
+    fit = functools.partial(jl.risk.fit, loss=losses.Multinomial(), penalty=penalty, on_failure="ignore")
+    claims = 0
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(120, 4))
+        y = np.argmax(X[:, :1] * [-2, 0, 2] + rng.gumbel(size=(120, 3)), axis=1)
+        y[0] = 2
+        expected = fit(form(X), y, sample_weight=np.arange(120) > 0).result.value * 119 / 120
+        X[0, 0] = 10 ** rng.uniform(3, 14)
+
+        result = fit(form(X), y).result
+
+        claims += bool(result.converged)
+        assert result.status == jl.Status.STALLED or (result.converged and abs(result.value - expected) < 1e-3)
+    assert claims >= 15
