@@ -21,20 +21,24 @@ def centre(data: Any, weights: Any = None) -> Any:
     """
     xp = np if isinstance(data, np.ndarray) else jnp
     data = data if xp is np else lax.stop_gradient(data)
-    rows = np.random.default_rng(0).choice(len(data), min(_CANDIDATES, len(data)), replace=False)
     if weights is None:
         mean = xp.mean(data, axis=0)
-        sample = data[rows[:_SAMPLED_ROWS]]
     else:
         weights = weights if xp is np else lax.stop_gradient(weights)
         mean = (np.matmul if xp is np else dot)(weights / xp.sum(weights), data)
-        # Sample the candidates that have some weight, with repeats if they are few. The heaviest row always has some.
-        candidates = xp.append(rows, xp.argmax(weights))
-        running_count = xp.cumsum(weights[candidates] > 0)
-        ranks = np.arange(min(_SAMPLED_ROWS, len(rows))) % xp.maximum(running_count[-1], 1)
-        positions = xp.sum(running_count <= ranks[:, None], axis=1).clip(max=len(rows))
-        sample = data[candidates[positions]]
-    return clipped_to_sample(mean, sample)
+    return clipped_to_sample(mean, data[sampled_rows(len(data), weights)])
+
+
+def sampled_rows(count: int, weights: Any) -> Any:
+    """Pick a few of the rows that have some weight, at random but always the same, with repeats if they are few."""
+    rows = np.random.default_rng(0).choice(count, min(_CANDIDATES, count), replace=False)
+    if weights is None:
+        return rows[:_SAMPLED_ROWS]
+    xp = np if isinstance(weights, np.ndarray) else jnp
+    candidates = xp.append(rows, xp.argmax(weights))  # The heaviest row always has some weight.
+    running_count = xp.cumsum(weights[candidates] > 0)
+    ranks = np.arange(min(_SAMPLED_ROWS, len(rows))) % xp.maximum(running_count[-1], 1)
+    return candidates[xp.sum(running_count <= ranks[:, None], axis=1).clip(max=len(rows))]
 
 
 def clipped_to_sample(mean: Any, sample: Any) -> Any:

@@ -26,7 +26,7 @@ class Data(NamedTuple):
     offset: Any  # None, or a number for each row, or for each row and output
     loss: Loss
     penalty: Term | None
-    is_coercive: bool  # whether the loss has rays, but the penalty is known to leave them to the intercept
+    pins_coef: bool  # whether the loss has rays, but a coercive penalty lets only the intercept diverge
     intercept: bool
     key: Any
     batch_size: int
@@ -86,7 +86,7 @@ def checked(
         offset=offset,
         loss=loss,
         penalty=penalty,
-        is_coercive=loss._has_rays and is_coercive(penalty),
+        pins_coef=loss._has_rays and is_coercive(penalty),
         intercept=bool(intercept),
         key=checks.random_key(jax.random.key(0) if key is None else key) if stochastic else None,
         batch_size=min(checks.count("batch_size", batch_size, 1), X.shape[0]) if stochastic else 0,

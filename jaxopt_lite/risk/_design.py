@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from .._data import sparse
 from .._data.arrays import by_row, divide, gather, or_one
-from .._data.centring import centre, clipped_to_sample
+from .._data.centring import centre, clipped_to_sample, sampled_rows
 from .._data.sparse import Sparse
 from .._jax.backend import dot
 from .._jax.control import when
@@ -21,6 +21,7 @@ from ._strips import sum_over_rows
 
 _MOMENT_WIDTH = 8  # shortens the strips for the moments: so little work is quickest in a core's own cache
 _MAX_MEAN = 4  # times the geometric mean of a column's non-zeros. A larger mean is due to outliers
+_SPARSE_SAMPLE = 8  # rows that centre a sparse column. The work is their square, for every column
 _DENSE_TILE = 64  # columns that a restricted product takes at once
 _SPARSE_TILE = 512  # the same, in pieces of columns
 
@@ -196,13 +197,14 @@ class SparseColumns(Design):
 
         Only such a column can lie so far from the origin that an implicit shift would lose its digits.
         """
-        columns, rows, values = self.transposed
+        columns, _, values = self.transposed
+        piece_size = values.shape[1]
 
         def clipped(means: Array) -> Array:
-            """Take each column's first piece as its sample. A row with no weight counts as the mean."""
-            first_rows, first_values = (part.at[self.starts[:-2]].get(mode="clip") for part in (rows, values))
-            sample = jnp.where(weights[first_rows] > 0, lax.stop_gradient(first_values), means[:, None])
-            return clipped_to_sample(means, sample.T)
+            # A full column stores every row in order, so a row's number gives its piece and its place there.
+            pieces, places = jnp.divmod(sampled_rows(self.height, weights)[:_SPARSE_SAMPLE, None], piece_size)
+            sample = values.at[self.starts[:-2] + pieces, places].get(mode="clip")
+            return clipped_to_sample(means, lax.stop_gradient(sample))
 
         centres = is_full * when(jnp.any(is_full), clipped, lax.stop_gradient(self._sums(weights, 1)))
         return self._with_values(values - (values != 0) * centres[columns, None]), centres

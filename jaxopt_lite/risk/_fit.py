@@ -91,8 +91,8 @@ def fit(
     options = _with_cache_key(options, data)
     model = _fit(data, *pytrees.settings((_start(init, data), checks.tolerance(tol), options), data.dtype))
     if _needs_float64(data, model, tol, options):
-        # With no penalty, the fit may have stalled so far along a ray that no step from there would show it.
-        start = _start(init if penalty is None else model, data)
+        # A fit that can diverge starts again, since it may be so far along a ray that no step would show it.
+        start = _start(init if data.loss._has_rays and not data.pins_coef else model, data)
         model = _rounded(in_float64(_fit, data, start, None, options), model)
     failure.report(model.result, on_failure, tol, explain)
     return names.given_to(model)
@@ -139,7 +139,7 @@ def path(
         _check_has_lambda_max(data.penalty, "Pass scales.")
     else:
         scales = _checked_scales(scales, penalty, data.loss)
-        data = data._replace(is_coercive=data.is_coercive and is_known_positive(scales))
+        data = data._replace(pins_coef=data.pins_coef and is_known_positive(scales))
     settings = pytrees.settings((scales, _start(init, data), checks.tolerance(tol), options), data.dtype)
     models, worst = compiled(_path, data, *settings)
     if _needs_float64(data, models, tol, options):

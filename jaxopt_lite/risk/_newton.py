@@ -61,9 +61,9 @@ class State(NamedTuple):
     shift: Array  # adds shift·I, for a loss that has less curvature here than a step away
     length: Array  # of the last step, relative to Newton's; 0 if there was none
     progress: Progress  # which leaves out the trials whose line search failed
-    suspects_ray: Array  # whether any step has looked like a recession direction
+    has_seen_likely_ray: Array  # which bars any later claim, since far along a ray its slope underflows
     is_unbounded: Array  # whether the last step was near a recession direction
-    influence: Array  # see `Standardised.influence`
+    effective_scales: Array  # see `Standardised.effective_scales`
 
 
 class _Subproblem(NamedTuple):
@@ -140,7 +140,7 @@ class ProximalNewton(Solver[Standardised]):
     tol: Array  # the optimality that is asked for
     explicit: bool  # whether the Hessian is formed
     mixed_precision: bool  # whether it may be formed in float32
-    is_coercive: bool  # whether the penalty is known to be
+    pins_coef: bool  # whether the penalty lets only the intercept diverge
     capacity: int = 0  # the most variables of a working set whose Gram matrix is formed; 0 for none
     by_columns: bool = False  # whether coordinate descent goes first, on the columns of a sparse matrix
     reports_details: bool = False  # whether its points carry `Details`, for `NewtonTest`
@@ -171,9 +171,9 @@ class ProximalNewton(Solver[Standardised]):
             shift=first_damping / self.typical.step,
             length=zero,
             progress=Progress.start(),
-            suspects_ray=jnp.bool_(False),
+            has_seen_likely_ray=jnp.bool_(False),
             is_unbounded=jnp.bool_(False),
-            influence=jnp.ones_like(x),
+            effective_scales=jnp.ones_like(x),
         )
 
     def _propose(self, problem: Standardised, point: Point, state: State) -> Proposal:
@@ -182,7 +182,7 @@ class ProximalNewton(Solver[Standardised]):
         move = target - point.x
         target_scores = self._scores(problem, target)
 
-        magnitude = jnp.abs(point.value) + self.typical.slope * largest(state.influence * point.x)
+        magnitude = jnp.abs(point.value) + self.typical.slope * largest(state.effective_scales * point.x)
         rounding = _VALUE_ROUNDINGS * problem.eps * magnitude
         search = _line_search(problem, point, state.scores, target, target_scores, rounding)
         x = _interpolate(point.x, target, search.length)
@@ -199,9 +199,9 @@ class ProximalNewton(Solver[Standardised]):
 
         is_flat = decrease <= jnp.maximum(problem.accuracy * self.typical.slope, rounding)
         score_move = target_scores - state.scores
-        recession = seek_ray(problem, state.scores, move, score_move, is_flat, self.is_coercive)
+        recession = seek_ray(problem, state.scores, move, score_move, is_flat, self.pins_coef)
 
-        progress = state.progress.after_step(has_progressed=progressed | recession.goes_on)
+        progress = state.progress.after_step(has_progressed=progressed | recession.counts_as_progress)
 
         raised_shift = divide(-inner(point.gradient, move), _NEXT_LENGTHS * search.length * inner(move, move))
         lowered_damping = jnp.maximum(state.damping / _DECAY, _MIN_DAMPING * problem.eps)
@@ -215,10 +215,12 @@ class ProximalNewton(Solver[Standardised]):
             damping=jnp.where(search_succeeded, lowered_damping, _GROWTH * state.damping),
             shift=jnp.where(search.length > _SHORT_LENGTH, state.shift / _DECAY, jnp.fmax(state.shift, raised_shift)),
             length=length,
-            progress=select(search_succeeded | recession.goes_on, progress, state.progress),
-            suspects_ray=state.suspects_ray | recession.is_likely,
+            progress=select(search_succeeded | recession.counts_as_progress, progress, state.progress),
+            has_seen_likely_ray=state.has_seen_likely_ray | recession.is_likely,
             is_unbounded=recession.is_proved,
-            influence=select(length > 0, problem.influence(x, scores, self.typical), state.influence),
+            effective_scales=select(
+                length > 0, problem.effective_scales(x, scores, self.typical), state.effective_scales
+            ),
         )
         return Proposal(x, following, (new.value, new.gradient))
 
@@ -278,7 +280,7 @@ class ProximalNewton(Solver[Standardised]):
     def _update(self, problem: Standardised, state: State, trial: Trial) -> Update:
         status = status_if(state.progress.idle_steps > _PATIENCE, Status.STALLED)
         status = status_if(state.is_unbounded, Status.UNBOUNDED, status)
-        point = self._with_details(trial.point, Details(state.suspects_ray, state.influence))
+        point = self._with_details(trial.point, Details(state.has_seen_likely_ray, state.effective_scales))
         return Update(state, state.length, status, point=point)
 
     def _backtrack(self, problem: Standardised, state: State, trial: Trial) -> Update:

@@ -40,8 +40,8 @@ class Typical(NamedTuple):
 class Details(NamedTuple):
     """What `ProximalNewton` tells `NewtonTest` about a point."""
 
-    suspects_ray: Array
-    influence: Array  # see `Standardised.influence`
+    has_seen_likely_ray: Array
+    effective_scales: Array  # see `Standardised.effective_scales`
 
 
 class Gap(NamedTuple):
@@ -126,7 +126,7 @@ class Standardised(Composite):
         is_unpenalised = jnp.all(self.penalised_part(point.x) == 0)
         return is_unpenalised & self.risk.is_unbounded_at(self.scores(point.x))
 
-    def influence(self, x: Array, scores: Array, typical: Typical) -> Array:
+    def effective_scales(self, x: Array, scores: Array, typical: Typical) -> Array:
         """Each column's root mean square, weighted by the rows' relative slope and curvature, but at most 1.
 
         An outlier can set a column's scale and then lie where the loss is flat. Its variable is then huge, but adds
@@ -139,7 +139,9 @@ class Standardised(Composite):
         def measure(_: Array) -> Array:
             slopes = risk.loss._slopes(scores, risk.y) / or_one(typical.slope)
             weights = by_row(risk.weights, slopes**2) + typical.step * risk.curvatures(scores)
-            return jnp.minimum(jnp.sqrt(risk.design.squares(weights)).ravel(), 1)
+            ridge = self.regulariser.separable_part(self.coef(x)).ridge
+            squares = risk.design.squares(weights).at[: len(ridge)].add(typical.step * ridge)
+            return jnp.minimum(jnp.sqrt(squares).ravel(), 1)
 
         return when(largest(x) > _LARGE_NORM * typical.slope * typical.step, measure, jnp.ones_like(x))
 
@@ -156,9 +158,11 @@ class Standardised(Composite):
 
     def is_gap_large(self, gap: Array, trivial: Array, point: Point) -> Array:
         """Whether the relative gap exceeds ``√accuracy``. With L1 it is only of the first order in the residual."""
-        exact_fit_error = (_GAP_ROUNDINGS * self.eps * point.x_norm) ** 2 / (1 if self.step is None else self.step)
-        # A loss with rays fits nothing exactly. Its variables are huge only where an outlier has set their scale.
-        return gap > self.accuracy**0.5 * trivial + (0 if self.may_have_rays else exact_fit_error)
+        score_error = self.eps * point.x_norm
+        if self.may_have_rays:  # Its scores must be accurate. A huge variable means that an outlier has set its scale.
+            score_error = jnp.minimum(score_error, self.accuracy)
+        exact_fit_error = (_GAP_ROUNDINGS * score_error) ** 2 / (1 if self.step is None else self.step)
+        return gap > self.accuracy**0.5 * trivial + exact_fit_error
 
     def final_status(self, point: Point, status: Array) -> Array:
         if not self.checks_gap:
@@ -204,15 +208,15 @@ class NewtonTest(Rule[Standardised]):
 
     def _is_stationary(self, problem: Standardised, point: Point, roundings: int) -> Array:
         slope, step, _ = self.typical
-        influence = point.details.influence
-        rounding = roundings * problem.eps * (slope + largest(influence * point.x) / step)
-        tolerances = influence * (_RESIDUAL_FRACTION * problem.accuracy * slope + rounding)
-        if problem.term is not None:  # A prox rounds each variable, whatever its influence.
+        effective_scales = point.details.effective_scales
+        rounding = roundings * problem.eps * (slope + largest(effective_scales * point.x) / step)
+        tolerances = effective_scales * (_RESIDUAL_FRACTION * problem.accuracy * slope + rounding)
+        if problem.term is not None:  # A prox rounds each variable, whatever its effective scale.
             tolerances = jnp.maximum(tolerances, roundings * problem.eps * abs(point.x) / step)
         is_stationary = jnp.all(abs(problem.gradient_mapping(point)) <= tolerances)
         if not problem.may_have_rays:
             return is_stationary
         # Such a loss bends within a unit of score, so the scores that matter must be much more accurate than that.
-        are_scores_accurate = problem.eps * largest(influence * point.x) <= problem.accuracy
+        are_scores_accurate = problem.eps * largest(effective_scales * point.x) <= problem.accuracy
         # The slope along a recession direction also sinks into rounding error, so there it proves nothing.
-        return is_stationary & are_scores_accurate & ~point.details.suspects_ray
+        return is_stationary & are_scores_accurate & ~point.details.has_seen_likely_ray

@@ -117,7 +117,7 @@ class Task(NamedTuple):
                 wanted,
                 self.explicit,
                 mixed_precision,
-                self.data.is_coercive,
+                self.data.pins_coef,
                 self.capacity,
                 self.by_columns,
             )

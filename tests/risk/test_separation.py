@@ -112,3 +112,13 @@ def test_a_softmax_with_an_outlier_is_right_or_stalls(penalty, form):
         claims += bool(result.converged)
         assert result.status == jl.Status.STALLED or (result.converged and abs(result.value - expected) < 1e-3)
     assert claims >= 15
+
+
+@DTYPES
+def test_a_penalised_poisson_fit_that_is_exact_converges(dtype):
+    X, _ = separation.overlapping(np.random.default_rng(0), "poisson")
+
+    model = jl.risk.fit(X.astype(dtype), np.full(len(X), 3), loss=losses.Poisson(), penalty=jl.terms.SquaredL2(0.1))
+
+    assert model.result.converged
+    np.testing.assert_allclose(model.predict(X), 3, rtol=1e-5)
