@@ -207,6 +207,7 @@ class ProximalNewton(Solver[Standardised]):
         lowered_damping = jnp.maximum(state.damping / _DECAY, _MIN_DAMPING * problem.eps)
         reuse_ratio = _REUSE_COSTLY if x.size > _CHEAP_HESSIAN else _REUSE_CHEAP
         s = x - point.x
+        effective_scales = problem.effective_scales(x, scores, self.typical, self.pins_coef)
         following = State(
             scores=select(length > 0, scores, state.scores),
             hessian=_bfgs(state.hessian, s, new.gradient - point.gradient - ridge * s) if self.explicit else None,
@@ -218,9 +219,7 @@ class ProximalNewton(Solver[Standardised]):
             progress=select(search_succeeded | recession.counts_as_progress, progress, state.progress),
             has_seen_likely_ray=state.has_seen_likely_ray | recession.is_likely,
             is_unbounded=recession.is_proved,
-            effective_scales=select(
-                length > 0, problem.effective_scales(x, scores, self.typical), state.effective_scales
-            ),
+            effective_scales=select(length > 0, effective_scales, state.effective_scales),
         )
         return Proposal(x, following, (new.value, new.gradient))
 

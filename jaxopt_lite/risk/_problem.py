@@ -126,11 +126,11 @@ class Standardised(Composite):
         is_unpenalised = jnp.all(self.penalised_part(point.x) == 0)
         return is_unpenalised & self.risk.is_unbounded_at(self.scores(point.x))
 
-    def effective_scales(self, x: Array, scores: Array, typical: Typical) -> Array:
+    def effective_scales(self, x: Array, scores: Array, typical: Typical, pins_coef: bool) -> Array:
         """Each column's root mean square, weighted by the rows' relative slope and curvature, but at most 1.
 
         An outlier can set a column's scale and then lie where the loss is flat. Its variable is then huge, but adds
-        little rounding error, and has a tiny gradient. With no large variable, this gives ones and costs nothing.
+        little rounding error, and has a tiny gradient. Ones stand in where no variable is large.
         """
         risk = self.risk
         if not isinstance(risk, Risk) or isinstance(risk.loss, Squared):  # which is nowhere flat
@@ -143,6 +143,8 @@ class Standardised(Composite):
             squares = risk.design.squares(weights).at[: len(ridge)].add(typical.step * ridge)
             return jnp.minimum(jnp.sqrt(squares).ravel(), 1)
 
+        if self.may_have_rays and not pins_coef:  # No gap may check this fit, and an outlier can fade while x is small.
+            return measure(x)
         return when(largest(x) > _LARGE_NORM * typical.slope * typical.step, measure, jnp.ones_like(x))
 
     def gap(self, x: Array, slopes: Array | None = None) -> Gap:

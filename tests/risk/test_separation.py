@@ -122,3 +122,19 @@ def test_a_penalised_poisson_fit_that_is_exact_converges(dtype):
 
     assert model.result.converged
     np.testing.assert_allclose(model.predict(X), 3, rtol=1e-5)
+
+
+@pytest.mark.default_precision
+def test_an_outlier_that_the_first_step_saturates_leaves_the_fit_alone():
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(120, 4))
+        outlier = 10 ** rng.uniform(3, 12)
+        offset = 3 * rng.normal(size=120)
+        y = X[:, 0] + offset + rng.logistic(size=120) > 0
+        y[0] = True
+        fit = functools.partial(jl.risk.fit, y=y, loss=losses.Logistic(), offset=offset)
+        expected = fit(X, sample_weight=np.arange(120) > 0).coef
+        X[0, 0] = outlier
+
+        assert expected[0] < 0 or np.allclose(fit(X).coef, expected, atol=2e-3)
