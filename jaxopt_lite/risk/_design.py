@@ -21,7 +21,6 @@ from ._strips import sum_over_rows
 
 _MOMENT_WIDTH = 8  # shortens the strips for the moments: so little work is quickest in a core's own cache
 _MAX_MEAN = 4  # times the geometric mean of a column's non-zeros. A larger mean is due to outliers
-_SPARSE_SAMPLE = 8  # rows that centre a sparse column. The work is their square, for every column
 _DENSE_TILE = 64  # columns that a restricted product takes at once
 _SPARSE_TILE = 512  # the same, in pieces of columns
 
@@ -201,10 +200,11 @@ class SparseColumns(Design):
         piece_size = values.shape[1]
 
         def clipped(means: Array) -> Array:
+            (full,) = jnp.nonzero(is_full, size=min(len(means), values.size // self.height))
             # A full column stores every row in order, so a row's number gives its piece and its place there.
-            pieces, places = jnp.divmod(sampled_rows(self.height, weights)[:_SPARSE_SAMPLE, None], piece_size)
-            sample = values.at[self.starts[:-2] + pieces, places].get(mode="clip")
-            return clipped_to_sample(means, lax.stop_gradient(sample))
+            pieces, places = jnp.divmod(sampled_rows(self.height, weights)[:, None], piece_size)
+            sample = values.at[self.starts[full] + pieces, places].get(mode="clip")
+            return means.at[full].set(clipped_to_sample(means[full], lax.stop_gradient(sample)))
 
         centres = is_full * when(jnp.any(is_full), clipped, lax.stop_gradient(self._sums(weights, 1)))
         return self._with_values(values - (values != 0) * centres[columns, None]), centres
