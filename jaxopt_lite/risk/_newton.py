@@ -36,7 +36,7 @@ _FORCING = 0.1  # or the square root of the relative residual, if that is smalle
 _MAX_FORCING = 0.3  # also, no inner solve goes below this fraction of tol
 # Further factors on the forcing term.
 _EXACT_FORCING = 0.01  # for active-set steps, which cost no pass over the data, and steps that must show a ray
-_GRADIENT_FORCING = 0.1  # for proximal gradient steps, which cost none either
+_GRADIENT_FORCING = 0.1  # for proximal gradient steps, which cost no pass over the data
 _SWEEP_FORCING = 0.5  # for sparse sweeps, which know the residual only as it was during the last sweep
 
 _FIRST_DAMPING_POWER = 0.75  # of eps
@@ -61,7 +61,7 @@ class State(NamedTuple):
     shift: Array  # adds shift·I, for a loss that has less curvature here than a step away
     length: Array  # of the last step, relative to Newton's; 0 if there was none
     progress: Progress  # which leaves out the trials whose line search failed
-    has_seen_likely_ray: Array  # which bars any later claim, since far along a ray its slope underflows
+    has_seen_likely_ray: Array  # at any step. It rules out CONVERGED, since far along a ray the slope underflows
     is_unbounded: Array  # whether the last step was near a recession direction
     effective_scales: Array  # see `Standardised.effective_scales`
 

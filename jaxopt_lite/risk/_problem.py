@@ -130,10 +130,10 @@ class Standardised(Composite):
         """Each column's root mean square, weighted by the rows' relative slope and curvature, but at most 1.
 
         An outlier can set a column's scale and then lie where the loss is flat. Its variable is then huge, but adds
-        little rounding error, and has a tiny gradient. Ones stand in where no variable is large.
+        little rounding error, and has a tiny gradient. If no variable is large, 1 will do for every column.
         """
         risk = self.risk
-        if not isinstance(risk, Risk) or isinstance(risk.loss, Squared):  # which is nowhere flat
+        if not isinstance(risk, Risk) or isinstance(risk.loss, Squared):  # The squared loss is nowhere flat.
             return jnp.ones_like(x)
 
         def measure(_: Array) -> Array:
@@ -143,7 +143,8 @@ class Standardised(Composite):
             squares = risk.design.squares(weights).at[: len(ridge)].add(typical.step * ridge)
             return jnp.minimum(jnp.sqrt(squares).ravel(), 1)
 
-        if self.may_have_rays and not pins_coef:  # No gap may check this fit, and an outlier can fade while x is small.
+        # An outlier's loss can also vanish while x is small. With no duality gap to show that, always measure.
+        if self.may_have_rays and not pins_coef:
             return measure(x)
         return when(largest(x) > _LARGE_NORM * typical.slope * typical.step, measure, jnp.ones_like(x))
 

@@ -66,10 +66,11 @@ def seek_ray(
     if not problem.may_have_rays:
         return Recession(no, no, no)
     risk = cast(Risk, problem.risk)
-    penalised_move = largest(problem.penalised_part(move))
-    is_unpenalised = penalised_move <= _PENALISED_FRACTION * problem.accuracy**0.5 * largest(move)
+    penalised_move = problem.penalised_part(move)
+    free_move = problem.theta(move - penalised_move)
+    is_unpenalised = largest(penalised_move) <= _PENALISED_FRACTION * problem.accuracy**0.5 * largest(move)
     if pins_coef:  # Only the intercept can recede, and it moves all rows alike.
-        intercept_move = problem.theta(move - problem.penalised_part(move))[-1]
+        intercept_move = free_move[-1]
         is_ray = is_unpenalised & risk.scores_recede(jnp.broadcast_to(intercept_move, scores.shape), problem.accuracy)
         return Recession(is_ray, is_ray, is_ray)
 
@@ -77,13 +78,12 @@ def seek_ray(
     counts_as_progress = is_unpenalised & do_scores_move & risk.scores_recede(score_move, _NEGLIGIBLE_GAIN)
     moves_without_descent = is_flat & do_scores_move
     is_worth_testing = is_unpenalised & (moves_without_descent | risk.scores_recede(score_move, _TRIGGER_RTOL))
-    is_likely, is_proved = when(is_worth_testing, lambda _: _verdicts(problem, risk, scores, move), (no, no))
+    is_likely, is_proved = when(is_worth_testing, lambda _: _verdicts(problem, risk, scores, free_move), (no, no))
     return Recession(counts_as_progress | is_likely, is_likely, is_proved)
 
 
-def _verdicts(problem: Standardised, risk: Risk, scores: Array, move: Array) -> tuple[Array, Array]:
-    """Return ``(is_likely, is_proved)`` for the candidate rays near the move."""
-    step = problem.theta(move - problem.penalised_part(move))
+def _verdicts(problem: Standardised, risk: Risk, scores: Array, step: Array) -> tuple[Array, Array]:
+    """Return ``(is_likely, is_proved)`` for the candidate rays near a step that the penalty does not resist."""
     if risk.couples_outputs:  # softmax ignores a common shift of the classes
         step -= jnp.mean(step, axis=1, keepdims=True)
     row_gains = abs(risk.gains(risk.design.times(step))).max(axis=1)
