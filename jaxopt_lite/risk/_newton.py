@@ -207,7 +207,7 @@ class ProximalNewton(Solver[Standardised]):
         lowered_damping = jnp.maximum(state.damping / _DECAY, _MIN_DAMPING * problem.eps)
         reuse_ratio = _REUSE_COSTLY if x.size > _CHEAP_HESSIAN else _REUSE_CHEAP
         s = x - point.x
-        effective_scales = problem.effective_scales(x, scores, self.typical, self.pins_coef)
+        effective_scales = problem.effective_scales(new, scores, self.typical, self.pins_coef)
         following = State(
             scores=select(length > 0, scores, state.scores),
             hessian=_bfgs(state.hessian, s, new.gradient - point.gradient - ridge * s) if self.explicit else None,

@@ -126,13 +126,14 @@ class Standardised(Composite):
         is_unpenalised = jnp.all(self.penalised_part(point.x) == 0)
         return is_unpenalised & self.risk.is_unbounded_at(self.scores(point.x))
 
-    def effective_scales(self, x: Array, scores: Array, typical: Typical, pins_coef: bool) -> Array:
+    def effective_scales(self, point: Point, scores: Array, typical: Typical, pins_coef: bool) -> Array:
         """Each column's root mean square, weighted by the rows' relative slope and curvature, but at most 1.
 
         An outlier can set a column's scale and then lie where the loss is flat. Its variable is then huge, but adds
         little rounding error, and has a tiny gradient. If no variable is large, 1 will do for every column.
         """
         risk = self.risk
+        x = point.x
         if not isinstance(risk, Risk) or isinstance(risk.loss, Squared):  # The squared loss is nowhere flat.
             return jnp.ones_like(x)
 
@@ -143,10 +144,16 @@ class Standardised(Composite):
             squares = risk.design.squares(weights).at[: len(ridge)].add(typical.step * ridge)
             return jnp.minimum(jnp.sqrt(squares).ravel(), 1)
 
-        # An outlier's loss can also vanish while x is small. With no duality gap to show that, always measure.
+        is_needed = point.x_norm > _LARGE_NORM * typical.slope * typical.step
+        # An outlier's loss can also vanish while x is small. With no duality gap to show that, measure before a claim.
         if self.may_have_rays and not pins_coef:
-            return measure(x)
-        return when(largest(x) > _LARGE_NORM * typical.slope * typical.step, measure, jnp.ones_like(x))
+            is_needed |= self.residual(point) <= self.max_residual(point.x_norm, typical, _STALLED_ROUNDINGS)
+        return when(is_needed, measure, jnp.ones_like(x))
+
+    def max_residual(self, x_norm: Array, typical: Typical, roundings: int) -> Array:
+        """The residual that counts as zero, in a column whose effective scale is 1."""
+        rounding = roundings * self.eps * (typical.slope + x_norm / typical.step)
+        return _RESIDUAL_FRACTION * self.accuracy * typical.slope + rounding
 
     def gap(self, x: Array, slopes: Array | None = None) -> Gap:
         """The duality gap, as a sum of two Fenchel–Young slacks. Any ``slopes`` replace the loss's derivatives."""
@@ -210,16 +217,15 @@ class NewtonTest(Rule[Standardised]):
         return problem.is_gap_large(_GAP_MARGIN * ((1 - c) ** 2 * trivial + slack), trivial, point)
 
     def _is_stationary(self, problem: Standardised, point: Point, roundings: int) -> Array:
-        slope, step, _ = self.typical
         effective_scales = point.details.effective_scales
-        rounding = roundings * problem.eps * (slope + largest(effective_scales * point.x) / step)
-        tolerances = effective_scales * (_RESIDUAL_FRACTION * problem.accuracy * slope + rounding)
+        effective_norm = largest(effective_scales * point.x)
+        tolerances = effective_scales * problem.max_residual(effective_norm, self.typical, roundings)
         if problem.term is not None:  # A prox rounds each variable, whatever its effective scale.
-            tolerances = jnp.maximum(tolerances, roundings * problem.eps * abs(point.x) / step)
+            tolerances = jnp.maximum(tolerances, roundings * problem.eps * abs(point.x) / self.typical.step)
         is_stationary = jnp.all(abs(problem.gradient_mapping(point)) <= tolerances)
         if not problem.may_have_rays:
             return is_stationary
         # Such a loss bends within a unit of score, so the scores that matter must be much more accurate than that.
-        are_scores_accurate = problem.eps * largest(effective_scales * point.x) <= problem.accuracy
+        are_scores_accurate = problem.eps * effective_norm <= problem.accuracy
         # The slope along a recession direction also sinks into rounding error, so there it proves nothing.
         return is_stationary & are_scores_accurate & ~point.details.has_seen_likely_ray
