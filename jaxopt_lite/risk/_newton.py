@@ -253,9 +253,10 @@ class ProximalNewton(Solver[Standardised]):
         nonsmooth = BoundedL1(part.l1, part.lower, part.upper)
         ridge = part.ridge + state.shift
         if state.hessian is None:
-            # Only an accurate step shows a ray, since the residual along it is tiny.
+            # Only an accurate step shows a ray, since the residual along it is tiny. So the last steps are accurate.
             if problem.is_unpenalised and problem.may_have_rays:
-                forcing *= _EXACT_FORCING
+                is_late = residual < problem.accuracy**0.5 * self.typical.slope
+                forcing *= jnp.where(is_late, _EXACT_FORCING, 1)
             model = _Subproblem(problem, point, state.scores, state.damping, ridge, nonsmooth, forcing * residual)
             if self.by_columns:
                 return model.by_sparse_descent()
