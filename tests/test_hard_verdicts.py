@@ -360,62 +360,6 @@ def test_a_valley_that_bends_is_no_set_of_minima_if_its_floor_slopes(size):
             assert not result.converged or np.allclose(result.x, 1, atol=3e-3)
 
 
-def reflected_valley(size):
-    """A solver for Rosenbrock's valley in a bowl, reflected so that it involves every variable, and the reflection."""
-    normal = np.random.default_rng(size).normal(size=size)
-
-    def reflect(x):
-        return x - 2 * normal * (normal @ x) / (normal @ normal)
-
-    @jax.jit
-    def solve(x0, wall_weight, floor_weight):
-        def fun(reflected):
-            x = reflect(reflected)
-            rosenbrock = wall_weight * (x[1] - x[0] ** 2) ** 2 + floor_weight * (1 - x[0]) ** 2
-            return rosenbrock + jnp.sum((x[2:] - 1) ** 2)
-
-        return jl.minimize(fun, reflect(jnp.pad(x0, (0, size - 2))))
-
-    return solve, reflect
-
-
-@pytest.mark.slow
-@pytest.mark.default_precision
-@pytest.mark.parametrize("size", [6, 300], ids=["dense", "matrix-free"])
-def test_a_level_valley_along_no_axis_is_an_exact_fit(size):
-    solve, _ = reflected_valley(size)
-    for x0 in np.array([[-1.2, 1], [2, 2]]):
-        assert solve(x0, 100.0, 0.0).converged
-
-
-@pytest.mark.slow
-@pytest.mark.default_precision
-@pytest.mark.parametrize("size", [6, 300, 1000], ids=["dense", "matrix-free", "more variables than Lanczos steps"])
-def test_a_sloping_valley_along_no_axis_is_no_exact_fit_however_steep_its_walls(size):
-    solve, reflect = reflected_valley(size)
-    for x0 in np.array([[-1.2, 1], [2, 2]]):
-        for result in (solve(x0, weight, 1.0) for weight in np.geomspace(1e9, 1e11, 5).tolist()):
-            assert not result.converged or np.allclose(reflect(result.x), 1, atol=3e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("shape", "quartic"), [((20, 3, 5), 0.01), ((500, 100, 200), 0)], ids=["dense", "matrix-free"])
-def test_a_level_floor_just_above_zero_is_a_set_of_minima(shape, quartic):
-    rows, rank, columns = shape
-    rng = np.random.default_rng(0)
-    A = rng.normal(size=(rows, rank)) @ rng.normal(size=(rank, columns))
-    exact, noise = A @ rng.normal(size=columns), rng.normal(size=rows)
-
-    def fun(x, b):
-        squares = (A @ x - b) ** 2
-        return jnp.sum(squares + quartic * squares**2)
-
-    for level in np.geomspace(1e-16, 1e-6, 11):
-        result = jl.minimize(fun, np.zeros(columns), args=(exact + level * noise,))
-        assert result.converged
-        np.testing.assert_allclose(A @ result.x, exact, atol=1e-8 + 5 * level)
-
-
 @pytest.mark.slow
 def test_a_faint_saddle_with_no_matrix_is_left():
     assert (

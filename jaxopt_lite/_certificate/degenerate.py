@@ -104,7 +104,8 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     may_hide_descent = is_bent & system.may_have_null_space & _rounding_may_hide_descent(system)
     # `_rounding_may_hide_descent` exempts an exact fit, so `valley_may_fall` judges that by samples on the floor.
     # It does so even if no rise was seen, since rounding can hide the bend of such a valley.
-    may_hide_slope = system.may_have_null_space & system.is_exact_fit
+    # The rounding error of a wall can also lend the valley a curvature, which then fails the linearity test.
+    may_hide_slope = (is_degenerate if system.is_stored else system.may_have_null_space) & system.is_exact_fit
     has_valley = is_degenerate if system.is_stored else may_be_singular
     tests_floor = ((has_walls & has_valley) | may_hide_slope) & stage.has_converged
     floor_may_fall = when(

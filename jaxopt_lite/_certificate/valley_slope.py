@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import divide, inner, largest, norm, uniform_pattern
+from .._jax.control import when
 from .._linalg.spectrum import EPS_MARGIN
 from .stationary import StationarySystem
 from .system import MUCH_LARGER, Step
@@ -24,7 +25,7 @@ class _Samples(NamedTuple):
 
     values: Array
     slopes: Array  # along the valley
-    gradient_norms: Array
+    gradients: Array
 
     @staticmethod
     def around(system: StationarySystem, move: Array, direction: Array) -> "_Samples":
@@ -32,9 +33,25 @@ class _Samples(NamedTuple):
             multiples = (seed > 0) * _PERTURBATION * uniform_pattern(move, seed)
             point = system.point_after(system.perturbed(move, multiples))
             gradient = system.is_primal * system.residual(point)
-            return _Samples(point.value, inner(direction, gradient), norm(gradient))
+            return _Samples(point.value, inner(direction, gradient), gradient)
 
         return lax.map(sample, jnp.arange(_SAMPLES))
+
+    def without_walls(self, system: StationarySystem, direction: Array) -> "_Samples":
+        """Each sample after a Newton step across the valley, as the quadratic model predicts it.
+
+        Rounding puts every point some way up a wall. A sample's value and gradient come from the same rounded
+        residuals, so the model removes that height far more accurately than a step to another point could.
+        """
+
+        def predict(sample: _Samples) -> _Samples:
+            value, _, gradient = sample
+            step = system.solve_below_rounding(-gradient).move
+            step -= divide(inner(step, direction), inner(direction, direction)) * direction
+            remainder = gradient + system.face.operator(step)
+            return _Samples(value + inner(gradient + remainder, step) / 2, inner(direction, remainder), remainder)
+
+        return lax.map(predict, self)
 
 
 def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, may_hide_slope: Array) -> Array:
@@ -60,7 +77,8 @@ def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, m
         return floor, last_samples, _Samples.around(system, floor.move, direction)
 
     # A loop, so that both passes are compiled once. The first has zero slopes, and so makes no move.
-    zeros = _Samples(*jnp.zeros((3, _SAMPLES), direction.dtype))
+    scalars = jnp.zeros(_SAMPLES, direction.dtype)
+    zeros = _Samples(values=scalars, slopes=scalars, gradients=jnp.outer(scalars, jnp.zeros_like(direction)))
     floor, here, there = lax.fori_loop(0, 2, sample_floor, (Floor.uncorrected(direction), zeros, zeros))
     slope = here.slopes[0]
     straight = downhill(here)
@@ -86,8 +104,12 @@ def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, m
     # So allow at least δ times the size of the start along the direction.
     start_length = inner(abs(direction), system.start_scale) / inner(direction, direction)
     near = jnp.fmax(length, system.problem.accuracy * start_length)
-    has_hidden_slope = may_hide_slope & _small_value_may_fall(system, here, near) & ~_is_quadratic(system)
-    return falls | has_hidden_slope
+
+    def has_hidden_slope(_: Array) -> Array:
+        may_vanish = _small_value_may_fall(system, here, near) | _covered_floor_may_fall(system, here, direction, near)
+        return may_vanish & ~_is_quadratic(system)
+
+    return when(may_hide_slope & ~falls, has_hidden_slope, falls)
 
 
 def _valley_direction(system: StationarySystem, null_slope: Array, least_curved: Array) -> Array:
@@ -124,13 +146,31 @@ def _small_value_may_fall(system: StationarySystem, samples: _Samples, near: Arr
     slopes = abs(samples.slopes)
     is_significant = value > jnp.ptp(samples.values)
     # The equilibrated walls have unit curvature, so at this height on one the gradient would be √(2·value).
-    is_off_walls = jnp.sqrt(2 * value) > MUCH_LARGER * samples.gradient_norms
+    is_off_walls = jnp.sqrt(2 * value) > MUCH_LARGER * jnp.linalg.norm(samples.gradients, axis=1)
     # A parabola with this value and slope reaches zero after 2·value/slope.
     is_far_from_zero = 2 * value > slopes * near
     # With no factorisation, the direction can miss most of the slope in a null space of several dimensions.
     fraction = 1 if system.is_stored else system.problem.accuracy**0.5
     could_vanish = slopes * _long_length(system) > fraction * value
     return jnp.any((is_significant | is_off_walls) & is_far_from_zero & could_vanish)
+
+
+def _covered_floor_may_fall(system: StationarySystem, samples: _Samples, direction: Array, near: Array) -> Array:
+    """`_small_value_may_fall`, for a floor whose height is lost in the rounding error of the walls.
+
+    The rounding errors of a large overdetermined fit add up to a significant height too, but with a noisy slope.
+    So the slope must be significant as well, unless the height is steady to half the digits of the values.
+    Such a height comes from another, far smaller, part of ``fun``.
+    """
+    heights, slopes, _ = samples.without_walls(system, direction)
+    height = jnp.min(heights)
+    least_slope = jnp.min(abs(slopes)) - jnp.ptp(slopes)
+    is_significant = height > NOISE_MARGIN * jnp.ptp(heights)
+    is_steady = jnp.ptp(heights) < system.problem.eps**0.5 * largest(samples.values)
+    has_significant_slope = least_slope > NOISE_MARGIN * jnp.ptp(slopes)
+    is_far_from_zero = 2 * height > least_slope * near
+    is_level = largest(slopes) * _long_length(system) <= system.problem.accuracy**0.5 * height
+    return is_significant & (is_steady | has_significant_slope) & is_far_from_zero & ~is_level
 
 
 def _is_quadratic(system: StationarySystem) -> Array:
