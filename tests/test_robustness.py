@@ -82,3 +82,11 @@ def test_lasso_on_unscaled_features():
 
 def test_a_sum_of_squares_is_never_unbounded():
     assert jl.least_squares(lambda n: n * 1e-15 - 2, np.float32(1)).x == pytest.approx(2e15, rel=1e-5)
+
+
+def test_a_plateau_is_left_by_a_near_move_and_not_for_a_far_asymptote():
+    box = mgh.PROBLEMS["box_3d"]
+    result = jl.least_squares(box.residual, 100 * box.x0)
+
+    assert result.converged
+    np.testing.assert_allclose(result.x, [1, 10, 1], rtol=1e-6)

@@ -104,7 +104,8 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     may_hide_descent = is_bent & system.may_have_null_space & _rounding_may_hide_descent(system)
     # `_rounding_may_hide_descent` exempts an exact fit, so `valley_may_fall` judges that by samples on the floor.
     # It does so even if no rise was seen, since rounding can hide the bend of such a valley.
-    # The rounding error of a wall can also lend the valley a curvature, which then fails the linearity test.
+    # Rounding leaves the point on a wall, where the Hessian need not be singular. So with a factorisation,
+    # a failed linearity test counts too.
     may_hide_slope = (is_degenerate if system.is_stored else system.may_have_null_space) & system.is_exact_fit
     has_valley = is_degenerate if system.is_stored else may_be_singular
     tests_floor = ((has_walls & has_valley) | may_hide_slope) & stage.has_converged
@@ -135,7 +136,7 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
             (floor_may_fall, Doubt.ILL_CONDITIONED),
         ),
         escape=jnp.where(
-            searches.best_change < 0, searches.best_move, (stage.has_converged & is_saddle) * saddle_escape
+            searches.best_change < 0, searches.escape(system), (stage.has_converged & is_saddle) * saddle_escape
         ),
         evaluations=evaluations + tests_floor * VALLEY_EVALUATIONS,
         is_unbounded=_found_ray(system, searches, step) & ~is_consistent,

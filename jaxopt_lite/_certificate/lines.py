@@ -22,8 +22,9 @@ class Searches(NamedTuple):
     rises: dict[str, Array]  # whether the value rose beyond its noise
     ray_change: Array  # the lowest change in value on a line that may be a ray, and along which it fell linearly
     best_change: Array  # the lowest change in value, or 0 if no decrease exceeded the noise
-    best_move: Array  # to the lowest point, but see `including`
-    is_within_scale: Array  # whether that move is beyond the accuracy of the point, and not much longer than the point
+    best_move: Array
+    local_change: Array  # the same two, among the moves that are beyond the accuracy of the point but not `_is_far`
+    local_move: Array
     is_distant: Array  # whether any move to a lower value was beyond the accuracy of the point
     evaluations: Array
 
@@ -34,31 +35,34 @@ class Searches(NamedTuple):
             return state.including(system, line, end), end.has_risen
 
         zero = jnp.zeros_like(system.point.value)
-        start = Searches({}, zero, zero, jnp.zeros_like(gradient), jnp.bool_(False), jnp.bool_(False), jnp.int32(0))
+        no_move = jnp.zeros_like(gradient)
+        start = Searches({}, zero, zero, no_move, zero, no_move, jnp.bool_(False), jnp.int32(0))
         end, rises = lax.scan(search, start, Line.stack(lines.values()))
         return end._replace(rises=dict(zip(lines, rises, strict=True)))
 
     def including(self, system: StationarySystem, line: Line, end: ExpandingSearch) -> "Searches":
-        """Add the outcome of one more search.
-
-        A move within the scale of the point is better than a lower one far beyond it, which may end on an asymptote.
-        """
+        """Add the outcome of one more search."""
         direction_error = jnp.where(line.is_jump, 0, system.problem.accuracy**0.5 * largest(end.best_move))
         is_distant = jnp.any(abs(end.best_move) > negligible_move(system) + direction_error)
         is_ray = line.may_be_ray & end.falls_linearly
-        is_too_long = jnp.any(abs(end.best_move) > MUCH_LARGER * system.largest_size)
-        was_too_long = jnp.any(abs(self.best_move) > MUCH_LARGER * system.largest_size)
-        is_within_scale = is_distant & ~is_too_long
-        is_lower = end.best_change < self.best_change
-        is_better = (is_lower & ~(is_too_long & self.is_within_scale)) | (is_within_scale & was_too_long)
+        is_best_local = is_distant & ~_is_far(system, end.best_move) & (end.best_change < self.local_change)
         return self._replace(
             ray_change=jnp.minimum(self.ray_change, jnp.where(is_ray, end.best_change, 0)),
             best_change=jnp.minimum(self.best_change, end.best_change),
-            best_move=jnp.where(is_better, end.best_move, self.best_move),
-            is_within_scale=jnp.where(is_better, is_within_scale, self.is_within_scale),
+            best_move=jnp.where(end.best_change < self.best_change, end.best_move, self.best_move),
+            local_change=jnp.where(is_best_local, end.best_change, self.local_change),
+            local_move=jnp.where(is_best_local, end.best_move, self.local_move),
             is_distant=self.is_distant | is_distant,
             evaluations=self.evaluations + end.evaluations,
         )
+
+    def escape(self, system: StationarySystem) -> Array:
+        """The best move, unless that goes far and a local one descends too. A far move may end on an asymptote."""
+        return jnp.where(_is_far(system, self.best_move) & (self.local_change < 0), self.local_move, self.best_move)
+
+
+def _is_far(system: StationarySystem, move: Array) -> Array:
+    return jnp.any(abs(move) > MUCH_LARGER * system.largest_size)
 
 
 def negligible_move(system: StationarySystem) -> Array:

@@ -106,10 +106,11 @@ def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, m
     near = jnp.fmax(length, system.problem.accuracy * start_length)
 
     def has_hidden_slope(_: Array) -> Array:
-        may_vanish = _small_value_may_fall(system, here, near) | _covered_floor_may_fall(system, here, direction, near)
+        may_vanish = _small_value_may_fall(system, here, near)
+        may_vanish |= _floor_below_walls_may_fall(system, here, direction, near)
         return may_vanish & ~_is_quadratic(system)
 
-    return when(may_hide_slope & ~falls, has_hidden_slope, falls)
+    return falls | when(may_hide_slope & ~falls, has_hidden_slope, jnp.bool_(False))
 
 
 def _valley_direction(system: StationarySystem, null_slope: Array, least_curved: Array) -> Array:
@@ -155,22 +156,25 @@ def _small_value_may_fall(system: StationarySystem, samples: _Samples, near: Arr
     return jnp.any((is_significant | is_off_walls) & is_far_from_zero & could_vanish)
 
 
-def _covered_floor_may_fall(system: StationarySystem, samples: _Samples, direction: Array, near: Array) -> Array:
-    """`_small_value_may_fall`, for a floor whose height is lost in the rounding error of the walls.
+def _floor_below_walls_may_fall(system: StationarySystem, samples: _Samples, direction: Array, near: Array) -> Array:
+    """Whether the floor has a real height once the walls are subtracted, which a long move could remove.
 
-    The rounding errors of a large overdetermined fit add up to a significant height too, but with a noisy slope.
-    So the slope must be significant as well, unless the height is steady to half the digits of the values.
-    Such a height comes from another, far smaller, part of ``fun``.
+    The rounding errors of a large overdetermined fit also add up to a significant height.
+    That height varies by more than ``√eps`` of the values, and its slope is noise. So it does not count as real.
+    Nor does the noisy height that an inaccurate solve leaves.
     """
     heights, slopes, _ = samples.without_walls(system, direction)
     height = jnp.min(heights)
-    least_slope = jnp.min(abs(slopes)) - jnp.ptp(slopes)
-    is_significant = height > NOISE_MARGIN * jnp.ptp(heights)
+    slope_lower_bound = jnp.maximum(jnp.min(abs(slopes)) - jnp.ptp(slopes), 0)
+    has_significant_height = height > NOISE_MARGIN * jnp.ptp(heights)
+    has_significant_slope = slope_lower_bound > NOISE_MARGIN * jnp.ptp(slopes)
     is_steady = jnp.ptp(heights) < system.problem.eps**0.5 * largest(samples.values)
-    has_significant_slope = least_slope > NOISE_MARGIN * jnp.ptp(slopes)
-    is_far_from_zero = 2 * height > least_slope * near
+    is_real = has_significant_height & (is_steady | has_significant_slope)
+
+    is_far_from_zero = 2 * height > slope_lower_bound * near
+    # The slope is mostly rounding error here, and can be below the true one. Hence the margin of √δ.
     is_level = largest(slopes) * _long_length(system) <= system.problem.accuracy**0.5 * height
-    return is_significant & (is_steady | has_significant_slope) & is_far_from_zero & ~is_level
+    return is_real & is_far_from_zero & ~is_level
 
 
 def _is_quadratic(system: StationarySystem) -> Array:

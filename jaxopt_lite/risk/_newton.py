@@ -253,10 +253,11 @@ class ProximalNewton(Solver[Standardised]):
         nonsmooth = BoundedL1(part.l1, part.lower, part.upper)
         ridge = part.ridge + state.shift
         if state.hessian is None:
-            # Only an accurate step shows a ray, since the residual along it is tiny. So the last steps are accurate.
+            # Only an accurate step shows a ray, since the residual along it is tiny.
+            # So solve accurately once the whole residual is small.
             if problem.is_unpenalised and problem.may_have_rays:
-                is_late = residual < problem.accuracy**0.5 * self.typical.slope
-                forcing *= jnp.where(is_late, _EXACT_FORCING, 1)
+                is_nearly_stationary = residual < problem.accuracy**0.5 * self.typical.slope
+                forcing *= jnp.where(is_nearly_stationary, _EXACT_FORCING, 1)
             model = _Subproblem(problem, point, state.scores, state.damping, ridge, nonsmooth, forcing * residual)
             if self.by_columns:
                 return model.by_sparse_descent()

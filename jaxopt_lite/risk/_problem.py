@@ -130,7 +130,8 @@ class Standardised(Composite):
         """Each column's root mean square, weighted by the rows' relative slope and curvature, but at most 1.
 
         An outlier can set a column's scale and then lie where the loss is flat. Its variable is then huge, but adds
-        little rounding error, and has a tiny gradient. If no variable is large, 1 will do for every column.
+        little rounding error, and has a tiny gradient.
+        The scales are measured if a variable is large, or before a claim that no duality gap checks. Else they are 1.
         """
         risk = self.risk
         x = point.x
@@ -145,12 +146,13 @@ class Standardised(Composite):
             return jnp.minimum(jnp.sqrt(squares).ravel(), 1)
 
         is_needed = point.x_norm > _LARGE_NORM * typical.slope * typical.step
-        # An outlier's loss can also vanish while x is small. With no duality gap to show that, measure before a claim.
+        # An outlier's loss can also vanish while x is small, and only a duality gap would show that.
+        # No scale is above 1, so this tolerance bounds every one of `NewtonTest`.
         if self.may_have_rays and not pins_coef:
-            is_needed |= self.residual(point) <= self.max_residual(point.x_norm, typical, _STALLED_ROUNDINGS)
+            is_needed |= self.residual(point) <= self.residual_tolerance(point.x_norm, typical, _STALLED_ROUNDINGS)
         return when(is_needed, measure, jnp.ones_like(x))
 
-    def max_residual(self, x_norm: Array, typical: Typical, roundings: int) -> Array:
+    def residual_tolerance(self, x_norm: Array, typical: Typical, roundings: int) -> Array:
         """The residual that counts as zero, in a column whose effective scale is 1."""
         rounding = roundings * self.eps * (typical.slope + x_norm / typical.step)
         return _RESIDUAL_FRACTION * self.accuracy * typical.slope + rounding
@@ -219,7 +221,7 @@ class NewtonTest(Rule[Standardised]):
     def _is_stationary(self, problem: Standardised, point: Point, roundings: int) -> Array:
         effective_scales = point.details.effective_scales
         effective_norm = largest(effective_scales * point.x)
-        tolerances = effective_scales * problem.max_residual(effective_norm, self.typical, roundings)
+        tolerances = effective_scales * problem.residual_tolerance(effective_norm, self.typical, roundings)
         if problem.term is not None:  # A prox rounds each variable, whatever its effective scale.
             tolerances = jnp.maximum(tolerances, roundings * problem.eps * abs(point.x) / self.typical.step)
         is_stationary = jnp.all(abs(problem.gradient_mapping(point)) <= tolerances)
