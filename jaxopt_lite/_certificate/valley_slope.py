@@ -27,6 +27,10 @@ class _Samples(NamedTuple):
     slopes: Array  # along the valley
     gradients: Array
 
+    @property
+    def gradient_norms(self) -> Array:
+        return norm(self.gradients, axis=1)
+
     @staticmethod
     def around(system: StationarySystem, move: Array, direction: Array) -> "_Samples":
         def sample(seed: Array) -> _Samples:
@@ -106,9 +110,9 @@ def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, m
     near = jnp.fmax(length, system.problem.accuracy * start_length)
 
     def has_hidden_slope(_: Array) -> Array:
-        may_vanish = _small_value_may_fall(system, here, near)
-        may_vanish |= _floor_below_walls_may_fall(system, here, direction, near)
-        return may_vanish & ~_is_quadratic(system)
+        may_vanish = _small_value_may_fall(system, here, near) & ~_is_quadratic(system)
+        may_vanish |= _sample_on_floor_may_fall(system, here, near)
+        return may_vanish | _floor_below_walls_may_fall(system, here, direction, near)
 
     return falls | when(may_hide_slope & ~falls, has_hidden_slope, jnp.bool_(False))
 
@@ -147,7 +151,7 @@ def _small_value_may_fall(system: StationarySystem, samples: _Samples, near: Arr
     slopes = abs(samples.slopes)
     is_significant = value > jnp.ptp(samples.values)
     # The equilibrated walls have unit curvature, so at this height on one the gradient would be √(2·value).
-    is_off_walls = jnp.sqrt(2 * value) > MUCH_LARGER * jnp.linalg.norm(samples.gradients, axis=1)
+    is_off_walls = jnp.sqrt(2 * value) > MUCH_LARGER * samples.gradient_norms
     # A parabola with this value and slope reaches zero after 2·value/slope.
     is_far_from_zero = 2 * value > slopes * near
     # With no factorisation, the direction can miss most of the slope in a null space of several dimensions.
@@ -172,9 +176,22 @@ def _floor_below_walls_may_fall(system: StationarySystem, samples: _Samples, dir
     is_real = has_significant_height & (is_steady | has_significant_slope)
 
     is_far_from_zero = 2 * height > slope_lower_bound * near
-    # The slope is mostly rounding error here, and can be below the true one. Hence the margin of √δ.
-    is_level = largest(slopes) * _long_length(system) <= system.problem.accuracy**0.5 * height
-    return is_real & is_far_from_zero & ~is_level
+    # A slope below the rounding error of the walls' gradient is lost in the sum.
+    slope_upper_bound = largest(slopes) + system.problem.eps * jnp.min(samples.gradient_norms)
+    return is_real & is_far_from_zero & ~_is_level(system, slope_upper_bound, height)
+
+
+def _sample_on_floor_may_fall(system: StationarySystem, samples: _Samples, near: Array) -> Array:
+    """Whether some sample is exactly on the floor, as it can be beside a one-sided wall, and shows a real slope there."""
+    slopes = abs(samples.slopes)
+    wall_heights = samples.gradient_norms**2 / 2  # at unit curvature
+    is_on_floor = wall_heights < system.problem.eps * samples.values
+    is_far_from_zero = 2 * samples.values > slopes * near
+    return jnp.any(is_on_floor & is_far_from_zero & ~_is_level(system, slopes, samples.values))
+
+
+def _is_level(system: StationarySystem, slope: Array, height: Array) -> Array:
+    return slope * _long_length(system) <= system.problem.accuracy**0.5 * height
 
 
 def _is_quadratic(system: StationarySystem) -> Array:

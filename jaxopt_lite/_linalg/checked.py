@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import largest, norm, or_one
+from .._jax.backend import dot
 from .._jax.control import select
 from .equilibration import balanced_general, balanced_similarity, equilibrating_scale
 from .factor import (
@@ -51,17 +52,24 @@ def solve_semidefinite(
     may_scale: Any = True,
     precondition: LinearMap | None = None,
     matrix_norm: Any = 0,
+    matrix_errors: Array | None = None,
 ) -> Array:
     """Solve with a positive semidefinite matrix, or with any symmetric one that is stored.
 
-    ``noise`` is the rounding error in each entry of ``b``. The other settings are for conjugate gradients.
+    ``noise`` is the rounding error in each entry of ``b``.
+    ``matrix_errors`` holds samples of any error in a stored matrix beyond the rounding of its entries.
+    The other settings are for conjugate gradients.
     With no preconditioner, a badly scaled matrix is equilibrated first, if ``may_scale`` allows.
     A preconditioner hides the matrix's norm from the iteration, so give a lower bound on that as ``matrix_norm``.
     """
     if isinstance(matrix, Dense):
         is_fixed = jnp.all(matrix.entries == 0, axis=1)  # A unit diagonal there lets Cholesky's method pass
         solver = factor(Dense(matrix.entries + jnp.diag(is_fixed)), Structure.SEMIDEFINITE, eps)
-        return _confirmed(solver, matrix, b, eps, 0, noise)
+        x = _confirmed(solver, matrix, b, eps, 0, noise)
+        if matrix_errors is None:
+            return x
+        errors = lax.map(lambda matrix_error: solver.solve(dot(matrix_error, x)).x, matrix_errors)
+        return jnp.where(norm(errors.ravel()) / len(errors) ** 0.5 > MAX_ERROR * norm(x), jnp.nan, x)
     scale = equilibrating_scale(matrix.times, b, may_scale) if precondition is None else jnp.ones_like(b)
     matrix = matrix.scaled(1 / scale, 1 / scale)
     solver = _krylov_solver(matrix, Structure.SEMIDEFINITE, b, eps, rtol, max_steps)

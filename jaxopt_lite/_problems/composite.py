@@ -142,11 +142,12 @@ class Composite(PytreeProblem):
         """Whether some variables have diverged, and the value falls more slowly along them than a logarithm would.
 
         ``−c·log x`` has ``|∇fᵀx| = c``, which is its whole descent from 1 divided by ``log x``.
+        A value that is not yet negative counts as level, since a nonnegative loss can have any slope far out.
         """
         diverged = jnp.where(abs(point.x) > self.eps * self.divergence_radius, point.x, 0)
         mean_rate = (self.scales.value - point.value) / math.log(self.eps**-2)
         is_level = abs(inner(point.gradient, diverged)) < mean_rate / _LEVELLING
-        return is_level & (point.x_norm > self.divergence_radius)
+        return (is_level | (point.value >= 0)) & (point.x_norm > self.divergence_radius)
 
 
 class Minimization(Composite):

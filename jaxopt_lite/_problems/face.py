@@ -75,8 +75,13 @@ class Face:
         normal = self.normal(b)
         return normal, b + normal - self.step * self.hessian(normal)
 
-    def solve(self, b: Array, *, direct: bool, tol: Any = None, max_steps: Any = None) -> Array:
-        """``A⁻¹ b``, differentiable and transposable. NaN unless the residual confirms it."""
+    def solve(
+        self, b: Array, *, direct: bool, tol: Any = None, max_steps: Any = None, matrix_errors: Array | None = None
+    ) -> Array:
+        """``A⁻¹ b``, differentiable and transposable. NaN unless the residual confirms it.
+
+        ``matrix_errors`` holds samples of the error in ``M``, for a direct solve.
+        """
 
         def solve_reduced(c: Array) -> Array:
             """``P M⁺ P c``."""
@@ -86,7 +91,16 @@ class Face:
             matrix = Dense(columns(product, c)) if direct else Operator.symmetric(product)
             # Where P ties variables, a small row of M may be one that is nearly normal to the face, in any units.
             may_scale = self._is_separable(c)
-            w = solve_semidefinite(matrix, self.tangent(c), self.eps, tol, max_steps, noise=noise, may_scale=may_scale)
+            w = solve_semidefinite(
+                matrix,
+                self.tangent(c),
+                self.eps,
+                tol,
+                max_steps,
+                noise=noise,
+                may_scale=may_scale,
+                matrix_errors=matrix_errors,
+            )
             return self.tangent(w)
 
         def inverse(b: Array) -> Array:

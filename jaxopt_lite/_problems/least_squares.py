@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.problem import Condition, Linearisation, Point
-from .._data.arrays import divide, finite_part, inner, largest, norm, or_one
+from .._data.arrays import divide, finite_part, inner, largest, norm, or_one, uniform_pattern
 from .._jax.backend import dot, fits_in_memory
 from .._jax.module import frozen
 from .._jax.sharding import devices
@@ -20,6 +20,7 @@ from .._linalg.triangular import triangle
 from .composite import Minimization, ProxFixedPoint
 
 _MIN_CURVATURE = 0.1  # as a fraction of loss′(r)/r, the curvature of a robust loss's quadratic majoriser
+_ERROR_SAMPLES = 3
 
 
 class Weights(NamedTuple):
@@ -128,26 +129,41 @@ class _Orthogonalised(ProxFixedPoint):
         slopes, curvatures = problem.weights(residual)
         step, _ = problem.inverse_curvature(point)
 
-        def through_jacobian(problem: LeastSquares, x: Array) -> Array:
+        def through_jacobian(problem: LeastSquares, slopes: Array, x: Array) -> Array:
             """``Jᵀ·slopes``, with the slopes fixed. Its derivative in ``x`` is ``S``."""
             return transposed(problem.output, x)(slopes)
 
-        second_order = columns(transposed(functools.partial(through_jacobian, problem), x), x)
+        def second_order(slopes: Array) -> Array:
+            return columns(transposed(functools.partial(through_jacobian, problem, slopes), x), x)
+
+        S = second_order(slopes)
         free = problem.face(point, step, lambda v: v).tangent(jnp.ones_like(x))
-        P = _basis(*frozen((problem, jacobian, second_order, free)))
+        P = _basis(*frozen((problem, jacobian, S, free)))
         Q = dot(jacobian, P)
-        hessian = dot(Q.T * curvatures, Q) + dot(P.T, dot(second_order, P))
+        hessian = dot(Q.T * curvatures, Q) + dot(P.T, dot(S, P))
         # On the free variables the step only scales their equations, and must not push them past a bound.
         face = problem.face(point, step, functools.partial(dot, (hessian + hessian.T) / 2))
 
+        def matrix_error(seed: Array) -> Array:
+            """The part of ``S`` that is due to a sample of the residuals' rounding errors. ``P`` amplifies it."""
+            terms = dot(abs(jacobian), abs(x)) + abs(residual)
+            slope_errors = curvatures * problem.eps * terms * uniform_pattern(residual, seed)
+            error = dot(P.T, dot(second_order(slope_errors), P)) * free * free[:, None]
+            return face.step * error
+
+        matrix_errors = lax.stop_gradient(lax.map(matrix_error, jnp.arange(_ERROR_SAMPLES)))
+
         def fixed_point_map(moved: _Orthogonalised, x: Array) -> Array:
             new_slopes, _ = moved.problem.weights(moved.problem.output(x))
-            gradient = dot(new_slopes, Q) + dot(through_jacobian(moved.problem, x), P)
+            gradient = dot(new_slopes, Q) + dot(through_jacobian(moved.problem, slopes, x), P)
             # This has the value of the gradient in x, and the tangent of the gradient in u.
             gradient = point.gradient + (gradient - lax.stop_gradient(gradient))
             return moved.problem.prox(x - step * gradient, step)
 
-        return Linearisation(fixed_point_map, lambda b: dot(P, face.solve(b, direct=True)), envelope)
+        def solve(b: Array) -> Array:
+            return dot(P, face.solve(b, direct=True, matrix_errors=matrix_errors))
+
+        return Linearisation(fixed_point_map, solve, envelope)
 
 
 def _basis(problem: LeastSquares, jacobian: Array, second_order: Array, free: Array) -> Array:

@@ -12,7 +12,7 @@ from .._data import checks, pytrees, sparse, tables
 from .._jax.snapshot import captures
 from .._jax.tracing import known_value
 from .._solvers.stochastic.epochs import Stochastic
-from ..losses import Hinge, Loss, _Function
+from ..losses import Hinge, Loss, Poisson, _Function
 from ._design import SparseColumns
 from ._terms import is_coercive, split_ridge
 
@@ -27,6 +27,7 @@ class Data(NamedTuple):
     loss: Loss
     penalty: Term | None
     pins_coef: bool  # whether the loss has rays, but a coercive penalty lets only the intercept diverge
+    may_have_heavy_rows: bool  # whether weights or the loss can make some rows' curvature far larger than the others'
     intercept: bool
     key: Any
     batch_size: int
@@ -87,6 +88,7 @@ def checked(
         loss=loss,
         penalty=penalty,
         pins_coef=loss._has_rays and is_coercive(penalty),
+        may_have_heavy_rows=sample_weight is not None or isinstance(loss, Poisson),
         intercept=bool(intercept),
         key=checks.random_key(jax.random.key(0) if key is None else key) if stochastic else None,
         batch_size=min(checks.count("batch_size", batch_size, 1), X.shape[0]) if stochastic else 0,

@@ -326,6 +326,6 @@ def explain(status: Status, result: Result) -> str:
     if status == Status.STALLED:
         return (
             "No step makes progress, or the gap stays large. Pass a tol, raise the penalty, use float64, or look for "
-            "extreme outliers in X. Hinge needs scaled columns, and your own loss must be smooth."
+            "extreme outliers in X, y or the weights. Hinge needs scaled columns, and your own loss must be smooth."
         )
     return "The budget ran out. Raise max_steps, loosen tol, raise the penalty or leave the solver to fit."

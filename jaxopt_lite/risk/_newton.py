@@ -1,5 +1,6 @@
 """The solver for the built-in losses: proximal Newton (Lee, Sun and Saunders, 2014)."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -17,6 +18,7 @@ from .._jax.control import batch_any, select, when
 from .._solvers.proximal.backtracking import Armijo, armijo_search
 from . import _sparse_descent
 from ._bounded_l1 import BoundedL1
+from ._heavy_rows import has_light_rows, hides_a_direction
 from ._penalty import Separable
 from ._problem import Details, Standardised, Typical
 from ._quadratic import Hessian, by_proximal_gradient, projected_cg
@@ -62,6 +64,7 @@ class State(NamedTuple):
     length: Array  # of the last step, relative to Newton's; 0 if there was none
     progress: Progress  # which leaves out the trials whose line search failed
     has_seen_likely_ray: Array  # at any step. It rules out CONVERGED, since far along a ray the slope underflows
+    has_hidden_direction: Array  # see `hides_a_direction`
     is_unbounded: Array  # whether the last step was near a recession direction
     effective_scales: Array  # see `Standardised.effective_scales`
 
@@ -144,6 +147,7 @@ class ProximalNewton(Solver[Standardised]):
     capacity: int = 0  # the most variables of a working set whose Gram matrix is formed; 0 for none
     by_columns: bool = False  # whether coordinate descent goes first, on the columns of a sparse matrix
     reports_details: bool = False  # whether its points carry `Details`, for `NewtonTest`
+    checks_heavy_rows: bool = False  # whether those include the test `hides_a_direction`
 
     _max_steps = 1000
     _terms = "all"
@@ -172,6 +176,7 @@ class ProximalNewton(Solver[Standardised]):
             length=zero,
             progress=Progress.start(),
             has_seen_likely_ray=jnp.bool_(False),
+            has_hidden_direction=jnp.bool_(False),
             is_unbounded=jnp.bool_(False),
             effective_scales=jnp.ones_like(x),
         )
@@ -218,10 +223,23 @@ class ProximalNewton(Solver[Standardised]):
             length=length,
             progress=select(search_succeeded | recession.counts_as_progress, progress, state.progress),
             has_seen_likely_ray=state.has_seen_likely_ray | recession.is_likely,
+            has_hidden_direction=self._hides_a_direction(problem, new, state._replace(scores=scores)),
             is_unbounded=recession.is_proved,
             effective_scales=select(length > 0, effective_scales, state.effective_scales),
         )
         return Proposal(x, following, (new.value, new.gradient))
+
+    def _hides_a_direction(self, problem: Standardised, point: Point, state: State) -> Array:
+        """The test costs a Newton step, so it runs only before a claim, and if some rows are light."""
+        no = jnp.bool_(False)
+        if not (self.checks_heavy_rows and isinstance(problem.risk, Risk)):
+            return no
+
+        def test(_: Array) -> Array:
+            minimise_model = functools.partial(self._minimise_model, problem, state=state)
+            return hides_a_direction(problem, point, state.scores, state.damping, minimise_model)
+
+        return when(problem.may_be_claimed(point, self.typical) & has_light_rows(problem.risk, state.scores), test, no)
 
     def _scores(self, problem: Standardised, x: Array) -> Array:
         risk = cast(Risk, problem.risk)
@@ -281,7 +299,8 @@ class ProximalNewton(Solver[Standardised]):
     def _update(self, problem: Standardised, state: State, trial: Trial) -> Update:
         status = status_if(state.progress.idle_steps > _PATIENCE, Status.STALLED)
         status = status_if(state.is_unbounded, Status.UNBOUNDED, status)
-        point = self._with_details(trial.point, Details(state.has_seen_likely_ray, state.effective_scales))
+        is_in_doubt = state.has_seen_likely_ray | state.has_hidden_direction
+        point = self._with_details(trial.point, Details(is_in_doubt, state.effective_scales))
         return Update(state, state.length, status, point=point)
 
     def _backtrack(self, problem: Standardised, state: State, trial: Trial) -> Update:

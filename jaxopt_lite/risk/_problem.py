@@ -40,7 +40,7 @@ class Typical(NamedTuple):
 class Details(NamedTuple):
     """What `ProximalNewton` tells `NewtonTest` about a point."""
 
-    has_seen_likely_ray: Array
+    is_in_doubt: Array  # whether a likely ray or a hidden direction rules out a claim
     effective_scales: Array  # see `Standardised.effective_scales`
 
 
@@ -147,10 +147,13 @@ class Standardised(Composite):
 
         is_needed = point.x_norm > _LARGE_NORM * typical.slope * typical.step
         # An outlier's loss can also vanish while x is small, and only a duality gap would show that.
-        # No scale is above 1, so this tolerance bounds every one of `NewtonTest`.
         if self.may_have_rays and not pins_coef:
-            is_needed |= self.residual(point) <= self.residual_tolerance(point.x_norm, typical, _STALLED_ROUNDINGS)
+            is_needed |= self.may_be_claimed(point, typical)
         return when(is_needed, measure, jnp.ones_like(x))
+
+    def may_be_claimed(self, point: Point, typical: Typical) -> Array:
+        """Whether the residual is within the loosest tolerance of `NewtonTest`, since no effective scale is above 1."""
+        return self.residual(point) <= self.residual_tolerance(point.x_norm, typical, _STALLED_ROUNDINGS)
 
     def residual_tolerance(self, x_norm: Array, typical: Typical, roundings: int) -> Array:
         """The residual that counts as zero, in a column whose effective scale is 1."""
@@ -225,9 +228,10 @@ class NewtonTest(Rule[Standardised]):
         if problem.term is not None:  # A prox rounds each variable, whatever its effective scale.
             tolerances = jnp.maximum(tolerances, roundings * problem.eps * abs(point.x) / self.typical.step)
         is_stationary = jnp.all(abs(problem.gradient_mapping(point)) <= tolerances)
+        # The slope along a recession direction, or one that heavy rows hide, is lost in the tolerance.
+        is_stationary &= ~point.details.is_in_doubt
         if not problem.may_have_rays:
             return is_stationary
         # Such a loss bends within a unit of score, so the scores that matter must be much more accurate than that.
         are_scores_accurate = problem.eps * effective_norm <= problem.accuracy
-        # The slope along a recession direction also sinks into rounding error, so there it proves nothing.
-        return is_stationary & are_scores_accurate & ~point.details.has_seen_likely_ray
+        return is_stationary & are_scores_accurate
