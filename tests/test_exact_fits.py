@@ -100,3 +100,42 @@ def test_the_rounding_errors_of_an_exact_factorisation_are_no_floor(shape):
         M = rng.normal(size=(rows, rank)) @ rng.normal(size=(rank, columns))
 
         assert solve(np.float32(rng.normal(size=(rows + columns, rank))), np.float32(M)).converged
+
+
+@pytest.mark.default_precision
+def test_a_steep_penalty_on_one_side_or_both_hides_no_slope():
+    def fun(x, weight, target, least_excess):
+        return jnp.sum((x - target) ** 2) + weight * jnp.maximum(jnp.sum(x) - 1, least_excess) ** 2
+
+    solve = jax.jit(lambda x0, *args: jl.minimize(fun, x0, args))
+    rng = np.random.default_rng(0)
+    for least_excess in (0.0, -np.inf):
+        for weight in np.geomspace(1e2, 1e16, 200).tolist():
+            target = rng.normal(size=4) + 1
+            result = solve(rng.normal(size=4), weight, target, least_excess)
+
+            assert result.converged or weight > 1e4
+            if result.converged:
+                np.testing.assert_allclose(result.x, target - max(target.sum() - 1, least_excess) / 4, atol=2e-2)
+
+
+@pytest.mark.default_precision
+def test_a_derivative_that_the_rounding_of_the_residuals_decides_is_nan():
+    times = np.linspace(0, 4, 40)
+
+    def residual(x, y):
+        return x[0] * jnp.exp(-x[1] * times) + x[2] * jnp.exp(-x[3] * times) - y
+
+    @jax.jit
+    def derivative(x0, y, change):
+        return jax.jvp(lambda y: jl.least_squares(residual, x0, (y,)).x, (y,), (change,))[1]
+
+    change = np.random.default_rng(0).normal(size=40)
+    for gap in np.geomspace(0.1, 3, 40):
+        x = np.array([1, 1, 2, 1 + gap])
+        decays = np.exp(-np.outer(times, x[1::2]))
+        truth = np.linalg.pinv(np.c_[decays, -x[::2] * times[:, None] * decays][:, [0, 2, 1, 3]]) @ change
+        found = derivative(x, decays @ x[::2], change)
+
+        assert np.isfinite(found).all() or gap < 1
+        assert np.isnan(found).all() or np.linalg.norm(found - truth) < 0.2 * np.linalg.norm(truth)

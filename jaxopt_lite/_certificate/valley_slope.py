@@ -182,7 +182,7 @@ def _floor_below_walls_may_fall(system: StationarySystem, samples: _Samples, dir
 
 
 def _sample_on_floor_may_fall(system: StationarySystem, samples: _Samples, near: Array) -> Array:
-    """Whether some sample is exactly on the floor, as it can be beside a one-sided wall, and shows a real slope there."""
+    """Whether some sample is exactly on the floor, as beside a one-sided wall, and shows a real slope there."""
     slopes = abs(samples.slopes)
     wall_heights = samples.gradient_norms**2 / 2  # at unit curvature
     is_on_floor = wall_heights < system.problem.eps * samples.values

@@ -1,57 +1,60 @@
 """Detect a direction that a few heavy rows hide from Newton's method.
 
-A row is heavy if its weight, or its Poisson mean, gives it far more curvature than others have.
-A direction that only the light rows determine can then have less curvature than the damping.
+A row is heavy if its weight, its Poisson mean or its size gives it most of the Hessian.
+A direction that only the light rows determine can then have little more curvature than the damping.
 The steps along it are short however far the solution is, as they are along the null vector of collinear columns.
-Unlike that null vector, it changes the scores.
+But along a null vector the terms of each score cancel, and along a hidden direction they do not.
 """
 
 from collections.abc import Callable
 from typing import cast
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from .._core.problem import Point
-from .._data.arrays import by_row, norm, uniform_pattern
+from .._data.arrays import by_row, divide, largest, uniform_pattern
+from .._jax.control import when
 from ._problem import Standardised
 from ._risk import Risk
 
-_ITERATIONS = 3
-_MAX_HIDDEN = 1e-3  # the fraction of a direction that they leave if its curvature is ten times the damping
+_MAX_UNRESOLVED = 3e-3  # the fraction of a unit move that the damping may hide
+_MANY = 0.25  # of the rows
+_MIN_ENTRY = 1e-3  # of a direction, relative to its largest. Smaller ones may be the error of the solve
+_MAX_UNCANCELLED = 1 / 16  # the mean fraction of a score's terms that is left along a nearly null vector
 
 
 def has_light_rows(risk: Risk, scores: Array) -> Array:
+    """Whether some row's curvature, with its weight, is far below the mean."""
     curvatures = risk.curvatures(scores).reshape(len(scores), -1).max(axis=1)
     limit = jnp.finfo(scores.dtype).eps ** 0.5 * jnp.mean(curvatures)
     return jnp.any((risk.weights > 0) & (curvatures < limit))
 
 
 def hides_a_direction(
-    problem: Standardised, point: Point, scores: Array, damping: Array, minimise_model: Callable[[Point], Array]
+    problem: Standardised, point: Point, diagonal: Array, damping: Array, minimise_model: Callable[[Point], Array]
 ) -> Array:
-    """Whether inverse iteration from a generic vector leaves a part that moves the scores.
+    """Test ``(H + D)⁻¹Dv``, the part of a generic ``v`` along which ``H`` is below ``D = damping·diagonal``.
 
-    With the damping ``D``, each iteration ``v ← (H + D)⁻¹Dv`` keeps the part along which ``H`` is below ``D``.
     It is the Newton step from a stationary point whose gradient has changed by ``−Dv``.
+    Moves are measured in the Jacobi scaling, since an outlier on which the loss is flat can set a column's scale.
     """
     risk = cast(Risk, problem.risk)
-    v = uniform_pattern(point.x, 0)
-    diagonal = risk.design.squares(risk.curvatures(scores)).ravel()
-    stationary_gradient = point.gradient - problem.gradient_mapping(point)
+    scales = jnp.sqrt(divide(diagonal, largest(diagonal)))
+    length = jnp.maximum(largest(scales * point.x), 1)  # so that the step is not lost when it is added to x
+    v = divide(length * uniform_pattern(point.x, 0), scales)
+    gradient = point.gradient - problem.gradient_mapping(point) - damping * diagonal * v
+    move = problem.theta(minimise_model(point._replace(gradient=gradient)) - point.x) / length
+    if risk.couples_outputs:  # softmax ignores a common shift of the classes
+        move -= jnp.mean(move, axis=1, keepdims=True)
+    sizes = problem.theta(scales) * abs(move)
+    move = jnp.where(sizes > _MIN_ENTRY * largest(sizes), move, 0)
+    score_move = by_row(risk.weights > 0, abs(risk.design.times(move)))
 
-    def iterate(_: Array, v: Array) -> Array:
-        return minimise_model(point._replace(gradient=stationary_gradient - damping * diagonal * v)) - point.x
+    def does_not_cancel(_: Array) -> Array:
+        terms = by_row(risk.weights > 0, risk.design.absolute().times(abs(move)))
+        return jnp.sum(divide(score_move, terms)) > _MAX_UNCANCELLED * jnp.sum(terms > 0)
 
-    hidden = lax.fori_loop(0, _ITERATIONS, iterate, v)
-
-    def score_change(move: Array) -> Array:
-        """The root mean square, in which every row with a weight counts alike."""
-        change = risk.design.times(problem.theta(move))
-        if risk.couples_outputs:  # softmax ignores a common shift of the classes
-            change -= jnp.mean(change, axis=1, keepdims=True)
-        return norm(by_row(risk.weights > 0, change).ravel()) / jnp.sqrt(jnp.sum(risk.weights > 0))
-
-    # A standardised column has unit size on the heavy rows. One that is far larger on the others must not set the scale.
-    per_direction = jnp.minimum(score_change(v) / v.size**0.5, 1)
-    return score_change(hidden) > _MAX_HIDDEN * per_direction
+    # Heavy rows set the scale of each column, so a small move can still change many other rows' scores by much.
+    moves_many_scores = jnp.sum(score_move > _MAX_UNRESOLVED) > _MANY * jnp.sum(score_move > 0)
+    return when((largest(sizes) > _MAX_UNRESOLVED) | moves_many_scores, does_not_cancel, jnp.bool_(False))

@@ -147,7 +147,7 @@ class ProximalNewton(Solver[Standardised]):
     capacity: int = 0  # the most variables of a working set whose Gram matrix is formed; 0 for none
     by_columns: bool = False  # whether coordinate descent goes first, on the columns of a sparse matrix
     reports_details: bool = False  # whether its points carry `Details`, for `NewtonTest`
-    checks_heavy_rows: bool = False  # whether those include the test `hides_a_direction`
+    may_have_heavy_rows: bool = False  # see `Data`
 
     _max_steps = 1000
     _terms = "all"
@@ -230,16 +230,24 @@ class ProximalNewton(Solver[Standardised]):
         return Proposal(x, following, (new.value, new.gradient))
 
     def _hides_a_direction(self, problem: Standardised, point: Point, state: State) -> Array:
-        """The test costs a Newton step, so it runs only before a claim, and if some rows are light."""
+        """The test costs a Newton step, so it runs only before a claim, and only if some rows may be heavy."""
+        risk = problem.risk
         no = jnp.bool_(False)
-        if not (self.checks_heavy_rows and isinstance(problem.risk, Risk)):
+        # An outlier in X is heavy too, unless the loss can flatten there or a duality gap checks the fit.
+        may_have_outliers = not (problem.may_have_rays or problem.checks_gap)
+        if not (self.reports_details and isinstance(risk, Risk) and (self.may_have_heavy_rows or may_have_outliers)):
             return no
 
         def test(_: Array) -> Array:
+            if state.hessian is None:
+                diagonal = risk.design.squares(risk.curvatures(state.scores)).ravel()
+            else:
+                diagonal = jnp.diagonal(state.hessian)
             minimise_model = functools.partial(self._minimise_model, problem, state=state)
-            return hides_a_direction(problem, point, state.scores, state.damping, minimise_model)
+            return hides_a_direction(problem, point, diagonal, state.damping, minimise_model)
 
-        return when(problem.may_be_claimed(point, self.typical) & has_light_rows(problem.risk, state.scores), test, no)
+        is_suspect = may_have_outliers or has_light_rows(risk, state.scores)
+        return when(problem.may_be_claimed(point, self.typical) & is_suspect, test, no)
 
     def _scores(self, problem: Standardised, x: Array) -> Array:
         risk = cast(Risk, problem.risk)

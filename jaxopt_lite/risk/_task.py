@@ -122,7 +122,7 @@ class Task(NamedTuple):
                 self.by_columns,
             )
             if tol is None and penalty.is_scalable:
-                solver = updated(solver, reports_details=True, checks_heavy_rows=self.data.may_have_heavy_rows)
+                solver = updated(solver, reports_details=True, may_have_heavy_rows=self.data.may_have_heavy_rows)
                 rule = NewtonTest(self.typical)
         return Solve.of(problem, theta.ravel(), rule, self.options._replace(solver=solver), context=self)
 
