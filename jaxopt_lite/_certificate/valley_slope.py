@@ -163,9 +163,8 @@ def _small_value_may_fall(system: StationarySystem, samples: _Samples, near: Arr
 def _floor_below_walls_may_fall(system: StationarySystem, samples: _Samples, direction: Array, near: Array) -> Array:
     """Whether the floor has a real height once the walls are subtracted, which a long move could remove.
 
-    The rounding errors of a large overdetermined fit also add up to a significant height.
-    That height varies by more than ``√eps`` of the values, and its slope is noise. So it does not count as real.
-    Nor does the noisy height that an inaccurate solve leaves.
+    An inaccurate solve also leaves a height, and so do the rounding errors of a large overdetermined fit.
+    So a height counts as real only if it is steady to ``√eps`` of the values, or its slope is significant.
     """
     heights, slopes, _ = samples.without_walls(system, direction)
     height = jnp.min(heights)
@@ -182,7 +181,7 @@ def _floor_below_walls_may_fall(system: StationarySystem, samples: _Samples, dir
 
 
 def _sample_on_floor_may_fall(system: StationarySystem, samples: _Samples, near: Array) -> Array:
-    """Whether some sample is exactly on the floor, as beside a one-sided wall, and shows a real slope there."""
+    """Whether a sample with no wall in its value, as beside a one-sided penalty, is neither level nor near a zero."""
     slopes = abs(samples.slopes)
     wall_heights = samples.gradient_norms**2 / 2  # at unit curvature
     is_on_floor = wall_heights < system.problem.eps * samples.values

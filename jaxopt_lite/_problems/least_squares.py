@@ -145,7 +145,10 @@ class _Orthogonalised(ProxFixedPoint):
         face = problem.face(point, step, functools.partial(dot, (hessian + hessian.T) / 2))
 
         def matrix_error(seed: Array) -> Array:
-            """The part of ``S`` that is due to a sample of the residuals' rounding errors. ``P`` amplifies it."""
+            """The change in ``PᵀSP`` from one sample of the residuals' rounding errors.
+
+            The ridge in `_basis` covers only the errors that are relative to ``S``.
+            """
             terms = dot(abs(jacobian), abs(x)) + abs(residual)
             slope_errors = curvatures * problem.eps * terms * uniform_pattern(residual, seed)
             error = dot(P.T, dot(second_order(slope_errors), P)) * free * free[:, None]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import cast
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._core.problem import Point
 from .._data.arrays import by_row, divide, largest, uniform_pattern
@@ -18,7 +18,8 @@ from .._jax.control import when
 from ._problem import Standardised
 from ._risk import Risk
 
-_MAX_UNRESOLVED = 3e-3  # the fraction of a unit move that the damping may hide
+_MAX_UNRESOLVED = 0.03  # the fraction of a unit move that the damping may hide
+_MAX_SCORE_CHANGE = 3e-3  # that this hidden part may cause
 _MANY = 0.25  # of the rows
 _MIN_ENTRY = 1e-3  # of a direction, relative to its largest. Smaller ones may be the error of the solve
 _MAX_UNCANCELLED = 1 / 16  # the mean fraction of a score's terms that is left along a nearly null vector
@@ -32,29 +33,46 @@ def has_light_rows(risk: Risk, scores: Array) -> Array:
 
 
 def hides_a_direction(
-    problem: Standardised, point: Point, diagonal: Array, damping: Array, minimise_model: Callable[[Point], Array]
+    problem: Standardised, point: Point, diagonal: Array, ridge: Array, minimise_model: Callable[[Point], Array]
 ) -> Array:
-    """Test ``(H + D)⁻¹Dv``, the part of a generic ``v`` along which ``H`` is below ``D = damping·diagonal``.
+    """Whether the damping hides a direction that changes the scores.
 
+    ``H`` has this diagonal, and the damping adds ``D = diag(ridge)`` to it.
+    ``(H + D)⁻¹Dv`` is the part of a generic ``v`` along which ``H`` is below ``D``.
     It is the Newton step from a stationary point whose gradient has changed by ``−Dv``.
     Moves are measured in the Jacobi scaling, since an outlier on which the loss is flat can set a column's scale.
     """
     risk = cast(Risk, problem.risk)
     scales = jnp.sqrt(divide(diagonal, largest(diagonal)))
     length = jnp.maximum(largest(scales * point.x), 1)  # so that the step is not lost when it is added to x
-    v = divide(length * uniform_pattern(point.x, 0), scales)
-    gradient = point.gradient - problem.gradient_mapping(point) - damping * diagonal * v
-    move = problem.theta(minimise_model(point._replace(gradient=gradient)) - point.x) / length
+    stationary_gradient = point.gradient - problem.gradient_mapping(point)
+
+    def iterate(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        count, v = state
+        gradient = stationary_gradient - length * ridge * divide(v, largest(scales * v))
+        return count + 1, (minimise_model(point._replace(gradient=gradient)) - point.x) / length
+
+    def is_unfinished(state: tuple[Array, Array]) -> Array:
+        """The first ``v`` may have little of the hidden direction by chance. If some shows, iterate once more."""
+        count, v = state
+        return (count < 2) & (largest(scales * v) > _MAX_UNRESOLVED**3)
+
+    _, v = lax.while_loop(is_unfinished, iterate, (jnp.int32(0), divide(uniform_pattern(point.x, 0), scales)))
+    move = problem.theta(v)
     if risk.couples_outputs:  # softmax ignores a common shift of the classes
         move -= jnp.mean(move, axis=1, keepdims=True)
     sizes = problem.theta(scales) * abs(move)
     move = jnp.where(sizes > _MIN_ENTRY * largest(sizes), move, 0)
     score_move = by_row(risk.weights > 0, abs(risk.design.times(move)))
+    has_changed = score_move > _MAX_SCORE_CHANGE
 
     def does_not_cancel(_: Array) -> Array:
         terms = by_row(risk.weights > 0, risk.design.absolute().times(abs(move)))
-        return jnp.sum(divide(score_move, terms)) > _MAX_UNCANCELLED * jnp.sum(terms > 0)
+        fractions = divide(score_move, terms)
+        # The terms do cancel on the heavy rows, which may be nearly all of them.
+        on_some_row = jnp.any(has_changed & (fractions > 0.5))
+        return on_some_row | (jnp.sum(fractions) > _MAX_UNCANCELLED * jnp.sum(terms > 0))
 
-    # Heavy rows set the scale of each column, so a small move can still change many other rows' scores by much.
-    moves_many_scores = jnp.sum(score_move > _MAX_UNRESOLVED) > _MANY * jnp.sum(score_move > 0)
+    # Heavy rows set the scale of each column, so a small move can still change the scores of many others.
+    moves_many_scores = jnp.sum(has_changed) > _MANY * jnp.sum(score_move > 0)
     return when((largest(sizes) > _MAX_UNRESOLVED) | moves_many_scores, does_not_cancel, jnp.bool_(False))

@@ -201,6 +201,9 @@ class ProximalNewton(Solver[Standardised]):
         search_succeeded = search.length > 0
         length = jnp.where(new.finite, search.length, 0)
         progressed = (length > 0) & ((decrease > rounding) | (new_residual < old_residual / 2))
+        if self.may_have_heavy_rows:  # Their rounding error can hide the progress in a column of light rows.
+            old_relative, new_relative = (problem.relative_residual(p, state.effective_scales) for p in (point, new))
+            progressed |= (length > 0) & (new_relative < old_relative / 2)
 
         is_flat = decrease <= jnp.maximum(problem.accuracy * self.typical.slope, rounding)
         score_move = target_scores - state.scores
@@ -233,7 +236,7 @@ class ProximalNewton(Solver[Standardised]):
         """The test costs a Newton step, so it runs only before a claim, and only if some rows may be heavy."""
         risk = problem.risk
         no = jnp.bool_(False)
-        # An outlier in X is heavy too, unless the loss can flatten there or a duality gap checks the fit.
+        # An outlier in X is heavy too. Losses with rays rely on `effective_scales` for it, and other fits on their gap.
         may_have_outliers = not (problem.may_have_rays or problem.checks_gap)
         if not (self.reports_details and isinstance(risk, Risk) and (self.may_have_heavy_rows or may_have_outliers)):
             return no
@@ -244,7 +247,7 @@ class ProximalNewton(Solver[Standardised]):
             else:
                 diagonal = jnp.diagonal(state.hessian)
             minimise_model = functools.partial(self._minimise_model, problem, state=state)
-            return hides_a_direction(problem, point, diagonal, state.damping, minimise_model)
+            return hides_a_direction(problem, point, diagonal, state.damping * diagonal + state.shift, minimise_model)
 
         is_suspect = may_have_outliers or has_light_rows(risk, state.scores)
         return when(problem.may_be_claimed(point, self.typical) & is_suspect, test, no)

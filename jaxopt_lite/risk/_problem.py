@@ -9,7 +9,7 @@ from .._core.blocks import blocks
 from .._core.problem import Point
 from .._core.result import Status, status_if
 from .._core.stopping.rules import Iterate, Rule, Termination
-from .._data.arrays import by_row, largest, or_one
+from .._data.arrays import by_row, divide, largest, or_one
 from .._data.layout import Layout
 from .._jax.control import when
 from .._jax.module import frozen
@@ -191,6 +191,9 @@ class Standardised(Composite):
     def residual(self, point: Point) -> Array:
         """The optimality in standardised variables, in which no column counts for more than another."""
         return largest(self.gradient_mapping(point))
+
+    def relative_residual(self, point: Point, effective_scales: Array) -> Array:
+        return largest(divide(self.gradient_mapping(point), effective_scales))
 
 
 class NewtonTest(Rule[Standardised]):

@@ -51,14 +51,16 @@ def test_a_traced_least_squares_fit_is_right_or_unclaimed(build):
             np.testing.assert_allclose(coefficients(model), truth, atol=1e-2 * abs(truth).max())
 
 
+@pytest.mark.parametrize("small_rows", [2, 20])
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array], ids=["dense", "sparse"])
-def test_an_eager_poisson_fit_finds_a_small_mean_beside_a_huge_one(form):
-    is_large = np.arange(40) % 2 == 0
-    counts = np.random.default_rng(0).poisson(np.where(is_large, 1e8, 3))
-    model = jl.risk.fit(form(np.float32(is_large[:, None])), np.float32(counts), loss=jl.losses.Poisson())
+def test_an_eager_poisson_fit_finds_a_small_mean_beside_a_huge_one(form, small_rows):
+    is_large = np.arange(40) >= small_rows
+    for mean in np.geomspace(1e5, 1e10, 6):
+        counts = 1 + np.random.default_rng(0).poisson(np.where(is_large, mean, 3))
+        model = jl.risk.fit(form(np.float32(is_large[:, None])), np.float32(counts), loss=jl.losses.Poisson())
 
-    assert model.result.converged
-    assert model.intercept == pytest.approx(np.log(counts[~is_large].mean()), abs=1e-3)
+        assert model.result.converged
+        assert model.intercept == pytest.approx(np.log(counts[~is_large].mean()), abs=1e-3)
 
 
 def test_collinear_columns_beside_light_rows_are_still_claimed():
