@@ -177,6 +177,8 @@ def _floor_below_walls_may_fall(system: StationarySystem, samples: _Samples, dir
     is_far_from_zero = 2 * height > slope_lower_bound * near
     # A slope below the rounding error of the walls' gradient is lost in the sum.
     slope_upper_bound = largest(slopes) + system.problem.eps * jnp.min(samples.gradient_norms)
+    # If the whole slope was lost at the point, there is no direction. The least gradient then bounds the slope.
+    slope_upper_bound = jnp.where(jnp.any(direction != 0), slope_upper_bound, jnp.min(samples.gradient_norms))
     return is_real & is_far_from_zero & ~_is_level(system, slope_upper_bound, height)
 
 

@@ -16,6 +16,8 @@ from ..losses import Hinge, Loss, Poisson, _Function
 from ._design import SparseColumns
 from ._terms import is_coercive, split_ridge
 
+_EVEN_RATIO = 100  # weights that are within this factor of each other hide no direction
+
 
 class Data(NamedTuple):
     X: Any  # by rows; None if it is sparse and nothing needs its rows
@@ -88,12 +90,17 @@ def checked(
         loss=loss,
         penalty=penalty,
         pins_coef=loss._has_rays and is_coercive(penalty),
-        may_have_heavy_rows=sample_weight is not None or isinstance(loss, Poisson),
+        may_have_heavy_rows=isinstance(loss, Poisson) or (sample_weight is not None and _may_be_uneven(weights)),
         intercept=bool(intercept),
         key=checks.random_key(jax.random.key(0) if key is None else key) if stochastic else None,
         batch_size=min(checks.count("batch_size", batch_size, 1), X.shape[0]) if stochastic else 0,
         captures=_captures(loss, y, classes, X.dtype) if isinstance(loss, _Function) else None,
     )
+
+
+def _may_be_uneven(weights: Any) -> bool:
+    known = known_value(weights)
+    return known is None or bool(np.any((known > 0) & (_EVEN_RATIO * known < known.max())))
 
 
 def checked_offset(offset: Any, scores: tuple[int, ...]) -> Any:
