@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxopt_lite as jl
+from benchmarks import mgh
 
 
 def reflected_valley(size):
@@ -139,3 +140,13 @@ def test_a_derivative_that_the_rounding_of_the_residuals_decides_is_nan():
 
         assert np.isfinite(found).all() or gap < 1
         assert np.isnan(found).all() or np.linalg.norm(found - truth) < 0.2 * np.linalg.norm(truth)
+
+
+def test_several_quartic_valleys_that_end_at_the_origin_are_claimed():
+    powell = mgh.PROBLEMS["extended_powell_singular"]
+    solve = jax.jit(lambda x0: jl.least_squares(powell.residual, x0))
+    for factor in (1, 10, 100):
+        result = solve(factor * powell.x0)
+
+        assert result.converged
+        np.testing.assert_allclose(result.x, 0, atol=1e-8)

@@ -111,8 +111,10 @@ def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, m
 
     def has_hidden_slope(_: Array) -> Array:
         may_vanish = _small_value_may_fall(system, here, near) & ~_is_quadratic(system)
-        may_vanish |= _sample_on_floor_may_fall(system, here, near)
-        return may_vanish | _floor_below_walls_may_fall(system, here, direction, near)
+        floor_may_fall = _sample_on_floor_may_fall(system, here, near)
+        floor_may_fall |= _floor_below_walls_may_fall(system, here, direction, near)
+        # At a minimum of higher order at the origin, even a move as long as the point is within the accuracy.
+        return may_vanish | (floor_may_fall & (_long_length(system) > near))
 
     return falls | when(may_hide_slope & ~falls, has_hidden_slope, jnp.bool_(False))
 
