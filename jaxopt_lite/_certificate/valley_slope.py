@@ -17,7 +17,7 @@ from .valley import MAX_CORRECTIONS, NOISE_MARGIN, Floor, valley_floor
 
 _SAMPLES = 8  # at each of two points on the floor
 _PERTURBATION = 2  # the largest relative change in a variable for a sample, in multiples of eps
-VALLEY_EVALUATIONS = 2 * (_SAMPLES + MAX_CORRECTIONS + 1)  # the most that `valley_may_fall` takes
+VALLEY_EVALUATIONS = 3 * _SAMPLES + 2 * (MAX_CORRECTIONS + 1)  # the most that `valley_may_fall` takes
 
 
 class _Samples(NamedTuple):
@@ -25,37 +25,35 @@ class _Samples(NamedTuple):
 
     values: Array
     slopes: Array  # along the valley
-    gradients: Array
-
-    @property
-    def gradient_norms(self) -> Array:
-        return norm(self.gradients, axis=1)
+    gradient_norms: Array
 
     @staticmethod
-    def around(system: StationarySystem, move: Array, direction: Array) -> "_Samples":
+    def around(system: StationarySystem, move: Array, direction: Array, removes_walls: bool = False) -> "_Samples":
         def sample(seed: Array) -> _Samples:
             multiples = (seed > 0) * _PERTURBATION * uniform_pattern(move, seed)
             point = system.point_after(system.perturbed(move, multiples))
+            value = point.value
             gradient = system.is_primal * system.residual(point)
-            return _Samples(point.value, inner(direction, gradient), gradient)
+            if removes_walls:
+                value, gradient = _without_walls(system, direction, value, gradient)
+            return _Samples(value, inner(direction, gradient), norm(gradient))
 
         return lax.map(sample, jnp.arange(_SAMPLES))
 
-    def without_walls(self, system: StationarySystem, direction: Array) -> "_Samples":
-        """Each sample after a Newton step across the valley, as the quadratic model predicts it.
 
-        Rounding puts every point some way up a wall. A sample's value and gradient come from the same rounded
-        residuals, so the model removes that height far more accurately than a step to another point could.
-        """
+_Pass = tuple[Floor, _Samples]
 
-        def predict(sample: _Samples) -> _Samples:
-            value, _, gradient = sample
-            step = system.solve_below_rounding(-gradient).move
-            step -= divide(inner(step, direction), inner(direction, direction)) * direction
-            remainder = gradient + system.face.operator(step)
-            return _Samples(value + inner(gradient + remainder, step) / 2, inner(direction, remainder), remainder)
 
-        return lax.map(predict, self)
+def _without_walls(system: StationarySystem, direction: Array, value: Array, gradient: Array) -> tuple[Array, Array]:
+    """The value and the gradient after a Newton step across the valley, as the quadratic model predicts them.
+
+    Rounding puts every point some way up a wall. A sample's value and gradient come from the same rounded
+    residuals, so the model removes that height far more accurately than a step to another point could.
+    """
+    step = system.solve_below_rounding(-gradient).move
+    step -= divide(inner(step, direction), inner(direction, direction)) * direction
+    remainder = gradient + system.face.operator(step)
+    return value + inner(gradient + remainder, step) / 2, remainder
 
 
 def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, may_hide_slope: Array) -> Array:
@@ -74,16 +72,16 @@ def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, m
     def downhill(samples: _Samples) -> Array:
         return -jnp.sign(samples.slopes[0]) * length * direction
 
-    def sample_floor(_: Any, last: tuple[Floor, _Samples, _Samples]) -> tuple[Floor, _Samples, _Samples]:
+    def sample_floor(_: Any, passes: tuple[_Pass, _Pass]) -> tuple[_Pass, _Pass]:
         """Sample the slope on the floor, where no wall adds to it: first beside the point, and then downhill."""
-        *_, last_samples = last
+        _, (last_floor, last_samples) = passes
         floor = valley_floor(system, direction, downhill(last_samples), is_wanted=jnp.bool_(True), reuses_factor=True)
-        return floor, last_samples, _Samples.around(system, floor.move, direction)
+        return (last_floor, last_samples), (floor, _Samples.around(system, floor.move, direction))
 
     # A loop, so that both passes are compiled once. The first has zero slopes, and so makes no move.
-    scalars = jnp.zeros(_SAMPLES, direction.dtype)
-    zeros = _Samples(values=scalars, slopes=scalars, gradients=jnp.outer(scalars, jnp.zeros_like(direction)))
-    floor, here, there = lax.fori_loop(0, 2, sample_floor, (Floor.uncorrected(direction), zeros, zeros))
+    zeros = _Samples(*jnp.zeros((3, _SAMPLES), direction.dtype))
+    unsampled = Floor.uncorrected(direction), zeros
+    (first_floor, here), (floor, there) = lax.fori_loop(0, 2, sample_floor, (unsampled, unsampled))
     slope = here.slopes[0]
     straight = downhill(here)
     # Beside a kink at zero, the slope is the small difference between the gradient and the penalty's slope.
@@ -112,7 +110,8 @@ def valley_may_fall(system: StationarySystem, step: Step, least_curved: Array, m
     def has_hidden_slope(_: Array) -> Array:
         may_vanish = _small_value_may_fall(system, here, near) & ~_is_quadratic(system)
         floor_may_fall = _sample_on_floor_may_fall(system, here, near)
-        floor_may_fall |= _floor_below_walls_may_fall(system, here, direction, near)
+        on_floor = _Samples.around(system, first_floor.move, direction, removes_walls=True)
+        floor_may_fall |= _floor_below_walls_may_fall(system, here, on_floor, direction, near)
         # At a minimum of higher order at the origin, even a move as long as the point is within the accuracy.
         return may_vanish | (floor_may_fall & (_long_length(system) > near))
 
@@ -162,13 +161,15 @@ def _small_value_may_fall(system: StationarySystem, samples: _Samples, near: Arr
     return jnp.any((is_significant | is_off_walls) & is_far_from_zero & could_vanish)
 
 
-def _floor_below_walls_may_fall(system: StationarySystem, samples: _Samples, direction: Array, near: Array) -> Array:
+def _floor_below_walls_may_fall(
+    system: StationarySystem, samples: _Samples, on_floor: _Samples, direction: Array, near: Array
+) -> Array:
     """Whether the floor has a real height once the walls are subtracted, which a long move could remove.
 
     An inaccurate solve also leaves a height, and so do the rounding errors of a large overdetermined fit.
     So a height counts as real only if it is steady to ``√eps`` of the values, or its slope is significant.
     """
-    heights, slopes, _ = samples.without_walls(system, direction)
+    heights, slopes, _ = on_floor
     height = jnp.min(heights)
     slope_lower_bound = jnp.maximum(jnp.min(abs(slopes)) - jnp.ptp(slopes), 0)
     has_significant_height = height > NOISE_MARGIN * jnp.ptp(heights)
