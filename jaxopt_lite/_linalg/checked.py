@@ -1,12 +1,12 @@
 """Linear solves whose answer is NaN unless its residual confirms it. Derivatives rest on them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._data.arrays import largest, norm, or_one
-from .._jax.backend import dot
 from .._jax.control import select
 from .equilibration import balanced_general, balanced_similarity, equilibrating_scale
 from .factor import (
@@ -30,6 +30,8 @@ _MAX_BACKWARD_RATIO = 16  # an equation is refined if its own backward error is 
 _STEPS_PER_VARIABLE = 10
 _MAX_STEPS = 100_000
 
+SampledError = Callable[[Factor, Array, Array], Array]  # from a factor, ``b`` and a solution to its relative error
+
 
 def differentiable_solve(matvec: LinearMap, b: Array, inverse: LinearMap, transposed_inverse: LinearMap) -> Array:
     """``inverse(b)``, which JAX can differentiate and transpose."""
@@ -52,12 +54,12 @@ def solve_semidefinite(
     may_scale: Any = True,
     precondition: LinearMap | None = None,
     matrix_norm: Any = 0,
-    matrix_errors: Array | None = None,
+    sampled_error: SampledError | None = None,
 ) -> Array:
     """Solve with a positive semidefinite matrix, or with any symmetric one that is stored.
 
     ``noise`` is the rounding error in each entry of ``b``.
-    ``matrix_errors`` holds samples of any error in a stored matrix beyond the rounding of its entries.
+    ``sampled_error`` measures the effect of any error in a stored matrix beyond the rounding of its entries.
     The other settings are for conjugate gradients.
     With no preconditioner, a badly scaled matrix is equilibrated first, if ``may_scale`` allows.
     A preconditioner hides the matrix's norm from the iteration, so give a lower bound on that as ``matrix_norm``.
@@ -66,10 +68,7 @@ def solve_semidefinite(
         is_fixed = jnp.all(matrix.entries == 0, axis=1)  # A unit diagonal there lets Cholesky's method pass
         solver = factor(Dense(matrix.entries + jnp.diag(is_fixed)), Structure.SEMIDEFINITE, eps)
         x = _confirmed(solver, matrix, b, eps, 0, noise)
-        if matrix_errors is None:
-            return x
-        errors = lax.map(lambda matrix_error: solver.solve(dot(matrix_error, x)).x, matrix_errors)
-        return jnp.where(norm(errors.ravel()) / len(errors) ** 0.5 > MAX_ERROR * norm(x), jnp.nan, x)
+        return x if sampled_error is None else jnp.where(sampled_error(solver, b, x) > MAX_ERROR, jnp.nan, x)
     scale = equilibrating_scale(matrix.times, b, may_scale) if precondition is None else jnp.ones_like(b)
     matrix = matrix.scaled(1 / scale, 1 / scale)
     solver = _krylov_solver(matrix, Structure.SEMIDEFINITE, b, eps, rtol, max_steps)

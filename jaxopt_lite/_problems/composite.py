@@ -18,6 +18,7 @@ from .._jax.tracing import Traced, operand_sizes
 from .._linalg.factor import DIRECT_SIZE
 from .._linalg.operators import LinearMap, transposed
 from .face import Face
+from .hessian_noise import HessianNoise
 from .modes import Modes, with_all_modes
 from .pytree_problem import PytreeProblem, aux_of
 
@@ -218,5 +219,8 @@ class ProxFixedPoint(Condition):
             return moved.problem.smooth(x) + moved.problem.envelope_of_term(x, point.gradient, step)
 
         face = self.problem.face(point, step, self.problem.hessian_product(x))
-        solve = functools.partial(face.solve, direct=x.size <= DIRECT_SIZE, tol=tol, max_steps=max_steps)
+        error = HessianNoise(
+            self.problem.smooth, self.problem.gradient_mapping, point, face, self.problem.eps
+        ).relative_error
+        solve = functools.partial(face.solve, direct=x.size <= DIRECT_SIZE, tol=tol, max_steps=max_steps, error=error)
         return Linearisation(fixed_point_map, solve, envelope)

@@ -18,7 +18,7 @@ from jax import Array, lax
 from .._data.arrays import finite_part, largest, uniform_pattern
 from .._jax.backend import dot
 from .._jax.control import when
-from .._linalg.checked import differentiable_solve, solve_semidefinite
+from .._linalg.checked import SampledError, differentiable_solve, solve_semidefinite
 from .._linalg.factor import Structure, factor
 from .._linalg.operators import Dense, LinearMap, Operator, columns
 
@@ -76,11 +76,11 @@ class Face:
         return normal, b + normal - self.step * self.hessian(normal)
 
     def solve(
-        self, b: Array, *, direct: bool, tol: Any = None, max_steps: Any = None, matrix_errors: Array | None = None
+        self, b: Array, *, direct: bool, tol: Any = None, max_steps: Any = None, error: SampledError | None = None
     ) -> Array:
         """``A⁻¹ b``, differentiable and transposable. NaN unless the residual confirms it.
 
-        ``matrix_errors`` holds samples of the error in ``M``, for a direct solve.
+        ``error`` measures the effect of rounding in ``M`` on a direct solve.
         """
 
         def solve_reduced(c: Array) -> Array:
@@ -99,7 +99,7 @@ class Face:
                 max_steps,
                 noise=noise,
                 may_scale=may_scale,
-                matrix_errors=matrix_errors,
+                sampled_error=error,
             )
             return self.tangent(w)
 

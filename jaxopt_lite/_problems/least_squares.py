@@ -8,19 +8,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core.problem import Condition, Linearisation, Point
-from .._data.arrays import divide, finite_part, inner, largest, norm, or_one, uniform_pattern
+from .._data.arrays import divide, finite_part, inner, largest, norm, or_one
 from .._jax.backend import dot, fits_in_memory
 from .._jax.module import frozen
 from .._jax.sharding import devices
 from .._jax.tracing import attempt
 from .._linalg.factor import DIRECT_SIZE
-from .._linalg.operators import COLUMNS_AT_ONCE, LinearMap, columns, transposed
+from .._linalg.operators import COLUMNS_AT_ONCE, Dense, LinearMap, columns, transposed
 from .._linalg.spectrum import EPS_MARGIN, Spectrum
 from .._linalg.triangular import triangle
 from .composite import Minimization, ProxFixedPoint
+from .hessian_noise import HessianNoise
 
 _MIN_CURVATURE = 0.1  # as a fraction of loss′(r)/r, the curvature of a robust loss's quadratic majoriser
-_ERROR_SAMPLES = 3
 
 
 class Weights(NamedTuple):
@@ -133,28 +133,14 @@ class _Orthogonalised(ProxFixedPoint):
             """``Jᵀ·slopes``, with the slopes fixed. Its derivative in ``x`` is ``S``."""
             return transposed(problem.output, x)(slopes)
 
-        def second_order(slopes: Array) -> Array:
-            return columns(transposed(functools.partial(through_jacobian, problem, slopes), x), x)
-
-        S = second_order(slopes)
+        S = columns(transposed(functools.partial(through_jacobian, problem, slopes), x), x)
         free = problem.face(point, step, lambda v: v).tangent(jnp.ones_like(x))
-        P = _basis(*frozen((problem, jacobian, S, free)))
+        P, condition = _basis(*frozen((problem, jacobian, S, free)))
         Q = dot(jacobian, P)
         hessian = dot(Q.T * curvatures, Q) + dot(P.T, dot(S, P))
         # On the free variables the step only scales their equations, and must not push them past a bound.
         face = problem.face(point, step, functools.partial(dot, (hessian + hessian.T) / 2))
-
-        def matrix_error(seed: Array) -> Array:
-            """The change in ``PᵀSP`` from one sample of the residuals' rounding errors.
-
-            The ridge in `_basis` covers only the errors that are relative to ``S``.
-            """
-            terms = dot(abs(jacobian), abs(x)) + abs(residual)
-            slope_errors = curvatures * problem.eps * terms * uniform_pattern(residual, seed)
-            error = dot(P.T, dot(second_order(slope_errors), P)) * free * free[:, None]
-            return face.step * error
-
-        matrix_errors = lax.stop_gradient(lax.map(matrix_error, jnp.arange(_ERROR_SAMPLES)))
+        noise = HessianNoise(problem.smooth, problem.gradient_mapping, point, face, problem.eps, Dense(P), condition**2)
 
         def fixed_point_map(moved: _Orthogonalised, x: Array) -> Array:
             new_slopes, _ = moved.problem.weights(moved.problem.output(x))
@@ -164,13 +150,16 @@ class _Orthogonalised(ProxFixedPoint):
             return moved.problem.prox(x - step * gradient, step)
 
         def solve(b: Array) -> Array:
-            return dot(P, face.solve(b, direct=True, matrix_errors=matrix_errors))
+            return dot(P, face.solve(b, direct=True, error=noise.relative_error))
 
         return Linearisation(fixed_point_map, solve, envelope)
 
 
-def _basis(problem: LeastSquares, jacobian: Array, second_order: Array, free: Array) -> Array:
-    """The preconditioner ``P``: the identity on the variables at active bounds, and on all if ``J`` is singular."""
+def _basis(problem: LeastSquares, jacobian: Array, second_order: Array, free: Array) -> tuple[Array, Array]:
+    """The preconditioner ``P``, and the condition number of the equilibrated ``J``.
+
+    ``P`` is the identity on the variables at active bounds, and on all if ``J`` is singular.
+    """
     rows, size = jacobian.shape
     scale = or_one(norm(jacobian, axis=0))
     identity = jnp.eye(size, dtype=scale.dtype)
@@ -181,4 +170,5 @@ def _basis(problem: LeastSquares, jacobian: Array, second_order: Array, free: Ar
     _, singular, right, _ = Spectrum.of(factor + fixed, problem.eps)
     inverse_root = dot(right / jnp.hypot(singular, ridge), right.T) / scale[:, None]
     is_regular = jnp.min(singular) > 2 * (EPS_MARGIN + rows**0.5) * problem.eps * jnp.max(singular)
-    return jnp.where(is_regular, inverse_root * free * free[:, None] + fixed, identity)
+    P = jnp.where(is_regular, inverse_root * free * free[:, None] + fixed, identity)
+    return P, jnp.max(singular) / jnp.min(singular)

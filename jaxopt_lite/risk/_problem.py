@@ -25,6 +25,7 @@ _RESIDUAL_ROUNDINGS = 4
 _STALLED_ROUNDINGS = 64
 _STEP_ROUNDINGS = 16
 _GAP_ROUNDINGS = 4
+_MAX_SCORE_ERROR = 16  # of an exact fit, in multiples of the accuracy of a typical target
 _LARGE_NORM = 16  # times the typical scale of a variable
 _GAP_MARGIN = 10  # a safety factor on a gap that is only estimated, or that is to overrule a stall
 
@@ -60,6 +61,7 @@ class Standardised(Composite):
     scaling: Scaling
     step: Array | None  # for the gradient mapping, if it is known without a pass over the data
     checks_gap: bool = False
+    target_scale: Array | None = None  # the size of a typical target. None if the loss has rays
 
     @staticmethod
     def of(
@@ -173,9 +175,9 @@ class Standardised(Composite):
 
     def is_gap_large(self, gap: Array, trivial: Array, point: Point) -> Array:
         """Whether the relative gap exceeds ``√accuracy``. With L1 it is only of the first order in the residual."""
-        score_error = self.eps * point.x_norm
-        if self.may_have_rays:  # Its scores must be accurate. A huge variable means that an outlier has set its scale.
-            score_error = jnp.minimum(score_error, self.accuracy)
+        # An exact fit leaves only the scores' rounding error. If an outlier has made that large, it is no excuse.
+        limit = self.accuracy if self.target_scale is None else _MAX_SCORE_ERROR * self.accuracy * self.target_scale
+        score_error = jnp.fmin(self.eps * point.x_norm, limit)
         exact_fit_error = (_GAP_ROUNDINGS * score_error) ** 2 / (1 if self.step is None else self.step)
         return gap > self.accuracy**0.5 * trivial + exact_fit_error
 

@@ -48,6 +48,7 @@ class Task(NamedTuple):
     classes: Array | None
     typical: Typical | None  # if Newton's method can be used
     explicit: bool  # whether it would form the Hessian
+    target_scale: Array | None  # see `Standardised`
 
     @staticmethod
     def of(data: Data, options: Options, path: bool = False) -> "Task":
@@ -76,9 +77,11 @@ class Task(NamedTuple):
         may_choose = options.solver is None and not options.unrolled
         uses_newton = may_choose and isinstance(data.loss, _Convex) and (explicit or penalty.is_separable)
         typical = _typical(frozen(risk), constant) if uses_newton else None
+        target_scale = _target_scale(frozen(risk)) if isinstance(data.loss, _Convex) else None
         if path and explicit and isinstance(data.loss, Squared) and len(y) > len(start) and options.solver is None:
             risk = Moments.of(risk, data.X, scaling, start, constant)
-        return Task(data, options, risk, scaling, penalty.rescaled(scaling.scale), start, classes, typical, explicit)
+        penalty = penalty.rescaled(scaling.scale)
+        return Task(data, options, risk, scaling, penalty, start, classes, typical, explicit, target_scale)
 
     @property
     def has_gap(self) -> bool:
@@ -102,7 +105,9 @@ class Task(NamedTuple):
         return Standardised.of(self.risk, penalty, self.scaling, self.typical and self.typical.step, self.start)
 
     def set_up(self, penalty: Penalty, theta: Array, tol: Array | None) -> Solve:
-        problem = updated(self.problem(penalty), checks_gap=tol is None and self.has_gap)
+        problem = updated(
+            self.problem(penalty), checks_gap=tol is None and self.has_gap, target_scale=self.target_scale
+        )
         solver = self.options.solver
         rule: Rule[Any] = stopping_rule(tol, is_reported=False)
         if isinstance(solver, Stochastic):
@@ -159,6 +164,14 @@ def _best_constant(risk: Risk, loss: Loss) -> Array:
     if risk.offset is not None:
         constant -= loss._mean_offset(risk.offset, by_row(risk.weights, jnp.ones_like(risk.y)))
     return lax.stop_gradient(constant)
+
+
+def _target_scale(risk: Risk) -> Array | None:
+    """The geometric mean of the nonzero targets, which a few outliers hardly move. NaN if there are none."""
+    if risk.loss._has_rays:
+        return None
+    sizes = by_row(risk.weights > 0, abs(risk.y if risk.offset is None else risk.y - risk.offset))
+    return jnp.exp(jnp.mean(jnp.log(sizes), where=sizes > 0))
 
 
 def _typical(risk: Risk, constant: Array) -> Typical:
