@@ -312,12 +312,13 @@ def test_an_inactive_constraint_certifies_no_point_of_a_falling_valley():
         assert not result.converged or result.value < 1e-3 / k**2  # The floor falls towards 1/k² as x[1] grows.
 
 
-def test_a_sum_of_squares_is_not_unbounded_where_a_variable_has_run_away():
+@pytest.mark.parametrize("offset", [0, -100])
+def test_a_sum_of_squares_is_not_unbounded_where_a_variable_has_run_away(offset):
     times = np.linspace(0, 4, 12, dtype=np.float32)
 
     def misfit(x):
         curve = x[0] / (1 + jnp.exp(-x[1] * (times - x[2]))) + x[3]
-        return jnp.sum((curve - 2 / (1 + jnp.exp(-3 * (times - 2)))) ** 2) / 2
+        return jnp.sum((curve - 2 / (1 + jnp.exp(-3 * (times - 2)))) ** 2) / 2 + offset
 
     solve = jax.jit(lambda x0: jl.minimize(misfit, x0))
     starts = np.vstack([[-10.2, -7.7, -5.7, 0.4], np.random.default_rng(0).normal(size=(1000, 4)).round(2) * 10])

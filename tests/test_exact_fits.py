@@ -132,7 +132,7 @@ def test_a_derivative_that_the_rounding_of_the_residuals_decides_is_nan():
         return jax.jvp(lambda y: jl.least_squares(residual, x0, (y,)).x, (y,), (change,))[1]
 
     change = np.random.default_rng(0).normal(size=40)
-    for gap in np.geomspace(0.1, 3, 40):
+    for gap in np.geomspace(0.1, 3, 40):  # over which the Jacobian has full numerical rank
         x = np.array([1, 1, 2, 1 + gap])
         decays = np.exp(-np.outer(times, x[1::2]))
         truth = np.linalg.pinv(np.c_[decays, -x[::2] * times[:, None] * decays][:, [0, 2, 1, 3]]) @ change
@@ -140,6 +140,31 @@ def test_a_derivative_that_the_rounding_of_the_residuals_decides_is_nan():
 
         assert np.isfinite(found).all() or gap < 1
         assert np.isnan(found).all() or np.linalg.norm(found - truth) < 0.2 * np.linalg.norm(truth)
+
+
+@pytest.mark.default_precision
+def test_a_derivative_that_the_last_digits_of_the_minimum_decide_is_nan():
+    times = np.linspace(0, 4, 40, dtype=np.float32)
+
+    def misfit(x, y):
+        return jnp.sum((x[0] * jnp.exp(-x[1] * times) + x[2] * jnp.exp(-x[3] * times) - y) ** 2) / 2
+
+    @jax.jit
+    def derivative(x0, y, change):
+        return jax.jvp(lambda y: jl.minimize(misfit, x0, (y,)).x, (y,), (change,))[1]
+
+    rng = np.random.default_rng(0)
+    finite = 0
+    for amplitude in np.geomspace(0.005, 0.2, 300):
+        x = np.array([amplitude, 2.1, 3.6, 1.36])
+        decays = np.exp(-np.outer(times, x[1::2]))
+        change = rng.normal(size=40)
+        truth = np.linalg.pinv(np.c_[decays, -x[::2] * times[:, None] * decays][:, [0, 2, 1, 3]]) @ change
+        found = derivative(x * rng.uniform(0.9, 1.1, 4), decays @ x[::2], change)
+        finite += np.isfinite(found).all()
+
+        assert np.isnan(found).all() or np.linalg.norm(found - truth) < 0.2 * np.linalg.norm(truth)
+    assert finite >= 30
 
 
 def test_several_quartic_valleys_that_end_at_the_origin_are_claimed():
@@ -150,3 +175,28 @@ def test_several_quartic_valleys_that_end_at_the_origin_are_claimed():
 
         assert result.converged
         np.testing.assert_allclose(result.x, 0, atol=1e-8)
+
+
+@pytest.mark.default_precision
+def test_a_heavy_column_does_not_hide_the_slope_of_the_others_in_its_group():
+    weight = 0.3
+
+    @jax.jit
+    def solve(A, b):
+        return jl.minimize(lambda x: jnp.sum((A @ x - b) ** 2) / 2, jnp.zeros(4), term=jl.terms.GroupLasso(weight))
+
+    claims = 0
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        A = rng.normal(size=(10, 4)) / 3
+        b = A @ rng.normal(size=4)
+        result = solve(A * [1e6, 1, 1, 1], b)
+        claims += result.converged
+        # The heavy column's coefficient is all but free of the penalty. Majorisation by ridges solves for the others.
+        x = np.ones(4)
+        for _ in range(2000):
+            x = np.linalg.solve(A.T @ A + np.diag([0, 1, 1, 1]) * weight / max(np.linalg.norm(x[1:]), 1e-12), A.T @ b)
+        least = np.sum((A @ x - b) ** 2) / 2 + weight * np.linalg.norm(x[1:])
+
+        assert not result.converged or result.value <= least * (1 + 2e-3)
+    assert claims >= 10

@@ -8,7 +8,7 @@ from jaxopt_lite._jax.backend import IS_JAX_0_10
 BUDGETS = {
     ("LBFGS, numeric tol", "eager"): 110,
     ("default settings", "eager"): 245,
-    ("default settings", "jit"): 770,
+    ("default settings", "jit"): 775,
     ("569 variables", "eager"): 695,
     ("L1", "eager"): 275,
     ("root", "eager"): 290,

@@ -98,7 +98,9 @@ def lines_to_search(
     lines |= {f"-{name}": forward._replace(sign=-1) for name, forward in lines.items()}
 
     downhill = is_primal * system.face.tangent(-system.remainder(stage.step))
-    lines["null descent"] = Line(~is_consistent * downhill, may_be_ray=True)
+    # Variables that a term ties share one scale, in which the slope of the least curved can pass for rounding error.
+    may_have_slope = ~is_consistent | (not system.objective.is_entrywise)
+    lines["null descent"] = Line(may_have_slope * downhill, may_be_ray=True)
     lines["null part"] = Line(is_primal * system.null_part, may_be_ray=True)
     if not system.is_stored and not system.has_constraints:
         lines["outward"] = Line(may_have_valley * system.u)  # along which the loss of separable data falls

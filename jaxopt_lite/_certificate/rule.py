@@ -9,7 +9,7 @@ from .._core.problem import AnyPoint, Problem
 from .._core.result import Status, status_if
 from .._core.stopping.rules import Iterate, Rule, Termination, Tolerance
 from .._data.arrays import inner
-from .._jax.control import select
+from .._jax.control import select, when
 from .._jax.module import updated
 from .._problems.composite import Composite
 from .._problems.constrained import Constrained
@@ -67,6 +67,10 @@ class Certificate(Rule[Problem]):
         # If the check may not move the point, the candidate must itself be within δ of the solution.
         is_certified = end.is_certified & is_acceptable & (may_move | end.candidate_is_accurate)
         otherwise = status_if(end.is_unbounded, Status.UNBOUNDED)
+        if self.has_second_stage and isinstance(problem, Composite):
+            has_run_away = stalled & (point.x_norm > problem.divergence_radius)
+            is_level = when(has_run_away, lambda _: problem.is_level_beyond(point), jnp.bool_(False))
+            otherwise = status_if(is_level, Status.STALLED, otherwise)
         return Termination(
             status=status_if(is_certified | has_no_gap, Status.CONVERGED, otherwise),
             evaluations=end.evaluations,

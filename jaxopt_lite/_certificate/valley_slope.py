@@ -202,7 +202,10 @@ def _is_quadratic(system: StationarySystem) -> Array:
     """Whether the gradient is affine over a long move, to a backward error of ``eps^(3/4)``.
 
     The valley is then straight, and a consistent system shows that it is level, to that same error.
+    A term that ties variables can bend it, as a ball does.
     """
+    if not system.objective.is_entrywise:
+        return jnp.bool_(False)
     start = system.point
     move = system.is_primal * uniform_pattern(start.x, 0) * system.variable_sizes
     move = (system.projected(start.x + system.column_scale * move) - start.x) / system.column_scale

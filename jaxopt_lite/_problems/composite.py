@@ -145,10 +145,20 @@ class Composite(PytreeProblem):
         ``−c·log x`` has ``|∇fᵀx| = c``, which is its whole descent from 1 divided by ``log x``.
         A value that is not yet negative counts as level, since a nonnegative loss can have any slope far out.
         """
-        diverged = jnp.where(abs(point.x) > self.eps * self.divergence_radius, point.x, 0)
-        mean_rate = (self.scales.value - point.value) / math.log(self.eps**-2)
-        is_level = abs(inner(point.gradient, diverged)) < mean_rate / _LEVELLING
+        is_level = abs(inner(point.gradient, self._diverged_part(point))) < self._least_rate(point)
         return (is_level | (point.value >= 0)) & (point.x_norm > self.divergence_radius)
+
+    def is_level_beyond(self, point: Point) -> Array:
+        """The test of `has_levelled_off` by values, with the diverged variables ``e`` times as large."""
+        x = self.feasible(point.x + (math.e - 1) * self._diverged_part(point))
+        return ~(point.value - (self.smooth(x) + self.penalty(x)) >= self._least_rate(point))
+
+    def _diverged_part(self, point: Point) -> Array:
+        return jnp.where(abs(point.x) > self.eps * self.divergence_radius, point.x, 0)
+
+    def _least_rate(self, point: Point) -> Array:
+        """The least fall in value for each unit of ``log x`` that counts as divergence."""
+        return (self.scales.value - point.value) / math.log(self.eps**-2) / _LEVELLING
 
 
 class Minimization(Composite):

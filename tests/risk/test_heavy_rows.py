@@ -51,6 +51,19 @@ def test_a_traced_least_squares_fit_is_right_or_unclaimed(build):
             np.testing.assert_allclose(coefficients(model), truth, atol=1e-2 * abs(truth).max())
 
 
+def test_an_outlying_row_does_not_pass_a_ridge_fit_for_an_exact_one():
+    ridge = jl.terms.SquaredL2(0.01)
+    traced = jax.jit(lambda X, y: jl.risk.fit(X, y, penalty=ridge))
+    rng = np.random.default_rng(0)
+    for ratio in np.geomspace(1e14, 1e20, 7):
+        X, y, _ = outlying_row(rng, ratio)
+        rows = np.r_[np.c_[X, np.ones(60)], (60 * ridge.weight) ** 0.5 * np.eye(3, 4)]
+        truth = np.linalg.lstsq(rows, np.r_[y, np.zeros(3)], rcond=0)[0]
+        for model in traced(X, y), jl.risk.fit(X, y, penalty=ridge, on_failure="ignore"):
+            if model.result.converged:
+                np.testing.assert_allclose(coefficients(model), truth, atol=1e-2 * abs(truth).max())
+
+
 @pytest.mark.parametrize("small_rows", [2, 20])
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array], ids=["dense", "sparse"])
 def test_an_eager_poisson_fit_finds_a_small_mean_beside_a_huge_one(form, small_rows):
