@@ -105,7 +105,7 @@ def check_minimum(system: StationarySystem, stage: FirstStage, is_consistent: Ar
     # `_rounding_may_hide_descent` exempts an exact fit, so `valley_may_fall` judges that by samples on the floor.
     # It does so even if no rise was seen, since rounding can hide the bend of such a valley.
     # Rounding leaves the point on a wall, where the Hessian need not be singular. So with a factorisation,
-    # a failed linearity test counts too.
+    # negligible curvature or a failed linearity test counts too.
     may_hide_slope = (is_degenerate if system.is_stored else system.may_have_null_space) & system.is_exact_fit
     has_valley = is_degenerate if system.is_stored else may_be_singular
     tests_floor = ((has_walls & has_valley) | may_hide_slope) & stage.has_converged

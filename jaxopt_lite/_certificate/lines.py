@@ -98,7 +98,7 @@ def lines_to_search(
     lines |= {f"-{name}": forward._replace(sign=-1) for name, forward in lines.items()}
 
     downhill = is_primal * system.face.tangent(-system.remainder(stage.step))
-    # Variables that a term ties share one scale, in which the slope of the least curved can pass for rounding error.
+    # Variables that a term ties share one scale, so the flattest one's slope can look like rounding. Always search.
     may_have_slope = ~is_consistent | (not system.objective.is_entrywise)
     lines["null descent"] = Line(may_have_slope * downhill, may_be_ray=True)
     lines["null part"] = Line(is_primal * system.null_part, may_be_ray=True)

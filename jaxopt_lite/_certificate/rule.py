@@ -67,13 +67,15 @@ class Certificate(Rule[Problem]):
         # If the check may not move the point, the candidate must itself be within δ of the solution.
         is_certified = end.is_certified & is_acceptable & (may_move | end.candidate_is_accurate)
         otherwise = status_if(end.is_unbounded, Status.UNBOUNDED)
+        evaluations = end.evaluations
         if self.has_second_stage and isinstance(problem, Composite):
-            has_run_away = stalled & (point.x_norm > problem.divergence_radius)
+            has_run_away = stalled & ~end.is_unbounded & (point.x_norm > problem.divergence_radius)
             is_level = when(has_run_away, lambda _: problem.is_level_beyond(point), jnp.bool_(False))
             otherwise = status_if(is_level, Status.STALLED, otherwise)
+            evaluations += has_run_away
         return Termination(
             status=status_if(is_certified | has_no_gap, Status.CONVERGED, otherwise),
-            evaluations=end.evaluations,
+            evaluations=evaluations,
             reduction=_REDUCTION,
             escape=_escape(problem, end),
             polished=select(is_certified, end.point, point),

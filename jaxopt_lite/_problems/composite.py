@@ -149,7 +149,7 @@ class Composite(PytreeProblem):
         return (is_level | (point.value >= 0)) & (point.x_norm > self.divergence_radius)
 
     def is_level_beyond(self, point: Point) -> Array:
-        """The test of `has_levelled_off` by values, with the diverged variables ``e`` times as large."""
+        """Whether multiplying the diverged variables by ``e`` fails to lower the value by `_least_rate`."""
         x = self.feasible(point.x + (math.e - 1) * self._diverged_part(point))
         return ~(point.value - (self.smooth(x) + self.penalty(x)) >= self._least_rate(point))
 
@@ -229,8 +229,9 @@ class ProxFixedPoint(Condition):
             return moved.problem.smooth(x) + moved.problem.envelope_of_term(x, point.gradient, step)
 
         face = self.problem.face(point, step, self.problem.hessian_product(x))
-        error = HessianNoise(
-            self.problem.smooth, self.problem.gradient_mapping, point, face, self.problem.eps
-        ).relative_error
-        solve = functools.partial(face.solve, direct=x.size <= DIRECT_SIZE, tol=tol, max_steps=max_steps, error=error)
+        noise = HessianNoise(self.problem.smooth, self.problem.term, point, face, self.problem.eps)
+        is_direct = x.size <= DIRECT_SIZE
+        solve = functools.partial(
+            face.solve, direct=is_direct, tol=tol, max_steps=max_steps, error=noise.relative_error
+        )
         return Linearisation(fixed_point_map, solve, envelope)

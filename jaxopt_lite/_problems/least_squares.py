@@ -140,7 +140,7 @@ class _Orthogonalised(ProxFixedPoint):
         hessian = dot(Q.T * curvatures, Q) + dot(P.T, dot(S, P))
         # On the free variables the step only scales their equations, and must not push them past a bound.
         face = problem.face(point, step, functools.partial(dot, (hessian + hessian.T) / 2))
-        noise = HessianNoise(problem.smooth, problem.gradient_mapping, point, face, problem.eps, Dense(P), condition**2)
+        noise = HessianNoise(problem.smooth, problem.term, point, face, problem.eps, Dense(P), condition**2)
 
         def fixed_point_map(moved: _Orthogonalised, x: Array) -> Array:
             new_slopes, _ = moved.problem.weights(moved.problem.output(x))

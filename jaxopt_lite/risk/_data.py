@@ -28,7 +28,7 @@ class Data(NamedTuple):
     offset: Any  # None, or a number for each row, or for each row and output
     loss: Loss
     penalty: Term | None
-    pins_coef: bool  # whether the loss has rays, but a coercive penalty lets only the intercept diverge
+    pins_coef: bool  # whether the penalty is known to grow with every coefficient
     may_have_heavy_rows: bool  # whether weights or the loss can make some rows' curvature far larger than the others'
     intercept: bool
     key: Any
@@ -89,7 +89,7 @@ def checked(
         offset=offset,
         loss=loss,
         penalty=penalty,
-        pins_coef=loss._has_rays and is_coercive(penalty),
+        pins_coef=is_coercive(penalty),
         may_have_heavy_rows=isinstance(loss, Poisson) or (sample_weight is not None and _may_be_uneven(weights)),
         intercept=bool(intercept),
         key=checks.random_key(jax.random.key(0) if key is None else key) if stochastic else None,

@@ -19,7 +19,9 @@ from ._problem import Standardised
 from ._risk import Risk
 
 _MAX_UNRESOLVED = 0.03  # the fraction of a unit move that the damping may hide
-_MAX_SCORE_CHANGE = 3e-3  # that this hidden part may cause
+_FIRST_TRACE = _MAX_UNRESOLVED**3  # a fraction above this after one iteration is worth a second
+_MOSTLY = 0.5  # the uncancelled fraction of its terms at which one changed score is evidence enough
+_MAX_SCORE_CHANGE = 3e-3  # that the hidden part of the move may cause
 _MANY = 0.25  # of the rows
 _MIN_ENTRY = 1e-3  # of a direction, relative to its largest. Smaller ones may be the error of the solve
 _MAX_UNCANCELLED = 1 / 16  # the mean fraction of a score's terms that is left along a nearly null vector
@@ -33,11 +35,11 @@ def has_light_rows(risk: Risk, scores: Array) -> Array:
 
 
 def hides_a_direction(
-    problem: Standardised, point: Point, diagonal: Array, ridge: Array, minimise_model: Callable[[Point], Array]
+    problem: Standardised, point: Point, diagonal: Array, damping: Array, minimise_model: Callable[[Point], Array]
 ) -> Array:
     """Whether the damping hides a direction that changes the scores.
 
-    ``H`` has this diagonal, and the damping adds ``D = diag(ridge)`` to it.
+    ``H`` has this diagonal, and the damping adds ``D = diag(damping)`` to it.
     ``(H + D)⁻¹Dv`` is the part of a generic ``v`` along which ``H`` is below ``D``.
     It is the Newton step from a stationary point whose gradient has changed by ``−Dv``.
     Moves are measured in the Jacobi scaling, since an outlier on which the loss is flat can set a column's scale.
@@ -49,13 +51,13 @@ def hides_a_direction(
 
     def iterate(state: tuple[Array, Array]) -> tuple[Array, Array]:
         count, v = state
-        gradient = stationary_gradient - length * ridge * divide(v, largest(scales * v))
+        gradient = stationary_gradient - length * damping * divide(v, largest(scales * v))
         return count + 1, (minimise_model(point._replace(gradient=gradient)) - point.x) / length
 
     def is_unfinished(state: tuple[Array, Array]) -> Array:
         """The first ``v`` may have little of the hidden direction by chance. If some shows, iterate once more."""
         count, v = state
-        return (count < 2) & (largest(scales * v) > _MAX_UNRESOLVED**3)
+        return (count < 2) & (largest(scales * v) > _FIRST_TRACE)
 
     _, v = lax.while_loop(is_unfinished, iterate, (jnp.int32(0), divide(uniform_pattern(point.x, 0), scales)))
     move = problem.theta(v)
@@ -70,7 +72,7 @@ def hides_a_direction(
         terms = by_row(risk.weights > 0, risk.design.absolute().times(abs(move)))
         fractions = divide(score_move, terms)
         # The terms do cancel on the heavy rows, which may be nearly all of them.
-        on_some_row = jnp.any(has_changed & (fractions > 0.5))
+        on_some_row = jnp.any(has_changed & (fractions > _MOSTLY))
         return on_some_row | (jnp.sum(fractions) > _MAX_UNCANCELLED * jnp.sum(terms > 0))
 
     # Heavy rows set the scale of each column, so a small move can still change the scores of many others.

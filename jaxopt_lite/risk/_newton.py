@@ -143,7 +143,7 @@ class ProximalNewton(Solver[Standardised]):
     tol: Array  # the optimality that is asked for
     explicit: bool  # whether the Hessian is formed
     mixed_precision: bool  # whether it may be formed in float32
-    pins_coef: bool  # whether the penalty lets only the intercept diverge
+    pins_coef: bool  # see `Data`
     capacity: int = 0  # the most variables of a working set whose Gram matrix is formed; 0 for none
     by_columns: bool = False  # whether coordinate descent goes first, on the columns of a sparse matrix
     reports_details: bool = False  # whether its points carry `Details`, for `NewtonTest`
@@ -237,7 +237,7 @@ class ProximalNewton(Solver[Standardised]):
         risk = problem.risk
         no = jnp.bool_(False)
         # An outlier in X is heavy too. Losses with rays rely on `effective_scales` for it, and other fits on their gap.
-        may_have_outliers = not (problem.may_have_rays or problem.checks_gap)
+        may_have_outliers = not (problem.may_have_rays or (problem.checks_gap and self.pins_coef))
         if not (self.reports_details and isinstance(risk, Risk) and (self.may_have_heavy_rows or may_have_outliers)):
             return no
 
@@ -249,7 +249,10 @@ class ProximalNewton(Solver[Standardised]):
             minimise_model = functools.partial(self._minimise_model, problem, state=state)
             return hides_a_direction(problem, point, diagonal, state.damping * diagonal + state.shift, minimise_model)
 
-        is_suspect = may_have_outliers or has_light_rows(risk, state.scores)
+        is_suspect = self.may_have_heavy_rows and has_light_rows(risk, state.scores)
+        if may_have_outliers:
+            _, slack = problem.regulariser.slack(problem.coef(point.x), problem.coef(point.gradient))
+            is_suspect |= jnp.isnan(slack)  # so that there is no gap
         return when(problem.may_be_claimed(point, self.typical) & is_suspect, test, no)
 
     def _scores(self, problem: Standardised, x: Array) -> Array:
@@ -305,7 +308,8 @@ class ProximalNewton(Solver[Standardised]):
         return projected_cg(hessian, nonsmooth, point, working, _EXACT_FORCING * forcing * residual, len(matrix))
 
     def _accepts(self, problem: Standardised, state: State, trial: Trial) -> Array:
-        return (state.length > 0) & (trial.distance > 0)
+        """A step of zero is accepted only to report a hidden direction, which a warm start may have."""
+        return (state.length > 0) & ((trial.distance > 0) | state.has_hidden_direction)
 
     def _update(self, problem: Standardised, state: State, trial: Trial) -> Update:
         status = status_if(state.progress.idle_steps > _PATIENCE, Status.STALLED)

@@ -25,7 +25,7 @@ _RESIDUAL_ROUNDINGS = 4
 _STALLED_ROUNDINGS = 64
 _STEP_ROUNDINGS = 16
 _GAP_ROUNDINGS = 4
-_MAX_SCORE_ERROR = 16  # of an exact fit, in multiples of the accuracy of a typical target
+_MAX_SCORE_ERROR = 16  # the cap on the scores' rounding error, over accuracy·target_scale
 _LARGE_NORM = 16  # times the typical scale of a variable
 _GAP_MARGIN = 10  # a safety factor on a gap that is only estimated, or that is to overrule a stall
 
@@ -175,7 +175,7 @@ class Standardised(Composite):
 
     def is_gap_large(self, gap: Array, trivial: Array, point: Point) -> Array:
         """Whether the relative gap exceeds ``√accuracy``. With L1 it is only of the first order in the residual."""
-        # An exact fit leaves only the scores' rounding error. If an outlier has made that large, it is no excuse.
+        # Excuse the gap that rounding of the scores causes. Cap that error, since an outlier inflates ‖x‖.
         limit = self.accuracy if self.target_scale is None else _MAX_SCORE_ERROR * self.accuracy * self.target_scale
         score_error = jnp.fmin(self.eps * point.x_norm, limit)
         exact_fit_error = (_GAP_ROUNDINGS * score_error) ** 2 / (1 if self.step is None else self.step)

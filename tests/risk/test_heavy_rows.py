@@ -37,18 +37,21 @@ def coefficients(model):
     return jnp.append(model.coef, model.intercept)
 
 
-@pytest.mark.parametrize("build", [heavy_weights, outlying_row])
-def test_a_traced_least_squares_fit_is_right_or_unclaimed(build):
-    fit = jax.jit(lambda X, y, weights: jl.risk.fit(X, y, sample_weight=weights))
+@pytest.mark.parametrize(
+    ("build", "penalty"), [(heavy_weights, None), (outlying_row, None), (outlying_row, jl.terms.SquaredL2(0.0))]
+)
+def test_a_traced_least_squares_fit_is_right_or_unclaimed(build, penalty):
+    fit = jax.jit(lambda X, y, weights, init=None: jl.risk.fit(X, y, penalty=penalty, sample_weight=weights, init=init))
     rng = np.random.default_rng(0)
     for ratio in np.geomspace(1e2, 1e14, 49):
         X, y, weights = build(rng, ratio)
         model = fit(X, y, weights)
 
         assert model.result.converged or ratio > 1e4
-        if model.result.converged:
-            truth = weighted_least_squares(X, y, np.ones(60) if weights is None else weights)
-            np.testing.assert_allclose(coefficients(model), truth, atol=1e-2 * abs(truth).max())
+        truth = weighted_least_squares(X, y, np.ones(60) if weights is None else weights)
+        for found in model, fit(X, y, weights, model):
+            if found.result.converged:
+                np.testing.assert_allclose(coefficients(found), truth, atol=1e-2 * abs(truth).max())
 
 
 def test_an_outlying_row_does_not_pass_a_ridge_fit_for_an_exact_one():
