@@ -171,6 +171,7 @@ class Loop(Module):
         if self.bar is not None:
             self.bar.close(iterate)
         condition, unknowns = self.problem.condition(iterate.point)
+        condition = updated(condition, is_certified=self.rule.certifies)
         solution = Solution(unknowns, iterate.point.value, None, state.history)
         if isinstance(diff, Unrolled):
             solution = solution._replace(aux=condition.aux(unknowns))

@@ -85,6 +85,8 @@ class Linearisation(NamedTuple):
 class Condition(Module):
     """The equations that define a solution. The leaves of this pytree are their parameters."""
 
+    is_certified: bool = static(default=False, kw_only=True)  # whether the solution is as accurate as rounding allows
+
     def aux(self, unknowns: Array) -> PyTree:
         return None
 

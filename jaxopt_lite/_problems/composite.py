@@ -230,8 +230,6 @@ class ProxFixedPoint(Condition):
 
         face = self.problem.face(point, step, self.problem.hessian_product(x))
         noise = HessianNoise(self.problem.smooth, self.problem.term, point, face, self.problem.eps)
-        is_direct = x.size <= DIRECT_SIZE
-        solve = functools.partial(
-            face.solve, direct=is_direct, tol=tol, max_steps=max_steps, error=noise.relative_error
-        )
+        error = noise.relative_error if self.is_certified else None  # Otherwise the user's tol sets the accuracy.
+        solve = functools.partial(face.solve, direct=x.size <= DIRECT_SIZE, tol=tol, max_steps=max_steps, error=error)
         return Linearisation(fixed_point_map, solve, envelope)
