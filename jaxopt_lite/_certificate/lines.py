@@ -98,8 +98,10 @@ def lines_to_search(
     lines |= {f"-{name}": forward._replace(sign=-1) for name, forward in lines.items()}
 
     downhill = is_primal * system.face.tangent(-system.remainder(stage.step))
-    # Variables that a term ties share one scale, so the flattest one's slope can look like rounding. Always search.
-    may_have_slope = ~is_consistent | (not system.objective.is_entrywise)
+    may_have_slope = ~is_consistent
+    if not system.objective.is_entrywise:
+        # Variables that a term ties share one scale, so compare the flattest one's slope with its own rounding error.
+        may_have_slope |= jnp.any(abs(downhill) > system.problem.eps * system.residual_scale)
     lines["null descent"] = Line(may_have_slope * downhill, may_be_ray=True)
     lines["null part"] = Line(is_primal * system.null_part, may_be_ray=True)
     if not system.is_stored and not system.has_constraints:

@@ -149,9 +149,14 @@ class Composite(PytreeProblem):
         return (is_level | (point.value >= 0)) & (point.x_norm > self.divergence_radius)
 
     def is_level_beyond(self, point: Point) -> Array:
-        """Whether multiplying the diverged variables by ``e`` fails to lower the value by `_least_rate`."""
+        """Whether multiplying the diverged variables by ``e`` fails to lower the value by `_least_rate`.
+
+        That move would leave a curved valley, so a value that has itself diverged is never level.
+        """
         x = self.feasible(point.x + (math.e - 1) * self._diverged_part(point))
-        return ~(point.value - (self.smooth(x) + self.penalty(x)) >= self._least_rate(point))
+        falls = point.value - (self.smooth(x) + self.penalty(x)) >= self._least_rate(point)
+        has_diverged = point.value < -jnp.maximum(abs(self.scales.value), 1) / self.eps**2
+        return ~falls & ~has_diverged
 
     def _diverged_part(self, point: Point) -> Array:
         return jnp.where(abs(point.x) > self.eps * self.divergence_radius, point.x, 0)

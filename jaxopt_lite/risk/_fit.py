@@ -139,7 +139,8 @@ def path(
         _check_has_lambda_max(data.penalty, "Pass scales.")
     else:
         scales = _checked_scales(scales, penalty, data.loss)
-        data = data._replace(pins_coef=data.pins_coef and is_known_positive(scales))
+        # Only a loss with rays gains enough from positive scales to have a program of its own for them.
+        data = data._replace(pins_coef=data.pins_coef and data.loss._has_rays and is_known_positive(scales))
     settings = pytrees.settings((scales, _start(init, data), checks.tolerance(tol), options), data.dtype)
     models, worst = compiled(_path, data, *settings)
     if _needs_float64(data, models, tol, options):
