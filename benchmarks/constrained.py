@@ -1,4 +1,4 @@
-"""Quadratic and nonlinear programs, against qpax, jaxopt and SciPy's SLSQP: speed at equal accuracy, and reliability.
+"""Quadratic and nonlinear programs, against moreau, qpax, jaxopt and SciPy: speed at equal accuracy, and reliability.
 
 Everything is in float64. Ours is the default solver.
 """
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
+import scipy.sparse
 from jax import Array
 
 import jaxopt_lite as jl
@@ -66,6 +67,33 @@ def with_jaxopt(kinds: Any, program: Program, tol: Any) -> tuple[Array, Array]:
     return found.primal[0], state.status == solver.SOLVED
 
 
+def with_moreau(given: Program) -> Method:
+    """Its default method and tolerances, on the sparsity pattern that the batch shares."""
+    import moreau
+    import moreau.jax
+
+    def conic(kinds: Any, program: Program) -> tuple[Any, ...]:
+        """``P``, and ``A`` and ``b`` for ``b − Ax`` in a cone."""
+        A, b, G, h = _one_sided(kinds, program)
+        return program.P, jnp.vstack([A, G]), jnp.hstack([b, h])
+
+    kinds = equations, below, above = given.by_kind()
+    batch = given if given.q.ndim > 1 else Program(*(a[None] for a in given))
+    *matrices, _ = jax.vmap(partial(conic, kinds))(batch)
+    of_P, of_A = (scipy.sparse.csr_array(np.any(matrix, axis=0)) for matrix in matrices)
+    cones = moreau.Cones(num_zero_cones=len(equations), num_nonneg_cones=len(below) + len(above))
+    solver = moreau.jax.Solver(*of_A.shape[::-1], of_P.indptr, of_P.indices, of_A.indptr, of_A.indices, cones)
+
+    def entries(matrix: Array, pattern: Any) -> Array:
+        return matrix.ravel() if pattern.nnz == matrix.size else matrix[pattern.nonzero()]
+
+    def method(kinds: Any, program: Program, tol: Any) -> tuple[Array, None]:
+        P, A, b = conic(kinds, program)
+        return solver.solve(entries(P, of_P), entries(A, of_A), program.q, b).x, None
+
+    return method
+
+
 def in_scipy(program: Program, tol: float) -> np.ndarray:
     (P, q, A, lower, upper), is_equation = program, program.lower == program.upper
     rows = [scipy.optimize.LinearConstraint(A[kind], lower[kind], upper[kind]) for kind in (is_equation, ~is_equation)]
@@ -102,6 +130,8 @@ def race_programs(build: Callable[[int], Program], with_gradient: bool, options:
         return partial(jax.jit(jax.vmap(single, (0, None)) if is_batch else single), program)
 
     methods = METHODS | {"qpax.solve_qp": with_qpax_layer}
+    if options.wants_solver("moreau.Solver"):
+        methods["moreau.Solver"] = with_moreau(given)
     runs: dict[str, Callable[[Any], Any]] = {name: compiled(method) for name, method in methods.items()}
     if not with_gradient:
         members = [Program(*member) for member in zip(*given, strict=True)] if is_batch else [given]
