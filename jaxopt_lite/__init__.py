@@ -15,6 +15,7 @@ from ._api.stochastic import minimize_stochastic
 from ._core.derivative import Implicit, Unrolled
 from ._core.failure import ConvergenceError, ConvergenceWarning
 from ._core.result import Result, Status
+from ._solvers.constrained.active_set import ActiveSet
 from ._solvers.constrained.augmented_lagrangian import AugmentedLagrangian
 from ._solvers.constrained.interior_point import InteriorPoint
 from ._solvers.proximal.mirror_descent import MirrorDescent
@@ -40,6 +41,7 @@ __all__ = [
     "LBFGS",
     "SGD",
     "SVRG",
+    "ActiveSet",
     "Anderson",
     "AugmentedLagrangian",
     "Constraint",

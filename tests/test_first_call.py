@@ -12,7 +12,7 @@ BUDGETS = {
     ("569 variables", "eager"): 695,
     ("L1", "eager"): 275,
     ("root", "eager"): 290,
-    ("qp", "eager"): 330,
+    ("qp", "eager"): 265,
     ("a nonlinear constraint", "eager"): 495,
     ("risk.fit", "eager"): 250,
     ("svm.fit", "eager"): 190,

@@ -43,7 +43,7 @@ def drive(
     bursts: Bursts,
     steps: int = checks.MAX_STEPS,
 ) -> tuple[T, Phase]:
-    """Take ``steps`` steps, or fewer if the run ends or awaits `Phase.FLOAT64`. Return the state and the next phase.
+    """Take ``steps`` steps, or fewer if the run ends or awaits its caller. Return the state and the next phase.
 
     ``take_steps(state, steps)`` is a compiled `burst`, and ``run_phase(state, phase)`` a compiled `other_phase`.
     """
@@ -53,7 +53,7 @@ def drive(
         phase, taken = known_value(phase_and_steps).tolist()
         bursts.adapt(taken, time.perf_counter() - start)
         steps -= taken
-        if phase in (Phase.DONE, Phase.FLOAT64) or (phase == Phase.STEPS and not steps):
+        if phase in (Phase.DONE, Phase.FLOAT64, Phase.SUCCESSOR) or (phase == Phase.STEPS and not steps):
             return state, Phase(phase)
         if phase != Phase.STEPS:
             state = run_phase(state, Phase(phase))

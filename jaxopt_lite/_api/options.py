@@ -90,9 +90,14 @@ class Options(NamedTuple):
         wants_full_precision = self.unrolled or not isinstance(rule, Tolerance)
         return choose_solver(self.solver, problem, x, wants_full_precision, self.unrolled)
 
-    def loop(self, problem: Problem, solver: Solver[Any], rule: Rule[Any]) -> Loop:
+    def with_default_budget(self, solver: Solver[Any] | type[Solver[Any]]) -> "Options":
+        """Take this solver's budget, unless there is one already."""
         # Arithmetic, not a select, so that a Python integer stays one.
-        max_steps = self.max_steps + (self.max_steps == _DEFAULT_BUDGET) * (solver._max_steps - _DEFAULT_BUDGET)
+        is_missing = self.max_steps == _DEFAULT_BUDGET
+        return self._replace(max_steps=self.max_steps + is_missing * (solver._max_steps - _DEFAULT_BUDGET))
+
+    def loop(self, problem: Problem, solver: Solver[Any], rule: Rule[Any]) -> Loop:
+        max_steps = self.with_default_budget(solver).max_steps
         record = self.history if callable(self.history) else None
         recorder = Recorder(max_steps + 1, record) if self.history else None
         bar = progress_bar(type(solver).__name__) if self.progress else None

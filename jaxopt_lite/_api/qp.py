@@ -19,10 +19,11 @@ from .._data import checks, pytrees, tables
 from .._data.layout import Layout
 from .._data.pytrees import NOTHING_HELD
 from .._jax.backend import dot
-from .._jax.module import PyTree, frozen
+from .._jax.module import PyTree, frozen, updated
 from .._jax.tracing import known_value
-from .._problems.quadratic import Linear, Quadratic, QuadraticForm, is_semidefinite
-from .._solvers.choice import takes_interior_point
+from .._problems.quadratic import Linear, Quadratic, QuadraticForm, is_definite, is_semidefinite
+from .._solvers.choice import takes_dense_solver, tries_active_set
+from .._solvers.constrained.active_set import ActiveSet
 from .._solvers.constrained.mehrotra import Mehrotra
 from ..terms import _bounds
 from . import constrained
@@ -59,8 +60,8 @@ def qp(
         A: A row for each constraint, or None. Both matrices may be sparse.
         lower: A number, or one for each row. None and infinity are no bound. Equal bounds make an equation.
         upper: The same.
-        x0: A start, of which `InteriorPoint` makes little use. None is zero.
-        solver: `InteriorPoint` or `AugmentedLagrangian`. None picks one from the term and the size.
+        x0: A start, of which only `AugmentedLagrangian` makes much use. None is zero.
+        solver: `ActiveSet`, `InteriorPoint` or `AugmentedLagrangian`. None picks from ``P``, the term and the size.
 
     >>> result = jl.qp(jnp.eye(2), [-3, 0], [[1, 1]], upper=1)
     >>> print(result.x.round(3), result.multipliers.round(3))
@@ -72,7 +73,7 @@ def qp(
     lower, upper = _checked_bounds(_dense(lower), _dense(upper), A)
     is_box = term is None or jax.eval_shape(lambda x: _box_of(term, x), x0) is not None
 
-    if not takes_interior_point(options.solver, q.size, 0 if A is None else A.shape[0], dtype, is_box):
+    if not takes_dense_solver(options.solver, q.size, 0 if A is None else A.shape[0], dtype, is_box):
         _check_semidefinite(P)
         P, A = (None if matrix is None else _for_products(matrix.astype(dtype)) for matrix in (P, A))
         # An omitted bound is an explicit infinity by now, which Constraint allows even on both sides.
@@ -85,7 +86,8 @@ def qp(
     lower, upper, term, rule, options = pytrees.settings((lower, upper, term, rule, options), dtype)
     options = options.prepared(x0, NOTHING_HELD, term)
     is_known_convex = _check_semidefinite(P)
-    result = solve(_set_up, constrained.users_result, P, q, A, x0, lower, upper, term, rule, options, is_known_convex)
+    arguments = P, q, A, x0, lower, upper, term, rule, options, is_known_convex, _uses_active_set(options.solver, P)
+    result = solve(_set_up, constrained.users_result, *arguments)
     return failure.report(result, on_failure, tol, _explain)
 
 
@@ -100,6 +102,7 @@ def _set_up(
     rule: Rule[Any],
     options: Options,
     is_known_convex: bool,
+    uses_active_set: bool,
 ) -> Solve:
     rows = Layout.of(None if A is None else A[:, 0])
     if A is None or not len(A):  # add a free row, so that no array is empty
@@ -110,8 +113,27 @@ def _set_up(
     objective = QuadraticForm(blocks(term, x0), Layout.of(x0), P, q, eps=eps)
     lower, upper = (jnp.full(len(A), bound, q.dtype) for bound in (lower, upper))
     problem = Quadratic(objective, Linear(A), lower, upper, rows, is_known_convex=is_known_convex, eps=eps)
-    loop = options.loop(problem, Mehrotra.of(frozen(problem)), rule)
+    if options.solver is None and uses_active_set:
+        # The two share the interior point's budget, so that their histories have one length.
+        loop = updated(options.with_default_budget(Mehrotra).loop(problem, ActiveSet(), rule), successor=Mehrotra.of)
+    else:
+        loop = options.loop(problem, ActiveSet() if uses_active_set else Mehrotra.of(frozen(problem)), rule)
     return Solve(loop, jnp.pad(x0, (0, len(A))), options)
+
+
+def _uses_active_set(solver: Any, P: Any) -> bool:
+    """Whether `ActiveSet` runs, as asked or as the default's first try. It tests a traced ``P`` for itself."""
+    is_asked_for = isinstance(solver, ActiveSet)
+    if not (is_asked_for or (solver is None and P is not None and tries_active_set(len(P)))):
+        return False
+    known = None if P is None else known_value(P)
+    is_singular = P is None or (known is not None and not is_definite((known + known.T) / 2))
+    if is_asked_for and is_singular:
+        raise ValueError(
+            "ActiveSet needs a positive definite P, but P is singular to working precision, or None. "
+            "Use InteriorPoint(), or leave solver as None."
+        )
+    return not is_singular
 
 
 def _box_of(term: PyTree, x: Array) -> Any:
@@ -216,6 +238,9 @@ def _explain(status: Status, result: Result) -> str:
     return {
         Status.INFEASIBLE: "No x meets all the constraints. Check A, lower, upper and the term.",
         Status.UNBOUNDED: "The objective falls for ever along a ray. Check the sign of q, or add bounds.",
-        Status.STALLED: "If rounding is the limit, loosen tol or use float64. Also check that P is semidefinite.",
+        Status.STALLED: (
+            "If rounding is the limit, loosen tol or use float64. "
+            "Also check that P is semidefinite, or for ActiveSet, definite."
+        ),
         Status.NONFINITE: "Check P, q, A and the bounds for NaN.",
     }.get(status) or failure.explain(status, result)

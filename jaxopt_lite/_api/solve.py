@@ -63,8 +63,14 @@ def solve(set_up: SetUp, finish: Finish, *args: Any) -> Any:
             return compiled_setup(_for_phase, phase, set_up, *args)
 
         if not program.is_distributed:  # fun may close over a sharded array
-            return program.run(constants, placeholders, compile_phase)
+            answer, phase = program.run(constants, placeholders, compile_phase)
+            return solve(_set_up_successor, finish, set_up, *args) if phase is Phase.SUCCESSOR else answer
     return compiled(_whole_solve, set_up, finish, *args)
+
+
+def _set_up_successor(set_up: SetUp, *args: Any) -> Solve:
+    ready = set_up(*args)
+    return ready._replace(loop=ready.loop.succeeded())
 
 
 def _whole_solve(set_up: SetUp, finish: Finish, *args: Any) -> Any:
@@ -110,7 +116,11 @@ class _BurstProgram:
         traced = Traced.of(advance, placeholders, np.int32(0))
         return _BurstProgram(traced, bundler), traced.constants, placeholders
 
-    def run(self, constants: list[Array], placeholders: list[Array], compile_phase: Callable[[Phase], Any]) -> Any:
+    def run(
+        self, constants: list[Array], placeholders: list[Array], compile_phase: Callable[[Phase], Any]
+    ) -> tuple[Any, Phase]:
+        """Return the answer, which is None unless the run is done, and the next phase."""
+
         def leaves(outcome: _Outcome) -> list[Any]:
             return placeholders if outcome.state is None else self.bundler.leaves(outcome.state)
 
@@ -124,8 +134,8 @@ class _BurstProgram:
             program, phase_constants = compile_phase(phase)
             return _Outcome(program(phase_constants, leaves(outcome)))
 
-        outcome, _ = drive(take_steps, run_phase, _Outcome(None), self.bursts)
-        return outcome.answer
+        outcome, phase = drive(take_steps, run_phase, _Outcome(None), self.bursts)
+        return outcome.answer, phase
 
 
 def _for_phase(phase: Phase, set_up: SetUp, *args: Any) -> tuple[Callable[..., Bundle], list[Array]]:

@@ -1,13 +1,14 @@
 """The one loop. It owns stopping, status, history and progress, for every solver and every kind of problem."""
 
 import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._jax.control import select, sequentially, strongly_typed, typed_like, when, while_loop
-from .._jax.module import Module, frozen, updated
+from .._jax.module import Module, frozen, static, updated
 from .._jax.one_kernel import as_one_kernel
 from .derivative import Implicit, Solution, Unrolled, differentiable
 from .problem import AnyPoint, Problem, Scales, Trial
@@ -31,6 +32,7 @@ class Phase(enum.IntEnum):
     FALLBACK = 2  # `Solver._fall_back`, such as feasibility restoration
     SECOND_STAGE = 3  # a check by the whole rule
     FLOAT64 = 4  # the rest of a float32 run. Only the SVM asks for it, and the driver's caller runs it
+    SUCCESSOR = 5  # a new run by `Loop.successor`. The driver's caller runs that too
 
 
 class LoopState(NamedTuple):
@@ -52,6 +54,11 @@ class LoopState(NamedTuple):
         return (self.status == RUNNING) | self.check_due
 
     @property
+    def outcome(self) -> "LoopState":
+        """The state without the parts whose structure depends on the solver."""
+        return self._replace(solver=None, best=None)
+
+    @property
     def awaits_trial(self) -> Array:
         return (self.status == RUNNING) & ~self.check_due
 
@@ -67,6 +74,13 @@ class Loop(Module):
     recorder: Recorder | None = None
     bar: ProgressBar | None = None
     is_steps_phase: bool = False  # whether a run pauses before any phase but `Phase.STEPS`
+    # Makes the robust solver, which starts afresh unless this one converges in `Phase.STEPS`.
+    successor: Callable[[Any], Solver[Any]] | None = static(default=None)
+
+    def succeeded(self) -> "Loop":
+        """The loop of the successor."""
+        assert self.successor is not None
+        return updated(self, solver=self.successor(frozen(self.problem)), successor=None)
 
     def steps_phase(self, x: Array) -> "Loop":
         """The loop that holds `Phase.STEPS` alone. An unrolled run is never paused, and keeps all its phases."""
@@ -77,7 +91,10 @@ class Loop(Module):
     def next_phase(self, state: LoopState) -> Array:
         """The `Phase` that follows a run of `steps_phase`."""
         phase = jnp.where(state.check_due, Phase.SECOND_STAGE, jnp.where(state.running, Phase.STEPS, Phase.DONE))
-        return jnp.int32(jnp.where(self._awaits_fallback(state), Phase.FALLBACK, phase))
+        phase = jnp.int32(jnp.where(self._awaits_fallback(state), Phase.FALLBACK, phase))
+        if self.successor is None:
+            return phase
+        return jnp.where((phase == Phase.STEPS) | (state.status == Status.CONVERGED), phase, Phase.SUCCESSOR.value)
 
     def start_point(self, x: Array) -> AnyPoint:
         loop, x = self._differentiable((self, x))
@@ -92,9 +109,10 @@ class Loop(Module):
         inf = jnp.full_like(point.value, jnp.inf)
         iterate = Iterate(point, problem.optimality(point), distance=inf, steps=jnp.int32(0))
         evaluations = jnp.int32(1 + cost)
+        solver_state = loop.solver._init(problem, point, warm)
         state = LoopState(
             iterate=iterate,
-            solver=loop.solver._init(problem, point, warm),
+            solver=loop.solver._with_budget(solver_state, loop.max_steps, shows_each_step=loop.recorder is not None),
             scales=scales,
             best=None if loop.solver._monotone else point,
             progress=Progress.start(problem.merit(point), iterate.optimality),
@@ -150,7 +168,10 @@ class Loop(Module):
         return as_one_kernel(loop._run_whole, x, in_turn=self.solver._is_quicker_in_turn)
 
     def _run_whole(self, x: Array) -> LoopState:
-        return self.run(self.init(self.start_point(x)))
+        if self.successor is None:
+            return self.run(self.init(self.start_point(x)))
+        state = updated(self, successor=None).steps_phase(x)._run_whole(x).outcome
+        return when(state.status != Status.CONVERGED, lambda _: self.succeeded()._run_whole(x).outcome, state)
 
     def stop(self, state: LoopState) -> LoopState:
         """End an unfinished run as if its budget had run out, but with no last check."""
@@ -244,7 +265,7 @@ class Loop(Module):
         problem = self._scaled(state)
         update = self.solver._update(problem, state.solver, trial)
         point = update.point or trial.point
-        iterate = Iterate(point, problem.optimality(point), trial.distance, state.iterate.steps + 1)
+        iterate = Iterate(point, problem.optimality(point), trial.distance, state.iterate.steps + update.steps)
         evaluations = state.evaluations + 1 + update.evaluations
         if self.bar is not None:
             self.bar.update(iterate)

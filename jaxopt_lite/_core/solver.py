@@ -32,6 +32,7 @@ class Update(NamedTuple):
     hidden_progress: Any = False  # whether an accepted step made progress that neither x nor the value shows yet
     point: AnyPoint | None = None  # replaces the current point, if the solver has added to what it records
     is_paused: Any = False  # whether a schedule made the step zero, which is neither progress nor a stall
+    steps: Any = 1  # that the accepted trial took: see `Solver._with_budget`
 
 
 class Solver(Module, ABC, Generic[P]):
@@ -85,6 +86,13 @@ class Solver(Module, ABC, Generic[P]):
         Only `_update` and `_backtrack` may ask for it, and it cannot move the point.
         """
         raise NotImplementedError
+
+    def _with_budget(self, state: Any, max_steps: Any, shows_each_step: bool) -> Any:
+        """The first state of a method that takes many cheap steps in a trial. It must keep within ``max_steps``.
+
+        If the run ``shows_each_step``, as a history does, a trial must take only one.
+        """
+        return state
 
     def _check_start(self, x0: PyTree, term: PyTree) -> None:
         """Refuse a start or a term by its values, which are known only before the solve is traced."""

@@ -27,10 +27,8 @@ class Cholesky(NamedTuple):
 
     @staticmethod
     def of(matrix: Array) -> "Cholesky":
-        if uses_plain_operations(len(matrix)):
-            return Cholesky(None, inverse_cholesky(matrix))
         if uses_plain_operations(len(matrix), _MAX_INVERTED):
-            return Cholesky(None, one_at_a_time(_inverse_by_lapack)(matrix))
+            return Cholesky(None, inverse_factor(matrix))
         # LAPACK stores by columns, so the transposes cost nothing and save copies.
         return Cholesky(one_at_a_time(lambda matrix: lax.linalg.cholesky(matrix.T, symmetrize_input=False).T)(matrix))
 
@@ -53,6 +51,11 @@ class Cholesky(NamedTuple):
         if self.inverse is not None:
             return dot(self.inverse.T, dot(self.inverse, b))
         return one_matrix_at_a_time(lambda upper, b: cho_solve((upper.T, True), b))(self.upper, b)
+
+
+def inverse_factor(matrix: Array) -> Array:
+    """``L⁻¹`` for ``matrix = LLᵀ``. Its last row is NaN unless the matrix is positive definite."""
+    return (inverse_cholesky if uses_plain_operations(len(matrix)) else one_at_a_time(_inverse_by_lapack))(matrix)
 
 
 def _inverse_by_lapack(matrix: Array) -> Array:

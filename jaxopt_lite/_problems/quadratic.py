@@ -21,6 +21,7 @@ from .kkt_scales import KKTScales, capped_rounding, rounding_fraction
 _CHECK_FRACTION = 1e-2  # a check is due at this fraction of the accuracy, since the last digits cost only a step
 _CHECK_ROUNDINGS = 8  # or at this multiple of eps, if that is larger
 _NEGATIVE_POWER = 0.5  # with a unit diagonal, an eigenvalue may be below zero by eps to this power
+_POSITIVE_POWER = 0.75  # and it counts as positive above eps to this one
 
 
 class QuadraticForm(Composite):
@@ -96,6 +97,20 @@ class Quadratic(Constrained):
         # No step moves the multiplier of a zero row towards a Farkas certificate, so test those rows directly.
         is_violated_zero_row = jnp.all(self.function.A == 0, axis=1) & ((self.lower > 0) | (self.upper < 0))
         return super().final_status(point, status_if(jnp.any(is_violated_zero_row), Status.INFEASIBLE, status))
+
+
+def is_definite(P: np.ndarray) -> bool:
+    """Whether ``P`` is positive definite to working precision. This compiles nothing."""
+    try:
+        return bool(is_well_conditioned(P, np.linalg.inv(np.linalg.cholesky(P))))
+    except np.linalg.LinAlgError:
+        return False
+
+
+def is_well_conditioned(P: Any, inverse_factor: Any) -> Any:
+    """Given ``L⁻¹``, bound the least eigenvalue of ``P`` with a unit diagonal by the trace of that matrix's inverse."""
+    trace = (inverse_factor * P.diagonal() * inverse_factor).sum()
+    return trace * jnp.finfo(P.dtype).eps ** _POSITIVE_POWER < 1
 
 
 def is_semidefinite(P: Any) -> Any:

@@ -11,6 +11,7 @@ from .._problems.composite import Composite
 from .._problems.constrained import Constrained
 from .._problems.equations import Equations
 from .._problems.least_squares import LeastSquares
+from .constrained.active_set import ActiveSet
 from .constrained.augmented_lagrangian import AugmentedLagrangian
 from .constrained.interior_point import InteriorPoint
 from .constrained.subproblems import Augmented
@@ -28,6 +29,7 @@ _SMALL_SIZE = 16  # up to this many variables, a dense matrix is cheap beside an
 _DENSE_SIZE = 128  # up to this many, it is cheap beside a function whose data is as large
 _DENSE_EQUATIONS = 1000  # up to this many, an LU factor takes milliseconds, and is far safer than a Krylov method
 _DENSE_CONSTRAINED = 5000  # up to this many variables, a step of the interior point takes seconds at most
+_ACTIVE_SET_SIZE = 100  # up to this many, a rank-one update for each active row is cheaper than its factorisations
 
 
 def choose_solver(
@@ -39,6 +41,7 @@ def choose_solver(
     """
     default = _default(problem, x, wants_full_precision, unrolled)
     solver = default if given is None else given
+    _refuse_active_set(solver)
     if isinstance(solver, Anderson | NewtonKrylov):
         raise ValueError(
             f"{type(solver).__name__} solves equations. Use it with root or fixed_point, "
@@ -80,26 +83,37 @@ def choose_root_solver(given: Solver[Any] | None, problem: Equations, x: Array) 
     return Bracketing(default) if x.size == 1 and problem.term is not None else default
 
 
-def takes_interior_point(given: Solver[Any] | None, variables: int, rows: int, dtype: Any, is_box: bool) -> bool:
-    """Whether a problem with constraints goes to `InteriorPoint`. If not, it goes to `AugmentedLagrangian`."""
+def _refuse_active_set(given: Solver[Any] | None) -> None:
+    if isinstance(given, ActiveSet):
+        raise ValueError("ActiveSet solves only quadratic programs. Use it with qp, or leave solver as None.")
+
+
+def tries_active_set(variables: int) -> bool:
+    """Whether the default for a quadratic program is `ActiveSet`, with the interior point as its successor."""
+    return variables <= _ACTIVE_SET_SIZE
+
+
+def takes_dense_solver(given: Solver[Any] | None, variables: int, rows: int, dtype: Any, is_box: bool) -> bool:
+    """Whether a problem with constraints goes to `InteriorPoint` or `ActiveSet`, and not to `AugmentedLagrangian`."""
     if given is None:
         return is_box and variables <= _DENSE_CONSTRAINED and fits_in_memory((variables + rows) * variables, dtype)
     if isinstance(given, AugmentedLagrangian):
         return False
-    if not isinstance(given, InteriorPoint):
+    name = type(given).__name__
+    if not isinstance(given, InteriorPoint | ActiveSet):
         raise ValueError(
-            f"{type(given).__name__} takes no constraints. Use InteriorPoint(), or AugmentedLagrangian(inner=...) "
-            "round a minimiser."
+            f"{name} takes no constraints. Use InteriorPoint(), or AugmentedLagrangian(inner=...) round a minimiser."
         )
     if not is_box:
-        raise ValueError("InteriorPoint takes only Box and NonNegative as a term. Use AugmentedLagrangian.")
-    checks.require_memory("InteriorPoint", (variables + rows, variables), dtype, "Use AugmentedLagrangian.")
+        raise ValueError(f"{name} takes only Box and NonNegative as a term. Use AugmentedLagrangian.")
+    checks.require_memory(name, (variables + rows, variables), dtype, "Use AugmentedLagrangian.")
     return True
 
 
 def choose_constrained_solver(given: Solver[Any] | None, problem: Constrained, w: Array) -> Solver[Constrained]:
     x, y = problem.split(w)
-    if takes_interior_point(given, x.size, y.size, x.dtype, problem.bounds(x) is not None):
+    _refuse_active_set(given)
+    if takes_dense_solver(given, x.size, y.size, x.dtype, problem.bounds(x) is not None):
         return InteriorPoint()
     inner = given.inner if isinstance(given, AugmentedLagrangian) else None
     subproblem = Augmented.of(problem, y, y)
