@@ -23,7 +23,7 @@ from .._jax.compilation import compiled, compiled_setup
 from .._jax.module import PyTree, updated
 from .._jax.platform import has_float64
 from .._jax.sharding import is_distributed
-from .._jax.tracing import is_eager, known_value
+from .._jax.tracing import is_eager, is_traced, known_value
 from .._solvers.stochastic.epochs import Stochastic
 from .._solvers.stochastic.optax import StochasticOptax, is_optax
 from .._solvers.stochastic.svrg import SVRG
@@ -139,9 +139,11 @@ def path(
         _check_has_lambda_max(data.penalty, "Pass scales.")
     else:
         scales = _checked_scales(scales, penalty, data.loss)
-        # Only a loss with rays gains enough from positive scales to have a program of its own for them.
-        data = data._replace(pins_coef=data.pins_coef and data.loss._has_rays and is_known_positive(scales))
+        data = data._replace(pins_coef=data.pins_coef and is_known_positive(scales))
+    # A fit with free coefficients has no gap, so its check needs the rows. Traced weights are taken to be positive.
+    may_use_moments = data.pins_coef or is_traced((scales, data.penalty))
     settings = pytrees.settings((scales, _start(init, data), checks.tolerance(tol), options), data.dtype)
+    settings += (may_use_moments,)
     models, worst = compiled(_path, data, *settings)
     if _needs_float64(data, models, tol, options):
         refined, worst = in_float64(functools.partial(compiled, _path), data, *settings)
@@ -286,8 +288,10 @@ def _lambda_max(data: Data, options: Options) -> tuple[Array, Result]:
     return task.lambda_max(result.x), result
 
 
-def _path(data: Data, scales: Array | None, start: _Start | None, tol: Any, options: Options) -> tuple[Model, Result]:
-    task = Task.of(data, options, path=True)
+def _path(
+    data: Data, scales: Array | None, start: _Start | None, tol: Any, options: Options, may_use_moments: bool
+) -> tuple[Model, Result]:
+    task = Task.of(data, options, path=True, may_use_moments=may_use_moments)
     automatic = scales is None
     extrapolates = isinstance(data.loss, Squared) and task.typical is not None and task.penalty.is_piecewise_linear
 

@@ -18,7 +18,7 @@ from .._jax.control import batch_any, select, when
 from .._solvers.proximal.backtracking import Armijo, armijo_search
 from . import _sparse_descent
 from ._bounded_l1 import BoundedL1
-from ._heavy_rows import has_light_rows, hides_a_direction
+from ._hidden import HiddenMove, has_light_rows
 from ._penalty import Separable
 from ._problem import Details, Standardised, Typical
 from ._quadratic import Hessian, by_proximal_gradient, projected_cg
@@ -64,7 +64,7 @@ class State(NamedTuple):
     length: Array  # of the last step, relative to Newton's; 0 if there was none
     progress: Progress  # which leaves out the trials whose line search failed
     has_seen_likely_ray: Array  # at any step. It rules out CONVERGED, since far along a ray the slope underflows
-    has_hidden_direction: Array  # see `hides_a_direction`
+    has_hidden_direction: Array  # see `_hidden`
     is_unbounded: Array  # whether the last step was near a recession direction
     effective_scales: Array  # see `Standardised.effective_scales`
 
@@ -233,27 +233,35 @@ class ProximalNewton(Solver[Standardised]):
         return Proposal(x, following, (new.value, new.gradient))
 
     def _hides_a_direction(self, problem: Standardised, point: Point, state: State) -> Array:
-        """The test costs a Newton step, so it runs only before a claim, and only if some rows may be heavy."""
+        """The test costs a Newton step, so it runs only before a claim that has no gap, or may have heavy rows."""
         risk = problem.risk
         no = jnp.bool_(False)
-        # An outlier in X is heavy too. Losses with rays rely on `effective_scales` for it, and other fits on their gap.
-        may_have_outliers = not (problem.may_have_rays or (problem.checks_gap and self.pins_coef))
-        if not (self.reports_details and isinstance(risk, Risk) and (self.may_have_heavy_rows or may_have_outliers)):
+        may_lack_gap = not (problem.checks_gap and self.pins_coef)
+        may_have_heavy_rows = self.may_have_heavy_rows and isinstance(risk, Risk)
+        if not (self.reports_details and (may_lack_gap or may_have_heavy_rows)):
             return no
+        _, slack = problem.regulariser.slack(problem.coef(point.x), problem.coef(point.gradient))
+        lacks_gap = may_lack_gap & jnp.isnan(slack)
+        suspects_heavy_rows = may_have_heavy_rows and has_light_rows(cast(Risk, risk), state.scores)
+        # An outlier in X is heavy too. Losses with rays rely on `effective_scales` for it, and other fits on their gap.
+        suspects_heavy_rows |= lacks_gap & (not problem.may_have_rays)
 
         def test(_: Array) -> Array:
             if state.hessian is None:
-                diagonal = risk.design.squares(risk.curvatures(state.scores)).ravel()
+                diagonal = cast(Risk, risk).design.squares(cast(Risk, risk).curvatures(state.scores)).ravel()
             else:
                 diagonal = jnp.diagonal(state.hessian)
             minimise_model = functools.partial(self._minimise_model, problem, state=state)
-            return hides_a_direction(problem, point, diagonal, state.damping * diagonal + state.shift, minimise_model)
+            hidden = HiddenMove.of(problem, point, diagonal, state.damping * diagonal + state.shift, minimise_model)
+            if not isinstance(risk, Risk):  # With no rows, nothing tells collinear columns from nearly collinear ones.
+                return hidden.may_be_collinear
+            is_hidden = suspects_heavy_rows & hidden.is_due_to_heavy_rows(risk)
+            if not may_lack_gap:
+                return is_hidden
+            falls = functools.partial(_falls_along, problem, point, state.scores, hidden, self.typical)
+            return is_hidden | when(lacks_gap & hidden.may_be_collinear, lambda _: falls(), no)
 
-        is_suspect = self.may_have_heavy_rows and has_light_rows(risk, state.scores)
-        if may_have_outliers:
-            _, slack = problem.regulariser.slack(problem.coef(point.x), problem.coef(point.gradient))
-            is_suspect |= jnp.isnan(slack)  # so that there is no gap
-        return when(problem.may_be_claimed(point, self.typical) & is_suspect, test, no)
+        return when(problem.may_be_claimed(point, self.typical) & (lacks_gap | suspects_heavy_rows), test, no)
 
     def _scores(self, problem: Standardised, x: Array) -> Array:
         risk = cast(Risk, problem.risk)
@@ -353,6 +361,15 @@ def _line_search(
         return value - point.value, value
 
     return armijo_search(attempt, jnp.minimum(slope, 0), rounding, point.value)
+
+
+def _falls_along(problem: Standardised, point: Point, scores: Array, hidden: HiddenMove, typical: Typical) -> Array:
+    """Whether a search along the hidden move lowers the value by as much as would be a large gap."""
+    risk = cast(Risk, problem.risk)
+    target = problem.feasible(point.x + hidden.undamped_step(risk, scores))
+    target_scores = scores + risk.design.times(problem.theta(target - point.x))
+    search = _line_search(problem, point, scores, target, target_scores, rounding=jnp.zeros_like(point.value))
+    return problem.is_estimated_gap_large(point.value - search.found, point.value - typical.infimum, point)
 
 
 def _interpolate(start: Array, end: Array, t: Array) -> Array:

@@ -181,6 +181,9 @@ class Standardised(Composite):
         exact_fit_error = (_GAP_ROUNDINGS * score_error) ** 2 / (1 if self.step is None else self.step)
         return gap > self.accuracy**0.5 * trivial + exact_fit_error
 
+    def is_estimated_gap_large(self, estimate: Array, trivial: Array, point: Point) -> Array:
+        return self.is_gap_large(_GAP_MARGIN * estimate, trivial, point)
+
     def final_status(self, point: Point, status: Array) -> Array:
         if not self.checks_gap:
             return status
@@ -224,7 +227,7 @@ class NewtonTest(Rule[Standardised]):
         ridge = problem.regulariser.ridge
         risk_gradient = problem.coef(point.gradient) - (0 if ridge is None else ridge * coef)
         c, slack = problem.regulariser.slack(coef, risk_gradient)
-        return problem.is_gap_large(_GAP_MARGIN * ((1 - c) ** 2 * trivial + slack), trivial, point)
+        return problem.is_estimated_gap_large((1 - c) ** 2 * trivial + slack, trivial, point)
 
     def _is_stationary(self, problem: Standardised, point: Point, roundings: int) -> Array:
         effective_scales = point.details.effective_scales
@@ -233,7 +236,7 @@ class NewtonTest(Rule[Standardised]):
         if problem.term is not None:  # A prox rounds each variable, whatever its effective scale.
             tolerances = jnp.maximum(tolerances, roundings * problem.eps * abs(point.x) / self.typical.step)
         is_stationary = jnp.all(abs(problem.gradient_mapping(point)) <= tolerances)
-        # The slope along a recession direction, or one that heavy rows hide, is lost in the tolerance.
+        # The slope along a recession direction, or one that the damping hides, is lost in the tolerance.
         is_stationary &= ~point.details.is_in_doubt
         if not problem.may_have_rays:
             return is_stationary

@@ -51,7 +51,7 @@ class Task(NamedTuple):
     target_scale: Array | None  # see `Standardised`
 
     @staticmethod
-    def of(data: Data, options: Options, path: bool = False) -> "Task":
+    def of(data: Data, options: Options, path: bool = False, may_use_moments: bool = False) -> "Task":
         y, classes = data.loss._encoded(data.y, data.classes, data.dtype)
         weights = jnp.where(data.weights >= 0, data.weights / jnp.sum(data.weights), jnp.nan)
         offset = None if data.offset is None else by_row(data.offset, jnp.ones_like(y))
@@ -78,7 +78,8 @@ class Task(NamedTuple):
         uses_newton = may_choose and isinstance(data.loss, _Convex) and (explicit or penalty.is_separable)
         typical = _typical(frozen(risk), constant) if uses_newton else None
         target_scale = _target_scale(frozen(risk)) if isinstance(data.loss, _Convex) else None
-        if path and explicit and isinstance(data.loss, Squared) and len(y) > len(start) and options.solver is None:
+        is_tall_least_squares = explicit and isinstance(data.loss, Squared) and len(y) > len(start)
+        if may_use_moments and is_tall_least_squares and options.solver is None:
             risk = Moments.of(risk, data.X, scaling, start, constant)
         penalty = penalty.rescaled(scaling.scale)
         return Task(data, options, risk, scaling, penalty, start, classes, typical, explicit, target_scale)

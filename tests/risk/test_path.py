@@ -65,7 +65,7 @@ def test_a_budget_that_was_asked_for_hides_no_other_failure():
 
 def test_a_ridge_path_is_the_closed_form_and_compiles_once(compilations):
     X, y = bundled(Squared())
-    jl.risk.path(X, y, penalty=SquaredL2(), scales=[3, 2, 1])
+    jl.risk.path(X, y, penalty=SquaredL2(), scales=[3, 2, 0])
     compilations.clear()
 
     models = jl.risk.path(X, y, penalty=SquaredL2(2), scales=[0.01, 1, 0])
