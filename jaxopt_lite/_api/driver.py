@@ -32,7 +32,7 @@ class Bursts:
         """Aim for `_BURST_SECONDS`, given the steps and the duration of the last burst."""
         growth = _BURST_SECONDS / seconds
         # A burst that ended early is no reason to change, unless even that took too long.
-        if growth < 1 or steps == self.steps:
+        if growth < 1 or steps >= self.steps:
             self.steps = min(max(int(steps * min(growth, _MAX_BURST_GROWTH)), 1), checks.MAX_STEPS)
 
 
@@ -53,14 +53,14 @@ def drive(
         phase, taken = known_value(phase_and_steps).tolist()
         bursts.adapt(taken, time.perf_counter() - start)
         steps -= taken
-        if phase in (Phase.DONE, Phase.FLOAT64, Phase.SUCCESSOR) or (phase == Phase.STEPS and not steps):
+        if phase in (Phase.DONE, Phase.FLOAT64, Phase.SUCCESSOR) or (phase == Phase.STEPS and steps <= 0):
             return state, Phase(phase)
         if phase != Phase.STEPS:
             state = run_phase(state, Phase(phase))
 
 
 def burst(loop: Loop, state: LoopState, steps: Any) -> tuple[LoopState, Array]:
-    """Take up to ``steps`` steps. Return the state, and a vector of the next phase and the steps taken.
+    """Call `Loop.run`. Return the state, and a vector of the next phase and the steps taken.
 
     An unrolled run has a fixed cost, so it goes to its end.
     """

@@ -13,6 +13,7 @@ from jax import Array
 from .._core import failure
 from .._core.blocks import blocks
 from .._core.derivative import Implicit
+from .._core.record import progress_bar
 from .._core.result import Result, Status
 from .._core.stopping.rules import Rule
 from .._data import checks, pytrees, tables
@@ -115,7 +116,8 @@ def _set_up(
     problem = Quadratic(objective, Linear(A), lower, upper, rows, is_known_convex=is_known_convex, eps=eps)
     if options.solver is None and uses_active_set:
         # The two share the interior point's budget, so that their histories have one length.
-        loop = updated(options.with_default_budget(Mehrotra).loop(problem, ActiveSet(), rule), successor=Mehrotra.of)
+        loop = options.with_default_budget(Mehrotra).loop(problem, ActiveSet(), rule)
+        loop = updated(loop, successor=Mehrotra.of, bar=progress_bar("qp") if options.progress else None)
     else:
         loop = options.loop(problem, ActiveSet() if uses_active_set else Mehrotra.of(frozen(problem)), rule)
     return Solve(loop, jnp.pad(x0, (0, len(A))), options)

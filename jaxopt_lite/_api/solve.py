@@ -70,7 +70,7 @@ def solve(set_up: SetUp, finish: Finish, *args: Any) -> Any:
 
 def _set_up_successor(set_up: SetUp, *args: Any) -> Solve:
     ready = set_up(*args)
-    return ready._replace(loop=ready.loop.succeeded())
+    return ready._replace(loop=ready.loop.successor_loop())
 
 
 def _whole_solve(set_up: SetUp, finish: Finish, *args: Any) -> Any:

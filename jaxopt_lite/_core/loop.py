@@ -77,7 +77,7 @@ class Loop(Module):
     # Makes the robust solver, which starts afresh unless this one converges in `Phase.STEPS`.
     successor: Callable[[Any], Solver[Any]] | None = static(default=None)
 
-    def succeeded(self) -> "Loop":
+    def successor_loop(self) -> "Loop":
         """The loop of the successor."""
         assert self.successor is not None
         return updated(self, solver=self.successor(frozen(self.problem)), successor=None)
@@ -94,7 +94,9 @@ class Loop(Module):
         phase = jnp.int32(jnp.where(self._awaits_fallback(state), Phase.FALLBACK, phase))
         if self.successor is None:
             return phase
-        return jnp.where((phase == Phase.STEPS) | (state.status == Status.CONVERGED), phase, Phase.SUCCESSOR.value)
+        # The successor also takes the place of a fallback or a second stage.
+        keeps_solver = (phase == Phase.STEPS) | (state.status == Status.CONVERGED)
+        return jnp.where(keeps_solver, phase, Phase.SUCCESSOR.value)
 
     def start_point(self, x: Array) -> AnyPoint:
         loop, x = self._differentiable((self, x))
@@ -130,6 +132,7 @@ class Loop(Module):
         """Take ``steps`` steps, or fewer if the run ends or awaits another `Phase`. None sets no limit.
 
         Pausing leaves no trace in the state, so ``run(state, n)`` is ``run(state, 1)``, repeated.
+        Only a trial that takes many steps, as those of `ActiveSet` do, can go beyond the limit.
         """
         loop, state = self._differentiable((self, state))
         first_step = state.iterate.steps
@@ -170,8 +173,9 @@ class Loop(Module):
     def _run_whole(self, x: Array) -> LoopState:
         if self.successor is None:
             return self.run(self.init(self.start_point(x)))
-        state = updated(self, successor=None).steps_phase(x)._run_whole(x).outcome
-        return when(state.status != Status.CONVERGED, lambda _: self.succeeded()._run_whole(x).outcome, state)
+        first_try = updated(self.steps_phase(x), successor=None)
+        state = first_try._run_whole(x).outcome
+        return when(state.status != Status.CONVERGED, lambda _: self.successor_loop()._run_whole(x).outcome, state)
 
     def stop(self, state: LoopState) -> LoopState:
         """End an unfinished run as if its budget had run out, but with no last check."""

@@ -32,7 +32,7 @@ class Update(NamedTuple):
     hidden_progress: Any = False  # whether an accepted step made progress that neither x nor the value shows yet
     point: AnyPoint | None = None  # replaces the current point, if the solver has added to what it records
     is_paused: Any = False  # whether a schedule made the step zero, which is neither progress nor a stall
-    steps: Any = 1  # that the accepted trial took: see `Solver._with_budget`
+    steps: Any = 1  # how many the accepted trial counts as: see `Solver._with_budget`
 
 
 class Solver(Module, ABC, Generic[P]):

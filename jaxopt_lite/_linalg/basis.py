@@ -12,9 +12,9 @@ from .._jax.backend import dot
 class Decomposition(NamedTuple):
     """A vector, as ``Nᵀ·weights + Zᵀ·coordinates``. Each of those two has an entry for each slot."""
 
-    weights: Array  # zero in the free slots
+    weights: Array  # Goldfarb and Idnani's r. It is zero in the free slots
     coordinates: Array  # zero in the others
-    remainder: Array  # Zᵀ·coordinates, which is orthogonal to the set
+    remainder: Array  # their step direction, Zᵀ·coordinates. It is orthogonal to the set
     squared_norm: Array  # of the remainder
 
 
@@ -37,7 +37,7 @@ class Basis(NamedTuple):
         remainder = dot(coordinates, self.matrix)
         return Decomposition(products - coordinates, coordinates, remainder, inner(coordinates, coordinates))
 
-    def with_products(self, products: Array) -> Array:
+    def least_norm_solution(self, products: Array) -> Array:
         """The shortest ``v`` with ``Nv = products``."""
         return dot(jnp.where(self.is_free, 0, products), self.matrix)
 

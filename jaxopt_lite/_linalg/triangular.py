@@ -55,10 +55,10 @@ class Cholesky(NamedTuple):
 
 def inverse_factor(matrix: Array) -> Array:
     """``L⁻¹`` for ``matrix = LLᵀ``. Its last row is NaN unless the matrix is positive definite."""
-    return (inverse_cholesky if uses_plain_operations(len(matrix)) else one_at_a_time(_inverse_by_lapack))(matrix)
+    return (inverse_cholesky if uses_plain_operations(len(matrix)) else one_at_a_time(_inverse_by_library))(matrix)
 
 
-def _inverse_by_lapack(matrix: Array) -> Array:
+def _inverse_by_library(matrix: Array) -> Array:
     lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
     return solve_triangular(lower, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
 

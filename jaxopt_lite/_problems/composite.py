@@ -151,7 +151,7 @@ class Composite(PytreeProblem):
     def is_level_beyond(self, point: Point) -> Array:
         """Whether multiplying the diverged variables by ``e`` fails to lower the value by `_least_rate`.
 
-        That move would leave a curved valley, so a value that has itself diverged is never level.
+        A straight move can leave a curved valley and rise. So the test is skipped once the value itself has diverged.
         """
         x = self.feasible(point.x + (math.e - 1) * self._diverged_part(point))
         falls = point.value - (self.smooth(x) + self.penalty(x)) >= self._least_rate(point)

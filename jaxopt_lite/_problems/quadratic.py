@@ -108,7 +108,7 @@ def is_definite(P: np.ndarray) -> bool:
 
 
 def is_well_conditioned(P: Any, inverse_factor: Any) -> Any:
-    """Given ``L⁻¹``, bound the least eigenvalue of ``P`` with a unit diagonal by the trace of that matrix's inverse."""
+    """Whether ``trace(S⁻¹) < eps^(−3/4)``, where ``S`` is ``P`` scaled to a unit diagonal. That bounds ``1/λmin``."""
     trace = (inverse_factor * P.diagonal() * inverse_factor).sum()
     return trace * jnp.finfo(P.dtype).eps ** _POSITIVE_POWER < 1
 

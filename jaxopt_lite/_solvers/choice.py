@@ -29,7 +29,7 @@ _SMALL_SIZE = 16  # up to this many variables, a dense matrix is cheap beside an
 _DENSE_SIZE = 128  # up to this many, it is cheap beside a function whose data is as large
 _DENSE_EQUATIONS = 1000  # up to this many, an LU factor takes milliseconds, and is far safer than a Krylov method
 _DENSE_CONSTRAINED = 5000  # up to this many variables, a step of the interior point takes seconds at most
-_ACTIVE_SET_SIZE = 100  # up to this many, a rank-one update for each active row is cheaper than its factorisations
+_ACTIVE_SET_SIZE = 100  # up to this many, an O(n²) update for each active row is cheaper than its factorisations
 
 
 def choose_solver(

@@ -1,5 +1,7 @@
 """`qp` against cvxpy, certified values and the KKT conditions. Programs are padded, so that few are compiled."""
 
+from functools import partial
+
 import cvxpy as cp
 import jax
 import jax.numpy as jnp
@@ -40,6 +42,9 @@ def padded(P, q, A, lower, upper):
 @jax.jit
 def solve_traced(program, low, high):
     return jl.qp(*program, term=Box(low, high))
+
+
+by_interior_point = jax.jit(partial(jl.qp, solver=jl.InteriorPoint()))
 
 
 def solve(program, dtype=np.float64, low=-INF, high=INF):
@@ -141,13 +146,12 @@ def test_a_solution_that_grows_from_row_to_row_is_no_certificate(sign):
 @pytest.mark.slow
 def test_saturated_control_takes_few_steps_from_any_distance():
     program = programs.control(15)
-    solution = jax.jit(jl.qp)
     is_equation = program.lower == program.upper
 
     for distance in 1, 1e2, 1e4:
         factors = np.where(is_equation, distance, 1)
         far = program._replace(lower=factors * program.lower, upper=factors * program.upper)
-        result = solution(*far)
+        result = by_interior_point(*far)
 
         assert result.converged and result.steps < 25
         np.testing.assert_allclose(far.P @ result.x + result.multipliers @ far.A, 0, atol=1e-8 * distance)
@@ -156,7 +160,6 @@ def test_saturated_control_takes_few_steps_from_any_distance():
 
 @pytest.mark.slow
 def test_a_double_integrator_that_cannot_arrive_takes_few_steps():
-    solution = jax.jit(jl.qp)
     horizon = 30  # a time step has a force, and then the next position and velocity
     now, before = [[-0.5, 1, 0], [-1, 0, 1]], [[0, -1, -1], [0, 0, -1]]
     A = np.kron(np.eye(horizon), now) + np.kron(np.eye(horizon, k=-1), before)
@@ -165,7 +168,7 @@ def test_a_double_integrator_that_cannot_arrive_takes_few_steps():
 
     for position, max_steps in (200, 30), (1e3, 30), (1e4, 80):
         b = position * np.eye(2 * horizon)[0]
-        result = solution(P, 0 * P[0], A, b, b, term=Box(-limit, limit))
+        result = by_interior_point(P, 0 * P[0], A, b, b, term=Box(-limit, limit))
 
         assert result.converged and result.steps < max_steps and result.x[0] == pytest.approx(-1)
 

@@ -40,19 +40,19 @@ class Whitened(NamedTuple):
         P, _, A = problem.coefficients
         inverse = inverse_factor(P)
         inverse = jnp.where(is_well_conditioned(P, inverse), inverse, jnp.nan)
-        normals = _with_bounds(problem, dot(A, inverse.T), inverse.T)
+        normals = _rows_and_box(problem, dot(A, inverse.T), inverse.T)
         norms = or_one(norm(normals, axis=1))
         lower, upper = problem.objective.box(x)
-        lower, upper = _with_bounds(problem, problem.lower, lower), _with_bounds(problem, problem.upper, upper)
+        lower, upper = _rows_and_box(problem, problem.lower, lower), _rows_and_box(problem, problem.upper, upper)
         return Whitened(inverse, normals / norms[:, None], norms, lower, upper)
 
     def polyhedron(self, problem: Quadratic, x: Array) -> Polyhedron:
         """The feasible set, with its origin at ``x``."""
         A = problem.function.A
-        rows = _with_bounds(problem, dot(A, x), x)
-        terms = _with_bounds(problem, dot(abs(A), abs(x)), abs(x))
+        rows = _rows_and_box(problem, dot(A, x), x)
+        magnitudes = _rows_and_box(problem, dot(abs(A), abs(x)), abs(x))
         lower, upper = (self.lower - rows) / self.norms, (self.upper - rows) / self.norms
-        return Polyhedron(self.normals, lower, upper, self.lower == self.upper, terms / self.norms)
+        return Polyhedron(self.normals, lower, upper, self.lower == self.upper, magnitudes / self.norms)
 
     def gradient(self, problem: Quadratic, x: Array, working_set: WorkingSet) -> Array:
         """The gradient of the Lagrangian in ``z``."""
@@ -91,6 +91,7 @@ class ActiveSet(Solver[Quadratic]):
     """
 
     _terms = "bounds"
+    # `_monotone` stays true. The dual value rises at each step, so the last point is the one to report.
 
     def _init(self, problem: Quadratic, point: KKTPoint, warm: None) -> ActiveSetState:
         x = point.variables
@@ -120,7 +121,7 @@ class ActiveSet(Solver[Quadratic]):
             polyhedron = program.polyhedron(problem, last.x)
             working_set = last.path.working_set
             z, working_set = _newton_step(polyhedron, working_set, program.gradient(problem, last.x, working_set))
-            start = last.path._replace(z=z, length=norm(z), working_set=working_set, is_blocked=jnp.bool_(False))
+            start = last.path._replace(z=z, length=norm(z), working_set=working_set, has_dual_ray=jnp.bool_(False))
             path = polyhedron.project(start, max_steps)
             is_last = (last.passes > 0) & (path.steps == start.steps)
             return _Pass(program.moved(last.x, path), path, last.passes + 1, is_last)
@@ -133,7 +134,7 @@ class ActiveSet(Solver[Quadratic]):
             working_set=path.working_set,
             trial_steps=jnp.maximum(path.steps, 1),
             has_ended=~path.can_step,
-            needs_farkas_test=path.is_blocked,
+            needs_farkas_test=path.has_dual_ray,
         )
         return Proposal(_primal_dual_point(problem, state), state)
 
@@ -143,7 +144,7 @@ class ActiveSet(Solver[Quadratic]):
         return Update(
             state._replace(steps_left=state.steps_left - state.trial_steps),
             step_size=trial.distance,
-            status=status_if(state.has_ended, Status.STALLED),
+            status=status_if(state.has_ended, Status.STALLED),  # which the rule's check may overrule
             hidden_progress=True,  # in the dual value
             point=problem.with_active_set(trial.point, jnp.stack([sides < 0, sides > 0])),
             steps=state.trial_steps,
@@ -157,7 +158,7 @@ class ActiveSet(Solver[Quadratic]):
         return state.needs_farkas_test
 
     def _fall_back(self, problem: Quadratic, point: KKTPoint, state: ActiveSetState) -> Update:
-        """On a blocked path the multipliers can grow for ever. Test that direction as a proof of infeasibility."""
+        """Test the dual ray as a proof of infeasibility: 1 on the entering row, and ``−weights`` on the active."""
         program, working_set = state.program, state.working_set
         normal = program.polyhedron(problem, state.x).entering_normal(working_set)
         ray = working_set.with_multipliers(-normal.weights, jnp.ones_like(point.value)).multipliers() / program.norms
@@ -173,10 +174,10 @@ class _Pass(NamedTuple):
 
 
 def _newton_step(polyhedron: Polyhedron, working_set: WorkingSet, gradient: Array) -> tuple[Array, WorkingSet]:
-    """Solve the KKT equations of the active rows, given the Lagrangian's gradient at the origin. Return ``z`` too."""
+    """Solve the active rows' KKT equations, given the Lagrangian's gradient at 0. Return ``z`` and the multipliers."""
     basis, active = working_set.basis, working_set.active
-    lower, upper = gather(polyhedron.lower, active.number), gather(polyhedron.upper, active.number)
-    to_bounds = basis.with_products(jnp.where(active.side > 0, upper, -lower))
+    lower, upper = gather(polyhedron.lower, active.row_index), gather(polyhedron.upper, active.row_index)
+    to_bounds = basis.least_norm_solution(jnp.where(active.side > 0, upper, -lower))
     weights, _, remainder, _ = basis.decompose(gradient + to_bounds)
     multipliers = active.multiplier - weights
     return to_bounds - remainder, working_set.with_multipliers(multipliers, working_set.entering.multiplier)
@@ -198,6 +199,6 @@ def _sides(problem: Quadratic, state: ActiveSetState) -> tuple[Array, Array]:
     return x_sides if x_sides.size else jnp.zeros_like(state.x), row_sides
 
 
-def _with_bounds(problem: Quadratic, of_rows: Array, of_variables: Array) -> Array:
+def _rows_and_box(problem: Quadratic, of_rows: Array, of_variables: Array) -> Array:
     """Join the two, if the variables have bounds."""
     return of_rows if problem.objective.term is None else jnp.concatenate([of_rows, of_variables])

@@ -1,7 +1,8 @@
 """The steps of Goldfarb and Idnani (1983), which project a point on a polyhedron ``lower <= Nz <= upper``.
 
-The rows of ``N`` have unit norm. Throughout, ``z`` is the projection on the active rows, with multipliers that are not
-negative. The most violated row is *entering*: its multiplier grows until it holds, and it then becomes active.
+The rows of ``N`` have unit norm. Throughout, ``z`` is the projection on the active rows.
+No inequality has a negative multiplier, up to rounding.
+The most violated row is *entering*: its multiplier grows until it holds, and it then becomes active.
 If another multiplier falls to zero first, that row leaves. Each of those two events is a step.
 """
 
@@ -20,9 +21,9 @@ from ..._linalg.spectrum import EPS_MARGIN
 class Rows(NamedTuple):
     """Some rows of the polyhedron: one, or one for each slot of a `Basis`."""
 
-    number: Array  # of the row in N
+    row_index: Array
     side: Array  # −1 for the lower bound, 1 for the upper, and 0 if there is no row
-    multiplier: Array  # of the outward normal ``side·N[number]``
+    multiplier: Array  # of the outward normal ``side·N[row_index]``
 
     @staticmethod
     def none(like: Array) -> "Rows":
@@ -48,8 +49,8 @@ class WorkingSet(NamedTuple):
         """A multiplier for every row, positive on an upper bound."""
         indices = jnp.arange(self.sides.size, dtype=jnp.int32)
         active, entering = self.active, self.entering
-        of_active = jnp.sum(jnp.where(indices[:, None] == active.number, active.side * active.multiplier, 0), axis=1)
-        return of_active + jnp.where(indices == entering.number, entering.side * entering.multiplier, 0)
+        of_active = jnp.sum(jnp.where(indices[:, None] == active.row_index, active.side * active.multiplier, 0), axis=1)
+        return of_active + jnp.where(indices == entering.row_index, entering.side * entering.multiplier, 0)
 
     def with_multipliers(self, active: Array, entering: Array) -> "WorkingSet":
         return self._replace(
@@ -65,11 +66,11 @@ class Path(NamedTuple):
     working_set: WorkingSet
     steps: Array
     violation: Array  # of the entering row
-    is_blocked: Array  # whether that row contradicts the active ones, so that the polyhedron seems empty
+    has_dual_ray: Array  # whether its multiplier can grow for ever, so that the polyhedron seems empty
 
     @property
     def can_step(self) -> Array:
-        return (self.working_set.entering.side != 0) & ~self.is_blocked
+        return (self.working_set.entering.side != 0) & ~self.has_dual_ray
 
 
 class Polyhedron(NamedTuple):
@@ -77,10 +78,10 @@ class Polyhedron(NamedTuple):
     lower: Array
     upper: Array
     is_equation: Array
-    terms: Array  # the magnitudes that were summed in each bound, which set its rounding error
+    magnitudes: Array  # of what was summed in each bound, which set its rounding error
 
     def project(self, path: Path, max_steps: Array) -> Path:
-        """Step until no row is violated, or the path is blocked, or it has ``max_steps`` steps."""
+        """Step until no row is violated, or a dual ray shows, or the path has ``max_steps`` steps."""
 
         def continues(path: Path) -> Array:
             return path.can_step & (path.steps < max_steps)
@@ -93,12 +94,13 @@ class Polyhedron(NamedTuple):
         eps = jnp.finfo(path.z.dtype).eps
         rows = dot(self.normals, path.z)
         violations = jnp.maximum(rows - self.upper, self.lower - rows)
-        is_violated = (working_set.sides == 0) & (violations > EPS_MARGIN * eps * (self.terms + path.length))
+        is_violated = (working_set.sides == 0) & (violations > EPS_MARGIN * eps * (self.magnitudes + path.length))
+        # Dividing by eps ranks any equation above the inequalities.
         priorities = jnp.where(is_violated, jnp.where(self.is_equation, violations / eps, violations), 0)
 
         entering = working_set.entering
         has_begun = entering.multiplier > 0
-        number = jnp.where(has_begun, entering.number, lax.argmax(priorities, 0, jnp.int32))
+        number = jnp.where(has_begun, entering.row_index, lax.argmax(priorities, 0, jnp.int32))
         side = entry(is_violated * jnp.where(rows > self.upper, 1, -1).astype(rows.dtype), number)
         entering = Rows(number, jnp.where(has_begun, entering.side, side), entering.multiplier)
         violation = jnp.maximum(entry(violations, number), 0)
@@ -106,10 +108,10 @@ class Polyhedron(NamedTuple):
 
     def entering_normal(self, working_set: WorkingSet) -> Decomposition:
         entering = working_set.entering
-        return working_set.basis.decompose(entering.side * entry(self.normals, entering.number))
+        return working_set.basis.decompose(entering.side * entry(self.normals, entering.row_index))
 
     def _step(self, path: Path) -> Path:
-        """Raise the entering multiplier by ``t``, and lower ``z`` by ``t·remainder`` and the rest by ``t·weights``."""
+        """Raise the entering multiplier by ``t``. ``z`` falls by ``t·remainder``, the active ones by ``t·weights``."""
         working_set = path.working_set
         eps = jnp.finfo(path.z.dtype).eps
         normal = self.entering_normal(working_set)
@@ -123,13 +125,13 @@ class Polyhedron(NamedTuple):
         partial_step = entry(steps_to_zero, leaving)
 
         t = jnp.minimum(full_step, partial_step)
-        is_blocked = ~jnp.isfinite(t)
-        t = jnp.where(is_blocked, 0, t)
+        has_dual_ray = ~jnp.isfinite(t)
+        t = jnp.where(has_dual_ray, 0, t)
         working_set = working_set.with_multipliers(
             multipliers - t * normal.weights, working_set.entering.multiplier + t
         )
         working_set = lax.switch(
-            jnp.where(is_blocked, 0, jnp.where(full_step <= partial_step, 1, 2)),
+            jnp.where(has_dual_ray, 0, jnp.where(full_step <= partial_step, 1, 2)),  # stay, add or drop
             [lambda same: same, lambda old: self._added(old, normal), lambda old: _dropped(old, leaving)],
             working_set,
         )
@@ -137,8 +139,8 @@ class Polyhedron(NamedTuple):
             z=path.z - t * normal.remainder,
             length=path.length + t * jnp.sqrt(normal.squared_norm),
             working_set=working_set,
-            steps=path.steps + ~is_blocked,
-            is_blocked=is_blocked,
+            steps=path.steps + ~has_dual_ray,
+            has_dual_ray=has_dual_ray,
         )
 
     def _added(self, working_set: WorkingSet, normal: Decomposition) -> WorkingSet:
@@ -148,8 +150,8 @@ class Polyhedron(NamedTuple):
             basis=working_set.basis.added(slot, normal),
             active=working_set.active.with_row(slot, entering),
             entering=Rows.none(entering.side),
-            sides=with_entry(working_set.sides, entering.number, entering.side),
-            is_equation=with_entry(working_set.is_equation, slot, entry(self.is_equation, entering.number)),
+            sides=with_entry(working_set.sides, entering.row_index, entering.side),
+            is_equation=with_entry(working_set.is_equation, slot, entry(self.is_equation, entering.row_index)),
         )
 
 
@@ -158,5 +160,5 @@ def _dropped(working_set: WorkingSet, slot: Array) -> WorkingSet:
     return working_set._replace(
         basis=working_set.basis.dropped(slot),
         active=working_set.active.with_row(slot, no_row),
-        sides=with_entry(working_set.sides, entry(working_set.active.number, slot), no_row.side),
+        sides=with_entry(working_set.sides, entry(working_set.active.row_index, slot), no_row.side),
     )
