@@ -90,4 +90,4 @@ def test_the_gradient_of_a_batch_of_programs_holds_one_kkt_matrix_at_a_time():
 
     shapes = (20_000, 100), (20_000, 100, 100), (20_000, 200, 100)
 
-    assert planned_bytes(jax.grad(total), *shapes) < 2 * planned_bytes(total, *shapes)
+    assert planned_bytes(jax.grad(total), *shapes) < 20_000 * 300**2 * 4 / 2  # half of all the KKT matrices
