@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._certificate.rule import stopping_rule
@@ -13,7 +14,7 @@ from .._core import failure
 from .._core.result import Result, Status
 from .._core.stopping.rules import Rule
 from .._data import checks, pytrees
-from .._data.arrays import inner, largest
+from .._data.arrays import finite_part, inner, largest
 from .._data.layout import Layout
 from .._data.pytrees import Held
 from .._jax.module import Module, PyTree, updated
@@ -24,6 +25,7 @@ from .._problems.objective import Objective
 from .._solvers.choice import choose_constrained_solver
 from .._solvers.constrained.augmented_lagrangian import AugmentedLagrangian
 from .._solvers.constrained.interior_point import InteriorPoint
+from .._solvers.constrained.warm_newton import WarmNewton
 from ..terms import _bounds
 from .options import Options
 from .solve import Solve, solve
@@ -106,6 +108,7 @@ def minimize(
     objective: Objective,
     constraints: PyTree,
     x0: PyTree,
+    multipliers: PyTree,
     held: Held,
     term: PyTree,
     tol: Any,
@@ -114,11 +117,18 @@ def minimize(
 ) -> Result:
     rule = checked_rule(tol, options)
     term, rule, options = pytrees.settings((term, rule, options), dtype)
-    return solve(_set_up, users_result, objective, constraints, x0, term, rule, options.prepared(x0, held, term))
+    options = options.prepared(x0, held, term)
+    return solve(_set_up, users_result, objective, constraints, x0, multipliers, term, rule, options)
 
 
 def _set_up(
-    objective: Objective, constraints: PyTree, x0: PyTree, term: PyTree, rule: Rule[Any], options: Options
+    objective: Objective,
+    constraints: PyTree,
+    x0: PyTree,
+    multipliers: PyTree,
+    term: PyTree,
+    rule: Rule[Any],
+    options: Options,
 ) -> Solve:
     unconstrained = objective.problem(x0, term)
     x = unconstrained.layout.ravel(x0)
@@ -127,7 +137,38 @@ def _set_up(
     solver = choose_constrained_solver(options.solver, problem, w)
     if isinstance(solver, InteriorPoint):
         problem = problem.with_x_scale(w)
-    return Solve(options.loop(problem, solver, rule), w, options)
+    if multipliers is None:
+        return Solve(options.loop(problem, solver, rule), w, options)
+    y = stacked_multipliers(multipliers, problem)
+    if isinstance(solver, InteriorPoint):
+        return Solve(options.loop(problem, WarmNewton(y), rule, InteriorPoint), w, options)
+    return Solve(options.loop(problem, solver, rule), jnp.concatenate([x, y]), options)
+
+
+def checked_multipliers(multipliers: PyTree, rows: Layout) -> PyTree:
+    """Return them as arrays in the layout of the rows, or None for a cold start."""
+    if multipliers is None:
+        return None
+    remedy = "Pass the multipliers of a result for the same constraints, or None."
+    if not rows.shapes:
+        raise ValueError(f"multipliers were given, but there are no constraints. A term has none. {remedy}")
+    try:
+        parts = rows.treedef.flatten_up_to(multipliers)
+    except (TypeError, ValueError):
+        raise ValueError(f"multipliers must have the structure of the constraints, {rows.treedef}. {remedy}") from None
+    arrays = [checks.require("multipliers", part, np.isfinite, "finite") for part in parts]
+    for array, shape in zip(arrays, rows.shapes, strict=True):
+        if np.shape(array) != shape:
+            raise ValueError(
+                f"multipliers must have an entry for each row, with shape {shape}, but has {np.shape(array)}. {remedy}"
+            )
+    return pytrees.settings(rows.treedef.unflatten(arrays), rows.dtype)
+
+
+def stacked_multipliers(multipliers: PyTree, problem: Constrained) -> Array:
+    """The vector ``y``, with zero for any free row that was added, and for a traced entry that is not finite."""
+    y = jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(multipliers)], dtype=problem.lower.dtype)
+    return finite_part(jnp.pad(y, (0, problem.lower.size - y.size)))
 
 
 def with_constraints(objective: Minimization, constraints: PyTree, x: Array) -> Constrained:
@@ -156,6 +197,10 @@ def with_constraints(objective: Minimization, constraints: PyTree, x: Array) -> 
     coupled = Traced.of(lambda w: (inner(w[x.size :], function(w[: x.size])), None), w)
     coupling = Minimization(None, Layout.of(w), coupled, eps=eps).with_its_modes(w)
     return Constrained(objective, function, lower, upper, rows, None if coupling.has_all_modes else coupling, eps=eps)
+
+
+def rows_of(constraints: PyTree, x: PyTree) -> Layout:
+    return Layout.of(Traced.of(lambda x: _outputs(constraints, x), x).shapes)
 
 
 def _outputs(constraints: PyTree, x: PyTree) -> PyTree:

@@ -29,6 +29,7 @@ def minimize(
     *,
     solver: Any = None,
     term: PyTree = None,
+    multipliers: PyTree = None,
     tol: Any = None,
     max_steps: Any = None,
     has_aux: bool = False,
@@ -50,6 +51,7 @@ def minimize(
         constraints: A `Constraint`, or a pytree of them. The result then has ``multipliers`` and ``violation``.
         solver: The method: a solver object or any optax optimiser. None picks one from the term and the size.
         term: A penalty or a set from `jaxopt_lite.terms`, or a pytree of them that matches ``x0``.
+        multipliers: Those of a result for a nearby problem with constraints. With ``x0`` they make a warm start.
         tol: Converge exactly when ``optimality <= tol``. 0 runs the whole budget without a warning. None solves
             to about 1e-8 in float64 and 1e-5 in float32, whatever the scale of ``fun``.
         max_steps: The budget of accepted steps. None leaves it to the solver.
@@ -67,7 +69,7 @@ def minimize(
     [1. 0.] True
     """
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
-    return _minimize(fun, x0, args, constraints, term, tol, options, has_aux, least_squares=False)
+    return _minimize(fun, x0, args, constraints, multipliers, term, tol, options, has_aux, least_squares=False)
 
 
 @naming_foreign_keywords
@@ -80,6 +82,7 @@ def least_squares(
     loss: Callable[[Array, Array], Array] | None = None,
     solver: Any = None,
     term: PyTree = None,
+    multipliers: PyTree = None,
     tol: Any = None,
     max_steps: Any = None,
     has_aux: bool = False,
@@ -102,7 +105,9 @@ def least_squares(
     [2.  0.5]
     """
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
-    return _minimize(residual, x0, args, constraints, term, tol, options, has_aux, least_squares=True, loss=loss)
+    return _minimize(
+        residual, x0, args, constraints, multipliers, term, tol, options, has_aux, least_squares=True, loss=loss
+    )
 
 
 def _minimize(
@@ -110,6 +115,7 @@ def _minimize(
     x0: PyTree,
     args: Any,
     constraints: PyTree,
+    multipliers: PyTree,
     term: PyTree,
     tol: Any,
     options: Options,
@@ -122,9 +128,11 @@ def _minimize(
     if options.solver is not None:
         options.solver._check_start(x0, term)
     constraints = constrained.checked(constraints, args, x0, dtype, held)
+    if multipliers is not None:
+        multipliers = constrained.checked_multipliers(multipliers, constrained.rows_of(constraints, x0))
     is_constrained = constrained.applies(constraints, options)
     if is_constrained:
-        result = constrained.minimize(objective, constraints, x0, held, term, tol, options, dtype)
+        result = constrained.minimize(objective, constraints, x0, multipliers, held, term, tol, options, dtype)
     else:
         term, rule, options = pytrees.settings((term, stopping_rule(tol), options), dtype)
         result = solve(set_up, Solve.users_result, objective, x0, term, rule, options.prepared(x0, held, term))

@@ -90,18 +90,15 @@ class Options(NamedTuple):
         wants_full_precision = self.unrolled or not isinstance(rule, Tolerance)
         return choose_solver(self.solver, problem, x, wants_full_precision, self.unrolled)
 
-    def with_default_budget(self, solver: Solver[Any] | type[Solver[Any]]) -> "Options":
-        """Take this solver's budget, unless there is one already."""
+    def loop(self, problem: Problem, solver: Solver[Any], rule: Rule[Any], *successors: type[Solver[Any]]) -> Loop:
+        """All the methods share the budget of the last, so that their histories have one length."""
+        default_budget = (solver, *successors)[-1]._max_steps
         # Arithmetic, not a select, so that a Python integer stays one.
-        is_missing = self.max_steps == _DEFAULT_BUDGET
-        return self._replace(max_steps=self.max_steps + is_missing * (solver._max_steps - _DEFAULT_BUDGET))
-
-    def loop(self, problem: Problem, solver: Solver[Any], rule: Rule[Any]) -> Loop:
-        max_steps = self.with_default_budget(solver).max_steps
+        max_steps = self.max_steps + (self.max_steps == _DEFAULT_BUDGET) * (default_budget - _DEFAULT_BUDGET)
         record = self.history if callable(self.history) else None
         recorder = Recorder(max_steps + 1, record) if self.history else None
-        bar = progress_bar(type(solver).__name__) if self.progress else None
-        return Loop(problem, solver, rule, max_steps, self.unrolled, recorder, bar)
+        bar = progress_bar("solve" if successors else type(solver).__name__) if self.progress else None
+        return Loop(problem, solver, rule, max_steps, self.unrolled, recorder, bar, successors=successors)
 
     def result(self, loop: Loop, state: LoopState) -> Result:
         return loop.result(state, self.diff, trust_failure=self.on_failure == "ignore")

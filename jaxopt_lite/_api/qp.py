@@ -13,19 +13,20 @@ from jax import Array
 from .._core import failure
 from .._core.blocks import blocks
 from .._core.derivative import Implicit
-from .._core.record import progress_bar
 from .._core.result import Result, Status
+from .._core.solver import Solver
 from .._core.stopping.rules import Rule
 from .._data import checks, pytrees, tables
 from .._data.layout import Layout
 from .._data.pytrees import NOTHING_HELD
 from .._jax.backend import dot
-from .._jax.module import PyTree, frozen, updated
+from .._jax.module import PyTree, frozen
 from .._jax.tracing import known_value
 from .._problems.quadratic import Linear, Quadratic, QuadraticForm, is_definite, is_semidefinite
 from .._solvers.choice import takes_dense_solver, tries_active_set
 from .._solvers.constrained.active_set import ActiveSet
 from .._solvers.constrained.mehrotra import Mehrotra
+from .._solvers.constrained.warm_newton import WarmNewton
 from ..terms import _bounds
 from . import constrained
 from .keywords import naming_foreign_keywords
@@ -44,6 +45,7 @@ def qp(
     *,
     term: PyTree = None,
     x0: Any = None,
+    multipliers: Any = None,
     solver: Any = None,
     tol: Any = None,
     max_steps: Any = None,
@@ -61,7 +63,8 @@ def qp(
         A: A row for each constraint, or None. Both matrices may be sparse.
         lower: A number, or one for each row. None and infinity are no bound. Equal bounds make an equation.
         upper: The same.
-        x0: A start, of which only `AugmentedLagrangian` makes much use. None is zero.
+        x0: A start. None is zero. Without ``multipliers``, only `AugmentedLagrangian` makes much use of it.
+        multipliers: One for each row, from the result of a nearby program. With ``x0`` they make a warm start.
         solver: `ActiveSet`, `InteriorPoint` or `AugmentedLagrangian`. None picks from ``P``, the term and the size.
 
     >>> result = jl.qp(jnp.eye(2), [-3, 0], [[1, 1]], upper=1)
@@ -70,7 +73,10 @@ def qp(
     """
     options = Options.checked(solver, max_steps, history, progress, on_failure, diff)
     tol = checks.tolerance(tol)
+    has_start = x0 is not None
     P, q, A, x0, dtype = _checked_arrays(P, q, A, x0)
+    rows = Layout.of(None if A is None else jax.ShapeDtypeStruct(A.shape[:1], dtype))
+    multipliers = constrained.checked_multipliers(multipliers, rows)
     lower, upper = _checked_bounds(_dense(lower), _dense(upper), A)
     is_box = term is None or jax.eval_shape(lambda x: _box_of(term, x), x0) is not None
 
@@ -78,16 +84,20 @@ def qp(
         _check_semidefinite(P)
         P, A = (None if matrix is None else _for_products(matrix.astype(dtype)) for matrix in (P, A))
         # An omitted bound is an explicit infinity by now, which Constraint allows even on both sides.
-        rows = None if A is None else constrained.Constraint(_rows, lower, upper)
+        constraint = None if A is None else constrained.Constraint(_rows, lower, upper)
         keywords = {"solver": solver, "tol": tol, "max_steps": max_steps, "history": history, "progress": progress}
-        return minimize(_value, x0, (P, q, A), rows, term=term, on_failure=on_failure, diff=diff, **keywords)
+        keywords |= {"term": term, "multipliers": multipliers, "on_failure": on_failure, "diff": diff}
+        return minimize(_value, x0, (P, q, A), constraint, **keywords)
 
     P, A = (None if matrix is None else _dense(matrix).astype(dtype) for matrix in (P, A))
+    if A is None and has_start:  # which shows the whole active set
+        multipliers = np.zeros(0, dtype)
     rule = constrained.checked_rule(tol, options)
     lower, upper, term, rule, options = pytrees.settings((lower, upper, term, rule, options), dtype)
     options = options.prepared(x0, NOTHING_HELD, term)
     is_known_convex = _check_semidefinite(P)
-    arguments = P, q, A, x0, lower, upper, term, rule, options, is_known_convex, _uses_active_set(options.solver, P)
+    methods = _methods(options.solver, P)
+    arguments = P, q, A, x0, multipliers, lower, upper, term, rule, options, is_known_convex, methods
     result = solve(_set_up, constrained.users_result, *arguments)
     return failure.report(result, on_failure, tol, _explain)
 
@@ -97,13 +107,14 @@ def _set_up(
     q: Array,
     A: Any,
     x0: Array,
+    multipliers: Array | None,
     lower: Any,
     upper: Any,
     term: PyTree,
     rule: Rule[Any],
     options: Options,
     is_known_convex: bool,
-    uses_active_set: bool,
+    methods: tuple[type[Solver[Any]], ...],
 ) -> Solve:
     rows = Layout.of(None if A is None else A[:, 0])
     if A is None or not len(A):  # add a free row, so that no array is empty
@@ -114,20 +125,19 @@ def _set_up(
     objective = QuadraticForm(blocks(term, x0), Layout.of(x0), P, q, eps=eps)
     lower, upper = (jnp.full(len(A), bound, q.dtype) for bound in (lower, upper))
     problem = Quadratic(objective, Linear(A), lower, upper, rows, is_known_convex=is_known_convex, eps=eps)
-    if options.solver is None and uses_active_set:
-        # The two share the interior point's budget, so that their histories have one length.
-        loop = options.with_default_budget(Mehrotra).loop(problem, ActiveSet(), rule)
-        loop = updated(loop, successor=Mehrotra.of, bar=progress_bar("qp") if options.progress else None)
+    first, *successors = methods
+    if multipliers is None:
+        loop = options.loop(problem, first._default_for(frozen(problem)), rule, *successors)
     else:
-        loop = options.loop(problem, ActiveSet() if uses_active_set else Mehrotra.of(frozen(problem)), rule)
+        loop = options.loop(problem, WarmNewton(constrained.stacked_multipliers(multipliers, problem)), rule, *methods)
     return Solve(loop, jnp.pad(x0, (0, len(A))), options)
 
 
-def _uses_active_set(solver: Any, P: Any) -> bool:
-    """Whether `ActiveSet` runs, as asked or as the default's first try. It tests a traced ``P`` for itself."""
+def _methods(solver: Any, P: Any) -> tuple[type[Solver[Any]], ...]:
+    """The methods of a cold start, in the order in which they are tried. `ActiveSet` tests a traced ``P`` itself."""
     is_asked_for = isinstance(solver, ActiveSet)
     if not (is_asked_for or (solver is None and P is not None and tries_active_set(len(P)))):
-        return False
+        return (Mehrotra,)
     known = None if P is None else known_value(P)
     is_singular = P is None or (known is not None and not is_definite((known + known.T) / 2))
     if is_asked_for and is_singular:
@@ -135,7 +145,9 @@ def _uses_active_set(solver: Any, P: Any) -> bool:
             "ActiveSet needs a positive definite P, but P is singular to working precision, or None. "
             "Use InteriorPoint(), or leave solver as None."
         )
-    return not is_singular
+    if is_singular:
+        return (Mehrotra,)
+    return (ActiveSet,) if is_asked_for else (ActiveSet, Mehrotra)
 
 
 def _box_of(term: PyTree, x: Array) -> Any:

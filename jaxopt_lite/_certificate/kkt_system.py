@@ -157,10 +157,8 @@ class KKTSystem(StationarySystem):
         """The move along a direction to the first bound or constraint that blocks it, or zero if none does."""
         problem = self.problem
         direction = self.is_primal * self.face.tangent(direction)
-        x_lower, x_upper = self.objective.box(point.variables)
         values = jnp.concatenate([point.variables, point.rows])
-        lower = jnp.concatenate([x_lower, problem.lower])
-        upper = jnp.concatenate([x_upper, problem.upper])
+        lower, upper = problem.all_bounds(point.variables)
 
         rates = jnp.where(self.is_primal, self.column_scale * direction, self.matrix.times(direction) / self.row_scale)
         rate_scale = jnp.where(

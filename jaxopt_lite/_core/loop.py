@@ -1,7 +1,6 @@
 """The one loop. It owns stopping, status, history and progress, for every solver and every kind of problem."""
 
 import enum
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -32,7 +31,7 @@ class Phase(enum.IntEnum):
     FALLBACK = 2  # `Solver._fall_back`, such as feasibility restoration
     SECOND_STAGE = 3  # a check by the whole rule
     FLOAT64 = 4  # the rest of a float32 run. Only the SVM asks for it, and the driver's caller runs it
-    SUCCESSOR = 5  # a new run by `Loop.successor`. The driver's caller runs that too
+    SUCCESSOR = 5  # a new run by the first of `Loop.successors`. The driver's caller runs that too
 
 
 class LoopState(NamedTuple):
@@ -74,13 +73,13 @@ class Loop(Module):
     recorder: Recorder | None = None
     bar: ProgressBar | None = None
     is_steps_phase: bool = False  # whether a run pauses before any phase but `Phase.STEPS`
-    # Makes the robust solver, which starts afresh unless this one converges in `Phase.STEPS`.
-    successor: Callable[[Any], Solver[Any]] | None = static(default=None)
+    # More robust methods. Each starts afresh unless the one before it converges in `Phase.STEPS`.
+    successors: tuple[type[Solver[Any]], ...] = static(default=())
 
     def successor_loop(self) -> "Loop":
-        """The loop of the successor."""
-        assert self.successor is not None
-        return updated(self, solver=self.successor(frozen(self.problem)), successor=None)
+        return updated(
+            self, solver=self.successors[0]._default_for(frozen(self.problem)), successors=self.successors[1:]
+        )
 
     def steps_phase(self, x: Array) -> "Loop":
         """The loop that holds `Phase.STEPS` alone. An unrolled run is never paused, and keeps all its phases."""
@@ -92,7 +91,7 @@ class Loop(Module):
         """The `Phase` that follows a run of `steps_phase`."""
         phase = jnp.where(state.check_due, Phase.SECOND_STAGE, jnp.where(state.running, Phase.STEPS, Phase.DONE))
         phase = jnp.int32(jnp.where(self._awaits_fallback(state), Phase.FALLBACK, phase))
-        if self.successor is None:
+        if not self.successors:
             return phase
         # The successor also takes the place of a fallback or a second stage.
         keeps_solver = (phase == Phase.STEPS) | (state.status == Status.CONVERGED)
@@ -171,9 +170,9 @@ class Loop(Module):
         return as_one_kernel(loop._run_whole, x, in_turn=self.solver._is_quicker_in_turn)
 
     def _run_whole(self, x: Array) -> LoopState:
-        if self.successor is None:
+        if not self.successors:
             return self.run(self.init(self.start_point(x)))
-        first_try = updated(self.steps_phase(x), successor=None)
+        first_try = updated(self.steps_phase(x), successors=())
         state = first_try._run_whole(x).outcome
         return when(state.status != Status.CONVERGED, lambda _: self.successor_loop()._run_whole(x).outcome, state)
 
@@ -269,7 +268,8 @@ class Loop(Module):
         problem = self._scaled(state)
         update = self.solver._update(problem, state.solver, trial)
         point = update.point or trial.point
-        iterate = Iterate(point, problem.optimality(point), trial.distance, state.iterate.steps + update.steps)
+        distance = trial.distance if update.distance is None else update.distance
+        iterate = Iterate(point, problem.optimality(point), distance, state.iterate.steps + update.steps)
         evaluations = state.evaluations + 1 + update.evaluations
         if self.bar is not None:
             self.bar.update(iterate)

@@ -33,6 +33,7 @@ class Update(NamedTuple):
     point: AnyPoint | None = None  # replaces the current point, if the solver has added to what it records
     is_paused: Any = False  # whether a schedule made the step zero, which is neither progress nor a stall
     steps: Any = 1  # how many the accepted trial counts as: see `Solver._with_budget`
+    distance: Array | None = None  # of the last move, if the accepted trial was made of several
 
 
 class Solver(Module, ABC, Generic[P]):
@@ -45,6 +46,11 @@ class Solver(Module, ABC, Generic[P]):
     _max_steps: ClassVar[int] = 10_000  # the default budget
     _terms: ClassVar[Literal["none", "bounds", "all"]] = "none"  # the terms that it accepts
     _is_quicker_in_turn: ClassVar[bool] = False  # whether a vmap of one-kernel solves should run them sequentially
+
+    @classmethod
+    def _default_for(cls, problem: P) -> "Solver[P]":
+        """The method with its default settings, as `Loop.successors` runs it."""
+        return cls()
 
     @property
     def _monotone(self) -> bool:

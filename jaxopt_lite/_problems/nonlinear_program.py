@@ -60,6 +60,11 @@ class NonlinearProgram(Problem):
         """The bounds of the variables, or None if the term is not a box."""
         return self.objective.box(x) if self.objective.term is None else self.objective.bounds(x)
 
+    def all_bounds(self, x: Array) -> tuple[Array, Array]:
+        """The lower and the upper bounds of the variables, followed by those of the rows."""
+        x_lower, x_upper = self.objective.box(x)
+        return jnp.concatenate([x_lower, self.lower]), jnp.concatenate([x_upper, self.upper])
+
     def excess(self, rows: Array) -> Array:
         """The signed violation of each row: positive above its upper bound, and negative below its lower one."""
         return rows - clip(rows, self.lower, self.upper)

@@ -62,6 +62,9 @@ class Quadratic(Constrained):
     def kkt_matrix(self, w: Array) -> Matrix:
         return self.kkt_matrix_from_blocks(w, self.objective.P, self.function.A)
 
+    def hessian_and_jacobian(self, w: Array) -> tuple[Array, Array]:
+        return self.objective.P, self.function.A
+
     def value_and_gradient(self, w: Array) -> tuple[Array, Array]:
         P, q, A = self.coefficients
         x, y = self.split(w)

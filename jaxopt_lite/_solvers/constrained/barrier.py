@@ -25,6 +25,7 @@ from ..._data.arrays import clip, finite_part, or_one, reductions
 from ..._jax.control import select
 from ..._problems.constrained import Constrained
 
+_SWEEPS = 3  # of equilibration
 _TAU = 0.995  # the fraction to the boundary of Mehrotra's step
 _MAX_SECOND_ORDER = 1e3  # |Δd·Δz| is capped at this times the gap. A predictor far beyond a bound would swamp the step
 _DAMPED_CENTRING = 0.2  # the centring parameter σ of a damped step
@@ -40,6 +41,26 @@ class ProgramScaling(NamedTuple):
     variables: Array
     rows: Array
     value: Array
+
+    @staticmethod
+    def equilibrating(P: Array, q: Array, A: Array) -> "ProgramScaling":
+        """Ruiz's (2001) scaling of ``[[P, Aᵀ], [A, 0]]`` in the infinity norm. Each sweep scales the objective too."""
+
+        def sweep(_: Any, scaling: ProgramScaling) -> ProgramScaling:
+            abs_P, abs_A = map(abs, scaling.scaled_matrices(P, A))
+            P_norms = jnp.max(abs_P, axis=1)
+            mean_P_norm, q_norm = reductions([P_norms / len(P)], [abs(q) * scaling.variables / scaling.value])
+            cost = or_one(jnp.maximum(mean_P_norm, q_norm))
+            column_norms = or_one(jnp.maximum(P_norms / cost, jnp.max(abs_A, axis=0)))
+            row_norms = or_one(jnp.max(abs_A, axis=1))
+            return ProgramScaling(
+                variables=scaling.variables * lax.rsqrt(column_norms),
+                rows=scaling.rows * jnp.sqrt(row_norms),
+                value=scaling.value * cost,
+            )
+
+        start = ProgramScaling(jnp.ones_like(q), or_one(jnp.max(abs(A), axis=1)), jnp.ones((), q.dtype))
+        return lax.fori_loop(0, _SWEEPS, sweep, start)
 
     def scaled_v(self, x: Array, rows: Array) -> Array:
         return jnp.concatenate([x / self.variables, rows / self.rows])
@@ -61,10 +82,8 @@ class Bounds(NamedTuple):
 
     @staticmethod
     def of(problem: Constrained, scaling: ProgramScaling) -> "Bounds":
-        x_lower, x_upper = problem.objective.box(scaling.variables)
+        lower, upper = problem.all_bounds(scaling.variables)
         scale = jnp.concatenate([scaling.variables, scaling.rows])
-        lower = jnp.concatenate([x_lower, problem.lower])
-        upper = jnp.concatenate([x_upper, problem.upper])
         return Bounds(lower / scale, upper / scale)
 
     @property

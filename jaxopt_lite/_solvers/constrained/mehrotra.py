@@ -7,10 +7,10 @@ multipliers of the inactive rows.
 """
 
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ..._certificate.farkas import infeasibility_status
 from ..._core.problem import Trial
@@ -25,7 +25,6 @@ from ..._problems.constrained import KKTPoint
 from ..._problems.quadratic import Quadratic
 from .barrier import Bounds, Interior, ProgramScaling
 
-_SWEEPS = 3  # of Ruiz's (2001) equilibration
 _PASSES, _POLISH_PASSES = 2, 4  # of the linear solve. Every pass after the first is iterative refinement
 _REGULARISATION_FACTOR = 10  # after a factorisation has failed
 _MAX_REGULARISATION = 1e6
@@ -79,10 +78,10 @@ class Mehrotra(Solver[Quadratic]):
     _max_steps = 200
     _terms = "bounds"
 
-    @staticmethod
-    def of(problem: Quadratic) -> "Mehrotra":
+    @classmethod
+    def _default_for(cls, problem: Quadratic) -> "Mehrotra":
         P, q, A = problem.coefficients
-        scaling = _ruiz_scaling(P, q, A)
+        scaling = ProgramScaling.equilibrating(P, q, A)
         P, A = scaling.scaled_matrices(P, A)
         q = q * scaling.variables / scaling.value
         return Mehrotra(scaling, P, q, A, Bounds.of(problem, scaling), jnp.max(jnp.diag(P)))
@@ -240,26 +239,6 @@ class Mehrotra(Solver[Quadratic]):
             regularisation=regularisation,
         )
         return Update(state, status=status_if(gives_up, Status.STALLED))
-
-
-def _ruiz_scaling(P: Array, q: Array, A: Array) -> ProgramScaling:
-    """Equilibrate ``[[P, Aᵀ], [A, 0]]`` in the infinity norm, and scale the objective in each sweep."""
-
-    def sweep(_: Any, scaling: ProgramScaling) -> ProgramScaling:
-        abs_P, abs_A = map(abs, scaling.scaled_matrices(P, A))
-        P_norms = jnp.max(abs_P, axis=1)
-        mean_P_norm, q_norm = reductions([P_norms / len(P)], [abs(q) * scaling.variables / scaling.value])
-        cost = or_one(jnp.maximum(mean_P_norm, q_norm))
-        column_norms = or_one(jnp.maximum(P_norms / cost, jnp.max(abs_A, axis=0)))
-        row_norms = or_one(jnp.max(abs_A, axis=1))
-        return ProgramScaling(
-            variables=scaling.variables * lax.rsqrt(column_norms),
-            rows=scaling.rows * jnp.sqrt(row_norms),
-            value=scaling.value * cost,
-        )
-
-    start = ProgramScaling(jnp.ones_like(q), or_one(jnp.max(abs(A), axis=1)), jnp.ones((), q.dtype))
-    return lax.fori_loop(0, _SWEEPS, sweep, start)
 
 
 def _has_stalled(problem: Quadratic, state: MehrotraState) -> Array:
