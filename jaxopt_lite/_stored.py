@@ -36,7 +36,9 @@ def migrated_state(internal: dict[str, Any], solver: str) -> dict[str, Any]:
         raise ValueError(f"state has {later[0]}, which is newer than this version of jaxopt_lite reads. Upgrade it.")
     steps, value = internal[f"{solver}.iterate.steps"], internal[f"{solver}.iterate.point.value"]
     progress = f"{solver}.progress."
-    return {key: leaf for key, leaf in internal.items() if not key.startswith(progress)} | {
+    sizes = f"{solver}.scales.sizes"
+    return {key: leaf for key, leaf in internal.items() if not key.startswith((progress, sizes))} | {
+        f"{solver}.scales.x0": internal[sizes],  # of which only the magnitudes were kept
         progress + "references[0]": internal[progress + "least_merit"],
         progress + "references[1]": internal[progress + "least_optimality"],
         progress + "idle_steps": steps - internal[progress + "last_step"],

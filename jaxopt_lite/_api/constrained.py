@@ -139,10 +139,10 @@ def _set_up(
         problem = problem.with_x_scale(w)
     if multipliers is None:
         return Solve(options.loop(problem, solver, rule), w, options)
-    y = stacked_multipliers(multipliers, problem)
+    start = warm_start(problem, x, multipliers)
     if isinstance(solver, InteriorPoint):
-        return Solve(options.loop(problem, WarmNewton(y), rule, InteriorPoint), w, options)
-    return Solve(options.loop(problem, solver, rule), jnp.concatenate([x, y]), options)
+        return Solve(options.loop(problem, WarmNewton(start), rule, InteriorPoint), w, options)
+    return Solve(options.loop(problem, solver, rule), start, options)
 
 
 def checked_multipliers(multipliers: PyTree, rows: Layout) -> PyTree:
@@ -165,10 +165,10 @@ def checked_multipliers(multipliers: PyTree, rows: Layout) -> PyTree:
     return pytrees.settings(rows.treedef.unflatten(arrays), rows.dtype)
 
 
-def stacked_multipliers(multipliers: PyTree, problem: Constrained) -> Array:
-    """The vector ``y``, with zero for any free row that was added, and for a traced entry that is not finite."""
+def warm_start(problem: Constrained, x: Array, multipliers: PyTree) -> Array:
+    """``(x, y)``, with zero for any free row that was added, and for a traced multiplier that is not finite."""
     y = jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(multipliers)], dtype=problem.lower.dtype)
-    return finite_part(jnp.pad(y, (0, problem.lower.size - y.size)))
+    return jnp.concatenate([x, finite_part(y), jnp.zeros(problem.lower.size - y.size, y.dtype)])
 
 
 def with_constraints(objective: Minimization, constraints: PyTree, x: Array) -> Constrained:

@@ -92,7 +92,7 @@ class Options(NamedTuple):
 
     def loop(self, problem: Problem, solver: Solver[Any], rule: Rule[Any], *successors: type[Solver[Any]]) -> Loop:
         """All the methods share the budget of the last, so that their histories have one length."""
-        default_budget = (solver, *successors)[-1]._max_steps
+        default_budget = successors[-1]._max_steps if successors else solver._max_steps
         # Arithmetic, not a select, so that a Python integer stays one.
         max_steps = self.max_steps + (self.max_steps == _DEFAULT_BUDGET) * (default_budget - _DEFAULT_BUDGET)
         record = self.history if callable(self.history) else None

@@ -63,7 +63,7 @@ def qp(
         A: A row for each constraint, or None. Both matrices may be sparse.
         lower: A number, or one for each row. None and infinity are no bound. Equal bounds make an equation.
         upper: The same.
-        x0: A start. None is zero. Without ``multipliers``, only `AugmentedLagrangian` makes much use of it.
+        x0: A start, for `AugmentedLagrangian` or for a warm start. None is zero.
         multipliers: One for each row, from the result of a nearby program. With ``x0`` they make a warm start.
         solver: `ActiveSet`, `InteriorPoint` or `AugmentedLagrangian`. None picks from ``P``, the term and the size.
 
@@ -125,12 +125,13 @@ def _set_up(
     objective = QuadraticForm(blocks(term, x0), Layout.of(x0), P, q, eps=eps)
     lower, upper = (jnp.full(len(A), bound, q.dtype) for bound in (lower, upper))
     problem = Quadratic(objective, Linear(A), lower, upper, rows, is_known_convex=is_known_convex, eps=eps)
-    first, *successors = methods
     if multipliers is None:
+        first, *successors = methods
         loop = options.loop(problem, first._default_for(frozen(problem)), rule, *successors)
     else:
-        loop = options.loop(problem, WarmNewton(constrained.stacked_multipliers(multipliers, problem)), rule, *methods)
-    return Solve(loop, jnp.pad(x0, (0, len(A))), options)
+        loop = options.loop(problem, WarmNewton(constrained.warm_start(problem, x0, multipliers)), rule, *methods)
+    # A cold start is from zero. These methods gain nothing from x0, and a distant one would cost them digits.
+    return Solve(loop, jnp.zeros(q.size + len(A), q.dtype), options)
 
 
 def _methods(solver: Any, P: Any) -> tuple[type[Solver[Any]], ...]:

@@ -10,6 +10,15 @@ from .._linalg.spectrum import EPS_MARGIN
 from .system import MUCH_LARGER, NewtonSystem, Step
 
 
+def _start_scale(system: NewtonSystem) -> Array:
+    """``|u|`` at ``x0``, shrunk by as much as its terms cancel in ``F′u``. A start far along a ray excuses nothing."""
+    u = system.is_primal * system.problem.scales.x0 / system.column_scale
+    net, gross = reductions(
+        [], [system.is_binding * abs(system.matrix.times(u)), system.is_binding * system.matrix.magnitudes(u)]
+    )
+    return jnp.where(net < gross, net / gross, 1) * system.start_scale
+
+
 def _net_scale(system: NewtonSystem) -> Array:
     """``|F′u| + |F′|·start_scale + |F|``, each equation's scale after its terms have cancelled.
 
@@ -19,7 +28,7 @@ def _net_scale(system: NewtonSystem) -> Array:
     is_primal = system.is_primal
     scale = (
         abs(system.matrix.times(is_primal * u))
-        + system.matrix.magnitudes(system.start_scale)
+        + system.matrix.magnitudes(_start_scale(system))
         + abs(system.row_scale * system.equations(system.point))
     )
     return scale + abs(system.matrix.times(~is_primal * u)) if system.has_constraints else scale
@@ -57,7 +66,7 @@ def has_cancellation(system: NewtonSystem, remainder: Array) -> Array:
         remainder = jnp.zeros_like(remainder)
     rounding = system.is_binding * problem.eps * system.residual_scale
     null_part = system.null_part
-    is_mostly_null = abs(null_part) > MUCH_LARGER * (abs(system.u - null_part) + system.start_scale)
+    is_mostly_null = abs(null_part) > MUCH_LARGER * (abs(system.u - null_part) + _start_scale(system))
     has_drifted = jnp.any(is_mostly_null & (MUCH_LARGER * abs(null_part) > system.u_scale))
     is_inaccurate = (rounding > 0) & (rounding + abs(remainder) > problem.accuracy * net_scale)
 

@@ -105,7 +105,7 @@ class Loop(Module):
         """The state before the first step. ``warm`` is the solver's last state on a nearby problem."""
         loop, point, warm = self._differentiable((self, point, warm))
         step, cost = loop.problem.inverse_curvature(point)
-        scales = Scales(point.x_norm, abs(point.x), point.value, step)
+        scales = Scales(point.x_norm, point.x, point.value, step)
         problem = updated(loop.problem, scales=scales)
         inf = jnp.full_like(point.value, jnp.inf)
         iterate = Iterate(point, problem.optimality(point), distance=inf, steps=jnp.int32(0))

@@ -66,9 +66,13 @@ class Scales(NamedTuple):
     """Reference magnitudes for the relative tests."""
 
     x_norm: Array  # ‖x0‖∞
-    sizes: Array  # |x0|, entry by entry
+    x0: Array
     value: Array  # the value at x0
     step: Array  # one over a typical curvature, measured at the start and at every convergence check
+
+    @property
+    def sizes(self) -> Array:
+        return abs(self.x0)
 
 
 class Linearisation(NamedTuple):

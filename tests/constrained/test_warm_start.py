@@ -63,6 +63,21 @@ def test_a_warm_start_hands_an_infeasible_program_on():
     assert solve(program, solver=None, multipliers=np.ones(ROWS)).status == jl.Status.INFEASIBLE
 
 
+@pytest.mark.slow(keep=["qp"])
+@pytest.mark.parametrize("entry", ["qp", "constraints"])
+def test_a_start_far_along_a_ray_is_no_solution(entry):
+    """The program's value falls by 1/16 for each unit along (1, 1, 1), which rounding nearly hides at the start."""
+    P, q, A = 30 * (3 * np.eye(3) - 1), np.array([20, -20, -1 / 16]), np.array([[1.0, -2, 1]])
+    rows = jl.Constraint(lambda x: A @ x, upper=1)
+
+    for x0 in 10.0 ** np.arange(8, 13)[:, None] + np.array([1, 0, 2]):
+        if entry == "qp":
+            result = jl.qp(P, q, A, upper=1, x0=x0, multipliers=[0], on_failure="ignore")
+        else:
+            result = jl.minimize(lambda x: x @ (P @ x / 2 + q), x0, constraints=rows, on_failure="ignore")
+        assert not result.converged
+
+
 def test_with_no_rows_the_start_alone_shows_the_active_set():
     result = jl.qp(np.eye(3) + 1, [9, -9, 9], term=Box(-1, 1), x0=[-1, 1, -1])
 

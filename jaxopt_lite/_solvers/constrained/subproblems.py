@@ -53,7 +53,7 @@ class Violation(Composite):
     def newton_test(self, x: Array) -> NewtonTest:
         """Test for a local minimum: the quadratic model is convex and bounded below, and predicts little decrease."""
         point = self.evaluate(x)
-        scales = Scales(point.x_norm, abs(x), point.value, point.value)
+        scales = Scales(point.x_norm, x, point.value, point.value)
         system = StationarySystem(updated(self, scales=scales), point, jnp.zeros_like(x))
         step = system.step(point)
         decrease = abs(inner(step.residual, step.move)) / 2

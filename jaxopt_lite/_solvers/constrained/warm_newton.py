@@ -52,6 +52,7 @@ class _Model(NamedTuple):
     scaling: ProgramScaling
     hessian: Array
     jacobian: Array
+    v_norm: Array
     curvature: Array  # a typical ratio of a multiplier to a slack
 
     @staticmethod
@@ -62,7 +63,7 @@ class _Model(NamedTuple):
         hessian, jacobian = scaling.scaled_matrices(hessian, jacobian)
         slope = largest(objective_gradient * scaling.variables) / scaling.value
         v_norm = or_one(largest(scaling.scaled_v(point.variables, point.rows)))
-        return _Model(scaling, hessian, jacobian, or_one(jnp.maximum(largest(hessian), slope / v_norm)))
+        return _Model(scaling, hessian, jacobian, v_norm, or_one(jnp.maximum(largest(hessian), slope / v_norm)))
 
     def shown_sides(self, problem: Constrained, point: KKTPoint) -> Array:
         """The active set of the start. An interior point leaves small multipliers and slacks that stand for zeros."""
@@ -107,18 +108,20 @@ class _Model(NamedTuple):
         w = jnp.concatenate([x, jnp.where(row_is_active, point.multipliers, 0)])
         start = _Prediction(w, point.gradient, jnp.zeros_like(w), jnp.zeros_like(point.value))
         end, solves, _ = while_loop(lambda carry: carry[2], advance, (start, jnp.int32(0), jnp.bool_(True)))
-        return end, solves
+        # If the equations are singular, only the regularisation limits the step. Refuse such a point.
+        is_too_far = largest((end.w - w)[: problem.size] / scaling.variables) > problem.eps**-0.5 * self.v_norm
+        return end._replace(w=jnp.where(is_too_far, jnp.nan, end.w)), solves
 
 
 class WarmNewton(Solver[Constrained]):
-    multipliers: Array  # at the start
+    start: Array  # (x, y). The start that the loop offers is that of the successor
 
     _terms = "bounds"
     _is_quicker_in_turn = True
     # `_monotone` stays true, since a run that fails is never reported.
 
     def _start(self, problem: Constrained, x: Array) -> KKTPoint:
-        return problem.evaluate(problem.feasible(jnp.concatenate([x[: problem.size], self.multipliers])))
+        return problem.evaluate(problem.feasible(self.start))
 
     def _init(self, problem: Constrained, point: KKTPoint, warm: None) -> WarmNewtonState:
         return WarmNewtonState(point.sides, jnp.zeros_like(point.value), jnp.int32(0), jnp.int32(0))
