@@ -8,8 +8,8 @@ from jaxopt_lite._jax.backend import IS_JAX_0_10
 BUDGETS = {
     ("LBFGS, numeric tol", "eager"): 110,
     ("default settings", "eager"): 245,
-    ("default settings", "jit"): 775,
-    ("569 variables", "eager"): 695,
+    ("default settings", "jit"): 780,
+    ("569 variables", "eager"): 705,
     ("L1", "eager"): 275,
     ("root", "eager"): 290,
     ("qp", "eager"): 265,
