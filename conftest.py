@@ -21,8 +21,6 @@ import jaxopt_lite as jl
 os.environ["MPLBACKEND"] = "agg"  # so that no test opens a window
 gc.set_threshold(100_000)  # tracing makes many objects that live long, and each collection visits them again
 
-CHEAP_CASES = 50  # a test with so many shares their compilations, and is not thinned
-
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sample", action="store_true", help="of each slow test, run only the cases that it keeps")
@@ -54,8 +52,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     def left_out(test: str, cases: list[pytest.Item]) -> list[pytest.Item]:
         if config.getoption("--sample"):
             return cases
-        is_whole = len(cases) >= CHEAP_CASES or cases[0].get_closest_marker("default_compiler")
-        if is_whole or not config.getoption("--thinned"):
+        if not config.getoption("--thinned"):
             return []
         return cases if test in with_kept_cases else cases[1:]  # A test with no kept case runs its first.
 

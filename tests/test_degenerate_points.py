@@ -73,7 +73,7 @@ KINKS = {
 }
 
 
-@pytest.mark.slow(keep=["elastic net", "group"])
+@pytest.mark.slow(keep=["elastic net"])
 @pytest.mark.parametrize("name", KINKS)
 def test_no_claim_at_a_kink_has_a_way_down_beside_it(name):
     keywords, starts, slopes, project, penalty = KINKS[name]
@@ -215,6 +215,7 @@ def test_a_repeated_top_eigenvalue_gives_a_set_of_minima_on_the_ball():
     assert result.value == pytest.approx(-2)
 
 
+@pytest.mark.slow(keep=["float64"])
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_a_parabolic_valley_is_claimed_only_if_its_floor_is_level(dtype):
     def fun(x, fade, tilt):
@@ -254,6 +255,7 @@ def test_a_low_rank_factorisation_is_claimed_at_the_value_of_the_truncated_svd()
         assert result.value == pytest.approx((np.linalg.svdvals(np.float64(M))[3:] ** 2).sum(), rel=1e-4)
 
 
+@pytest.mark.slow(keep=["bounds0"])
 @pytest.mark.parametrize("bounds", [{"term": Box(1, INF)}, {"constraints": jl.Constraint(lambda x, _: x, lower=1)}])
 def test_a_logarithm_is_unbounded_and_a_fading_power_is_not(bounds):
     def fun(x, weights):
@@ -312,6 +314,7 @@ def test_an_inactive_constraint_certifies_no_point_of_a_falling_valley():
         assert not result.converged or result.value < 1e-3 / k**2  # The floor falls towards 1/k² as x[1] grows.
 
 
+@pytest.mark.slow(keep=["0"])
 @pytest.mark.parametrize("offset", [0, -100])
 def test_a_sum_of_squares_is_not_unbounded_where_a_variable_has_run_away(offset):
     times = np.linspace(0, 4, 12, dtype=np.float32)

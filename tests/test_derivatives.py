@@ -289,7 +289,7 @@ def hyper_gradient(problem, dtype):
     return jax.jit(jax.grad(loss))
 
 
-@pytest.mark.slow(keep=["logistic", "lasso32"])
+@pytest.mark.slow(keep=["lasso32"])
 @pytest.mark.parametrize(
     ("build", "dtype", "weights", "rtol"),
     [

@@ -33,7 +33,7 @@ def exceptions(estimator):
     return unweighted | infeasible if isinstance(estimator, NuSVC) else unweighted
 
 
-@pytest.mark.slow(keep=["SVC*", "LinearRegressor(*"])
+@pytest.mark.slow(keep=["SV[CR]*", "LinearRegressor(*", "LinearClassifier(*"])
 @parametrize_with_checks(
     [SVC(), SVR(), NuSVC(), NuSVR(), OneClassSVM(), LinearClassifier(), LinearRegressor(), *CROSS_VALIDATED],
     expected_failed_checks=exceptions,
@@ -111,7 +111,7 @@ def test_folds_and_pairs_of_other_sizes_compile_nothing(compilations):
     assert not compilations
 
 
-@pytest.mark.slow
+@pytest.mark.slow(keep=["float32"])
 @needs_data
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_pendigits(dtype):

@@ -75,6 +75,7 @@ def test_a_floor_far_below_the_rounding_error_of_its_wall_is_seen(size):
             assert not result.converged or np.allclose(reflect(result.x), 1, atol=3e-3)
 
 
+@pytest.mark.slow(keep=["float32-*"])
 @pytest.mark.parametrize(("dtype", "powers"), [(np.float32, (9, 15)), (np.float64, (26, 38))])
 def test_several_steep_walls_hide_no_floor(dtype, powers):
     def chain(x, weights):
@@ -88,6 +89,7 @@ def test_several_steep_walls_hide_no_floor(dtype, powers):
         assert not result.converged or abs(result.x[0] - 1) < 1e-2
 
 
+@pytest.mark.slow(keep=["dense"])
 @pytest.mark.parametrize("shape", [(8, 6, 2), (40, 30, 3)], ids=["dense", "matrix-free"])
 def test_the_rounding_errors_of_an_exact_factorisation_are_no_floor(shape):
     rows, columns, rank = shape

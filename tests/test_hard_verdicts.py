@@ -18,6 +18,7 @@ INF, QUIETLY = np.inf, {"on_failure": "ignore"}
 in_both_precisions = pytest.mark.parametrize("dtype", [np.float64, np.float32])
 
 
+@pytest.mark.slow(keep=["float32"])
 @in_both_precisions
 def test_a_disc_in_small_units(dtype):
     @jax.jit
@@ -32,6 +33,7 @@ def test_a_disc_in_small_units(dtype):
         assert result.value == pytest.approx(6, rel=1e-5)
 
 
+@pytest.mark.slow(keep=["*-float32"])
 @in_both_precisions
 @pytest.mark.parametrize("terms", [1, 1000], ids=["steep", "faint"])
 def test_a_program_with_a_ray_is_unbounded(terms, dtype):
@@ -314,6 +316,7 @@ def test_a_small_jump_is_no_root():
     assert not jl.root(lambda x: x - 1 + jnp.where(x > 1, 1e-5, -1e-5), 3.0, **QUIETLY).converged
 
 
+@pytest.mark.slow(keep=["float64"])
 @in_both_precisions
 def test_an_infeasible_program_with_a_ray_is_not_unbounded(dtype):
     result = jl.qp(None, -np.ones(2, dtype), [[1, -1], [1, -1]], [1, None], [None, 0], **QUIETLY)
@@ -342,6 +345,7 @@ def test_a_steep_valley_does_not_hide_its_floor():
         assert not result.converged or np.allclose(result.x, 1, atol=3e-3)
 
 
+@pytest.mark.slow(keep=["dense"])
 @pytest.mark.default_precision
 @pytest.mark.parametrize("size", [2, 300], ids=["dense", "matrix-free"])
 def test_a_valley_that_bends_is_no_set_of_minima_if_its_floor_slopes(size):
@@ -496,7 +500,7 @@ def test_a_saddle_or_an_inflection_in_one_of_many_variables_is_left(square, cube
     assert jl.minimize(fun, x0, (float(square), float(cube))).value == pytest.approx(least)
 
 
-@pytest.mark.slow(keep=["float32-*-2", "float64-*-5"])
+@pytest.mark.slow(keep=["float32-*-2"])
 @pytest.mark.parametrize("size", [2, 5])
 @pytest.mark.parametrize(("dtype", "least_weight"), [(np.float32, 1e-6), (np.float64, 1e-13)])
 def test_an_inflection_on_a_sphere_of_low_values_is_not_claimed(dtype, least_weight, size):

@@ -33,12 +33,14 @@ def solves(shape, dtype):
         yield result, rotation[0] @ (result.x - centre)
 
 
+@pytest.mark.slow(keep=["float32"])
 def test_a_regular_minimum_is_claimed(dtype):
     for result, t in solves("square", dtype):
         assert result.converged
         assert abs(t) < (1e-8 if dtype is np.float64 else 1e-4)
 
 
+@pytest.mark.slow(keep=["float64"])
 def test_a_minimum_of_higher_order_is_mostly_claimed(dtype):
     claimed = [t for result, t in solves("fourth power", dtype) if result.converged]
 
@@ -46,6 +48,7 @@ def test_a_minimum_of_higher_order_is_mostly_claimed(dtype):
     assert max(np.abs(claimed)) < np.finfo(dtype).eps ** 0.2
 
 
+@pytest.mark.slow(keep=["*-float32"])
 @pytest.mark.parametrize("shape", ["cube", "asymptote"])
 def test_a_point_with_lower_values_beyond_is_not_claimed(shape, dtype):
     assert not any(result.converged for result, _ in solves(shape, dtype))
@@ -66,6 +69,7 @@ def squares(w, X, y):
     return jnp.sum((X @ w - y) ** 2)
 
 
+@pytest.mark.slow(keep=["float64"])
 def test_nearly_collinear_columns_hide_no_slope(dtype):
     for column in range(2, 8):
         X = design(dtype)
@@ -78,6 +82,7 @@ def test_nearly_collinear_columns_hide_no_slope(dtype):
         assert not result.converged or result.value == pytest.approx(least[0], rel=3e-5)
 
 
+@pytest.mark.slow(keep=["float32"])
 def test_a_logistic_fit_with_no_minimum_is_not_claimed(dtype):
     X = design(dtype)
     labels = np.random.default_rng(1).integers(0, 2, 600).astype(dtype)
@@ -104,6 +109,7 @@ def test_a_quadratic_trend_in_calendar_years_is_right_or_not_claimed(dtype):
     assert not result.converged or result.x[2] == pytest.approx(0.01, rel=1e-4)
 
 
+@pytest.mark.slow(keep=["20-float32"])
 @pytest.mark.parametrize("columns", [20, 150])
 def test_full_one_hot_coding_is_claimed_unless_a_category_has_no_success(columns, dtype):
     def likelihood(w, X, y):
@@ -123,6 +129,7 @@ def test_full_one_hot_coding_is_claimed_unless_a_category_has_no_success(columns
         assert fit(X, (category > 0) * labels).status in (jl.Status.STALLED, jl.Status.MAX_STEPS)
 
 
+@pytest.mark.slow(keep=["float64"])
 def test_a_difference_stencil_is_claimed_only_at_its_minimum(dtype):
     tolerance = 1e-6 if dtype == np.float64 else 1e-4
     size = 400

@@ -64,6 +64,7 @@ def test_well_scaled_variables_are_left_alone_even_if_some_are_fixed(coupling):
     np.testing.assert_array_equal(scale, 1)
 
 
+@pytest.mark.slow(keep=["box"])
 @pytest.mark.parametrize("term", [None, jl.terms.Box(-1e6, 1e6)], ids=["free", "box"])
 def test_the_gradient_of_a_large_and_badly_scaled_problem(term):
     B = COUPLINGS["dense"]
@@ -75,6 +76,7 @@ def test_the_gradient_of_a_large_and_badly_scaled_problem(term):
     np.testing.assert_allclose(gradient * scale, np.linalg.solve(B, np.ones(N)), atol=1e-7)
 
 
+@pytest.mark.slow(keep=["*-float32-*"])
 @DTYPES
 @pytest.mark.parametrize("small", [1e-3, 1e-5, 1e-14])
 def test_a_variable_that_is_nearly_normal_to_a_sphere_is_not_taken_for_badly_scaled(small, dtype, rtol):
@@ -85,6 +87,7 @@ def test_a_variable_that_is_nearly_normal_to_a_sphere_is_not_taken_for_badly_sca
     np.testing.assert_allclose(gradient_of_projection(a.astype(dtype), jl.terms.L2Ball(1)), expected, atol=rtol)
 
 
+@pytest.mark.slow(keep=["float64-*"])
 @DTYPES
 def test_a_variable_that_equations_fix_is_not_taken_for_badly_scaled(dtype, rtol):
     A = np.stack([np.ones(N), np.arange(N) > 0]).astype(dtype)

@@ -35,6 +35,7 @@ def test_each_leaf_keeps_its_dtype():
     assert distance(x, 0.1) < 1e-10
 
 
+@pytest.mark.slow(keep=["lbfgs"])
 @each(SOLVERS, "lbfgs", "newton")
 def test_complex_variables(solver):
     assert jl.minimize(distance, 0j, (1 + 2j,), solver=solver).x == pytest.approx(1 + 2j)

@@ -57,6 +57,7 @@ def truth():
     return x, np.sqrt(np.diag(matrix)), central_difference(lambda y: fit(y)[0], Y, 1e-3)
 
 
+@pytest.mark.slow(keep=["forward"])
 @each(EXPONENTIALS)
 def test_least_squares_with_its_errors_and_derivatives(exp, truth):
     x, errors, jacobian = truth

@@ -58,6 +58,7 @@ def test_a_maximum_on_a_bound_that_exerts_no_force():
     assert jl.minimize(lambda x: x**4 - x**2, 0.0, term=jl.terms.NonNegative()).value == pytest.approx(-0.25)
 
 
+@pytest.mark.slow(keep=["float64-*"])
 @pytest.mark.parametrize(("dtype", "origin"), [(np.float32, 5000), (np.float64, 1.7e9)])
 def test_newton_follows_a_slope_whose_curvature_is_below_rounding(dtype, origin):
     t, y = np.arange(31, dtype=dtype), (np.arange(31) / 2 + np.sin(np.arange(31))).astype(dtype)

@@ -66,7 +66,7 @@ DETECTORS = {
 MODELS = REGRESSORS | CLASSIFIERS | DETECTORS
 
 
-@pytest.mark.slow(keep=["svr-float32"])
+@pytest.mark.slow(keep=["svr-float32", "lasso-float32", "logistic-float64"])
 @pytest.mark.default_compiler
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", MODELS)

@@ -174,6 +174,7 @@ def among_many(fun, x0, dtype, solver, n=48):
     return result, result.x[:own]
 
 
+@pytest.mark.slow(keep=["singular-float32", "definite-float64"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
     ("fun", "x0", "minimum"),
@@ -201,6 +202,7 @@ def test_a_medium_problem_is_not_claimed_while_a_slow_direction_is_unsolved():
     np.testing.assert_allclose(x, 1, rtol=2e-8)
 
 
+@pytest.mark.slow(keep=["48-float32"])
 @pytest.mark.parametrize(("n", "dtype"), [(3, np.float32), (3, np.float64), (48, np.float32)])
 def test_an_inflection_in_one_variable_alone_is_left(n, dtype):
     def fun(x):

@@ -26,6 +26,7 @@ def problems(columns, dtype):
             yield mean == MEANS[dtype][0], X, y
 
 
+@pytest.mark.slow(keep=["20-float32"])
 @pytest.mark.parametrize("columns", [20, 150])
 def test_a_nonnegative_fit_is_right_or_not_claimed(columns, dtype):
     for is_easy, X, y in problems(columns, dtype):
@@ -38,6 +39,7 @@ def test_a_nonnegative_fit_is_right_or_not_claimed(columns, dtype):
         assert not result.converged or squares(np.float64(result.x), X, y) == pytest.approx(least, rel=1e-4)
 
 
+@pytest.mark.slow(keep=["150-*-float32"])
 @pytest.mark.parametrize(("columns", "mean", "seed"), [(20, 100, 2), (150, 1000, 0), (150, 1000, 1)])
 def test_a_descent_that_the_rounding_of_the_gradient_could_hide_is_not_claimed(columns, mean, seed, dtype):
     rng = np.random.default_rng(seed)
@@ -52,6 +54,7 @@ def test_a_descent_that_the_rounding_of_the_gradient_could_hide_is_not_claimed(c
     assert not result.converged or squares(np.float64(result.x), X, y) == pytest.approx(least, rel=1e-3)
 
 
+@pytest.mark.slow(keep=["float32"])
 def test_a_fit_in_a_ball_is_right_or_not_claimed(dtype):
     for is_easy, X, y in problems(20, dtype):
         start = np.zeros(20, dtype)
@@ -67,6 +70,7 @@ def test_a_fit_in_a_ball_is_right_or_not_claimed(dtype):
             assert squares(np.float64(result.x), X, y) == pytest.approx(squares(truth, X, y), rel=1e-3)
 
 
+@pytest.mark.slow(keep=["float32"])
 def test_a_lasso_is_right_or_not_claimed(dtype):
     def value(w, X, y):
         return squares(w, X, y) + abs(w).sum() / 16

@@ -65,6 +65,7 @@ def by_cvxpy(program, low=-INF, high=INF, weight=0):
     return x.value, problem.value
 
 
+@pytest.mark.slow(keep=["float64"])
 @in_both_precisions
 @given(seed=st.integers(0, 10**6), rank=st.integers(0, SIZE), decades=st.sampled_from([0, 3]))
 def test_it_agrees_with_cvxpy_in_any_scaling(dtype, seed, rank, decades):

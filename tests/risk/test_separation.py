@@ -28,6 +28,7 @@ def statuses(families, loss, form, dtype):
     return np.array(found)
 
 
+@pytest.mark.slow(keep=["*-float32-dense", "logistic-float64-sparse"])
 @FORMS
 @DTYPES
 @LOSSES
@@ -93,6 +94,7 @@ def test_a_path_that_ends_with_no_penalty_ends_unbounded():
     assert path.result.status.tolist() == [jl.Status.CONVERGED, jl.Status.UNBOUNDED]
 
 
+@pytest.mark.slow(keep=["none-dense"])
 @FORMS
 @pytest.mark.default_precision
 @pytest.mark.parametrize("penalty", [None, jl.terms.L1(1e-3)], ids=["none", "L1"])

@@ -161,6 +161,7 @@ def test_a_pivot_of_rounding_errors_does_not_lead_to_a_distant_false_root():
     assert results.converged.mean() > 0.9
 
 
+@pytest.mark.slow(keep=["float32"])
 @in_both_precisions
 def test_bratu_is_solved_below_its_fold_and_not_claimed_above(dtype):
     system = systems.bratu(20)

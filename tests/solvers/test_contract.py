@@ -83,6 +83,7 @@ def test_a_start_at_the_solution_converges_at_once(solver, x0):
     assert result.steps <= 3
 
 
+@pytest.mark.slow(keep=["float32-*-lbfgs", "float64-*-newton"])
 @pytest.mark.parametrize(("shape", "x0"), [("concave", 1), ("linear", 0)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_unbounded_problems_are_reported_promptly(solver, shape, x0, dtype):
@@ -151,6 +152,7 @@ def test_a_tolerance_is_absolute_and_one_out_of_reach_stalls(solver):
     assert result.optimality < 1e-5
 
 
+@pytest.mark.slow(keep=["lbfgs", "newton"])
 @given(seed=st.integers(0, 10**6))
 def test_no_restart_does_better(solver, seed):
     args = softplus_data(seed)

@@ -36,6 +36,7 @@ def test_nist_certified_values_from_both_starts(name):
             assert nist.digits(errors, problem.standard_deviations) >= 4
 
 
+@pytest.mark.slow(keep=["float32-*"])
 @pytest.mark.parametrize(("dtype", "condition", "rtol"), [(np.float64, 1e10, 1e-5), (np.float32, 1e4, 1e-2)])
 def test_the_condition_number_is_not_squared(dtype, condition, rtol):
     rng = np.random.default_rng(0)

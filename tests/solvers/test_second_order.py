@@ -48,6 +48,7 @@ def test_newton_solves_a_badly_scaled_quadratic_in_one_step():
     np.testing.assert_allclose(scales * result.x, np.linalg.solve(H, b), rtol=1e-10)
 
 
+@pytest.mark.slow(keep=["newton"])
 @each(SOLVERS, "newton", "lbfgs")
 def test_a_saddle_is_left(solver):
     result = jl.minimize(lambda x: x[0] ** 4 - x[0] ** 2 + x[1] ** 2, np.zeros(2), solver=solver)
@@ -55,6 +56,7 @@ def test_a_saddle_is_left(solver):
     assert result.value == pytest.approx(-0.25)
 
 
+@pytest.mark.slow(keep=["newton"])
 @each(SOLVERS, "newton", "lbfgs")
 def test_a_valley_of_minimisers_is_not_wandered_along(solver):
     result = jl.minimize(lambda x: jnp.cosh(0.3 * x[0] + 0.7 * x[1] - 1), np.zeros(2), solver=solver)

@@ -56,6 +56,7 @@ def test_libsvms_optima(name, dtype):
     assert found.infeasibility <= np.finfo(dtype).eps
 
 
+@pytest.mark.slow(keep=["float32"])
 @needs_data
 @pytest.mark.parametrize("x64", [False, True], ids=["float32", "float64"])
 def test_regression_on_abalone(x64):
