@@ -11,7 +11,7 @@ from .system import MUCH_LARGER, NewtonSystem, Step
 
 
 def _start_scale(system: NewtonSystem) -> Array:
-    """``|u|`` at ``x0``, shrunk by as much as its terms cancel in ``F′u``. A start far along a ray excuses nothing."""
+    """``|u|`` at ``x0``, times ``‖F′u‖∞ / ‖|F′||u|‖∞``, so that a large start in the null space loosens no test."""
     u = system.is_primal * system.problem.scales.x0 / system.column_scale
     net, gross = reductions(
         [], [system.is_binding * abs(system.matrix.times(u)), system.is_binding * system.matrix.magnitudes(u)]

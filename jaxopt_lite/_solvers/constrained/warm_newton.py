@@ -114,7 +114,7 @@ class _Model(NamedTuple):
 
 
 class WarmNewton(Solver[Constrained]):
-    start: Array  # (x, y). The start that the loop offers is that of the successor
+    start: Array  # (x, y). `_start` ignores its argument, which is the cold start for the next solver
 
     _terms = "bounds"
     _is_quicker_in_turn = True
